@@ -1,0 +1,171 @@
+"""The exact KL divergence over the whole vocabulary, straight from two sets of hidden states.
+
+With d the policy's logit minus the reference's, KL = log E[exp(E[d] - d)], and its derivative by the hidden state is
+the covariance of d with the head's rows. Both are merged tile by tile, as Welford's method merges a variance.
+
+A policy starts at its reference, where subtracting two rounded logits leaves mostly noise. So d comes from the
+difference of the hidden states, and nothing that is summed afterwards cancels.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fastgrpo.kernels.backends import Backend, choose_backend
+from fastgrpo.kernels.tiling import (
+    HeadGradient,
+    Tiling,
+    check_head,
+    head_gradients,
+    hidden_gradient,
+    log_shares,
+    needs_gradient,
+    plan_tiles,
+    product_dtype,
+    without_autocast,
+)
+from fastgrpo.kernels.transform import FLOOR, ROW_SUM, Transform
+
+
+def chunked_kl(
+    hidden: Tensor,
+    ref_hidden: Tensor,
+    weight: Tensor,
+    *,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    backend: Backend = "auto",
+    ref_weight: Tensor | None = None,
+    ref_bias: Tensor | None = None,
+) -> Tensor:
+    """KL(policy || reference) for each row, as an fp32 tensor [N]. The reference carries no gradient.
+
+    Shapes and keywords are those of `fused_logprob`. `ref_weight` and `ref_bias` each default to the policy's.
+    """
+    check_head(hidden, weight, bias)
+    check_head(ref_hidden, weight if ref_weight is None else ref_weight, ref_bias, "ref_")
+    weights = [weight] if ref_weight is None else [weight, ref_weight]
+    if (len(ref_hidden), len(weights[-1]), ref_hidden.device) != (len(hidden), len(weight), hidden.device):
+        raise ValueError(
+            f"The policy has {len(hidden)} rows and {len(weight)} token ids on {hidden.device}, and the reference "
+            f"{len(ref_hidden)} and {len(weights[-1])} on {ref_hidden.device}. Pass the same tokens and vocabulary for both."
+        )
+    transform = Transform(logit_scale, softcap, temperature)
+    dtype = product_dtype(hidden, weight)
+    reference = (None if tensor is None else tensor.detach() for tensor in (ref_hidden, ref_weight, ref_bias))
+    with without_autocast(hidden):
+        code = choose_backend(backend, hidden.device, dtype, transform)
+        tiling = plan_tiles(weights, dtype, transform, code, tiles=code.KL_TILES, trains=needs_gradient(weight, bias))
+        return _ChunkedKL.apply(hidden, weight, bias, *reference, tiling, needs_gradient(hidden))
+
+
+class _Tile(NamedTuple):
+    """The softmax over one tile's columns: four fp64 values a row, and the backward tiles of `tiles_torch.kl_tile`."""
+
+    log_mass: Tensor
+    mean_gap: Tensor
+    kl: Tensor
+    spread: Tensor
+    backward: list[Tensor]
+
+
+class _Operands(NamedTuple):
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    ref_hidden: Tensor
+    ref_weight: Tensor | None
+    ref_bias: Tensor | None
+
+    def tile(self, tiling: Tiling, rows: slice, columns: slice, backward: bool) -> _Tile:
+        hidden, ref_hidden = self.hidden[rows], self.ref_hidden[rows]
+        logits = tiling.logits(hidden, self.weight, None, columns)
+        if self.ref_weight is None:
+            gaps = tiling.logits(hidden.float() - ref_hidden, self.weight, None, columns)
+        else:
+            gaps = tiling.logits(ref_hidden, self.ref_weight, None, columns).neg_().add_(logits)
+        if self.bias is not None:
+            logits += self.bias[columns]
+        if self.ref_bias is not None:
+            gaps += (0.0 if self.bias is None else self.bias[columns]) - self.ref_bias[columns].float()
+
+        summary, tiles = tiling.backend.kl_tile(logits, gaps, tiling.transform, tiling.dtype if backward else None)
+        log_mass, pivot, offset, large, small, spread = summary.double().unbind(1)
+        return _Tile(log_mass, pivot + offset, torch.where(large < 1, small.log1p(), large), spread, tiles)
+
+
+class _RunningKL:
+    """The divergence over the tiles seen so far, for a block of rows."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.log_mass = torch.full(hidden.shape[:1], FLOOR, dtype=torch.float64, device=hidden.device)
+        self.mean_gap = torch.zeros_like(self.log_mass)
+        self.kl = torch.zeros_like(self.log_mass)
+        self.mean_weight = hidden.new_zeros(hidden.shape, dtype=torch.float32)  # times ROW_SUM
+        self.covariance = torch.zeros_like(self.mean_weight)  # times ROW_SUM
+
+    def add_tile(self, tile: _Tile, tiling: Tiling, weight: Tensor, columns: slice) -> None:
+        log_old, log_new = log_shares(self.log_mass, tile.log_mass)
+        old, new = log_old.exp(), log_new.exp()
+        step = tile.mean_gap - self.mean_gap
+        self.kl = torch.logaddexp(log_old + self.kl + new * step, log_new + tile.kl - old * step)
+        self.mean_gap += new * step
+        self.log_mass = torch.logaddexp(self.log_mass, tile.log_mass)
+        if tile.backward:
+            probs, centred = tile.backward
+            keep, gain, within, between = torch.stack([old, new, new * tile.spread, old * new * step]).float()[
+                ..., None
+            ]
+            self.covariance.mul_(keep).addcmul_(tiling.project(centred, weight, columns), within)
+            shift = tiling.project(probs, weight, columns).sub_(self.mean_weight)
+            self.covariance.addcmul_(shift, between)
+            self.mean_weight.addcmul_(shift, gain)
+
+
+class _ChunkedKL(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *tensors, tiling, backward = arguments
+        operands = _Operands(*tensors)
+        hidden, weight = operands.hidden, operands.weight
+        kl = hidden.new_empty(len(hidden), dtype=torch.float32)
+        jacobian = hidden.new_empty(hidden.shape, dtype=torch.float32) if backward else None
+        # A trainable head's backward pass needs each row's normaliser and mean gap.
+        notes = kl.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
+
+        for rows in tiling.rows(hidden):
+            running = _RunningKL(hidden[rows])
+            for columns in tiling.columns(weight):
+                running.add_tile(operands.tile(tiling, rows, columns, backward), tiling, weight, columns)
+            kl[rows] = running.kl.clamp(min=0.0)
+            if jacobian is not None:
+                jacobian[rows] = running.covariance.mul_(tiling.transform.gain / ROW_SUM)
+            if notes is not None:
+                notes[rows] = torch.stack([running.log_mass, running.mean_gap], dim=1)
+
+        ctx.tiling = tiling
+        ctx.save_for_backward(*operands, jacobian, notes)
+        return kl
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, jacobian, notes = ctx.saved_tensors
+        operands = _Operands(*tensors)
+        hidden, weight, bias = operands[:3]
+        tiling: Tiling = ctx.tiling
+
+        def add_tile(total: HeadGradient, rows: slice, columns: slice) -> None:
+            log_mass, mean_gap = notes[rows].unbind(1)
+            tile = operands.tile(tiling, rows, columns, backward=True)
+            probs, centred = tile.backward
+            factors = upstream[rows] * (tile.log_mass - log_mass).exp() * (tiling.transform.gain / ROW_SUM)
+            total.add_tile(centred, factors * tile.spread, hidden[rows])
+            total.add_tile(probs, factors * (tile.mean_gap - mean_gap), hidden[rows])
+
+        of_hidden = None if jacobian is None else hidden_gradient(upstream, jacobian, hidden)
+        return of_hidden, *head_gradients(tiling, hidden, weight, bias, add_tile), *[None] * 5

@@ -1,0 +1,156 @@
+"""The log-prob and entropy of sampled tokens, straight from hidden states.
+
+With a frozen head, the derivative of a token's log-prob is one hidden-sized vector. The forward pass builds it tile
+by tile, so forward and backward together take two head-sized products and recompute nothing.
+
+The target stays out of the running softmax and joins last. The textbook `W[y] - softmax @ W` cancels when the model
+is confident, and loses all of such a token's gradient in half precision; `(1 - p) * (W[y] - mean of the rest)` does not.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fastgrpo.kernels.backends import Backend, choose_backend
+from fastgrpo.kernels.tiling import (
+    HeadGradient,
+    Tiling,
+    check_head,
+    head_gradients,
+    hidden_gradient,
+    log_shares,
+    needs_gradient,
+    plan_tiles,
+    product_dtype,
+    without_autocast,
+)
+from fastgrpo.kernels.transform import FLOOR, ROW_SUM, Transform
+
+
+def fused_logprob(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    *,
+    bias: Tensor | None = None,
+    logit_scale: float = 1.0,
+    softcap: float | None = None,
+    temperature: float = 1.0,
+    backend: Backend = "auto",
+) -> tuple[Tensor, Tensor]:
+    """The log-prob of each target, and the entropy of its distribution, as two fp32 tensors [N].
+
+    `hidden` is [N, H], `weight` [V, H] and `targets` [N]. The logits are `hidden @ weight.T`, then `bias`,
+    `logit_scale`, `softcap` and `temperature`, in that order. The entropy carries no gradient.
+    """
+    check_head(hidden, weight, bias)
+    _check_targets(targets, hidden, len(weight))
+    transform = Transform(logit_scale, softcap, temperature)
+    dtype = product_dtype(hidden, weight)
+    with without_autocast(hidden):
+        code = choose_backend(backend, hidden.device, dtype, transform)
+        tiling = plan_tiles(
+            [weight], dtype, transform, code, tiles=code.LOGPROB_TILES, trains=needs_gradient(weight, bias)
+        )
+        return _FusedLogprob.apply(hidden, weight, bias, targets, tiling, needs_gradient(hidden))
+
+
+class _RunningSoftmax:
+    """The softmax over the tiles seen so far, for a block of rows, without each row's target."""
+
+    def __init__(self, hidden: Tensor, targets: Tensor, tiling: Tiling, backward: bool) -> None:
+        self.hidden, self.targets, self.tiling = hidden, targets.long(), tiling
+        self.log_mass = torch.full(targets.shape, FLOOR, dtype=torch.float64, device=hidden.device)
+        self.entropy = torch.zeros_like(self.log_mass)
+        self.target = self.log_mass.new_zeros(len(targets), 2)  # its logit and slope
+        self.mean_weight = hidden.new_zeros(hidden.shape, dtype=torch.float32) if backward else None  # times ROW_SUM
+
+    def add_tile(self, weight: Tensor, bias: Tensor | None, columns: slice) -> None:
+        tiling = self.tiling
+        summary, tiles = tiling.backend.logprob_tile(
+            tiling.logits(self.hidden, weight, bias, columns),
+            self.targets - columns.start,
+            tiling.transform,
+            None if self.mean_weight is None else tiling.dtype,
+        )
+        summary = summary.double()
+        self.target += summary[:, 2:]
+        _, log_share = self.join(summary[:, 0], summary[:, 1])
+        if self.mean_weight is not None:
+            self.mean_weight.lerp_(tiling.project(tiles[0], weight, columns), log_share.exp().float()[:, None])
+
+    def join(self, log_mass: Tensor, entropy: Tensor | float) -> tuple[Tensor, Tensor]:
+        """Take in another part of the vocabulary. Returns the log shares of what was there and of the new part."""
+        old, new = log_shares(self.log_mass, log_mass)
+        self.entropy = old.exp() * (self.entropy - old) + new.exp() * (entropy - new)
+        self.log_mass = torch.logaddexp(self.log_mass, log_mass)
+        return old, new
+
+
+class _FusedLogprob(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, tiling: Tiling, backward: bool
+    ) -> tuple[Tensor, Tensor]:
+        logprob, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        jacobian = hidden.new_empty(hidden.shape, dtype=torch.float32) if backward else None
+        # A trainable head's backward pass needs each row's normaliser and its derivative by the target's raw logit.
+        notes = logprob.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
+
+        for rows in tiling.rows(hidden):
+            softmax = _RunningSoftmax(hidden[rows], targets[rows], tiling, backward)
+            for columns in tiling.columns(weight):
+                softmax.add_tile(weight, bias, columns)
+            target_logit, target_slope = softmax.target.unbind(1)
+            log_rest, logprob[rows] = softmax.join(target_logit, 0.0)
+            entropy[rows] = softmax.entropy
+
+            pull = log_rest.exp() * tiling.transform.gain
+            if jacobian is not None and softmax.mean_weight is not None:
+                own = weight[softmax.targets] * target_slope.float()[:, None]
+                jacobian[rows] = own.sub_(softmax.mean_weight, alpha=1 / ROW_SUM).mul_(pull.float()[:, None])
+            if notes is not None:
+                notes[rows] = torch.stack([softmax.log_mass, pull * target_slope], dim=1)
+
+        ctx.tiling = tiling
+        ctx.save_for_backward(hidden, weight, bias, targets, jacobian, notes)
+        ctx.mark_non_differentiable(entropy)
+        return logprob, entropy
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, jacobian, notes = ctx.saved_tensors
+        tiling: Tiling = ctx.tiling
+
+        def add_tile(total: HeadGradient, rows: slice, columns: slice) -> None:
+            log_mass, target_pull = notes[rows].unbind(1)
+            local_targets = targets[rows].long() - columns.start
+            summary, (probs,) = tiling.backend.logprob_tile(
+                tiling.logits(hidden[rows], weight, bias, columns), local_targets, tiling.transform, tiling.dtype
+            )
+            share = (summary[:, 0] - log_mass).exp()
+            total.add_tile(probs, upstream[rows] * share * (-tiling.transform.gain / ROW_SUM), hidden[rows])
+            total.add_columns(local_targets, upstream[rows] * target_pull, hidden[rows])
+
+        of_hidden = None if jacobian is None else hidden_gradient(upstream, jacobian, hidden)
+        return of_hidden, *head_gradients(tiling, hidden, weight, bias, add_tile), None, None, None
+
+
+def _check_targets(targets: Tensor, hidden: Tensor, vocabulary: int) -> None:
+    if targets.shape != hidden.shape[:1] or targets.device != hidden.device:
+        raise ValueError(
+            f"Expected targets [{len(hidden)}] on {hidden.device}, one for each row of hidden, "
+            f"got {list(targets.shape)} on {targets.device}."
+        )
+    if targets.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"targets is {targets.dtype}. Pass token ids as int64 or int32.")
+    if len(targets) and not targets.is_meta:
+        low, high = torch.stack(targets.aminmax()).tolist()
+        if low < 0 or high >= vocabulary:
+            raise ValueError(
+                f"targets holds {low if low < 0 else high}, which is not a token id from 0 to {vocabulary - 1}. "
+                "Leave out the rows that should be ignored."
+            )

@@ -1,0 +1,158 @@
+"""Cuts the head's [tokens, vocabulary] product into tiles that fit a fixed amount of scratch memory."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import ModuleType
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastgrpo.kernels.matmul import matmul, widens_operands
+from fastgrpo.kernels.transform import TILE_WIDTH, Transform
+
+# The promise is 128 MiB; the rest is left for the allocator's rounding.
+SCRATCH_BYTES = 120 * 2**20
+_WEIGHT_TILE_BYTES = 48 * 2**20
+_HIDDEN_SIZED_BUFFERS = 7
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How one call works through the head: the tile's shape, the precision of its products, and its row-wise code."""
+
+    height: int
+    width: int
+    dtype: torch.dtype
+    transform: Transform
+    backend: ModuleType
+
+    def rows(self, hidden: Tensor) -> Iterator[slice]:
+        return _slices(len(hidden), self.height)
+
+    def columns(self, weight: Tensor) -> Iterator[slice]:
+        return _slices(len(weight), self.width)
+
+    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, columns: slice) -> Tensor:
+        """One tile of raw logits, in fp32."""
+        logits = matmul(hidden.to(self.dtype), weight[columns].to(self.dtype).T)
+        return logits if bias is None else logits.add_(bias[columns])
+
+    def project(self, tile: Tensor, weight: Tensor, columns: slice) -> Tensor:
+        """A backward tile times its part of the weight: [rows, hidden size], in fp32."""
+        return matmul(tile, weight[columns].to(self.dtype))
+
+
+def plan_tiles(
+    weights: list[Tensor], dtype: torch.dtype, transform: Transform, backend: ModuleType, *, tiles: int, trains: bool
+) -> Tiling:
+    """The largest tile that fits, when `tiles` fp32 tiles are alive at once and the head `trains` or is frozen."""
+    widens = widens_operands(weights[0].device, dtype)
+    copied = widens or any(weight.dtype != dtype or not weight.is_contiguous() for weight in weights)
+    vector_bytes = 4 * max(1, *(weight.shape[1] for weight in weights))
+    column_bytes = vector_bytes * (2 * copied + 2 * trains)
+
+    width = min(TILE_WIDTH, _aligned(_WEIGHT_TILE_BYTES // max(column_bytes, 1)), len(weights[0]))
+    row_bytes = 4 * width * tiles + vector_bytes * _HIDDEN_SIZED_BUFFERS + 512
+    return Tiling(_aligned((SCRATCH_BYTES - width * column_bytes) // row_bytes), width, dtype, transform, backend)
+
+
+def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    """Autocast's dtype where it is on, as for a linear layer, and otherwise the wider of the two."""
+    device = hidden.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return torch.promote_types(hidden.dtype, weight.dtype)
+
+
+def without_autocast(tensor: Tensor) -> torch.autocast:
+    """The tiles choose their own precision."""
+    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> None:
+    if hidden.ndim != 2 or weight.ndim != 2 or hidden.shape[1] != weight.shape[1] or len(weight) == 0:
+        raise ValueError(
+            f"Expected {prefix}hidden [tokens, H] and {prefix}weight [vocabulary, H], got {list(hidden.shape)} and "
+            f"{list(weight.shape)}. Flatten a batch with {prefix}hidden.flatten(0, -2)."
+        )
+    if bias is not None and bias.shape != weight.shape[:1]:
+        raise ValueError(f"Expected {prefix}bias [{len(weight)}], one for each token id, got {list(bias.shape)}.")
+    for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.dtype not in _DTYPES:
+            raise TypeError(f"{prefix}{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16.")
+        if tensor is not None and tensor.device != hidden.device:
+            raise ValueError(
+                f"{prefix}{name} is on {tensor.device}. Move it to {hidden.device}, beside the hidden states."
+            )
+
+
+def log_shares(log_mass_a: Tensor, log_mass_b: Tensor) -> tuple[Tensor, Tensor]:
+    """The log of the share that each of two parts of a softmax has in their union."""
+    gap = log_mass_a - log_mass_b
+    return F.logsigmoid(gap), F.logsigmoid(-gap)
+
+
+def hidden_gradient(upstream: Tensor, jacobian: Tensor, hidden: Tensor) -> Tensor:
+    """The whole backward pass of a frozen head. The upstream gradient joins in fp32, so it cannot underflow early."""
+    return torch.mul(jacobian, upstream[:, None], out=torch.empty_like(jacobian, dtype=hidden.dtype))
+
+
+class HeadGradient:
+    """The gradient of one tile of the head's weight and bias, summed in fp32."""
+
+    def __init__(self, weight_tile: Tensor) -> None:
+        self.weight = torch.zeros(weight_tile.shape, dtype=torch.float32, device=weight_tile.device)
+        self.bias = self.weight.new_zeros(len(weight_tile))
+
+    def add_tile(self, tile: Tensor, factors: Tensor, hidden: Tensor) -> None:
+        """Add the effect of a gradient of `factors[:, None] * tile` on the logits."""
+        peak = factors.abs().amax().clamp(min=1e-30)
+        unit = (factors / peak).float()[:, None]  # At most 1, so that it survives half precision.
+        self.weight.addcmul_(matmul(tile.T, (unit * hidden).to(tile.dtype), may_round=False), peak.float())
+        self.bias.addcmul_(matmul(tile.T, unit.to(tile.dtype), may_round=False)[:, 0], peak.float())
+
+    def add_columns(self, columns: Tensor, factors: Tensor, hidden: Tensor) -> None:
+        """Add the effect of a gradient of `factors` on one logit of each row, where that column is in the tile."""
+        inside = columns.clamp(0, len(self.bias) - 1)
+        factors = factors.float().where(inside == columns, 0.0)
+        self.weight.index_add_(0, inside, factors[:, None] * hidden)
+        self.bias.index_add_(0, inside, factors)
+
+
+def head_gradients(
+    tiling: Tiling,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    add_tile: Callable[[HeadGradient, slice, slice], None],
+) -> tuple[Tensor | None, Tensor | None]:
+    """The gradients of a trainable weight and bias. `add_tile(total, rows, columns)` recomputes one tile's part."""
+    weight_gradient = torch.empty_like(weight) if weight.requires_grad else None
+    bias_gradient = torch.empty_like(bias) if bias is not None and bias.requires_grad else None
+    if weight_gradient is None and bias_gradient is None:
+        return None, None
+    with without_autocast(hidden):
+        for columns in tiling.columns(weight):
+            total = HeadGradient(weight[columns])
+            for rows in tiling.rows(hidden):
+                add_tile(total, rows, columns)
+            if weight_gradient is not None:
+                weight_gradient[columns] = total.weight
+            if bias_gradient is not None:
+                bias_gradient[columns] = total.bias
+    return weight_gradient, bias_gradient
+
+
+def _slices(length: int, size: int) -> Iterator[slice]:
+    return (slice(start, start + size) for start in range(0, length, size))
+
+
+def _aligned(size: int) -> int:
+    """Tensor cores and vector loads want multiples of 64."""
+    return size - size % 64 if size >= 64 else max(size, 1)

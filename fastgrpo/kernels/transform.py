@@ -1,0 +1,46 @@
+"""What happens to a logit between the head's product and the softmax, and the constants that both backends share."""
+
+import math
+from dataclasses import dataclass
+
+# Stands in for minus infinity, so that an absent token gives 0 * FLOOR and never 0 * inf.
+FLOOR = -1e30
+
+# A tile's row of probabilities is scaled to sum to this before it is rounded to half precision.
+# Unscaled, small probabilities underflow in fp16; scaled by a fixed factor, a flat row overflows.
+ROW_SUM = 1024.0
+
+# The widest vocabulary tile. One Triton program holds a tile's row in registers.
+TILE_WIDTH = 8192
+
+# Below this size a difference of logits goes through a series, because exp(-x) - 1 + x would cancel.
+SERIES_LIMIT = 0.25
+
+
+@dataclass(frozen=True)
+class Transform:
+    """`softcap * tanh(logit_scale * x / softcap) / temperature`, or `logit_scale * x / temperature` without a cap."""
+
+    logit_scale: float = 1.0
+    softcap: float | None = None
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None and not 0 < value < math.inf:
+                raise ValueError(f"{name} must be a finite number above 0, got {value!r}.")
+
+    @property
+    def gain(self) -> float:
+        """The derivative at 0. Under a cap the derivative elsewhere is this times the slope, 1 - tanh^2."""
+        return self.logit_scale / self.temperature
+
+    @property
+    def inner(self) -> float:
+        """The factor before the tanh."""
+        return self.gain if self.softcap is None else self.logit_scale / self.softcap
+
+    @property
+    def outer(self) -> float:
+        """The factor after the tanh."""
+        return 1.0 if self.softcap is None else self.softcap / self.temperature

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+import torch
+
+# No fallback may hide a broken fast path.
+os.environ["FASTGRPO_STRICT"] = "1"
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_report_header():
+    import triton
+
+    where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU, in Triton's interpreter"
+    return f"torch {torch.__version__}, Triton {triton.__version__}, on {where}"
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
