@@ -61,7 +61,7 @@ class PackedAttention:
         )
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """From [1, heads, tokens, size] each, where keys and values may have fewer heads, to [1, tokens, heads, size]."""
+        """From [1, heads, tokens, size] each to [1, tokens, heads, size]. Keys and values may have fewer heads."""
         query_shapes = [(rows, queries) for rows, queries, _ in self._shapes]
         key_shapes = [(rows, keys) for rows, _, keys in self._shapes]
         # Below sm_80, SDPA's own grouped heads force its quadratic back end, so the heads are repeated here.

@@ -52,7 +52,8 @@ def chunked_kl(
     if (len(ref_hidden), len(weights[-1]), ref_hidden.device) != (len(hidden), len(weight), hidden.device):
         raise ValueError(
             f"The policy has {len(hidden)} rows and {len(weight)} token ids on {hidden.device}, and the reference "
-            f"{len(ref_hidden)} and {len(weights[-1])} on {ref_hidden.device}. Pass the same tokens and vocabulary for both."
+            f"{len(ref_hidden)} and {len(weights[-1])} on {ref_hidden.device}. "
+            "Pass the same tokens and vocabulary for both."
         )
     transform = Transform(logit_scale, softcap, temperature)
     dtype = product_dtype(hidden, weight)

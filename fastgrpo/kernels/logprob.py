@@ -4,7 +4,7 @@ With a frozen head, the derivative of a token's log-prob is one hidden-sized vec
 by tile, so forward and backward together take two head-sized products and recompute nothing.
 
 The target stays out of the running softmax and joins last. The textbook `W[y] - softmax @ W` cancels when the model
-is confident, and loses all of such a token's gradient in half precision; `(1 - p) * (W[y] - mean of the rest)` does not.
+is confident, and in half precision loses all of that gradient; `(1 - p) * (W[y] - mean of the rest)` does not.
 """
 
 from typing import Any

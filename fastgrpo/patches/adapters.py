@@ -1,0 +1,48 @@
+"""Switches PEFT's adapters for the length of a block, and leaves the same parameters trainable."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import ModulesToSaveWrapper
+from torch import nn
+
+_VISITOR = "fastgrpo_request"
+
+
+@contextmanager
+def adapters_disabled(model: nn.Module) -> Iterator[None]:
+    """Works on the layers, so it needs no handle on the `PeftModel` around `model`."""
+    with _same_trainable_parameters(model), ExitStack() as stack:
+        for layer in model.modules():
+            if isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper) and not layer.disable_adapters:
+                layer.enable_adapters(False)
+                stack.callback(layer.enable_adapters, True)
+        yield
+
+
+@contextmanager
+def saved_adapter(model: nn.Module, path: str) -> Iterator[None]:
+    """Puts the adapter saved in `path` in place of the model's own, if it has one."""
+    with _same_trainable_parameters(model), ExitStack() as stack:
+        if isinstance(model, PeftModel):
+            model.load_adapter(path, adapter_name=_VISITOR)
+            stack.callback(model.delete_adapter, _VISITOR)
+            stack.callback(model.set_adapter, model.active_adapter)
+            model.set_adapter(_VISITOR)
+        else:
+            stack.callback(vars(model).pop, "peft_config", None)
+            stack.callback(PeftModel.from_pretrained(model, path, adapter_name=_VISITOR).unload)
+        yield
+
+
+@contextmanager
+def _same_trainable_parameters(model: nn.Module) -> Iterator[None]:
+    """PEFT changes `requires_grad` whenever it switches an adapter."""
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    try:
+        yield
+    finally:
+        for parameter, flag in flags:
+            parameter.requires_grad = flag

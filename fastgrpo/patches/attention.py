@@ -1,0 +1,58 @@
+"""Sends a transformers model's attention to a function of ours, for the length of one call.
+
+Needs transformers' attention interface. The function travels in a context variable, not in keyword arguments, which
+some models and some releases drop on the way to the layer.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.patches.attributes import replaced
+
+# Query, key and value, each [batch, heads, tokens, size], to [batch, tokens, heads, size].
+Attention = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
+
+_NAME = "fastgrpo"
+_current: ContextVar[Attention] = ContextVar("fastgrpo_attention")
+
+
+class UnsupportedAttention(Exception):
+    """The layer asks for something that our attention functions don't do."""
+
+
+@contextmanager
+def routed_attention(model: PreTrainedModel, attention: Attention | None) -> Iterator[None]:
+    """Inside the block, every attention layer of `model` calls `attention`. With None they stay as they are."""
+    if attention is None:
+        yield
+        return
+    ALL_ATTENTION_FUNCTIONS[_NAME] = _dispatch
+    token = _current.set(attention)
+    try:
+        with replaced(model.config.get_text_config(), _attn_implementation=_NAME):
+            yield
+    finally:
+        _current.reset(token)
+
+
+def _dispatch(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    for name in ("s_aux", "position_bias"):  # attention sinks, and ALiBi and its relatives
+        if kwargs.get(name) is not None:
+            raise UnsupportedAttention(name)
+    options = AttentionOptions(
+        scale=kwargs.get("scaling") or query.shape[-1] ** -0.5,
+        window=kwargs.get("sliding_window"),
+        softcap=kwargs.get("softcap"),
+        dropout=kwargs.get("dropout") or 0.0,
+    )
+    # Under autocast, the rotary embedding may have widened the queries and keys.
+    return _current.get()(query.to(value.dtype), key.to(value.dtype), value, options), None

@@ -1,0 +1,36 @@
+"""Decides gradient checkpointing for one forward pass, whatever the model is set to.
+
+Needs transformers' `gradient_checkpointing` flags and the `_gradient_checkpointing_func` beside each. A recomputed
+layer runs long after the forward call has ended, so it has to enter that call's patches again.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fastgrpo.patches.attributes import replaced
+
+
+@contextmanager
+def checkpointed(
+    model: nn.Module, enabled: bool, patches: Callable[[], AbstractContextManager[None]]
+) -> Iterator[None]:
+    """Inside the block, a model in training mode recomputes its layers, under `patches()`, if `enabled`."""
+
+    def run_layer(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            with patches():
+                return layer(*args, **kwargs)
+
+        return checkpoint(patched, *args, use_reentrant=False, **kwargs)
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if hasattr(module, "gradient_checkpointing"):
+                stack.enter_context(
+                    replaced(module, gradient_checkpointing=enabled, _gradient_checkpointing_func=run_layer)
+                )
+        yield

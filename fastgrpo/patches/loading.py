@@ -1,0 +1,20 @@
+"""Shims for loading a model."""
+
+import inspect
+
+import torch
+from torch import nn
+from transformers import PretrainedConfig
+
+
+def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:
+    """transformers renamed `torch_dtype` to `dtype`, and left a property with a warning under the old name."""
+    renamed = isinstance(inspect.getattr_static(PretrainedConfig, "torch_dtype", None), property)
+    return {"dtype" if renamed else "torch_dtype": dtype}
+
+
+def keep_4bit_layout(model: nn.Module) -> None:
+    """On a CPU with AVX512-BF16, bitsandbytes repacks a weight in evaluation mode, and its gradients are then wrong."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.__dict__["support_avx512bf16_for_cpu"] = False
