@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -19,3 +20,18 @@ def pytest_report_header():
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """Saves a tiny model once, and gives its folder."""
+    from tests import tiny
+
+    return functools.cache(lambda name="llama", **changes: tiny.save(tmp_path_factory.mktemp(name), name, **changes))
+
+
+@pytest.fixture
+def llama(folder_of):
+    from tests import tiny
+
+    return tiny.load(folder_of("llama"))

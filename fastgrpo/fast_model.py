@@ -1,0 +1,136 @@
+"""`FastModel`, the way in: load a model, and attach an adapter."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import peft
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers.pytorch_utils import Conv1D
+
+from fastgrpo.model.loading import load, one_device
+from fastgrpo.model.methods import attach_methods
+from fastgrpo.model.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+Checkpointing = bool | Literal["auto", "unsloth"]
+
+_HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "subfolder")
+
+
+class FastModel:
+    """Makes ordinary transformers and PEFT models, which also have `fast_generate`, `save_lora` and `load_lora`."""
+
+    @staticmethod
+    def from_pretrained(
+        model_name: str | os.PathLike[str],
+        max_seq_length: int = 2048,
+        dtype: torch.dtype | str | None = None,
+        load_in_4bit: bool | None = None,
+        *,
+        load_in_8bit: bool = False,
+        full_finetuning: bool = False,
+        engine: Literal["auto", "builtin", "vllm"] = "auto",
+        fast_inference: bool = False,
+        max_lora_rank: int | None = None,
+        gpu_memory_utilization: float | None = None,
+        use_gradient_checkpointing: Checkpointing = "auto",
+        device_map: object = None,
+        token: str | bool | None = None,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        **kwargs: Any,
+    ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+        """Load a model, or an adapter with its base model, from a Hub name or a folder. Returns it and its tokenizer.
+
+        The weights are quantised to 4-bit NF4 unless `load_in_4bit=False`, `load_in_8bit` or `full_finetuning` says
+        otherwise. `dtype=None` follows the device. The built-in engine serves any rank, whatever `max_lora_rank` is.
+        Other keywords go to transformers' `from_pretrained`.
+        """
+        modes = {"load_in_4bit": load_in_4bit, "load_in_8bit": load_in_8bit, "full_finetuning": full_finetuning}
+        if len(chosen := [name for name, value in modes.items() if value]) > 1:
+            raise ValueError(f"{' and '.join(chosen)} exclude each other. Set only one of them.")
+        if not isinstance(max_seq_length, int) or max_seq_length < 2:
+            raise ValueError(
+                f"max_seq_length={max_seq_length!r} must be a whole number: prompt and completion, in tokens."
+            )
+        if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
+            raise ValueError(f"gpu_memory_utilization={gpu_memory_utilization!r} must be above 0 and at most 1.")
+        _check_engine(engine, fast_inference)
+        checkpointing = _checkpointing(use_gradient_checkpointing)
+
+        hub = {"token": token, "revision": revision, "trust_remote_code": trust_remote_code}
+        hub |= {name: kwargs.pop(name) for name in _HUB_KEYWORDS if name in kwargs}
+        model = load(
+            os.path.expanduser(model_name),  # noqa: PTH111  (Path would rewrite a Hub name's slash on Windows.)
+            max_seq_length=max_seq_length,
+            dtype=kwargs.pop("torch_dtype", dtype),
+            bits=8 if load_in_8bit else None if full_finetuning or load_in_4bit is False else 4,
+            device=one_device(device_map),
+            hub=hub,
+            **kwargs,
+        )
+        runtime = Runtime.of(model)
+        runtime.gpu_memory_utilization, runtime.checkpointing = gpu_memory_utilization, checkpointing
+        attach_methods(model)
+        return model, runtime.tokenizer
+
+    @staticmethod
+    def get_peft_model(
+        model: PreTrainedModel,
+        r: int = 16,
+        target_modules: str | Sequence[str] | None = None,
+        lora_alpha: float = 16,
+        lora_dropout: float = 0.0,
+        bias: Literal["none", "all", "lora_only"] = "none",
+        *,
+        use_gradient_checkpointing: Checkpointing | None = None,
+        random_state: int = 3407,
+        use_rslora: bool = False,
+        loftq_config: Any = None,
+        **kwargs: Any,
+    ) -> peft.PeftModel:
+        """Attach a LoRA adapter, by default to every linear layer but the head. Other keywords go to `LoraConfig`."""
+        if hasattr(model, "peft_config"):
+            raise ValueError(
+                "This model already has an adapter. Train that one, or load the base model again for a new one."
+            )
+        runtime = Runtime.of(model)
+        if use_gradient_checkpointing is not None:
+            runtime.checkpointing = _checkpointing(use_gradient_checkpointing)
+        if loftq_config:
+            kwargs |= {"loftq_config": loftq_config, "init_lora_weights": "loftq"}
+        kwargs.setdefault("task_type", "CAUSAL_LM")
+        kwargs.setdefault("fan_in_fan_out", any(isinstance(module, Conv1D) for module in model.modules()))
+        config = peft.LoraConfig(
+            r=r,
+            target_modules=target_modules or "all-linear",
+            lora_alpha=lora_alpha,
+            lora_dropout=lora_dropout,
+            bias=bias,
+            use_rslora=use_rslora,
+            **kwargs,
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(random_state)  # PEFT draws the first weights on the CPU.
+            adapted = peft.get_peft_model(model, config)
+        attach_methods(adapted)
+        return adapted
+
+
+def _check_engine(engine: str, fast_inference: bool) -> None:
+    if engine == "vllm":
+        raise ValueError("This release has no vLLM engine. Pass engine='auto' to use the built-in one.")
+    if engine not in ("auto", "builtin"):
+        raise ValueError(f"engine={engine!r} is not known. Pass 'auto' or 'builtin'.")
+    if engine == "auto" and fast_inference:
+        logger.warning("fastgrpo: this release has no vLLM engine, so fast_inference uses the built-in one.")
+
+
+def _checkpointing(setting: Checkpointing) -> bool | None:
+    if setting not in ("auto", "unsloth", True, False):
+        raise ValueError(f"use_gradient_checkpointing={setting!r} is not known. Pass 'auto', 'unsloth', True or False.")
+    return None if setting == "auto" else bool(setting)

@@ -1,0 +1,1 @@
+"""Loading a model, attaching an adapter, and scoring groups of completions with it."""

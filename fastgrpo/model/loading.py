@@ -1,0 +1,96 @@
+"""From a Hub name or a folder to a model on one device, in the precision that the device wants."""
+
+import importlib.util
+import logging
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PretrainedConfig
+from transformers.utils import find_adapter_config_file
+
+from fastgrpo.model.precision import choose_dtype, default_device
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.architecture import context_limit, has_attention_softcap
+from fastgrpo.patches.loading import dtype_keyword
+
+logger = logging.getLogger(__name__)
+
+
+def load(
+    name: str,
+    *,
+    max_seq_length: int | None,
+    dtype: torch.dtype | str | None,
+    bits: Literal[4, 8] | None,
+    device: torch.device,
+    hub: dict[str, Any],
+    **model_kwargs: Any,
+) -> torch.nn.Module:
+    """A model with its `Runtime`. If `name` holds an adapter, that adapter on its base model, ready to train on."""
+    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(
+            f"There is no model folder at {name!r}. Give a folder, or a Hub name like 'Qwen/Qwen3-0.6B'."
+        )
+    location = {key: value for key, value in hub.items() if key != "trust_remote_code"}
+    is_adapter = find_adapter_config_file(name, **location) is not None
+    base_name, base_hub = name, hub
+    if is_adapter:
+        adapter = PeftConfig.from_pretrained(name, **location)
+        base_name, base_hub = adapter.base_model_name_or_path, hub | {"revision": adapter.revision, "subfolder": ""}
+
+    config = AutoConfig.from_pretrained(base_name, **base_hub)
+    dtype = choose_dtype(dtype, device, config)
+    if has_attention_softcap(config):
+        model_kwargs.setdefault("attn_implementation", "eager")
+    if quantization := _quantization(config, bits, dtype):
+        model_kwargs.setdefault("quantization_config", quantization)
+    model = AutoModelForCausalLM.from_pretrained(
+        base_name, device_map={"": device}, **dtype_keyword(dtype), **base_hub, **model_kwargs
+    )
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):  # A 4-bit checkpoint names the dtype of the GPU that it was made for.
+            module.compute_dtype = dtype
+
+    # An adapter's folder may hold the tokenizer that it was trained with, chat template and all.
+    source, source_hub = (name, hub) if (Path(name) / "tokenizer_config.json").exists() else (base_name, base_hub)
+    tokenizer = AutoTokenizer.from_pretrained(source, **source_hub)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+
+    limit = context_limit(model.config)
+    if max_seq_length is not None and max_seq_length > limit:
+        logger.warning("fastgrpo: %s has %d positions, so that is its max_seq_length.", name, limit)
+    Runtime(model, tokenizer, dtype, min(max_seq_length or limit, limit))
+    return PeftModel.from_pretrained(model, name, is_trainable=True, **location) if is_adapter else model
+
+
+def one_device(device_map: object) -> torch.device:
+    """The device that a transformers-style `device_map` names. One process uses one device."""
+    if isinstance(device_map, dict) and len(set(device_map.values())) == 1:
+        device_map = next(iter(device_map.values()))
+    if device_map in (None, "auto", "sequential", "balanced"):
+        return default_device()
+    if isinstance(device_map, int):
+        return torch.device("cuda", device_map)
+    if isinstance(device_map, str | torch.device) and str(device_map).partition(":")[0] in ("cpu", "cuda"):
+        return torch.device(device_map)
+    raise ValueError(
+        f"device_map={device_map!r} is not one CPU or CUDA device. Leave it out, or pass one like 'cuda:0'."
+    )
+
+
+def _quantization(config: PretrainedConfig, bits: int | None, dtype: torch.dtype) -> BitsAndBytesConfig | None:
+    if bits is None or getattr(config, "quantization_config", None):
+        return None
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise ImportError(
+            f"Loading in {bits} bits needs bitsandbytes. "
+            f"Run `pip install bitsandbytes`, or pass load_in_{bits}bit=False."
+        )
+    if bits == 8:
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )

@@ -1,0 +1,114 @@
+"""Lays completions out for the model: packed, with each prompt once, or padded, as the plain twin."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from fastgrpo.kernels.attention import PackedAttention, Segment
+from fastgrpo.patches.forward import ModelInput
+from fastgrpo.rollout.types import TokenIds
+
+# Packed attention repeats a prompt's keys and values for each completion: about an eighth of a token's memory.
+_REPEATED_PROMPT_SHARE = 8
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A completion to score. Tokens where `mask` is False are context: the model reads them, and they get no score."""
+
+    prompt_ids: TokenIds
+    completion_ids: TokenIds
+    mask: tuple[bool, ...]
+
+    @property
+    def scored(self) -> int:
+        return sum(self.mask)
+
+
+AnyEpisode = TypeVar("AnyEpisode", bound=Episode)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One forward pass. `inputs.keep` are the places that predict `targets`, each episode's scored tokens in turn."""
+
+    inputs: ModelInput
+    targets: Tensor
+
+
+def pack(episodes: Sequence[Episode], device: torch.device) -> Batch:
+    """One row: each prompt, then its completions without their last tokens, at positions that go on from its end."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    segments: list[Segment] = []
+    predictors: list[int] = []
+
+    def append(ids: TokenIds, prefix: range) -> range:
+        own = range(len(tokens), len(tokens) + len(ids))
+        tokens.extend(ids)
+        positions.extend(range(len(prefix), len(prefix) + len(ids)))
+        segments.append(Segment(own, prefix))
+        return own
+
+    for prompt_ids, group in itertools.groupby(episodes, attrgetter("prompt_ids")):
+        prompt = append(prompt_ids, range(0))
+        for episode in group:
+            predictors += itertools.compress([prompt[-1], *append(episode.completion_ids[:-1], prompt)], episode.mask)
+
+    inputs = ModelInput(
+        input_ids=torch.tensor([tokens], device=device),
+        position_ids=torch.tensor([positions], device=device),
+        attention=PackedAttention(segments, device),
+        keep=torch.tensor(predictors, dtype=torch.long, device=device),
+    )
+    return Batch(inputs, _targets(episodes, device))
+
+
+def pad(episodes: Sequence[Episode], device: torch.device) -> Batch:
+    """A row for each episode. The padding comes last, where a causal model needs no mask for it."""
+    rows = [episode.prompt_ids + episode.completion_ids[:-1] for episode in episodes]
+    width = max(map(len, rows))
+    predictors = [
+        place
+        for index, episode in enumerate(episodes)
+        for place in itertools.compress(itertools.count(index * width + len(episode.prompt_ids) - 1), episode.mask)
+    ]
+    inputs = ModelInput(
+        input_ids=torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=device),
+        keep=torch.tensor(predictors, dtype=torch.long, device=device),
+    )
+    return Batch(inputs, _targets(episodes, device))
+
+
+def token_cost(episodes: Sequence[Episode], *, packed: bool) -> int:
+    """The memory that these episodes take in one pass, in tokens."""
+    if not packed:
+        return len(episodes) * max(len(e.prompt_ids) + len(e.completion_ids) for e in episodes)
+    prompts = sum(len(prompt) for prompt, _ in itertools.groupby(e.prompt_ids for e in episodes))
+    return prompts + sum(len(e.completion_ids) + len(e.prompt_ids) // _REPEATED_PROMPT_SHARE for e in episodes)
+
+
+def split(episodes: Sequence[AnyEpisode], budget: int, *, packed: bool) -> list[list[AnyEpisode]]:
+    """Cut episodes, in order, into micro-batches of at most `budget` tokens, or of one episode that is larger.
+
+    A group is cut only if it is over the budget alone, since each of its parts needs the prompt again.
+    """
+    batches: list[list[AnyEpisode]] = []
+    for _, members in itertools.groupby(episodes, attrgetter("prompt_ids")):
+        group = list(members)
+        for part in [group] if token_cost(group, packed=packed) <= budget else [[episode] for episode in group]:
+            if batches and token_cost(batches[-1] + part, packed=packed) <= budget:
+                batches[-1] += part
+            else:
+                batches.append(part)
+    return batches
+
+
+def _targets(episodes: Sequence[Episode], device: torch.device) -> Tensor:
+    ids = [token for episode in episodes for token in itertools.compress(episode.completion_ids, episode.mask)]
+    return torch.tensor(ids, dtype=torch.long, device=device)

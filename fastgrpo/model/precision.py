@@ -1,0 +1,45 @@
+"""Precision follows the device."""
+
+import logging
+import os
+
+import torch
+from transformers import PretrainedConfig
+
+from fastgrpo.patches.architecture import overflows_in_fp16
+
+logger = logging.getLogger(__name__)
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+
+def default_device() -> torch.device:
+    """This process's one GPU, or the CPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+
+
+def has_bf16(device: torch.device) -> bool:
+    """`torch.cuda.is_bf16_supported` counts emulation, so it says yes on a T4."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def choose_dtype(requested: torch.dtype | str | None, device: torch.device, config: PretrainedConfig) -> torch.dtype:
+    """The dtype to compute in: the one requested where that works, and otherwise the device's best."""
+    if requested is None or requested == "auto":
+        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16 if has_bf16(device) else torch.float16
+    elif (name := str(requested).removeprefix("torch.")) in _DTYPES:
+        dtype = _DTYPES[name]
+    else:
+        raise ValueError(
+            f"dtype={requested!r} is not supported. Pass float32, float16, bfloat16, or None to follow the device."
+        )
+
+    if dtype == torch.bfloat16 and not has_bf16(device):
+        logger.warning("fastgrpo: this GPU has no bfloat16, so float16 is used instead.")
+        dtype = torch.float16
+    if dtype == torch.float16 and overflows_in_fp16(config):
+        logger.warning("fastgrpo: Gemma overflows in float16, so it computes in float32.")
+        dtype = torch.float32
+    return dtype

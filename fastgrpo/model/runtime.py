@@ -1,0 +1,125 @@
+"""What fastgrpo keeps beside a transformers model: its settings, and the fast paths that it has been proved on."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import torch
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from fastgrpo.kernels.selfcheck import passes
+from fastgrpo.model import checks, memory, packing
+from fastgrpo.model.heads import FusedPrediction, PlainPrediction, Prediction
+from fastgrpo.patches.architecture import context_limit, is_plain_attention
+from fastgrpo.patches.attention import routed_attention
+from fastgrpo.patches.checkpointing import checkpointed
+from fastgrpo.patches.forward import ModelInput
+from fastgrpo.patches.loading import keep_4bit_layout
+from fastgrpo.rollout.builtin import BuiltinEngine
+from fastgrpo.rollout.padded import PaddedEngine
+from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.rollout.types import Engine, Group, TokenIds
+
+_ATTRIBUTE = "_fastgrpo_runtime"
+
+
+@dataclass(eq=False)
+class Runtime:
+    """`model` is the transformers model itself. An adapter's layers live inside it, so it is the policy too."""
+
+    model: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    dtype: torch.dtype  # of the arithmetic; trainable parameters are fp32 whatever this is
+    max_seq_length: int
+    gpu_memory_utilization: float | None = None
+    checkpointing: bool | None = None  # None follows memory
+
+    def __post_init__(self) -> None:
+        keep_4bit_layout(self.model)
+        setattr(self.model, _ATTRIBUTE, self)
+
+    @classmethod
+    def of(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None = None) -> "Runtime":
+        """The runtime of a model or of a `PeftModel`. A model that we didn't load gets one, if there is a tokenizer."""
+        base: PreTrainedModel = model.get_base_model() if isinstance(model, PeftModel) else model
+        if runtime := getattr(base, _ATTRIBUTE, None):
+            return runtime
+        if tokenizer is None:
+            raise ValueError(
+                "This model did not come from FastModel.from_pretrained, so its tokenizer must be given too."
+            )
+        return cls(base, tokenizer, base.dtype, context_limit(base.config))
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @cached_property
+    def packs(self) -> bool:
+        def check() -> bool:
+            if applies := is_plain_attention(self.model):
+                checks.check_packing(self.model, self.dtype)
+            return applies
+
+        return self._proves("packed attention", check, fallback="padded rows")
+
+    @property
+    def fuses_head(self) -> bool:
+        # An adapter may wrap the head at any time, so its type is not remembered.
+        return type(self.model.get_output_embeddings()) is nn.Linear and self._head_is_understood
+
+    @cached_property
+    def _head_is_understood(self) -> bool:
+        return self._proves("the fused head", partial(checks.check_head, self.model), fallback="the model's own logits")
+
+    @cached_property
+    def _decodes(self) -> bool:
+        engine = BuiltinEngine(self.model, self.tokenizer, checks.CONTEXT_NEEDED, self._cache_bytes)
+        check = partial(checks.check_engine, self.model, engine, self.dtype)
+        return self.packs and self._proves("the built-in engine's cache", check, fallback="transformers' generate")
+
+    @property
+    def engine(self) -> Engine:
+        if self._decodes:
+            return BuiltinEngine(self.model, self.tokenizer, self.max_seq_length, self._cache_bytes)
+        return PaddedEngine(self.model, self.tokenizer, self.max_seq_length)
+
+    def generate(self, prompts: Sequence[TokenIds], params: SamplingParams) -> list[Group]:
+        engine = self.engine
+        with self.evaluating(), self.autocast(keep_casts=True):
+            return engine.generate(prompts, params)
+
+    def batch(self, episodes: Sequence[packing.Episode]) -> packing.Batch:
+        return (packing.pack if self.packs else packing.pad)(episodes, self.device)
+
+    def predict(self, inputs: ModelInput, temperature: float, *, recompute: bool = False) -> Prediction:
+        """Run the model. Call it, and the result's methods, under `autocast`."""
+        prediction = FusedPrediction if self.fuses_head else PlainPrediction
+        with checkpointed(self.model, recompute, partial(routed_attention, self.model, inputs.attention)):
+            return prediction.of(self.model, inputs, temperature)
+
+    def autocast(self, *, keep_casts: bool = False) -> torch.autocast:
+        """`keep_casts` reuses the half copies of fp32 weights, which is safe only while they don't change or train."""
+        half = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=keep_casts)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """No dropout inside the block, and each module's own mode back after it."""
+        training = [module for module in self.model.modules() if module.training]
+        self.model.eval()
+        try:
+            yield
+        finally:
+            for module in training:
+                module.training = True
+
+    def _cache_bytes(self) -> int:
+        return memory.cache_bytes(self.device, self.gpu_memory_utilization)
+
+    def _proves(self, path: str, check: Callable[[], bool | None], *, fallback: str) -> bool:
+        with torch.inference_mode(False), self.evaluating(), self.autocast():
+            return passes(f"{path} on {type(self.model).__name__}", check, fallback=fallback)

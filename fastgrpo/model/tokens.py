@@ -1,0 +1,36 @@
+"""From text and chat messages to token ids, in one way for generation and for training."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from fastgrpo.rollout.types import TokenIds
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def encode_text(text: str, tokenizer: PreTrainedTokenizerBase) -> TokenIds:
+    """Text that a chat template has already opened with BOS does not get a second one."""
+    has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
+    return tuple(tokenizer.encode(text, add_special_tokens=not has_bos))
+
+
+def encode_chat(messages: Messages, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> TokenIds:
+    """The conversation, up to where the assistant's next turn begins."""
+    if not tokenizer.chat_template and "chat_template" not in template_kwargs:
+        raise ValueError(
+            "The prompts are chat messages, and this tokenizer has no chat template. "
+            "Use an instruction-tuned model, set tokenizer.chat_template, or give the prompts as strings."
+        )
+    text = tokenizer.apply_chat_template(messages, tokenize=False, **{"add_generation_prompt": True, **template_kwargs})
+    return tuple(tokenizer.encode(text, add_special_tokens=False))
+
+
+def end_of_turn_id(tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> int | None:
+    """The special token with which the chat template closes an answer. A base model may not list it as an EOS."""
+    answer = "The answer ends here."
+    turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": answer}]
+    _, _, ending = tokenizer.apply_chat_template(turns, tokenize=False, **template_kwargs).rpartition(answer)
+    special = {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
+    return next((index for text, index in special.items() if ending.lstrip().startswith(text)), None)

@@ -1,0 +1,186 @@
+"""Packed groups and the fused head, against each model's ordinary forward pass over one sequence at a time."""
+
+import random
+
+import pytest
+import torch
+import transformers
+from torch.utils.flop_counter import FlopCounterMode
+
+from fastgrpo.kernels.attention import Segment
+from fastgrpo.kernels.selfcheck import SelfCheckError
+from fastgrpo.model import packing, runtime
+from fastgrpo.model.packing import Episode
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.rollout.padded import PaddedEngine
+from tests import tiny
+from tests.device import DEVICE
+
+
+def episodes():
+    """Prompts and completions from one token to more than a block's worth, with some tokens masked."""
+    generator = random.Random(0)
+
+    def draw(length):
+        return tuple(generator.choices(range(len(tiny.VOCABULARY)), k=length))
+
+    groups = [(draw(9), [7, 1, 12]), (draw(1), [3, 70]), (draw(9), [2, 8]), (draw(66), [6])]
+    return [
+        Episode(prompt, draw(length), tuple(place % 5 != 3 for place in range(length)))
+        for prompt, lengths in groups
+        for length in lengths
+    ]
+
+
+def our_logprobs(model, recompute=False):
+    ours = Runtime.of(model)
+    batch = ours.batch(episodes())
+    with ours.autocast():
+        return ours.predict(batch.inputs, 0.8, recompute=recompute).logprobs(batch.targets)[0]
+
+
+def assert_matches_plain(model, tolerance=1e-4, recompute=False):
+    model.train()
+    actual = our_logprobs(model, recompute)
+    upstream = torch.randn_like(actual)
+    actual.backward(upstream)
+    gradient = tiny.gradient(model)
+    expected = torch.cat(
+        [tiny.plain_logprobs(model, e.prompt_ids, e.completion_ids, 0.8)[list(e.mask)] for e in episodes()]
+    )
+    expected.backward(upstream)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    assert tiny.distance(gradient, tiny.gradient(model)) < tolerance
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("name", tiny.ARCHITECTURES)
+def test_logprobs_and_gradients(folder_of, name, recompute):
+    model = tiny.load(folder_of(name))
+    assert Runtime.of(model).packs == (name in tiny.PACKED)
+    assert Runtime.of(model).fuses_head
+    assert_matches_plain(model, recompute=recompute)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "gpt2"])
+def test_half_precision_passes_its_self_checks(folder_of, name, dtype):
+    model = tiny.load(folder_of(name), dtype=dtype)
+    assert Runtime.of(model).packs
+    assert not isinstance(Runtime.of(model).engine, PaddedEngine)
+    errors = our_logprobs(model) - our_logprobs(tiny.load(folder_of(name)))
+    assert errors.abs().median() < 8 * torch.finfo(dtype).eps
+
+
+def test_4bit_base(folder_of):
+    model = tiny.load(folder_of(), load_in_4bit=True)
+    assert Runtime.of(model).packs
+    assert_matches_plain(model)
+
+
+@pytest.mark.parametrize(
+    ("lora", "fused"),
+    [
+        ({"use_dora": True}, True),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, True),
+        ({"target_modules": ["q_proj", "lm_head"]}, False),
+        ({"modules_to_save": ["lm_head"]}, False),
+    ],
+    ids=str,
+)
+def test_other_adapters(folder_of, lora, fused):
+    model = tiny.load(folder_of(), lora)
+    assert Runtime.of(model).fuses_head == fused
+    assert_matches_plain(model)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])  # an untied and a tied head
+def test_whole_model(folder_of, name):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name)).to(DEVICE)
+    assert Runtime.of(model, tiny.tokenizer()).fuses_head
+    assert_matches_plain(model)
+
+
+def test_recomputation_happens_only_when_asked_and_replays_dropout(folder_of):
+    model = tiny.load(folder_of(attention_dropout=0.3), {"lora_dropout": 0.3}).train()
+    our_logprobs(model)  # runs the self-checks
+    calls, gradients = [], []
+    model.get_base_model().model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(recompute))
+    for recompute in (False, True):
+        torch.manual_seed(0)
+        our_logprobs(model, recompute).sum().backward()
+        gradients.append(tiny.gradient(model))
+    assert calls == [False, True, True]
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_prompt_is_run_once_and_no_logits_are_kept(llama):
+    ours = Runtime.of(llama)
+    assert ours.packs
+    assert ours.fuses_head
+    shapes = []
+    for module in (ours.model.model.layers[0].mlp, ours.model.lm_head):
+        module.register_forward_hook(lambda _, __, output: shapes.append(output.shape[:2]))
+    ours.predict(ours.batch([Episode(tuple(range(40)), (5, 6, 7), (True,) * 3)] * 8).inputs, 1.0)
+    assert shapes == [(1, 40 + 8 * 2), (1, 0)]
+
+
+def test_attention_grows_in_step_with_the_group(folder_of):
+    ours = Runtime.of(tiny.load(folder_of("gemma2")))  # Its soft cap makes attention plain, countable products.
+    costs = []
+    for size in (4, 8, 12):
+        batch = ours.batch([Episode(tuple(range(40)), (5,) * 20, (True,) * 20)] * size)
+        assert ours.fuses_head
+        with FlopCounterMode(display=False) as counter, torch.no_grad():
+            ours.predict(batch.inputs, 1.0)
+        costs.append(counter.get_total_flops())
+    assert costs[2] - costs[1] == costs[1] - costs[0] > 0
+
+
+def test_an_unknown_hybrid_is_caught_and_runs_padded(folder_of, monkeypatch, caplog):
+    monkeypatch.setattr(runtime, "is_plain_attention", lambda model: True)
+    for dtype in (torch.float32, torch.bfloat16):
+        with pytest.raises(SelfCheckError, match="packed attention on Lfm2ForCausalLM"):
+            our_logprobs(tiny.load(folder_of("lfm2"), dtype=dtype))
+    monkeypatch.delenv("FASTGRPO_STRICT")
+    assert_matches_plain(tiny.load(folder_of("lfm2")))
+    assert caplog.text.count("Using padded rows instead") == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_completions_that_see_each_other_are_caught(folder_of, monkeypatch, dtype):
+    def leaky(own, prefix):
+        return Segment(own, range(prefix.start, own.start) if prefix else prefix)
+
+    monkeypatch.setattr(packing, "Segment", leaky)
+    with pytest.raises(SelfCheckError, match="rounding explains"):
+        our_logprobs(tiny.load(folder_of(), dtype=dtype))
+
+
+def test_an_unknown_step_after_the_head_is_caught(llama, monkeypatch, caplog):
+    def cap(_, __, output):
+        output.logits = 50 * torch.tanh(output.logits / 50)
+
+    llama.get_base_model().register_forward_hook(cap)
+    monkeypatch.delenv("FASTGRPO_STRICT")
+    assert_matches_plain(llama)
+    assert "the fused head on LlamaForCausalLM failed" in caplog.text
+
+
+def test_a_window_that_attention_is_not_told_of_runs_padded(llama):
+    llama.config.sliding_window = 100
+    assert not Runtime.of(llama).packs
+
+
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("budget", [1, 60, 100, 10_000])
+def test_split_keeps_order_and_the_budget(packed, budget):
+    batches = packing.split(episodes(), budget, packed=packed)
+    assert [episode for batch in batches for episode in batch] == episodes()
+    assert all(len(batch) == 1 or packing.token_cost(batch, packed=packed) <= budget for batch in batches)
+    assert (len(batches) == 1) == (budget == 10_000)
+
+
+def test_split_keeps_a_group_whole_if_it_fits():
+    groups = [[Episode((prompt,) * 4, (1,) * 10, (True,) * 10)] * 3 for prompt in (1, 2)]
+    assert packing.split(groups[0] + groups[1], 50, packed=True) == groups
