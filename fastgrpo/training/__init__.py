@@ -1,0 +1,1 @@
+"""The GRPO trainer. One step: prompts -> rollouts -> rewards -> advantages -> packed batches -> loss."""

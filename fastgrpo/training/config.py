@@ -1,0 +1,191 @@
+"""`GRPOConfig`. A field that TRL has means what it means there, with TRL's default."""
+
+import dataclasses
+import difflib
+import logging
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from transformers import TrainingArguments
+
+from fastgrpo.model.precision import default_device, has_bf16
+from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS
+from fastgrpo.rollout.params import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_CHOICES = {
+    "loss_type": ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo"),
+    "importance_sampling_level": ("token", "sequence"),
+    "scale_rewards": ("group", "batch", "none"),
+    "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
+    "kl_estimator": ("k3", "exact"),
+}
+_AT_LEAST = {
+    "num_generations": 2,
+    "num_generations_eval": 1,
+    "num_iterations": 1,
+    "steps_per_generation": 1,
+    "generation_batch_size": 1,
+    "per_device_train_batch_size": 1,
+    "per_device_eval_batch_size": 1,
+    "gradient_accumulation_steps": 1,
+    "max_prompt_length": 1,
+    "max_completion_length": 1,
+    "max_tokens_per_batch": 1,
+    "beta": 0,
+    "epsilon": 0,
+    "epsilon_high": 0,
+}
+_ABOVE_ZERO = ("temperature", "delta", "sapo_temperature_pos", "sapo_temperature_neg")
+_SET_BY_THE_TRAINER = {"n", "temperature", "max_tokens", "seed"}
+# Fields of TrainingArguments that this trainer would have to ignore, each with the way out.
+_REFUSED = {
+    "deepspeed": "use TRL's trainer for DeepSpeed",
+    "fsdp": "use TRL's trainer for FSDP",
+    "auto_find_batch_size": "micro-batches already follow free memory, or max_tokens_per_batch",
+    "torch_compile": "packed batches change shape at every step",
+    "use_liger_kernel": "the head is already fused",
+    "label_smoothing_factor": "GRPO has no labels",
+    "remove_unused_columns": "every column goes to the reward functions",
+    "dataloader_num_workers": "prompts are read in the training process",
+    "gradient_checkpointing_kwargs": "checkpointing is always the non-reentrant kind",
+    "activation_checkpointing_kwargs": "checkpointing is always the non-reentrant kind",
+}
+
+
+def _option(default: Any, description: str) -> Any:
+    return field(default=default, metadata={"help": description})
+
+
+@dataclass
+class GRPOConfig(TrainingArguments):
+    """The settings of `GRPOTrainer`, on top of transformers' `TrainingArguments`."""
+
+    learning_rate: float = _option(1e-6, "The initial learning rate. A LoRA adapter wants 10 to 100 times more.")
+    logging_steps: float = _option(10, "Log every this many optimizer steps.")
+    remove_unused_columns: bool = _option(False, "Must stay False.")
+    gradient_checkpointing: bool | None = _option(None, "Recompute layers in backward. Unset follows the model.")
+
+    num_generations: int = _option(8, "Completions for each prompt.")
+    num_generations_eval: int | None = _option(None, "Completions for each prompt in evaluation.")
+    max_prompt_length: int | None = _option(None, "Skip prompts of more tokens than this.")
+    max_completion_length: int | None = _option(512, "The most tokens in a completion.")
+    shuffle_dataset: bool = _option(True, "Shuffle the training prompts.")
+    generation_batch_size: int | None = _option(None, "Completions sampled at once. Unset, one optimizer step's.")
+    steps_per_generation: int | None = _option(None, "The same, in units of per_device_train_batch_size.")
+    max_tokens_per_batch: int | None = _option(None, "Tokens in one forward pass. Unset follows free memory.")
+
+    temperature: float = _option(1.0, "The temperature of sampling and of scoring.")
+    top_p: float = _option(1.0, "Sample from the likeliest tokens that hold this much probability.")
+    top_k: int = _option(0, "Sample from this many of the likeliest tokens; 0 keeps all.")
+    min_p: float | None = _option(None, "Drop tokens less likely than this share of the likeliest.")
+    repetition_penalty: float = _option(1.0, "Above 1, discourages tokens of the prompt and the completion so far.")
+    generation_kwargs: dict | str | None = _option(None, "More SamplingParams fields, such as stop.")  # type: ignore[type-arg]
+    chat_template_kwargs: dict | str | None = _option(None, "Keywords for apply_chat_template.")  # type: ignore[type-arg]
+    use_vllm: bool = _option(False, "Accepted for TRL's scripts. The engine is chosen when the model is loaded.")
+
+    loss_type: str = _option("dapo", "grpo, dapo, dr_grpo, bnpo, cispo or sapo.")
+    importance_sampling_level: str = _option("token", "token, or sequence for GSPO.")
+    num_iterations: int = _option(1, "Passes over each generation batch.")
+    epsilon: float = _option(0.2, "How far the ratio may fall before it is clipped.")
+    epsilon_high: float | None = _option(None, "How far it may rise. Unset, epsilon; for cispo the cap itself, 5.")
+    delta: float | None = _option(None, "A cap on the ratio for negative advantages too.")
+    sapo_temperature_pos: float = _option(1.0, "The sharpness of sapo's gate for positive advantages.")
+    sapo_temperature_neg: float = _option(1.05, "The sharpness of sapo's gate for negative advantages.")
+    mask_truncated_completions: bool = _option(False, "Give no gradient to completions that hit the length limit.")
+    disable_dropout: bool = _option(False, "Set every dropout layer's probability to 0.")
+
+    beta: float = _option(0.0, "The weight of the KL to the policy as training began.")
+    kl_estimator: str = _option("k3", "k3, TRL's estimate from the sampled token, or exact, over the vocabulary.")
+    use_bias_correction_kl: bool = _option(True, "Weight k3 by the ratio, which makes its gradient unbiased.")
+
+    reward_weights: list[float] | None = _option(None, "One weight for each reward function.")
+    scale_rewards: str = _option("group", "Divide advantages by the spread of the group, of the batch, or none.")
+    multi_objective_aggregation: str = _option("sum_then_normalize", "Or normalize_then_sum.")
+
+    log_completions: bool = _option(False, "Print the latest completions with each log.")
+    num_completions_to_print: int | None = _option(None, "How many. Unset, all.")
+
+    # On a command line these are JSON.
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [
+        *getattr(TrainingArguments, "_VALID_DICT_FIELDS", []),
+        "generation_kwargs",
+        "chat_template_kwargs",
+    ]
+
+    def __new__(cls, *_: Any, **keywords: Any) -> "GRPOConfig":
+        known = [field.name for field in dataclasses.fields(cls)]
+        for name in keywords:
+            if name not in known:
+                similar = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
+                advice = f"Did you mean {similar[0]!r}? If not, leave it out." if similar else "Leave it out."
+                raise TypeError(f"fastgrpo's GRPOConfig does not implement {name!r}. {advice}")
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.scale_rewards, bool):
+            self.scale_rewards = "group" if self.scale_rewards else "none"
+        if self.epsilon_high is None and self.loss_type == "cispo":
+            self.epsilon_high = 5.0
+        self._check()
+        self._follow_device()
+
+        # transformers turns an unset value into False, and we need to tell the two apart.
+        checkpointing = self.requested_checkpointing
+        for name in CHECKPOINTING_FIELDS:
+            setattr(self, name, False)
+        super().__post_init__()
+        for name in CHECKPOINTING_FIELDS:
+            setattr(self, name, checkpointing)
+        self.sampling_params(self.num_generations)
+
+    @property
+    def requested_checkpointing(self) -> bool | None:
+        values = (getattr(self, name) for name in CHECKPOINTING_FIELDS)
+        return next((value for value in values if value is not None), None)
+
+    def sampling_params(self, n: int, **changes: Any) -> SamplingParams:
+        extra = dict(self.generation_kwargs or {})  # type: ignore[arg-type]
+        allowed = {field.name for field in dataclasses.fields(SamplingParams)} - _SET_BY_THE_TRAINER
+        if unknown := sorted(extra.keys() - allowed):
+            raise ValueError(f"generation_kwargs cannot set {unknown[0]!r}. It takes {', '.join(sorted(allowed))}.")
+        settings: dict[str, Any] = {
+            "temperature": self.temperature,
+            "top_p": self.top_p,
+            "top_k": self.top_k or 0,
+            "min_p": self.min_p or 0.0,
+            "repetition_penalty": self.repetition_penalty,
+            "max_tokens": self.max_completion_length,
+        }
+        return SamplingParams(n=n, **settings | extra | changes)
+
+    def _check(self) -> None:
+        for name, choices in _CHOICES.items():
+            if getattr(self, name) not in choices:
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} is not implemented. Choose from {', '.join(choices)}."
+                )
+        for name, lowest in _AT_LEAST.items():
+            if (value := getattr(self, name)) is not None and not value >= lowest:
+                raise ValueError(f"{name}={value!r} is too small. It must be at least {lowest}.")
+        for name in _ABOVE_ZERO:
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ValueError(f"{name}={value!r} is too small. It must be above 0.")
+        for name, reason in _REFUSED.items():
+            if (value := getattr(self, name, None)) and value != {"use_reentrant": False}:
+                raise ValueError(f"fastgrpo's GRPOConfig does not implement {name!r}: {reason}. Leave it out.")
+        if self.generation_batch_size and self.steps_per_generation:
+            raise ValueError("generation_batch_size and steps_per_generation say the same thing. Set only one of them.")
+        if self.loss_type == "dr_grpo" and self.max_completion_length is None:
+            raise ValueError("loss_type='dr_grpo' divides by max_completion_length. Set it.")
+
+    def _follow_device(self) -> None:
+        self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()
+        if self.use_cpu:
+            self.dataloader_pin_memory = False
+        elif self.bf16 and not has_bf16(default_device()):
+            logger.warning("fastgrpo: this GPU has no bfloat16, so bf16=True becomes fp16=True.")
+            self.bf16: bool = False
+            self.fp16 = True

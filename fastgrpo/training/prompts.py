@@ -1,0 +1,102 @@
+"""From the rows of a data set, sized or iterable, to tokenised prompts."""
+
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset
+from transformers import PreTrainedTokenizerBase
+
+from fastgrpo.model.tokens import encode_chat, encode_text
+from fastgrpo.training.types import Prompt
+
+logger = logging.getLogger(__name__)
+
+# A stream cannot be read to its end to learn that no prompt fits.
+_MOST_SKIPPED_IN_A_ROW = 10_000
+
+
+@dataclass(frozen=True)
+class PromptRules:
+    tokenizer: PreTrainedTokenizerBase | None  # None when a rollout_func does the tokenising
+    template_kwargs: Mapping[str, Any]
+    max_tokens: int
+    limit_name: str  # the setting behind max_tokens
+
+    def read(self, row: object, index: int) -> Prompt:
+        if not isinstance(row, Mapping) or "prompt" not in row:
+            found = f"has the columns {list(row)}" if isinstance(row, Mapping) else f"is a {type(row).__name__}"
+            raise ValueError(f"Row {index} of the data set {found}. Each row needs a 'prompt' column.")
+        content = row["prompt"]
+        is_chat = isinstance(content, list) and all(isinstance(turn, Mapping) and "role" in turn for turn in content)
+        if not (is_chat or isinstance(content, str)) or not content:
+            raise ValueError(
+                f"The prompt in row {index} is {content!r:.80}. "
+                "It must be a non-empty string, or a list of {'role': ..., 'content': ...} messages."
+            )
+        if self.tokenizer is None:
+            token_ids: tuple[int, ...] = ()
+        elif isinstance(content, str):
+            token_ids = encode_text(content, self.tokenizer)
+        else:
+            token_ids = encode_chat(content, self.tokenizer, self.template_kwargs)
+        return Prompt(content, token_ids, {name: value for name, value in row.items() if name != "prompt"})
+
+
+class PromptSource:
+    """Reads lazily. A prompt that is too long is skipped and counted, never cut."""
+
+    def __init__(self, dataset: Any, rules: PromptRules) -> None:
+        if isinstance(dataset, Mapping | str):
+            raise TypeError(
+                f"The data set is a {type(dataset).__name__}. Pass its rows: one split, such as dataset['train'], "
+                "or a list of dicts."
+            )
+        self.dataset, self.rules = dataset, rules
+        indexed = (
+            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+        )
+        self.size = len(dataset) if indexed else None
+        self.skipped = 0
+
+    def once(self, seed: int | None = None) -> Iterator[Prompt]:
+        """One pass, shuffled if there is a seed and the data set allows it."""
+        kept = in_a_row = 0
+        for index, row in self._rows(seed):
+            prompt = self.rules.read(row, index)
+            if len(prompt.token_ids) <= self.rules.max_tokens:
+                kept, in_a_row = kept + 1, 0
+                yield prompt
+                continue
+            self._count_skipped(index, prompt)
+            in_a_row += 1
+            if in_a_row == _MOST_SKIPPED_IN_A_ROW:
+                break
+        if in_a_row and (not kept or in_a_row == _MOST_SKIPPED_IN_A_ROW):
+            raise ValueError(f"No prompt fits {self.rules.limit_name}. Raise that limit, or shorten the prompts.")
+        if not kept:
+            raise ValueError("The data set has no rows. If it is a generator that has run out, pass a list instead.")
+
+    def forever(self, seed: int | None) -> Iterator[Prompt]:
+        for lap in itertools.count():
+            yield from self.once(None if seed is None else seed + lap)
+
+    def _rows(self, seed: int | None) -> Iterable[tuple[int, object]]:
+        if self.size is None:
+            shuffles = seed is not None and hasattr(self.dataset, "shuffle")
+            return enumerate(self.dataset.shuffle(seed=seed) if shuffles else self.dataset)
+        order: Iterable[Any] = range(self.size)
+        if seed is not None:
+            order = torch.randperm(self.size, generator=torch.Generator().manual_seed(seed)).numpy()
+        return ((index, self.dataset[index]) for index in map(int, order))
+
+    def _count_skipped(self, index: int, prompt: Prompt) -> None:
+        self.skipped += 1
+        if self.skipped.bit_count() == 1:  # at 1, 2, 4, 8, ...
+            logger.warning(
+                "fastgrpo: skipped row %d, whose prompt of %d tokens is too long for %s (%d skipped so far).",
+                index, len(prompt.token_ids), self.rules.limit_name, self.skipped,
+            )  # fmt: skip

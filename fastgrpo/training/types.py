@@ -1,0 +1,69 @@
+"""The records that one step's data flows through. They carry token ids, so nothing is tokenised twice."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from torch import Tensor
+
+from fastgrpo.model.packing import Episode
+from fastgrpo.model.tokens import Messages
+from fastgrpo.rollout.types import TokenIds
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One row of the data set."""
+
+    content: str | Messages
+    token_ids: TokenIds  # empty when a rollout_func does the tokenising
+    columns: Mapping[str, Any]
+
+
+class Step(TypedDict):
+    """One item of the data loader, and one optimizer step. `Trainer` wants a dict."""
+
+    prompts: list[Prompt]  # of the whole generation batch
+    turn: int  # how many steps this generation batch has already served
+
+
+@dataclass(frozen=True)
+class Attempt(Episode):
+    """One completion of a prompt, before its reward. `mask` is False on tokens that an environment wrote."""
+
+    prompt: Prompt
+    text: str
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Sample(Episode):
+    """One completion as the loss sees it. The log-probs are of the scored tokens."""
+
+    advantage: float
+    old_logprobs: Tensor | None = None  # None while the policy is still the one that sampled it
+    ref_logprobs: Tensor | None = None
+
+    @classmethod
+    def of(cls, attempt: Attempt, advantage: float, *, masked: bool) -> "Sample":
+        mask = (False,) * len(attempt.mask) if masked else attempt.mask
+        return cls(attempt.prompt_ids, attempt.completion_ids, mask, advantage)
+
+
+@dataclass(frozen=True)
+class Experience:
+    """One generation batch. Each field has an entry for each completion, group after group."""
+
+    attempts: list[Attempt]
+    rewards: Tensor  # weighted totals
+    samples: list[Sample]
+    extra: Mapping[str, list[Any]]  # the columns that reward functions gave to `log_extra`
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The policy's view of a micro-batch: one value for each scored token."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    exact_kl: Tensor | None

@@ -1,0 +1,65 @@
+"""What the trainer's tests share: prompts, rewards, and rollouts that are the same for every trainer."""
+
+import random
+
+from fastgrpo import GRPOConfig, GRPOTrainer
+from tests import tiny
+from tests.device import DEVICE
+
+ROWS = [{"prompt": f"question {index}:" + " x" * (index % 4), "answer": index} for index in range(12)]
+# Plain SGD, so that the move of the weights shows the gradient's size as well as its direction.
+SETTINGS = {
+    "num_generations": 4,
+    "per_device_train_batch_size": 8,
+    "max_completion_length": 12,
+    "max_steps": 2,
+    "optim": "sgd",
+    "learning_rate": 0.05,
+    "lr_scheduler_type": "constant",
+    "max_grad_norm": 0.0,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+    "use_cpu": DEVICE.type == "cpu",
+}
+
+
+def fixed_rollouts(prompts, trainer):
+    """Completions that depend only on the prompt and their place in its group. Some are cut off, without EOS."""
+    completions = []
+    for index, prompt in enumerate(prompts):
+        generator = random.Random(f"{prompt}/{index % trainer.args.num_generations}")
+        ids = generator.choices(range(4, len(tiny.VOCABULARY)), k=generator.randint(0, 11))
+        completions.append([*ids, tiny.EOS if generator.random() < 0.8 else 9])
+    return {
+        "prompt_ids": [trainer.processing_class.encode(prompt) for prompt in prompts],
+        "completion_ids": completions,
+        "logprobs": [[0.0] * len(ids) for ids in completions],
+    }
+
+
+def checksum(completion_ids, answer, **_):
+    """Every third group has no spread."""
+    return [1.0 if number % 3 == 0 else sum(ids) % 7 / 3 for ids, number in zip(completion_ids, answer, strict=True)]
+
+
+def vowels(completions, **_):
+    texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]
+    return [sum(map(text.count, "aeiou")) / 12 for text in texts]
+
+
+def make_trainer(model, output_dir, rewards=checksum, rows=ROWS, trainer=None, **settings):
+    args = GRPOConfig(output_dir=str(output_dir), **SETTINGS | settings)
+    return GRPOTrainer(model, rewards, args, rows, **trainer or {})
+
+
+def moved(trainer, **arguments):
+    """Train, and return how the trainable parameters changed."""
+    before = tiny.trainable(trainer.model)
+    trainer.train(**arguments)
+    return tiny.trainable(trainer.model) - before
+
+
+def logs(trainer):
+    return [entry for entry in trainer.state.log_history if "loss" in entry]

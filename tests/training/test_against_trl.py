@@ -1,0 +1,156 @@
+"""On the same rollouts, the weights move as they do under unpatched TRL, and the metrics agree."""
+
+import datasets
+import peft
+import pytest
+import transformers
+import trl
+
+from tests import tiny
+from tests.device import DEVICE
+from tests.training.runs import ROWS, SETTINGS, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
+
+LOSSES = ["grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo"]
+
+
+def off_policy(loss_type="dapo"):
+    """Narrow bounds, so that the second and third passes over a batch are clipped."""
+    return {
+        "num_iterations": 3,
+        "max_steps": 4,
+        "epsilon": 0.02,
+        "epsilon_high": 1.02 if loss_type == "cispo" else 0.03,
+    }
+
+
+@pytest.fixture
+def compare(folder_of, tmp_path):
+    def run(name="llama", rewards=checksum, rollouts=fixed_rollouts, adapter=True, ours_only=None, **settings):
+        plain = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name), attn_implementation="eager").to(
+            DEVICE
+        )
+        if adapter:
+            model = tiny.load(folder_of(name))
+            model.save_pretrained(tmp_path / "start")
+            plain = peft.PeftModel.from_pretrained(plain, tmp_path / "start", is_trainable=True)
+        else:
+            model = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name))
+
+        shared = {"processing_class": tiny.tokenizer(), "rollout_func": rollouts}
+        ours = make_trainer(model, tmp_path / "ours", rewards, trainer=shared, **settings, **ours_only or {})
+        extra = {"router_aux_loss_coef": 0.0} if name == "mixtral" else {}
+        args = trl.GRPOConfig(output_dir=str(tmp_path / "trl"), bf16=False, **SETTINGS | settings | extra)
+        theirs = trl.GRPOTrainer(plain, rewards, args, datasets.Dataset.from_list(ROWS), **shared)
+        assert tiny.distance(moved(ours), moved(theirs)) < 1e-3
+        return logs(ours), logs(theirs)
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def _quiet(monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+@pytest.mark.parametrize("beta", [0.0, 0.5])
+@pytest.mark.parametrize("policy", ["on", "off"])
+@pytest.mark.parametrize("loss_type", LOSSES)
+def test_every_loss(compare, loss_type, policy, beta):
+    ours, theirs = compare(loss_type=loss_type, beta=beta, **off_policy(loss_type) if policy == "off" else {})
+    if policy == "off" and loss_type != "sapo":
+        assert any(entry.get("clip_ratio/region_mean") or entry.get("cispo_clip_ratio") for entry in ours)
+    # Skipped rows have no entropy, and times differ.
+    different = {"step_time"} if beta else {"step_time", "entropy"}
+    for mine, expected in zip(ours, theirs, strict=True):
+        assert mine.keys() == {*expected, "num_tokens"}  # TRL leaves that out of steps that sample nothing.
+        for name in expected.keys() - different:
+            assert mine[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), name
+
+
+@pytest.mark.parametrize("loss_type", LOSSES)
+def test_sequence_ratios(compare, loss_type):
+    compare(loss_type=loss_type, importance_sampling_level="sequence", beta=0.5, **off_policy(loss_type))
+
+
+@pytest.mark.parametrize("loss_type", [name for name in LOSSES if name != "bnpo"])
+def test_accumulation_and_a_small_token_budget(compare, loss_type):
+    split = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 6}
+    compare(loss_type=loss_type, beta=0.5, ours_only={"max_tokens_per_batch": 30}, **split)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"scale_rewards": "batch"},
+        {"scale_rewards": False},
+        {"temperature": 0.7, "beta": 0.5},
+        {"mask_truncated_completions": True, "beta": 0.5},
+        {"mask_truncated_completions": True, "loss_type": "grpo"},
+        {"use_bias_correction_kl": False, "beta": 0.5} | off_policy(),
+        {"delta": 1.04} | off_policy(),
+        {"loss_type": "cispo", "num_iterations": 2},
+        {
+            "optim": "adamw_torch",
+            "learning_rate": 1e-3,
+            "max_grad_norm": 1.0,
+            "lr_scheduler_type": "linear",
+            "max_steps": 5,
+        },
+        {"shuffle_dataset": False, "max_steps": -1, "num_train_epochs": 2},
+        {"ours_only": {"gradient_checkpointing": True}},
+    ],
+    ids=str,
+)
+def test_other_settings(compare, settings):
+    compare(**settings)
+
+
+@pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
+def test_weighted_and_missing_rewards(compare, aggregation):
+    def sometimes(completion_ids, **_):
+        return [None if len(ids) % 3 == 0 else float(ids[0] % 5) for ids in completion_ids]
+
+    async def mostly(completions, completion_ids, **_):
+        return [
+            None if len(ids) == 6 else value for ids, value in zip(completion_ids, vowels(completions), strict=True)
+        ]
+
+    compare(
+        rewards=[sometimes, mostly], reward_weights=[0.3, 2.0], multi_objective_aggregation=aggregation, max_steps=4
+    )
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"loss_type": "grpo", "importance_sampling_level": "sequence"} | off_policy()], ids=str
+)
+def test_env_mask_and_prompts_that_differ_within_a_group(compare, settings):
+    def rollouts(prompts, trainer):
+        output = fixed_rollouts(prompts, trainer)
+        output["prompt_ids"] = [ids + [7] * (index % 3 == 0) for index, ids in enumerate(output["prompt_ids"])]
+        return output | {"env_mask": [[int(token % 3 > 0) for token in ids] for ids in output["completion_ids"]]}
+
+    compare(rollouts=rollouts, beta=0.5, **settings)
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.ARCHITECTURES if name != "llama"])
+def test_every_architecture(compare, name):
+    def equal_prompts(prompts, trainer):
+        output = fixed_rollouts(prompts, trainer)
+        return output | {"prompt_ids": [ids[-9:] for ids in output["prompt_ids"]]}
+
+    # TRL pads prompts on the left and passes no positions, which shifts GPT-2's absolute ones.
+    compare(name, beta=0.5, rollouts=equal_prompts if name == "gpt2" else fixed_rollouts)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2"])
+def test_whole_model(compare, name):
+    compare(name, adapter=False, beta=0.5, learning_rate=0.01)
+
+
+def test_defaults_are_trls():
+    from fastgrpo import GRPOConfig
+
+    ours, theirs = (config.__dataclass_fields__ for config in (GRPOConfig, trl.GRPOConfig))
+    assert ours.keys() - theirs.keys() == {"kl_estimator", "max_prompt_length", "max_tokens_per_batch"}
+    assert {name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default} == {"bf16"}
