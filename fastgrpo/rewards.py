@@ -12,6 +12,7 @@ __all__ = ["answer_match", "length_penalty", "tag_format"]
 
 # Seconds that one expression may take. A model can write a tower of powers.
 _MATH_TIMEOUT = 5
+_NUMBER = re.compile(r"\d+(?:(?:[.,]|\{,\}|,?\\[!,])\d+)*")
 
 
 def answer_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
@@ -19,6 +20,7 @@ def answer_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) ->
 
     The final answer is the text in the last `<answer>` tags, or after the last `####`, or else all of it; the same
     goes for the column. math-verify compares them as mathematics, so 1/2 is 0.5. Words are compared as text.
+    A whole number must be worked out: `59 + 63` is no answer for 122, or a model would learn to repeat the question.
     """
     return [
         None if truth is None or not str(truth).strip() else float(_same(_final(str(truth)), _final(_text(completion))))
@@ -76,4 +78,8 @@ def _same(truth: str, guess: str) -> bool:
     is_expression = not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}|\n", guess)
     gold = parsed(truth, bare=True) or parsed(truth, bare=False)
     found = parsed(guess, bare=is_expression) or parsed(guess, bare=False)
+    if gold and found and getattr(gold[0], "is_Integer", False):
+        result = str(found[-1]).rpartition("=")[2]  # the text that was parsed
+        if len(_NUMBER.findall(result)) > 1:
+            return False
     return bool(verify(gold, found, timeout_seconds=timeout))

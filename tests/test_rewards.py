@@ -33,6 +33,11 @@ GSM8K_STYLE = "She has 2 * 600 = <<2*600=1200>>1,200 beads.\n#### 1,200"
         ("", "72", 0),
         ("72", None, None),
         ("72", " ", None),
+        ("To add 59 + 63, we need to", "122", 0),
+        ("\\boxed{\\frac{120}{2}}", "60", 0),
+        ("59 + 63 = 122", "122", 1),
+        ("So $59+63=122$.", "122", 1),
+        ("\\boxed{1{,}000.00}", "1000", 1),
     ],
 )
 def test_answer_match(completion, answer, reward):
