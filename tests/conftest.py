@@ -22,6 +22,15 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _bitsandbytes_on_a_cpu():
+    """Older transformers allows that only beside Intel's extension, which bitsandbytes no longer needs."""
+    from transformers.integrations import bitsandbytes
+
+    if hasattr(bitsandbytes, "is_ipex_available"):
+        bitsandbytes.is_ipex_available = lambda: True
+
+
 @pytest.fixture(scope="session")
 def folder_of(tmp_path_factory):
     """Saves a tiny model once, and gives its folder."""

@@ -2,6 +2,7 @@
 
 import string
 
+import pytest
 import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -59,6 +60,10 @@ def tokenizer():
 
 def config(name="llama", **changes):
     model_type, own = ARCHITECTURES[name]
+    if model_type not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
+    if name == "qwen2" and not hasattr(transformers.Qwen2Config(), "layer_types"):
+        own = own | {"use_sliding_window": False}  # Those releases leave the window out of the mask.
     shared = {
         "vocab_size": len(VOCABULARY),
         "hidden_size": 64,

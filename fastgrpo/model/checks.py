@@ -35,7 +35,9 @@ def check_packing(model: PreTrainedModel, dtype: torch.dtype) -> None:
     episodes = [Episode(prompt, draw(length), (True,) * length) for prompt in prompts for length in lengths]
     with torch.enable_grad():
         packed = _score(model, pack(episodes, model.device))
-        padded, jittered = (_score(model, pad(episodes, model.device), step) for step in (0.0, torch.finfo(dtype).eps))
+        padded, jittered = (
+            _score(model, pad(episodes, model.device), step) for step in (0.0, _rounding_step(model, dtype))
+        )
     for name, *results in zip(("log-probs", "gradients"), packed, padded, jittered, strict=True):
         _compare(name, *results)
 
@@ -51,7 +53,7 @@ def check_engine(model: PreTrainedModel, engine: Engine, dtype: torch.dtype) -> 
     reported = torch.tensor(
         [logprob for _, completion in pairs for logprob in completion.logprobs], device=model.device
     )
-    _compare("log-probs", reported, *(_score(model, batch, step)[0] for step in (0.0, torch.finfo(dtype).eps)))
+    _compare("log-probs", reported, *(_score(model, batch, step)[0] for step in (0.0, _rounding_step(model, dtype))))
 
 
 @torch.no_grad()
@@ -71,6 +73,11 @@ def check_head(model: PreTrainedModel) -> None:
     scale, cap = logit_transform(model.config)
     expected = ramps[0][0] * scale
     torch.testing.assert_close(actual.float(), expected if cap is None else cap * torch.tanh(expected / cap))
+
+
+def _rounding_step(model: PreTrainedModel, dtype: torch.dtype) -> float:
+    """An 8-bit model rounds its activations to 8 bits too, in a way that depends on the other tokens in the batch."""
+    return 1 / 127 if getattr(model, "is_loaded_in_8bit", False) else torch.finfo(dtype).eps
 
 
 def _token_source(model: PreTrainedModel) -> Callable[[int], TokenIds]:

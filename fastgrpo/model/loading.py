@@ -13,7 +13,7 @@ from transformers.utils import find_adapter_config_file
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.architecture import context_limit, has_attention_softcap
-from fastgrpo.patches.loading import dtype_keyword
+from fastgrpo.patches.loading import dtype_keyword, silence_8bit_casts
 
 logger = logging.getLogger(__name__)
 
@@ -90,6 +90,7 @@ def _quantization(config: PretrainedConfig, bits: int | None, dtype: torch.dtype
             f"Run `pip install bitsandbytes`, or pass load_in_{bits}bit=False."
         )
     if bits == 8:
+        silence_8bit_casts()
         return BitsAndBytesConfig(load_in_8bit=True)
     return BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype

@@ -1,6 +1,7 @@
 """Shims for loading a model."""
 
 import inspect
+import logging
 
 import torch
 from torch import nn
@@ -11,6 +12,15 @@ def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:
     """transformers renamed `torch_dtype` to `dtype`, and left a property with a warning under the old name."""
     renamed = isinstance(inspect.getattr_static(PretrainedConfig, "torch_dtype", None), property)
     return {"dtype" if renamed else "torch_dtype": dtype}
+
+
+def silence_8bit_casts() -> None:
+    """Outside fp16, bitsandbytes warns of a cast at every 8-bit product, hundreds of times for each token."""
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    return "inputs will be cast" not in str(record.msg)
 
 
 def keep_4bit_layout(model: nn.Module) -> None:

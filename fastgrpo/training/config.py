@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import logging
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from transformers import TrainingArguments
@@ -55,7 +55,7 @@ _REFUSED = {
 }
 
 
-def _option(default: Any, description: str) -> Any:
+def option(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
 
 
@@ -63,57 +63,50 @@ def _option(default: Any, description: str) -> Any:
 class GRPOConfig(TrainingArguments):
     """The settings of `GRPOTrainer`, on top of transformers' `TrainingArguments`."""
 
-    learning_rate: float = _option(1e-6, "The initial learning rate. A LoRA adapter wants 10 to 100 times more.")
-    logging_steps: float = _option(10, "Log every this many optimizer steps.")
-    remove_unused_columns: bool = _option(False, "Must stay False.")
-    gradient_checkpointing: bool | None = _option(None, "Recompute layers in backward. Unset follows the model.")
+    learning_rate: float = option(1e-6, "The initial learning rate. A LoRA adapter wants 1e-5 to 1e-4.")
+    logging_steps: float = option(10, "Log every this many optimizer steps.")
+    remove_unused_columns: bool = option(False, "Must stay False.")
+    gradient_checkpointing: bool | None = option(None, "Recompute layers in backward. Unset follows the model.")
 
-    num_generations: int = _option(8, "Completions for each prompt.")
-    num_generations_eval: int | None = _option(None, "Completions for each prompt in evaluation.")
-    max_prompt_length: int | None = _option(None, "Skip prompts of more tokens than this.")
-    max_completion_length: int | None = _option(512, "The most tokens in a completion.")
-    shuffle_dataset: bool = _option(True, "Shuffle the training prompts.")
-    generation_batch_size: int | None = _option(None, "Completions sampled at once. Unset, one optimizer step's.")
-    steps_per_generation: int | None = _option(None, "The same, in units of per_device_train_batch_size.")
-    max_tokens_per_batch: int | None = _option(None, "Tokens in one forward pass. Unset follows free memory.")
+    num_generations: int = option(8, "Completions for each prompt.")
+    num_generations_eval: int | None = option(None, "Completions for each prompt in evaluation.")
+    max_prompt_length: int | None = option(None, "Skip prompts of more tokens than this.")
+    max_completion_length: int | None = option(512, "The most tokens in a completion.")
+    shuffle_dataset: bool = option(True, "Shuffle the training prompts.")
+    generation_batch_size: int | None = option(None, "Completions sampled at once. Unset, one optimizer step's.")
+    steps_per_generation: int | None = option(None, "The same, in units of per_device_train_batch_size.")
+    max_tokens_per_batch: int | None = option(None, "Tokens in one forward pass. Unset follows free memory.")
 
-    temperature: float = _option(1.0, "The temperature of sampling and of scoring.")
-    top_p: float = _option(1.0, "Sample from the likeliest tokens that hold this much probability.")
-    top_k: int = _option(0, "Sample from this many of the likeliest tokens; 0 keeps all.")
-    min_p: float | None = _option(None, "Drop tokens less likely than this share of the likeliest.")
-    repetition_penalty: float = _option(1.0, "Above 1, discourages tokens of the prompt and the completion so far.")
-    generation_kwargs: dict | str | None = _option(None, "More SamplingParams fields, such as stop.")  # type: ignore[type-arg]
-    chat_template_kwargs: dict | str | None = _option(None, "Keywords for apply_chat_template.")  # type: ignore[type-arg]
-    use_vllm: bool = _option(False, "Accepted for TRL's scripts. The engine is chosen when the model is loaded.")
+    temperature: float = option(1.0, "The temperature of sampling and of scoring.")
+    top_p: float = option(1.0, "Sample from the likeliest tokens that hold this much probability.")
+    top_k: int = option(0, "Sample from this many of the likeliest tokens; 0 keeps all.")
+    min_p: float | None = option(None, "Drop tokens less likely than this share of the likeliest.")
+    repetition_penalty: float = option(1.0, "Above 1, discourages tokens of the prompt and the completion so far.")
+    generation_kwargs: dict[str, Any] | None = option(None, "More SamplingParams fields, such as stop.")
+    chat_template_kwargs: dict[str, Any] | None = option(None, "Keywords for apply_chat_template.")
+    use_vllm: bool = option(False, "Accepted for TRL's scripts. The engine is chosen when the model is loaded.")
 
-    loss_type: str = _option("dapo", "grpo, dapo, dr_grpo, bnpo, cispo or sapo.")
-    importance_sampling_level: str = _option("token", "token, or sequence for GSPO.")
-    num_iterations: int = _option(1, "Passes over each generation batch.")
-    epsilon: float = _option(0.2, "How far the ratio may fall before it is clipped.")
-    epsilon_high: float | None = _option(None, "How far it may rise. Unset, epsilon; for cispo the cap itself, 5.")
-    delta: float | None = _option(None, "A cap on the ratio for negative advantages too.")
-    sapo_temperature_pos: float = _option(1.0, "The sharpness of sapo's gate for positive advantages.")
-    sapo_temperature_neg: float = _option(1.05, "The sharpness of sapo's gate for negative advantages.")
-    mask_truncated_completions: bool = _option(False, "Give no gradient to completions that hit the length limit.")
-    disable_dropout: bool = _option(False, "Set every dropout layer's probability to 0.")
+    loss_type: str = option("dapo", "grpo, dapo, dr_grpo, bnpo, cispo or sapo.")
+    importance_sampling_level: str = option("token", "token, or sequence for GSPO.")
+    num_iterations: int = option(1, "Passes over each generation batch.")
+    epsilon: float = option(0.2, "How far the ratio may fall before it is clipped.")
+    epsilon_high: float | None = option(None, "How far it may rise. Unset, epsilon; for cispo the cap itself, 5.")
+    delta: float | None = option(None, "A cap on the ratio for negative advantages too.")
+    sapo_temperature_pos: float = option(1.0, "The sharpness of sapo's gate for positive advantages.")
+    sapo_temperature_neg: float = option(1.05, "The sharpness of sapo's gate for negative advantages.")
+    mask_truncated_completions: bool = option(False, "Give no gradient to completions that hit the length limit.")
+    disable_dropout: bool = option(False, "Set every dropout layer's probability to 0.")
 
-    beta: float = _option(0.0, "The weight of the KL to the policy as training began.")
-    kl_estimator: str = _option("k3", "k3, TRL's estimate from the sampled token, or exact, over the vocabulary.")
-    use_bias_correction_kl: bool = _option(True, "Weight k3 by the ratio, which makes its gradient unbiased.")
+    beta: float = option(0.0, "The weight of the KL to the policy as training began.")
+    kl_estimator: str = option("k3", "k3, TRL's estimate from the sampled token, or exact, over the vocabulary.")
+    use_bias_correction_kl: bool = option(True, "Weight k3 by the ratio, which makes its gradient unbiased.")
 
-    reward_weights: list[float] | None = _option(None, "One weight for each reward function.")
-    scale_rewards: str = _option("group", "Divide advantages by the spread of the group, of the batch, or none.")
-    multi_objective_aggregation: str = _option("sum_then_normalize", "Or normalize_then_sum.")
+    reward_weights: list[float] | None = option(None, "One weight for each reward function.")
+    scale_rewards: str = option("group", "Divide advantages by the spread of the group, of the batch, or none.")
+    multi_objective_aggregation: str = option("sum_then_normalize", "Or normalize_then_sum.")
 
-    log_completions: bool = _option(False, "Print the latest completions with each log.")
-    num_completions_to_print: int | None = _option(None, "How many. Unset, all.")
-
-    # On a command line these are JSON.
-    _VALID_DICT_FIELDS: ClassVar[list[str]] = [
-        *getattr(TrainingArguments, "_VALID_DICT_FIELDS", []),
-        "generation_kwargs",
-        "chat_template_kwargs",
-    ]
+    log_completions: bool = option(False, "Print the latest completions with each log.")
+    num_completions_to_print: int | None = option(None, "How many. Unset, all.")
 
     def __new__(cls, *_: Any, **keywords: Any) -> "GRPOConfig":
         known = [field.name for field in dataclasses.fields(cls)]
@@ -147,7 +140,7 @@ class GRPOConfig(TrainingArguments):
         return next((value for value in values if value is not None), None)
 
     def sampling_params(self, n: int, **changes: Any) -> SamplingParams:
-        extra = dict(self.generation_kwargs or {})  # type: ignore[arg-type]
+        extra = self.generation_kwargs or {}
         allowed = {field.name for field in dataclasses.fields(SamplingParams)} - _SET_BY_THE_TRAINER
         if unknown := sorted(extra.keys() - allowed):
             raise ValueError(f"generation_kwargs cannot set {unknown[0]!r}. It takes {', '.join(sorted(allowed))}.")

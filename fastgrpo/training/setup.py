@@ -83,8 +83,7 @@ def prompt_rules(args: GRPOConfig, runtime: Runtime, *, tokenise: bool) -> Promp
     limits = [(runtime.max_seq_length - 1, f"max_seq_length={runtime.max_seq_length}")]
     if args.max_prompt_length is not None:
         limits.append((args.max_prompt_length, f"max_prompt_length={args.max_prompt_length}"))
-    template_kwargs: Any = args.chat_template_kwargs or {}
-    return PromptRules(runtime.tokenizer if tokenise else None, template_kwargs, *min(limits))
+    return PromptRules(runtime.tokenizer if tokenise else None, args.chat_template_kwargs or {}, *min(limits))
 
 
 def _check_trainable(model: nn.Module, args: GRPOConfig) -> None:

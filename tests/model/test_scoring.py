@@ -158,10 +158,14 @@ def test_completions_that_see_each_other_are_caught(folder_of, monkeypatch, dtyp
 
 
 def test_an_unknown_step_after_the_head_is_caught(llama, monkeypatch, caplog):
-    def cap(_, __, output):
-        output.logits = 50 * torch.tanh(output.logits / 50)
+    forward = llama.get_base_model().forward
 
-    llama.get_base_model().register_forward_hook(cap)
+    def capped(*args, **kwargs):
+        output = forward(*args, **kwargs)
+        output.logits = 50 * torch.tanh(output.logits / 50)
+        return output
+
+    llama.get_base_model().forward = capped
     monkeypatch.delenv("FASTGRPO_STRICT")
     assert_matches_plain(llama)
     assert "the fused head on LlamaForCausalLM failed" in caplog.text

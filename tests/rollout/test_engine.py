@@ -29,6 +29,7 @@ def token_ids(model, prompts=PROMPTS, **params):
 
 def by_transformers(model, prompt, **options):
     ids = torch.tensor([Runtime.of(model).tokenizer.encode(prompt)], device=DEVICE)
+    options |= {"use_cache": False, "cache_implementation": None}  # Some releases' sliding caches are wrong.
     output = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
     return output[0, ids.shape[1] :].tolist()
 
