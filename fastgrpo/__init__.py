@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from fastgrpo.training.config import GRPOConfig
     from fastgrpo.training.trainer import GRPOTrainer
 
+__version__ = "0.1.0"
 __all__ = ["FastModel", "GRPOConfig", "GRPOTrainer", "SamplingParams"]
 
 _HOMES = {

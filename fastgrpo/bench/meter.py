@@ -1,0 +1,50 @@
+"""Measures a contender's steps, in one way for all of them."""
+
+import sys
+import time
+from dataclasses import dataclass, field
+
+import psutil
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+
+@dataclass(eq=False)
+class Meter(TrainerCallback):
+    """The first of `steps` is the warm-up, and supplies the gradient."""
+
+    steps: int
+    seconds: list[float] = field(default_factory=list)
+    gradient: Tensor | None = None
+
+    def on_step_begin(self, *_: object, **__: object) -> None:
+        self._started = _now()
+
+    def on_pre_optimizer_step(self, *_: object, model: nn.Module, **__: object) -> None:
+        if self.gradient is None:
+            self.gradient = torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None])
+
+    def on_step_end(self, *_: object, **__: object) -> None:
+        self.seconds.append(_now() - self._started)
+
+
+def peak_bytes() -> int:
+    """Of tensors on the GPU, or with no GPU of the whole process."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    if sys.platform == "linux":
+        # `getrusage` would count the parent's memory from before the `exec`.
+        with open("/proc/self/status") as status:  # noqa: PTH123
+            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def _now() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()

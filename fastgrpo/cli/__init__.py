@@ -1,0 +1,45 @@
+"""The `fastgrpo` command. A subcommand is a module with `run(argv)`, imported only when it is asked for."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from fastgrpo import __version__
+
+_COMMANDS = {
+    "train": "train a model on your prompts, or with no --data on a small demo task",
+    "bench": "time fastgrpo beside TRL and plain transformers, on the same work",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="fastgrpo",
+        description="GRPO for language models on one ordinary GPU.",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"fastgrpo {__version__}")
+    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    parser.add_argument("command", nargs="?", choices=_COMMANDS, help="one of the commands below")
+    parser.add_argument("options", nargs=argparse.REMAINDER, help="see `fastgrpo COMMAND --help`")
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    try:
+        importlib.import_module(f"fastgrpo.cli.{args.command}").run(args.options)
+    except (ValueError, OSError, ImportError, RuntimeError, FloatingPointError) as error:
+        if args.traceback:
+            raise
+        print(f"fastgrpo {args.command}: error: {_printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _printable(text: str) -> str:
+    """An error may quote a file or a model, whose control characters must not reach the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

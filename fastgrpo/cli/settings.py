@@ -1,0 +1,155 @@
+"""The settings of `fastgrpo train`, from flags and from a YAML or TOML file."""
+
+import argparse
+import dataclasses
+import difflib
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from transformers import HfArgumentParser
+from transformers.hf_argparser import string_to_bool
+
+from fastgrpo.data import demo
+from fastgrpo.training.config import GRPOConfig, option
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+@dataclass
+class Job:
+    """What to train, and on what. How to train is a `GRPOConfig`."""
+
+    config: str | None = option(None, "A YAML or TOML file of these settings. Flags override it.")
+    model: str = option(demo.MODEL, "A Hub name or a folder, with a model or an adapter.")
+    data: str | None = option(None, "A JSONL, JSON, CSV, TSV or Parquet file, or a Hub NAME[:SUBSET]. Unset, a demo.")
+    eval_data: str | None = option(None, "Held-out prompts, scored before and after training.")
+    reward: list[str] | None = option(None, "Any of answer_match (default), tag_format, length_penalty, FILE.py:FUNC.")
+    split: str = option("train", "The split of a Hub data set to train on.")
+    eval_split: str = option("test", "The split of a Hub data set in --eval-data.")
+    prompt_column: str | None = option(None, "The column of prompts, if it has an unusual name.")
+    answer_column: str | None = option(None, "The column of answers, if it has an unusual name.")
+    system_prompt: str | None = option(None, "A system message for each prompt that has none.")
+    chat: bool = option(True, "Send plain prompts as chat messages, if the model has a chat template.")
+    max_seq_length: int = option(2048, "The most tokens in a prompt and its completion together.")
+    load_in_4bit: bool | None = option(None, "Quantise the base model. Unset, on a GPU only.")
+    dtype: str | None = option(None, "float32, float16 or bfloat16. Unset follows the device.")
+    full_finetuning: bool = option(False, "Train every weight, and no adapter.")
+    lora_rank: int = option(16, "The rank of a new adapter.")
+    lora_alpha: float | None = option(None, "Its scale is this over the rank. Unset, the rank.")
+    trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
+
+
+_JOB_FIELDS = {field.name for field in dataclasses.fields(Job)}
+_FIELDS = _JOB_FIELDS | {field.name for field in dataclasses.fields(GRPOConfig) if field.init}
+# The help lists our own fields, and these few of TrainingArguments' hundred.
+_SHOWN = {*_JOB_FIELDS, *GRPOConfig.__annotations__} - {"remove_unused_columns", "use_vllm"} | {
+    "output_dir", "max_steps", "num_train_epochs", "per_device_train_batch_size", "save_steps", "seed", "report_to",
+}  # fmt: skip
+_DEFAULTS = {"output_dir": "outputs", "logging_steps": 1, "per_device_eval_batch_size": 64, "report_to": "none"}
+_ADAPTER_DEFAULTS = {"learning_rate": 1e-5}
+
+
+def parse(argv: Sequence[str]) -> tuple[Job, GRPOConfig]:
+    given = _parse_flags(argv, "fastgrpo train")
+    if path := given.get("config"):
+        given = _parse_flags(list(_file_flags(Path(path))), f"fastgrpo train: {path}".replace("%", "%%")) | given
+    settings: dict[str, Any] = (
+        _DEFAULTS
+        | ({} if given.get("full_finetuning") else _ADAPTER_DEFAULTS)
+        | (demo.SETTINGS if given.get("data") is None else {})
+        | given
+    )
+    job = Job(**{name: settings.pop(name) for name in _JOB_FIELDS & settings.keys()})
+    return job, GRPOConfig(**settings)
+
+
+class _Parser(HfArgumentParser):
+    """Reports only the flags that were given, so that they can be laid over a file's."""
+
+    def add_argument(self, *flags: str, **options: Any) -> argparse.Action:
+        name = options.get("dest", flags[0].lstrip("-"))
+        if name not in _FIELDS:
+            return super().add_argument(*flags, **options)
+        default = (_DEFAULTS | _ADAPTER_DEFAULTS).get(name, options.get("default"))
+        description = options.pop("help", "")
+        if "dest" in options:
+            description = f"The same as --{name.replace('_', '-')} false."
+        elif default is not None and default is not False:
+            description += f" Default: {default}."
+        options |= {"dest": name, "default": argparse.SUPPRESS, "required": False}
+        if "action" not in options:
+            options["metavar"] = "X"
+        if options.get("type") is string_to_bool:
+            options |= {"nargs": "?", "const": True}
+        if name in ("generation_kwargs", "chat_template_kwargs"):
+            options |= {"type": json_object, "metavar": "JSON"}
+        if name in ("reward", "report_to"):
+            options |= {"nargs": "+", "action": "extend"}
+        hyphenated = flags[0].replace("_", "-")
+        if others := set(flags) - {hyphenated}:
+            super().add_argument(*others, **options, help=argparse.SUPPRESS)
+        return super().add_argument(hyphenated, **options, help=description if name in _SHOWN else argparse.SUPPRESS)
+
+
+def json_object(text: str) -> dict[str, Any]:
+    """argparse's error message shows this function's name."""
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
+
+
+def _parse_flags(argv: Sequence[str], source: str) -> dict[str, Any]:
+    parser = _Parser(
+        [Job, GRPOConfig],
+        prog=source,
+        usage="fastgrpo train [--model M] [--data FILE_OR_HUB_NAME] [--reward NAME_OR_FILE.py:FUNC] [options]",
+        epilog="The other fields of transformers' TrainingArguments are flags too.",
+        formatter_class=argparse.HelpFormatter,
+        allow_abbrev=False,
+    )
+    namespace, unknown = parser.parse_known_args(argv)
+    if unknown:
+        raise ValueError(_unknown(unknown[0].partition("=")[0]))
+    return vars(namespace)
+
+
+def _file_flags(path: Path) -> Iterator[str]:
+    """The file as flags, so that one parser checks both. YAML would otherwise give 1e-5 as a string."""
+    for key, value in _read(path).items():
+        name = str(key).replace("-", "_")
+        if name not in _FIELDS - {"config"}:
+            raise ValueError(f"{path}: {_unknown(str(key))}")
+        if isinstance(value, list):
+            yield from (f"--{name}", *map(str, value)) if value else ()
+        elif value is False and name.endswith("_strategy"):
+            yield f"--{name}=no"  # YAML reads a bare `no` as False.
+        elif value is not None:
+            yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+
+
+def _read(path: Path) -> dict[Any, Any]:
+    if path.suffix.lower() not in (".yaml", ".yml", ".toml"):
+        raise ValueError(f"{path} is not a kind of settings file that fastgrpo reads. Use .yaml, .yml or .toml.")
+    try:
+        data = path.read_bytes()
+        settings = tomllib.loads(data.decode("utf-8-sig")) if path.suffix.lower() == ".toml" else yaml.safe_load(data)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"The settings in {path} cannot be read: {error}") from error
+    if not isinstance(settings, dict | None):
+        raise ValueError(f"{path} holds a {type(settings).__name__}. It needs names with values, like `max_steps: 9`.")
+    return settings or {}
+
+
+def _unknown(word: str) -> str:
+    similar = difflib.get_close_matches(word.lstrip("-").replace("-", "_"), _FIELDS, n=1)
+    spelled = [f"--{name.replace('_', '-')}" if word.startswith("-") else name for name in similar]
+    advice = f"Did you mean {spelled[0]}? " if similar else ""
+    return f"{word!r} is not a setting that fastgrpo implements. {advice}See `fastgrpo train --help`."

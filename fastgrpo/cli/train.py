@@ -1,0 +1,93 @@
+"""`fastgrpo train`."""
+
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from torch import nn
+from transformers import PreTrainedTokenizerBase, ProgressCallback
+
+from fastgrpo.cli import settings
+from fastgrpo.cli.progress import ProgressBar
+from fastgrpo.cli.reward_names import find_reward
+from fastgrpo.cli.settings import Job
+from fastgrpo.data import demo
+from fastgrpo.data.rows import Row, as_chat, load_rows
+from fastgrpo.fast_model import FastModel
+from fastgrpo.rewards import answer_match
+from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.trainer import GRPOTrainer
+
+
+def run(argv: Sequence[str]) -> None:
+    # All that can be checked without the model is checked before it loads.
+    job, config = settings.parse(argv)
+    rewards = [find_reward(name) for name in job.reward or ["answer_match"]]
+    train_rows, held_out = _rows(job, rewards)
+    Path(config.output_dir).mkdir(parents=True, exist_ok=True)
+
+    model, tokenizer = _model(job, config)
+    train_rows, held_out = (_prompts(rows, job, tokenizer) for rows in (train_rows, held_out))
+    trainer = GRPOTrainer(model, rewards, config, train_rows, held_out or None, tokenizer)
+    if trainer.pop_callback(ProgressCallback):
+        trainer.add_callback(ProgressBar())
+
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    print(f"Model: {job.model} on {model.device}, with {trained:,} weights to train")
+    print(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}", flush=True)
+    is_accuracy = rewards == [answer_match] and config.reward_weights is None
+
+    def report(when: str) -> None:
+        if held_out:
+            reward = trainer.evaluate().get("eval_reward", math.nan)
+            score = f"accuracy {when}: {reward:.1%}" if is_accuracy else f"reward {when}: {reward:.3f}"
+            print(f"Held-out {score} on {len(held_out):,} prompts", flush=True)
+
+    report("before")
+    trainer.train()
+    report("after")
+    print(f"The {'adapter' if isinstance(model, PeftModel) else 'model'} is in {config.output_dir}")
+
+
+def _rows(job: Job, rewards: list[Callable[..., Any]]) -> tuple[list[Row], list[Row]]:
+    """The training rows, and the held-out ones."""
+
+    def load(source: str, split: str) -> list[Row]:
+        rows = load_rows(source, split=split, prompt_column=job.prompt_column, answer_column=job.answer_column)
+        if answer_match in rewards and not any("answer" in row for row in rows):
+            raise ValueError(
+                f"The reward answer_match needs answers, and {source} has only the columns {list(rows[0])}. "
+                "Name one with --answer-column, or choose another --reward."
+            )
+        return rows
+
+    train_rows, held_out = demo.rows() if job.data is None else (load(job.data, job.split), [])
+    return train_rows, held_out if job.eval_data is None else load(job.eval_data, job.eval_split)
+
+
+def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizerBase]:
+    quantises = not (config.use_cpu or job.full_finetuning) if job.load_in_4bit is None else job.load_in_4bit
+    model, tokenizer = FastModel.from_pretrained(
+        job.model,
+        job.max_seq_length,
+        job.dtype,
+        quantises,
+        full_finetuning=job.full_finetuning,
+        device_map="cpu" if config.use_cpu else None,
+        trust_remote_code=job.trust_remote_code,
+    )
+    if not (job.full_finetuning or isinstance(model, PeftModel)):
+        alpha = job.lora_rank if job.lora_alpha is None else job.lora_alpha
+        model = FastModel.get_peft_model(model, r=job.lora_rank, lora_alpha=alpha, random_state=config.seed)
+    return model, tokenizer
+
+
+def _prompts(rows: list[Row], job: Job, tokenizer: PreTrainedTokenizerBase) -> list[Row]:
+    if job.chat and tokenizer.chat_template:
+        return as_chat(rows, job.system_prompt)
+    if job.system_prompt and job.data is not None:
+        cause = f"{job.model} has no chat template" if job.chat else "--no-chat turns chat off"
+        raise ValueError(f"--system-prompt needs chat messages, and {cause}. Put its text in the prompts instead.")
+    return rows
