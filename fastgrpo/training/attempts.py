@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +30,15 @@ def with_end_of_turn(
 def from_engine(runtime: Runtime, prompts: Sequence[Prompt], params: SamplingParams) -> list[Attempt]:
     groups = runtime.generate([prompt.token_ids for prompt in prompts], params)
     return [
-        Attempt(group.prompt_ids, c.token_ids, (True,) * len(c.token_ids), prompt, c.text, c.finish_reason == "length")
+        Attempt(
+            group.prompt_ids,
+            c.token_ids,
+            (True,) * len(c.token_ids),
+            prompt,
+            c.text,
+            c.finish_reason == "length",
+            c.logprobs,
+        )
         for prompt, group in zip(prompts, groups, strict=True)
         for c in group.completions
     ]
@@ -40,6 +49,8 @@ def from_function(
     runtime: Runtime,
     prompts: Sequence[Prompt],
     params: SamplingParams,
+    *,
+    with_logprobs: bool,
 ) -> list[Attempt]:
     """As in TRL, the function gets each prompt once for each of its completions, and returns one entry for each."""
     repeated = [prompt for prompt in prompts for _ in range(params.n)]
@@ -65,8 +76,18 @@ def from_function(
         columns = {name: values[index] if isinstance(values, list) else values for name, values in extra.items()}
         source = dataclasses.replace(prompt, columns={**prompt.columns, **columns})
         text = runtime.tokenizer.decode(ids, skip_special_tokens=True)
-        attempts.append(Attempt(prompt_ids, ids, mask, source, text, truncated=not ids or ids[-1] not in endings))
+        logprobs = _logprobs(output["logprobs"], index, len(ids)) if with_logprobs else None
+        attempts.append(Attempt(prompt_ids, ids, mask, source, text, not ids or ids[-1] not in endings, logprobs))
     return attempts
+
+
+def _logprobs(entries: Sequence[Sequence[float | None]] | None, index: int, count: int) -> tuple[float, ...]:
+    if entries is None or len(entries[index]) != count:
+        raise ValueError(
+            f"Entry {index} from rollout_func needs a log-prob, or None, for each of its {count} completion tokens. "
+            "Return those, or set use_vllm=False, which leaves them unread."
+        )
+    return tuple(math.nan if value is None else float(value) for value in entries[index])
 
 
 def _check_output(output: object, count: int) -> None:

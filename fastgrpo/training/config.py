@@ -21,6 +21,7 @@ _CHOICES = {
     "scale_rewards": ("group", "batch", "none"),
     "multi_objective_aggregation": ("sum_then_normalize", "normalize_then_sum"),
     "kl_estimator": ("k3", "exact"),
+    "vllm_importance_sampling_mode": ("token_truncate", "token_mask", "sequence_truncate", "sequence_mask"),
 }
 _AT_LEAST = {
     "num_generations": 2,
@@ -84,7 +85,12 @@ class GRPOConfig(TrainingArguments):
     repetition_penalty: float = option(1.0, "Above 1, discourages tokens of the prompt and the completion so far.")
     generation_kwargs: dict[str, Any] | None = option(None, "More SamplingParams fields, such as stop.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "Keywords for apply_chat_template.")
-    use_vllm: bool = option(False, "Accepted for TRL's scripts. The engine is chosen when the model is loaded.")
+    use_vllm: bool = option(False, "Correct by a rollout_func's log-probs too. It does not choose the engine.")
+    vllm_importance_sampling_correction: bool = option(True, "Weight by the trainer's probability over the engine's.")
+    vllm_importance_sampling_mode: str = option("token_truncate", "Or token_mask, sequence_truncate, sequence_mask.")
+    vllm_importance_sampling_clip_max: float | None = option(3.0, "The highest such weight.")
+    vllm_importance_sampling_clip_min: float | None = option(None, "The lowest such weight.")
+    vllm_importance_sampling_cap: float | None = option(None, "TRL's older name for the highest.")
 
     loss_type: str = option("dapo", "grpo, dapo, dr_grpo, bnpo, cispo or sapo.")
     importance_sampling_level: str = option("token", "token, or sequence for GSPO.")
@@ -122,6 +128,8 @@ class GRPOConfig(TrainingArguments):
             self.scale_rewards = "group" if self.scale_rewards else "none"
         if self.epsilon_high is None and self.loss_type == "cispo":
             self.epsilon_high = 5.0
+        if self.vllm_importance_sampling_cap is not None:
+            self.vllm_importance_sampling_clip_max = self.vllm_importance_sampling_cap
         self._check()
         self._follow_device()
 
@@ -169,6 +177,9 @@ class GRPOConfig(TrainingArguments):
         for name, reason in _REFUSED.items():
             if (value := getattr(self, name, None)) and value != {"use_reentrant": False}:
                 raise ValueError(f"fastgrpo's GRPOConfig does not implement {name!r}: {reason}. Leave it out.")
+        low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
+        if high is not None and not high > (low or 0):
+            raise ValueError(f"vllm_importance_sampling_clip_max={high!r} must be above clip_min, and above 0.")
         if self.generation_batch_size and self.steps_per_generation:
             raise ValueError("generation_batch_size and steps_per_generation say the same thing. Set only one of them.")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:

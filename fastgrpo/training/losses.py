@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.correction import Correction
 from fastgrpo.training.types import Sample, Scores
 
 
 def policy_loss(
     scores: Scores, samples: Sequence[Sample], step: Sequence[Sample], args: GRPOConfig
-) -> tuple[Tensor, dict[str, Tensor]]:
+) -> tuple[Tensor, dict[str, Tensor], Correction | None]:
     """The part of the loss of `step` that `samples` make up, and for the metrics each sample's sums over tokens."""
     logprobs = scores.logprobs
     lengths = torch.tensor([sample.scored for sample in samples], device=logprobs.device)
@@ -26,11 +27,17 @@ def policy_loss(
         return logprobs.new_zeros(len(samples)).index_add(0, owner, values.float())
 
     old = _joined([sample.old_logprobs for sample in samples])
-    log_ratio = logprobs - (logprobs.detach() if old is None else old)
+    old = logprobs.detach() if old is None else old
+    log_ratio = logprobs - old
     ratio = (
         log_ratio if args.importance_sampling_level == "token" else (sample_sums(log_ratio) / lengths)[owner]
     ).exp()
     objective, low, high = _objective(ratio, advantages, logprobs, args)
+
+    correction = None
+    if sampled := [value for sample in samples for value in sample.engine_logprobs or ()]:
+        correction = Correction.of(old - logprobs.new_tensor(sampled), owner, sample_sums, args)
+        objective = objective * correction.weights
 
     kl = torch.zeros_like(logprobs) if scores.exact_kl is None else scores.exact_kl
     if (reference := _joined([sample.ref_logprobs for sample in samples])) is not None:
@@ -41,7 +48,7 @@ def policy_loss(
 
     loss = ((args.beta * kl - objective) * logprobs.new_tensor(_token_weights(samples, step, args))[owner]).sum()
     observed = {"entropy": scores.entropy, "kl": kl.detach(), "low": low, "high": high}
-    return loss, {name: sample_sums(values) for name, values in observed.items()}
+    return loss, {name: sample_sums(values) for name, values in observed.items()}, correction
 
 
 def _objective(ratio: Tensor, advantages: Tensor, logprobs: Tensor, args: GRPOConfig) -> tuple[Tensor, Tensor, Tensor]:

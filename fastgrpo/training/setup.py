@@ -40,6 +40,7 @@ def prepare_model(
     if tokenizer is not None:
         runtime.tokenizer = tokenizer
     _check_trainable(model, args)
+    runtime.vllm(training=True)
     attach_methods(model)
 
     for parameter in model.parameters():
@@ -61,8 +62,8 @@ def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) ->
         logger.warning(
             "fastgrpo: training computes in %s, as the model was loaded, and not in %s.", runtime.dtype, asked
         )
-    if args.use_vllm:
-        logger.warning("fastgrpo: use_vllm does not choose the engine, and this model has the built-in one.")
+    if args.use_vllm and runtime.serving is None:
+        logger.warning("fastgrpo: use_vllm does not choose the engine. For vLLM, load the model with engine='vllm'.")
 
     changes: dict[str, Any] = dict.fromkeys(CHECKPOINTING_FIELDS, False)  # `Update` decides for each micro-batch.
     args = rebuilt_arguments(

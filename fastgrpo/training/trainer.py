@@ -118,7 +118,11 @@ class GRPOTrainer(Trainer):
             tried = attempts.from_engine(self._runtime, prompts, params)
         else:
             tried = attempts.from_function(
-                lambda contents: rollout_func(contents, self), self._runtime, prompts, params
+                lambda contents: rollout_func(contents, self),
+                self._runtime,
+                prompts,
+                params,
+                with_logprobs=args.use_vllm,
             )
 
         extra: dict[str, list[Any]] = defaultdict(list)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, TypedDict
 
 from torch import Tensor
@@ -34,6 +35,7 @@ class Attempt(Episode):
     prompt: Prompt
     text: str
     truncated: bool
+    engine_logprobs: tuple[float, ...] | None = None  # of each token, if they are to be compared with the trainer's
 
 
 @dataclass(frozen=True)
@@ -41,13 +43,15 @@ class Sample(Episode):
     """One completion as the loss sees it. The log-probs are of the scored tokens."""
 
     advantage: float
+    engine_logprobs: tuple[float, ...] | None = None
     old_logprobs: Tensor | None = None  # None while the policy is still the one that sampled it
     ref_logprobs: Tensor | None = None
 
     @classmethod
     def of(cls, attempt: Attempt, advantage: float, *, masked: bool) -> "Sample":
         mask = (False,) * len(attempt.mask) if masked else attempt.mask
-        return cls(attempt.prompt_ids, attempt.completion_ids, mask, advantage)
+        logprobs = attempt.engine_logprobs and tuple(compress(attempt.engine_logprobs, mask))
+        return cls(attempt.prompt_ids, attempt.completion_ids, mask, advantage, logprobs)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from fastgrpo.model import memory, packing
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.correction import Correction, correction_metrics
 from fastgrpo.training.losses import policy_loss
 from fastgrpo.training.metrics import Metrics, loss_metrics
 from fastgrpo.training.reference import Reference
@@ -45,12 +46,14 @@ class Update:
         plan, live = self._plan(), self._live(step)
         total = torch.zeros((), device=self.runtime.device)
         sums: dict[str, list[float]] = defaultdict(list)
+        corrections: list[Correction] = []
         for samples in packing.split(live, plan.token_budget, packed=self.runtime.packs):
             recompute = packing.token_cost(samples, packed=self.runtime.packs) > plan.tokens_without_checkpointing
-            loss, observed = policy_loss(self._scores(samples, recompute), samples, step, self.args)
+            loss, observed, correction = policy_loss(self._scores(samples, recompute), samples, step, self.args)
             if backward:
                 backward(loss)
             total += loss.detach()
+            corrections += [correction] if correction else []
             for name, values in observed.items():
                 sums[name] += values.tolist()
         if backward and not live:
@@ -58,7 +61,9 @@ class Update:
             backward(
                 torch.stack([p.flatten()[:0].sum() for p in self.runtime.model.parameters() if p.requires_grad]).sum()
             )
-        metrics.add(loss_metrics(step, live, sums, self.args), weight=len(step))
+        metrics.add(
+            loss_metrics(step, live, sums, self.args) | correction_metrics(corrections, self.args), weight=len(step)
+        )
         return total
 
     def _scores(self, samples: Sequence[Sample], recompute: bool) -> Scores:

@@ -1,5 +1,8 @@
 """On the same rollouts, the weights move as they do under unpatched TRL, and the metrics agree."""
 
+import random
+from types import SimpleNamespace
+
 import datasets
 import peft
 import pytest
@@ -25,7 +28,9 @@ def off_policy(loss_type="dapo"):
 
 @pytest.fixture
 def compare(folder_of, tmp_path):
-    def run(name="llama", rewards=checksum, rollouts=fixed_rollouts, adapter=True, ours_only=None, **settings):
+    def run(
+        name="llama", rewards=checksum, rollouts=fixed_rollouts, adapter=True, ours_only=None, as_vllm=False, **settings
+    ):
         plain = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name), attn_implementation="eager").to(
             DEVICE
         )
@@ -37,10 +42,15 @@ def compare(folder_of, tmp_path):
             model = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name))
 
         shared = {"processing_class": tiny.tokenizer(), "rollout_func": rollouts}
-        ours = make_trainer(model, tmp_path / "ours", rewards, trainer=shared, **settings, **ours_only or {})
+        ours = make_trainer(
+            model, tmp_path / "ours", rewards, trainer=shared, use_vllm=as_vllm, **settings, **ours_only or {}
+        )
         extra = {"router_aux_loss_coef": 0.0} if name == "mixtral" else {}
         args = trl.GRPOConfig(output_dir=str(tmp_path / "trl"), bf16=False, **SETTINGS | settings | extra)
         theirs = trl.GRPOTrainer(plain, rewards, args, datasets.Dataset.from_list(ROWS), **shared)
+        if as_vllm:  # TRL then treats the rollouts as vLLM's, and has no engine to give weights to.
+            theirs.use_vllm, theirs._last_loaded_step = True, -1
+            theirs.vllm_generation = SimpleNamespace(sync_weights=lambda: None)
         assert tiny.distance(moved(ours), moved(theirs)) < 1e-3
         return logs(ours), logs(theirs)
 
@@ -148,9 +158,35 @@ def test_whole_model(compare, name):
     compare(name, adapter=False, beta=0.5, learning_rate=0.01)
 
 
+@pytest.mark.parametrize("policy", [{}, off_policy()], ids=["on", "off"])
+@pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
+def test_the_correction_for_the_engines_gap(compare, mode, policy):
+    def noisy(prompts, trainer):
+        """An engine that is near the trainer, and has no log-prob for some tokens."""
+        output, noise = fixed_rollouts(prompts, trainer), random.Random(0)
+        pairs = zip(output["prompt_ids"], output["completion_ids"], strict=True)
+        exact = [tiny.plain_logprobs(trainer.model, *pair).tolist() for pair in pairs]
+        logprobs = [[None if noise.random() < 0.1 else p + noise.gauss(0, 0.3) for p in row] for row in exact]
+        return output | {"logprobs": logprobs}
+
+    bounds = {"vllm_importance_sampling_clip_min": 0.7, "vllm_importance_sampling_clip_max": 1.5}
+    ours, theirs = compare(
+        rollouts=noisy, as_vllm=True, beta=0.5, vllm_importance_sampling_mode=mode, **bounds, **policy
+    )
+    for mine, expected in zip(ours, theirs, strict=True):
+        names = {name for name in expected if name.startswith("sampling/")}
+        assert {name: mine[name] for name in mine if name.startswith("sampling/")} == pytest.approx(
+            {name: expected[name] for name in names}, rel=1e-3
+        )
+        assert 0 < mine["sampling/frac_modified_importance_sampling_ratio"] < 1
+
+
 def test_defaults_are_trls():
     from fastgrpo import GRPOConfig
 
     ours, theirs = (config.__dataclass_fields__ for config in (GRPOConfig, trl.GRPOConfig))
     assert ours.keys() - theirs.keys() == {"kl_estimator", "max_prompt_length", "max_tokens_per_batch"}
-    assert {name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default} == {"bf16"}
+    assert {name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default} == {
+        "bf16",
+        "vllm_importance_sampling_mode",
+    }

@@ -128,6 +128,29 @@ def test_the_reference_is_the_adapter_as_training_began(llama, tmp_path, estimat
     assert sum(saved.numel() for _, saved in trainer._update.reference._saved) == len(tiny.trainable(llama))
 
 
+def test_the_engines_gap_is_logged_with_no_further_forward_pass(llama, tmp_path):
+    passes = []
+    trainer = make_trainer(llama, tmp_path, vowels, max_steps=1, temperature=0.7, top_p=0.8, min_p=0.1)
+    trainer.train()  # The self-checks run once.
+    # Only the trainer's own passes have the packed row of a whole step.
+    llama.get_input_embeddings().register_forward_hook(lambda _, args, __: passes.append(args[0].shape[1] > 40))
+    trainer.train()
+    assert sum(passes) == 1
+    assert 0 < logs(trainer)[0]["sampling/sampling_logp_difference/max"] < 1e-4
+    assert logs(trainer)[0]["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-4)
+
+
+def test_without_the_correction_the_gap_is_only_logged(folder_of, tmp_path):
+    def run(**settings):
+        trainer = make_trainer(tiny.load(folder_of()), tmp_path, trainer=FIXED, **settings)
+        return moved(trainer), logs(trainer)[0]
+
+    (plain, _), (unweighted, logged) = run(), run(use_vllm=True, vllm_importance_sampling_correction=False)
+    assert tiny.distance(unweighted, plain) < 1e-6
+    assert logged["sampling/sampling_logp_difference/mean"] > 1
+    assert tiny.distance(run(use_vllm=True)[0], plain) > 0.5
+
+
 def test_rows_with_zero_advantage_skip_the_model(llama, tmp_path):
     tokens = count_layer_calls(llama)
     trainer = make_trainer(llama, tmp_path, trainer=FIXED, max_steps=1, shuffle_dataset=False)
