@@ -1,6 +1,5 @@
 """`FastModel`, the way in: load a model, and attach an adapter."""
 
-import logging
 import os
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -13,11 +12,11 @@ from transformers.pytorch_utils import Conv1D
 from fastgrpo.model.loading import load, one_device
 from fastgrpo.model.methods import attach_methods
 from fastgrpo.model.runtime import Runtime
-
-logger = logging.getLogger(__name__)
+from fastgrpo.model.serving import Serving
 
 Checkpointing = bool | Literal["auto", "unsloth"]
 
+_DEFAULT_MAX_LORA_RANK = 64
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "subfolder")
 
 
@@ -47,7 +46,8 @@ class FastModel:
         """Load a model, or an adapter with its base model, from a Hub name or a folder. Returns it and its tokenizer.
 
         The weights are quantised to 4-bit NF4 unless `load_in_4bit=False`, `load_in_8bit` or `full_finetuning` says
-        otherwise. `dtype=None` follows the device. The built-in engine serves any rank, whatever `max_lora_rank` is.
+        otherwise. `dtype=None` follows the device. `engine="vllm"` starts vLLM on the same weights or raises, and
+        `fast_inference=True` tries it. `max_lora_rank` binds only vLLM.
         Other keywords go to transformers' `from_pretrained`.
         """
         modes = {"load_in_4bit": load_in_4bit, "load_in_8bit": load_in_8bit, "full_finetuning": full_finetuning}
@@ -59,11 +59,13 @@ class FastModel:
             )
         if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization={gpu_memory_utilization!r} must be above 0 and at most 1.")
-        _check_engine(engine, fast_inference)
+        serving = _serving(engine, fast_inference, max_lora_rank)
         checkpointing = _checkpointing(use_gradient_checkpointing)
 
         hub = {"token": token, "revision": revision, "trust_remote_code": trust_remote_code}
         hub |= {name: kwargs.pop(name) for name in _HUB_KEYWORDS if name in kwargs}
+        if serving:
+            serving.prepare()
         model = load(
             os.path.expanduser(model_name),  # noqa: PTH111  (Path would rewrite a Hub name's slash on Windows.)
             max_seq_length=max_seq_length,
@@ -75,6 +77,8 @@ class FastModel:
         )
         runtime = Runtime.of(model)
         runtime.gpu_memory_utilization, runtime.checkpointing = gpu_memory_utilization, checkpointing
+        runtime.serving = serving
+        runtime.vllm(training=full_finetuning)
         attach_methods(model)
         return model, runtime.tokenizer
 
@@ -117,17 +121,20 @@ class FastModel:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random_state)  # PEFT draws the first weights on the CPU.
             adapted = peft.get_peft_model(model, config)
+        runtime.vllm()
         attach_methods(adapted)
         return adapted
 
 
-def _check_engine(engine: str, fast_inference: bool) -> None:
-    if engine == "vllm":
-        raise ValueError("This release has no vLLM engine. Pass engine='auto' to use the built-in one.")
-    if engine not in ("auto", "builtin"):
-        raise ValueError(f"engine={engine!r} is not known. Pass 'auto' or 'builtin'.")
-    if engine == "auto" and fast_inference:
-        logger.warning("fastgrpo: this release has no vLLM engine, so fast_inference uses the built-in one.")
+def _serving(engine: str, fast_inference: bool, max_lora_rank: int | None) -> Serving | None:
+    if engine not in ("auto", "builtin", "vllm"):
+        raise ValueError(f"engine={engine!r} is not known. Pass 'auto', 'builtin' or 'vllm'.")
+    if engine == "builtin" or (engine == "auto" and not fast_inference):
+        return None
+    rank = _DEFAULT_MAX_LORA_RANK if max_lora_rank is None else max_lora_rank
+    if not isinstance(rank, int) or rank < 1:
+        raise ValueError(f"max_lora_rank={rank!r} must be a whole number, at least 1.")
+    return Serving(required=engine == "vllm", max_lora_rank=rank)
 
 
 def _checkpointing(setting: Checkpointing) -> bool | None:

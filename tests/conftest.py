@@ -1,4 +1,5 @@
 import functools
+import importlib.util
 import os
 
 import pytest
@@ -8,6 +9,9 @@ import torch
 os.environ["FASTGRPO_STRICT"] = "1"
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+# `make test` and `make matrix` run these in environments of their own.
+collect_ignore = [] if importlib.util.find_spec("vllm") else ["with_vllm"]
 
 
 def pytest_report_header():
@@ -22,13 +26,17 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(scope="session", autouse=True)
-def _bitsandbytes_on_a_cpu():
+def allow_bitsandbytes_on_a_cpu():
     """Older transformers allows that only beside Intel's extension, which bitsandbytes no longer needs."""
     from transformers.integrations import bitsandbytes
 
     if hasattr(bitsandbytes, "is_ipex_available"):
         bitsandbytes.is_ipex_available = lambda: True
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _bitsandbytes():
+    allow_bitsandbytes_on_a_cpu()
 
 
 @pytest.fixture(scope="session")

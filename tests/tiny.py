@@ -28,6 +28,7 @@ PACKED = {
     "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {}),
     "mistral": ("mistral", WINDOW),
+    "gemma": ("gemma", {}),
     "gemma2": ("gemma2", ALTERNATING | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
     "gemma3": ("gemma3_text", ALTERNATING),
     "phi3": ("phi3", WINDOW),

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from transformers import HfArgumentParser
@@ -40,6 +40,10 @@ class Job:
     chat: bool = option(True, "Send plain prompts as chat messages, if the model has a chat template.")
     max_seq_length: int = option(2048, "The most tokens in a prompt and its completion together.")
     load_in_4bit: bool | None = option(None, "Quantise the base model. Unset, on a GPU only.")
+    engine: Literal["builtin", "vllm", "auto"] = option(
+        "builtin", "builtin, vllm, or auto, which takes vLLM where it can serve the model."
+    )
+    gpu_memory_utilization: float | None = option(None, "The share of the GPU that the KV cache may fill up to.")
     dtype: str | None = option(None, "float32, float16 or bfloat16. Unset follows the device.")
     full_finetuning: bool = option(False, "Train every weight, and no adapter.")
     lora_rank: int = option(16, "The rank of a new adapter.")

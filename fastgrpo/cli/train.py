@@ -75,6 +75,10 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         job.dtype,
         quantises,
         full_finetuning=job.full_finetuning,
+        engine=job.engine,
+        fast_inference=job.engine == "auto",
+        max_lora_rank=max(job.lora_rank, 64),
+        gpu_memory_utilization=job.gpu_memory_utilization,
         device_map="cpu" if config.use_cpu else None,
         trust_remote_code=job.trust_remote_code,
     )

@@ -4,8 +4,11 @@ The tolerance is measured. The twin runs a second time with its embeddings moved
 path may differ from it by a few times what that changes. A token that sees the wrong context differs by far more.
 """
 
+import dataclasses
 import random
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -15,16 +18,24 @@ from fastgrpo.model.heads import PlainPrediction
 from fastgrpo.model.packing import Batch, Episode, pack, pad
 from fastgrpo.patches import forward
 from fastgrpo.patches.architecture import logit_transform
+from fastgrpo.patches.lora import adaptable_layers
+from fastgrpo.patches.vllm.lora import Adapter
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.types import Engine, TokenIds
+from fastgrpo.rollout.vllm import VllmEngine
 
 _TIMES_OWN_ERROR = 4
 _PROMPT_LENGTHS = (3, 6)
+_LONG_PROMPT_LENGTHS = (35, 40)  # over a block of vLLM's prefix cache
 _COMPLETIONS = 4
 _COMPLETION_LENGTH = 4
 _GRADIENT_ROWS = 32
+_TEMPERATURE = 1.5
+_RANK = 8
+_STRENGTH = 0.3  # of a probing adapter's output, over its input
 
 CONTEXT_NEEDED = max(_PROMPT_LENGTHS) + _COMPLETION_LENGTH
+ADAPTER_CONTEXT_NEEDED = 64
 
 
 def check_packing(model: PreTrainedModel, dtype: torch.dtype) -> None:
@@ -43,17 +54,50 @@ def check_packing(model: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 @torch.no_grad()
-def check_engine(model: PreTrainedModel, engine: Engine, dtype: torch.dtype) -> None:
+def check_engine(
+    model: PreTrainedModel,
+    engine: Engine,
+    dtype: torch.dtype,
+    prompt_lengths: Sequence[int] = _PROMPT_LENGTHS,
+    name: str = "log-probs",
+) -> None:
     """The log-probs that an engine reports are those of a forward pass over the text that it wrote."""
     draw = _token_source(model)
-    params = SamplingParams(n=_COMPLETIONS, max_tokens=_COMPLETION_LENGTH, ignore_eos=True, seed=0)
-    groups = engine.generate([draw(length) for length in _PROMPT_LENGTHS], params)
+    params = SamplingParams(
+        n=_COMPLETIONS, max_tokens=_COMPLETION_LENGTH, temperature=_TEMPERATURE, top_p=0.8, ignore_eos=True, seed=0
+    )
+    groups = engine.generate([draw(length) for length in prompt_lengths], params)
     pairs = [(group.prompt_ids, completion) for group in groups for completion in group.completions]
     batch = pad([Episode(prompt, c.token_ids, (True,) * len(c.token_ids)) for prompt, c in pairs], model.device)
-    reported = torch.tensor(
-        [logprob for _, completion in pairs for logprob in completion.logprobs], device=model.device
-    )
-    _compare("log-probs", reported, *(_score(model, batch, step)[0] for step in (0.0, _rounding_step(model, dtype))))
+    reported = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs], device=model.device)
+    _compare(name, reported, *(_score(model, batch, step)[0] for step in (0.0, _rounding_step(model, dtype))))
+
+
+def check_adapters(model: PreTrainedModel, engine: VllmEngine, dtype: torch.dtype) -> None:
+    """Two adapters in turn, on the same prompts, so that a stale adapter or a stale prefix shows."""
+    for seed, which in enumerate(("first", "second")):
+        adapter = _random_adapter(model, seed)
+        with ExitStack() as stack:
+            for name, pair in adapter.items():
+                stack.enter_context(model.get_submodule(name).register_forward_hook(partial(_add_lora, *pair)))
+            served = dataclasses.replace(engine, adapter=adapter)
+            check_engine(model, served, dtype, _LONG_PROMPT_LENGTHS, f"log-probs with the {which} adapter")
+
+
+def _random_adapter(model: PreTrainedModel, seed: int) -> Adapter:
+    generator = torch.Generator().manual_seed(seed)
+
+    def draw(rows: int, columns: int) -> Tensor:
+        return (torch.randn(rows, columns, generator=generator) / columns**0.5).to(model.device)
+
+    return {
+        name: (draw(_RANK, layer.in_features), draw(layer.out_features, _RANK) * _STRENGTH)
+        for name, layer in adaptable_layers(model).items()
+    }
+
+
+def _add_lora(a: Tensor, b: Tensor, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return output + (args[0].float() @ a.T @ b.T).to(output.dtype)
 
 
 @torch.no_grad()
@@ -98,7 +142,7 @@ def _score(model: PreTrainedModel, batch: Batch, jitter: float = 0.0) -> Sequenc
         return (output * (1 + jitter * signs[rows]) + offsets[rows]).to(output.dtype)
 
     with embeddings.register_forward_hook(disturb):
-        logprobs, _ = PlainPrediction.of(model, batch.inputs, 1.0).logprobs(batch.targets)
+        logprobs, _ = PlainPrediction.of(model, batch.inputs, _TEMPERATURE).logprobs(batch.targets)
     return [logprobs.detach(), *torch.autograd.grad(logprobs.mean(), offsets)] if logprobs.requires_grad else [logprobs]
 
 

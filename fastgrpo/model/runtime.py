@@ -13,6 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from fastgrpo.kernels.selfcheck import passes
 from fastgrpo.model import checks, memory, packing
 from fastgrpo.model.heads import FusedPrediction, PlainPrediction, Prediction
+from fastgrpo.model.serving import Serving
 from fastgrpo.patches.architecture import context_limit, is_plain_attention
 from fastgrpo.patches.attention import routed_attention
 from fastgrpo.patches.checkpointing import checkpointed
@@ -36,10 +37,15 @@ class Runtime:
     max_seq_length: int
     gpu_memory_utilization: float | None = None
     checkpointing: bool | None = None  # None follows memory
+    serving: Serving | None = None  # while vLLM is the engine
 
     def __post_init__(self) -> None:
         keep_4bit_layout(self.model)
         setattr(self.model, _ATTRIBUTE, self)
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has weights of its own, which vLLM does not share, so it uses the built-in engine."""
+        return vars(self) | {"serving": None}
 
     @classmethod
     def of(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None = None) -> "Runtime":
@@ -81,8 +87,17 @@ class Runtime:
         check = partial(checks.check_engine, self.model, engine, self.dtype)
         return self.packs and self._proves("the built-in engine's cache", check, fallback="transformers' generate")
 
+    def vllm(self, *, training: bool = False) -> Engine | None:
+        """The vLLM engine, if it was asked for and can serve the model as it is now."""
+        engine = self.serving.engine(self, training=training) if self.serving else None
+        if engine is None:
+            self.serving = None
+        return engine
+
     @property
     def engine(self) -> Engine:
+        if engine := self.vllm():
+            return engine
         if self._decodes:
             return BuiltinEngine(self.model, self.tokenizer, self.max_seq_length, self._cache_bytes)
         return PaddedEngine(self.model, self.tokenizer, self.max_seq_length)
@@ -117,9 +132,15 @@ class Runtime:
             for module in training:
                 module.training = True
 
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """The conditions of a self-check."""
+        with torch.inference_mode(False), self.evaluating(), self.autocast():
+            yield
+
     def _cache_bytes(self) -> int:
         return memory.cache_bytes(self.device, self.gpu_memory_utilization)
 
     def _proves(self, path: str, check: Callable[[], bool | None], *, fallback: str) -> bool:
-        with torch.inference_mode(False), self.evaluating(), self.autocast():
+        with self.checking():
             return passes(f"{path} on {type(self.model).__name__}", check, fallback=fallback)

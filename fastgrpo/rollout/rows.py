@@ -1,4 +1,4 @@
-"""Completions in the making: their randomness, their length limits and their stop rules. Both engines use them."""
+"""Completions in the making: their randomness, their length limits and their stop rules. Every engine uses them."""
 
 import math
 import random
@@ -39,17 +39,19 @@ class Rollout:
         model: PreTrainedModel,
         tokenizer: PreTrainedTokenizerBase,
         max_seq_length: int,
+        entropy: int | None = None,
     ) -> None:
         self.params, self.tokenizer = params, tokenizer
         self.eos_ids = set() if params.ignore_eos else eos_token_ids(model, tokenizer)
         self.rows: list[Row] = []
         vocabulary = model.get_input_embeddings().weight.shape[0]
         # Without a seed, torch's generator supplies one, so that `torch.manual_seed` and checkpoints cover sampling.
-        drawn = torch.randint(2**62, ()).item() if params.seed is None else None
+        if params.seed is None and entropy is None:
+            entropy = int(torch.randint(2**62, ()))
         for index, prompt in enumerate(prompts):
             _check_prompt(index, prompt, max_seq_length, vocabulary)
             limit = min(params.max_tokens or max_seq_length, max_seq_length - len(prompt))
-            key = (drawn, index) if params.seed is None else (params.seed, prompt)
+            key = (entropy, index) if params.seed is None else (params.seed, prompt)
             seen = prompt if params.repetition_penalty != 1 else ()
             self.rows += [Row(prompt, limit, random.Random(f"{key}/{i}"), set(seen)) for i in range(params.n)]
 
@@ -58,15 +60,29 @@ class Rollout:
         uniforms = [row.generator.random() for row in rows]
         tokens, logprobs = sample(logits, self.params, uniforms, [row.seen for row in rows])
         for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
-            if math.isnan(logprob):
-                raise FloatingPointError(
-                    "The model's logits are not finite. If it runs in float16, load it with dtype=torch.float32; "
-                    "if training led here, lower the learning rate."
-                )
-            row.token_ids.append(token)
-            row.logprobs.append(logprob)
-            row.seen.add(token)
-            row.completion = self._finished(row)
+            self._append(row, token, logprob)
+
+    def replay(self, row: Row, tokens: Sequence[tuple[int, float]]) -> None:
+        """Give `row` the tokens and log-probs that another sampler chose, and end it by the same rules."""
+        for token, logprob in tokens:
+            self._append(row, token, logprob)
+            if row.completion:
+                return
+        # The other decoder saw a stop string where ours does not.
+        row.completion = Completion(
+            tuple(row.token_ids), self._decode(row.token_ids), tuple(row.logprobs), "stop", None
+        )
+
+    def _append(self, row: Row, token: int, logprob: float) -> None:
+        if math.isnan(logprob):
+            raise FloatingPointError(
+                "The model's logits are not finite. If it runs in float16, load it with dtype=torch.float32; "
+                "if training led here, lower the learning rate."
+            )
+        row.token_ids.append(token)
+        row.logprobs.append(logprob)
+        row.seen.add(token)
+        row.completion = self._finished(row)
 
     def groups(self) -> list[Group]:
         size = self.params.n

@@ -1,0 +1,181 @@
+"""Decides whether vLLM serves a model, and keeps it running for as long as it can."""
+
+import copy
+import gc
+import importlib.util
+import logging
+import weakref
+from dataclasses import dataclass, field
+from importlib import metadata
+from typing import TYPE_CHECKING
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from fastgrpo.kernels.selfcheck import passes
+from fastgrpo.model import checks, memory
+from fastgrpo.patches import lora
+from fastgrpo.patches.adapters import adapters_disabled
+from fastgrpo.patches.architecture import context_limit, is_plain_attention
+from fastgrpo.patches.vllm import KNOWN_RELEASES, cache, kernels, options
+from fastgrpo.patches.vllm.server import Server
+from fastgrpo.rollout.vllm import VllmEngine
+
+if TYPE_CHECKING:
+    from fastgrpo.model.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+_NOT_INSTALLED = 'it is not installed. In the fastgrpo folder, run `pip install ".[vllm]"`, or ".[volta]" for a V100'
+_WAY_OUT = "Or load the model with engine='builtin'."
+
+
+class VllmError(RuntimeError):
+    """vLLM was asked for by name, and cannot serve this model."""
+
+
+@dataclass(eq=False)
+class Serving:
+    required: bool  # If not, the built-in engine takes over where vLLM cannot serve.
+    max_lora_rank: int
+    _server: Server | None = None
+    _addresses: dict[str, int] = field(default_factory=dict)  # of the shared weights
+
+    def prepare(self) -> None:
+        """Before the weights load: fail early, and free the memory of a notebook cell's last run."""
+        if self.required and importlib.util.find_spec("vllm") is None:
+            raise VllmError(f"vLLM cannot serve this model: {_NOT_INSTALLED}. {_WAY_OUT}")
+        Server.stop_running()
+        gc.collect()
+
+    def engine(self, runtime: "Runtime", *, training: bool = False) -> VllmEngine | None:
+        """The engine, started if need be. None, after a warning, if vLLM cannot serve the model as it is now."""
+        try:
+            if obstacle := self._obstacle(runtime, training):
+                raise VllmError(f"vLLM cannot serve this model: {obstacle}.")
+            if self._server is None or not self._server.is_running:
+                if self._server is not None:
+                    logger.warning("fastgrpo: starting vLLM again, since it was interrupted or served another model.")
+                if self.required:
+                    self._start(runtime)
+                elif not passes("vLLM", lambda: self._start(runtime), fallback="the built-in engine"):
+                    return None
+        except VllmError as error:
+            if self.required:
+                raise VllmError(f"{error} {_WAY_OUT}") from error.__cause__
+            logger.warning("fastgrpo: %s Using the built-in engine instead.", error)
+            if self._server is not None:
+                self._server.stop()
+            return None
+        assert self._server is not None
+        return VllmEngine(runtime.model, runtime.tokenizer, runtime.max_seq_length, self._server)
+
+    def _obstacle(self, runtime: "Runtime", training: bool) -> str | None:
+        model, parameters = runtime.model, lora.base_parameters(runtime.model)
+        if self._server is None and (obstacle := _lasting_obstacle(runtime)):
+            return obstacle
+        if self.max_lora_rank > options.RANKS[-1]:
+            return f"max_lora_rank={self.max_lora_rank} is over its limit. Lower it to {options.RANKS[-1]}"
+        if obstacle := lora.beyond_plain_lora(model):
+            return f"{obstacle}. Use plain LoRA on the attention and MLP layers"
+        if (rank := lora.highest_rank(model)) > self.max_lora_rank:
+            return f"the adapter's rank is {rank}, over max_lora_rank={self.max_lora_rank}. Raise that when you load"
+        if training or rank:
+            for name in (name for name, parameter in parameters.items() if parameter.requires_grad):
+                return f"the base weight {name} is trained. Train only a LoRA adapter"
+        if self._server is not None and self._server.is_running and _addresses(runtime) != self._addresses:
+            return "its weights were moved, cast or resized after loading. Save it and load it again"
+        return None
+
+    def _start(self, runtime: "Runtime") -> None:
+        Server.stop_running()
+        try:
+            if runtime.device.type == "cuda" and passes(
+                "vLLM with CUDA graphs", lambda: self._start_checked(runtime, cuda_graphs=True), fallback="eager mode"
+            ):
+                return
+            self._start_checked(runtime, cuda_graphs=False)
+        except MemoryError as error:
+            raise VllmError(f"vLLM does not fit: {error}.") from None
+        except Exception as error:
+            raise VllmError(
+                f"vLLM {metadata.version('vllm')} did not start as expected ({type(error).__name__}: {error}). "
+                f"These releases are known to work: {KNOWN_RELEASES}."
+            ) from error
+
+    def _start_checked(self, runtime: "Runtime", *, cuda_graphs: bool) -> None:
+        model, settings = runtime.model, _settings(runtime, self.max_lora_rank, cuda_graphs)
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
+        server = Server(lora.base_parameters(model), config, runtime.tokenizer, settings)
+        try:
+            if alone := [n for n, p in lora.base_parameters(model).items() if not server.holds(p)]:
+                raise ValueError(f"it made a copy of {alone[0]}")
+            with runtime.checking(), adapters_disabled(model):
+                engine = VllmEngine(model, runtime.tokenizer, settings.max_tokens, server)
+                checks.check_adapters(model, engine, runtime.dtype)
+        except BaseException:
+            server.stop()
+            raise
+        self._server, self._addresses = server, _addresses(runtime)
+        weakref.finalize(self, server.stop)
+
+
+def _lasting_obstacle(runtime: "Runtime") -> str | None:
+    """What is known to keep this vLLM from this model on this device, whatever its adapter."""
+    if importlib.util.find_spec("vllm") is None:
+        return _NOT_INSTALLED
+    options.prepare_environment()
+    model, capability = runtime.model, _capability(runtime.device)
+    if any("experts" in name or isinstance(module, Conv1D) for name, module in model.named_modules()):
+        return f"it lays out the weights of {type(model).__name__} in another way, so they cannot be shared"
+    with runtime.checking():
+        if not is_plain_attention(model):
+            return f"{type(model).__name__} has more state than keys and values"
+    if getattr(model, "is_loaded_in_4bit", False):
+        if not options.has_bitsandbytes():
+            return f"it needs a plugin for 4-bit weights. Run `pip install {options.PLUGIN}`"
+    elif getattr(model, "is_quantized", False):
+        return "only 4-bit bitsandbytes weights and unquantised ones can be shared. Load one of those"
+    if runtime.device.index:
+        return f"it runs on the first GPU, and the model is on {runtime.device}. Choose one with CUDA_VISIBLE_DEVICES"
+    if capability is not None and runtime.dtype == torch.float32:
+        return "its LoRA kernels need 16 bits, and the model computes in float32"
+    if (
+        capability is not None
+        and capability < (8, 0)
+        and (obstacle := kernels.obstacle(10 * capability[0] + capability[1]))
+    ):
+        return f'{obstacle}. Run `pip install ".[volta]"` in the fastgrpo folder for a release that runs on this GPU'
+    return None
+
+
+def _settings(runtime: "Runtime", max_lora_rank: int, cuda_graphs: bool) -> options.Settings:
+    device, config = runtime.device, runtime.model.config
+    max_tokens = min(max(runtime.max_seq_length, checks.ADAPTER_CONTEXT_NEEDED), context_limit(config))
+    releases = cache.can_release(device)
+    tokens = memory.lasting_cache_tokens(
+        config, runtime.dtype, device, max_tokens, runtime.gpu_memory_utilization, released=releases
+    )
+    tokens = min(tokens, options.MAX_ROWS * max_tokens)
+    return options.Settings(
+        device=device,
+        capability=_capability(device),
+        dtype=runtime.dtype,
+        quantised=getattr(runtime.model, "is_loaded_in_4bit", False),
+        max_tokens=max_tokens,
+        max_lora_rank=max_lora_rank,
+        cache_tokens=tokens,
+        cache_bytes=tokens * memory.cache_token_bytes(config, runtime.dtype),
+        free_share=memory.free_share(device),
+        releases_cache=releases,
+        cuda_graphs=cuda_graphs,
+    )
+
+
+def _capability(device: torch.device) -> tuple[int, int] | None:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
+
+
+def _addresses(runtime: "Runtime") -> dict[str, int]:
+    return {name: parameter.data_ptr() for name, parameter in lora.base_parameters(runtime.model).items()}

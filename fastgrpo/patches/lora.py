@@ -1,0 +1,65 @@
+"""Reads a model as base weights plus plain LoRA, which is all that vLLM can serve."""
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+
+def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Under the names that they had before PEFT wrapped their layers. A tied weight has both of its names."""
+    named = model.named_parameters(remove_duplicate=False)
+    return {name.replace(".base_layer.", "."): parameter for name, parameter in named if ".lora_" not in name}
+
+
+def adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Linear]:
+    """The base model's linear layers below the head, under their own names."""
+    return {
+        name.removesuffix(".base_layer"): layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and ".lora_" not in name and layer is not model.get_output_embeddings()
+    }
+
+
+def lora_matrices(model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
+    """For each adapted layer, A and the scaled B. Several active adapters make one of their summed rank."""
+    matrices = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, LoraLayer) and (active := _active(layer)) and not layer.disable_adapters:
+            matrices[name] = (
+                torch.cat([layer.lora_A[key].weight.detach() for key in active]),
+                torch.cat([layer.lora_B[key].weight.detach() * layer.scaling[key] for key in active], 1),
+            )
+    return matrices
+
+
+def highest_rank(model: nn.Module) -> int:
+    layers = (layer for layer in model.modules() if isinstance(layer, LoraLayer))
+    return max((sum(layer.r[key] for key in _active(layer)) for layer in layers), default=0)
+
+
+def beyond_plain_lora(model: PreTrainedModel) -> str | None:
+    """What the adapter does besides adding B A x to linear layers below the head, or None if that is all."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    for name, layer in model.named_modules():
+        if hasattr(layer, "original_module"):
+            return f"the adapter trains {name} itself"
+        if not isinstance(layer, BaseTunerLayer):
+            continue
+        if layer in ends:
+            return f"the adapter is on {name}"
+        if not isinstance(layer, LoraLayer) or not type(layer).__name__.startswith("Linear"):
+            return f"the adapter on {name} is not LoRA on a linear layer"
+        if layer.merged:
+            return "the adapter is merged into the weights"
+        for key in _active(layer):
+            if layer.use_dora.get(key):
+                return "the adapter is DoRA"
+            if key in getattr(layer, "lora_variant", {}) or layer.lora_B[key].bias is not None:
+                return "the adapter is a variant of LoRA"
+    return None
+
+
+def _active(layer: LoraLayer) -> list[str]:
+    return [key for key in layer.active_adapters if key in layer.lora_A]

@@ -1,0 +1,64 @@
+"""Keeps what vLLM does to the whole process from reaching the trainer."""
+
+import gc
+import os
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def own_randomness(device: torch.device, seed: int) -> Iterator[None]:
+    """vLLM reseeds the global generators when it starts, and draws from them when it samples."""
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            np.random.seed(seed % 2**32)
+            torch.default_generator.manual_seed(seed)
+            if device.type == "cuda":
+                torch.cuda.default_generators[device.index].manual_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+def with_real_stdout() -> AbstractContextManager[object]:
+    """vLLM silences stdout through its file descriptor while it starts, and a notebook's stdout has none."""
+    try:
+        sys.stdout.fileno()
+    except (OSError, AttributeError):
+        return redirect_stdout(sys.__stdout__)
+    return nullcontext()
+
+
+@contextmanager
+def process_settings_kept() -> Iterator[None]:
+    """Start vLLM inside the block."""
+    variables = dict(os.environ)
+    threads, set_threads = torch.get_num_threads(), torch.set_num_threads
+    precision = torch.get_float32_matmul_precision()
+    try:
+        yield
+    finally:
+        # accelerate would read a rank there as a sign of several processes.
+        for name in [name for name in os.environ if name not in variables and not name.startswith("VLLM_")]:
+            del os.environ[name]
+        os.environ.update(variables)
+        torch.set_num_threads = set_threads  # Its CPU worker replaces the function.
+        set_threads(threads)
+        if torch.get_float32_matmul_precision() != precision:
+            torch.set_float32_matmul_precision(precision)
+        gc.unfreeze()  # It freezes every live object, and a frozen model is never collected.
+        _forget_tracebacks()
+
+
+def _forget_tracebacks() -> None:
+    """vLLM keeps the errors of its optional imports. Their tracebacks hold every caller's frame, and so the model."""
+    for module in [module for name, module in sys.modules.items() if name.startswith("vllm") and module]:
+        for error in [value for value in vars(module).values() if issubclass(type(value), BaseException)]:
+            error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -1,0 +1,40 @@
+"""Finds out what the installed vLLM has."""
+
+import dataclasses
+import importlib
+import importlib.util
+import inspect
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+
+def has_module(name: str) -> bool:
+    try:
+        return importlib.util.find_spec(name) is not None
+    except ModuleNotFoundError:  # of a parent
+        return False
+
+
+def installed(package: str, path: str = "") -> Path:
+    """A file of an installed package, which is not imported."""
+    return Path(str(metadata.distribution(package).locate_file(package))) / path
+
+
+def find(name: str, *modules: str) -> Any:
+    """`name`, from the first of `modules` that has it."""
+    for module in filter(has_module, modules):
+        if hasattr(loaded := importlib.import_module(module), name):
+            return getattr(loaded, name)
+    raise ImportError(f"vLLM has no {name} in {' or '.join(modules)}")
+
+
+def call_with(function: Callable[..., Any], **offered: Any) -> Any:
+    """Call `function` with those of the keywords that it takes."""
+    taken = inspect.signature(function).parameters
+    return function(**{name: value for name, value in offered.items() if name in taken})
+
+
+def engine_arguments() -> set[str]:
+    return {field.name for field in dataclasses.fields(find("EngineArgs", "vllm"))}

@@ -1,0 +1,124 @@
+"""The arguments and environment variables with which this vLLM runs on this device."""
+
+import os
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import torch
+
+from fastgrpo.patches.vllm.lookup import engine_arguments, has_module, installed
+
+# The values that vLLM allows for max_lora_rank in every release.
+RANKS = (8, 16, 32, 64, 128, 256)
+MAX_ROWS = 128
+PLUGIN = "vllm-bnb-plugin"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What is asked of vLLM, whatever its release."""
+
+    device: torch.device
+    capability: tuple[int, int] | None  # None on a CPU
+    dtype: torch.dtype
+    quantised: bool
+    max_tokens: int  # in a prompt and its completion
+    max_lora_rank: int
+    cache_tokens: int
+    cache_bytes: int
+    free_share: float  # of the device's memory
+    releases_cache: bool
+    cuda_graphs: bool
+
+    @property
+    def before_ampere(self) -> bool:
+        return self.capability is not None and self.capability < (8, 0)
+
+
+def prepare_environment() -> None:
+    """Call it before vLLM is imported."""
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights can be shared only within a process.
+    for name, value in {"LOGGING_LEVEL": "ERROR", "NO_USAGE_STATS": "1", "HOST_IP": "127.0.0.1"}.items():
+        os.environ.setdefault(f"VLLM_{name}", value)
+    if _has_plugin() and _has_own_bitsandbytes():
+        # The plugin is written for the releases that have none, and crashes the others.
+        others = (
+            point.name
+            for distribution in metadata.distributions()
+            for point in distribution.entry_points
+            if point.group.startswith("vllm.") and not point.value.startswith(PLUGIN.replace("-", "_"))
+        )
+        os.environ.setdefault("VLLM_PLUGINS", ",".join(others))
+
+
+def has_bitsandbytes() -> bool:
+    return _has_own_bitsandbytes() or _has_plugin()
+
+
+def old_gpu_attention() -> str:
+    """FlashAttention needs sm_80. xformers served the cards below it until vLLM dropped it."""
+    has_xformers = has_module("vllm.attention.backends.xformers") or has_module("vllm.v1.attention.backends.xformers")
+    return "XFORMERS" if has_xformers else "TRITON_ATTN"
+
+
+def environment(settings: Settings) -> dict[str, str]:
+    """Defaults, for the choices that this release takes only from the environment."""
+    variables = {}
+    if settings.before_ampere and _has_first_engine():
+        variables["VLLM_USE_V1"] = "0"
+    if settings.before_ampere and "attention_backend" not in engine_arguments():
+        variables["VLLM_ATTENTION_BACKEND"] = old_gpu_attention()
+    return variables
+
+
+def arguments(settings: Settings) -> dict[str, Any]:
+    """Keywords for `vllm.LLM`."""
+    known = engine_arguments()
+    on_cpu = settings.capability is None
+    block_size = 32 if on_cpu and "attention_backend" in known else 16
+    # The first engine runs below sm_80, and may run anywhere in the releases before `logprobs_mode`.
+    first_engine = _has_first_engine() and (settings.before_ampere or "logprobs_mode" not in known)
+    wanted = {
+        "dtype": str(settings.dtype).removeprefix("torch."),
+        "load_format": "bitsandbytes" if settings.quantised else "dummy",
+        "quantization": "bitsandbytes" if settings.quantised else None,
+        "max_model_len": settings.max_tokens,
+        "max_num_seqs": MAX_ROWS,
+        "enable_lora": True,
+        "max_lora_rank": next(rank for rank in RANKS if rank >= settings.max_lora_rank),
+        # There a cached prefix takes a Triton kernel that needs sm_80, and rules out sliding windows.
+        "enable_prefix_caching": not first_engine,
+        "block_size": block_size,
+        "num_gpu_blocks_override": -(-settings.cache_tokens // block_size) + 1,  # vLLM keeps one block for itself.
+        # The cache's size is fixed above. This has only to pass vLLM's check that so much is free.
+        "gpu_memory_utilization": 0.95 * settings.free_share,
+        "enforce_eager": not settings.cuda_graphs,
+        "disable_log_stats": True,
+        "seed": 0,
+    }
+    if settings.before_ampere and _has_first_engine():
+        wanted["enable_chunked_prefill"] = False  # It takes the same kernel.
+    where_known = {
+        "kv_cache_memory_bytes": settings.cache_bytes + 2 * block_size * settings.cache_bytes // settings.cache_tokens,
+        "disable_hybrid_kv_cache_manager": True,  # so that a block holds its tokens for every layer
+        "enable_sleep_mode": settings.releases_cache,
+        "swap_space": 0,  # The default pins 4 GiB of the host's memory.
+    }
+    if settings.before_ampere:
+        where_known["attention_backend"] = os.environ.get("VLLM_ATTENTION_BACKEND") or old_gpu_attention()  # type: ignore[assignment]
+    return wanted | {name: value for name, value in where_known.items() if name in known}
+
+
+def _has_first_engine() -> bool:
+    """vLLM's V0."""
+    return has_module("vllm.worker.model_runner")
+
+
+def _has_own_bitsandbytes() -> bool:
+    """Looked for on disk, since importing vLLM may already load its plugins."""
+    return installed("vllm", "model_executor/layers/quantization/bitsandbytes.py").exists()
+
+
+def _has_plugin() -> bool:
+    return has_module(PLUGIN.replace("-", "_"))

@@ -1,0 +1,114 @@
+"""Gives vLLM the trainer's weights in place of a checkpoint.
+
+vLLM builds its model with hollow matrices, and each then points at the trainer's storage. Where vLLM fuses layers or
+pads a vocabulary, the parts move into a new tensor, a layer at a time, and the trainer's parameters become its slices.
+"""
+
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fastgrpo.patches.attributes import replaced
+from fastgrpo.patches.vllm.lookup import find
+
+
+@contextmanager
+def loading_by(load: Callable[[nn.Module], None], load_format: str) -> Iterator[None]:
+    """Inside the block, vLLM's loader calls `load` with its model, whose matrices have shapes and no memory."""
+    find("load_general_plugins", "vllm.plugins")()
+    config = find("LoadConfig", "vllm.config")(load_format=load_format)
+    loader = type(find("get_model_loader", "vllm.model_executor.model_loader")(config))
+    method = next((name for name in ("load_weights", "_load_weights") if hasattr(loader, name)), None)
+    owner, name = (loader, method) if method else (sys.modules[loader.__module__], "initialize_dummy_weights")
+
+    def load_weights(*args: object, **kwargs: object) -> None:
+        hollowing.close()
+        load(next(value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)))
+
+    with ExitStack() as hollowing, replaced(owner, **{name: load_weights}):
+        hollowing.enter_context(nn.modules.module.register_module_parameter_registration_hook(_hollow))
+        yield
+
+
+def _hollow(_: nn.Module, __: str, parameter: nn.Parameter | None) -> None:
+    if parameter is not None and parameter.dim() > 1:
+        parameter.data = parameter.data.new_empty(()).expand(parameter.shape)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def share(ours: Mapping[str, nn.Parameter], model: nn.Module) -> None:
+    """`ours` are the trainer's base parameters by name, and `model` is vLLM's. Names match, so classes don't matter."""
+    fused: dict[str, list[str]] = getattr(model, "packed_modules_mapping", {})
+    unused = {id(parameter): name for name, parameter in ours.items()}
+    for name, theirs in model.named_parameters():
+        path, _, kind = name.rpartition(".")
+        parent, _, layer = path.rpartition(".")
+        names = [name] if name in ours else [f"{parent}.{part}.{kind}" for part in fused.get(layer, [layer])]
+        if not all(part in ours for part in names):
+            raise ValueError(f"its model has a weight {name}, which transformers' has not")
+        if name in ours and len(getattr(model.get_submodule(path), "output_sizes", ())) > 1:
+            # A layer that transformers has fused already. Without this entry, vLLM silently gives it no adapter.
+            fused.setdefault(layer, [layer])
+        parts = [ours[part] for part in names]
+        if any(hasattr(part, "quant_state") != hasattr(theirs, "pack_factor") for part in parts):
+            raise ValueError(f"{name} is quantised in only one of its model and transformers'")
+        if hasattr(theirs, "pack_factor"):
+            _share_4bit(parts, theirs, model.get_submodule(path).quant_method)
+        else:
+            _share(parts, theirs, theirs.shape)
+        for part in parts:
+            unused.pop(id(part), None)
+    if unused:
+        raise ValueError(f"its model has no place for the weight {unused.popitem()[1]}")
+
+
+def _share(parts: list[nn.Parameter], theirs: Tensor, shape: torch.Size) -> None:
+    if len(parts) == 1 and parts[0].shape == shape and parts[0].dtype == theirs.dtype:
+        theirs.data = parts[0].data
+        return
+    if sum(map(len, parts)) > shape[0] or any((p.shape[1:], p.dtype) != (shape[1:], theirs.dtype) for p in parts):
+        found = [(tuple(part.shape), part.dtype) for part in parts]
+        raise ValueError(f"it wants a weight of {tuple(shape)} in {theirs.dtype} where transformers has {found}")
+    theirs.data = whole = parts[0].data.new_zeros(shape)
+    for part, start in zip(parts, itertools.accumulate(map(len, parts), initial=0), strict=False):
+        part.data = whole[start : start + len(part)].copy_(part.data)
+
+
+def _share_4bit(parts: list[Any], theirs: Any, method: Any) -> None:
+    """A 4-bit layer is one column of bytes. The scales are the trainer's own objects, still doubly quantised."""
+    offsets = list(itertools.accumulate(map(len, parts), initial=0))
+    _share(parts, theirs, torch.Size((offsets[-1], 1)))
+    theirs.bnb_quant_state = {index: part.quant_state for index, part in enumerate(parts)}
+    theirs.bnb_shard_offsets = torch.tensor(offsets, device="cpu")
+    multiply_in_own_dtype(method, sum(part.quant_state.shape[0] for part in parts))
+
+
+def multiply_in_own_dtype(method: Any, width: int) -> None:
+    """vLLM casts the input of a 4-bit layer to bf16, which a T4 or V100 lacks. The trainer makes no such cast."""
+    # Where vLLM has registered an operator, its compiler needs the product to go through that.
+    multiply = getattr(inspect.getmodule(method), "apply_bnb_4bit", _multiply)
+    method._apply_4bit_weight = partial(_apply_4bit, multiply, width)
+
+
+def _apply_4bit(multiply: Callable[..., None], width: int, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1])
+    out = rows.new_empty(rows.shape[0], width)
+    multiply(rows, layer.weight, layer.weight.bnb_shard_offsets, out)
+    out = out.view(*x.shape[:-1], width)
+    return out if bias is None else out + bias
+
+
+def _multiply(rows: Tensor, weight: Any, offsets: Tensor, out: Tensor) -> None:
+    from bitsandbytes import matmul_4bit
+
+    spans, states = itertools.pairwise(offsets.tolist()), weight.bnb_quant_state.values()
+    products = [matmul_4bit(rows, weight[a:b].t(), state) for (a, b), state in zip(spans, states, strict=True)]
+    torch.cat(products, 1, out=out)

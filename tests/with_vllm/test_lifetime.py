@@ -1,0 +1,115 @@
+"""Starting, pausing and stopping vLLM."""
+
+import dataclasses
+import gc
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from jupyter_client.manager import run_kernel
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from fastgrpo.model import memory
+from fastgrpo.patches.vllm import cache
+from tests import tiny
+from tests.with_vllm import RELEASE
+from tests.with_vllm.checks import assert_shared, logprob_error, server
+
+
+def kv_tensors(model):
+    found = [getattr(module, "kv_cache", []) for module in server(model).model.modules()]
+    return [tensor for held in found for tensor in (held if isinstance(held, list) else [held]) if tensor.numel()]
+
+
+def test_dropping_the_model_frees_the_weights_and_the_cache(wide):
+    model = tiny.load(wide(), engine="vllm")
+    model.fast_generate("a")
+    assert kv_tensors(model)
+    held = [StorageWeakRef(tensor.untyped_storage()) for tensor in (*model.parameters(), *kv_tensors(model))]
+    del model
+    gc.collect()
+    gc.collect()  # The first runs the shutdown, which lets go of vLLM's own cycles.
+    assert [storage.expired() for storage in held] == [True] * len(held)
+    assert not torch.distributed.is_initialized()
+
+
+def test_two_models_take_turns(served, wide, caplog):
+    other = tiny.load(wide("qwen2"), engine="vllm").eval()
+    for model in (other, served):
+        assert logprob_error(model, model) < 1e-3
+        assert_shared(model)
+    assert caplog.text.count("starting vLLM again") == 1
+
+
+def test_an_interrupted_call_leaves_nothing_behind(served):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    next(m for name, m in server(served).model.named_modules() if name.endswith("mlp")).register_forward_hook(interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        served.fast_generate(["a", "b", "c"])
+    assert logprob_error(served, served) < 1e-3
+
+
+def test_the_cache_has_the_planned_size_and_rows_wait_for_room(wide, monkeypatch):
+    token_bytes = 2 * 2 * 2 * 32 * 4
+    monkeypatch.setattr(memory, "cache_bytes", lambda *_: 256 * token_bytes)
+    model = tiny.load(wide(), engine="vllm", gpu_memory_utilization=0.5).eval()
+    allocated = sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in kv_tensors(model)}.values())
+    assert 256 * token_bytes <= allocated <= 320 * token_bytes
+    assert logprob_error(model, model) < 1e-3
+
+    monkeypatch.setattr(memory, "cache_bytes", lambda *_: 100 * token_bytes)
+    with pytest.raises(RuntimeError, match=r"KV cache of 100 tokens.*Lower max_seq_length"):
+        tiny.load(wide(), engine="vllm", gpu_memory_utilization=0.5)
+
+
+@pytest.mark.skipif(RELEASE < (0, 10) and not torch.cuda.is_available(), reason="its CPU worker cannot be paused")
+def test_the_engine_goes_on_after_its_cache_is_released(served):
+    """On a CPU the scheduler and the executor go through their steps, and the worker frees nothing."""
+    running = server(served)
+    running.settings = dataclasses.replace(running.settings, releases_cache=True)
+    for _ in range(3):
+        assert logprob_error(served, served) < 1e-3
+        assert running.llm.llm_engine.is_sleeping()
+    assert_shared(served)
+
+
+def test_only_the_cache_goes_into_the_pool_that_sleep_releases():
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    allocator = object.__new__(CuMemAllocator)
+    with cache.only_the_cache_pooled():
+        for_weights, for_cache = (allocator.use_memory_pool(tag=tag) for tag in ("weights", "kv_cache"))
+    assert type(for_cache) is type(allocator.use_memory_pool(tag="weights")) is not type(for_weights)
+
+
+@pytest.mark.slow
+def test_a_notebook_runs_its_loading_cell_again(wide):
+    cell = f"""
+model, tokenizer = FastModel.from_pretrained({wide()!r}, 128, "float32", engine="vllm")
+model = FastModel.get_peft_model(model, r=4)
+model.fast_generate("a b")
+"""
+    count = """
+gc.collect()
+storages = [x.untyped_storage() for x in gc.get_objects() if issubclass(type(x), torch.Tensor) and not x.is_meta]
+print(sum({s.data_ptr(): s.nbytes() for s in storages}.values()))
+del storages
+"""
+    with run_kernel(cwd=str(Path(__file__).parents[2])) as kernel:
+
+        def run(code):
+            messages = []
+            reply = kernel.execute_interactive(code, timeout=300, output_hook=messages.append)["content"]
+            assert reply["status"] == "ok", reply["evalue"]
+            return "".join(m["content"]["text"] for m in messages if m["content"].get("name") == "stdout")
+
+        run("import gc, torch, tests.conftest, tests.with_vllm.conftest\nfrom fastgrpo import FastModel")
+        run("tests.conftest.allow_bitsandbytes_on_a_cpu()")
+        sizes = [(run(cell), json.loads(run(count)))[1] for _ in range(3)]
+        run("del model")
+        run("gc.collect()")
+        assert max(sizes) < 1.01 * sizes[0]
+        assert json.loads(run(count)) < 0.05 * sizes[0]
