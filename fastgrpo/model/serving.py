@@ -80,9 +80,9 @@ class Serving:
             return f"{obstacle}. Use plain LoRA on the attention and MLP layers"
         if (rank := lora.highest_rank(model)) > self.max_lora_rank:
             return f"the adapter's rank is {rank}, over max_lora_rank={self.max_lora_rank}. Raise that when you load"
-        if training or rank:
-            for name in (name for name, parameter in parameters.items() if parameter.requires_grad):
-                return f"the base weight {name} is trained. Train only a LoRA adapter"
+        # A model that has no adapter, and only generates, still has transformers' default of trainable weights.
+        if (training or rank) and (trained := [name for name, weight in parameters.items() if weight.requires_grad]):
+            return f"the base weight {trained[0]} is trained. Train only a LoRA adapter"
         if self._server is not None and self._server.is_running and _addresses(runtime) != self._addresses:
             return "its weights were moved, cast or resized after loading. Save it and load it again"
         return None
@@ -127,7 +127,8 @@ def _lasting_obstacle(runtime: "Runtime") -> str | None:
         return _NOT_INSTALLED
     options.prepare_environment()
     model, capability = runtime.model, _capability(runtime.device)
-    if any("experts" in name or isinstance(module, Conv1D) for name, module in model.named_modules()):
+    has_towers = model.config.get_text_config() is not model.config
+    if has_towers or any("experts" in name or isinstance(module, Conv1D) for name, module in model.named_modules()):
         return f"it lays out the weights of {type(model).__name__} in another way, so they cannot be shared"
     with runtime.checking():
         if not is_plain_attention(model):

@@ -18,7 +18,7 @@ from tests.with_vllm import RELEASE, cpu_operators
 prepare_environment()
 os.environ.update(
     VLLM_TARGET_DEVICE="cpu",
-    VLLM_CPU_OMP_THREADS_BIND="nobind" if RELEASE >= (0, 11) else "all",
+    VLLM_CPU_OMP_THREADS_BIND="nobind" if RELEASE > (0, 11, 0) else "all",
     VLLM_CPU_KVCACHE_SPACE="1",
     TORCHDYNAMO_DISABLE="1",
     GLOO_SOCKET_IFNAME="lo",

@@ -130,7 +130,15 @@ def test_starting_never_holds_a_second_copy(wide, monkeypatch, in_4bit):
     meter, peaks, share = PeakBytes(model.parameters()), [], weights.share
     one_copy = meter.peak
     starts, hollow = [], weights._hollow
-    monkeypatch.setattr(weights, "_hollow", lambda *args: starts.append(meter.peak) or hollow(*args))
+
+    def hollow_and_start(*args):
+        if not starts:
+            meter.peak = 0
+            meter.add(model.lm_head.weight)
+            starts.append(meter.peak)
+        hollow(*args)
+
+    monkeypatch.setattr(weights, "_hollow", hollow_and_start)
     monkeypatch.setattr(weights, "share", lambda *args: (share(*args), peaks.append(meter.peak)))
     monkeypatch.setattr("fastgrpo.model.checks.check_adapters", lambda *_: None)
     Runtime.of(model).serving = Serving(required=True, max_lora_rank=8)

@@ -1,6 +1,7 @@
 """Keeps what vLLM does to the whole process from reaching the trainer."""
 
 import gc
+import logging
 import os
 import random
 import sys
@@ -34,6 +35,15 @@ def with_real_stdout() -> AbstractContextManager[object]:
     except (OSError, AttributeError):
         return redirect_stdout(sys.__stdout__)
     return nullcontext()
+
+
+def excuse_process_group() -> None:
+    """transformers takes vLLM's process group of one for a failed launch of several, and advises on it."""
+    logging.getLogger("transformers.training_args").addFilter(_is_not_about_our_group)
+
+
+def _is_not_about_our_group(record: logging.LogRecord) -> bool:
+    return "process group is initialized" not in str(record.msg) or torch.distributed.get_world_size() > 1
 
 
 @contextmanager

@@ -99,14 +99,14 @@ def arguments(settings: Settings) -> dict[str, Any]:
     }
     if settings.before_ampere and _has_first_engine():
         wanted["enable_chunked_prefill"] = False  # It takes the same kernel.
-    where_known = {
+    where_known: dict[str, Any] = {
         "kv_cache_memory_bytes": settings.cache_bytes + 2 * block_size * settings.cache_bytes // settings.cache_tokens,
         "disable_hybrid_kv_cache_manager": True,  # so that a block holds its tokens for every layer
         "enable_sleep_mode": settings.releases_cache,
         "swap_space": 0,  # The default pins 4 GiB of the host's memory.
     }
     if settings.before_ampere:
-        where_known["attention_backend"] = os.environ.get("VLLM_ATTENTION_BACKEND") or old_gpu_attention()  # type: ignore[assignment]
+        where_known["attention_backend"] = os.environ.get("VLLM_ATTENTION_BACKEND") or old_gpu_attention()
     return wanted | {name: value for name, value in where_known.items() if name in known}
 
 

@@ -74,6 +74,7 @@ class Server:
             raise ValueError("it did not ask for its weights where we supply them")
         runner = self.llm.llm_engine.model_executor.driver_worker.model_runner
         self._slot = AdapterSlot(runner.lora_manager, self._folder.name)
+        isolation.excuse_process_group()
         self._release()
 
     @property

@@ -71,12 +71,13 @@ def share(ours: Mapping[str, nn.Parameter], model: nn.Module) -> None:
 
 
 def _share(parts: list[nn.Parameter], theirs: Tensor, shape: torch.Size) -> None:
-    if len(parts) == 1 and parts[0].shape == shape and parts[0].dtype == theirs.dtype:
+    dtype = theirs.data.dtype  # In some releases a 4-bit parameter's own `dtype` claims to be the model's.
+    if len(parts) == 1 and parts[0].shape == shape and parts[0].dtype == dtype:
         theirs.data = parts[0].data
         return
-    if sum(map(len, parts)) > shape[0] or any((p.shape[1:], p.dtype) != (shape[1:], theirs.dtype) for p in parts):
+    if sum(map(len, parts)) > shape[0] or any((p.shape[1:], p.dtype) != (shape[1:], dtype) for p in parts):
         found = [(tuple(part.shape), part.dtype) for part in parts]
-        raise ValueError(f"it wants a weight of {tuple(shape)} in {theirs.dtype} where transformers has {found}")
+        raise ValueError(f"it wants a weight of {tuple(shape)} in {dtype} where transformers has {found}")
     theirs.data = whole = parts[0].data.new_zeros(shape)
     for part, start in zip(parts, itertools.accumulate(map(len, parts), initial=0), strict=False):
         part.data = whole[start : start + len(part)].copy_(part.data)
