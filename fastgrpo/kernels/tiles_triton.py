@@ -60,7 +60,7 @@ def logprob_kernel(
     is_target = inside & (columns == tl.load(targets_ptr + row))
     tl.store(summary_ptr + row * 4 + 2, tl.sum(tl.where(is_target, z, 0.0)))
     tl.store(summary_ptr + row * 4 + 3, tl.sum(tl.where(is_target, slope, 0.0)))
-    z = tl.where(inside & ~is_target, z, FLOOR)
+    z = tl.where(is_target | (columns >= width), FLOOR, z)
 
     peak = tl.max(z)
     z -= peak
@@ -100,7 +100,7 @@ def kl_kernel(
         d = _tanh(d) * (1.0 - z * reference) * outer
         slope = 1.0 - z * z
         z *= outer
-    z = tl.where(~inside | (z < FLOOR), FLOOR, z)
+    z = tl.where((columns >= width) | (z < FLOOR), FLOOR, z)
 
     peak = tl.max(z)
     pivot = tl.max(tl.where(z == peak, d, FLOOR))
