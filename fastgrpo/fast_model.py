@@ -16,7 +16,7 @@ from fastgrpo.model.serving import Serving
 
 Checkpointing = bool | Literal["auto", "unsloth"]
 
-_DEFAULT_MAX_LORA_RANK = 64
+DEFAULT_MAX_LORA_RANK = 64
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "subfolder")
 
 
@@ -131,7 +131,7 @@ def _serving(engine: str, fast_inference: bool, max_lora_rank: int | None) -> Se
         raise ValueError(f"engine={engine!r} is not known. Pass 'auto', 'builtin' or 'vllm'.")
     if engine == "builtin" or (engine == "auto" and not fast_inference):
         return None
-    rank = _DEFAULT_MAX_LORA_RANK if max_lora_rank is None else max_lora_rank
+    rank = DEFAULT_MAX_LORA_RANK if max_lora_rank is None else max_lora_rank
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"max_lora_rank={rank!r} must be a whole number, at least 1.")
     return Serving(required=engine == "vllm", max_lora_rank=rank)

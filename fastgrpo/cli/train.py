@@ -15,7 +15,7 @@ from fastgrpo.cli.reward_names import find_reward
 from fastgrpo.cli.settings import Job
 from fastgrpo.data import demo
 from fastgrpo.data.rows import Row, as_chat, load_rows
-from fastgrpo.fast_model import FastModel
+from fastgrpo.fast_model import DEFAULT_MAX_LORA_RANK, FastModel
 from fastgrpo.rewards import answer_match
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
@@ -77,7 +77,7 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         full_finetuning=job.full_finetuning,
         engine=job.engine,
         fast_inference=job.engine == "auto",
-        max_lora_rank=max(job.lora_rank, 64),
+        max_lora_rank=max(job.lora_rank, DEFAULT_MAX_LORA_RANK),
         gpu_memory_utilization=job.gpu_memory_utilization,
         device_map="cpu" if config.use_cpu else None,
         trust_remote_code=job.trust_remote_code,

@@ -107,9 +107,10 @@ class Serving:
         model, settings = runtime.model, _settings(runtime, self.max_lora_rank, cuda_graphs)
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
-        server = Server(lora.base_parameters(model), config, runtime.tokenizer, settings)
+        parameters = lora.base_parameters(model)
+        server = Server(parameters, config, runtime.tokenizer, settings)
         try:
-            if alone := [n for n, p in lora.base_parameters(model).items() if not server.holds(p)]:
+            if alone := server.unshared(parameters):
                 raise ValueError(f"it made a copy of {alone[0]}")
             with runtime.checking(), adapters_disabled(model):
                 engine = VllmEngine(model, runtime.tokenizer, settings.max_tokens, server)

@@ -31,10 +31,8 @@ class Update:
         live = self._live(samples)
         absent: list[Tensor | None] = [None] * len(live)
         estimates_kl = self.args.beta > 0 and self.args.kl_estimator == "k3"
-        with self._frozen(reference=False):
-            old = self._logprobs(live) if off_policy else absent
-        with self._frozen(reference=True):
-            ref = self._logprobs(live) if estimates_kl else absent
+        old = self._logprobs(live, reference=False) if off_policy else absent
+        ref = self._logprobs(live, reference=True) if estimates_kl else absent
         filled = {
             id(sample): dataclasses.replace(sample, old_logprobs=a, ref_logprobs=b)
             for sample, a, b in zip(live, old, ref, strict=True)
@@ -77,13 +75,13 @@ class Update:
             policy = runtime.predict(batch.inputs, args.temperature, recompute=recompute)
             return Scores(*policy.logprobs(batch.targets), None if reference is None else policy.kl(reference))
 
-    def _logprobs(self, samples: Sequence[Sample]) -> list[Tensor | None]:
+    def _logprobs(self, samples: Sequence[Sample], *, reference: bool) -> list[Tensor | None]:
         results: list[Tensor | None] = []
-        for part in packing.split(samples, self._plan().token_budget, packed=self.runtime.packs):
-            batch = self.runtime.batch(part)
-            with self.runtime.autocast():
+        with self._frozen(reference=reference), self.runtime.autocast():
+            for part in packing.split(samples, self._plan().token_budget, packed=self.runtime.packs):
+                batch = self.runtime.batch(part)
                 logprobs, _ = self.runtime.predict(batch.inputs, self.args.temperature).logprobs(batch.targets)
-            results += logprobs.split([sample.scored for sample in part])
+                results += logprobs.split([sample.scored for sample in part])
         return results
 
     def _live(self, samples: Sequence[Sample]) -> list[Sample]:

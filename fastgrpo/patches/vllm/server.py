@@ -9,7 +9,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from fastgrpo.patches.vllm import cache, isolation, options, weights
@@ -81,10 +81,10 @@ class Server:
     def is_running(self) -> bool:
         return Server._running is self
 
-    def holds(self, tensor: Tensor) -> bool:
-        """Whether vLLM's model uses this tensor's own storage."""
-        address = tensor.untyped_storage().data_ptr()
-        return any(parameter.untyped_storage().data_ptr() == address for parameter in self.model.parameters())
+    def unshared(self, parameters: Mapping[str, nn.Parameter]) -> list[str]:
+        """The names of those whose storage vLLM's model does not use."""
+        held = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
+        return [name for name, parameter in parameters.items() if parameter.untyped_storage().data_ptr() not in held]
 
     def generate(
         self, requests: Sequence[Request], adapter: Adapter, temperature: float, seed: int
