@@ -162,6 +162,12 @@ def test_an_unknown_vllm_fails_at_the_start(wide, monkeypatch, drift):
     assert Server._running is None
 
 
+def test_auto_takes_vllm_where_it_can_serve(wide, tmp_path):
+    model = tiny.load(wide(), fast_inference=True)
+    assert logprob_error(model, in_plain_peft(model, wide(), tmp_path)) < 1e-3
+    assert server(model).is_running
+
+
 def test_auto_survives_an_unknown_vllm(wide, monkeypatch, caplog):
     message = without_a_class(monkeypatch)
     monkeypatch.delenv("FASTGRPO_STRICT")
