@@ -6,16 +6,22 @@ BIN = .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --system-certs
 # One thread for each worker, since workers that fight over cores run several times slower.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest --numprocesses auto --maxprocesses 4
+RECORDED = $(call PYTEST,$(1)) --junitxml $(1)/results.xml
+# It reads the GGUF files in the tests. Without micromamba to install it, those are skipped.
+LLAMA_CPP = $(if $(shell command -v micromamba),.envs/llama.cpp/.ready)
+export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 
-.PHONY: demo test quick lint format bench matrix extras clean
+.PHONY: demo test newest quick lint format bench matrix extras clean
 
 demo: .venv/.ready
 	$(BIN)/fastgrpo train
 
-test: .venv/.ready .envs/triton-3.6/.ready
-	$(call PYTEST,.venv)
+test: newest .envs/triton-3.6/.ready
 	PYTHONPATH=$(CURDIR)/.envs/triton-3.6 $(call PYTEST,.venv) tests/kernels
 	$(MAKE) matrix-vllm-0.6.6 matrix-vllm-0.35.0
+
+newest: .venv/.ready $(LLAMA_CPP)
+	$(call RECORDED,.venv)
 
 quick: .venv/.ready
 	$(call PYTEST,.venv) -m "not slow"
@@ -46,28 +52,46 @@ clean:
 	$(INSTALL) --python .venv --target $(@D) --no-deps 'triton==3.6.*'
 	touch $@
 
-# Older stacks, and each vLLM beside the libraries of its day and the Triton that its torch pins.
+.envs/llama.cpp/.ready:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge 'llama.cpp=*=cpu*'
+	touch $@
+
+# Older stacks, and each TRL and vLLM beside the libraries of its day. A vLLM gets the Triton that its torch pins.
 STACKS = oldest colab
+TRLS = 0.15.2 0.18.1 0.22.2 0.22.2-colab 0.29.1
 VLLMS = 0.6.6 0.7.3 0.10.2 0.13.0 0.19.1 0.35.0
 oldest = transformers==4.48.3 peft==0.14.0 accelerate==1.3.0 datasets==3.2.0
 colab = 'transformers==5.15.*' 'peft==0.20.*' 'triton==3.6.*'
 vllm-0.6.6 = $(oldest) 'pyarrow<21' triton==3.1.0
-vllm-0.7.3 = transformers==4.49.0 peft==0.14.0 accelerate==1.4.0 datasets==3.3.2 'pyarrow<21' triton==3.1.0
-vllm-0.10.2 = transformers==4.56.2 peft==0.17.1 triton==3.4.0
-vllm-0.13.0 = transformers==4.57.6 peft==0.18.0 triton==3.5.0
-vllm-0.19.1 = transformers==4.57.6 peft==0.18.0 triton==3.6.0
-vllm-0.35.0 = triton==3.8.0
+vllm-0.7.3 = transformers==4.49.0 peft==0.14.0 accelerate==1.4.0 datasets==3.3.2 'pyarrow<21' triton==3.1.0 trl==0.15.2
+vllm-0.10.2 = transformers==4.56.2 peft==0.17.1 triton==3.4.0 trl==0.22.2
+vllm-0.13.0 = transformers==4.57.6 peft==0.18.0 triton==3.5.0 trl==0.22.2
+vllm-0.19.1 = transformers==4.57.6 peft==0.18.0 triton==3.6.0 trl==0.29.1
+vllm-0.35.0 = triton==3.8.0 trl==1.20.0
+trl-0.15.2 = trl==0.15.2 $(oldest)
+trl-0.18.1 = trl==0.18.1 transformers==4.52.4 peft==0.15.2 accelerate==1.7.0 datasets==3.6.0
+trl-0.22.2 = trl==0.22.2 transformers==4.56.2 peft==0.17.1 accelerate==1.10.1 datasets==4.0.0
+trl-0.29.1 = trl==0.29.1 transformers==5.3.0 peft==0.18.1 accelerate==1.13.0 datasets==4.8.3
+# What a notebook gets that pins TRL and takes Colab's transformers.
+trl-0.22.2-colab = trl==0.22.2 $(colab)
 # 0.19.1 has bitsandbytes built in, and gets the plugin to show that it does no harm.
 WITH_PLUGIN = 0.19.1 0.35.0
 
-matrix: $(STACKS:%=matrix-%) $(VLLMS:%=matrix-vllm-%) extras
+matrix: newest $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) extras
+	$(MAKE) docs/compatibility.md
+
+docs/compatibility.md: $(wildcard .venv/results.xml .envs/*/results.xml)
+	$(BIN)/python tests/compatibility.py $@ .venv $(addprefix .envs/,$(STACKS) $(TRLS:%=trl-%) $(VLLMS:%=vllm-%))
+
+matrix-trl-%: .envs/trl-%/.ready
+	$(call RECORDED,.envs/trl-$*) tests/with_trl
 
 matrix-vllm-%: .envs/vllm-%/.ready
-	$(call PYTEST,.envs/vllm-$*) tests/with_vllm
+	$(call RECORDED,.envs/vllm-$*) tests/with_vllm
 
 # TRL is the oracle on the newest stack only.
 matrix-%: .envs/%/.ready
-	$(call PYTEST,.envs/$*) -m "not newest" --ignore tests/kernels --ignore tests/training/test_against_trl.py
+	$(call RECORDED,.envs/$*) -m "not newest" --ignore tests/kernels --ignore tests/training/test_against_trl.py
 
 # Each extra resolves, for the Pythons of Colab and Kaggle too.
 extras: .venv/.ready

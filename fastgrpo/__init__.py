@@ -4,19 +4,39 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from fastgrpo.fast_model import FastModel
+    from fastgrpo.diagnosis.report import doctor
+    from fastgrpo.fast_model import FastLanguageModel, FastModel
+    from fastgrpo.model.precision import is_bfloat16_supported
     from fastgrpo.rollout.params import SamplingParams
     from fastgrpo.training.config import GRPOConfig
     from fastgrpo.training.trainer import GRPOTrainer
+    from fastgrpo.trl_bridge.patching import PatchFastRL, patch, unpatch
 
 __version__ = "0.1.0"
-__all__ = ["FastModel", "GRPOConfig", "GRPOTrainer", "SamplingParams"]
+__all__ = [
+    "FastLanguageModel",
+    "FastModel",
+    "GRPOConfig",
+    "GRPOTrainer",
+    "PatchFastRL",
+    "SamplingParams",
+    "doctor",
+    "is_bfloat16_supported",
+    "patch",
+    "unpatch",
+]
 
 _HOMES = {
+    "FastLanguageModel": "fastgrpo.fast_model",
     "FastModel": "fastgrpo.fast_model",
     "GRPOConfig": "fastgrpo.training.config",
     "GRPOTrainer": "fastgrpo.training.trainer",
+    "PatchFastRL": "fastgrpo.trl_bridge.patching",
     "SamplingParams": "fastgrpo.rollout.params",
+    "doctor": "fastgrpo.diagnosis.report",
+    "is_bfloat16_supported": "fastgrpo.model.precision",
+    "patch": "fastgrpo.trl_bridge.patching",
+    "unpatch": "fastgrpo.trl_bridge.patching",
 }
 
 

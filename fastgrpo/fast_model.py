@@ -10,18 +10,21 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from fastgrpo.model.loading import load, one_device
-from fastgrpo.model.methods import attach_methods
+from fastgrpo.model.methods import attach_methods, checkpointing_setting, for_inference, for_training
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.serving import Serving
+from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK, Serving
+from fastgrpo.trl_bridge.patching import patch_on_import
 
 Checkpointing = bool | Literal["auto", "unsloth"]
 
-DEFAULT_MAX_LORA_RANK = 64
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "subfolder")
 
 
 class FastModel:
-    """Makes ordinary transformers and PEFT models, which also have `fast_generate`, `save_lora` and `load_lora`."""
+    """Makes ordinary transformers and PEFT models, which also have `fast_generate` and Unsloth's ways to save."""
+
+    for_inference = staticmethod(for_inference)
+    for_training = staticmethod(for_training)
 
     @staticmethod
     def from_pretrained(
@@ -48,7 +51,7 @@ class FastModel:
         The weights are quantised to 4-bit NF4 unless `load_in_4bit=False`, `load_in_8bit` or `full_finetuning` says
         otherwise. `dtype=None` follows the device. `engine="vllm"` starts vLLM on the same weights or raises, and
         `fast_inference=True` tries it. `max_lora_rank` binds only vLLM.
-        Other keywords go to transformers' `from_pretrained`.
+        Other keywords go to transformers' `from_pretrained`. TRL is patched, now or when it is imported.
         """
         modes = {"load_in_4bit": load_in_4bit, "load_in_8bit": load_in_8bit, "full_finetuning": full_finetuning}
         if len(chosen := [name for name, value in modes.items() if value]) > 1:
@@ -60,9 +63,9 @@ class FastModel:
         if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization={gpu_memory_utilization!r} must be above 0 and at most 1.")
         serving = _serving(engine, fast_inference, max_lora_rank)
-        checkpointing = _checkpointing(use_gradient_checkpointing)
+        checkpointing = checkpointing_setting(use_gradient_checkpointing)
 
-        hub = {"token": token, "revision": revision, "trust_remote_code": trust_remote_code}
+        hub = {"token": None if token == "" else token, "revision": revision, "trust_remote_code": trust_remote_code}
         hub |= {name: kwargs.pop(name) for name in _HUB_KEYWORDS if name in kwargs}
         if serving:
             serving.prepare()
@@ -80,6 +83,7 @@ class FastModel:
         runtime.serving = serving
         runtime.vllm(training=full_finetuning)
         attach_methods(model)
+        patch_on_import()
         return model, runtime.tokenizer
 
     @staticmethod
@@ -104,7 +108,7 @@ class FastModel:
             )
         runtime = Runtime.of(model)
         if use_gradient_checkpointing is not None:
-            runtime.checkpointing = _checkpointing(use_gradient_checkpointing)
+            runtime.checkpointing = checkpointing_setting(use_gradient_checkpointing)
         if loftq_config:
             kwargs |= {"loftq_config": loftq_config, "init_lora_weights": "loftq"}
         kwargs.setdefault("task_type", "CAUSAL_LM")
@@ -126,6 +130,9 @@ class FastModel:
         return adapted
 
 
+FastLanguageModel = FastModel  # Unsloth's other name
+
+
 def _serving(engine: str, fast_inference: bool, max_lora_rank: int | None) -> Serving | None:
     if engine not in ("auto", "builtin", "vllm"):
         raise ValueError(f"engine={engine!r} is not known. Pass 'auto', 'builtin' or 'vllm'.")
@@ -135,9 +142,3 @@ def _serving(engine: str, fast_inference: bool, max_lora_rank: int | None) -> Se
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"max_lora_rank={rank!r} must be a whole number, at least 1.")
     return Serving(required=engine == "vllm", max_lora_rank=rank)
-
-
-def _checkpointing(setting: Checkpointing) -> bool | None:
-    if setting not in ("auto", "unsloth", True, False):
-        raise ValueError(f"use_gradient_checkpointing={setting!r} is not known. Pass 'auto', 'unsloth', True or False.")
-    return None if setting == "auto" else bool(setting)

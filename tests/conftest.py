@@ -1,17 +1,21 @@
 import functools
 import importlib.util
 import os
+import sys
 
 import pytest
 import torch
 
+import fastgrpo
+
 # No fallback may hide a broken fast path.
 os.environ["FASTGRPO_STRICT"] = "1"
+os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-# `make test` and `make matrix` run these in environments of their own.
-collect_ignore = [] if importlib.util.find_spec("vllm") else ["with_vllm"]
+# `make test` and `make matrix` run each of these folders by name, in environments that have its library.
+collect_ignore = [f"with_{name}" for name in ("vllm", "trl") if not importlib.util.find_spec(name)]
 
 
 def pytest_report_header():
@@ -26,17 +30,12 @@ def _seed():
     torch.manual_seed(0)
 
 
-def allow_bitsandbytes_on_a_cpu():
-    """Older transformers allows that only beside Intel's extension, which bitsandbytes no longer needs."""
-    from transformers.integrations import bitsandbytes
-
-    if hasattr(bitsandbytes, "is_ipex_available"):
-        bitsandbytes.is_ipex_available = lambda: True
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _bitsandbytes():
-    allow_bitsandbytes_on_a_cpu()
+@pytest.fixture(autouse=True)
+def _trl_as_installed():
+    """Loading a model patches TRL."""
+    yield
+    if "fastgrpo.trl_bridge.patching" in sys.modules:
+        fastgrpo.unpatch()
 
 
 @pytest.fixture(scope="session")

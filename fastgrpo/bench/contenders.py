@@ -17,6 +17,7 @@ from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.patches.loading import dtype_keyword
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
+from fastgrpo.trl_bridge.patching import patch
 
 _LEARNING_RATE = 1e-6
 
@@ -61,6 +62,11 @@ def with_trl(work: Work, setting: Setting, meter: Meter, output_dir: str) -> Non
     trl.GRPOTrainer(model, args=args, train_dataset=rows, **_shared_arguments(work, tokenizer, meter)).train()
 
 
+def with_patched_trl(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
+    patch()
+    with_trl(work, setting, meter, output_dir)
+
+
 def with_transformers(work: Work, setting: Setting, meter: Meter, _: str) -> None:
     """On policy the ratio is 1, so the dapo loss has the gradient of the advantage-weighted mean log-prob."""
     model, dtype = _plain_model(work)
@@ -96,6 +102,7 @@ def with_transformers(work: Work, setting: Setting, meter: Meter, _: str) -> Non
 
 CONTENDERS: dict[str, Callable[[Work, Setting, Meter, str], None]] = {
     "fastgrpo": with_fastgrpo,
+    "patched trl": with_patched_trl,
     "trl": with_trl,
     "transformers": with_transformers,
 }

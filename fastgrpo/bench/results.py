@@ -11,6 +11,7 @@ import torch
 from fastgrpo.bench.trial import Trial
 from fastgrpo.bench.work import RANK, Work
 
+OURS = ("fastgrpo", "patched trl")
 _LIBRARIES = ("torch", "triton", "transformers", "peft", "trl")
 
 
@@ -56,7 +57,7 @@ def markdown(results: dict[str, Any]) -> str:
         cells = (f"{trial['seconds']:.3g}", f"{trial['peak_bytes'] / 2**30:.2f}", distance)
         lines.append(f"| {trial['contender']} | {trial['setting']} | {' | '.join(cells)} |")
     lines.append("")
-    for peer in dict.fromkeys(trial["contender"] for trial in trials[1:]):
+    for peer in dict.fromkeys(trial["contender"] for trial in trials if trial["contender"] not in OURS):
         best = min((trial for trial in trials if trial["contender"] == peer), key=lambda trial: trial["seconds"])
         lines.append(
             f"Against {peer} at its fastest ({best['setting']}): {best['seconds'] / ours['seconds']:.2f} times the "

@@ -6,9 +6,11 @@ import sys
 from collections.abc import Sequence
 
 from fastgrpo import __version__
+from fastgrpo.text import printable
 
 _COMMANDS = {
     "train": "train a model on your prompts, or with no --data on a small demo task",
+    "doctor": "check that training works here, and say what to install if not",
     "bench": "time fastgrpo beside TRL and plain transformers, on the same work",
 }
 
@@ -29,17 +31,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     try:
-        importlib.import_module(f"fastgrpo.cli.{args.command}").run(args.options)
+        return importlib.import_module(f"fastgrpo.cli.{args.command}").run(args.options) or 0
     except (ValueError, OSError, ImportError, RuntimeError, FloatingPointError) as error:
         if args.traceback:
             raise
-        print(f"fastgrpo {args.command}: error: {_printable(str(error))}", file=sys.stderr)
+        print(f"fastgrpo {args.command}: error: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
-
-
-def _printable(text: str) -> str:
-    """An error may quote a file or a model, whose control characters must not reach the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)

@@ -43,7 +43,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--peers",
         nargs="*",
-        choices=[name for name in CONTENDERS if name != "fastgrpo"],
+        choices=[name for name in CONTENDERS if name not in results.OURS],
         default=["trl" if has_trl else "transformers"],
         help="default: trl where it is installed, or else transformers",
     )
@@ -64,4 +64,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 def _settings(peers: Sequence[str], micro_batches: Sequence[int]) -> list[Setting]:
     """Checkpointing only adds work, so it is tried at one size: the largest, which is TRL's default."""
     options = [(max(micro_batches), True), *((size, False) for size in micro_batches)]
-    return [Setting("fastgrpo"), *(Setting(peer, *option) for peer in peers for option in options)]
+    patched = [Setting("patched trl", size) for size in sorted({min(micro_batches), max(micro_batches)})]
+    return [
+        Setting("fastgrpo"),
+        *(patched if "trl" in peers else ()),
+        *(Setting(peer, *option) for peer in peers for option in options),
+    ]

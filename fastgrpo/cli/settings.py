@@ -54,7 +54,7 @@ class Job:
 _JOB_FIELDS = {field.name for field in dataclasses.fields(Job)}
 _FIELDS = _JOB_FIELDS | {field.name for field in dataclasses.fields(GRPOConfig) if field.init}
 # The help lists our own fields, and these few of TrainingArguments' hundred.
-_SHOWN = {*_JOB_FIELDS, *GRPOConfig.__annotations__} - {"remove_unused_columns", "use_vllm"} | {
+_SHOWN = {*_JOB_FIELDS, *GRPOConfig.__annotations__} - {"remove_unused_columns", "use_vllm", "vllm_sampling_params"} | {
     "output_dir", "max_steps", "num_train_epochs", "per_device_train_batch_size", "save_steps", "seed", "report_to",
 }  # fmt: skip
 _DEFAULTS = {"output_dir": "outputs", "logging_steps": 1, "per_device_eval_batch_size": 64, "report_to": "none"}
@@ -93,7 +93,7 @@ class _Parser(HfArgumentParser):
             options["metavar"] = "X"
         if options.get("type") is string_to_bool:
             options |= {"nargs": "?", "const": True}
-        if name in ("generation_kwargs", "chat_template_kwargs"):
+        if name in ("generation_kwargs", "chat_template_kwargs", "vllm_sampling_params"):
             options |= {"type": json_object, "metavar": "JSON"}
         if name in ("reward", "report_to"):
             options |= {"nargs": "+", "action": "extend"}

@@ -15,7 +15,8 @@ from fastgrpo.cli.reward_names import find_reward
 from fastgrpo.cli.settings import Job
 from fastgrpo.data import demo
 from fastgrpo.data.rows import Row, as_chat, load_rows
-from fastgrpo.fast_model import DEFAULT_MAX_LORA_RANK, FastModel
+from fastgrpo.fast_model import FastModel
+from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK
 from fastgrpo.rewards import answer_match
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer

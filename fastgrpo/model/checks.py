@@ -6,8 +6,8 @@ path may differ from it by a few times what that changes. A token that sees the 
 
 import dataclasses
 import random
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import torch
@@ -73,6 +73,27 @@ def check_engine(
     _compare(name, reported, *(_score(model, batch, step)[0] for step in (0.0, _rounding_step(model, dtype))))
 
 
+def padded_rows(model: PreTrainedModel) -> tuple[Tensor, Tensor, int]:
+    """Two interleaved groups as a trainer pads them: ids, their mask, and the width of the completions."""
+    draw = _token_source(model)
+    prompts = [draw(max(_PROMPT_LENGTHS)) for _ in range(2)] * _COMPLETIONS
+    ids = torch.tensor([prompt + draw(_COMPLETION_LENGTH) for prompt in prompts], device=model.device)
+    mask = torch.ones_like(ids)
+    mask[::3, -1] = 0
+    return ids, mask, _COMPLETION_LENGTH
+
+
+@torch.no_grad()
+def check_scores(
+    model: PreTrainedModel, dtype: torch.dtype, fast: Callable[[], Tensor], plain: Callable[[], Tensor]
+) -> None:
+    """Two ways of running the model give the same log-probs."""
+    with _disturbed(model, _rounding_step(model, dtype)):
+        jittered = plain()
+    # The twin may round its logits, and its results, to the model's precision.
+    _compare("log-probs", fast(), plain().float(), jittered.float(), floor=torch.finfo(dtype).eps)
+
+
 def check_adapters(model: PreTrainedModel, engine: VllmEngine, dtype: torch.dtype) -> None:
     """Two adapters in turn, on the same prompts, so that a stale adapter or a stale prefix shows."""
     for seed, which in enumerate(("first", "second")):
@@ -132,6 +153,14 @@ def _token_source(model: PreTrainedModel) -> Callable[[int], TokenIds]:
 
 def _score(model: PreTrainedModel, batch: Batch, jitter: float = 0.0) -> Sequence[Tensor]:
     """The log-probs and, if gradients are on, their gradient by the embeddings, summed by token id."""
+    with _disturbed(model, jitter) as offsets:
+        logprobs, _ = PlainPrediction.of(model, batch.inputs, _TEMPERATURE).logprobs(batch.targets)
+    return [logprobs.detach(), *torch.autograd.grad(logprobs.mean(), offsets)] if logprobs.requires_grad else [logprobs]
+
+
+@contextmanager
+def _disturbed(model: PreTrainedModel, jitter: float) -> Iterator[Tensor]:
+    """Moves the embeddings by the share `jitter`, and adds zeros that collect their gradient."""
     embeddings = model.get_input_embeddings()
     size = embeddings.weight.shape[1]
     offsets = torch.zeros(_GRADIENT_ROWS, size, device=model.device, requires_grad=True)
@@ -142,16 +171,15 @@ def _score(model: PreTrainedModel, batch: Batch, jitter: float = 0.0) -> Sequenc
         return (output * (1 + jitter * signs[rows]) + offsets[rows]).to(output.dtype)
 
     with embeddings.register_forward_hook(disturb):
-        logprobs, _ = PlainPrediction.of(model, batch.inputs, _TEMPERATURE).logprobs(batch.targets)
-    return [logprobs.detach(), *torch.autograd.grad(logprobs.mean(), offsets)] if logprobs.requires_grad else [logprobs]
+        yield offsets
 
 
-def _compare(name: str, fast: Tensor, plain: Tensor, jittered: Tensor) -> None:
+def _compare(name: str, fast: Tensor, plain: Tensor, jittered: Tensor, *, floor: float = 0.0) -> None:
     def size(rows: Tensor) -> float:
         # The upper quartile, because one flipped choice of expert moves a token a long way in either run.
         return rows.reshape(len(rows), -1).norm(dim=1).quantile(0.75).item()
 
     error = size(fast - plain)
-    allowed = _TIMES_OWN_ERROR * size(jittered - plain) + 1e-5 * size(plain)
+    allowed = _TIMES_OWN_ERROR * size(jittered - plain) + max(floor, 1e-5) * size(plain)
     if not error <= allowed:
         raise ValueError(f"its {name} are off by {error:.2g}, where rounding explains {allowed:.2g}")

@@ -10,10 +10,10 @@ from peft import PeftConfig, PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PretrainedConfig
 from transformers.utils import find_adapter_config_file
 
-from fastgrpo.model.precision import choose_dtype, default_device
+from fastgrpo.model.precision import choose_dtype, default_device, nf4_config
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.architecture import context_limit, has_attention_softcap
-from fastgrpo.patches.loading import dtype_keyword, silence_8bit_casts
+from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu, compute_in, dtype_keyword, silence_8bit_casts
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +46,12 @@ def load(
         model_kwargs.setdefault("attn_implementation", "eager")
     if quantization := _quantization(config, bits, dtype):
         model_kwargs.setdefault("quantization_config", quantization)
-    model = AutoModelForCausalLM.from_pretrained(
-        base_name, device_map={"": device}, **dtype_keyword(dtype), **base_hub, **model_kwargs
-    )
-    for module in model.modules():
-        if hasattr(module, "compute_dtype"):  # A 4-bit checkpoint names the dtype of the GPU that it was made for.
-            module.compute_dtype = dtype
+    with bitsandbytes_allowed_on_a_cpu():
+        model = AutoModelForCausalLM.from_pretrained(
+            base_name, device_map={"": device}, **dtype_keyword(dtype), **base_hub, **model_kwargs
+        )
+    if getattr(config, "quantization_config", None):
+        compute_in(model, dtype)
 
     # An adapter's folder may hold the tokenizer that it was trained with, chat template and all.
     source, source_hub = (name, hub) if (Path(name) / "tokenizer_config.json").exists() else (base_name, base_hub)
@@ -62,7 +62,7 @@ def load(
     limit = context_limit(model.config)
     if max_seq_length is not None and max_seq_length > limit:
         logger.warning("fastgrpo: %s has %d positions, so that is its max_seq_length.", name, limit)
-    Runtime(model, tokenizer, dtype, min(max_seq_length or limit, limit))
+    Runtime(model, tokenizer, dtype, min(max_seq_length or limit, limit)).attach()
     return PeftModel.from_pretrained(model, name, is_trainable=True, **location) if is_adapter else model
 
 
@@ -92,6 +92,4 @@ def _quantization(config: PretrainedConfig, bits: int | None, dtype: torch.dtype
     if bits == 8:
         silence_8bit_casts()
         return BitsAndBytesConfig(load_in_8bit=True)
-    return BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
+    return nf4_config(dtype)

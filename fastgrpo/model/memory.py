@@ -18,6 +18,7 @@ class UpdatePlan:
     token_budget: int
     # A micro-batch of more tokens than this recomputes its layers.
     tokens_without_checkpointing: float
+    most_tokens: int  # that can wait for one backward pass
 
 
 def plan_update(
@@ -30,7 +31,9 @@ def plan_update(
         fits, limit = stored if stored >= _FEWEST_TOKENS else recomputed, float(stored)
     else:
         fits, limit = (recomputed, 0.0) if checkpointing else (stored, torch.inf)
-    return UpdatePlan(max(1, min(fits, _ENOUGH_TOKENS[device.type])), limit)
+    return UpdatePlan(
+        max(1, min(fits, _ENOUGH_TOKENS[device.type])), limit, stored if checkpointing is False else recomputed
+    )
 
 
 def _update_token_bytes(config: PretrainedConfig, dtype: torch.dtype, fused_head: bool) -> tuple[int, int]:

@@ -1,25 +1,29 @@
-"""The methods that a loaded model gains: `fast_generate`, `save_lora` and `load_lora`."""
+"""The methods that a loaded model gains, or has in another form."""
 
 import enum
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
 
-from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from fastgrpo.model import export
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import encode_text
 from fastgrpo.patches.adapters import adapters_disabled, saved_adapter
+from fastgrpo.patches.checkpointing import enable_input_require_grads
+from fastgrpo.patches.wrappers import base_model
 from fastgrpo.rollout.outputs import RequestOutput, request_output
-from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.rollout.params import SamplingParams, as_sampling_params
 from fastgrpo.rollout.types import TokenIds
 
 PromptInput = str | Mapping[str, Sequence[int]]
+Model = TypeVar("Model", bound=nn.Module)
 
 
 @dataclass(frozen=True)
@@ -33,40 +37,69 @@ class _Adapter(enum.Enum):
 
 def attach_methods(model: nn.Module) -> None:
     """Partials, unlike bound closures, follow the model through `copy.deepcopy` and pickling."""
-    for method in (fast_generate, save_lora, load_lora):
+    methods: tuple[Callable[..., Any], ...] = (fast_generate, load_lora, for_inference, for_training, *export.METHODS)
+    for method in methods:
         vars(model)[method.__name__] = partial(method, model)
+    replacements: tuple[Callable[..., Any], ...] = (generate, enable_input_require_grads)
+    base = base_model(model)  # PEFT hands these on to it.
+    vars(base).update({method.__name__: partial(method, base) for method in replacements})
 
 
 def fast_generate(
     model: nn.Module,
     prompts: PromptInput | Sequence[PromptInput],
-    sampling_params: SamplingParams | None = None,
+    sampling_params: object = None,
     *,
     lora_request: LoRARequest | _Adapter | None = _Adapter.CURRENT,
+    use_tqdm: bool = False,
 ) -> list[RequestOutput]:
     """Complete each prompt, which is a string or `{"prompt_token_ids": [...]}`.
 
     The model runs as it is now. `lora_request=None` runs the base model, and `model.load_lora(folder)` a saved adapter.
+    `sampling_params` is our `SamplingParams` or vLLM's. There is no progress bar, whatever `use_tqdm` says.
     """
-    runtime = Runtime.of(model)
-    params = SamplingParams() if sampling_params is None else sampling_params
-    if not isinstance(params, SamplingParams):
-        raise TypeError(f"sampling_params is a {type(params).__name__}. Pass one fastgrpo.SamplingParams.")
-    prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-    token_ids = [_token_ids(prompt, runtime.tokenizer) for prompt in prompts]
     with _adapter(model, lora_request):
-        groups = runtime.generate(token_ids, params)
+        return complete(Runtime.of(model), prompts, sampling_params)
+
+
+def complete(runtime: Runtime, prompts: PromptInput | Sequence[PromptInput], params: object) -> list[RequestOutput]:
+    params = SamplingParams() if params is None else as_sampling_params(params)
+    prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    groups = runtime.generate([_token_ids(prompt, runtime.tokenizer) for prompt in prompts], params)
     return [
         request_output(number, prompt if isinstance(prompt, str) else None, group)
         for number, (prompt, group) in enumerate(zip(prompts, groups, strict=True))
     ]
 
 
-def save_lora(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Write the adapter, in PEFT's format."""
-    if not isinstance(model, PeftModel):
-        raise ValueError("This model has no adapter to save. Call save_lora on what FastModel.get_peft_model returned.")
-    model.save_pretrained(os.fspath(folder))
+def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
+    """transformers' own, in which `temperature=0` is greedy, and which training's settings do not slow down."""
+    if kwargs.get("temperature") == 0:
+        kwargs |= {"do_sample": False, "temperature": None, "top_p": None, "top_k": None}
+    runtime = Runtime.of(model)
+    with runtime.evaluating(), runtime.autocast(keep_casts=True):
+        return type(model).generate(model, *args, **kwargs)
+
+
+def for_inference(model: Model) -> Model:
+    """Turn dropout off, and make the tokenizer pad on the left, as `generate` needs."""
+    Runtime.of(model).tokenizer.padding_side = "left"
+    return model.eval()
+
+
+def for_training(model: Model, use_gradient_checkpointing: object = None) -> Model:
+    """Undo `for_inference`."""
+    runtime = Runtime.of(model)
+    runtime.tokenizer.padding_side = "right"
+    if use_gradient_checkpointing is not None:
+        runtime.checkpointing = checkpointing_setting(use_gradient_checkpointing)
+    return model.train()
+
+
+def checkpointing_setting(setting: object) -> bool | None:
+    if setting not in ("auto", "unsloth", True, False):
+        raise ValueError(f"use_gradient_checkpointing={setting!r} is not known. Pass 'auto', 'unsloth', True or False.")
+    return None if setting == "auto" else bool(setting)
 
 
 def load_lora(model: nn.Module, folder: str | os.PathLike[str]) -> LoRARequest:

@@ -2,9 +2,10 @@
 
 import logging
 import os
+from typing import Any
 
 import torch
-from transformers import PretrainedConfig
+from transformers import BitsAndBytesConfig, PretrainedConfig, TrainingArguments
 
 from fastgrpo.patches.architecture import overflows_in_fp16
 
@@ -25,6 +26,19 @@ def has_bf16(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
 
 
+def is_bfloat16_supported() -> bool:
+    """Whether there is a GPU with real bfloat16 arithmetic."""
+    return torch.cuda.is_available() and has_bf16(default_device())
+
+
+def training_dtype(loaded: torch.dtype, args: TrainingArguments, config: PretrainedConfig) -> torch.dtype:
+    """A trainer's `fp16` or `bf16` can lower the precision of a model in fp32, and cannot change a model in half."""
+    asked = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else loaded
+    if loaded == torch.float32 and (args.bf16 or not args.use_cpu):
+        return choose_dtype(asked, args.device, config)
+    return loaded
+
+
 def choose_dtype(requested: torch.dtype | str | None, device: torch.device, config: PretrainedConfig) -> torch.dtype:
     """The dtype to compute in: the one requested where that works, and otherwise the device's best."""
     if requested is None or requested == "auto":
@@ -43,3 +57,20 @@ def choose_dtype(requested: torch.dtype | str | None, device: torch.device, conf
         logger.warning("fastgrpo: Gemma overflows in float16, so it computes in float32.")
         dtype = torch.float32
     return dtype
+
+
+def nf4_config(dtype: torch.dtype, **options: Any) -> BitsAndBytesConfig:
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        **options,
+    )
+
+
+def keep_trainable_in_fp32(model: torch.nn.Module) -> None:
+    """Small updates vanish in half precision, and a loss scaler refuses it."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data = parameter.data.float()

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import torch
-from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastgrpo.kernels.selfcheck import passes
+from fastgrpo.kernels.selfcheck import NotNeeded, passes
 from fastgrpo.model import checks, memory, packing
 from fastgrpo.model.heads import FusedPrediction, PlainPrediction, Prediction
 from fastgrpo.model.serving import Serving
@@ -19,6 +18,7 @@ from fastgrpo.patches.attention import routed_attention
 from fastgrpo.patches.checkpointing import checkpointed
 from fastgrpo.patches.forward import ModelInput
 from fastgrpo.patches.loading import keep_4bit_layout
+from fastgrpo.patches.wrappers import base_model
 from fastgrpo.rollout.builtin import BuiltinEngine
 from fastgrpo.rollout.padded import PaddedEngine
 from fastgrpo.rollout.params import SamplingParams
@@ -41,23 +41,31 @@ class Runtime:
 
     def __post_init__(self) -> None:
         keep_4bit_layout(self.model)
+
+    def attach(self) -> "Runtime":
+        """Keep this with the model, where `of` and `find` look."""
         setattr(self.model, _ATTRIBUTE, self)
+        return self
 
     def __getstate__(self) -> dict[str, object]:
         """A copy has weights of its own, which vLLM does not share, so it uses the built-in engine."""
         return vars(self) | {"serving": None}
 
+    @staticmethod
+    def find(model: object) -> "Runtime | None":
+        return vars(base_model(model)).get(_ATTRIBUTE) if isinstance(model, nn.Module) else None
+
     @classmethod
     def of(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None = None) -> "Runtime":
         """The runtime of a model or of a `PeftModel`. A model that we didn't load gets one, if there is a tokenizer."""
-        base: PreTrainedModel = model.get_base_model() if isinstance(model, PeftModel) else model
-        if runtime := getattr(base, _ATTRIBUTE, None):
+        if runtime := cls.find(model):
             return runtime
         if tokenizer is None:
             raise ValueError(
                 "This model did not come from FastModel.from_pretrained, so its tokenizer must be given too."
             )
-        return cls(base, tokenizer, base.dtype, context_limit(base.config))
+        base = base_model(model)
+        return cls(base, tokenizer, base.dtype, context_limit(base.config)).attach()
 
     @property
     def device(self) -> torch.device:
@@ -65,12 +73,12 @@ class Runtime:
 
     @cached_property
     def packs(self) -> bool:
-        def check() -> bool:
-            if applies := is_plain_attention(self.model):
-                checks.check_packing(self.model, self.dtype)
-            return applies
+        def check() -> None:
+            if not is_plain_attention(self.model):
+                raise NotNeeded("its tokens meet outside plain causal attention")
+            checks.check_packing(self.model, self.dtype)
 
-        return self._proves("packed attention", check, fallback="padded rows")
+        return self.proves("packed attention", check, fallback="padded rows")
 
     @property
     def fuses_head(self) -> bool:
@@ -79,13 +87,13 @@ class Runtime:
 
     @cached_property
     def _head_is_understood(self) -> bool:
-        return self._proves("the fused head", partial(checks.check_head, self.model), fallback="the model's own logits")
+        return self.proves("the fused head", partial(checks.check_head, self.model), fallback="the model's own logits")
 
     @cached_property
     def _decodes(self) -> bool:
         engine = BuiltinEngine(self.model, self.tokenizer, checks.CONTEXT_NEEDED, self._cache_bytes)
         check = partial(checks.check_engine, self.model, engine, self.dtype)
-        return self.packs and self._proves("the built-in engine's cache", check, fallback="transformers' generate")
+        return self.packs and self.proves("the built-in engine's cache", check, fallback="transformers' generate")
 
     def vllm(self, *, training: bool = False) -> Engine | None:
         """The vLLM engine, if it was asked for and can serve the model as it is now."""
@@ -116,6 +124,18 @@ class Runtime:
         with checkpointed(self.model, recompute, partial(routed_attention, self.model, inputs.attention)):
             return prediction.of(self.model, inputs, temperature)
 
+    def plan(self, checkpointing: bool | None) -> memory.UpdatePlan:
+        return memory.plan_update(
+            self.model.config, self.dtype, self.device, checkpointing=checkpointing, fused_head=self.fuses_head
+        )
+
+    def zero_loss(self) -> torch.Tensor:
+        """For a batch with nothing to learn from. The optimizer, a loss scaler and DDP still need a backward pass."""
+        return sum(
+            (p.flatten()[:0].sum() for p in self.model.parameters() if p.requires_grad),
+            torch.zeros((), device=self.device),
+        )
+
     def autocast(self, *, keep_casts: bool = False) -> torch.autocast:
         """`keep_casts` reuses the half copies of fp32 weights, which is safe only while they don't change or train."""
         half = self.dtype != torch.float32
@@ -141,6 +161,6 @@ class Runtime:
     def _cache_bytes(self) -> int:
         return memory.cache_bytes(self.device, self.gpu_memory_utilization)
 
-    def _proves(self, path: str, check: Callable[[], bool | None], *, fallback: str) -> bool:
+    def proves(self, path: str, check: Callable[[], object], *, fallback: str) -> bool:
         with self.checking():
             return passes(f"{path} on {type(self.model).__name__}", check, fallback=fallback)

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_MAX_LORA_RANK = 64
 _NOT_INSTALLED = 'it is not installed. In the fastgrpo folder, run `pip install ".[vllm]"`, or ".[volta]" for a V100'
 _WAY_OUT = "Or load the model with engine='builtin'."
 

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
 
 from fastgrpo.patches.attributes import replaced
 
@@ -34,3 +35,15 @@ def checkpointed(
                     replaced(module, gradient_checkpointing=enabled, _gradient_checkpointing_func=run_layer)
                 )
         yield
+
+
+def enable_input_require_grads(model: PreTrainedModel) -> None:
+    """In place of transformers' own, which adds one more hook at each call, of a kind that cannot be pickled."""
+    embeddings = model.get_input_embeddings()
+    if _require_grad not in embeddings._forward_hooks.values():
+        model._require_grads_hook = embeddings.register_forward_hook(_require_grad)
+        model._require_grads_hooks = [model._require_grads_hook]  # for `disable_input_require_grads`
+
+
+def _require_grad(_: nn.Module, __: object, output: Tensor) -> None:
+    output.requires_grad_(True)

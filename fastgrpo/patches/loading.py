@@ -1,17 +1,43 @@
 """Shims for loading a model."""
 
+import importlib
 import inspect
 import logging
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import nn
 from transformers import PretrainedConfig
+
+from fastgrpo.patches.attributes import replaced
 
 
 def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:
     """transformers renamed `torch_dtype` to `dtype`, and left a property with a warning under the old name."""
     renamed = isinstance(inspect.getattr_static(PretrainedConfig, "torch_dtype", None), property)
     return {"dtype" if renamed else "torch_dtype": dtype}
+
+
+def bitsandbytes_allowed_on_a_cpu() -> AbstractContextManager[None]:
+    """Older transformers allows that only beside Intel's extension, which bitsandbytes no longer needs."""
+    integration = importlib.import_module("transformers.integrations.bitsandbytes")
+    return (
+        replaced(integration, is_ipex_available=lambda: True)
+        if "is_ipex_available" in vars(integration)
+        else nullcontext()
+    )
+
+
+def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
+    """A quantised checkpoint keeps the dtype of the GPU that it was made for, whatever dtype was asked for."""
+    for module in model.modules():
+        if hasattr(module, "compute_dtype"):
+            vars(module)["compute_dtype"] = dtype
+    for parameter in model.parameters():
+        if state := getattr(parameter, "quant_state", None):
+            state.dtype = dtype
+        elif parameter.dtype in (torch.float16, torch.bfloat16):
+            parameter.data = parameter.data.to(dtype)
 
 
 def silence_8bit_casts() -> None:

@@ -1,8 +1,11 @@
 """How to sample."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from fastgrpo.patches.vllm.params import changed_fields
 
 
 @dataclass(kw_only=True)
@@ -43,3 +46,27 @@ class SamplingParams:
     @property
     def stop_strings(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+def as_sampling_params(params: object) -> SamplingParams:
+    """From our class or vLLM's."""
+    return params if isinstance(params, SamplingParams) else SamplingParams(**_changed_fields(params))
+
+
+def sampling_overrides(params: object) -> dict[str, Any]:
+    """What a config's `vllm_sampling_params` changes. The trainer decides the group's size and the seed."""
+    changed = dict(params) if isinstance(params, Mapping) else {} if params is None else _changed_fields(params)
+    SamplingParams(**changed)
+    return {name: value for name, value in changed.items() if name not in ("n", "seed")}
+
+
+def _changed_fields(params: object) -> dict[str, Any]:
+    defaults = vars(SamplingParams())
+    if isinstance(params, SamplingParams):
+        return {name: value for name, value in vars(params).items() if value != defaults[name]}
+    changed = changed_fields(params)
+    if changed is None:
+        raise TypeError(f"Got a {type(params).__name__} for sampling. Pass one SamplingParams, fastgrpo's or vLLM's.")
+    if unknown := sorted(changed.keys() - defaults.keys()):
+        raise ValueError(f"fastgrpo does not implement the sampling setting {unknown[0]!r}. Leave it out.")
+    return changed

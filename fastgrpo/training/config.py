@@ -10,8 +10,8 @@ import torch
 from transformers import TrainingArguments
 
 from fastgrpo.model.precision import default_device, has_bf16
-from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS
-from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, HAS_WARMUP_RATIO, warmup_steps
+from fastgrpo.rollout.params import SamplingParams, sampling_overrides
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +69,9 @@ class GRPOConfig(TrainingArguments):
     remove_unused_columns: bool = option(False, "Must stay False.")
     gradient_checkpointing: bool | None = option(None, "Recompute layers in backward. Unset follows the model.")
 
+    if not HAS_WARMUP_RATIO:
+        warmup_ratio: float | None = option(None, "The share of the steps over which the learning rate rises.")
+
     num_generations: int = option(8, "Completions for each prompt.")
     num_generations_eval: int | None = option(None, "Completions for each prompt in evaluation.")
     max_prompt_length: int | None = option(None, "Skip prompts of more tokens than this.")
@@ -84,6 +87,7 @@ class GRPOConfig(TrainingArguments):
     min_p: float | None = option(None, "Drop tokens less likely than this share of the likeliest.")
     repetition_penalty: float = option(1.0, "Above 1, discourages tokens of the prompt and the completion so far.")
     generation_kwargs: dict[str, Any] | None = option(None, "More SamplingParams fields, such as stop.")
+    vllm_sampling_params: Any = option(None, "A SamplingParams, whose changed fields override those above.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "Keywords for apply_chat_template.")
     use_vllm: bool = option(False, "Correct by a rollout_func's log-probs too. It does not choose the engine.")
     vllm_importance_sampling_correction: bool = option(True, "Weight by the trainer's probability over the engine's.")
@@ -130,6 +134,12 @@ class GRPOConfig(TrainingArguments):
             self.epsilon_high = 5.0
         if self.vllm_importance_sampling_cap is not None:
             self.vllm_importance_sampling_clip_max = self.vllm_importance_sampling_cap
+        if not HAS_WARMUP_RATIO:
+            self.warmup_steps: float = warmup_steps(self.warmup_steps, self.warmup_ratio)
+        # As a dict, so that a checkpoint's copy of this config opens without vLLM.
+        self.vllm_sampling_params = sampling_overrides(self.vllm_sampling_params)
+        self.temperature = self.vllm_sampling_params.get("temperature", self.temperature)
+        self.max_completion_length = self.vllm_sampling_params.get("max_tokens", self.max_completion_length)
         self._check()
         self._follow_device()
 
@@ -160,7 +170,7 @@ class GRPOConfig(TrainingArguments):
             "repetition_penalty": self.repetition_penalty,
             "max_tokens": self.max_completion_length,
         }
-        return SamplingParams(n=n, **settings | extra | changes)
+        return SamplingParams(n=n, **settings | extra | self.vllm_sampling_params | changes)
 
     def _check(self) -> None:
         for name, choices in _CHOICES.items():

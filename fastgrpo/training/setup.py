@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.model.loading import load
 from fastgrpo.model.methods import attach_methods
-from fastgrpo.model.precision import choose_dtype, default_device
+from fastgrpo.model.precision import default_device, keep_trainable_in_fp32, training_dtype
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, rebuilt_arguments, use_one_gpu
 from fastgrpo.training.config import GRPOConfig
@@ -43,9 +43,7 @@ def prepare_model(
     runtime.vllm(training=True)
     attach_methods(model)
 
-    for parameter in model.parameters():
-        if parameter.requires_grad:  # Small updates vanish in half precision, and a loss scaler refuses it.
-            parameter.data = parameter.data.float()
+    keep_trainable_in_fp32(model)
     if args.disable_dropout:
         for module in model.modules():
             if isinstance(module, nn.Dropout):
@@ -55,13 +53,10 @@ def prepare_model(
 
 def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) -> GRPOConfig:
     """The config as `Trainer` must see it: one batch for each optimizer step, in the model's precision."""
+    runtime.dtype = training_dtype(runtime.dtype, args, runtime.model.config)
     asked = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else runtime.dtype
-    if runtime.dtype == torch.float32 and (args.bf16 or not args.use_cpu):
-        runtime.dtype = choose_dtype(asked, args.device, runtime.model.config)
-    elif asked != runtime.dtype:
-        logger.warning(
-            "fastgrpo: training computes in %s, as the model was loaded, and not in %s.", runtime.dtype, asked
-        )
+    if asked != runtime.dtype:
+        logger.warning("fastgrpo: training computes in %s, and not in %s.", runtime.dtype, asked)
     if args.use_vllm and runtime.serving is None:
         logger.warning("fastgrpo: use_vllm does not choose the engine. For vLLM, load the model with engine='vllm'.")
 

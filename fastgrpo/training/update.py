@@ -55,10 +55,7 @@ class Update:
             for name, values in observed.items():
                 sums[name] += values.tolist()
         if backward and not live:
-            # The optimizer still steps, as it would in TRL, and a loss scaler needs to have seen a loss.
-            backward(
-                torch.stack([p.flatten()[:0].sum() for p in self.runtime.model.parameters() if p.requires_grad]).sum()
-            )
+            backward(self.runtime.zero_loss())
         metrics.add(
             loss_metrics(step, live, sums, self.args) | correction_metrics(corrections, self.args), weight=len(step)
         )
@@ -95,12 +92,5 @@ class Update:
             yield
 
     def _plan(self) -> memory.UpdatePlan:
-        runtime = self.runtime
-        plan = memory.plan_update(
-            runtime.model.config,
-            runtime.dtype,
-            runtime.device,
-            checkpointing=self.checkpointing,
-            fused_head=runtime.fuses_head,
-        )
+        plan = self.runtime.plan(self.checkpointing)
         return dataclasses.replace(plan, token_budget=self.args.max_tokens_per_batch or plan.token_budget)

@@ -14,9 +14,15 @@ def test_a_peer_does_the_same_work(folder_of, tmp_path, capsys, peer):
     assert main(["bench", "--model", model, "--peers", peer, "--micro-batches", "4", "--json", str(path)]) == 0
     results = json.loads(path.read_text())
     assert results["failures"] == []
-    assert [trial["contender"] for trial in results["trials"]] == ["fastgrpo", peer, peer]
+    assert [trial["contender"] for trial in results["trials"]] == [
+        "fastgrpo",
+        *["patched trl"] * (peer == "trl"),
+        peer,
+        peer,
+    ]
     assert all(len(trial["step_seconds"]) == 3 for trial in results["trials"])
-    assert all(0 < trial["gradient_difference"] < 1e-3 for trial in results["trials"][1:])
+    assert all(trial["gradient_difference"] < 1e-3 for trial in results["trials"])
+    assert results["trials"][-1]["gradient_difference"] > 0
     assert f"Against {peer} at its fastest" in capsys.readouterr().out
 
 

@@ -99,7 +99,9 @@ def test_4bit_is_the_default_and_a_4bit_checkpoint_loads(folder_of, tmp_path):
 
     assert greedy(FastModel.from_pretrained(tmp_path, dtype="bfloat16")[0]) == greedy(model)
     # As on a T4, for a checkpoint that was made to compute in bf16.
-    again = FastModel.from_pretrained(tmp_path, dtype="float16", load_in_4bit=False)[0].model.layers[0].mlp.up_proj
+    on_a_t4, _ = FastModel.from_pretrained(tmp_path, dtype="float16", load_in_4bit=False)
+    assert {parameter.dtype for parameter in on_a_t4.parameters()} == {torch.float16, torch.uint8}
+    again = on_a_t4.model.layers[0].mlp.up_proj
     assert torch.equal(again.weight, layer.weight)
     assert again.compute_dtype == torch.float16
     assert not getattr(again, "support_avx512bf16_for_cpu", False)

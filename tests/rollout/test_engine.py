@@ -215,7 +215,7 @@ def test_logits_that_are_not_finite_are_named(llama):
         ({"prompts": "a" * 128}, "max_seq_length=128"),
         ({"prompts": {"prompt_token_ids": [999]}}, "outside the model's"),
         ({"prompts": [{"role": "user", "content": "a"}]}, "apply_chat_template"),
-        ({"prompts": "a", "sampling_params": dataclasses.asdict(SamplingParams())}, "fastgrpo.SamplingParams"),
+        ({"prompts": "a", "sampling_params": dataclasses.asdict(SamplingParams())}, "Pass one SamplingParams"),
         ({"prompts": "a", "lora_request": "out"}, "load_lora"),
     ],
 )

@@ -9,6 +9,7 @@ import pytest
 import transformers
 import trl
 
+import fastgrpo
 from tests import tiny
 from tests.device import DEVICE
 from tests.training.runs import ROWS, SETTINGS, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
@@ -46,6 +47,7 @@ def compare(folder_of, tmp_path):
             model, tmp_path / "ours", rewards, trainer=shared, use_vllm=as_vllm, **settings, **ours_only or {}
         )
         extra = {"router_aux_loss_coef": 0.0} if name == "mixtral" else {}
+        fastgrpo.unpatch()
         args = trl.GRPOConfig(output_dir=str(tmp_path / "trl"), bf16=False, **SETTINGS | settings | extra)
         theirs = trl.GRPOTrainer(plain, rewards, args, datasets.Dataset.from_list(ROWS), **shared)
         if as_vllm:  # TRL then treats the rollouts as vLLM's, and has no engine to give weights to.
@@ -55,12 +57,6 @@ def compare(folder_of, tmp_path):
         return logs(ours), logs(theirs)
 
     return run
-
-
-@pytest.fixture(autouse=True)
-def _quiet(monkeypatch):
-    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.5])
@@ -185,7 +181,8 @@ def test_defaults_are_trls():
     from fastgrpo import GRPOConfig
 
     ours, theirs = (config.__dataclass_fields__ for config in (GRPOConfig, trl.GRPOConfig))
-    assert ours.keys() - theirs.keys() == {"kl_estimator", "max_prompt_length", "max_tokens_per_batch"}
+    unsloths = {"max_prompt_length", "warmup_ratio", "vllm_sampling_params"}
+    assert ours.keys() - theirs.keys() == {"kl_estimator", "max_tokens_per_batch", *unsloths}
     assert {name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default} == {
         "bf16",
         "vllm_importance_sampling_mode",

@@ -107,7 +107,6 @@ del storages
             return "".join(m["content"]["text"] for m in messages if m["content"].get("name") == "stdout")
 
         run("import gc, torch, tests.conftest, tests.with_vllm.conftest\nfrom fastgrpo import FastModel")
-        run("tests.conftest.allow_bitsandbytes_on_a_cpu()")
         sizes = [(run(cell), json.loads(run(count)))[1] for _ in range(3)]
         run("del model")
         run("gc.collect()")

@@ -25,7 +25,7 @@ _MARK = "fastgrpo compiles "
 @cache
 def obstacle(capability: int) -> str | None:
     """Why the kernels cannot run on sm_`capability`, or None if they can."""
-    built = _built_architectures()
+    built = built_architectures()
     if built and not any(other // 10 == capability // 10 and other <= capability for other in built):
         return f"it has no code for sm_{capability}"
     command = [sys.executable, "-m", __name__, str(capability)]
@@ -39,7 +39,7 @@ def obstacle(capability: int) -> str | None:
     return f"its {started[-1] if started else 'Triton'} kernel does not compile for sm_{capability} ({cause[-160:]})"
 
 
-def _built_architectures() -> set[int]:
+def built_architectures() -> set[int]:
     """Of vLLM's compiled operators, as Triton's copy of cuobjdump lists them."""
     tool = installed("triton", "backends/nvidia/bin/cuobjdump")
     libraries = installed("vllm").glob("_C*.so")

@@ -1,0 +1,67 @@
+"""The doctor's subprocess. It appends each finding to a file as it is made, since a bad kernel can end the process."""
+
+import dataclasses
+import json
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+Emit = Callable[[str, dict[str, Any]], None]
+
+
+def examine(emit: Emit) -> None:
+    """Each import is made late, so that one that fails is a finding."""
+    with _stage(emit, "reading the GPU"):
+        from fastgrpo.diagnosis.hardware import describe
+
+        machine = describe()
+        emit("machine", dataclasses.asdict(machine))
+
+    with _stage(emit, "patching TRL"):
+        from fastgrpo.trl_bridge.patching import PATCHES, patch
+
+        patch()
+        for verdict in PATCHES.verdicts.values():
+            emit("patches", verdict._asdict() | ({"status": "applied"} if verdict.status == "passed" else {}))
+
+    with _stage(emit, "making a tiny model"), tempfile.TemporaryDirectory(prefix="fastgrpo-doctor-") as folder:
+        from fastgrpo.diagnosis import trials
+        from fastgrpo.kernels.selfcheck import recorded
+
+        trials.save_model(folder)
+        for verdict in trials.absent_paths(machine):
+            emit("checks", verdict._asdict())
+        for name, trial, is_needed in trials.planned(machine):
+            emit("stage", {"name": name})
+            with recorded() as verdicts:
+                outcome = {"name": name, "status": "passed", "detail": "", "stops_training": False}
+                try:
+                    outcome["detail"] = trial(folder)
+                except Exception as error:  # noqa: BLE001  (It is reported.)
+                    outcome |= {"status": "failed", "detail": _described(error), "stops_training": is_needed}
+            for verdict in verdicts:
+                emit("checks", verdict._asdict())
+            emit("training", outcome)
+    emit("stage", {"name": None})
+
+
+@contextmanager
+def _stage(emit: Emit, name: str) -> Iterator[None]:
+    emit("stage", {"name": name})
+    try:
+        yield
+    except Exception as error:
+        emit("error", {"detail": _described(error)})
+        raise
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+if __name__ == "__main__":
+    with Path(sys.argv[1]).open("a", buffering=1) as findings:
+        examine(lambda section, finding: print(json.dumps([section, finding]), file=findings))

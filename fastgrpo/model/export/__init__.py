@@ -1,0 +1,151 @@
+"""Unsloth's ways to save a model. None changes the live model, and each reads back what it wrote."""
+
+import logging
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from fastgrpo.model.export import adapter, gguf_file, merged
+from fastgrpo.model.export.gguf_vocabulary import Unsupported
+from fastgrpo.model.runtime import Runtime
+
+logger = logging.getLogger(__name__)
+
+Folder = str | os.PathLike[str]
+_MERGED_BITS = {"merged_16bit": 16, "merged_4bit": 4, "merged_4bit_forced": 4}
+
+
+def save_lora(model: nn.Module, save_directory: Folder) -> None:
+    """Write the adapter in PEFT's format, with the tokenizer."""
+    save_pretrained_merged(model, save_directory, save_method="lora")
+
+
+def save_pretrained_merged(
+    model: nn.Module,
+    save_directory: Folder,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    save_method: str = "merged_16bit",
+    *,
+    max_shard_size: int | str = "2GB",
+) -> None:
+    """Write the model with its adapter merged in, in 16 bits or in 4, or with `save_method="lora"` the adapter."""
+    if save_method != "lora" and save_method not in _MERGED_BITS:
+        raise ValueError(f"save_method={save_method!r} is not known. Pass 'merged_16bit', 'merged_4bit' or 'lora'.")
+    runtime, folder = Runtime.of(model), Path(save_directory).expanduser()
+    _check_destination(folder, runtime, is_adapter=save_method == "lora")
+    with _staged(folder, replacing="" if save_method == "lora" else "model*.safetensors*") as stage:
+        if save_method == "lora":
+            adapter.write(model, stage)
+        else:
+            merged.write(runtime, stage, _MERGED_BITS[save_method], max_shard_size)
+        (tokenizer or runtime.tokenizer).save_pretrained(stage)
+
+
+def save_pretrained_gguf(
+    model: nn.Module,
+    save_directory: Folder,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    quantization_method: str | Sequence[str] = "q8_0",
+) -> list[Path]:
+    """Write the merged model for llama.cpp, a file for each method. Returns their paths."""
+    runtime, folder = Runtime.of(model), Path(save_directory).expanduser()
+    methods = gguf_file.checked_methods(quantization_method)
+    try:
+        with _staged(folder) as stage:
+            return [folder / name for name in gguf_file.write(runtime, tokenizer or runtime.tokenizer, stage, methods)]
+    except Unsupported as reason:
+        save_pretrained_merged(model, folder, tokenizer)
+        logger.warning(
+            "fastgrpo: wrote the merged model and no GGUF file, since %s. In a clone of llama.cpp, run:\n"
+            "  python convert_hf_to_gguf.py %s --outtype %s",
+            reason, shlex.quote(str(folder.resolve())), "q8_0" if methods == ["q8_0"] else "f16",
+        )  # fmt: skip
+        return []
+
+
+def push_to_hub_merged(
+    model: nn.Module,
+    repo_id: str,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    save_method: str = "merged_16bit",
+    *,
+    token: str | bool | None = None,
+    private: bool | None = None,
+    commit_message: str = "Upload the model",
+) -> None:
+    """`save_pretrained_merged`, to a repository on the Hub."""
+    with _uploaded(repo_id, token, private, commit_message) as folder:
+        save_pretrained_merged(model, folder, tokenizer, save_method)
+
+
+def push_to_hub_gguf(
+    model: nn.Module,
+    repo_id: str,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    quantization_method: str | Sequence[str] = "q8_0",
+    *,
+    token: str | bool | None = None,
+    private: bool | None = None,
+    commit_message: str = "Upload the model",
+) -> None:
+    """`save_pretrained_gguf`, to a repository on the Hub."""
+    with _uploaded(repo_id, token, private, commit_message) as folder:
+        if not save_pretrained_gguf(model, folder, tokenizer, quantization_method):
+            raise ValueError(
+                "fastgrpo cannot write this model as GGUF, so nothing was uploaded. "
+                "Call save_pretrained_gguf for a folder that llama.cpp's converter takes."
+            )
+
+
+METHODS: tuple[Callable[..., object], ...] = (
+    save_lora,
+    save_pretrained_merged,
+    save_pretrained_gguf,
+    push_to_hub_merged,
+    push_to_hub_gguf,
+)
+
+
+def _check_destination(folder: Path, runtime: Runtime, *, is_adapter: bool) -> None:
+    other = "model*.safetensors" if is_adapter else "adapter_config.json"
+    if any(folder.glob(other)):
+        raise ValueError(
+            f"{str(folder)!r} already holds {'a model' if is_adapter else 'an adapter'}. With both in one folder, "
+            "transformers would add the adapter to weights that may have it already. Choose another folder."
+        )
+    if runtime.model.name_or_path and folder.resolve() == Path(runtime.model.name_or_path).resolve():
+        raise ValueError(f"{str(folder)!r} holds the base model, which would be lost. Choose another folder.")
+
+
+@contextmanager
+def _staged(folder: Path, replacing: str = "") -> Iterator[Path]:
+    """A place to write. Its files move to `folder` only once they are all whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as name:
+        stage = Path(name)
+        yield stage
+        files = [path.relative_to(stage) for path in stage.rglob("*") if path.is_file()]
+        stale = set(folder.glob(replacing) if replacing else ()) - {folder / file for file in files}
+        for file in files:
+            (folder / file).parent.mkdir(exist_ok=True)
+            (stage / file).replace(folder / file)
+        for path in stale:
+            path.unlink()
+
+
+@contextmanager
+def _uploaded(repo_id: str, token: str | bool | None, private: bool | None, message: str) -> Iterator[Path]:
+    api = HfApi(token=None if token == "" else token)
+    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id  # A bad token fails before the work.
+    with tempfile.TemporaryDirectory(prefix="fastgrpo-upload-") as folder:
+        yield Path(folder)
+        # An earlier upload in another form would be loaded in place of this one, or on top of it.
+        stale = None if any(Path(folder).glob("*.gguf")) else ["model*.safetensors*", "adapter_config.json"]
+        api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message, delete_patterns=stale)

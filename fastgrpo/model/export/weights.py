@@ -1,0 +1,94 @@
+"""A model's tensors with the adapter merged in, one at a time, as a checkpoint of the plain model has them.
+
+A quantised base is dequantised, so the result is the policy that was trained, rounding errors of the base included.
+"""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import PretrainedConfig
+from transformers.pytorch_utils import Conv1D
+
+from fastgrpo.model.export.evidence import ExportError
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches import merging
+
+_PROBES = 4
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    value: Tensor
+    before: Tensor | None  # without the adapter, if that changes it
+    quantisable: bool = False  # a matrix that bitsandbytes would take
+    transposed: bool = False  # [inputs, outputs], as GPT-2 has it
+
+
+class MergedWeights:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, model = runtime, runtime.model
+        self.config: PretrainedConfig = copy.deepcopy(model.config)
+        vars(self.config).pop("quantization_config", None)
+        vars(self.config).pop("_pre_quantization_dtype", None)
+        self.config.get_text_config().use_cache = True  # Trainers turn it off.
+
+        head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+        # An adapter on either one unties them.
+        self.is_tied = all(merging.base_layer(end) is end for end in (head, embeddings)) and (
+            head.weight.data_ptr() == embeddings.weight.data_ptr()
+        )
+        self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = self.is_tied
+        with torch.device("meta"):
+            self._skeleton = type(model)(copy.deepcopy(self.config))
+
+    def __iter__(self) -> Iterator[Weight]:
+        head = self._skeleton.get_output_embeddings()
+        for name, shell in self._skeleton.state_dict().items():
+            path, _, leaf = name.rpartition(".")
+            kind, module = self._skeleton.get_submodule(path), self._runtime.model.get_submodule(path)
+            if kind is head and leaf == "weight" and self.is_tied:
+                continue
+            is_matrix = leaf == "weight" and isinstance(kind, nn.Linear | Conv1D)
+            base, merged = self._merged(name, module, leaf, is_matrix)
+            if is_matrix and isinstance(kind, Conv1D) and merging.is_quantised(module):
+                base, merged = base.T, None if merged is None else merged.T
+            if base.shape != shell.shape:
+                raise ValueError(f"{name} is quantised in a way that cannot be merged. Use save_lora.")
+
+            quantisable = is_matrix and kind is not head
+            if getattr(self._runtime.model, "is_quantized", False):
+                quantisable = quantisable and merging.is_quantised(module)
+            before = {} if merged is None else merging.checkpoint_tensors(self._skeleton, name, base)
+            for key, value in merging.checkpoint_tensors(
+                self._skeleton, name, base if merged is None else merged
+            ).items():
+                yield Weight(key, value, before.get(key), quantisable, isinstance(kind, Conv1D))
+
+    @torch.no_grad()
+    def _merged(self, name: str, module: nn.Module, leaf: str, is_matrix: bool) -> tuple[Tensor, Tensor | None]:
+        layer = merging.base_layer(module)
+        if not hasattr(layer, leaf):
+            raise ValueError(f"{name} is quantised in a way that cannot be merged. Use save_lora.")
+        base = merging.plain_tensor(layer, leaf)
+        merged = merging.adapted_tensor(module, leaf, base)
+        if merged is not None and not merged.isfinite().all():
+            raise ExportError(f"The adapter on {name} is not finite. Export an earlier checkpoint.")
+        if merged is not None and is_matrix:
+            self._probe(name, module, merged.T if isinstance(layer, Conv1D) else merged)
+        return base, merged
+
+    def _probe(self, name: str, module: nn.Module, matrix: Tensor) -> None:
+        """The matrix does what the live layer does. A variant of LoRA that we don't know would not."""
+        runtime = self._runtime
+        inputs = torch.randn(_PROBES, matrix.shape[1], generator=torch.Generator().manual_seed(0))
+        inputs = inputs.to(matrix.device, runtime.dtype)
+        with runtime.evaluating(), runtime.autocast():
+            live = module(torch.cat([inputs, torch.zeros_like(inputs[:1])])).float()
+        expected = inputs.float() @ matrix.T
+        step = 1 / 127 if getattr(runtime.model, "is_loaded_in_8bit", False) else torch.finfo(runtime.dtype).eps
+        if not (live[:-1] - live[-1] - expected).norm() <= max(4 * step, 1e-3) * live.norm():  # 1e-3 allows for TF32
+            raise ExportError(f"The adapter on {name} does more than add to the weight. Use save_lora.")

@@ -1,0 +1,127 @@
+"""The seams at which TRL's `GRPOTrainer` gets its completions, and deals them out to micro-batches.
+
+Every release can sample with `model.generate`, while its vLLM code changes monthly. So TRL is always sent down that
+path, and the one call is answered by an engine of ours.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+from transformers import GenerationConfig
+
+from fastgrpo.patches.attributes import is_wrapped, replaced, wrapped
+from fastgrpo.patches.trl import modules
+
+_STATE = "_fastgrpo_generation"
+_TURN = "_generate_single_turn"
+_SHUFFLES = ("shuffle_tensor_dict", "shuffle_sequence_dict", "permute_sequence_dict")
+
+
+class Sampled(NamedTuple):
+    rows: Tensor  # what `generate` would return
+    token_ids: list[list[int]]
+    logprobs: list[list[float]]
+
+
+class Sampler(Protocol):
+    def __call__(self, ids: Tensor, mask: Tensor, config: GenerationConfig) -> Sampled | None:
+        """Completions of left-padded prompts, or None to leave them to TRL."""
+
+
+@dataclass
+class _State:
+    sampler: Sampler | None = None
+    keeps_groups: bool = False
+    stands_in_for_vllm: bool = False
+    latest: Sampled | None = None
+
+
+@contextmanager
+def seam() -> Iterator[None]:
+    owner = modules.grpo().GRPOTrainer
+    with ExitStack() as stack:
+        stack.enter_context(wrapped(owner, "_prepare_inputs", _prepare_inputs))
+        if hasattr(owner, _TURN):
+            stack.enter_context(wrapped(owner, _TURN, _single_turn))
+        yield
+
+
+def is_applied() -> bool:
+    return is_wrapped(modules.grpo().GRPOTrainer._prepare_inputs, _prepare_inputs)
+
+
+def takes_exact_completions(trainer: Any) -> bool:
+    """If not, it finds each completion's end by its EOS, and has no use for the engine's log-probs."""
+    return hasattr(trainer, _TURN)
+
+
+def attach(trainer: Any, sampler: Sampler | None, *, keeps_groups: bool) -> None:
+    setattr(trainer, _STATE, _State(sampler, keeps_groups))
+
+
+def stand_in_for_vllm(trainer: Any, llm: Any, generate: Callable[..., Any], max_tokens: int) -> None:
+    """Make a trainer that was built without vLLM act as if it had one, whose weights are always in step."""
+    getattr(trainer, _STATE).stands_in_for_vllm = True
+    trainer.use_vllm = trainer.args.use_vllm = True
+    trainer.vllm_mode, trainer._last_loaded_step = "colocate", -1
+    llm.llm_engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=max_tokens))
+    trainer.llm, trainer._move_model_to_vllm = llm, _nothing
+    trainer.vllm_generation = SimpleNamespace(
+        llm=llm, generate=generate, sync_weights=_nothing, structured_outputs_regex=None
+    )
+
+
+def _nothing() -> None:
+    pass
+
+
+def _prepare_inputs(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    state = getattr(trainer, _STATE, None) or _State()
+    with ExitStack() as stack:
+        if state.sampler:
+            stack.enter_context(_answering(trainer, state))
+        if state.keeps_groups:
+            names = [name for name in _SHUFFLES if hasattr(modules.grpo(), name)]
+            stack.enter_context(replaced(modules.grpo(), **dict.fromkeys(names, lambda batch, *_: batch)))
+        return original(trainer, *args, **kwargs)
+
+
+def _answering(trainer: Any, state: _State) -> AbstractContextManager[None]:
+    policy = trainer.accelerator.unwrap_model(trainer.model)
+    return replaced(policy, generate=partial(_generate, policy.generate, trainer, state))
+
+
+def _generate(original: Callable[..., Any], trainer: Any, state: _State, /, *args: Any, **kwargs: Any) -> Any:
+    """A reward function or a tool may call `generate` too. Only TRL's own call has the trainer's config."""
+    given = dict(zip(["input_ids"], args, strict=False)) | kwargs
+    is_plain = given.keys() - {"disable_compile", "token_type_ids"} == {
+        "input_ids",
+        "attention_mask",
+        "generation_config",
+    }
+    if state.sampler and is_plain and given["generation_config"] is trainer.generation_config:
+        state.latest = state.sampler(given["input_ids"], given["attention_mask"], trainer.generation_config)
+        if state.latest:
+            return state.latest.rows
+    return original(*args, **kwargs)
+
+
+def _single_turn(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    state = getattr(trainer, _STATE, None)
+    if state is None or state.sampler is None:
+        return original(trainer, *args, **kwargs)
+    state.latest = None
+    with replaced(trainer, use_vllm=False), _answering(trainer, state):
+        result = list(original(trainer, *args, **kwargs))
+    if latest := getattr(trainer, _STATE).latest:
+        # The tuple's length varies by release. The absent log-probs are its first None, and follow the completions.
+        place = next(index for index, value in enumerate(result) if value is None)
+        result[place - 1] = latest.token_ids
+        if state.stands_in_for_vllm:
+            result[place] = latest.logprobs
+    return tuple(result)

@@ -1,0 +1,119 @@
+"""Imports TRL's modules, also beside a transformers or a vLLM that is newer than they expect."""
+
+import importlib
+import importlib.util
+import inspect
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch.utils.data import get_worker_info
+from transformers import PretrainedConfig, PreTrainedModel, trainer_utils
+
+from fastgrpo.patches.attributes import replaced
+from fastgrpo.patches.registry import NotNeeded
+
+logger = logging.getLogger(__name__)
+
+_GRPO = "trl.trainer.grpo_trainer"
+_ONLINE_DPO = ("trl.experimental.online_dpo.online_dpo_trainer", "trl.trainer.online_dpo_trainer")
+
+
+def load(name: str) -> Any:
+    if importlib.util.find_spec("trl") is None:
+        raise NotNeeded("TRL is not installed")
+    return importlib.import_module(name)
+
+
+def grpo() -> Any:
+    return load(_GRPO)
+
+
+def sft() -> Any:
+    return load("trl.trainer.sft_trainer")
+
+
+@contextmanager
+def package_flags() -> Iterator[None]:
+    """transformers 5 answers "is it installed?" with a pair, which older TRL takes for a yes whatever it holds."""
+    utilities = load("trl.import_utils")
+    pairs = {name: v for name, v in vars(utilities).items() if name.endswith("_available") and isinstance(v, tuple)}
+    if not pairs:
+        raise NotNeeded("TRL reads them rightly")
+    with replaced(utilities, **{name: pair[0] for name, pair in pairs.items()}):
+        yield
+
+
+@contextmanager
+def unusable_vllm_hidden() -> Iterator[None]:
+    """TRL's trainer imports names from any vLLM that is installed, and cannot be imported if one has moved."""
+    utilities = load("trl.import_utils")
+    if not utilities.is_vllm_available():
+        raise NotNeeded("vLLM is not installed")
+    try:
+        grpo()
+    except (ImportError, AttributeError, OSError, RuntimeError) as error:
+        cause = error
+    else:
+        raise NotNeeded("TRL can import this vLLM")
+    with ExitStack() as stack:
+        for module in _imported("is_vllm_available"):
+            stack.enter_context(replaced(module, is_vllm_available=lambda *_, **__: False))
+        grpo()
+    logger.warning("fastgrpo: TRL cannot import this vLLM (%s), so only fastgrpo's engines can serve it.", cause)
+    yield
+
+
+@contextmanager
+def warnings_issued() -> Iterator[None]:
+    """Older TRL writes to a model's `warnings_issued`, which transformers 5 has removed."""
+    load("trl")
+    if hasattr(PreTrainedModel(PretrainedConfig()), "warnings_issued"):
+        raise NotNeeded("transformers still has it")
+    with replaced(PreTrainedModel, warnings_issued={}):
+        yield
+
+
+@contextmanager
+def seed_worker_bound() -> Iterator[None]:
+    """transformers 4.52 gave `seed_worker` two more arguments, and some of TRL's data loaders pass neither."""
+    grpo()
+    if "rank" not in inspect.signature(trainer_utils.seed_worker).parameters:
+        raise NotNeeded("seed_worker takes one argument")
+    _try_online_dpo()
+    with ExitStack() as stack:
+        for module in _imported("seed_worker"):
+            stack.enter_context(replaced(module, seed_worker=seed_worker))
+        yield
+
+
+def seed_worker(worker_id: int, num_workers: int | None = None, rank: int | None = None) -> None:
+    if num_workers is None and (worker := get_worker_info()):
+        num_workers = worker.num_workers
+    if rank is None:  # A spawned worker has its parent's environment, but not its process group.
+        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else int(os.environ.get("RANK", 0))
+    trainer_utils.seed_worker(worker_id, num_workers, rank)
+
+
+def _try_online_dpo() -> None:
+    """It needs packages of its own in some releases. Whoever cannot import it needs no patch for it."""
+    for name in _ONLINE_DPO:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                importlib.import_module(name)
+        except (ImportError, RuntimeError):
+            continue
+        return
+
+
+def _imported(attribute: str) -> list[ModuleType]:
+    """TRL's modules that hold their own reference to `attribute`."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith("trl.") and module]
+    return [module for module in modules if attribute in vars(module)]

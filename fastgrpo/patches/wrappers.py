@@ -1,0 +1,63 @@
+"""Reaches a transformers model through PEFT, DDP and `torch.compile`."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+from accelerate.utils import extract_model_from_parallel
+from peft import PeftModel
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+from fastgrpo.patches.attributes import replaced
+
+Result = TypeVar("Result")
+
+_KEEP_NAMES = ("logits_to_keep", "num_logits_to_keep")
+
+
+def base_model(model: nn.Module) -> PreTrainedModel:
+    while (inner := _inside(model)) is not model:
+        model = inner
+    return model
+
+
+def _inside(model: nn.Module) -> nn.Module:
+    if isinstance(model, PeftModel):
+        return model.get_base_model()
+    return model._modules.get("_orig_mod") or extract_model_from_parallel(model)
+
+
+def through_wrapper(model: nn.Module, work: Callable[[], Result]) -> Result:
+    """Do `work` as if it were the model's forward pass. DDP averages gradients only after a pass of its own."""
+    if not isinstance(model, DistributedDataParallel):
+        return work()
+    with ExitStack() as stack:
+
+        def forward(_: object) -> Result:
+            stack.close()
+            return work()
+
+        stack.enter_context(replaced(model.module, forward=forward))
+        return model(None)
+
+
+@contextmanager
+def logits_to_keep_understood(model: nn.Module) -> Iterator[None]:
+    """Inside the block, that keyword reaches the base model under the name that it has there, or not at all.
+
+    A wrapper's `forward` takes any keyword, so only the base model's tells. One that doesn't know the name raises,
+    or swallows it and computes the logits of every place.
+    """
+    base = base_model(model)
+    known = [name for name in _KEEP_NAMES if name in inspect.signature(type(base).forward).parameters]
+    inner = base.forward
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        given = [kwargs.pop(name) for name in _KEEP_NAMES if name in kwargs]
+        return inner(*args, **kwargs, **dict(zip(known[:1], given, strict=False)))
+
+    with replaced(base, forward=forward):  # PEFT calls `forward` itself, so a hook would not run.
+        yield

@@ -1,0 +1,96 @@
+"""Lets TRL's configs take what Unsloth's notebooks give them, on any device and any release."""
+
+import dataclasses
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers.utils import is_torch_bf16_gpu_available
+
+from fastgrpo.patches.trainer import has_no_accelerator, rebuilt_arguments, warmup_steps
+from fastgrpo.patches.trl.construction import field_names
+from fastgrpo.rollout.params import sampling_overrides
+
+logger = logging.getLogger(__name__)
+
+_GIVEN = "_fastgrpo_given"
+_KEPT = (_GIVEN, "vllm_sampling_params", "max_prompt_length")
+
+
+def build_grpo(config: Any, keywords: dict[str, Any], construct: Callable[..., None]) -> None:
+    overrides = sampling_overrides(keywords.pop("vllm_sampling_params", None))
+    for name, own_name in (("temperature", "temperature"), ("max_tokens", "max_completion_length")):
+        if name in overrides:
+            keywords[own_name] = overrides.pop(name)
+    kept = {"vllm_sampling_params": overrides}
+    if "max_prompt_length" not in field_names(config):
+        kept["max_prompt_length"] = keywords.pop("max_prompt_length", None)
+    _build(config, keywords | _whole_groups(config, keywords), construct)
+    vars(config).update(kept)
+
+
+def build_sft(config: Any, keywords: dict[str, Any], construct: Callable[..., None]) -> None:
+    _build(config, sft_spelling(config, keywords), construct)
+
+
+def sft_spelling(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """TRL renamed `max_seq_length` to `max_length`."""
+    other = {"max_length": "max_seq_length", "max_seq_length": "max_length"}
+    return {name if name in field_names(config) else other.get(name, name): value for name, value in keywords.items()}
+
+
+def changed(config: Any, changes: dict[str, Any]) -> Any:
+    """A copy with those of `changes` that this release has fields for, if they change anything."""
+    changes = {name: value for name, value in changes.items() if name in field_names(config)}
+    if all(getattr(config, name) == value for name, value in changes.items()):
+        return config
+    if hasattr(config, "generation_batch_size"):  # TRL derives it, and refuses it beside steps_per_generation.
+        changes = changes | {"generation_batch_size": None}
+    copy = rebuilt_arguments(config, **changes)
+    vars(copy).update({name: value for name, value in vars(config).items() if name in _KEPT or name not in vars(copy)})
+    return copy
+
+
+def was_given(config: Any, name: str) -> bool:
+    """Whether the user set this field. For a config made before the patch, only a changed value shows that."""
+    if (given := getattr(config, _GIVEN, None)) is not None:
+        return name in given
+    return any(field.name == name and field.default != getattr(config, name) for field in dataclasses.fields(config))
+
+
+def _build(config: Any, keywords: dict[str, Any], construct: Callable[..., None]) -> None:
+    given = [name for name, value in keywords.items() if value is not None]
+    keywords.setdefault("output_dir", "trainer_output")  # Older transformers has no default.
+    if "warmup_ratio" not in field_names(config) and "warmup_ratio" in keywords:
+        keywords["warmup_steps"] = warmup_steps(keywords.get("warmup_steps", 0), keywords.pop("warmup_ratio"))
+    construct(**keywords | _possible_precision(config, keywords))
+    setattr(config, _GIVEN, given)
+
+
+def _possible_precision(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+    """TRL reads an unset `bf16` as True, and transformers then refuses a device that has none."""
+    if keywords.get("use_cpu") or has_no_accelerator():
+        return {"use_cpu": True, "bf16": bool(keywords.get("bf16")), "dataloader_pin_memory": False}
+    wants_bf16 = keywords.get("bf16", type(config).bf16) is not False
+    if wants_bf16 and torch.cuda.is_available() and not is_torch_bf16_gpu_available():
+        return {"bf16": False, "fp16": True}
+    return {}
+
+
+def _whole_groups(config: Any, keywords: dict[str, Any]) -> dict[str, int]:
+    """Notebooks ask for a batch of 1 and a group of 8, which TRL refuses."""
+    names = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations")
+    batch, accumulation, group = (keywords.get(name, getattr(type(config), name)) for name in names)
+    # Early releases sample for each micro-batch, and so need whole groups in each.
+    sampled = batch * accumulation if "steps_per_generation" in field_names(config) else batch
+    is_sized = keywords.get("generation_batch_size") or keywords.get("steps_per_generation")
+    if is_sized or not group or group < 2 or sampled * int(os.environ.get("WORLD_SIZE", 1)) % group == 0:
+        return {}
+    groups = -(-batch * accumulation // group)
+    logger.warning(
+        "fastgrpo: TRL takes whole groups of %d, so a batch of %d with accumulation %d becomes one of %d with %d.",
+        group, batch, accumulation, group, groups,
+    )  # fmt: skip
+    return {"per_device_train_batch_size": group, "gradient_accumulation_steps": groups}

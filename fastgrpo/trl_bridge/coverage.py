@@ -1,0 +1,96 @@
+"""What our scoring and engines can do for a TRL trainer. Each function gives the reason why not, or None."""
+
+import importlib.util
+from typing import Any
+
+from torch import nn
+from transformers import AutoConfig, PretrainedConfig, ProcessorMixin
+
+from fastgrpo.patches.trl import generation, scoring
+from fastgrpo.patches.wrappers import base_model
+from fastgrpo.trl_bridge.configs import was_given
+from fastgrpo.trl_bridge.sampler import OUR_NAMES, THEIR_NAMES
+
+# A sum over rows, whose weights don't depend on which rows share a micro-batch.
+_ORDER_FREE_LOSSES = ("grpo", "dapo", "dr_grpo", "cispo", "sapo", "vespo")
+_SERVER_FIELDS = ("vllm_mode", "vllm_server_base_url", "vllm_server_host", "vllm_server_port")
+_ONLY_THEIR_VLLM = ("vllm_guided_decoding_regex", "vllm_structured_outputs_regex")
+_OTHER_ENGINES = ("use_transformers_paged", "use_transformers_continuous_batching")
+
+
+def model_obstacle(model: nn.Module | str, processing_class: object, args: Any) -> str | None:
+    if args.deepspeed or args.fsdp or args.distributed_state.distributed_type in ("DEEPSPEED", "FSDP"):
+        return "DeepSpeed or FSDP holds the model"
+    if args.device.type not in ("cpu", "cuda"):
+        return f"it trains on {args.device.type}"
+    config = _config(model, args)
+    if config is None or config.is_encoder_decoder or isinstance(processing_class, ProcessorMixin):
+        return "it is not a plain text model"
+    if isinstance(model, str):
+        return None if config.get_text_config() is config else "it is not a plain text model"
+    if len({parameter.device for parameter in model.parameters()}) > 1:
+        return "the model is spread over several devices"
+    adapter = getattr(model, "active_peft_config", None)
+    if adapter and (adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)):
+        return "the adapter acts on the prompt's tokens"
+    return None
+
+
+def scoring_obstacle(trainer: Any, config: PretrainedConfig) -> str | None:
+    args, config = trainer.args, config.get_text_config()
+    if not scoring.is_applied():
+        return "its patch failed"
+    # Where TRL's entropies have a gradient, a subclass's loss may use it.
+    if hasattr(args, "entropy_coef") and (args.entropy_coef or args.use_adaptive_entropy):
+        return "an entropy bonus needs the entropy's gradient"
+    if hasattr(args, "entropy_coef") and scoring.has_own_loss(trainer):
+        return f"{type(trainer).__name__}'s loss may need the entropy's gradient"
+    if getattr(args, "cast_lm_head_to_fp32", False):
+        return "cast_lm_head_to_fp32 is set"
+    if hasattr(args, "router_aux_loss_coef") and hasattr(config, "output_router_logits"):
+        default = getattr(config, "router_aux_loss_coef", 0.0)
+        if default if args.router_aux_loss_coef is None else args.router_aux_loss_coef:
+            return "the router has a loss of its own"
+    return None
+
+
+def sampling_obstacle(args: Any, *, is_ours: bool) -> str | None:
+    if not generation.is_applied():
+        return "its patch failed"
+    if unknown := sorted((getattr(args, "generation_kwargs", None) or {}).keys() - OUR_NAMES - THEIR_NAMES):
+        return f"generation_kwargs has {unknown[0]!r}"
+    names = _ONLY_THEIR_VLLM if args.use_vllm else _OTHER_ENGINES
+    if chosen := [name for name in names if getattr(args, name, None)]:
+        return f"{chosen[0]} is set"
+    if args.use_vllm and getattr(args, "vllm_mode", None) == "server":
+        # That is some releases' default, which a notebook for one GPU does not mean.
+        is_meant = not is_ours and importlib.util.find_spec("vllm") is not None
+        if is_meant or any(was_given(args, name) for name in _SERVER_FIELDS):
+            return "vllm_mode is 'server'"
+    if args.use_vllm and getattr(args, "vllm_tensor_parallel_size", 1) > 1:
+        return "vllm_tensor_parallel_size is above 1"
+    return None
+
+
+def order_is_free(trainer: Any) -> bool:
+    """Whether the update is the same, however a generation batch is dealt out to micro-batches."""
+    args = trainer.args
+    return (
+        hasattr(args, "steps_per_generation")
+        and args.gradient_accumulation_steps % args.steps_per_generation == 0
+        and args.loss_type in _ORDER_FREE_LOSSES
+        and getattr(args, "top_entropy_quantile", 1.0) == 1.0
+        and not (args.use_liger_kernel or getattr(args, "use_liger_loss", False))
+        and not scoring.has_own_loss(trainer)
+    )
+
+
+def _config(model: nn.Module | str, args: Any) -> PretrainedConfig | None:
+    if not isinstance(model, str):
+        return base_model(model).config
+    options = getattr(args, "model_init_kwargs", None) or {}
+    hub = {name: options[name] for name in ("revision", "token", "cache_dir", "subfolder") if name in options}
+    try:
+        return AutoConfig.from_pretrained(model, trust_remote_code=False, **hub)
+    except (OSError, ValueError):  # TRL may know how to load it, and has the better error if not.
+        return None

@@ -1,0 +1,47 @@
+"""`patch` and `unpatch`."""
+
+from fastgrpo.patches.imports import AfterImport
+from fastgrpo.patches.registry import PatchSet
+from fastgrpo.patches.trl import generation, modules, scoring
+from fastgrpo.patches.trl.construction import constructed_by
+from fastgrpo.trl_bridge import configs, trainers
+
+# The first two make TRL's trainers importable for the others.
+PATCHES = PatchSet(
+    {
+        "TRL's package checks": modules.package_flags,
+        "TRL's import of vLLM": modules.unusable_vllm_hidden,
+        "GRPOConfig's keywords": lambda: constructed_by(modules.grpo().GRPOConfig, configs.build_grpo),
+        "GRPOTrainer's set-up": lambda: constructed_by(modules.grpo().GRPOTrainer, trainers.build_grpo),
+        "GRPOTrainer's scoring": scoring.seam,
+        "GRPOTrainer's generation": generation.seam,
+        "SFTConfig's keywords": lambda: constructed_by(modules.sft().SFTConfig, configs.build_sft),
+        "SFTTrainer's set-up": lambda: constructed_by(modules.sft().SFTTrainer, trainers.build_sft),
+        "seed_worker's arguments": modules.seed_worker_bound,
+        "a model's warnings_issued": modules.warnings_issued,
+    },
+    fallback="TRL's own code",
+)
+_ON_IMPORT = AfterImport("trl", PATCHES.apply)
+
+
+def patch() -> None:
+    """Put fastgrpo's scoring and engines behind TRL's `GRPOTrainer`, and shim TRL's drift. Without TRL, do nothing."""
+    _ON_IMPORT.disarm()
+    PATCHES.apply()
+
+
+def patch_on_import() -> None:
+    """Patch TRL if it has been imported, and otherwise when it is."""
+    _ON_IMPORT.arm()
+
+
+def unpatch() -> None:
+    """Give TRL its own code back, until `patch` is called or another `FastModel` is loaded."""
+    _ON_IMPORT.disarm()
+    PATCHES.undo()
+
+
+def PatchFastRL(algorithm: str | None = None, FastLanguageModel: object = None) -> None:
+    """Unsloth's name for `patch`, which needs neither argument."""
+    patch()

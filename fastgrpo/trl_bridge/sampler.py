@@ -1,0 +1,100 @@
+"""The model's engine, for TRL's padded prompts and for a `rollout_func` that expects vLLM."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from fastgrpo.model.methods import PromptInput, complete
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.tokens import Messages, encode_chat
+from fastgrpo.patches.trl.generation import Sampled
+from fastgrpo.rollout.outputs import RequestOutput
+from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.rollout.types import Completion, TokenIds
+
+# The `generation_kwargs` that an engine can follow: vLLM's names, and those of transformers that `_params` reads.
+OUR_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"n", "seed"}
+THEIR_NAMES = {"max_new_tokens", "eos_token_id", "pad_token_id", "bos_token_id", "cache_implementation", "use_cache"}
+
+
+@dataclass
+class Sampler:
+    runtime: Runtime
+    overrides: Mapping[str, Any]
+    exact: bool  # whether TRL will take each completion as it is, and not look for its end
+    must_answer: bool  # TRL counts on the engine's log-probs
+
+    def __call__(self, ids: Tensor, mask: Tensor, config: GenerationConfig) -> Sampled | None:
+        prompts = [tuple(compress(*row)) for row in zip(ids.tolist(), mask.tolist(), strict=True)]
+        room = self.runtime.max_seq_length - max(map(len, prompts))
+        if room < 1 and not self.must_answer:
+            return None
+        params = self._params(config)
+        if not self.exact:  # A row that stopped short for want of room would look finished.
+            params = dataclasses.replace(params, max_tokens=min(params.max_tokens or room, room))
+        completions = self._complete(prompts, params)
+
+        rows = [list(completion.token_ids) for completion in completions]
+        width, ends = max(map(len, rows)), self._end_ids(config)
+        padding = ends[0] if config.pad_token_id is None else config.pad_token_id
+        # After a stop string, only an EOS tells TRL that the rest is padding.
+        padded = [[*row, *ends[:1] * (row[-1] not in ends), *[padding] * width][:width] for row in rows]
+        return Sampled(torch.cat([ids, ids.new_tensor(padded)], 1), rows, [list(c.logprobs) for c in completions])
+
+    def as_vllm(self, config: GenerationConfig, prompts: Sequence[Sequence[int]], *_: object, **__: object) -> Any:
+        """The result of TRL's `VLLMGeneration.generate`: one completion for each prompt."""
+        completions = self._complete([tuple(prompt) for prompt in prompts], self._params(config))
+        rows = [list(completion.token_ids) for completion in completions]
+        logprobs = [[[logprob] for logprob in completion.logprobs] for completion in completions]
+        return list(prompts), rows, logprobs, [[[token] for token in row] for row in rows], None
+
+    def _complete(self, prompts: list[TokenIds], params: SamplingParams) -> list[Completion]:
+        return [group.completions[0] for group in self.runtime.generate(prompts, params)]
+
+    def _params(self, config: GenerationConfig) -> SamplingParams:
+        settings: dict[str, Any] = {
+            "temperature": config.temperature,
+            "top_p": config.top_p,
+            "top_k": config.top_k,
+            "min_p": config.min_p,
+            "repetition_penalty": config.repetition_penalty,
+        }
+        settings = {name: value for name, value in settings.items() if value is not None}
+        settings |= {"max_tokens": config.max_new_tokens} | dict(self.overrides)
+        # Only the ends that TRL will recognise.
+        ends = [] if settings.get("ignore_eos") else self._end_ids(config)
+        stops = [*ends, *(settings.get("stop_token_ids") or ())]
+        return dataclasses.replace(SamplingParams(**settings), ignore_eos=True, stop_token_ids=stops)
+
+    def _end_ids(self, config: GenerationConfig) -> list[int]:
+        ids = self.runtime.tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
+        return list(ids) if isinstance(ids, Sequence) else [ids]
+
+
+@dataclass
+class SharedLLM:
+    """The part of `vllm.LLM` that rollout functions use."""
+
+    runtime: Runtime
+
+    def generate(
+        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: object = None, use_tqdm: bool = False
+    ) -> list[RequestOutput]:
+        return complete(self.runtime, prompts, sampling_params)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: object = None,
+        use_tqdm: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        chats: Sequence[Messages] = [messages] if isinstance(messages[0], Mapping) else messages
+        prompts = (encode_chat(chat, self.runtime.tokenizer, chat_template_kwargs or {}) for chat in chats)
+        return complete(self.runtime, [{"prompt_token_ids": ids} for ids in prompts], sampling_params)

@@ -1,0 +1,174 @@
+"""Sets TRL's trainers up around our scoring and engines."""
+
+import copy
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fastgrpo.model.precision import keep_trainable_in_fp32, training_dtype
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK, Serving
+from fastgrpo.patches.architecture import context_limit
+from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, ensure_loss_scaling, note_batch_size, use_one_gpu
+from fastgrpo.patches.trl import generation, modules, scoring
+from fastgrpo.patches.trl.construction import field_names, weights_left_alone
+from fastgrpo.patches.wrappers import base_model
+from fastgrpo.trl_bridge import configs, coverage
+from fastgrpo.trl_bridge.prompts import without_long_prompts
+from fastgrpo.trl_bridge.sampler import OUR_NAMES, Sampler, SharedLLM
+from fastgrpo.trl_bridge.scorer import Scorer
+
+logger = logging.getLogger(__name__)
+
+Construct = Callable[..., None]
+# Early releases of SFTTrainer took these themselves.
+_MOVED_TO_SFT_CONFIG = ("dataset_text_field", "max_seq_length", "dataset_num_proc", "packing", "dataset_kwargs")
+
+
+def build_sft(trainer: Any, keywords: dict[str, Any], construct: Construct) -> None:
+    config_class = modules.sft().SFTConfig
+    moved = {name: keywords.pop(name) for name in _MOVED_TO_SFT_CONFIG if name in keywords}
+    args = keywords.get("args") or config_class(output_dir="trainer_output")
+    if moved and not isinstance(args, config_class):
+        shared = field_names(args) & field_names(config_class)
+        args = config_class(**{name: getattr(args, name) for name in shared if not name.startswith("_")})
+    _construct(trainer, keywords | {"args": args}, construct, modules.sft(), configs.sft_spelling(args, moved))
+
+
+def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> None:
+    model, args = keywords.get("model"), keywords.get("args") or modules.grpo().GRPOConfig(output_dir="trainer_output")
+    if model is None:
+        raise TypeError("GRPOTrainer needs a model. Pass one, or its name, as the first argument.")
+    if not isinstance(args, modules.grpo().GRPOConfig):
+        raise TypeError(
+            f"args is a {type(args).__module__}.{type(args).__name__}. "
+            "Import GRPOConfig and GRPOTrainer from the same place: both from trl, or both from fastgrpo."
+        )
+    loaded = Runtime.find(model)
+    obstacle = coverage.model_obstacle(model, keywords.get("processing_class"), args)
+    not_sampling = obstacle or coverage.sampling_obstacle(args, is_ours=loaded is not None)
+    if not_sampling and getattr(args, "vllm_sampling_params", None):
+        raise ValueError(f"vllm_sampling_params needs fastgrpo's engines, and {not_sampling}. Leave one of them out.")
+
+    # TRL is to build no engine, and its GenerationConfig is to get no names of vLLM's.
+    theirs = {name: value for name, value in _generation_kwargs(args).items() if name not in OUR_NAMES}
+    no_engine = {"use_vllm": False, "vllm_enable_sleep_mode": False, "generation_kwargs": theirs or None}
+    _construct(trainer, keywords | {"args": args}, construct, modules.grpo(), {} if not_sampling else no_engine)
+    without_long_prompts(trainer, loaded.max_seq_length if loaded else None)
+
+    # A model that was given by name can only now be looked at.
+    if obstacle := obstacle or coverage.model_obstacle(trainer.model, trainer.processing_class, trainer.args):
+        logger.warning("fastgrpo: TRL's own code runs this trainer, since %s.", obstacle)
+        return
+    runtime = loaded or _runtime_for(trainer, uses_vllm=args.use_vllm and not not_sampling)
+    keeps_groups = _attach_scorer(trainer, runtime, _checkpointing(args, runtime))
+    if not_sampling:
+        logger.warning("fastgrpo: TRL's own generation runs, since %s.", not_sampling)
+        generation.attach(trainer, None, keeps_groups=keeps_groups)
+    else:
+        _attach_sampler(trainer, runtime, args, keeps_groups=keeps_groups)
+
+
+def _construct(
+    trainer: Any, keywords: dict[str, Any], construct: Construct, module: Any, changes: dict[str, Any]
+) -> None:
+    """Build the trainer on a copy of its config with `changes`. A model of ours adds those that it needs."""
+    if "tokenizer" in keywords and keywords.get("processing_class") is None:  # its former name
+        keywords["processing_class"] = keywords.pop("tokenizer")
+    args = keywords["args"]
+    if (runtime := Runtime.find(keywords.get("model"))) is None:
+        construct(**keywords | {"args": configs.changed(args, changes)})
+        return
+
+    # Left to itself, TRL would load a tokenizer without the chat template that the user has just set.
+    if keywords.get("processing_class") is None:
+        keywords["processing_class"] = runtime.tokenizer
+    runtime.tokenizer = getattr(keywords["processing_class"], "tokenizer", keywords["processing_class"])
+    args = configs.changed(args, changes | _following_model(runtime, args))
+    use_one_gpu(args)
+    with weights_left_alone(keywords["model"], module):
+        construct(**keywords | {"args": args})
+    keep_trainable_in_fp32(trainer.model)
+    ensure_loss_scaling(trainer.accelerator)
+
+
+def _following_model(runtime: Runtime, args: Any) -> dict[str, Any]:
+    """The precision and the checkpointing that the model was loaded for."""
+    runtime.dtype = training_dtype(runtime.dtype, args, runtime.model.config)
+    changes: dict[str, Any] = {"fp16": runtime.dtype == torch.float16, "bf16": runtime.dtype == torch.bfloat16}
+    if (checkpointing := _checkpointing(args, runtime)) is not None:
+        changes |= dict.fromkeys(CHECKPOINTING_FIELDS, checkpointing)
+    # The reentrant kind gives an adapter no gradient unless the embeddings have one.
+    return changes | {"gradient_checkpointing_kwargs": args.gradient_checkpointing_kwargs or {"use_reentrant": False}}
+
+
+def _checkpointing(args: Any, runtime: Runtime) -> bool | None:
+    """The user's choice, in the config or at load. TRL's default is no choice."""
+    given = (getattr(args, name) for name in CHECKPOINTING_FIELDS if configs.was_given(args, name))
+    return next(given, runtime.checkpointing)
+
+
+def _runtime_for(trainer: Any, *, uses_vllm: bool) -> Runtime:
+    """For a model that we didn't load. It stays with the trainer, so the model is left as it was."""
+    base, args = base_model(trainer.model), trainer.args
+    dtype = base.dtype if not trainer.accelerator.native_amp else torch.float16 if args.fp16 else torch.bfloat16
+    runtime = Runtime(base, trainer.processing_class, dtype, context_limit(base.config))
+    if uses_vllm:
+        lengths = (getattr(args, name, None) for name in ("vllm_max_model_length", "vllm_max_model_len"))
+        runtime.max_seq_length = next(filter(None, lengths), runtime.max_seq_length)
+        runtime.serving = Serving(required=False, max_lora_rank=DEFAULT_MAX_LORA_RANK)
+    return runtime
+
+
+def _attach_scorer(trainer: Any, runtime: Runtime, checkpointing: bool | None) -> bool:
+    """Returns whether groups should stay together, for their prompts to be shared."""
+    if obstacle := coverage.scoring_obstacle(trainer, runtime.model.config):
+        logger.warning("fastgrpo: TRL's own scoring runs, since %s.", obstacle)
+        return False
+    scorer, packs = Scorer(trainer, runtime, checkpointing), runtime.packs
+    if not runtime.proves("scoring for TRL", scorer.check, fallback="TRL's own scoring"):
+        return False
+    scoring.attach(trainer, scorer)
+    if keeps_groups := packs and coverage.order_is_free(trainer):
+        _one_group_a_batch(trainer, runtime.plan(checkpointing).most_tokens, runtime.max_seq_length)
+    return keeps_groups
+
+
+def _one_group_a_batch(trainer: Any, most_tokens: int, max_seq_length: int) -> None:
+    """Only rows in one micro-batch share their prompt. So trade accumulation for a batch of one group, if it fits."""
+    args = trainer.args
+    factor, rest = divmod(args.num_generations, args.per_device_train_batch_size)
+    completion = args.max_completion_length or max_seq_length
+    prompt = getattr(args, "max_prompt_length", None) or min(max_seq_length, 4 * completion)  # a generous guess
+    fits = prompt + args.num_generations * completion <= most_tokens
+    if factor > 1 and not rest and args.steps_per_generation % factor == 0 and fits:
+        args = trainer.args = copy.copy(args)
+        args.per_device_train_batch_size *= factor
+        args.gradient_accumulation_steps //= factor
+        args.steps_per_generation //= factor
+        note_batch_size(trainer)
+
+
+def _attach_sampler(trainer: Any, runtime: Runtime, asked: Any, *, keeps_groups: bool) -> None:
+    """`asked` is the user's own config."""
+    if asked.use_vllm and runtime.serving is None:
+        logger.warning("fastgrpo: the built-in engine samples. For vLLM, load the model with engine='vllm'.")
+    if asked.use_vllm and not hasattr(asked, "top_k"):
+        trainer.generation_config.top_k = None  # transformers' default, which vLLM would not have had
+    runtime.vllm(training=True)
+
+    overrides = {name: value for name, value in _generation_kwargs(asked).items() if name in OUR_NAMES}
+    overrides |= getattr(asked, "vllm_sampling_params", None) or {}
+    exact = generation.takes_exact_completions(trainer)
+    sampler = Sampler(runtime, overrides, exact, must_answer=asked.use_vllm and exact)
+    generation.attach(trainer, sampler, keeps_groups=keeps_groups)
+    if sampler.must_answer:
+        as_vllm = partial(sampler.as_vllm, trainer.generation_config)
+        generation.stand_in_for_vllm(trainer, SharedLLM(runtime), as_vllm, runtime.max_seq_length)
+
+
+def _generation_kwargs(args: Any) -> dict[str, Any]:
+    return getattr(args, "generation_kwargs", None) or {}

@@ -1,0 +1,87 @@
+"""llama.cpp itself reads the files. `make test` puts it on the PATH."""
+
+import json
+import shutil
+import subprocess
+
+import gguf
+import pytest
+import torch
+
+from fastgrpo import FastModel
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.adapters import adapters_disabled
+from tests import bpe, tiny
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.newest,
+    pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on the PATH, and needs micromamba"),
+]
+
+PROMPT = "How many pencils are in 1234 boxes? We'll check THE SUM,  with care!\n\nAnd é / 56789 are the"
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+SHORT = {"original_max_position_embeddings": 128, "rope_theta": 500.0}
+
+
+def llama_cpp(path, prompt, tmp_path):
+    """The prompt's token ids, and the logits after it."""
+    folder = tmp_path / "logits"
+    shutil.rmtree(folder, ignore_errors=True)
+    command = ["llama-debug", "-m", path, "-p", prompt, "--no-escape", "--save-logits", "--logits-output-dir", folder]
+    subprocess.run([*command, "-t", "1"], check=True, capture_output=True)
+    files = {path.name.endswith("tokens.bin"): bytearray(path.read_bytes()) for path in folder.glob("*.bin")}
+    return torch.frombuffer(files[True], dtype=torch.int32).tolist(), torch.frombuffer(
+        files[False], dtype=torch.float32
+    )
+
+
+@torch.no_grad()
+def error_over_change(path, model, tmp_path):
+    ids, logits = llama_cpp(path, PROMPT, tmp_path)
+    assert ids == Runtime.of(model).tokenizer.encode(PROMPT)
+    ids = torch.tensor([ids], device=model.device)
+    live = model.eval()(ids).logits[0, -1].cpu()
+    with adapters_disabled(model):
+        return ((logits - live).norm() / (model(ids).logits[0, -1].cpu() - live).norm()).item()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "changes"),
+    [
+        ("llama", "llama3", {"rope_parameters": LLAMA3 | SHORT}),
+        ("llama", "sentencepiece", {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}),
+        ("mistral", "tekken", {"sliding_window": None, "head_dim": 32}),
+        ("qwen2", "qwen", {"use_sliding_window": False, "layer_types": None}),
+        ("qwen3", "qwen", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0} | SHORT}),
+    ],
+)
+def test_f16(tmp_path, name, kind, changes):
+    model = tiny.load(bpe.save(tmp_path / "base", name, kind, **changes))
+    (path,) = model.save_pretrained_gguf(tmp_path / "out", quantization_method="f16")
+    assert error_over_change(path, model, tmp_path) < 0.03
+    assert gguf.GGUFReader(path).get_field("tokenizer.chat_template").contents() == tiny.CHAT_TEMPLATE
+
+
+def test_a_real_model_in_each_precision(tmp_path, caplog):
+    model, _ = FastModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", load_in_4bit=False)
+    model = tiny.warm_up(FastModel.get_peft_model(model, r=4, lora_alpha=64))
+    paths = model.save_pretrained_gguf(tmp_path / "out", quantization_method=["q8_0", "q4_k_m"])
+    assert sorted((tmp_path / "out").iterdir()) == sorted(paths)
+    errors = [error_over_change(path, model, tmp_path) for path in paths]
+    assert errors[0] < 0.15
+    assert errors[1] < 1  # Four bits move so small a model a long way, but it is nearer than the base model is.
+    assert "fastgrpo" not in caplog.text
+
+
+def test_other_architectures_get_the_merged_folder_and_the_command(folder_of, tmp_path, caplog):
+    assert tiny.load(folder_of("gemma2")).save_pretrained_gguf(tmp_path / "my model") == []
+    assert json.loads((tmp_path / "my model" / "config.json").read_text())["model_type"] == "gemma2"
+    assert f"convert_hf_to_gguf.py '{tmp_path}/my model' --outtype q8_0" in caplog.text
+
+
+def test_a_missing_llama_quantize_is_named_before_the_work(llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(FileNotFoundError, match="llama-quantize, which is not on the PATH"):
+        llama.save_pretrained_gguf(tmp_path, quantization_method="q4_k_m")
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,38 @@
+"""Sees what fastgrpo's own code did for a trainer, so that no test can pass by way of TRL's."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from fastgrpo.model.runtime import Runtime
+
+
+@dataclass
+class Work:
+    rollouts: list = field(default_factory=list)
+    params: list = field(default_factory=list)
+    engines: set = field(default_factory=set)
+    passes: list = field(default_factory=list)  # with a gradient, each as its inputs and whether it recomputes
+
+    @property
+    def packed_passes(self):
+        return sum(inputs.attention is not None for inputs, _ in self.passes)
+
+
+def watch(monkeypatch):
+    work, generate, predict = Work(), Runtime.generate, Runtime.predict
+
+    def generating(self, prompts, params):
+        work.rollouts.append(generate(self, prompts, params))
+        work.params.append(params)
+        work.engines.add(type(self.engine).__name__)
+        return work.rollouts[-1]
+
+    def predicting(self, inputs, temperature, *, recompute=False):
+        if torch.is_grad_enabled():
+            work.passes.append((inputs, recompute))
+        return predict(self, inputs, temperature, recompute=recompute)
+
+    monkeypatch.setattr(Runtime, "generate", generating)
+    monkeypatch.setattr(Runtime, "predict", predicting)
+    return work
