@@ -11,17 +11,19 @@ RECORDED = $(call PYTEST,$(1)) --junitxml $(1)/results.xml
 LLAMA_CPP = $(if $(shell command -v micromamba),.envs/llama.cpp/.ready)
 export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 
-.PHONY: demo test newest quick lint format bench matrix extras clean
+.PHONY: demo test newest triton-3.6 quick lint format bench matrix extras clean
 
 demo: .venv/.ready
 	$(BIN)/fastgrpo train
 
-test: newest .envs/triton-3.6/.ready
-	PYTHONPATH=$(CURDIR)/.envs/triton-3.6 $(call PYTEST,.venv) tests/kernels
+test: newest triton-3.6
 	$(MAKE) matrix-vllm-0.6.6 matrix-vllm-0.35.0
 
 newest: .venv/.ready $(LLAMA_CPP)
 	$(call RECORDED,.venv)
+
+triton-3.6: .envs/triton-3.6/.ready
+	PYTHONPATH=$(CURDIR)/.envs/triton-3.6 $(call PYTEST,.venv) tests/kernels
 
 quick: .venv/.ready
 	$(call PYTEST,.venv) -m "not slow"
@@ -71,7 +73,7 @@ vllm-0.35.0 = triton==3.8.0 trl==1.20.0
 trl-0.15.2 = trl==0.15.2 $(oldest)
 trl-0.18.1 = trl==0.18.1 transformers==4.52.4 peft==0.15.2 accelerate==1.7.0 datasets==3.6.0
 trl-0.22.2 = trl==0.22.2 transformers==4.56.2 peft==0.17.1 accelerate==1.10.1 datasets==4.0.0
-trl-0.29.1 = trl==0.29.1 transformers==5.3.0 peft==0.18.1 accelerate==1.13.0 datasets==4.8.3
+trl-0.29.1 = trl==0.29.1 jmespath transformers==5.3.0 peft==0.18.1 accelerate==1.13.0 datasets==4.8.3
 # What a notebook gets that pins TRL and takes Colab's transformers.
 trl-0.22.2-colab = trl==0.22.2 $(colab)
 # 0.19.1 has bitsandbytes built in, and gets the plugin to show that it does no harm.

@@ -15,7 +15,7 @@ from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK, Serving
 from fastgrpo.trl_bridge.patching import patch_on_import
 
-Checkpointing = bool | Literal["auto", "unsloth"]
+Checkpointing = bool | Literal["auto", "offload", "unsloth"]
 
 _HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "subfolder")
 

@@ -43,6 +43,6 @@ if __name__ == "__main__":
             torch=versions(environments[0])["torch"],
             names=" | ".join(LIBRARIES),
             rules="|".join(["---"] * len(LIBRARIES)),
-            rows="\n".join(map(row, environments)),
+            rows="\n".join(row(path) for path in environments if (path / "results.xml").exists()),
         )
     )

@@ -51,3 +51,14 @@ def llama(folder_of):
     from tests import tiny
 
     return tiny.load(folder_of("llama"))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The Triton kernels are chosen, and without a GPU run in the interpreter."""
+    from fastgrpo.kernels import backends
+
+    monkeypatch.setattr(backends, "_triton_applies", lambda device: True)
+    backends._proved.cache_clear()
+    yield
+    backends._proved.cache_clear()

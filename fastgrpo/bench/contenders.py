@@ -1,122 +1,174 @@
-"""The same GRPO update, written three ways: with fastgrpo, with TRL, and with transformers and PEFT alone."""
+"""The same work, done with fastgrpo, with TRL, with Liger or Unsloth behind TRL, and with transformers and PEFT alone.
 
+An `update` is one optimizer step on fixed rollouts. A `rollout` samples one group to a fixed length. A `step` does
+both, and scores the reference for a KL.
+"""
+
+import importlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import peft
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from fastgrpo.bench.meter import Meter
 from fastgrpo.bench.work import GROUP_SIZE, Work
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.patches.loading import dtype_keyword
+from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
 from fastgrpo.trl_bridge.patching import patch
 
 _LEARNING_RATE = 1e-6
+BETA = 0.04
 
 
 @dataclass(frozen=True)
 class Setting:
-    """fastgrpo chooses its own micro-batches and checkpointing, and takes neither field."""
+    """fastgrpo chooses its own micro-batches."""
 
+    part: str
     contender: str
     micro_batch: int = GROUP_SIZE
     checkpointing: bool = False
 
     def __str__(self) -> str:
-        if self.contender == "fastgrpo":
-            return "defaults"
+        if self.contender == "fastgrpo" or self.part == "rollout":
+            return "checkpointing" if self.checkpointing else "defaults"
         return f"micro-batch {self.micro_batch}" + ", checkpointing" * self.checkpointing
 
 
-def with_fastgrpo(work: Work, _: Setting, meter: Meter, output_dir: str) -> None:
-    model, tokenizer = FastModel.from_pretrained(work.adapter, load_in_4bit=False)
-    args = GRPOConfig(output_dir=output_dir, per_device_train_batch_size=GROUP_SIZE, **_shared_settings(meter))
-    GRPOTrainer(model, args=args, train_dataset=[{"prompt": "?"}], **_shared_arguments(work, tokenizer, meter)).train()
+def with_fastgrpo(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
+    length = len(work.prompt_ids) + 8 + max(work.new_tokens, *map(len, work.completion_ids))
+    model, tokenizer = FastModel.from_pretrained(work.adapter, length, load_in_4bit=False)
+    if setting.part == "rollout":
+        params = SamplingParams(n=GROUP_SIZE, max_tokens=work.new_tokens, ignore_eos=True)
+        return meter.repeat(lambda: model.fast_generate({"prompt_token_ids": work.prompt_ids}, params))
+    args = GRPOConfig(
+        per_device_train_batch_size=GROUP_SIZE,
+        gradient_checkpointing=setting.checkpointing or None,
+        **_config(work, setting, meter, output_dir, {"ignore_eos": True}),
+    )
+    rows = [{"prompt": work.prompt}]
+    return GRPOTrainer(model, args=args, train_dataset=rows, **_arguments(work, setting, tokenizer, meter)).train()
 
 
-def with_trl(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
+def with_trl(work: Work, setting: Setting, meter: Meter, output_dir: str, model: Any = None, **options: Any) -> None:
     os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1")
     import datasets
     import trl
 
-    model, dtype = _plain_model(work)
+    is_patched = setting.contender == "patched trl"
+    if is_patched:
+        patch()
+    full_length: dict[str, Any] = {"ignore_eos": True} if is_patched else {"min_new_tokens": work.new_tokens}
     args = trl.GRPOConfig(
-        output_dir=output_dir,
         per_device_train_batch_size=setting.micro_batch,
         gradient_accumulation_steps=GROUP_SIZE // setting.micro_batch,
         gradient_checkpointing=setting.checkpointing,
-        bf16=dtype == torch.bfloat16,
-        fp16=dtype == torch.float16,
-        **_shared_settings(meter),
+        bf16=_dtype(work) == torch.bfloat16,
+        fp16=_dtype(work) == torch.float16,
+        **_config(work, setting, meter, output_dir, full_length),
+        **options,
     )
-    rows = datasets.Dataset.from_list([{"prompt": "?"}] * meter.steps)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
-    trl.GRPOTrainer(model, args=args, train_dataset=rows, **_shared_arguments(work, tokenizer, meter)).train()
+    rows = datasets.Dataset.from_list([{"prompt": work.prompt}] * meter.steps)
+    arguments = _arguments(work, setting, transformers.AutoTokenizer.from_pretrained(work.model), meter)
+    trl.GRPOTrainer(model or _plain_model(work), args=args, train_dataset=rows, **arguments).train()
 
 
-def with_patched_trl(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
-    patch()
-    with_trl(work, setting, meter, output_dir)
+def with_unsloth(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
+    """`trial.py` has imported it before transformers, as it asks."""
+    loader = importlib.import_module("unsloth").FastLanguageModel
+    model, _ = loader.from_pretrained(
+        work.adapter, use_gradient_checkpointing=setting.checkpointing, load_in_4bit=False
+    )
+    if setting.part == "rollout":
+        loader.for_inference(model)
+        return meter.repeat(lambda: _generated(model, work))
+    return with_trl(work, setting, meter, output_dir, model)
 
 
 def with_transformers(work: Work, setting: Setting, meter: Meter, _: str) -> None:
     """On policy the ratio is 1, so the dapo loss has the gradient of the advantage-weighted mean log-prob."""
-    model, dtype = _plain_model(work)
-    model.train()
+    model, dtype, device, start = _plain_model(work), _dtype(work), default_device(), len(work.prompt_ids)
+    if setting.part == "rollout":
+        return meter.repeat(lambda: _generated(model, work))
     if setting.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    device, start = model.device, len(work.prompt_ids)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], _LEARNING_RATE, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     rewards = torch.tensor(work.rewards, device=device)
-    weights = (rewards - rewards.mean()) / (rewards.std() + 1e-4) / sum(map(len, work.completion_ids))
-    rows = [torch.tensor(work.prompt_ids + ids, device=device) for ids in work.completion_ids]
+    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+    fixed = [torch.tensor(work.prompt_ids + ids, device=device) for ids in work.completion_ids]
 
-    for _step in range(meter.steps):
-        meter.on_step_begin()
+    def logprobs(ids: Tensor) -> Tensor:
+        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
+            output = model(ids[:, :-1].clamp(min=0), use_cache=False, logits_to_keep=ids.shape[1] - start)
+        targets = ids[:, start:]
+        logits = output.logits[:, -targets.shape[1] :].float().flatten(0, 1)
+        return -nn.functional.cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)
+
+    def step() -> None:
+        rows = list(_generated(model, work)) if setting.part == "step" else fixed
+        model.train()
         for first in range(0, GROUP_SIZE, setting.micro_batch):
             part = slice(first, first + setting.micro_batch)
             ids = nn.utils.rnn.pad_sequence(rows[part], batch_first=True, padding_value=-100)
-            with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-                output = model(ids[:, :-1].clamp(min=0), use_cache=False, logits_to_keep=ids.shape[1] - start)
-            targets = ids[:, start:]
-            logits = output.logits[:, -targets.shape[1] :].float()
-            losses = nn.functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
-            scaler.scale(losses.view_as(targets).sum(1) @ weights[part]).backward()
+            if setting.part == "step":
+                with torch.no_grad(), model.disable_adapter():
+                    reference = logprobs(ids)
+            policy = logprobs(ids)
+            loss = -policy.sum(1) @ advantages[part]
+            if setting.part == "step":
+                loss = loss + BETA * ((reference - policy).expm1() - (reference - policy)).sum()
+            scaler.scale(loss / sum(len(row) - start for row in rows)).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         meter.on_pre_optimizer_step(model=model)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
-        meter.on_step_end()
+
+    return meter.repeat(step)
 
 
 CONTENDERS: dict[str, Callable[[Work, Setting, Meter, str], None]] = {
     "fastgrpo": with_fastgrpo,
-    "patched trl": with_patched_trl,
-    "trl": with_trl,
+    "patched trl": with_trl,
     "transformers": with_transformers,
+    "trl": with_trl,
+    "liger": partial(with_trl, use_liger_kernel=True),
+    "unsloth": with_unsloth,
 }
 
 
-def _plain_model(work: Work) -> tuple[peft.PeftModel, torch.dtype]:
-    device = default_device()
-    dtype = choose_dtype(None, device, transformers.AutoConfig.from_pretrained(work.model))
-    base = transformers.AutoModelForCausalLM.from_pretrained(work.model, **dtype_keyword(dtype)).to(device)
-    return peft.PeftModel.from_pretrained(base, work.adapter, is_trainable=True), dtype
+def _dtype(work: Work) -> torch.dtype:
+    return choose_dtype(None, default_device(), transformers.AutoConfig.from_pretrained(work.model))
 
 
-def _shared_settings(meter: Meter) -> dict[str, Any]:
+def _plain_model(work: Work) -> peft.PeftModel:
+    base = transformers.AutoModelForCausalLM.from_pretrained(work.model, **dtype_keyword(_dtype(work)))
+    return peft.PeftModel.from_pretrained(base.to(default_device()), work.adapter, is_trainable=True)
+
+
+def _generated(model: Any, work: Work) -> Tensor:
+    ids = torch.tensor([work.prompt_ids] * GROUP_SIZE, device=model.device)
+    lengths = {"min_new_tokens": work.new_tokens, "max_new_tokens": work.new_tokens}
+    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "use_cache": True}
+    return model.eval().generate(input_ids=ids, attention_mask=torch.ones_like(ids), **lengths, **sampling)
+
+
+def _config(work: Work, setting: Setting, meter: Meter, output_dir: str, full_length: dict[str, Any]) -> dict[str, Any]:
+    sampled = {"beta": BETA, "max_completion_length": work.new_tokens, "generation_kwargs": full_length}
     return {
+        "output_dir": output_dir,
         "num_generations": GROUP_SIZE,
         "max_steps": meter.steps,
         "learning_rate": _LEARNING_RATE,
@@ -124,10 +176,10 @@ def _shared_settings(meter: Meter) -> dict[str, Any]:
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
-    }
+    } | (sampled if setting.part == "step" else {})
 
 
-def _shared_arguments(work: Work, tokenizer: transformers.PreTrainedTokenizerBase, meter: Meter) -> dict[str, Any]:
+def _arguments(work: Work, setting: Setting, tokenizer: Any, meter: Meter) -> dict[str, Any]:
     def rollouts(prompts: list[str], _: object) -> dict[str, Any]:
         return {
             "prompt_ids": [work.prompt_ids] * len(prompts),
@@ -135,7 +187,10 @@ def _shared_arguments(work: Work, tokenizer: transformers.PreTrainedTokenizerBas
             "logprobs": [[0.0] * len(ids) for ids in work.completion_ids],
         }
 
-    def reward(**_: object) -> list[float]:
+    def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
+        if setting.part == "step" and set(map(len, completion_ids)) != {work.new_tokens}:
+            raise RuntimeError(f"it did not sample {work.new_tokens} tokens in every row")
         return work.rewards
 
-    return {"reward_funcs": reward, "rollout_func": rollouts, "processing_class": tokenizer, "callbacks": [meter]}
+    fixed = {"rollout_func": rollouts} if setting.part == "update" else {}
+    return {"reward_funcs": reward, "processing_class": tokenizer, "callbacks": [meter], **fixed}

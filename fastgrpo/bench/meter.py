@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import psutil
@@ -18,15 +19,22 @@ class Meter(TrainerCallback):
     seconds: list[float] = field(default_factory=list)
     gradient: Tensor | None = None
 
+    def repeat(self, step: Callable[[], object]) -> None:
+        """For a contender that has no trainer to call this."""
+        for _ in range(self.steps):
+            self.on_step_begin()
+            step()
+            self.on_step_end()
+
     def on_step_begin(self, *_: object, **__: object) -> None:
-        self._started = _now()
+        self._started = now()
 
     def on_pre_optimizer_step(self, *_: object, model: nn.Module, **__: object) -> None:
         if self.gradient is None:
             self.gradient = torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None])
 
     def on_step_end(self, *_: object, **__: object) -> None:
-        self.seconds.append(_now() - self._started)
+        self.seconds.append(now() - self._started)
 
 
 def peak_bytes() -> int:
@@ -44,7 +52,7 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def _now() -> float:
+def now() -> float:
     if torch.cuda.is_available():
         torch.cuda.synchronize()
     return time.perf_counter()

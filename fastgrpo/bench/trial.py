@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -21,7 +22,7 @@ class Trial:
     setting: Setting
     step_seconds: list[float]  # without the warm-up
     peak_bytes: int
-    gradient: Tensor
+    gradient: Tensor | None
 
     @property
     def seconds(self) -> float:
@@ -32,21 +33,25 @@ class TrialError(RuntimeError):
     """The contender did not finish, for want of memory perhaps."""
 
 
-def run_trial(work: Work, setting: Setting, steps: int, folder: Path) -> Trial:
+def run_trial(work: Work, setting: Setting, steps: int, folder: Path, *, timeout: float | None, strict: bool) -> Trial:
+    """With `strict`, a fast path that fails its self-check ends the trial, and is not timed as its twin."""
     work.save(folder / "work.json")
-    command = [sys.executable, "-m", __name__, str(folder), json.dumps(dataclasses.asdict(setting)), str(steps)]
-    process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    code = "import unsloth; " * (setting.contender == "unsloth") + f"import {__name__} as trial; trial.main()"
+    command = [sys.executable, "-c", code, str(folder), json.dumps(dataclasses.asdict(setting)), str(steps)]
+    environment = os.environ | ({"FASTGRPO_STRICT": "1"} if strict else {})
+    try:
+        process = subprocess.run(
+            command, env=environment, timeout=timeout, capture_output=True, text=True, errors="replace", check=False
+        )
+    except subprocess.TimeoutExpired:
+        raise TrialError("was ended, for want of time.") from None
     if process.returncode:
         last_line = process.stderr.strip().rpartition("\n")[2]
-        raise TrialError(f"{setting.contender} ({setting}) ended with status {process.returncode}: {last_line}")
+        raise TrialError(f"ended with status {process.returncode}: {last_line}")
     return Trial(setting, *torch.load(folder / "result.pt", weights_only=True))
 
 
-def _main(folder: Path, setting: Setting, steps: int) -> None:
-    meter = Meter(steps + 1)
+def main() -> None:
+    folder, setting, meter = Path(sys.argv[1]), Setting(**json.loads(sys.argv[2])), Meter(int(sys.argv[3]) + 1)
     CONTENDERS[setting.contender](Work.load(folder / "work.json"), setting, meter, str(folder / "output"))
     torch.save((meter.seconds[1:], peak_bytes(), meter.gradient), folder / "result.pt")
-
-
-if __name__ == "__main__":
-    _main(Path(sys.argv[1]), Setting(**json.loads(sys.argv[2])), int(sys.argv[3]))

@@ -1,4 +1,4 @@
-"""The work that every contender gets: a model, a starting adapter, and one group of fixed rollouts."""
+"""The work that every contender gets: a model, a starting adapter, a prompt, and one group of fixed rollouts."""
 
 import dataclasses
 import json
@@ -9,33 +9,28 @@ from pathlib import Path
 import peft
 import torch
 import transformers
-from tokenizers import Tokenizer, models
+from tokenizers import Tokenizer, models, pre_tokenizers
 
+from fastgrpo.bench.shapes import SHAPES, config_of
 from fastgrpo.data.rows import as_chat, load_rows
+from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.tokens import encode_chat, encode_text
 from fastgrpo.patches.loading import dtype_keyword
 
 GROUP_SIZE = 8
 RANK = 16
-_PROMPT_TOKENS = 150
+PROMPT_TOKENS = 150
 _SHORTEST, _LONGEST = 60, 200
-_SMOLLM2_135M = {
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
 
 
 @dataclass(frozen=True)
 class Work:
     model: str
     adapter: str
+    prompt: str
     prompt_ids: list[int]
-    completion_ids: list[list[int]]
+    completion_ids: list[list[int]]  # for the update
+    new_tokens: int  # in each sampled completion
 
     @property
     def rewards(self) -> list[float]:
@@ -50,23 +45,36 @@ class Work:
         return cls(**json.loads(path.read_text()))
 
 
-def prepare(folder: Path, model: str | None, data: str | None) -> Work:
-    """With no `model`, random weights in SmolLM2-135M's shape. With no `data`, random tokens."""
-    if data and not model:
-        raise ValueError("--data needs --model, whose tokenizer turns the text into tokens. Give both, or neither.")
-    model = model or _save_random_model(folder / "model")
+def prepare(
+    folder: Path, model: str, data: str | None, prompt_tokens: int = PROMPT_TOKENS, completion_tokens: int | None = None
+) -> Work:
+    """A `model` that names a shape gets random weights. With no `data`, the tokens are random."""
+    if data and model in SHAPES:
+        raise ValueError(
+            "--data needs a real --model, whose tokenizer turns the text into tokens. Give both, or neither."
+        )
+    model = _save_random_model(folder / "model", model) if model in SHAPES else model
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
-    rollouts = _real_rollouts(data, tokenizer) if data else _random_rollouts(tokenizer)
-    return Work(model, _save_adapter(folder / "adapter", model), *rollouts)
-
-
-def _save_random_model(folder: Path) -> str:
-    torch.manual_seed(0)
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SMOLLM2_135M)).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({f"<{index}>": index for index in range(_SMOLLM2_135M["vocab_size"])}, "<0>"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<0>", eos_token="<2>").save_pretrained(
-        folder
+    prompt, completions = (
+        _real_rollouts(data, tokenizer, prompt_tokens) if data else _random_rollouts(tokenizer, prompt_tokens)
     )
+    if completion_tokens:
+        completions = [[*(ids[:-1] * completion_tokens)[: completion_tokens - 1], ids[-1]] for ids in completions]
+    adapter = _save_adapter(folder / "adapter", model)
+    return Work(model, adapter, tokenizer.decode(prompt), prompt, completions, completion_tokens or _LONGEST)
+
+
+def _save_random_model(folder: Path, shape: str) -> str:
+    config, device = config_of(shape), default_device()
+    torch.manual_seed(0)
+    with device:
+        dtype = dtype_keyword(choose_dtype(None, device, config))
+        transformers.AutoModelForCausalLM.from_config(config, **dtype).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"t{index}x": index for index in range(config.vocab_size)}, "t0x"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="t0x", eos_token="t2x", model_input_names=["input_ids", "attention_mask"]
+    ).save_pretrained(folder)
     return str(folder)
 
 
@@ -83,14 +91,18 @@ def _save_adapter(folder: Path, model: str) -> str:
     return str(folder)
 
 
-def _random_rollouts(tokenizer: transformers.PreTrainedTokenizerBase) -> tuple[list[int], list[list[int]]]:
+def _random_rollouts(
+    tokenizer: transformers.PreTrainedTokenizerBase, prompt_tokens: int
+) -> tuple[list[int], list[list[int]]]:
     generator, ordinary = random.Random(0), sorted(set(range(len(tokenizer))) - set(tokenizer.all_special_ids))
     lengths = range(_SHORTEST, _LONGEST + 1, (_LONGEST - _SHORTEST) // (GROUP_SIZE - 1))
     completions = [[*generator.choices(ordinary, k=length - 1), tokenizer.eos_token_id] for length in lengths]
-    return generator.choices(ordinary, k=_PROMPT_TOKENS), completions
+    return generator.choices(ordinary, k=prompt_tokens), completions
 
 
-def _real_rollouts(data: str, tokenizer: transformers.PreTrainedTokenizerBase) -> tuple[list[int], list[list[int]]]:
+def _real_rollouts(
+    data: str, tokenizer: transformers.PreTrainedTokenizerBase, prompt_tokens: int
+) -> tuple[list[int], list[list[int]]]:
     """The prompt whose length is nearest to the target, and the first answers whose lengths are in range."""
     rows = load_rows(data)
     if tokenizer.chat_template:
@@ -104,4 +116,4 @@ def _real_rollouts(data: str, tokenizer: transformers.PreTrainedTokenizerBase) -
             f"{data} has {len(completions)} answers of {_SHORTEST} to {_LONGEST} tokens, and the benchmark needs "
             f"{GROUP_SIZE}. Give a file of worked solutions, such as GSM8K, or leave out --data."
         )
-    return list(min(prompts, key=lambda ids: abs(len(ids) - _PROMPT_TOKENS))), completions[:GROUP_SIZE]
+    return list(min(prompts, key=lambda ids: abs(len(ids) - prompt_tokens))), completions[:GROUP_SIZE]

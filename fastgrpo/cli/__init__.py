@@ -11,6 +11,7 @@ from fastgrpo.text import printable
 _COMMANDS = {
     "train": "train a model on your prompts, or with no --data on a small demo task",
     "doctor": "check that training works here, and say what to install if not",
+    "plan": "say what fits on a GPU, and the longest context, without downloading weights",
     "bench": "time fastgrpo beside TRL and plain transformers, on the same work",
 }
 

@@ -1,21 +1,31 @@
 """Attention for a row that holds many sequences, in which a prompt stands once for all of its completions.
 
-No mask over the whole row is ever built. Segments of a similar shape are gathered into a block, where each one
-sees its prefix and itself. Only the prefix's keys and values are repeated, never its queries.
+No mask over the whole row is ever built, and memory is linear in the tokens. Each segment sees its prefix and itself.
+Only the prefix's keys and values are repeated, never its queries. xformers takes the segments as they are. For SDPA,
+those of a similar shape are gathered into a padded block.
 """
 
+import functools
+import importlib
+import importlib.util
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
+from torch.utils.checkpoint import checkpoint
+
+from fastgrpo.kernels.selfcheck import passes
 
 # Up to this length, padding a segment costs less than the launches of another block.
 _SHORT = 64
+# The most pairs of a query and a key under one mask.
+MASKED_PAIRS = 2**19
 
 
 @dataclass(frozen=True)
@@ -36,18 +46,61 @@ class Segment(NamedTuple):
 
 
 class PackedAttention:
-    """Causal attention over one packed row, which `segments` cover once."""
+    """Causal attention over one packed row, which `segments` cover once and in order."""
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
-        blocks: dict[tuple[int, int], list[Segment]] = defaultdict(list)
-        for segment in segments:
-            if segment.own:
-                blocks[len(segment.prefix), (max(len(segment.own), _SHORT) - 1).bit_length()].append(segment)
+        self._segments, self._device = [segment for segment in segments if segment.own], device
+        self._longest = max(len(own) + len(prefix) for own, prefix in self._segments)
 
-        queries: list[int] = []
-        keys: list[int] = []
-        results = [0] * sum(len(segment.own) for segment in segments)
-        self._shapes: list[tuple[int, int, int]] = []  # rows, queries and keys of each block
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        """From [1, heads, tokens, size] each to [1, tokens, heads, size]. Keys and values may have fewer heads."""
+        is_plain = options.softcap is None and (options.window or self._longest) >= self._longest
+        if is_plain and _xformers_works(query.device, query.dtype, query.shape[3], value.shape[3]):
+            return self.by_xformers(query, key, value, options)
+        return self.by_sdpa(query, key, value, options)
+
+    def by_xformers(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        places, mask = self._diagonal
+        key, value = (_gather(x, places, query.shape[1])[None] for x in (key, value))
+        attention = importlib.import_module("xformers.ops").memory_efficient_attention
+        return attention(query.transpose(1, 2), key, value, mask, options.dropout, options.scale)
+
+    def by_sdpa(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        shapes, query_places, key_places, results = self._blocks
+
+        def in_blocks(packed: Tensor, places: Tensor, lengths: list[tuple[int, int]]) -> list[Tensor]:
+            blocks = _gather(packed, places, query.shape[1]).split([rows * length for rows, length in lengths])
+            return [block.unflatten(0, shape).transpose(1, 2) for block, shape in zip(blocks, lengths, strict=True)]
+
+        query_shapes, key_shapes = [(r, q) for r, q, _ in shapes], [(r, k) for r, _, k in shapes]
+        blocks = zip(
+            in_blocks(query, query_places, query_shapes),
+            in_blocks(key, key_places, key_shapes),
+            in_blocks(value, key_places, key_shapes),
+            strict=True,
+        )
+        outputs = [_attend_causally(*block, options).transpose(1, 2).flatten(0, 1) for block in blocks]
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, results)[None]
+
+    @functools.cached_property
+    def _diagonal(self) -> tuple[Tensor, Any]:
+        """The places of each segment's keys, and the mask that pairs them with its queries."""
+        masks = importlib.import_module("xformers.ops.fmha.attn_bias")
+        mask = masks.BlockDiagonalCausalFromBottomRightMask.from_seqlens(
+            [len(own) for own, _ in self._segments], [len(prefix) + len(own) for own, prefix in self._segments]
+        )
+        places = [place for own, prefix in self._segments for place in (*prefix, *own)]
+        return torch.tensor(places, device=self._device), mask
+
+    @functools.cached_property
+    def _blocks(self) -> tuple[list[tuple[int, int, int]], Tensor, Tensor, Tensor]:
+        """Each block's rows, queries and keys. Then the places of all queries, of all keys, and of the results."""
+        blocks: dict[tuple[int, int], list[Segment]] = defaultdict(list)
+        for segment in self._segments:
+            blocks[len(segment.prefix), (max(len(segment.own), _SHORT) - 1).bit_length()].append(segment)
+
+        shapes, queries, keys = [], list[int](), list[int]()
+        results = [0] * sum(len(segment.own) for segment in self._segments)
         for (prefix_length, _), members in blocks.items():
             longest = max(len(segment.own) for segment in members)
             for own, prefix in members:
@@ -55,25 +108,9 @@ class PackedAttention:
                 padded = [*own, *[own[-1]] * (longest - len(own))]  # Causality hides whatever pads the end.
                 queries += padded
                 keys += [*prefix, *padded]
-            self._shapes.append((len(members), longest, prefix_length + longest))
-        self._queries, self._keys, self._results = (
-            torch.tensor(ids, device=device) for ids in (queries, keys, results)
-        )
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        """From [1, heads, tokens, size] each to [1, tokens, heads, size]. Keys and values may have fewer heads."""
-        query_shapes = [(rows, queries) for rows, queries, _ in self._shapes]
-        key_shapes = [(rows, keys) for rows, _, keys in self._shapes]
-        # Below sm_80, SDPA's own grouped heads force its quadratic back end, so the heads are repeated here.
-        repeats = query.shape[1] // key.shape[1]
-        blocks = zip(
-            _gather(query, self._queries, query_shapes, 1),
-            _gather(key, self._keys, key_shapes, repeats),
-            _gather(value, self._keys, key_shapes, repeats),
-            strict=True,
-        )
-        outputs = [_attend_causally(*block, options).transpose(1, 2).flatten(0, 1) for block in blocks]
-        return torch.cat(outputs).index_select(0, self._results)[None]
+            shapes.append((len(members), longest, prefix_length + longest))
+        of_queries, of_keys, of_results = (torch.tensor(ids, device=self._device) for ids in (queries, keys, results))
+        return shapes, of_queries, of_keys, of_results
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: AttentionOptions) -> Tensor:
@@ -89,15 +126,67 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: Attenti
     """The queries are the last of the keys' places."""
     queries, keys = query.shape[2], key.shape[2]
     window = min(options.window or keys, keys)
-    if window == keys and options.softcap is None:
-        return attend(query, key, value, causal_lower_right(queries, keys), options)
-    visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
-    return attend(query, key, value, visible.tril_(keys - queries).triu_(keys - queries - window + 1), options)
+    if window == keys and options.softcap is None and _needs_no_mask(query, key, value, options):
+        if queries == keys or query.is_meta:  # There, only shapes matter.
+            return F.scaled_dot_product_attention(query, key, value, None, options.dropout, True, scale=options.scale)
+        corner = causal_lower_right(0, 0)  # Given the lengths, it would reserve the host's memory for their product.
+        corner.seq_len_q, corner.seq_len_kv = queries, keys
+        return attend(query, key, value, corner, options)
+
+    def under_mask(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        lead = key.shape[2] - query.shape[2]
+        visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool, device=query.device)
+        return attend(query, key, value, visible.tril_(lead).triu_(lead - window + 1), options)
+
+    if queries * keys <= MASKED_PAIRS:
+        return under_mask(query, key, value)
+    # A few queries at a time, over the keys that they see. Masks and scores are made again for backward.
+    outputs, stop = [], keys - queries
+    for part in query.split(max(_SHORT, MASKED_PAIRS // max(window, math.isqrt(MASKED_PAIRS))), 2):
+        seen = slice(max(0, stop - window + 1), stop := stop + part.shape[2])
+        outputs.append(checkpoint(under_mask, part, key[:, :, seen], value[:, :, seen], use_reentrant=False))
+    return torch.cat(outputs, 2)
 
 
-def _gather(packed: Tensor, places: Tensor, shapes: list[tuple[int, int]], repeats: int) -> list[Tensor]:
-    """From [1, heads, tokens, size] to a [rows, heads * repeats, length, size] for each block."""
+def _needs_no_mask(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> bool:
+    """Whether a fused kernel will take the call. If not, SDPA would quietly write out every score."""
+    if query.is_cuda:
+        cuda = torch.backends.cuda
+        return cuda.can_use_efficient_attention(cuda.SDPAParams(query, key, value, None, options.dropout, False, False))
+    return query.is_meta or (query.shape == key.shape == value.shape and not options.dropout)
+
+
+def _gather(packed: Tensor, places: Tensor, heads: int) -> Tensor:
+    """From [1, fewer heads, tokens, size] to [places, heads, size].
+
+    Below sm_80, SDPA's own grouped heads force its quadratic back end, so the heads are repeated here.
+    """
     tokens = packed[0].transpose(0, 1).index_select(0, places)
-    tokens = tokens[:, :, None].expand(-1, -1, repeats, -1).flatten(1, 2)
-    blocks = tokens.split([rows * length for rows, length in shapes])
-    return [block.unflatten(0, shape).transpose(1, 2) for block, shape in zip(blocks, shapes, strict=True)]
+    return tokens[:, :, None].expand(-1, -1, heads // tokens.shape[1], -1).flatten(1, 2)
+
+
+def _xformers_applies(device: torch.device) -> bool:
+    return device.type == "cuda" and importlib.util.find_spec("xformers") is not None
+
+
+@functools.cache
+def _xformers_works(device: torch.device, dtype: torch.dtype, size: int, value_size: int) -> bool:
+    def check() -> None:
+        packed = PackedAttention(
+            [Segment(range(5)), Segment(range(5, 9), range(5)), Segment(range(9, 11), range(5))], device
+        )
+        generator = torch.Generator().manual_seed(0)
+        shapes = [(1, 4, 11, size), (1, 2, 11, size), (1, 2, 11, value_size), (1, 11, 4, value_size)]
+        # The check may run inside a recomputed layer, whose hooks must not see its tensors.
+        with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+            *inputs, upstream = (torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes)
+            outputs = [way(*inputs, AttentionOptions(size**-0.5)) for way in (packed.by_xformers, packed.by_sdpa)]  # type: ignore[call-arg,arg-type]
+            fast, plain = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
+        tolerance = 8 * torch.finfo(dtype).eps + 1e-4
+        torch.testing.assert_close(fast, plain, rtol=tolerance, atol=tolerance)
+
+    return _xformers_applies(device) and passes(f"xformers' attention for {dtype}", check, fallback="SDPA")
+
+
+def _same(tensor: Tensor) -> Tensor:
+    return tensor

@@ -1,28 +1,30 @@
-"""Chooses between the Triton kernels and their torch twins."""
+"""Chooses between the Triton kernels and their torch twins. Each pair of modules has the same functions."""
 
 import functools
 import importlib
 import importlib.util
 import os
+from collections.abc import Callable
 from types import ModuleType
 from typing import Literal
 
 import torch
 
-from fastgrpo.kernels import tiles_torch
+from fastgrpo.kernels import probes
 from fastgrpo.kernels.selfcheck import passes
-from fastgrpo.kernels.transform import TILE_WIDTH, Transform
+from fastgrpo.kernels.transform import Transform
 
 Backend = Literal["auto", "triton", "torch"]
 
 
 def choose_backend(backend: Backend, device: torch.device, dtype: torch.dtype, transform: Transform) -> ModuleType:
-    """`tiles_triton` or `tiles_torch`, which have the same functions."""
+    """For the head: `tiles_triton` or `tiles_torch`."""
     if backend == "torch":
-        return tiles_torch
+        return _module("tiles", "torch")
     if backend == "auto":
-        usable = _triton_applies(device) and _triton_passes(device, dtype, transform.softcap is not None)
-        return _triton() if usable else tiles_torch
+        return _proved(
+            "tiles", "head kernel", probes.capped_tiles if transform.softcap else probes.tiles, device, dtype
+        )
     if backend != "triton":
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}.")
     if importlib.util.find_spec("triton") is None:
@@ -32,35 +34,40 @@ def choose_backend(backend: Backend, device: torch.device, dtype: torch.dtype, t
             f"backend='triton' needs CUDA tensors, and these are on {device}. "
             "Pass backend='auto', or start Python with TRITON_INTERPRET=1."
         )
-    return _triton()
+    return _module("tiles", "triton")
 
 
-def _triton() -> ModuleType:
-    return importlib.import_module("fastgrpo.kernels.tiles_triton")
+def layer_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    return _proved("layers", "layer kernels", probes.layers, device, dtype)
 
 
-@functools.cache
+def decode_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    return _proved("decode", "decode attention", probes.decode, device, dtype)
+
+
+def _module(family: str, kind: str) -> ModuleType:
+    return importlib.import_module(f"fastgrpo.kernels.{family}_{kind}")
+
+
 def _triton_applies(device: torch.device) -> bool:
-    return (
-        device.type == "cuda"
-        and torch.cuda.get_device_capability(device) >= (7, 0)
-        and importlib.util.find_spec("triton") is not None
-    )
+    """`meta` stands for a GPU whose work is being counted."""
+    is_gpu = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0))
+    return is_gpu and importlib.util.find_spec("triton") is not None
 
 
 @functools.cache
-def _triton_passes(device: torch.device, dtype: torch.dtype, capped: bool) -> bool:
+def _proved(
+    family: str, title: str, probe: Callable[..., list[torch.Tensor]], device: torch.device, dtype: torch.dtype
+) -> ModuleType:
     def check() -> None:
-        transform = Transform(logit_scale=1.5, softcap=8.0 if capped else None, temperature=0.7)
-        logits, gaps = torch.randn(2, 3, TILE_WIDTH - 16, generator=torch.Generator().manual_seed(0)).to(device)
-        targets = torch.tensor([-1, 5, TILE_WIDTH], device=device)
-        for name, second in (("logprob_tile", targets), ("kl_tile", gaps / 4)):
-            for backward in (dtype, None):
-                (summary, tiles), (twin_summary, twin_tiles) = (
-                    getattr(module, name)(logits * 2, second.clone(), transform, backward)
-                    for module in (_triton(), tiles_torch)
-                )
-                torch.testing.assert_close(summary, twin_summary, rtol=1e-4, atol=1e-4)
-                torch.testing.assert_close(tiles, twin_tiles, rtol=2 * torch.finfo(dtype).eps + 1e-4, atol=1e-3)
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            fast, plain = (probe(_module(family, kind), device, dtype) for kind in ("triton", "torch"))
+        for ours, theirs in zip(fast, plain, strict=True):
+            # Triton's interpreter, and half-precision attention in torch, round more than once.
+            tolerance = 4 * torch.finfo(theirs.dtype).eps + 1e-4
+            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
-    return passes(f"the Triton head kernel for {dtype}", check, fallback="its torch twin")
+    usable = _triton_applies(device) and (
+        device.type == "meta" or passes(f"the Triton {title} for {dtype}", check, fallback="its torch twin")
+    )
+    return _module(family, "triton" if usable else "torch")

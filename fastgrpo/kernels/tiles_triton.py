@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgrpo.kernels import transform as shared
+from fastgrpo.kernels.launching import launch
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 
 LOGPROB_TILES = 2
@@ -154,18 +155,20 @@ def _launch(
     rows, width = logits.shape
     summary = logits.new_empty(rows, statistics)
     tiles = [] if dtype is None else [torch.empty_like(logits, dtype=dtype) for _ in range(backward_tiles)]
-    with torch.cuda.device_of(logits):
-        kernel[(rows,)](
-            logits,
-            second,
-            summary,
-            *(tiles or [logits] * backward_tiles),  # Without BACKWARD nothing is written through these.
-            width,
-            transform.inner,
-            transform.outer,
-            CAPPED=transform.softcap is not None,
-            BACKWARD=dtype is not None,
-            BLOCK=TILE_WIDTH,
-            num_warps=NUM_WARPS,
-        )
+    launch(
+        kernel,
+        (rows,),
+        summary,
+        logits,
+        second,
+        summary,
+        *(tiles or [logits] * backward_tiles),  # Without BACKWARD nothing is written through these.
+        width,
+        transform.inner,
+        transform.outer,
+        CAPPED=transform.softcap is not None,
+        BACKWARD=dtype is not None,
+        BLOCK=TILE_WIDTH,
+        num_warps=NUM_WARPS,
+    )
     return summary, tiles

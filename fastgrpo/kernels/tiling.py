@@ -60,10 +60,16 @@ def plan_tiles(
 
 def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     """Autocast's dtype where it is on, as for a linear layer, and otherwise the wider of the two."""
-    device = hidden.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
-    return torch.promote_types(hidden.dtype, weight.dtype)
+    return _autocast_dtype(hidden) or torch.promote_types(hidden.dtype, weight.dtype)
+
+
+def compute_dtype(x: Tensor) -> torch.dtype:
+    return _autocast_dtype(x) or x.dtype
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
+    return torch.get_autocast_dtype(x.device.type) if is_on else None
 
 
 def without_autocast(tensor: Tensor) -> torch.autocast:

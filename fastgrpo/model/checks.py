@@ -16,9 +16,9 @@ from transformers import PreTrainedModel
 
 from fastgrpo.model.heads import PlainPrediction
 from fastgrpo.model.packing import Batch, Episode, pack, pad
-from fastgrpo.patches import forward
+from fastgrpo.patches import forward, layers
 from fastgrpo.patches.architecture import logit_transform
-from fastgrpo.patches.lora import adaptable_layers
+from fastgrpo.patches.lora import adaptable_layers, lively_adapter
 from fastgrpo.patches.vllm.lora import Adapter
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.types import Engine, TokenIds
@@ -40,16 +40,38 @@ ADAPTER_CONTEXT_NEEDED = 64
 
 def check_packing(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Packed groups give the padded log-probs and gradients."""
+    _check_training(model, dtype, lambda episodes: _score(model, pack(episodes, model.device)))
+
+
+def check_layers(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """Our layers give the log-probs and gradients of the model's own."""
+
+    def fused(episodes: Sequence[Episode]) -> Sequence[Tensor]:
+        with layers.swapped(layers.for_sequences(model)):
+            return _score(model, pad(episodes, model.device))
+
+    with lively_adapter(model, _STRENGTH):
+        _check_training(model, dtype, fused)
+
+
+def check_decoding(model: PreTrainedModel, engine: Engine, dtype: torch.dtype) -> None:
+    with lively_adapter(model, _STRENGTH):
+        check_engine(model, engine, dtype)
+
+
+def _check_training(
+    model: PreTrainedModel, dtype: torch.dtype, fast: Callable[[Sequence[Episode]], Sequence[Tensor]]
+) -> None:
     draw = _token_source(model)
     prompts = [draw(length) for length in _PROMPT_LENGTHS]
     lengths = [_COMPLETION_LENGTH - index % 2 for index in range(_COMPLETIONS)]
     episodes = [Episode(prompt, draw(length), (True,) * length) for prompt in prompts for length in lengths]
     with torch.enable_grad():
-        packed = _score(model, pack(episodes, model.device))
+        result = fast(episodes)
         padded, jittered = (
             _score(model, pad(episodes, model.device), step) for step in (0.0, _rounding_step(model, dtype))
         )
-    for name, *results in zip(("log-probs", "gradients"), packed, padded, jittered, strict=True):
+    for name, *results in zip(("log-probs", "gradients"), result, padded, jittered, strict=True):
         _compare(name, *results)
 
 

@@ -1,63 +1,84 @@
-"""How much fits: the update's token budget, when to recompute layers, and the size of the KV cache."""
+"""How much fits: the update's micro-batches, what each keeps for backward, and the size of the KV cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import psutil
 import torch
-from transformers import PretrainedConfig
 
-# The share of free memory that a plan may count on. The rest covers fragmentation and the estimate's error.
-_USABLE = {"cuda": 0.6, "cpu": 0.4}
-# The tokens in a pass that keep the device busy. Fewer waste time; more only take memory.
+from fastgrpo.model.footprint import Footprint
+from fastgrpo.model.packing import AnyEpisode, Episode, split, token_cost
+from fastgrpo.patches.checkpointing import Keep
+
+# None follows memory.
+Checkpointing = bool | Literal["offload"] | None
+
+# The share of free memory that a plan may count on. The rest covers fragmentation and the optimizer's first step.
+USABLE = {"cuda": 0.6, "cpu": 0.4}
+# The tokens in a pass that keep the device busy. Joining groups beyond that only takes memory.
 _ENOUGH_TOKENS = {"cuda": 8192, "cpu": 2048}
 _FEWEST_TOKENS = 1024
+_TIME = {Keep.ALL: 1.0, Keep.BLOCK_INPUTS: 1.2, Keep.INPUT: 1.7, Keep.INPUT_ON_HOST: 1.7}
 
 
 @dataclass(frozen=True)
 class UpdatePlan:
-    token_budget: int
-    # A micro-batch of more tokens than this recomputes its layers.
-    tokens_without_checkpointing: float
-    most_tokens: int  # that can wait for one backward pass
+    """`capacities` has the tokens that fit in a pass, for each way that is allowed, from the fastest on."""
+
+    capacities: dict[Keep, int]
+    enough_tokens: int
+
+    @property
+    def most_tokens(self) -> int:
+        return max(self.capacities.values())
+
+    def keep(self, tokens: int) -> Keep:
+        """The fastest way that fits, or else the smallest."""
+        return next((keep for keep, most in self.capacities.items() if tokens <= most), list(self.capacities)[-1])
+
+    def batches(
+        self, episodes: Sequence[AnyEpisode], *, packed: bool, limit: int | None = None
+    ) -> list[list[AnyEpisode]]:
+        """The cut with the least work. Small passes need no recomputation, and large ones repeat fewer prompts.
+
+        `limit` is the user's own budget of tokens.
+        """
+        if limit:
+            return split(episodes, limit, packed=packed)
+
+        def work(batch: Sequence[Episode]) -> float:
+            tokens = token_cost(batch, packed=packed)
+            return max(tokens, min(_FEWEST_TOKENS, self.most_tokens)) * _TIME[self.keep(tokens)]
+
+        cuts = (split(episodes, most, packed=packed, enough=self.enough_tokens) for most in self.capacities.values())
+        return min(cuts, key=lambda cut: sum(map(work, cut)))
 
 
-def plan_update(
-    config: PretrainedConfig, dtype: torch.dtype, device: torch.device, *, checkpointing: bool | None, fused_head: bool
-) -> UpdatePlan:
-    """`checkpointing=None` recomputes only where too few tokens would fit otherwise."""
-    usable = usable_bytes(device)
-    stored, recomputed = (usable // size for size in _update_token_bytes(config, dtype, fused_head))
-    if checkpointing is None:
-        fits, limit = stored if stored >= _FEWEST_TOKENS else recomputed, float(stored)
-    else:
-        fits, limit = (recomputed, 0.0) if checkpointing else (stored, torch.inf)
-    return UpdatePlan(
-        max(1, min(fits, _ENOUGH_TOKENS[device.type])), limit, stored if checkpointing is False else recomputed
-    )
+def plan_update(footprint: Footprint, device_type: str, room: int, checkpointing: Checkpointing) -> UpdatePlan:
+    allowed = {
+        None: list(Keep),
+        False: [Keep.ALL, Keep.BLOCK_INPUTS],
+        True: [Keep.INPUT],
+        "offload": [Keep.INPUT_ON_HOST],
+    }[checkpointing]
+    if device_type == "cpu" and checkpointing is None:  # The host is the device.
+        allowed.remove(Keep.INPUT_ON_HOST)
+    capacities = {keep: footprint.most_tokens(room, keep) for keep in allowed}
+    if Keep.INPUT_ON_HOST in capacities:
+        # torch rounds pinned blocks up to a power of two, which the CPU's share leaves room for.
+        on_the_host = usable_bytes(torch.device("cpu")) // footprint.host_token
+        capacities[Keep.INPUT_ON_HOST] = min(capacities[Keep.INPUT_ON_HOST], on_the_host)
+    return UpdatePlan(capacities, _ENOUGH_TOKENS[device_type])
 
 
-def _update_token_bytes(config: PretrainedConfig, dtype: torch.dtype, fused_head: bool) -> tuple[int, int]:
-    """What one token takes in the update, with its layers stored and with them recomputed."""
-    config = config.get_text_config()
-    width, layers = config.hidden_size, config.num_hidden_layers
-    experts = getattr(config, "num_experts_per_tok", None) or 1
-    inner = experts * (getattr(config, "intermediate_size", None) or 4 * width)
-    # What a layer with LoRA on every projection saves for one token, and the fp32 copies that its norms keep.
-    layer = (16 * width + 4 * inner) * dtype.itemsize + 4 * width * 4
-    head = 4 * width * 4 if fused_head else 4 * config.vocab_size * 4
-    return (layers + 1) * layer + head, layers * width * 4 + 2 * layer + head
-
-
-def cache_token_bytes(config: PretrainedConfig, dtype: torch.dtype) -> int:
-    config = config.get_text_config()
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 2 * config.num_hidden_layers * heads * size * dtype.itemsize
+def resolved_checkpointing(at_load: Checkpointing, in_config: bool | None) -> Checkpointing:
+    """A trainer's config wins. Its True does not say where the inputs are kept."""
+    return at_load if in_config is None or (in_config and at_load) else in_config
 
 
 def lasting_cache_tokens(
-    config: PretrainedConfig,
-    dtype: torch.dtype,
+    footprint: Footprint,
     device: torch.device,
     max_seq_length: int,
     gpu_memory_utilization: float | None,
@@ -67,9 +88,8 @@ def lasting_cache_tokens(
     """The size of a KV cache that is fixed before training. One that is not `released` leaves room for the update."""
     room = cache_bytes(device, gpu_memory_utilization)
     if not released and gpu_memory_utilization is None:
-        _, recomputed = _update_token_bytes(config, dtype, fused_head=True)
-        room = min(room // 2, room - max(max_seq_length, _FEWEST_TOKENS) * recomputed)
-    tokens = room // cache_token_bytes(config, dtype)
+        room = min(room // 2, room - footprint.update(max(max_seq_length, _FEWEST_TOKENS), Keep.INPUT))
+    tokens = room // footprint.cache_token
     if tokens < max_seq_length:
         raise MemoryError(
             f"there is room for a KV cache of {max(tokens, 0)} tokens, and one sequence needs {max_seq_length}. "
@@ -102,4 +122,4 @@ def usable_bytes(device: torch.device) -> int:
         free = torch.cuda.mem_get_info(device)[0] + idle
     else:
         free = psutil.virtual_memory().available
-    return int(free * _USABLE[device.type])
+    return int(free * USABLE[device.type])

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastgrpo.model import export
+from fastgrpo.model.memory import Checkpointing
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import encode_text
 from fastgrpo.patches.adapters import adapters_disabled, saved_adapter
@@ -96,10 +97,12 @@ def for_training(model: Model, use_gradient_checkpointing: object = None) -> Mod
     return model.train()
 
 
-def checkpointing_setting(setting: object) -> bool | None:
-    if setting not in ("auto", "unsloth", True, False):
-        raise ValueError(f"use_gradient_checkpointing={setting!r} is not known. Pass 'auto', 'unsloth', True or False.")
-    return None if setting == "auto" else bool(setting)
+def checkpointing_setting(setting: object) -> Checkpointing:
+    if setting not in ("auto", "offload", "unsloth", True, False):
+        raise ValueError(
+            f"use_gradient_checkpointing={setting!r} is not known. Pass 'auto', 'offload', 'unsloth', True or False."
+        )
+    return None if setting == "auto" else "offload" if isinstance(setting, str) else bool(setting)
 
 
 def load_lora(model: nn.Module, folder: str | os.PathLike[str]) -> LoRARequest:

@@ -13,8 +13,8 @@ from fastgrpo.kernels.attention import PackedAttention, Segment
 from fastgrpo.patches.forward import ModelInput
 from fastgrpo.rollout.types import TokenIds
 
-# Packed attention repeats a prompt's keys and values for each completion: about an eighth of a token's memory.
-_REPEATED_PROMPT_SHARE = 8
+# Packed attention repeats a prompt's keys and values for each completion: about a fifth of a token's memory.
+_REPEATED_PROMPT_SHARE = 5
 
 
 @dataclass(frozen=True)
@@ -93,16 +93,21 @@ def token_cost(episodes: Sequence[Episode], *, packed: bool) -> int:
     return prompts + sum(len(e.completion_ids) + len(e.prompt_ids) // _REPEATED_PROMPT_SHARE for e in episodes)
 
 
-def split(episodes: Sequence[AnyEpisode], budget: int, *, packed: bool) -> list[list[AnyEpisode]]:
+def split(
+    episodes: Sequence[AnyEpisode], budget: int, *, packed: bool, enough: int | None = None
+) -> list[list[AnyEpisode]]:
     """Cut episodes, in order, into micro-batches of at most `budget` tokens, or of one episode that is larger.
 
-    A group is cut only if it is over the budget alone, since each of its parts needs the prompt again.
+    A group is cut only if it is over the budget alone, since each of its parts needs the prompt again. Whole
+    groups are joined only up to `enough` tokens.
     """
     batches: list[list[AnyEpisode]] = []
     for _, members in itertools.groupby(episodes, attrgetter("prompt_ids")):
         group = list(members)
-        for part in [group] if token_cost(group, packed=packed) <= budget else [[episode] for episode in group]:
-            if batches and token_cost(batches[-1] + part, packed=packed) <= budget:
+        is_whole = token_cost(group, packed=packed) <= budget
+        limit = min(budget, enough or budget) if is_whole else budget
+        for part in [group] if is_whole else [[episode] for episode in group]:
+            if batches and token_cost(batches[-1] + part, packed=packed) <= limit:
                 batches[-1] += part
             else:
                 batches.append(part)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -11,14 +11,18 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastgrpo.kernels.selfcheck import NotNeeded, passes
 from fastgrpo.model import checks, memory, packing
+from fastgrpo.model.footprint import Footprint
 from fastgrpo.model.heads import FusedPrediction, PlainPrediction, Prediction
 from fastgrpo.model.serving import Serving
+from fastgrpo.patches import layers
 from fastgrpo.patches.architecture import context_limit, is_plain_attention
 from fastgrpo.patches.attention import routed_attention
-from fastgrpo.patches.checkpointing import checkpointed
+from fastgrpo.patches.checkpointing import Keep, checkpointed
 from fastgrpo.patches.forward import ModelInput
 from fastgrpo.patches.loading import keep_4bit_layout
+from fastgrpo.patches.lora import has_live_adapter
 from fastgrpo.patches.wrappers import base_model
+from fastgrpo.rollout import graphs
 from fastgrpo.rollout.builtin import BuiltinEngine
 from fastgrpo.rollout.padded import PaddedEngine
 from fastgrpo.rollout.params import SamplingParams
@@ -36,8 +40,9 @@ class Runtime:
     dtype: torch.dtype  # of the arithmetic; trainable parameters are fp32 whatever this is
     max_seq_length: int
     gpu_memory_utilization: float | None = None
-    checkpointing: bool | None = None  # None follows memory
+    checkpointing: memory.Checkpointing = None
     serving: Serving | None = None  # while vLLM is the engine
+    _verdicts: dict[tuple[str, bool], bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         keep_4bit_layout(self.model)
@@ -89,11 +94,31 @@ class Runtime:
     def _head_is_understood(self) -> bool:
         return self.proves("the fused head", partial(checks.check_head, self.model), fallback="the model's own logits")
 
-    @cached_property
-    def _decodes(self) -> bool:
+    @property
+    def fuses_layers(self) -> bool:
+        check = partial(checks.check_layers, self.model, self.dtype)
+        return self._proved("the fused layers", check, fallback="the model's own layers")
+
+    def _builtin_engine(self) -> BuiltinEngine | None:
+        """With each of its fast paths that works, proved one on top of the other."""
+
+        def works(path: str, engine: BuiltinEngine, fallback: str) -> bool:
+            return self._proved(path, partial(checks.check_decoding, self.model, engine, self.dtype), fallback=fallback)
+
         engine = BuiltinEngine(self.model, self.tokenizer, checks.CONTEXT_NEEDED, self._cache_bytes)
-        check = partial(checks.check_engine, self.model, engine, self.dtype)
-        return self.packs and self.proves("the built-in engine's cache", check, fallback="transformers' generate")
+        if not (self.packs and works("the built-in engine's cache", engine, "transformers' generate")):
+            return None
+        fused = replace(engine, fused_dtype=self.dtype)
+        if self.fuses_layers and works("the fused decode step", fused, "the model's own layers"):
+            engine = fused
+        if self.device.type == "cuda":
+            watched = replace(engine, recorder=lambda: graphs.without_waiting)
+            captured = replace(engine, recorder=partial(graphs.CudaGraphs, self.device))
+            if works("decoding without waits", watched, "no CUDA graphs") and works(
+                "CUDA graphs", captured, "launches"
+            ):
+                engine = captured
+        return replace(engine, max_seq_length=self.max_seq_length)
 
     def vllm(self, *, training: bool = False) -> Engine | None:
         """The vLLM engine, if it was asked for and can serve the model as it is now."""
@@ -104,11 +129,7 @@ class Runtime:
 
     @property
     def engine(self) -> Engine:
-        if engine := self.vllm():
-            return engine
-        if self._decodes:
-            return BuiltinEngine(self.model, self.tokenizer, self.max_seq_length, self._cache_bytes)
-        return PaddedEngine(self.model, self.tokenizer, self.max_seq_length)
+        return self.vllm() or self._builtin_engine() or PaddedEngine(self.model, self.tokenizer, self.max_seq_length)
 
     def generate(self, prompts: Sequence[TokenIds], params: SamplingParams) -> list[Group]:
         engine = self.engine
@@ -118,16 +139,26 @@ class Runtime:
     def batch(self, episodes: Sequence[packing.Episode]) -> packing.Batch:
         return (packing.pack if self.packs else packing.pad)(episodes, self.device)
 
-    def predict(self, inputs: ModelInput, temperature: float, *, recompute: bool = False) -> Prediction:
+    def predict(self, inputs: ModelInput, temperature: float, *, keep: Keep = Keep.ALL) -> Prediction:
         """Run the model. Call it, and the result's methods, under `autocast`."""
         prediction = FusedPrediction if self.fuses_head else PlainPrediction
-        with checkpointed(self.model, recompute, partial(routed_attention, self.model, inputs.attention)):
+        forwards = layers.for_sequences(self.model, stores=keep is Keep.ALL) if self.fuses_layers else {}
+
+        @contextmanager
+        def patches() -> Iterator[None]:
+            with routed_attention(self.model, inputs.attention), layers.swapped(forwards):
+                yield
+
+        with checkpointed(self.model, keep, patches), layers.swapped(forwards):
             return prediction.of(self.model, inputs, temperature)
 
-    def plan(self, checkpointing: bool | None) -> memory.UpdatePlan:
-        return memory.plan_update(
-            self.model.config, self.dtype, self.device, checkpointing=checkpointing, fused_head=self.fuses_head
-        )
+    @property
+    def footprint(self) -> Footprint:
+        lean = self.fuses_layers and layers.has_lean_mlp(self.model)
+        return Footprint(self.model.config, self.dtype, lean, self.fuses_head, uses_triton=self.device.type != "cpu")
+
+    def plan(self, checkpointing: memory.Checkpointing) -> memory.UpdatePlan:
+        return memory.plan_update(self.footprint, self.device.type, memory.usable_bytes(self.device), checkpointing)
 
     def zero_loss(self) -> torch.Tensor:
         """For a batch with nothing to learn from. The optimizer, a loss scaler and DDP still need a backward pass."""
@@ -139,7 +170,8 @@ class Runtime:
     def autocast(self, *, keep_casts: bool = False) -> torch.autocast:
         """`keep_casts` reuses the half copies of fp32 weights, which is safe only while they don't change or train."""
         half = self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if half else None, enabled=half, cache_enabled=keep_casts)
+        kind = "cpu" if self.device.type == "meta" else self.device.type
+        return torch.autocast(kind, self.dtype if half else None, enabled=half, cache_enabled=keep_casts)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -162,5 +194,13 @@ class Runtime:
         return memory.cache_bytes(self.device, self.gpu_memory_utilization)
 
     def proves(self, path: str, check: Callable[[], object], *, fallback: str) -> bool:
+        if self.device.type == "meta":  # Its work is being counted, and it has no values to compare.
+            return True
         with self.checking():
             return passes(f"{path} on {type(self.model).__name__}", check, fallback=fallback)
+
+    def _proved(self, path: str, check: Callable[[], object], *, fallback: str) -> bool:
+        """A path that applies the adapter is proved once with one, and once without."""
+        if (key := (path, has_live_adapter(self.model))) not in self._verdicts:
+            self._verdicts[key] = self.proves(path, check, fallback=fallback)
+        return self._verdicts[key]

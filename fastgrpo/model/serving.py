@@ -14,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from fastgrpo.kernels.selfcheck import passes
 from fastgrpo.model import checks, memory
+from fastgrpo.model.footprint import Footprint
 from fastgrpo.patches import lora
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.patches.architecture import context_limit, is_plain_attention
@@ -157,8 +158,9 @@ def _settings(runtime: "Runtime", max_lora_rank: int, cuda_graphs: bool) -> opti
     device, config = runtime.device, runtime.model.config
     max_tokens = min(max(runtime.max_seq_length, checks.ADAPTER_CONTEXT_NEEDED), context_limit(config))
     releases = cache.can_release(device)
+    footprint = Footprint(config, runtime.dtype)
     tokens = memory.lasting_cache_tokens(
-        config, runtime.dtype, device, max_tokens, runtime.gpu_memory_utilization, released=releases
+        footprint, device, max_tokens, runtime.gpu_memory_utilization, released=releases
     )
     tokens = min(tokens, options.MAX_ROWS * max_tokens)
     return options.Settings(
@@ -169,7 +171,7 @@ def _settings(runtime: "Runtime", max_lora_rank: int, cuda_graphs: bool) -> opti
         max_tokens=max_tokens,
         max_lora_rank=max_lora_rank,
         cache_tokens=tokens,
-        cache_bytes=tokens * memory.cache_token_bytes(config, runtime.dtype),
+        cache_bytes=tokens * footprint.cache_token,
         free_share=memory.free_share(device),
         releases_cache=releases,
         cuda_graphs=cuda_graphs,

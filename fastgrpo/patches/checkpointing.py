@@ -4,35 +4,54 @@ Needs transformers' `gradient_checkpointing` flags and the `_gradient_checkpoint
 layer runs long after the forward call has ended, so it has to enter that call's patches again.
 """
 
+import enum
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 
+from fastgrpo.kernels.offload import Offload, offload_works
 from fastgrpo.patches.attributes import replaced
+
+
+class Keep(enum.Enum):
+    """What a forward pass keeps of each layer for backward."""
+
+    ALL = "stored"
+    BLOCK_INPUTS = "stored, but for the inside of their MLPs"
+    INPUT = "recomputed"
+    INPUT_ON_HOST = "recomputed from the host's memory"
+
+    @property
+    def recomputes(self) -> bool:
+        return self in (Keep.INPUT, Keep.INPUT_ON_HOST)
 
 
 @contextmanager
 def checkpointed(
-    model: nn.Module, enabled: bool, patches: Callable[[], AbstractContextManager[None]]
+    model: PreTrainedModel, keep: Keep, patches: Callable[[], AbstractContextManager[object]]
 ) -> Iterator[None]:
-    """Inside the block, a model in training mode recomputes its layers, under `patches()`, if `enabled`."""
+    """Inside the block, a model in training mode keeps that much, and recomputes the rest under `patches()`."""
+    offload = Offload(model.device) if keep is Keep.INPUT_ON_HOST and offload_works(model.device) else None
 
     def run_layer(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def patched(*args: Any, **kwargs: Any) -> Any:
             with patches():
                 return layer(*args, **kwargs)
 
-        return checkpoint(patched, *args, use_reentrant=False, **kwargs)
+        with offload.parking(args[0]) if offload and args else nullcontext():
+            return checkpoint(patched, *args, use_reentrant=False, **kwargs)
 
     with ExitStack() as stack:
+        if offload:
+            stack.callback(offload.close)
         for module in model.modules():
             if hasattr(module, "gradient_checkpointing"):
                 stack.enter_context(
-                    replaced(module, gradient_checkpointing=enabled, _gradient_checkpointing_func=run_layer)
+                    replaced(module, gradient_checkpointing=keep.recomputes, _gradient_checkpointing_func=run_layer)
                 )
         yield
 

@@ -1,5 +1,8 @@
 """Reads a model as base weights plus plain LoRA, which is all that vLLM can serve."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
@@ -26,7 +29,7 @@ def lora_matrices(model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
     """For each adapted layer, A and the scaled B. Several active adapters make one of their summed rank."""
     matrices = {}
     for name, layer in model.named_modules():
-        if isinstance(layer, LoraLayer) and (active := _active(layer)) and not layer.disable_adapters:
+        if isinstance(layer, LoraLayer) and (active := active_adapters(layer)) and not layer.disable_adapters:
             matrices[name] = (
                 torch.cat([layer.lora_A[key].weight.detach() for key in active]),
                 torch.cat([layer.lora_B[key].weight.detach() * layer.scaling[key] for key in active], 1),
@@ -36,7 +39,25 @@ def lora_matrices(model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
 
 def highest_rank(model: nn.Module) -> int:
     layers = (layer for layer in model.modules() if isinstance(layer, LoraLayer))
-    return max((sum(layer.r[key] for key in _active(layer)) for layer in layers), default=0)
+    return max((sum(layer.r[key] for key in active_adapters(layer)) for layer in layers), default=0)
+
+
+def has_live_adapter(model: nn.Module) -> bool:
+    return any(isinstance(layer, LoraLayer) and not layer.disable_adapters for layer in model.modules())
+
+
+@contextmanager
+def lively_adapter(model: nn.Module, strength: float) -> Iterator[None]:
+    """Inside the block, B is random. A fresh adapter's is zero, and would hide any mistake in applying it."""
+    generator = torch.Generator().manual_seed(0)
+    with ExitStack() as stack:
+        for layer in (layer for layer in model.modules() if isinstance(layer, LoraLayer)):
+            for key in active_adapters(layer):
+                a, b = layer.lora_A[key].weight, layer.lora_B[key].weight
+                stack.callback(setattr, b, "data", b.data)
+                noise = torch.randn(b.shape, generator=generator).to(b) * (strength / layer.scaling[key])
+                b.data = noise / a.detach().norm().clamp(min=1e-6)
+        yield
 
 
 def beyond_plain_lora(model: PreTrainedModel) -> str | None:
@@ -53,7 +74,7 @@ def beyond_plain_lora(model: PreTrainedModel) -> str | None:
             return f"the adapter on {name} is not LoRA on a linear layer"
         if layer.merged:
             return "the adapter is merged into the weights"
-        for key in _active(layer):
+        for key in active_adapters(layer):
             if layer.use_dora.get(key):
                 return "the adapter is DoRA"
             if key in getattr(layer, "lora_variant", {}) or layer.lora_B[key].bias is not None:
@@ -61,5 +82,5 @@ def beyond_plain_lora(model: PreTrainedModel) -> str | None:
     return None
 
 
-def _active(layer: LoraLayer) -> list[str]:
+def active_adapters(layer: LoraLayer) -> list[str]:
     return [key for key in layer.active_adapters if key in layer.lora_A]

@@ -1,33 +1,40 @@
 """The built-in engine: continuous batching on the training model's own modules.
 
-It shares every weight with training, adapter included, so it has nothing to synchronise.
+It shares every weight with training, adapter included, so it has nothing to synchronise. Its cache lives for one call.
 """
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from operator import attrgetter, itemgetter
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
-from fastgrpo.patches import forward
-from fastgrpo.rollout.cache import KVCache, States
+from fastgrpo.patches import forward, layers
+from fastgrpo.rollout.cache import KVCache, Layout, States
+from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS, Decoder, Seat
+from fastgrpo.rollout.graphs import Recorder
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import Rollout, Row
 from fastgrpo.rollout.types import Group, TokenIds
 
 MAX_ROWS = 256
 PREFILL_TOKENS = 2048
-_SAMPLER_BYTES_PER_LOGIT = 48
+SAMPLER_BYTES_PER_LOGIT = 32
 
 
-@dataclass(frozen=True, eq=False)
-class _Prefill:
+@dataclass(eq=False)
+class _Waiting:
+    """A group's prompt, run once, and its rows that have no slot yet."""
+
+    rows: deque[Row]
     states: States
     logits: Tensor
+    start: int | None = None  # in the cache
 
 
 @dataclass
@@ -36,53 +43,69 @@ class BuiltinEngine:
     tokenizer: PreTrainedTokenizerBase
     max_seq_length: int
     cache_bytes: Callable[[], int]  # asked at each call, since training's use of memory changes
+    fused_dtype: torch.dtype | None = None  # None leaves the model's layers as they are
+    recorder: Callable[[], Recorder] | None = None
 
     @torch.no_grad()
     def generate(self, prompts: Sequence[TokenIds], params: SamplingParams) -> list[Group]:
         rollout = Rollout(prompts, params, self.model, self.tokenizer, self.max_seq_length)
         if not prompts:
             return []
-        waiting = self._prefilled(rollout.rows)
-        joining = [next(waiting)]
-        cache = self._allocate(rollout.rows, joining[0][1])
-        running: list[Row] = []
-        while True:
-            logits = [self._decode(running, cache)] if running else []
-            joining += itertools.islice(waiting, cache.slots - len(running) - len(joining))
-            logits += _admit(joining, running, cache)
-            joining.clear()
-            if not running:
-                return rollout.groups()
-            rollout.advance(running, torch.cat(logits))
-            _retire(running, cache)
+        groups = [list(rows) for _, rows in itertools.groupby(rollout.rows, attrgetter("prompt_ids"))]
+        queue = self._prefilled(groups)
+        waiting: _Waiting | None = next(queue)
+        assert waiting is not None
+        cache = KVCache(waiting.states, self._layout(groups, waiting))
+        decoder = Decoder(self.model, cache, params, len(waiting.logits), self.recorder() if self.recorder else None)
+        forwards = layers.for_decoding(self.model, self.fused_dtype) if self.fused_dtype else {}
+        seats: list[Seat] = []
+        while waiting or seats:
+            while waiting and _admit(waiting, seats, cache, rollout):
+                waiting = next(queue, None)
+            if running := [seat for seat in seats if not seat.row.completion]:
+                with layers.swapped(forwards):
+                    for seat, tokens in zip(running, decoder.run(running), strict=True):
+                        rollout.extend(seat.row, tokens)
+            seats = _retire(seats, cache, waiting)
+        return rollout.groups()
 
-    def _allocate(self, rows: list[Row], example: _Prefill) -> KVCache:
-        length = max(len(row.prompt_ids) + row.limit for row in rows)
-        row_bytes = KVCache.slot_bytes(example.states, length) + len(example.logits) * _SAMPLER_BYTES_PER_LOGIT
-        return KVCache(example.states, max(1, min(len(rows), MAX_ROWS, self.cache_bytes() // row_bytes)), length)
+    def _layout(self, groups: list[list[Row]], example: _Waiting) -> Layout:
+        """As many slots as fit. Groups end at different times, so prompts get twice their share of places."""
+        rows = sum(map(len, groups))
+        prompt_length, limit = (
+            max(map(size, groups)) for size in (lambda g: len(g[0].prompt_ids), lambda g: g[0].limit)
+        )
+        place_bytes, room = sum(x[0].nbytes for x in example.states), self.cache_bytes()
+        for slots in range(min(rows, MAX_ROWS), 0, -1):
+            prompts = min(len(groups), slots, -(-2 * slots * len(groups) // rows))
+            layout = Layout(prompts, prompt_length, slots, limit, spare=STEPS_BETWEEN_LOOKS)
+            if layout.places * place_bytes + slots * len(example.logits) * SAMPLER_BYTES_PER_LOGIT <= room:
+                break
+        return layout
 
-    def _prefilled(self, rows: list[Row]) -> Iterator[tuple[Row, _Prefill]]:
-        """Each row with its prompt's state. A few prompts are run at a time, each once, as their rows are asked for."""
+    def _prefilled(self, groups: list[list[Row]]) -> Iterator[_Waiting]:
+        """A few prompts are run at a time, as their rows are asked for."""
         batches: list[list[list[Row]]] = []
         room = 0
-        for prompt, group in itertools.groupby(rows, attrgetter("prompt_ids")):
-            if len(prompt) > room:
+        for group in groups:
+            if len(group[0].prompt_ids) > room:
                 batches.append([])
                 room = PREFILL_TOKENS
-            batches[-1].append(list(group))
-            room -= len(prompt)
-        for groups in batches:
-            for members, prefill in zip(groups, self._prefill([group[0].prompt_ids for group in groups]), strict=True):
-                yield from ((row, prefill) for row in members)
+            batches[-1].append(group)
+            room -= len(group[0].prompt_ids)
+        for batch in batches:
+            results = deque(self.prefill([group[0].prompt_ids for group in batch]))
+            yield from (_Waiting(deque(group), *results.popleft()) for group in batch)
 
-    def _prefill(self, prompts: list[TokenIds]) -> list[_Prefill]:
+    def prefill(self, prompts: list[TokenIds]) -> list[tuple[States, Tensor]]:
+        """Each prompt's keys and values, and the logits of its first token."""
         device = self.model.device
         spans = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(map(len, prompts), initial=0))]
         packed = PackedAttention([Segment(span) for span in spans], device)
         states: list[Tensor] = []
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            states.extend((key[0], value[0]))
+            states.extend((key[0].transpose(0, 1), value[0].transpose(0, 1)))
             return packed(query, key, value, options)
 
         inputs = forward.ModelInput(
@@ -91,35 +114,27 @@ class BuiltinEngine:
             attention=attention,
             keep=torch.tensor([span[-1] for span in spans], device=device),
         )
-        return [
-            _Prefill([x[:, span.start : span.stop] for x in states], logits)
-            for span, logits in zip(spans, forward.logits(self.model, inputs), strict=True)
-        ]
-
-    def _decode(self, rows: list[Row], cache: KVCache) -> Tensor:
-        tokens, positions = torch.tensor(
-            [[row.token_ids[-1] for row in rows], [row.length - 1 for row in rows]], device=self.model.device
-        )
-        attention = cache.decoding(positions, max(row.length for row in rows))
-        return forward.logits(self.model, forward.ModelInput(tokens[:, None], positions[:, None], attention))
+        with layers.swapped(layers.for_sequences(self.model) if self.fused_dtype else {}):
+            logits = forward.logits(self.model, inputs)
+        return [([x[span.start : span.stop] for x in states], row) for span, row in zip(spans, logits, strict=True)]
 
 
-def _admit(joining: list[tuple[Row, _Prefill]], running: list[Row], cache: KVCache) -> list[Tensor]:
-    """Put rows in the next free slots. Returns the logits of their first tokens."""
-    logits = []
-    for prefill, pairs in itertools.groupby(joining, itemgetter(1)):
-        first = len(running)
-        running += (row for row, _ in pairs)
-        cache.load(slice(first, len(running)), prefill.states)
-        logits.append(prefill.logits.expand(len(running) - first, -1))
-    return logits
+def _admit(waiting: _Waiting, seats: list[Seat], cache: KVCache, rollout: Rollout) -> bool:
+    """Seat as many of a group's rows as there is room for, each with its first token. Returns whether that was all."""
+    if not cache.free_slots or (waiting.start is None and not cache.free_prompts):
+        return False
+    if waiting.start is None:
+        waiting.start, waiting.states = cache.load(waiting.states), ()
+    rows = [waiting.rows.popleft() for _ in range(min(len(waiting.rows), len(cache.free_slots)))]
+    seats += (Seat(row, waiting.start, cache.free_slots.pop()) for row in rows)
+    rollout.advance(rows, waiting.logits.expand(len(rows), -1))
+    return not waiting.rows
 
 
-def _retire(running: list[Row], cache: KVCache) -> None:
-    """Drop finished rows, and fill each one's slot with the last row."""
-    for slot in reversed(range(len(running))):
-        if running[slot].completion:
-            last = running.pop()
-            if slot < len(running):
-                running[slot] = last
-                cache.move(len(running), slot, last.length)
+def _retire(seats: list[Seat], cache: KVCache, waiting: _Waiting | None) -> list[Seat]:
+    """Free the finished rows' slots, and the prompts that no row needs any more."""
+    running = [seat for seat in seats if not seat.row.completion]
+    needed = {seat.prompt_start for seat in running} | {waiting and waiting.start}
+    cache.free_slots += (seat.own_start for seat in seats if seat.row.completion)
+    cache.free_prompts += {seat.prompt_start for seat in seats} - needed
+    return running

@@ -1,65 +1,58 @@
-"""The built-in engine's KV cache: one slot for each running row, allocated once."""
+"""The built-in engine's KV cache: one copy of each running group's prompt, and a slot for each row's own tokens."""
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from fastgrpo.kernels.attention import AttentionOptions, attend
+from fastgrpo.kernels import decode_torch
+from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.kernels.backends import decode_code
 from fastgrpo.patches.attention import Attention
 
-# Each layer's keys and then its values, each [heads, tokens, size].
+# Each layer's keys and then its values, each [tokens, heads, size].
 States = Sequence[Tensor]
 
-# SDPA's fused kernels want aligned masks, and some plan anew for each length.
-_LENGTH_STEP = 32
+
+@dataclass(frozen=True)
+class Layout:
+    prompts: int
+    prompt_length: int
+    slots: int
+    slot_length: int
+    spare: int  # places at the end, for the rows that only fill a batch up to its captured size
+
+    @property
+    def places(self) -> int:
+        return self.prompts * self.prompt_length + self.slots * self.slot_length + self.spare
 
 
 class KVCache:
-    """The running rows fill the first slots, so attention reads a view of the cache and gathers nothing."""
+    """Allocated once for a call. Rows are found through their places, so nothing moves when they come and go."""
 
-    def __init__(self, like: States, slots: int, length: int) -> None:
-        # Zeros, because a masked NaN would still spread.
-        self.tensors = [x.new_zeros(slots, x.shape[0], _rounded(length), x.shape[2]) for x in like]
-        self.slots = slots
+    def __init__(self, like: States, layout: Layout) -> None:
+        self.layout = layout
+        self.tensors = [x.new_empty(layout.places, *x.shape[1:]) for x in like]
+        first_slot = layout.prompts * layout.prompt_length
+        self.free_prompts = [index * layout.prompt_length for index in range(layout.prompts)]
+        self.free_slots = [first_slot + index * layout.slot_length for index in range(layout.slots)]
 
-    @staticmethod
-    def slot_bytes(like: States, length: int) -> int:
-        return _rounded(length) * sum(x[:, 0].nbytes for x in like)
-
-    def load(self, slots: slice, prompt: States) -> None:
+    def load(self, prompt: States) -> int:
+        """Returns the prompt's first place."""
+        start = self.free_prompts.pop()
         for tensor, states in zip(self.tensors, prompt, strict=True):
-            tensor[slots, :, : states.shape[1]] = states
+            tensor[start : start + len(states)] = states
+        return start
 
-    def move(self, source: int, target: int, length: int) -> None:
-        for tensor in self.tensors:
-            tensor[target, :, :length] = tensor[source, :, :length]
-
-    def decoding(self, positions: Tensor, longest: int) -> Attention:
-        """The attention for one forward pass in which slot i adds one token at `positions[i]`."""
-        count, length = len(positions), _rounded(longest)
-        slots = torch.arange(count, device=positions.device)
-        distance = (positions[:, None] - torch.arange(length, device=positions.device))[:, None, None]
-        masks: dict[int | None, Tensor] = {}
+    def decoding(self, rows: Tensor, longest: int) -> Attention:
+        """The attention for one forward pass in which each of `rows` adds a token. See `decode_attention`."""
         layer = itertools.count(step=2)
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             first = next(layer)
-            keys, values = self.tensors[first : first + 2]
-            keys[slots, :, positions] = key[:, :, 0]
-            values[slots, :, positions] = value[:, :, 0]
-            if options.window not in masks:
-                masks[options.window] = (distance >= 0) & (distance < (options.window or length))
-            # The query heads that share a key head act as its queries, so no key is repeated.
-            grouped = query.reshape(count, key.shape[1], -1, query.shape[3])
-            output = attend(
-                grouped, keys[:count, :, :length], values[:count, :, :length], masks[options.window], options
-            )
-            return output.reshape(count, 1, query.shape[1], -1)
+            code = decode_code(query.device, query.dtype) if key.shape == value.shape else decode_torch
+            new = (x[:, :, 0] for x in (query, key, value))
+            return code.decode_attention(*new, *self.tensors[first : first + 2], rows, longest, options)[:, None]
 
         return attention
-
-
-def _rounded(length: int) -> int:
-    return length + -length % _LENGTH_STEP

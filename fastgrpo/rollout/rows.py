@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.rollout.sampler import sample
+from fastgrpo.rollout.sampler import sample, seen_mask
 from fastgrpo.rollout.types import Completion, Group, TokenIds
 
 
@@ -57,17 +57,25 @@ class Rollout:
 
     def advance(self, rows: Sequence[Row], logits: Tensor) -> None:
         """Give each of `rows` its next token."""
-        uniforms = [row.generator.random() for row in rows]
-        tokens, logprobs = sample(logits, self.params, uniforms, [row.seen for row in rows])
+        uniforms = logits.new_tensor([row.generator.random() for row in rows], dtype=torch.float64)
+        penalises = self.params.repetition_penalty != 1
+        seen = seen_mask([row.seen for row in rows], logits.shape[1], logits.device) if penalises else None
+        tokens, logprobs = sample(logits, self.params, uniforms, seen)
         for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
             self._append(row, token, logprob)
 
-    def replay(self, row: Row, tokens: Sequence[tuple[int, float]]) -> None:
-        """Give `row` the tokens and log-probs that another sampler chose, and end it by the same rules."""
+    def extend(self, row: Row, tokens: Sequence[tuple[int, float]]) -> None:
+        """Give `row` these tokens and log-probs, up to where it ends."""
         for token, logprob in tokens:
             self._append(row, token, logprob)
             if row.completion:
                 return
+
+    def replay(self, row: Row, tokens: Sequence[tuple[int, float]]) -> None:
+        """Give `row` all that another sampler chose for it, and end it by the same rules."""
+        self.extend(row, tokens)
+        if row.completion:
+            return
         # The other decoder saw a stop string where ours does not.
         row.completion = Completion(
             tuple(row.token_ids), self._decode(row.token_ids), tuple(row.logprobs), "stop", None

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from fastgrpo.model.memory import resolved_checkpointing
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.trainer import ensure_loss_scaling
 from fastgrpo.rollout.params import SamplingParams
@@ -55,7 +56,7 @@ class GRPOTrainer(Trainer):
         if not isinstance(args, GRPOConfig):
             raise TypeError(f"args is a {type(args).__module__}.{type(args).__name__}. Pass a fastgrpo.GRPOConfig.")
         model, runtime = setup.prepare_model(model, processing_class, peft_config, args)
-        checkpointing = runtime.checkpointing if args.requested_checkpointing is None else args.requested_checkpointing
+        checkpointing = resolved_checkpointing(runtime.checkpointing, args.requested_checkpointing)
         self.rollout_func = rollout_func
         self._runtime = runtime
         self._schedule = Schedule.of(args)
@@ -85,6 +86,7 @@ class GRPOTrainer(Trainer):
         if self.args.beta and self._update.reference is None:
             self._update.reference = Reference(self.model)  # before a checkpoint's weights are loaded
         self._latest = None
+        print(self._update.described(self._schedule), flush=True)
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
         output = super().train(resume_from_checkpoint, **kwargs)

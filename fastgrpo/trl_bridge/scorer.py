@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fastgrpo.model import checks, packing
+from fastgrpo.model.memory import Checkpointing
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.checkpointing import Keep
 from fastgrpo.patches.trl import scoring
 from fastgrpo.patches.wrappers import base_model, through_wrapper
 
@@ -17,7 +19,7 @@ from fastgrpo.patches.wrappers import base_model, through_wrapper
 class Scorer:
     trainer: Any
     runtime: Runtime
-    checkpointing: bool | None
+    checkpointing: Checkpointing
     _references: dict[nn.Module, Runtime] = field(default_factory=dict)
 
     def __call__(self, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> tuple[Tensor, Tensor] | None:
@@ -51,12 +53,11 @@ class Scorer:
             return runtime.zero_loss().expand(0), torch.zeros(0, device=runtime.device)
         plan = runtime.plan(self.checkpointing)
         # TRL makes one loss of all the rows, so every pass keeps what it stores until backward.
-        tokens = packing.token_cost(episodes, packed=runtime.packs)
-        recompute = torch.is_grad_enabled() and tokens > plan.tokens_without_checkpointing
+        keep = plan.keep(packing.token_cost(episodes, packed=runtime.packs)) if torch.is_grad_enabled() else Keep.ALL
         temperature = getattr(self.trainer, "temperature", 1.0)  # Early releases score without it.
         with runtime.autocast():
-            batches = map(runtime.batch, packing.split(episodes, plan.token_budget, packed=runtime.packs))
-            parts = [runtime.predict(b.inputs, temperature, recompute=recompute).logprobs(b.targets) for b in batches]
+            batches = map(runtime.batch, plan.batches(episodes, packed=runtime.packs))
+            parts = [runtime.predict(b.inputs, temperature, keep=keep).logprobs(b.targets) for b in batches]
         logprobs, entropies = map(torch.cat, zip(*parts, strict=True))
         return logprobs, entropies
 

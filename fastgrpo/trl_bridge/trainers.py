@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from fastgrpo.model.memory import Checkpointing, resolved_checkpointing
 from fastgrpo.model.precision import keep_trainable_in_fp32, training_dtype
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK, Serving
@@ -100,15 +101,15 @@ def _following_model(runtime: Runtime, args: Any) -> dict[str, Any]:
     runtime.dtype = training_dtype(runtime.dtype, args, runtime.model.config)
     changes: dict[str, Any] = {"fp16": runtime.dtype == torch.float16, "bf16": runtime.dtype == torch.bfloat16}
     if (checkpointing := _checkpointing(args, runtime)) is not None:
-        changes |= dict.fromkeys(CHECKPOINTING_FIELDS, checkpointing)
+        changes |= dict.fromkeys(CHECKPOINTING_FIELDS, bool(checkpointing))
     # The reentrant kind gives an adapter no gradient unless the embeddings have one.
     return changes | {"gradient_checkpointing_kwargs": args.gradient_checkpointing_kwargs or {"use_reentrant": False}}
 
 
-def _checkpointing(args: Any, runtime: Runtime) -> bool | None:
+def _checkpointing(args: Any, runtime: Runtime) -> Checkpointing:
     """The user's choice, in the config or at load. TRL's default is no choice."""
     given = (getattr(args, name) for name in CHECKPOINTING_FIELDS if configs.was_given(args, name))
-    return next(given, runtime.checkpointing)
+    return resolved_checkpointing(runtime.checkpointing, next(given, None))
 
 
 def _runtime_for(trainer: Any, *, uses_vllm: bool) -> Runtime:
@@ -123,7 +124,7 @@ def _runtime_for(trainer: Any, *, uses_vllm: bool) -> Runtime:
     return runtime
 
 
-def _attach_scorer(trainer: Any, runtime: Runtime, checkpointing: bool | None) -> bool:
+def _attach_scorer(trainer: Any, runtime: Runtime, checkpointing: Checkpointing) -> bool:
     """Returns whether groups should stay together, for their prompts to be shared."""
     if obstacle := coverage.scoring_obstacle(trainer, runtime.model.config):
         logger.warning("fastgrpo: TRL's own scoring runs, since %s.", obstacle)

@@ -1,35 +1,89 @@
 import json
+import time
 
 import pytest
+import torch
 
-from fastgrpo.bench import work
+from fastgrpo.bench import counting, kernel_trials, tournament, work
+from fastgrpo.bench.counter import Counter
+from fastgrpo.bench.trial import Trial, TrialError
 from fastgrpo.cli import main
+from fastgrpo.kernels import layers
+from fastgrpo.patches.dispatch import fused_attention_on_meta
+from tests import tiny
+from tests.device import DEVICE
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("peer", [pytest.param("trl", marks=pytest.mark.newest), "transformers"])
-def test_a_peer_does_the_same_work(folder_of, tmp_path, capsys, peer):
-    model, path = folder_of(max_position_embeddings=512), tmp_path / "results.json"
-    assert main(["bench", "--model", model, "--peers", peer, "--micro-batches", "4", "--json", str(path)]) == 0
-    results = json.loads(path.read_text())
+@pytest.mark.newest
+def test_every_contender_does_the_same_work(folder_of, tmp_path, capsys):
+    flags = "--peers transformers trl --micro-batches 4 --steps 1 --prompt-tokens 20 --completion-tokens 12"
+    assert main(["bench", "--model", folder_of(), "--output", str(tmp_path), *flags.split()]) == 0
+    results = json.loads((tmp_path / "results.json").read_text())
     assert results["failures"] == []
-    assert [trial["contender"] for trial in results["trials"]] == [
-        "fastgrpo",
-        *["patched trl"] * (peer == "trl"),
-        peer,
-        peer,
-    ]
-    assert all(len(trial["step_seconds"]) == 3 for trial in results["trials"])
-    assert all(trial["gradient_difference"] < 1e-3 for trial in results["trials"])
-    assert results["trials"][-1]["gradient_difference"] > 0
-    assert f"Against {peer} at its fastest" in capsys.readouterr().out
+    assert len({row["kernel"] for row in results["kernels"]}) == 7
+    ran = {
+        part: [t["contender"] for t in results["trials"] if t["part"] == part] for part in ("update", "rollout", "step")
+    }
+    assert ran == {
+        "update": ["fastgrpo", "transformers", "trl", "patched trl"],
+        "rollout": ["fastgrpo", "transformers"],
+        "step": ["fastgrpo", "transformers", "trl", "fastgrpo"],
+    }
+    distances = [trial["gradient_difference"] for trial in results["trials"] if trial["part"] == "update"]
+    assert all(0 < distance < 1e-3 for distance in distances[1:3])
+    assert distances[3] < 1e-3
+    assert "Against trl at its fastest" in capsys.readouterr().out == (tmp_path / "results.md").read_text()
+
+
+def test_a_wrong_kernel_is_not_timed(monkeypatch):
+    monkeypatch.setattr(layers, "glu", lambda gate, up, gelu: gate * up)
+    with pytest.raises(kernel_trials.ParityError, match="SwiGLU differs"):
+        kernel_trials.measure(tiny.config(), DEVICE, torch.float32)
+
+
+def test_a_peer_steps_at_its_fastest_setting_and_time_runs_out(monkeypatch, tmp_path):
+    def trial(_, setting, *__, **___):
+        if setting.contender == "trl" and setting.micro_batch == 8:
+            raise TrialError("ran out of memory")
+        return Trial(setting, [{4: 2.0, 2: 3.0}.get(setting.micro_batch, 1.0)], 0, None)
+
+    monkeypatch.setattr(tournament, "run_trial", trial)
+    contest = tournament.Tournament(None, tmp_path, 1, None)
+    contest.run(["update", "step"], ["trl"], [8, 4, 2, 1])
+    theirs = [(t.setting.part, t.setting.micro_batch) for t in contest.trials if t.setting.contender == "trl"]
+    assert theirs == [("update", 4), ("update", 2), ("step", 4)]
+    assert contest.failures == ["trl's update (micro-batch 8) ran out of memory"]
+
+    late = tournament.Tournament(None, tmp_path, 1, time.monotonic())
+    late.run(["rollout"], [], [1])
+    assert (late.trials, late.failures) == ([], ["fastgrpo's rollout (defaults) was not run, for want of time."])
+
+
+def test_the_counter():
+    x = torch.ones(10, 20, device="meta")
+    with Counter("meta", [x]) as counter:
+        (x.T @ x).add_(1).view(-1)
+        x + 1
+    assert (counter.flops, counter.launches, counter.peak_bytes, counter.live_bytes) == (8000, 3, 2400, 800)
+
+
+@pytest.mark.newest
+def test_offloading_takes_the_layers_inputs_off_the_device():
+    with fused_attention_on_meta():
+        on, offloaded = (
+            counting.whole_step(counting.Job("SmolLM2-135M", 500, 4000, checkpointing=setting, rows=2))
+            for setting in (True, "offload")
+        )
+    assert on.flops == pytest.approx(offloaded.flops)
+    assert 25 <= (on.peak_bytes - offloaded.peak_bytes) / (8498 * 576 * 2) <= 30  # of the 30 layers' inputs
 
 
 def test_the_default_work_needs_no_download(tmp_path):
-    task = work.prepare(tmp_path, None, None)
+    task = work.prepare(tmp_path, "SmolLM2-135M", None)
     assert task.model.startswith(str(tmp_path))
-    assert (len(task.prompt_ids), *map(len, task.completion_ids)) == (150, *range(60, 201, 20))
+    assert (len(task.prompt.split()), *map(len, task.completion_ids)) == (150, *range(60, 201, 20))
 
 
 def test_real_rollouts_come_from_the_file(folder_of, tmp_path):

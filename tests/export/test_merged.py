@@ -63,7 +63,9 @@ def train_the_rest(model):
     ids=str,
 )
 def test_merged_16bit(folder_of, tmp_path, ids, caplog, name, lora, options):
-    model = train_the_rest(tiny.load(folder_of(name), lora, **options))
+    if options and lora and peft.__version__ == "0.14.0" and DEVICE.type == "cpu":
+        pytest.skip("this PEFT needs a GPU for DoRA on 4-bit weights")
+    model = train_the_rest(tiny.load(folder_of(name), lora, attn_implementation="eager", **options))
     before = {key: value.clone() for key, value in model.state_dict().items()}
     model.save_pretrained_merged(tmp_path)
     # Gemma is written in bf16, which rounds eight times as coarsely.

@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from fastgrpo.kernels.tiles_triton import NUM_WARPS
-
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [70, 75, 80, 86, 89, 90, 120])
@@ -17,7 +15,8 @@ def test_compiles_without_spills(capability, tmp_path):
     assert process.returncode == 0, process.stderr[-3000:]
 
     variants = json.loads(process.stdout)
-    assert len(variants) == 32
+    assert len(variants) == 32 + 3 * 8
     for name, usage in variants.items():
-        assert usage["STACK"] == usage["LOCAL"] == 0, name
-        assert usage["REG"] * 32 * NUM_WARPS <= 65536, name
+        assert usage["STACK"] == usage["LOCAL"] == usage["DOTS"] == 0, name
+        assert usage["REG"] * 32 * usage["WARPS"] <= 65536, name
+        assert usage["SHARED"] <= 48 * 1024, name

@@ -7,13 +7,7 @@ from fastgrpo.kernels.transform import Transform
 from tests.device import DEVICE
 from tests.kernels.reference import DTYPES, log_softmax, random
 
-
-@pytest.fixture(autouse=True)
-def _as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(backends, "_triton_applies", lambda device: True)
-    backends._triton_passes.cache_clear()
-    yield
-    backends._triton_passes.cache_clear()
+pytestmark = pytest.mark.usefixtures("as_on_a_gpu")
 
 
 @pytest.fixture(params=["wrong", "raises"])

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from fastgrpo import FastModel, SamplingParams
-from fastgrpo.model import memory, precision
+from fastgrpo.model import precision
 from fastgrpo.model.runtime import Runtime
 from tests import tiny
 from tests.device import DEVICE
@@ -139,21 +139,6 @@ def test_precision_follows_the_gpu(monkeypatch, caplog, capability, name, reques
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert precision.choose_dtype(requested, torch.device("cuda", 0), tiny.config(name)) == expected
     assert notice in caplog.text if notice else not caplog.text
-
-
-def test_auto_checkpointing_follows_memory(monkeypatch):
-    config = tiny.config(hidden_size=1536, num_hidden_layers=28, intermediate_size=8960, head_dim=384)
-
-    def plan(gib, checkpointing=None):
-        monkeypatch.setattr(memory, "usable_bytes", lambda device: gib * 2**30)
-        return memory.plan_update(
-            config, torch.float16, torch.device("cuda"), checkpointing=checkpointing, fused_head=True
-        )
-
-    assert plan(8).token_budget == plan(8).tokens_without_checkpointing < plan(40).token_budget
-    assert plan(2).token_budget > plan(2).tokens_without_checkpointing == plan(2, False).token_budget
-    assert plan(40, True).tokens_without_checkpointing == 0
-    assert plan(2, False).tokens_without_checkpointing == torch.inf
 
 
 def test_max_seq_length_stops_at_the_models_positions(folder_of, caplog):

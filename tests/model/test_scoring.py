@@ -12,6 +12,7 @@ from fastgrpo.kernels.selfcheck import SelfCheckError
 from fastgrpo.model import packing, runtime
 from fastgrpo.model.packing import Episode
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.checkpointing import Keep
 from fastgrpo.rollout.padded import PaddedEngine
 from tests import tiny
 from tests.device import DEVICE
@@ -32,16 +33,16 @@ def episodes():
     ]
 
 
-def our_logprobs(model, recompute=False):
+def our_logprobs(model, keep=Keep.ALL):
     ours = Runtime.of(model)
     batch = ours.batch(episodes())
     with ours.autocast():
-        return ours.predict(batch.inputs, 0.8, recompute=recompute).logprobs(batch.targets)[0]
+        return ours.predict(batch.inputs, 0.8, keep=keep).logprobs(batch.targets)[0]
 
 
-def assert_matches_plain(model, tolerance=1e-4, recompute=False):
+def assert_matches_plain(model, tolerance=1e-4, keep=Keep.ALL):
     model.train()
-    actual = our_logprobs(model, recompute)
+    actual = our_logprobs(model, keep)
     upstream = torch.randn_like(actual)
     actual.backward(upstream)
     gradient = tiny.gradient(model)
@@ -53,13 +54,13 @@ def assert_matches_plain(model, tolerance=1e-4, recompute=False):
     assert tiny.distance(gradient, tiny.gradient(model)) < tolerance
 
 
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("keep", Keep)
 @pytest.mark.parametrize("name", tiny.ARCHITECTURES)
-def test_logprobs_and_gradients(folder_of, name, recompute):
+def test_logprobs_and_gradients(folder_of, name, keep):
     model = tiny.load(folder_of(name))
     assert Runtime.of(model).packs == (name in tiny.PACKED)
     assert Runtime.of(model).fuses_head
-    assert_matches_plain(model, recompute=recompute)
+    assert_matches_plain(model, keep=keep)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -105,19 +106,20 @@ def test_recomputation_happens_only_when_asked_and_replays_dropout(folder_of):
     model = tiny.load(folder_of(attention_dropout=0.3), {"lora_dropout": 0.3}).train()
     our_logprobs(model)  # runs the self-checks
     calls, gradients = [], []
-    model.get_base_model().model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(recompute))
-    for recompute in (False, True):
+    model.get_base_model().model.layers[0].self_attn.register_forward_pre_hook(lambda *_: calls.append(keep))
+    for keep in Keep:
         torch.manual_seed(0)
-        our_logprobs(model, recompute).sum().backward()
+        our_logprobs(model, keep).sum().backward()
         gradients.append(tiny.gradient(model))
-    assert calls == [False, True, True]
-    torch.testing.assert_close(*gradients)
+    assert calls == [Keep.ALL, Keep.BLOCK_INPUTS, *[Keep.INPUT] * 2, *[Keep.INPUT_ON_HOST] * 2]
+    torch.testing.assert_close(gradients[1:], gradients[:1] * 3)
 
 
 def test_a_prompt_is_run_once_and_no_logits_are_kept(llama):
     ours = Runtime.of(llama)
     assert ours.packs
     assert ours.fuses_head
+    assert ours.fuses_layers
     shapes = []
     for module in (ours.model.model.layers[0].mlp, ours.model.lm_head):
         module.register_forward_hook(lambda _, __, output: shapes.append(output.shape[:2]))
@@ -131,6 +133,7 @@ def test_attention_grows_in_step_with_the_group(folder_of):
     for size in (4, 8, 12):
         batch = ours.batch([Episode(tuple(range(40)), (5,) * 20, (True,) * 20)] * size)
         assert ours.fuses_head
+        assert ours.fuses_layers
         with FlopCounterMode(display=False) as counter, torch.no_grad():
             ours.predict(batch.inputs, 1.0)
         costs.append(counter.get_total_flops())

@@ -7,6 +7,7 @@ import torch
 
 from fastgrpo import FastModel
 from fastgrpo.model import memory
+from fastgrpo.model.footprint import Footprint
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.builtin import BuiltinEngine
 from tests import tiny
@@ -42,11 +43,11 @@ def test_a_cache_that_is_never_released_leaves_room_for_the_update(monkeypatch):
     config, device = tiny.config("qwen2", **QWEN_1_5B, use_sliding_window=False), torch.device("cpu")
 
     def cache_bytes(length, released):
-        tokens = memory.lasting_cache_tokens(config, torch.float16, device, length, None, released=released)
+        tokens = memory.lasting_cache_tokens(Footprint(config, torch.float16), device, length, None, released=released)
         return tokens * 2 * 28 * 2 * 128 * 2
 
     assert cache_bytes(1024, released=True) == pytest.approx(usable, rel=1e-3)
     assert cache_bytes(1024, released=False) == pytest.approx(usable / 2, rel=1e-3)
-    assert cache_bytes(10_000, released=False) < usable / 4
+    assert cache_bytes(40_000, released=False) < usable / 4
     with pytest.raises(MemoryError, match="Lower max_seq_length"):
-        cache_bytes(30_000, released=False)
+        cache_bytes(50_000, released=False)

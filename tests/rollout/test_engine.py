@@ -11,6 +11,7 @@ from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout import builtin
 from fastgrpo.rollout.builtin import BuiltinEngine
 from fastgrpo.rollout.cache import KVCache
+from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS
 from fastgrpo.rollout.padded import PaddedEngine
 from tests import tiny
 from tests.device import DEVICE
@@ -87,12 +88,13 @@ def test_prompts_are_prefilled_once_and_finished_rows_make_room(llama, monkeypat
     lengths = [len(ids) for ids in token_ids(llama, n=4, max_tokens=30, stop_token_ids=[5, 6, 7], seed=0)]
     assert [shape for shape in shapes if shape[1] > 1] == [(1, sum(map(len, PROMPTS)))]
     rows = [shape[0] for shape in shapes if shape[1] == 1]
-    assert sum(rows) == sum(length - 1 for length in lengths)
+    wasted = sum(rows) - sum(length - 1 for length in lengths)
+    assert 0 <= wasted < STEPS_BETWEEN_LOOKS * len(lengths)
     assert max(rows) == 3
-    assert len(rows) <= sum(lengths) / 3 + max(lengths)  # The batch stays full until nothing waits.
+    assert len(rows) <= (sum(lengths) + wasted) / 3 + max(lengths)  # The batch stays full until nothing waits.
 
 
-@pytest.mark.parametrize("budget", [0, 200_000])
+@pytest.mark.parametrize("budget", [0, 100_000])
 def test_the_cache_is_allocated_once_within_its_budget(llama, monkeypatch, budget):
     expected = token_ids(llama, n=4, seed=3)
     caches = []
@@ -106,7 +108,7 @@ def test_the_cache_is_allocated_once_within_its_budget(llama, monkeypatch, budge
     monkeypatch.setattr(memory, "cache_bytes", lambda *_: budget)
     assert token_ids(llama, n=4, seed=3) == expected
     (cache,) = caches
-    assert budget / 2 < sum(tensor.nbytes for tensor in cache.tensors) <= budget if budget else cache.slots == 1
+    assert budget / 2 < sum(tensor.nbytes for tensor in cache.tensors) <= budget if budget else cache.layout.slots == 1
 
 
 @ENGINES
@@ -186,7 +188,8 @@ def test_a_prompt_that_starts_with_bos_gets_no_second_one(llama):
 
 def test_a_broken_cache_is_caught_and_the_twin_takes_over(llama, folder_of, monkeypatch, caplog):
     expected = token_ids(tiny.load(folder_of()), seed=0)
-    monkeypatch.setattr(KVCache, "load", lambda *_: None)
+    load = KVCache.load
+    monkeypatch.setattr(KVCache, "load", lambda cache, states: load(cache, [x.flip(0) * 2 for x in states]))
     with pytest.raises(SelfCheckError, match="built-in engine's cache"):
         token_ids(llama, seed=0)
     monkeypatch.delenv("FASTGRPO_STRICT")

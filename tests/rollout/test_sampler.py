@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from fastgrpo import SamplingParams
-from fastgrpo.rollout.sampler import sample
+from fastgrpo.rollout.sampler import sample, seen_mask
 from tests.device import DEVICE
 
 WARPERS = {
@@ -39,8 +39,9 @@ def test_the_distribution_is_that_of_transformers(settings):
     expected = scores[0].softmax(0)
 
     # Evenly spaced uniforms give the distribution itself, with no sampling noise.
-    uniforms = [index / draws for index in range(draws)]
-    tokens, logprobs = sample(logits.expand(draws, -1), SamplingParams(**settings), uniforms, [seen] * draws)
+    uniforms = torch.arange(draws, dtype=torch.float64, device=DEVICE) / draws
+    mask = seen_mask([seen] * draws, 40, DEVICE) if "repetition_penalty" in settings else None
+    tokens, logprobs = sample(logits.expand(draws, -1), SamplingParams(**settings), uniforms, mask)
     torch.testing.assert_close(tokens.bincount(minlength=40) / draws, expected, rtol=0, atol=1.5 / draws)
     assert (expected[tokens] > 0).all()
     torch.testing.assert_close(logprobs, (logits[0] / settings.get("temperature", 1)).log_softmax(0)[tokens])
@@ -48,7 +49,8 @@ def test_the_distribution_is_that_of_transformers(settings):
 
 def test_the_ends_of_the_unit_interval_pick_allowed_tokens():
     logits = torch.tensor([[-9.0, 1.0, 2.0, -9.0]] * 2, device=DEVICE)
-    assert sample(logits, SamplingParams(top_k=2), [0.0, 1 - 2**-53], [])[0].tolist() == [1, 2]
+    ends = logits.new_tensor([0.0, 1 - 2**-53], dtype=torch.float64)
+    assert sample(logits, SamplingParams(top_k=2), ends, None)[0].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(

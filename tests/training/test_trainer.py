@@ -357,7 +357,7 @@ def test_precision_flags_that_the_model_cannot_follow_give_a_notice(folder_of, t
     trainer = make_trainer(tiny.load(folder_of(), dtype="bfloat16"), tmp_path, vowels, fp16=True)
     assert moved(trainer).norm() > 0
     assert (trainer.args.fp16, trainer.args.bf16) == (False, True)
-    assert "as the model was loaded" in caplog.text
+    assert "computes in torch.bfloat16, and not in torch.float16" in caplog.text
 
 
 def test_logged_completions_are_escaped(llama, tmp_path, capsys):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.checkpointing import Keep
 
 
 @dataclass
@@ -28,10 +29,10 @@ def watch(monkeypatch):
         work.engines.add(type(self.engine).__name__)
         return work.rollouts[-1]
 
-    def predicting(self, inputs, temperature, *, recompute=False):
+    def predicting(self, inputs, temperature, *, keep=Keep.ALL):
         if torch.is_grad_enabled():
-            work.passes.append((inputs, recompute))
-        return predict(self, inputs, temperature, recompute=recompute)
+            work.passes.append((inputs, keep.recomputes))
+        return predict(self, inputs, temperature, keep=keep)
 
     monkeypatch.setattr(Runtime, "generate", generating)
     monkeypatch.setattr(Runtime, "predict", predicting)

@@ -52,8 +52,12 @@ def weights_left_alone(model: nn.Module, trainer_module: Any) -> Iterator[None]:
         base.forward = update_wrapper(_OwnForward(_call, base, base.forward), base.forward)
 
 
-def _unless_adapted(prepare: Callable[..., nn.Module], model: nn.Module, peft_config: object, args: object) -> Any:
-    return model if peft_config is None else prepare(model, peft_config, args)
+def _unless_adapted(prepare: Callable[..., nn.Module], model: Any, peft_config: object, args: Any) -> Any:
+    if peft_config is not None:
+        return prepare(model, peft_config, args)
+    if args.gradient_checkpointing:  # After sampling, these releases switch to the reentrant kind, which needs this.
+        model.enable_input_require_grads()
+    return model
 
 
 class _OwnForward(partial[Any]):

@@ -1,0 +1,206 @@
+"""The GPU's path at full size on the `meta` device: FLOPs, launches and peak bytes, with no GPU and no time.
+
+The engine's decode step, the scoring and the plan are those of a real run. The loss is a plain sum, since a trainer's
+reads values. CUDA's context, the allocator's slack and cuBLAS's workspace are not counted.
+"""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import DynamicCache
+
+from fastgrpo.bench.counter import Counter
+from fastgrpo.bench.shapes import config_of
+from fastgrpo.bench.work import GROUP_SIZE, RANK
+from fastgrpo.model import memory, outlook, packing
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches import layers
+from fastgrpo.patches.dispatch import fused_attention_on_meta, model_tensors, quantise_on_meta
+from fastgrpo.rollout.builtin import BuiltinEngine
+from fastgrpo.rollout.cache import KVCache, Layout
+from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS, Decoder
+from fastgrpo.rollout.params import SamplingParams
+
+_DTYPE = torch.float16
+_CARD_BYTES = 15 * 2**30  # a T4
+_QWEN, _LLAMA = "Qwen2.5-1.5B", "Llama-3.1-8B"
+
+
+@dataclass(frozen=True)
+class Job:
+    """One group, in which every completion fills the context."""
+
+    shape: str
+    prompt: int
+    completion: int
+    quantised: bool = True
+    checkpointing: memory.Checkpointing = None
+    rows: int = GROUP_SIZE
+
+    def __str__(self) -> str:
+        weights = "4-bit" if self.quantised else "16-bit"
+        return f"{self.shape}, {weights}, {self.prompt:,} + {self.rows} x {self.completion:,} tokens"
+
+
+def cases() -> Iterator[dict[str, Any]]:
+    """Without bitsandbytes, the weights are in 16 bits."""
+    job = partial(Job, quantised=importlib.util.find_spec("bitsandbytes") is not None)
+    settings: tuple[memory.Checkpointing, ...] = ("offload", True, None)
+    for checkpointing in settings:
+        yield _case("whole step", job(_QWEN, 256, 768, checkpointing=checkpointing), whole_step)
+    yield _case("whole step", job(_QWEN, 256, 768, checkpointing=True), plain_step, "transformers")
+    yield _case("update", job(_LLAMA, 1000, 19000, rows=1), update)
+    for quantised in dict.fromkeys([job(_QWEN, 1, 1).quantised, False]):
+        yield _case("decode step", Job(_QWEN, 256, 768, quantised), decode_step)
+        yield _case("decode step", Job(_QWEN, 256, 768, quantised), plain_decode_step, "transformers")
+    for scale in (1, 10):
+        yield _case("update", job(_QWEN, 256 * scale, 768 * scale, checkpointing=True, rows=1), update)
+
+
+def _case(part: str, job: Job, count: Callable[[Job], Counter], contender: str = "fastgrpo") -> dict[str, Any]:
+    with fused_attention_on_meta():
+        counter = count(job)
+    setting = {None: "auto", True: "on", False: "off", "offload": "offload"}[job.checkpointing]
+    return {
+        "part": part,
+        "work": str(job),
+        "contender": contender,
+        "checkpointing": "" if part == "decode step" else setting,
+        "flops": counter.flops,
+        "launches": counter.launches,
+        "peak_bytes": counter.peak_bytes,
+    }
+
+
+def hollow(job: Job) -> tuple[Any, Runtime]:
+    base = outlook.hollow_model(config_of(job.shape), _DTYPE)
+    if job.quantised:
+        quantise_on_meta(base, _DTYPE)
+    return outlook.with_adapter(base, RANK), Runtime(base, None, _DTYPE, job.prompt + job.completion)
+
+
+def update(job: Job) -> Counter:
+    model, runtime = hollow(job)
+    with _training(model) as (counter, optimizer):
+        _update(runtime, job, counter, reference=False)
+        optimizer.step()
+    return counter
+
+
+def whole_step(job: Job) -> Counter:
+    """Rollouts, the reference's log-probs for the KL, and the update."""
+    model, runtime = hollow(job)
+    with _training(model) as (counter, optimizer):
+        reference = [parameter.detach().clone() for parameter in model.parameters() if parameter.requires_grad]
+        with _decoding(runtime, job) as step:
+            _repeated(step, job.completion - 1, counter)
+        del step
+        _update(runtime, job, counter, reference=bool(reference))
+        optimizer.step()
+    return counter
+
+
+def decode_step(job: Job) -> Counter:
+    model, runtime = hollow(job)
+    with Counter("meta", model_tensors(model)) as counter, _decoding(runtime, job) as step:
+        counter.flops = counter.launches = 0
+        step()
+    return counter
+
+
+def plain_decode_step(job: Job) -> Counter:
+    model, _ = hollow(job)
+    with Counter("meta", model_tensors(model)) as counter, torch.no_grad():
+        step = _plain_decoding(model, job)
+        counter.flops = counter.launches = 0
+        step()
+    return counter
+
+
+def plain_step(job: Job) -> Counter:
+    """At its smallest: a row at a time, with checkpointing."""
+    model, _ = hollow(job)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    ids = torch.zeros(1, job.prompt + job.completion, dtype=torch.long, device="meta")
+
+    def logprobs() -> torch.Tensor:
+        logits = model(ids, attention_mask=_no_mask(), use_cache=False, logits_to_keep=job.completion).logits[0]
+        return -torch.nn.functional.cross_entropy(logits.float(), ids[0, job.prompt :], reduction="none")
+
+    with _training(model) as (counter, optimizer):
+        with torch.no_grad():
+            _repeated(_plain_decoding(model, job), job.completion - 1, counter)
+            _repeated(logprobs, job.rows, counter)
+        model.train()
+        logprobs().sum().backward()  # From now on there are gradients to add to.
+        _repeated(lambda: logprobs().sum().backward(), job.rows - 1, counter)
+        optimizer.step()
+    return counter
+
+
+@contextmanager
+def _training(model: Any) -> Iterator[tuple[Counter, torch.optim.Optimizer]]:
+    """As in any step after the first, AdamW has its state. Its fused kernel makes no other tensor."""
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trained, foreach=True)
+    for parameter in trained:
+        parameter.grad = torch.zeros_like(parameter)
+    optimizer.step()
+    optimizer.zero_grad()
+    state = [tensor for values in optimizer.state.values() for tensor in values.values() if tensor.is_meta]
+    with Counter("meta", [*model_tensors(model), *state]) as counter:
+        yield counter, optimizer
+
+
+def _update(runtime: Runtime, job: Job, counter: Counter, *, reference: bool) -> None:
+    episodes = [packing.Episode((0,) * job.prompt, (0,) * job.completion, (True,) * job.completion)] * job.rows
+    room = int((_CARD_BYTES - counter.live_bytes) * memory.USABLE["cuda"])
+    plan = memory.plan_update(runtime.footprint, "cuda", room, job.checkpointing)
+    runtime.model.train()
+    for trains in [False] * reference + [True]:
+        for part in plan.batches(episodes, packed=True):
+            with torch.set_grad_enabled(trains):
+                batch, keep = runtime.batch(part), plan.keep(packing.token_cost(part, packed=True))
+                loss = runtime.predict(batch.inputs, 1.0, keep=keep).logprobs(batch.targets)[0].sum()
+            if trains:
+                loss.backward()
+
+
+@contextmanager
+def _decoding(runtime: Runtime, job: Job) -> Iterator[Callable[[], None]]:
+    """Runs the prompt, and gives the decode step."""
+    with torch.no_grad(), runtime.evaluating():
+        engine = BuiltinEngine(runtime.model, None, runtime.max_seq_length, lambda: _CARD_BYTES, _DTYPE)
+        ((states, logits),) = engine.prefill([(0,) * job.prompt])
+        cache = KVCache(states, Layout(1, job.prompt, job.rows, job.completion, STEPS_BETWEEN_LOOKS))
+        cache.load(states)
+        decoder = Decoder(runtime.model, cache, SamplingParams(), len(logits), None)
+        with layers.swapped(layers.for_decoding(runtime.model, _DTYPE)):
+            yield partial(decoder.step, job.rows, runtime.max_seq_length)
+
+
+def _plain_decoding(model: Any, job: Job) -> Callable[[], object]:
+    """Runs the prompts, and gives the work of one pass of `generate`, less its bookkeeping."""
+    model.eval()
+    cache, ids = DynamicCache(), torch.zeros(job.rows, job.prompt, dtype=torch.long, device="meta")
+    run = partial(model, attention_mask=_no_mask(), past_key_values=cache, use_cache=True, logits_to_keep=1)
+    run(ids)
+    return lambda: torch.multinomial(run(ids[:, :1]).logits[:, -1].float().softmax(1), 1)
+
+
+def _no_mask() -> torch.Tensor:
+    """A mask that is ready made. Given none, transformers would read the positions' values."""
+    return torch.ones(1, 1, 1, 1, dtype=torch.bool, device="meta")
+
+
+def _repeated(work: Callable[[], object], times: int, counter: Counter) -> None:
+    """Do it once, and count it that often."""
+    flops, launches = counter.flops, counter.launches
+    work()
+    counter.flops += (counter.flops - flops) * (times - 1)
+    counter.launches += (counter.launches - launches) * (times - 1)

@@ -1,0 +1,76 @@
+"""Decides which trials run: fastgrpo, and each peer at its best setting, within a time limit."""
+
+import importlib.util
+import sys
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from fastgrpo.bench.contenders import Setting
+from fastgrpo.bench.trial import Trial, TrialError, run_trial
+from fastgrpo.bench.work import Work
+
+# What each peer must have installed. Liger and Unsloth train through TRL, and only on a GPU.
+PEERS = {"transformers": (), "trl": ("trl",), "liger": ("trl", "liger_kernel"), "unsloth": ("trl", "unsloth")}
+_SAMPLERS = ("transformers", "unsloth")  # The others sample with transformers' `generate`.
+_CLEARLY_SLOWER = 1.1
+
+
+def missing_package(peer: str) -> str | None:
+    return next((name for name in PEERS[peer] if importlib.util.find_spec(name) is None), None)
+
+
+@dataclass
+class Tournament:
+    work: Work
+    folder: Path
+    steps: int
+    deadline: float | None  # on `time.monotonic`
+    trials: list[Trial] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)
+
+    def run(self, parts: Sequence[str], peers: Sequence[str], micro_batches: Sequence[int]) -> None:
+        """`micro_batches` start with the likeliest best. What is least needed comes last, in case time runs out."""
+        for part in parts:
+            self._try(Setting(part, "fastgrpo"), is_ours=True)
+        for peer in peers:
+            # The micro-batch that updates fastest also steps fastest, since rollouts don't depend on it.
+            searched = next((part for part in ("update", "step") if part in parts), None)
+            best = self._search(Setting(searched, peer), micro_batches) if searched else None
+            if best and searched == "update" and "step" in parts:
+                self._try(replace(best, part="step"))
+            if "rollout" in parts and peer in _SAMPLERS:
+                self._try(Setting("rollout", peer))
+        if "step" in parts:
+            self._try(Setting("step", "fastgrpo", checkpointing=True), is_ours=True)
+        for size in (
+            dict.fromkeys((max(micro_batches), min(micro_batches))) if "trl" in peers and "update" in parts else ()
+        ):
+            self._try(Setting("update", "patched trl", size), is_ours=True)
+
+    def _search(self, setting: Setting, micro_batches: Sequence[int]) -> Setting | None:
+        """Checkpointing only adds work, so it is tried only if nothing fits without it."""
+        finished: list[Trial] = []
+        for size in micro_batches:
+            if trial := self._try(replace(setting, micro_batch=size)):
+                finished.append(trial)
+            if finished and (not trial or trial.seconds > _CLEARLY_SLOWER * min(t.seconds for t in finished)):
+                break
+        if not finished and (trial := self._try(replace(setting, micro_batch=min(micro_batches), checkpointing=True))):
+            finished.append(trial)
+        return min(finished, key=lambda trial: trial.seconds).setting if finished else None
+
+    def _try(self, setting: Setting, *, is_ours: bool = False) -> Trial | None:
+        name = f"{setting.contender}'s {setting.part} ({setting})"
+        left = None if self.deadline is None else self.deadline - time.monotonic()
+        if left is not None and left <= 0:
+            self.failures.append(f"{name} was not run, for want of time.")
+            return None
+        print(f"Timing {name}", file=sys.stderr, flush=True)
+        try:
+            self.trials.append(run_trial(self.work, setting, self.steps, self.folder, timeout=left, strict=is_ours))
+        except TrialError as error:
+            self.failures.append(f"{name} {error}")
+            return None
+        return self.trials[-1]

@@ -1,0 +1,129 @@
+"""`fastgrpo plan`."""
+
+import argparse
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from transformers import AutoConfig
+
+from fastgrpo.cli.numbers import positive, whole
+from fastgrpo.model import memory, outlook
+from fastgrpo.model.footprint import Footprint
+from fastgrpo.model.methods import checkpointing_setting
+from fastgrpo.model.outlook import Outlook, gib
+from fastgrpo.model.precision import choose_dtype, default_device
+from fastgrpo.patches.architecture import context_limit
+from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.patches.layers import has_lean_mlp
+from fastgrpo.text import printable
+
+_CUDA_CONTEXT = 2**29
+_FULLEST = 0.9  # of the rest of a device, before fragmentation ends a run
+
+
+@dataclasses.dataclass(frozen=True)
+class Forecast:
+    name: str
+    weights: int
+    training: int  # the adapter, its gradients and the optimizer
+    step: Outlook
+    free: int  # beside those two
+    longest_context: int
+    context_limit: int
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.training + max(self.step.update_bytes, self.step.rollout_bytes)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak - self.weights - self.training <= _FULLEST * self.free
+
+
+def run(argv: Sequence[str]) -> int:
+    result = forecast(parse(argv))
+    step, longest = result.step, result.longest_context
+    lines = [
+        f"{result.name}: {step.group_size} completions of {step.completion_tokens:,} tokens "
+        f"on a prompt of {step.prompt_tokens:,}",
+        f"Weights:  {gib(result.weights)}, and {gib(result.training)} for training them",
+        step.rollout_line(),
+        step.update_line(),
+        f"Peak:     {gib(result.peak)}. " + ("That fits." if result.fits else "That does not fit."),
+    ]
+    if longest:
+        limit = "the model's own limit" if longest == result.context_limit else "a sequence at a time"
+        lines.append(f"Longest context: {longest:,} tokens, {limit}")
+    if longest and step.plan.keep(longest) is Keep.INPUT_ON_HOST:
+        lines[-1] += f", with {gib(longest * step.footprint.host_token)} pinned on the host"
+    if not result.fits:
+        lines.append("Lower --max-seq-length." if longest else "Choose a smaller model, 4 bits or a lower --lora-rank.")
+    print(printable("\n".join(lines)))
+    return 0 if result.fits else 1
+
+
+def forecast(args: argparse.Namespace) -> Forecast:
+    device = torch.device("cuda") if args.gpu_memory else default_device()
+    config = AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+    on_gpu = device.type == "cuda"
+    quantised = hasattr(config, "quantization_config") or (on_gpu if args.load_in_4bit is None else args.load_in_4bit)
+    # A GPU that is only described is taken to have bf16, or else to need as much in fp16.
+    dtype = choose_dtype(
+        args.dtype or ("bfloat16" if args.gpu_memory else None),
+        torch.device("cpu") if args.gpu_memory else device,
+        config,
+    )
+    model = outlook.hollow_model(config, dtype)
+    if not args.full_finetuning:
+        model = outlook.with_adapter(model, args.lora_rank).get_base_model()
+    weights, training = outlook.standing_bytes(
+        model, quantised=quantised and not args.full_finetuning, has_reference=args.beta > 0
+    )
+
+    total = (
+        args.gpu_memory * 2**30 - _CUDA_CONTEXT
+        if args.gpu_memory
+        else memory.usable_bytes(device) / memory.USABLE[device.type]
+    )
+    free = max(int(total) - weights - training, 0)
+    room, footprint = (
+        int(free * memory.USABLE[device.type]),
+        Footprint(config, dtype, has_lean_mlp(model), True, on_gpu),
+    )
+    checkpointing = checkpointing_setting({"on": True, "off": False}.get(args.checkpointing, args.checkpointing))
+    plan = memory.plan_update(footprint, device.type, room, checkpointing)
+
+    length = min(args.max_seq_length, context_limit(config))
+    prompt = min(args.prompt_tokens or length // 4, length - 1)
+    step = Outlook(footprint, plan, room, max(prompt, 1), length - prompt, args.num_generations)
+    fullest = int(_FULLEST * free)
+    longest = min(footprint.most_tokens(fullest, list(plan.capacities)[-1]), fullest // footprint.cache_token)
+    name = (
+        f"{args.model} in {'4 bits' if quantised and not args.full_finetuning else str(dtype).removeprefix('torch.')}"
+    )
+    return Forecast(
+        name, weights, training, step, free, min(longest // 256 * 256, context_limit(config)), context_limit(config)
+    )
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="fastgrpo plan",
+        description="Say whether a run fits, and the longest context that would. Only the model's config is read.",
+        epilog="The exit status is 1 if it does not fit.",
+    )
+    add = parser.add_argument
+    add("--model", required=True, help="a Hub name or a folder")
+    add("--gpu-memory", type=positive, metavar="GIB", help="plan for a GPU of this size (default: this machine)")
+    add("--max-seq-length", type=whole, default=2048, help="a prompt and its completion together (default: 2048)")
+    add("--prompt-tokens", type=whole, help="how many of those are the prompt (default: a quarter)")
+    add("--num-generations", type=whole, default=8, help="completions for a prompt (default: 8)")
+    add("--load-in-4bit", action=argparse.BooleanOptionalAction, help="default: on a GPU only")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: follows the device")
+    add("--lora-rank", type=whole, default=16, help="default: 16")
+    add("--full-finetuning", action="store_true", help="train every weight, and no adapter")
+    add("--beta", type=float, default=0.0, help="above 0, the KL's reference is kept too")
+    add("--checkpointing", choices=["auto", "off", "on", "offload"], default="auto")
+    add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
+    return parser.parse_args(argv)

@@ -1,0 +1,99 @@
+"""RMSNorm, RoPE and gated activations for autograd. Each keeps only its inputs for backward, or less."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fastgrpo.kernels import layers_torch
+from fastgrpo.kernels.backends import layer_code
+from fastgrpo.kernels.tiling import needs_gradient
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
+    """`x / rms(x) * (offset + weight)`, in the dtype of `x`."""
+    code, x = layer_code(x.device, x.dtype), x.contiguous()
+    if needs_gradient(x, weight):
+        return _RmsNorm.apply(code, x, weight, eps, offset)
+    return code.rms_norm(x, weight, eps, offset)
+
+
+def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """`query` and `key` are [batch, heads, tokens, size], and `cos` and `sin` [batch or 1, tokens, size]."""
+    code = layer_code(query.device, query.dtype)
+    if needs_gradient(query, key):
+        return _Rope.apply(code, query, key, cos, sin)
+    return _turned(code, query, key, cos, sin, backward=False)
+
+
+def glu(gate: Tensor, up: Tensor, *, gelu: bool) -> Tensor:
+    """SwiGLU, or with `gelu` GeGLU."""
+    code, gate, up = layer_code(gate.device, gate.dtype), gate.contiguous(), up.contiguous()
+    return _Glu.apply(code, gate, up, gelu) if needs_gradient(gate, up) else code.glu(gate, up, gelu)
+
+
+class _RmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, code: ModuleType, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+        ctx.code, ctx.eps, ctx.offset = code, eps, offset
+        ctx.save_for_backward(x, weight)
+        return code.rms_norm(x, weight, eps, offset)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), of_weight = ctx.saved_tensors, None
+        if ctx.needs_input_grad[2]:
+            products = x * layers_torch.inverse_rms(x.float(), ctx.eps) * upstream
+            of_weight = products.reshape(-1, len(weight)).sum(0).to(weight.dtype)
+        return (
+            None,
+            ctx.code.rms_norm_backward(upstream.contiguous(), x, weight, ctx.eps, ctx.offset),
+            of_weight,
+            None,
+            None,
+        )
+
+
+class _Rope(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, code: ModuleType, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.code = code
+        ctx.save_for_backward(cos, sin)
+        return _turned(code, query, key, cos, sin, backward=False)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, of_query: Tensor, of_key: Tensor) -> tuple[Tensor | None, ...]:
+        cos, sin = ctx.saved_tensors
+        return None, *_turned(ctx.code, of_query, of_key, cos, sin, backward=True), None, None
+
+
+def _turned(
+    code: ModuleType, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, backward: bool
+) -> tuple[Tensor, Tensor]:
+    """A projection's output is contiguous by token already, so nothing is copied."""
+    batch, _, tokens, _ = query.shape
+    heads = (x.transpose(1, 2).contiguous().flatten(0, 1) for x in (query, key))
+    angles = (x.expand(batch, -1, -1).contiguous().flatten(0, 1) for x in (cos, sin))
+    query, key = (x.unflatten(0, (batch, tokens)).transpose(1, 2) for x in code.rope(*heads, *angles, backward))
+    return query, key
+
+
+class _Glu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, code: ModuleType, gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+        ctx.code, ctx.gelu = code, gelu
+        ctx.save_for_backward(gate, up)
+        return code.glu(gate, up, gelu)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        upstream, gate, up = (x.clone(memory_format=torch.contiguous_format) for x in (upstream, *ctx.saved_tensors))
+        ctx.code.glu_backward_(upstream, gate, up, ctx.gelu)
+        return None, gate, up, None

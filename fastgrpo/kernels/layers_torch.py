@@ -1,0 +1,80 @@
+"""A transformer layer's row-wise work in torch: the twins of `layers_triton`. The arithmetic is in fp32."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class FourBit(NamedTuple):
+    """A flat weight as bitsandbytes stores it. With `outer_scales`, the scales are quantised too, to a byte each."""
+
+    packed: Tensor  # two weights a byte, the first in the high half
+    values: Tensor  # of the 16 codes
+    block: int
+    scales: Tensor
+    outer_block: int = 1
+    outer_scales: Tensor | None = None
+    scale_values: Any = None  # of the 256 codes
+    scale_offset: Any = None
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    """`x / rms(x) * (offset + weight)`, for contiguous rows."""
+    wide = x.float()
+    return (wide * inverse_rms(wide, eps)).mul_(weight.float() + offset if offset else weight).to(x.dtype)
+
+
+def rms_norm_backward(upstream: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    scale = inverse_rms(x.float(), eps)
+    unit, pull = x * scale, upstream * (weight.float() + offset)
+    return pull.addcmul_(unit, (pull * unit).mean(-1, keepdim=True), value=-1).mul_(scale).to(x.dtype)
+
+
+def inverse_rms(x: Tensor, eps: float) -> Tensor:
+    return x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+
+
+def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
+    """Turn each head's two halves. `query` and `key` are [tokens, heads, size], and `cos` and `sin` [tokens, size]."""
+    (sin_1, sin_2), cos = sin.float()[:, None].chunk(2, -1), cos.float()[:, None]
+    into_1, into_2 = (sin_2, -sin_1) if backward else (-sin_1, sin_2)
+
+    def turned(x: Tensor) -> Tensor:
+        result, (first, second) = x * cos, x.chunk(2, -1)
+        result[..., : first.shape[-1]].addcmul_(second, into_1)
+        result[..., first.shape[-1] :].addcmul_(first, into_2)
+        return result.to(x.dtype)
+
+    return turned(query), turned(key)
+
+
+def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
+    """`silu(gate) * up`, or with `gelu` the same with GELU's tanh form."""
+    return _activated(gate.float(), gelu).mul_(up).to(gate.dtype)
+
+
+def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> None:
+    """In place: `upstream` becomes the forward result, and `gate` and `up` their own gradients."""
+    wide, pull = gate.float(), upstream.float() * up
+    active = _activated(wide, gelu)
+    aten = torch.ops.aten
+    gate.copy_(aten.gelu_backward(pull, wide, approximate="tanh") if gelu else aten.silu_backward(pull, wide))
+    torch.mul(active, upstream, out=pull)
+    upstream.copy_(active.mul_(up))
+    up.copy_(pull)
+
+
+def dequantise(weight: FourBit, out: Tensor) -> None:
+    scales = weight.scales
+    if weight.outer_scales is not None:
+        outer = weight.outer_scales.repeat_interleave(weight.outer_block)[: len(scales)]
+        scales = weight.scale_values[scales.int()] * outer + weight.scale_offset
+    pairs = torch.cartesian_prod(weight.values, weight.values)  # for each byte
+    blocks = pairs.index_select(0, weight.packed.int()).view(len(scales), weight.block)
+    out.view_as(blocks).copy_(blocks.mul_(scales[:, None]))
+
+
+def _activated(gate: Tensor, gelu: bool) -> Tensor:
+    return F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)

@@ -1,0 +1,59 @@
+"""Tiny inputs for the kernels' self-checks. Each function runs one module of a pair, and returns all that it wrote."""
+
+from collections.abc import Callable
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.kernels.layers_torch import FourBit
+from fastgrpo.kernels.transform import TILE_WIDTH, Transform
+
+
+def tiles(code: ModuleType, device: torch.device, dtype: torch.dtype, softcap: float | None = None) -> list[Tensor]:
+    transform, results = Transform(logit_scale=1.5, softcap=softcap, temperature=0.7), []
+    logits, gaps = _source(device, torch.float32)(2, 3, TILE_WIDTH - 16)
+    targets = torch.tensor([-1, 5, TILE_WIDTH], device=device)
+    for function, second in ((code.logprob_tile, targets), (code.kl_tile, gaps / 4)):
+        for backward in (dtype, None):
+            summary, backward_tiles = function(logits * 2, second.clone(), transform, backward)
+            results += [summary, *backward_tiles]
+    return results
+
+
+def capped_tiles(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    return tiles(code, device, dtype, softcap=8.0)
+
+
+def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    draw, results = _source(device, dtype), []
+    x, upstream, weight = draw(16, 96), draw(16, 96), draw(96)
+    results += [code.rms_norm(x, weight, 1e-6, 1.0), code.rms_norm_backward(upstream, x, weight, 1e-6, 0.0)]
+    for flag in (False, True):
+        results += code.rope(draw(3, 12, 64), draw(3, 2, 64), draw(3, 64), draw(3, 64), flag)
+        upstream, gate, up = draw(3, 16, 96)
+        results += [code.glu(gate, up, flag), upstream, gate, up]
+        code.glu_backward_(upstream, gate, up, flag)
+    wide = _source(device, torch.float32)
+    codes = (wide(48 * 32) * 999).long().to(torch.uint8)
+    results += [draw(48 * 64), draw(48 * 64)]
+    code.dequantise(FourBit(codes, wide(16), 64, wide(48)), results[-2])
+    code.dequantise(FourBit(codes, wide(16), 64, codes[:48], 16, wide(3), wide(256), wide(1)[0]), results[-1])
+    return results
+
+
+def decode(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """Two rows that share a prompt, and one that has its own."""
+    draw, results = _source(device, dtype), []
+    rows = torch.tensor([[0, 0, 40], [40, 40, 3], [50, 60, 70], [47, 40, 9]], device=device)
+    for options in (AttentionOptions(0.2), AttentionOptions(0.2, window=12, softcap=2.0)):
+        keys, values = draw(2, 80, 2, 64)
+        query, key, value = draw(3, 6, 64), draw(3, 2, 64), draw(3, 2, 64)
+        results += [code.decode_attention(query, key, value, keys, values, rows, 48, options), keys, values]
+    return results
+
+
+def _source(device: torch.device, dtype: torch.dtype) -> Callable[..., Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(*shape, generator=generator).to(device, dtype)

@@ -1,0 +1,103 @@
+"""The memory of a whole training step, for a model that may not be loaded, and the plan in a few lines."""
+
+from dataclasses import dataclass
+
+import peft
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+
+from fastgrpo.model.footprint import Footprint
+from fastgrpo.model.memory import UpdatePlan
+from fastgrpo.model.packing import Episode, token_cost
+from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.patches.loading import dtype_keyword
+from fastgrpo.patches.lora import adaptable_layers
+from fastgrpo.rollout.builtin import MAX_ROWS, SAMPLER_BYTES_PER_LOGIT
+
+_NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256  # a weight, its block's scale, and that scale's own
+
+
+def hollow_model(config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """The model on `meta`, where tensors have shapes and no memory."""
+    vars(config).pop("quantization_config", None)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, **dtype_keyword(dtype))
+
+
+def with_adapter(model: PreTrainedModel, rank: int) -> peft.PeftModel:
+    with torch.device("meta"):
+        return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM"))
+
+
+def standing_bytes(model: nn.Module, *, quantised: bool, has_reference: bool) -> tuple[int, int]:
+    """Of an unquantised model: its frozen weights, and the others in fp32 with their gradients and AdamW's state."""
+    matrices = [layer.weight for layer in adaptable_layers(model).values()] if quantised else []
+    frozen = sum(p.nbytes for p in model.parameters() if not p.requires_grad)
+    frozen -= sum(matrix.nbytes - int(matrix.numel() * _NF4_BYTES) for matrix in matrices)
+    frozen += max((matrix.nbytes for matrix in matrices), default=0)  # the buffer to dequantise into
+    return frozen, sum(p.numel() for p in model.parameters() if p.requires_grad) * 4 * (4 + has_reference)
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """One step of `groups` prompts, in which every completion runs to its limit."""
+
+    footprint: Footprint
+    plan: UpdatePlan
+    cache_room: int
+    prompt_tokens: int
+    completion_tokens: int
+    group_size: int
+    groups: int = 1
+    packed: bool = True
+    token_limit: int | None = None
+
+    @property
+    def _batches(self) -> list[list[Episode]]:
+        completion, mask = (0,) * self.completion_tokens, (True,) * self.completion_tokens
+        prompts = [(index,) * self.prompt_tokens for index in range(self.groups)]
+        episodes = [Episode(prompt, completion, mask) for prompt in prompts for _ in range(self.group_size)]
+        return self.plan.batches(episodes, packed=self.packed, limit=self.token_limit)
+
+    def _pass(self, batch: list[Episode]) -> tuple[int, Keep, int]:
+        """Its tokens, what it keeps, and the prompts' keys that it repeats."""
+        prompts = len({episode.prompt_ids for episode in batch}) if self.packed else len(batch)
+        tokens = prompts * self.prompt_tokens + len(batch) * self.completion_tokens
+        return (
+            tokens,
+            self.plan.keep(token_cost(batch, packed=self.packed)),
+            len(batch) * self.prompt_tokens * self.packed,
+        )
+
+    @property
+    def update_bytes(self) -> int:
+        return max(self.footprint.update(*self._pass(batch)) for batch in self._batches)
+
+    @property
+    def rows_at_once(self) -> int:
+        most = min(self.groups * self.group_size, MAX_ROWS)
+        return next((rows for rows in range(most, 0, -1) if self._rollout_bytes(rows) <= self.cache_room), 1)
+
+    @property
+    def rollout_bytes(self) -> int:
+        return self._rollout_bytes(self.rows_at_once)
+
+    def _rollout_bytes(self, rows: int) -> int:
+        """The first prompt is held twice while it is put in the cache."""
+        tokens = (-(-rows // self.group_size) + 1) * self.prompt_tokens + rows * self.completion_tokens
+        vocabulary = self.footprint.config.get_text_config().vocab_size
+        return tokens * self.footprint.cache_token + rows * vocabulary * SAMPLER_BYTES_PER_LOGIT
+
+    def update_line(self) -> str:
+        passes = self._batches
+        tokens, keep, _ = self._pass(max(passes, key=len))
+        count = "1 pass" if len(passes) == 1 else f"{len(passes)} passes"
+        return f"Update:   {gib(self.update_bytes)}, in {count} of up to {tokens:,} tokens, with layers {keep.value}"
+
+    def rollout_line(self) -> str:
+        return f"Rollouts: {gib(self.rollout_bytes)}, for {self.rows_at_once} rows at once, and freed for the update"
+
+
+def gib(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"

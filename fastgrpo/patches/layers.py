@@ -1,0 +1,186 @@
+"""Puts our kernels behind a model's norms, rotary embeddings, MLPs and adapted layers, for the length of a block.
+
+A norm, a rotation or an activation is recognised by what it does to a probe. A module that is not recognised, or whose
+`forward` someone else has replaced, runs as it is.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fastgrpo.kernels import layers, layers_torch
+from fastgrpo.kernels.lora import lora_linear, lora_mlp
+from fastgrpo.patches.projections import Projections, decode_forwards, is_untouched
+
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+# These are down(activation(gate(x)) * up(x)) and no more. A probe could miss another's clamp.
+_GATED = {
+    f"{family}MLP"
+    for family in ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Granite", "SmolLM3")
+}
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
+_ROTATION = "apply_rotary_pos_emb"
+_WIDEST_NORM = 16384
+
+
+@contextmanager
+def swapped(forwards: Forwards) -> Iterator[None]:
+    fresh = [module for module in forwards if "forward" not in vars(module)]
+    for module in fresh:
+        vars(module)["forward"] = forwards[module]
+    try:
+        yield
+    finally:
+        for module in fresh:
+            del vars(module)["forward"]
+
+
+def for_sequences(model: nn.Module, *, stores: bool = False) -> Forwards:
+    """For many tokens at once, with or without a gradient. Call it in the mode in which the model will run."""
+    forwards, projections = _row_wise(model), Projections(model)
+    head = model.get_output_embeddings()  # type: ignore[operator]
+    for module in _outside_adapters(model):
+        if module in forwards and type(module).__name__ in _GATED:
+            parts = [module.get_submodule(name) for name in ("gate_proj", "up_proj", "down_proj")]
+            gate, up, down = map(projections.of, parts)
+            if gate and up and down and is_untouched(*parts):
+                forwards[module] = partial(lora_mlp, gate=gate, up=up, down=down, gelu=_is_gelu(module), stores=stores)
+        elif module is not head and type(module) is not nn.Linear and (projection := projections.of(module)):
+            forwards[module] = partial(lora_linear, projection=projection)
+    return forwards
+
+
+def has_lean_mlp(model: nn.Module) -> bool:
+    """Whether, in training, the MLPs will keep only their inputs."""
+    drops = any(getattr(m, "p", 0) for name, m in model.named_modules() if "lora_dropout" in name)
+    with torch.enable_grad():
+        return not drops and any(getattr(f, "func", None) is lora_mlp for f in for_sequences(model).values())
+
+
+def for_decoding(model: nn.Module, dtype: torch.dtype) -> Forwards:
+    """For one token a row, in as few launches as may be. It holds a copy of the adapter as it is now."""
+    forwards = _row_wise(model)
+    for parent in _outside_adapters(model):
+        children = dict(parent.named_children())
+        families = [[children.pop(name) for name in names if name in children] for names in _SIBLINGS]
+        for family in (*families, *([child] for child in children.values())):
+            forwards |= decode_forwards(family, dtype)
+    return forwards
+
+
+def _outside_adapters(module: nn.Module) -> Iterator[nn.Module]:
+    yield module
+    if not hasattr(module, "base_layer"):
+        for child in module.children():
+            yield from _outside_adapters(child)
+
+
+def _row_wise(model: nn.Module) -> Forwards:
+    forwards: Forwards = {}
+    for module in _outside_adapters(model):
+        name, home = type(module).__name__, sys.modules.get(type(module).__module__)
+        if name.endswith("RMSNorm") and (settings := _norm_settings(module)):
+            forwards[module] = partial(_norm, module, *settings)
+        elif name in _GATED and _is_gelu(module) is not None:
+            forwards[module] = partial(_gated, module, _is_gelu(module))
+        elif name.endswith("Attention") and _turns_halves(getattr(home, _ROTATION, None)):
+            forwards[module] = partial(_attention, module, home)
+    return forwards
+
+
+def _norm(module: Any, eps: float, offset: float, x: Tensor) -> Tensor:
+    return layers.rms_norm(x, module.weight, eps, offset)
+
+
+def _gated(module: Any, gelu: Any, x: Tensor) -> Tensor:
+    return module.down_proj(layers.glu(module.gate_proj(x), module.up_proj(x), gelu=gelu))
+
+
+def _attention(module: nn.Module, home: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The rotation is a function of the model's module, so it is ours only while this layer runs."""
+    theirs = getattr(home, _ROTATION)
+    setattr(home, _ROTATION, partial(_rotation, theirs))
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        setattr(home, _ROTATION, theirs)
+
+
+def _rotation(
+    theirs: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any
+) -> Any:
+    if any(extra is not None for extra in (*more, *named.values())) or q.ndim != 4 or cos.shape[1:] != q.shape[2:]:
+        return theirs(q, k, cos, sin, *more, **named)
+    return layers.rope(q, k, cos, sin)
+
+
+def _norm_settings(module: Any) -> tuple[float, float] | None:
+    """Epsilon, and what is added to the weight."""
+    eps, weight = getattr(module, "variance_epsilon", getattr(module, "eps", None)), getattr(module, "weight", None)
+    if not isinstance(eps, float) or weight is None or weight.ndim != 1 or len(weight) > _WIDEST_NORM:
+        return None
+    if (kind := (type(module), len(weight), eps)) not in _offsets:
+        _offsets[kind] = _probe_norm(module, eps)
+    offset = _offsets[kind]
+    return None if offset is None else (eps, offset)
+
+
+_offsets: dict[tuple[type, int, float], float | None] = {}
+
+
+def _probe_norm(module: Any, eps: float) -> float | None:
+    if len(inspect.signature(type(module).forward).parameters) != 2 or len(list(module.parameters())) != 1:
+        return None
+    x, weight = _probe(2, len(module.weight))
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters={"weight": weight})
+    result = type(module).forward(twin, x[None] * eps**0.5)
+    candidates = {offset: layers_torch.rms_norm(x[None] * eps**0.5, weight, eps, offset) for offset in (0.0, 1.0)}
+    return next((offset for offset, ours in candidates.items() if _same(result, ours)), None)
+
+
+@functools.cache
+def _turns_halves(rotation: Any) -> bool:
+    if rotation is None:
+        return False
+    query, key, (cos, sin) = _probe(3, 3, 2, 8)[0], _probe(3, 1, 8), _probe(2, 3, 8)
+    try:
+        theirs = rotation(query.transpose(0, 1)[None], key.transpose(0, 1)[None], cos[None], sin[None])
+    except (RuntimeError, TypeError, IndexError, ValueError):  # It takes other arguments.
+        return False
+    ours = layers_torch.rope(query, key, cos, sin, backward=False)
+    return (
+        isinstance(theirs, tuple)
+        and len(theirs) == 2
+        and all(_same(a[0].transpose(0, 1), b) for a, b in zip(theirs, ours, strict=True))
+    )
+
+
+def _is_gelu(module: Any) -> Any:
+    """False for SiLU, True for GELU's tanh form, and None for any other activation."""
+    if (kind := type(module.act_fn)) not in _activations:
+        x = _probe(64) * 3
+        result = module.act_fn.forward(x.clone())
+        matches = {False: F.silu(x), True: F.gelu(x, approximate="tanh")}
+        _activations[kind] = next((gelu for gelu, ours in matches.items() if _same(result, ours)), None)
+    return _activations[kind] if is_untouched(module.act_fn) else None
+
+
+_activations: dict[type, bool | None] = {}
+
+
+def _probe(*shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), device="cpu")
+
+
+def _same(theirs: Tensor, ours: Tensor) -> bool:
+    return theirs.shape == ours.shape and torch.allclose(theirs.float(), ours, rtol=1e-5, atol=1e-5)

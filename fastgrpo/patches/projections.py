@@ -1,0 +1,112 @@
+"""Reads PEFT's and bitsandbytes' linear layers as a frozen weight and a plain LoRA, where that is all they are."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from fastgrpo.kernels.backends import layer_code
+from fastgrpo.kernels.layers_torch import FourBit
+from fastgrpo.kernels.lora import Projection
+from fastgrpo.patches.lora import active_adapters
+
+# A model's buffer lives for as long as any pass, or any pass's graph, needs it.
+_buffers: weakref.WeakValueDictionary[tuple[int, torch.dtype], Tensor] = weakref.WeakValueDictionary()
+
+
+class Projections:
+    """Of one model, as it is now."""
+
+    def __init__(self, model: Any) -> None:
+        states = [layer.weight.quant_state for layer in model.modules() if _is_4bit(layer)]
+        self._key, self._largest = id(model), max((state.shape.numel() for state in states), default=0)
+
+    def of(self, layer: Any) -> Projection | None:
+        """None for a layer that trains its own weight, or has anything more to it."""
+        base: Any = layer
+        adapter: Any = ()
+        if isinstance(layer, LoraLayer):
+            if (adapter := plain_lora(layer)) is None:
+                return None
+            base = layer.base_layer
+        if not (type(base) is nn.Linear or _is_4bit(base)) or not is_untouched(base):
+            return None
+        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in base.parameters()):
+            return None
+        weight = partial(_dequantised, base.weight, self._buffer(base.weight)) if _is_4bit(base) else base.weight.detach
+        return Projection(weight, base.bias, base.out_features, *adapter)
+
+    def _buffer(self, weight: Any) -> Tensor:
+        key = (self._key, weight.quant_state.dtype)
+        if (buffer := _buffers.get(key)) is None or buffer.is_inference():
+            buffer = _buffers[key] = torch.empty(self._largest, dtype=key[1], device=weight.device)
+        return buffer
+
+
+def plain_lora(layer: Any) -> tuple[Tensor, Tensor, float] | tuple[()] | None:
+    """A, B and the scale; nothing if no adapter is on; or None if the layer does more than add B A x."""
+    if not type(layer).__name__.startswith("Linear") or layer.merged or not is_untouched(layer.base_layer):
+        return None
+    active = [] if layer.disable_adapters else active_adapters(layer)
+    if len(active) != 1:
+        return None if active else ()
+    (key,) = active
+    a, b, dropout = layer.lora_A[key], layer.lora_B[key], layer.lora_dropout[key]
+    is_variant = layer.use_dora.get(key) or key in getattr(layer, "lora_variant", {}) or b.bias is not None
+    drops = dropout.training and getattr(dropout, "p", 0)
+    return None if is_variant or drops or not is_untouched(a, b) else (a.weight, b.weight, layer.scaling[key])
+
+
+def is_untouched(*modules: nn.Module) -> bool:
+    """Whether nobody would notice if these modules were not called."""
+    return not any("forward" in vars(m) or m._forward_hooks or m._forward_pre_hooks for m in modules)
+
+
+def decode_forwards(siblings: Sequence[Any], dtype: torch.dtype) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
+    """For adapted layers that get the same input: one product for all their A, and one for each B.
+
+    The base layers run as they are, so their weights are never touched.
+    """
+    adapters = {layer: adapter for layer in siblings if isinstance(layer, LoraLayer) and (adapter := plain_lora(layer))}
+    if not adapters:
+        return {}
+    joined_a = torch.cat([a.detach() for a, _, _ in adapters.values()]).to(dtype).T
+    latest: list[Tensor] = []  # an input, and its product with every A
+
+    def forward(layer: Any, columns: slice, b: Tensor, scale: float, x: Tensor) -> Tensor:
+        if not latest or latest[0] is not x:
+            latest[:] = x, x.reshape(-1, x.shape[-1]).to(dtype) @ joined_a
+        out = layer.base_layer(x).to(dtype)
+        out.view(-1, out.shape[-1]).addmm_(latest[1][:, columns], b, alpha=scale)
+        if columns.stop == joined_a.shape[1]:
+            latest.clear()
+        return out
+
+    forwards, start = {}, 0
+    for layer, (a, b, scale) in adapters.items():
+        forwards[layer] = partial(forward, layer, slice(start, start := start + len(a)), b.detach().to(dtype).T, scale)
+    return dict(forwards)
+
+
+def _is_4bit(layer: nn.Module) -> bool:
+    state = getattr(vars(layer)["_parameters"].get("weight"), "quant_state", None)
+    return type(layer).__name__ == "Linear4bit" and state is not None and state.shape.numel() % state.blocksize == 0
+
+
+def four_bit(weight: Any) -> FourBit:
+    state = weight.quant_state
+    plain = (weight.data.view(torch.uint8).flatten(), state.code, state.blocksize, state.absmax)
+    if not state.nested:
+        return FourBit(*plain)
+    return FourBit(*plain, state.state2.blocksize, state.state2.absmax, state.state2.code, state.offset)
+
+
+def _dequantised(weight: Any, buffer: Tensor) -> Tensor:
+    """bitsandbytes takes three launches for this, and cannot write into a buffer on every device."""
+    out = buffer[: weight.quant_state.shape.numel()]
+    layer_code(buffer.device, buffer.dtype).dequantise(four_bit(weight), out)
+    return out.view(weight.quant_state.shape)

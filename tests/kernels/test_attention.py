@@ -1,0 +1,127 @@
+"""Decode attention and packed attention, against fp64 attention over one sequence at a time."""
+
+import pytest
+import torch
+
+from fastgrpo.kernels import attention, decode_torch, decode_triton
+from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
+from fastgrpo.kernels.selfcheck import SelfCheckError
+from tests.device import DEVICE
+from tests.kernels.reference import DTYPES
+
+OPTIONS = [AttentionOptions(0.3), AttentionOptions(0.3, window=9), AttentionOptions(0.3, softcap=1.5)]
+SEGMENTS = [
+    Segment(range(70)),
+    Segment(range(70, 150), range(70)),
+    Segment(range(150, 153), range(70)),
+    Segment(range(153, 160)),
+]
+
+
+def exact(query, key, value, options):
+    """Each is [tokens, heads, size], and the queries are the last of the keys' places."""
+    key, value = (x.double().repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * options.scale
+    scores = scores if options.softcap is None else options.softcap * (scores / options.softcap).tanh()
+    behind = (torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))).to(DEVICE)
+    scores = scores.masked_fill((behind < 0) | (behind >= (options.window or len(key))), -torch.inf)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "heads", "key_heads", "size"),
+    list(zip(DTYPES, (6, 10, 2), (2, 1, 2), (16, 24, 128), strict=True)),
+    ids=str,
+)
+def test_decode_attention(backend, monkeypatch, options, dtype, heads, key_heads, size):
+    monkeypatch.setattr(decode_triton, "_MOST_SPLITS", 2)  # so that a split takes several rounds
+    # Two rows share a prompt. The last has none, like a row that only fills a batch. The rest of the cache is garbage.
+    rows = [(10, 70, 100, 85), (10, 70, 130, 70), (0, 3, 160, 4), (0, 0, 190, 0)]
+    seen = [[*range(p, p + length), *range(own, own + position - length + 1)] for p, length, own, position in rows]
+    cache = torch.full((2, 200, key_heads, size), torch.nan, device=DEVICE, dtype=dtype)
+    for places in seen:
+        cache[:, places[:-1]] = torch.randn_like(cache[:, places[:-1]])
+    query, (key, value) = torch.randn(4, heads, size).to(cache), torch.randn(2, 4, key_heads, size).to(cache)
+
+    code = decode_triton if backend == "triton" else decode_torch
+    fields = torch.tensor(rows * 2, device=DEVICE).T.contiguous()[:, :4]
+    output = code.decode_attention(query, key, value, *cache, fields, 99, options)
+    assert torch.equal(cache[:, [places[-1] for places in seen]], torch.stack([key, value]))
+    assert (~cache.isnan()).all(-1).all(-1).sum() == 2 * len({place for places in seen for place in places})
+    for row, places in enumerate(seen):
+        expected = exact(query[row, None], *cache[:, places], options)[0]
+        assert (output[row] - expected).norm() < max(4 * torch.finfo(dtype).eps, 1e-5) * expected.norm()
+
+
+def assert_exact(way, options):
+    inputs = [torch.randn(160, heads, 16, device=DEVICE, requires_grad=True) for heads in (4, 2, 2)]
+    actual = way(*(x.transpose(0, 1)[None] for x in inputs), options)[0]
+    query, key, value = inputs
+    expected = torch.cat(
+        [exact(query[own], key[[*prefix, *own]], value[[*prefix, *own]], options) for own, prefix in SEGMENTS]
+    )
+    upstream = torch.randn_like(actual)
+    results = ([out.float(), *torch.autograd.grad(out, inputs, upstream.to(out))] for out in (actual, expected))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("pairs", [2**20, 100], ids=["whole", "in parts"])
+def test_packed_attention(monkeypatch, options, pairs):
+    monkeypatch.setattr(attention, "MASKED_PAIRS", pairs)
+    assert_exact(PackedAttention(SEGMENTS, DEVICE).by_sdpa, options)
+
+
+def test_the_corner_mask_that_a_gpu_gets(monkeypatch):
+    """SDPA is given no grouped heads and no tensor of a mask, either of which can force its quadratic back end."""
+    calls, sdpa = [], attention.F.scaled_dot_product_attention
+
+    def recording(query, key, value, mask, *args, **kwargs):
+        calls.append((query.shape[1] == key.shape[1], 0 if mask is None else mask.numel(), kwargs.get("enable_gqa")))
+        with monkeypatch.context() as inside:
+            inside.setattr(attention.F, "scaled_dot_product_attention", sdpa)
+            return sdpa(query, key, value, mask, *args, **kwargs)
+
+    monkeypatch.setattr(attention, "_needs_no_mask", lambda *_: True)
+    monkeypatch.setattr(attention.F, "scaled_dot_product_attention", recording)
+    assert_exact(PackedAttention(SEGMENTS, DEVICE).by_sdpa, OPTIONS[0])
+    assert set(calls) == {(True, 0, None)}
+
+
+@pytest.fixture
+def xformers(monkeypatch):
+    """Its own mask. A CPU has no kernel for that, so there it is written out."""
+    operators = pytest.importorskip("xformers.ops")
+
+    def materialised(query, key, value, mask, dropout, scale):
+        bias = mask.materialize((query.shape[1], key.shape[1]))
+        heads = (x.transpose(1, 2) for x in (query, key, value))
+        return attention.F.scaled_dot_product_attention(*heads, bias, dropout, scale=scale).transpose(1, 2)
+
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(operators, "memory_efficient_attention", materialised)
+    monkeypatch.setattr(attention, "_xformers_applies", lambda device: True)
+    attention._xformers_works.cache_clear()
+    yield operators
+    attention._xformers_works.cache_clear()
+
+
+def test_xformers_takes_the_segments_unpadded(xformers, monkeypatch):
+    calls, operator = [], xformers.memory_efficient_attention
+    monkeypatch.setattr(
+        xformers,
+        "memory_efficient_attention",
+        lambda q, k, *rest: calls.append((q.shape[1], k.shape[1])) or operator(q, k, *rest),
+    )
+    for options in OPTIONS:  # It has neither our window nor a cap.
+        assert_exact(PackedAttention(SEGMENTS, DEVICE), options)
+    assert calls[1:] == [(160, 160 + 2 * 70)]
+
+
+def test_an_xformers_that_is_wrong_is_caught(xformers, monkeypatch):
+    monkeypatch.setattr(xformers, "memory_efficient_attention", lambda q, k, v, *_: q + k.mean() + v.mean())
+    with pytest.raises(SelfCheckError, match="xformers' attention"):
+        assert_exact(PackedAttention(SEGMENTS, DEVICE), OPTIONS[0])
+    monkeypatch.delenv("FASTGRPO_STRICT")
+    assert_exact(PackedAttention(SEGMENTS, DEVICE), OPTIONS[0])

@@ -1,0 +1,112 @@
+"""The decode step can be captured: it never waits for the host, and all that it changes is in tensors."""
+
+import dataclasses
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map
+
+from fastgrpo import SamplingParams
+from fastgrpo.bench import counting
+from fastgrpo.bench.counter import Counter
+from fastgrpo.model import outlook
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches import layers
+from fastgrpo.patches.dispatch import Watcher, fused_attention_on_meta, tensors_in
+from fastgrpo.rollout import builtin, graphs
+from fastgrpo.rollout.cache import KVCache, Layout
+from fastgrpo.rollout.decoder import Decoder
+from tests import tiny
+from tests.device import DEVICE
+
+EVERY_FILTER = {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2}
+
+
+class Tape(Watcher):
+    """Records operations as a CUDA graph records launches: a replay runs no Python of the model's or the engine's."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def observe(self, *call):
+        self.calls.append(call)
+
+    def replay(self):
+        fresh = {}
+        for operation, args, kwargs, result in self.calls:
+            args, kwargs = tree_map(lambda x: fresh.get(id(x), x), (args, kwargs))
+            fresh.update(zip(map(id, tensors_in(result)), tensors_in(operation(*args, **kwargs)), strict=True))
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
+def test_a_recorded_step_gives_the_same_text(folder_of, monkeypatch, name):
+    runtime, sizes = Runtime.of(tiny.load(folder_of(name)).eval()), []
+    monkeypatch.setattr(builtin, "MAX_ROWS", 6)
+
+    def record(step):
+        sizes.append(step.args[0])
+        if DEVICE.type == "cuda":
+            return graphs.CudaGraphs(DEVICE)(step)
+        with Tape() as tape:
+            step()
+        return tape.replay
+
+    prompts = [(5, 6, 7), tuple(range(8, 30)), (9,)]
+    params = SamplingParams(n=3, max_tokens=40, stop_token_ids=[5, 9, 13], seed=0, **EVERY_FILTER)
+    eager, recorded = (
+        [
+            c.token_ids
+            for group in dataclasses.replace(runtime.engine, recorder=r).generate(prompts, params)
+            for c in group.completions
+        ]
+        for r in (None, lambda: record)
+    )
+    assert recorded == eager
+    assert len(sizes) == len(set(sizes)) > 1
+    assert set(sizes) <= {6, 4, 2, 1}
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
+def test_on_meta_every_step_is_the_same_and_sorts_nothing(name):
+    """Reading a value, or mixing in a tensor of the host's, raises there."""
+    model = outlook.with_adapter(outlook.hollow_model(tiny.config(name), torch.float16), 4).get_base_model().eval()
+    cache = KVCache([torch.empty(1, 2, 16, dtype=torch.float16, device="meta")] * 4, Layout(1, 20, 4, 30, 8))
+    decoder, steps = Decoder(model, cache, SamplingParams(**EVERY_FILTER), len(tiny.VOCABULARY), None), []
+    with torch.no_grad(), fused_attention_on_meta(), layers.swapped(layers.for_decoding(model, torch.float16)):
+        for _ in range(3):
+            with Tape() as tape:
+                decoder.step(4, 50)
+            steps.append([(call[0].name(), [x.shape for x in tensors_in(call[1:])]) for call in tape.calls])
+    assert steps[1] == steps[2]
+    assert not [operation for operation, _ in steps[1] if operation.startswith("aten::sort")]
+
+
+def test_generating_leaves_the_weights_and_frees_the_cache(folder_of):
+    model = tiny.load(folder_of(), dtype="bfloat16")
+    model.fast_generate("a")
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    weights = sum(parameter.nbytes for parameter in model.parameters())
+    with Counter(DEVICE.type, model.parameters()) as counter:
+        model.fast_generate("a" * 50, SamplingParams(n=8, max_tokens=20, ignore_eos=True))
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+    assert counter.peak_bytes > weights + 50_000
+    assert counter.live_bytes < weights + 1000
+
+
+def test_a_groups_prompt_is_cached_once(llama, monkeypatch):
+    llama.fast_generate("a")
+    layouts = []
+    monkeypatch.setattr(builtin, "KVCache", lambda like, layout: layouts.append(layout) or KVCache(like, layout))
+    llama.fast_generate("a" * 100, SamplingParams(n=8, max_tokens=10))
+    assert layouts[0].places == 100 + 8 * 10 + layouts[0].spare
+
+
+@pytest.mark.newest
+def test_a_full_size_decode_step_counts_the_same_arithmetic_in_fewer_launches():
+    job = counting.Job("SmolLM2-135M", 16, 16, quantised=False)
+    with fused_attention_on_meta():
+        ours, plain = counting.decode_step(job), counting.plain_decode_step(job)
+    assert ours.flops == pytest.approx(plain.flops, rel=0.02)
+    assert ours.flops == pytest.approx(2 * 8 * (134.5e6 + 4.88e6), rel=0.01)
+    assert ours.launches < plain.launches
