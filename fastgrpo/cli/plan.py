@@ -5,11 +5,12 @@ import dataclasses
 from collections.abc import Sequence
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, PretrainedConfig
 
 from fastgrpo.cli.numbers import positive, whole
 from fastgrpo.model import memory, outlook
 from fastgrpo.model.footprint import Footprint
+from fastgrpo.model.loading import check_name
 from fastgrpo.model.methods import checkpointing_setting
 from fastgrpo.model.outlook import Outlook, gib
 from fastgrpo.model.precision import choose_dtype, default_device
@@ -64,16 +65,11 @@ def run(argv: Sequence[str]) -> int:
 
 
 def forecast(args: argparse.Namespace) -> Forecast:
-    device = torch.device("cuda") if args.gpu_memory else default_device()
+    check_name(args.model)
     config = AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
+    device, dtype, total = _machine(args, config)
     on_gpu = device.type == "cuda"
     quantised = hasattr(config, "quantization_config") or (on_gpu if args.load_in_4bit is None else args.load_in_4bit)
-    # A GPU that is only described is taken to have bf16, or else to need as much in fp16.
-    dtype = choose_dtype(
-        args.dtype or ("bfloat16" if args.gpu_memory else None),
-        torch.device("cpu") if args.gpu_memory else device,
-        config,
-    )
     model = outlook.hollow_model(config, dtype)
     if not args.full_finetuning:
         model = outlook.with_adapter(model, args.lora_rank).get_base_model()
@@ -81,16 +77,9 @@ def forecast(args: argparse.Namespace) -> Forecast:
         model, quantised=quantised and not args.full_finetuning, has_reference=args.beta > 0
     )
 
-    total = (
-        args.gpu_memory * 2**30 - _CUDA_CONTEXT
-        if args.gpu_memory
-        else memory.usable_bytes(device) / memory.USABLE[device.type]
-    )
-    free = max(int(total) - weights - training, 0)
-    room, footprint = (
-        int(free * memory.USABLE[device.type]),
-        Footprint(config, dtype, has_lean_mlp(model), True, on_gpu),
-    )
+    free = max(total - weights - training, 0)
+    room = int(free * memory.USABLE[device.type])
+    footprint = Footprint(config, dtype, lean_layers=has_lean_mlp(model), uses_triton=on_gpu)
     checkpointing = checkpointing_setting({"on": True, "off": False}.get(args.checkpointing, args.checkpointing))
     plan = memory.plan_update(footprint, device.type, room, checkpointing)
 
@@ -104,6 +93,22 @@ def forecast(args: argparse.Namespace) -> Forecast:
     )
     return Forecast(
         name, weights, training, step, free, min(longest // 256 * 256, context_limit(config)), context_limit(config)
+    )
+
+
+def _machine(args: argparse.Namespace, config: PretrainedConfig) -> tuple[torch.device, torch.dtype, int]:
+    """The device, the precision on it, and its free bytes."""
+    if args.gpu_memory:  # A GPU that is only described is taken to have bf16, or else to need as much in fp16.
+        return (
+            torch.device("cuda"),
+            getattr(torch, args.dtype or "bfloat16"),
+            int(args.gpu_memory * 2**30) - _CUDA_CONTEXT,
+        )
+    device = default_device()
+    return (
+        device,
+        choose_dtype(args.dtype, device, config),
+        int(memory.usable_bytes(device) / memory.USABLE[device.type]),
     )
 
 

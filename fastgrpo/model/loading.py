@@ -29,10 +29,7 @@ def load(
     **model_kwargs: Any,
 ) -> torch.nn.Module:
     """A model with its `Runtime`. If `name` holds an adapter, that adapter on its base model, ready to train on."""
-    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise FileNotFoundError(
-            f"There is no model folder at {name!r}. Give a folder, or a Hub name like 'Qwen/Qwen3-0.6B'."
-        )
+    check_name(name)
     location = {key: value for key, value in hub.items() if key != "trust_remote_code"}
     is_adapter = find_adapter_config_file(name, **location) is not None
     base_name, base_hub = name, hub
@@ -64,6 +61,13 @@ def load(
         logger.warning("fastgrpo: %s has %d positions, so that is its max_seq_length.", name, limit)
     Runtime(model, tokenizer, dtype, min(max_seq_length or limit, limit)).attach()
     return PeftModel.from_pretrained(model, name, is_trainable=True, **location) if is_adapter else model
+
+
+def check_name(name: str) -> None:
+    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise FileNotFoundError(
+            f"There is no model folder at {name!r}. Give a folder, or a Hub name like 'Qwen/Qwen3-0.6B'."
+        )
 
 
 def one_device(device_map: object) -> torch.device:

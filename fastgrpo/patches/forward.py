@@ -3,12 +3,16 @@
 A hook on the output embeddings does it, so it needs no `logits_to_keep` and no knowledge of the model's inner layout.
 """
 
+import importlib.util
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastgrpo.patches.attention import Attention, routed_attention
+
+# Older transformers builds a mask over the whole row for an attention function that it does not know.
+_MASKS_EVERY_ATTENTION = importlib.util.find_spec("transformers.masking_utils") is None
 
 
 @dataclass(frozen=True)
@@ -56,5 +60,8 @@ def logits(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
 
 def _call(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
     keywords = {} if inputs.position_ids is None else {"position_ids": inputs.position_ids}
+    if inputs.attention and keywords and _MASKS_EVERY_ATTENTION:
+        # A mask that is ready made is handed on as it is, and our attention never reads it.
+        keywords["attention_mask"] = inputs.input_ids.new_zeros(len(inputs.input_ids), 1, 1, 1, dtype=model.dtype)
     with routed_attention(model, inputs.attention):
         return model(input_ids=inputs.input_ids, use_cache=False, **keywords).logits

@@ -67,6 +67,7 @@ def test_a_recorded_step_gives_the_same_text(folder_of, monkeypatch, name):
     assert set(sizes) <= {6, 4, 2, 1}
 
 
+@pytest.mark.newest  # Older transformers asks for autocast on `meta`, which has none.
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
 def test_on_meta_every_step_is_the_same_and_sorts_nothing(name):
     """Reading a value, or mixing in a tensor of the host's, raises there."""

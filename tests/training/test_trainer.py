@@ -35,6 +35,7 @@ class Spy:
 
 def count_layer_calls(model):
     assert Runtime.of(model).fuses_head
+    assert Runtime.of(model).fuses_layers
     assert Runtime.of(model).packs
     tokens = []
     model.get_base_model().model.layers[0].mlp.register_forward_pre_hook(
