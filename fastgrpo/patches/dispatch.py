@@ -59,9 +59,10 @@ def quantise_on_meta(model: Any, dtype: torch.dtype) -> None:
         if type(layer) is nn.Linear and layer is not model.get_output_embeddings():
             sizes = (layer.in_features, layer.out_features, False, dtype)
             quantised = bitsandbytes.nn.Linear4bit(*sizes, quant_type="nf4", device="meta")
-            packed, state = bitsandbytes.functional.quantize_4bit(
-                layer.weight.data, compress_statistics=True, quant_type="nf4"
-            )
+            with replaced(bitsandbytes.functional, name2qmap={}):  # It would move its cached table to `meta` for good.
+                packed, state = bitsandbytes.functional.quantize_4bit(
+                    layer.weight.data, compress_statistics=True, quant_type="nf4"
+                )
             quantised.weight = bitsandbytes.nn.Params4bit(packed, False, state, quant_type="nf4", bnb_quantized=True)
             quantised.bias = layer.bias
             model.set_submodule(name, quantised)

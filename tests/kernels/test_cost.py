@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastgrpo.kernels import backends, chunked_kl, fused_logprob, matmul, tiles_triton, tiling
+from fastgrpo.kernels import chunked_kl, fused_logprob, matmul, tiles_torch, tiles_triton, tiling
 from tests.device import DEVICE
 from tests.kernels.reference import random
 
@@ -103,7 +103,7 @@ def test_scratch_stays_under_128_mib(backend, operation, rows, size, vocabulary,
 
 
 def test_the_tile_does_not_grow_with_the_problem():
-    code = backends.tiles_torch
+    code = tiles_torch
     plans = [
         tiling.plan_tiles([meta(vocabulary, 4096)], torch.float32, None, code, tiles=code.KL_TILES, trains=False)
         for vocabulary in (32000, 2**22)

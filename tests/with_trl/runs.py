@@ -54,6 +54,8 @@ def unpatched(model, folder, rollouts=None, **settings):
     fastgrpo.unpatch()
     if not hasattr(model, "warnings_issued"):
         getattr(model, "get_base_model", lambda: model)().warnings_issued = {}
+    if settings.get("gradient_checkpointing"):  # Some releases switch to the reentrant kind, which needs this.
+        model.enable_input_require_grads()
     waiting = iter(rollouts or ())
 
     def replay(input_ids, **_):

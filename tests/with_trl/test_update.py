@@ -83,7 +83,7 @@ def test_a_micro_batch_is_one_whole_group(compare, work, loss_type, batch):
 
 def test_a_group_that_would_not_fit_stays_in_small_batches(compare, work, monkeypatch):
     need("loss_type", "steps_per_generation")
-    monkeypatch.setattr(memory, "usable_bytes", lambda device: 2**20)
+    monkeypatch.setattr(memory, "usable_bytes", lambda device: 2**16)
     compare(loss_type="grpo", per_device_train_batch_size=1, gradient_accumulation_steps=8)
     assert len(work.passes) == 16
 
