@@ -18,7 +18,7 @@ PATCHES = PatchSet(
         "SFTConfig's keywords": lambda: constructed_by(modules.sft().SFTConfig, configs.build_sft),
         "SFTTrainer's set-up": lambda: constructed_by(modules.sft().SFTTrainer, trainers.build_sft),
         "seed_worker's arguments": modules.seed_worker_bound,
-        "a model's warnings_issued": modules.warnings_issued,
+        "attributes that transformers removed": modules.removed_attributes,
     },
     fallback="TRL's own code",
 )

@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 
-import gguf
 import pytest
 import torch
 
@@ -18,6 +17,8 @@ pytestmark = [
     pytest.mark.newest,
     pytest.mark.skipif(not shutil.which("llama-debug"), reason="llama.cpp is not on the PATH, and needs micromamba"),
 ]
+
+gguf = pytest.importorskip("gguf")
 
 PROMPT = "How many pencils are in 1234 boxes? We'll check THE SUM,  with care!\n\nAnd é / 56789 are the"
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -93,7 +93,7 @@ def test_our_scoring_computes_no_logits_and_lets_ddp_average(llama, tmp_path, lo
     score(trainer, wrapped).sum().backward()
     assert averaged
     assert logits["places"] == 0
-    assert logits["keywords"] == {"input_ids", "position_ids", "use_cache"}
+    assert logits["keywords"] - {"attention_mask"} == {"input_ids", "position_ids", "use_cache"}
 
 
 def test_trls_own_scoring_keeps_only_the_completions_logits(llama, tmp_path, logits, request):

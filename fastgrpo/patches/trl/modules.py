@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
-from transformers import PretrainedConfig, PreTrainedModel, trainer_utils
+from transformers import PretrainedConfig, PreTrainedModel, Trainer, trainer_utils
 
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.registry import NotNeeded
@@ -71,12 +71,12 @@ def unusable_vllm_hidden() -> Iterator[None]:
 
 
 @contextmanager
-def warnings_issued() -> Iterator[None]:
-    """Older TRL writes to a model's `warnings_issued`, which transformers 5 has removed."""
+def removed_attributes() -> Iterator[None]:
+    """Older TRL uses a model's `warnings_issued` and a trainer's `use_apex`, which transformers 5 has removed."""
     load("trl")
     if hasattr(PreTrainedModel(PretrainedConfig()), "warnings_issued"):
-        raise NotNeeded("transformers still has it")
-    with replaced(PreTrainedModel, warnings_issued={}):
+        raise NotNeeded("transformers still has them")
+    with replaced(PreTrainedModel, warnings_issued={}), replaced(Trainer, use_apex=False):
         yield
 
 
