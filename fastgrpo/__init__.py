@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fastgrpo.data.rows import load_prompts
     from fastgrpo.diagnosis.report import doctor
     from fastgrpo.fast_model import FastLanguageModel, FastModel
     from fastgrpo.model.precision import is_bfloat16_supported
@@ -22,6 +23,7 @@ __all__ = [
     "SamplingParams",
     "doctor",
     "is_bfloat16_supported",
+    "load_prompts",
     "patch",
     "unpatch",
 ]
@@ -35,6 +37,7 @@ _HOMES = {
     "SamplingParams": "fastgrpo.rollout.params",
     "doctor": "fastgrpo.diagnosis.report",
     "is_bfloat16_supported": "fastgrpo.model.precision",
+    "load_prompts": "fastgrpo.data.rows",
     "patch": "fastgrpo.trl_bridge.patching",
     "unpatch": "fastgrpo.trl_bridge.patching",
 }

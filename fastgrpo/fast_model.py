@@ -44,13 +44,14 @@ class FastModel:
         token: str | bool | None = None,
         revision: str | None = None,
         trust_remote_code: bool = False,
+        allow_pickle: bool = False,
         **kwargs: Any,
     ) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
         """Load a model, or an adapter with its base model, from a Hub name or a folder. Returns it and its tokenizer.
 
         The weights are quantised to 4-bit NF4 unless `load_in_4bit=False`, `load_in_8bit` or `full_finetuning` says
         otherwise. `dtype=None` follows the device. `engine="vllm"` starts vLLM on the same weights or raises, and
-        `fast_inference=True` tries it. `max_lora_rank` binds only vLLM.
+        `fast_inference=True` tries it. `max_lora_rank` binds only vLLM. Weights in a pickle need `allow_pickle`.
         Other keywords go to transformers' `from_pretrained`. TRL is patched, now or when it is imported.
         """
         modes = {"load_in_4bit": load_in_4bit, "load_in_8bit": load_in_8bit, "full_finetuning": full_finetuning}
@@ -76,6 +77,7 @@ class FastModel:
             bits=8 if load_in_8bit else None if full_finetuning or load_in_4bit is False else 4,
             device=one_device(device_map),
             hub=hub,
+            allow_pickle=allow_pickle,
             **kwargs,
         )
         runtime = Runtime.of(model)

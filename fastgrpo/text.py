@@ -1,6 +1,10 @@
 """Text from a file, a model or another library, made safe to show."""
 
+import re
+
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
+
 
 def printable(text: str) -> str:
-    """Control characters must not reach the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
+    """Neither control characters nor a Hub token may reach a terminal or a report."""
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in _HUB_TOKEN.sub("hf_...", text))

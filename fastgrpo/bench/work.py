@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fastgrpo.bench.shapes import SHAPES, config_of
-from fastgrpo.data.rows import as_chat, load_rows
+from fastgrpo.data.rows import load_prompts
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.tokens import encode_chat, encode_text
 from fastgrpo.patches.loading import dtype_keyword
@@ -104,9 +104,9 @@ def _real_rollouts(
     data: str, tokenizer: transformers.PreTrainedTokenizerBase, prompt_tokens: int
 ) -> tuple[list[int], list[list[int]]]:
     """The prompt whose length is nearest to the target, and the first answers whose lengths are in range."""
-    rows = load_rows(data)
+    rows = load_prompts(data)
     if tokenizer.chat_template:
-        prompts = [encode_chat(row["prompt"], tokenizer, {}) for row in as_chat(rows, None)]
+        prompts = [encode_chat(row["prompt"], tokenizer, {}) for row in rows.as_chat()]
     else:
         prompts = [encode_text(str(row["prompt"]), tokenizer) for row in rows]
     answers = (tokenizer.encode(str(row.get("answer", "")), add_special_tokens=False) for row in rows)

@@ -10,6 +10,7 @@ from fastgrpo.text import printable
 
 _COMMANDS = {
     "train": "train a model on your prompts, or with no --data on a small demo task",
+    "export": "write a trained adapter as a merged model, or as GGUF files",
     "doctor": "check that training works here, and say what to install if not",
     "plan": "say what fits on a GPU, and the longest context, without downloading weights",
     "bench": "time fastgrpo beside TRL and plain transformers, on the same work",
@@ -33,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         return importlib.import_module(f"fastgrpo.cli.{args.command}").run(args.options) or 0
-    except (ValueError, OSError, ImportError, RuntimeError, FloatingPointError) as error:
+    except (ValueError, OSError, ImportError, RuntimeError, FloatingPointError, MemoryError) as error:
         if args.traceback:
             raise
         print(f"fastgrpo {args.command}: error: {printable(str(error))}", file=sys.stderr)

@@ -87,7 +87,7 @@ def forecast(args: argparse.Namespace) -> Forecast:
     prompt = min(args.prompt_tokens or length // 4, length - 1)
     step = Outlook(footprint, plan, room, max(prompt, 1), length - prompt, args.num_generations)
     fullest = int(_FULLEST * free)
-    longest = min(footprint.most_tokens(fullest, list(plan.capacities)[-1]), fullest // footprint.cache_token)
+    longest = min(footprint.most_tokens(fullest, plan.leanest), fullest // footprint.cache_token)
     name = (
         f"{args.model} in {'4 bits' if quantised and not args.full_finetuning else str(dtype).removeprefix('torch.')}"
     )

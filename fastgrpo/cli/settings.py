@@ -49,6 +49,7 @@ class Job:
     lora_rank: int = option(16, "The rank of a new adapter.")
     lora_alpha: float | None = option(None, "Its scale is this over the rank. Unset, the rank.")
     trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
+    allow_pickle: bool = option(False, "Load weights from a .bin file, which can run code.")
 
 
 _JOB_FIELDS = {field.name for field in dataclasses.fields(Job)}
@@ -56,8 +57,15 @@ _FIELDS = _JOB_FIELDS | {field.name for field in dataclasses.fields(GRPOConfig) 
 # The help lists our own fields, and these few of TrainingArguments' hundred.
 _SHOWN = {*_JOB_FIELDS, *GRPOConfig.__annotations__} - {"remove_unused_columns", "use_vllm", "vllm_sampling_params"} | {
     "output_dir", "max_steps", "num_train_epochs", "per_device_train_batch_size", "save_steps", "seed", "report_to",
+    "save_total_limit", "resume_from_checkpoint",
 }  # fmt: skip
-_DEFAULTS = {"output_dir": "outputs", "logging_steps": 1, "per_device_eval_batch_size": 64, "report_to": "none"}
+_DEFAULTS = {
+    "output_dir": "outputs",
+    "logging_steps": 1,
+    "save_steps": 50,
+    "per_device_eval_batch_size": 64,
+    "report_to": "none",
+}
 _ADAPTER_DEFAULTS = {"learning_rate": 1e-5}
 
 
@@ -91,7 +99,9 @@ class _Parser(HfArgumentParser):
         options |= {"dest": name, "default": argparse.SUPPRESS, "required": False}
         if "action" not in options:
             options["metavar"] = "X"
-        if options.get("type") is string_to_bool:
+        if name == "resume_from_checkpoint":
+            description = "Go on from the newest whole checkpoint in --output-dir, or from the one named."
+        if options.get("type") is string_to_bool or name == "resume_from_checkpoint":
             options |= {"nargs": "?", "const": True}
         if name in ("generation_kwargs", "chat_template_kwargs", "vllm_sampling_params"):
             options |= {"type": json_object, "metavar": "JSON"}

@@ -14,10 +14,11 @@ from fastgrpo.cli.progress import ProgressBar
 from fastgrpo.cli.reward_names import find_reward
 from fastgrpo.cli.settings import Job
 from fastgrpo.data import demo
-from fastgrpo.data.rows import Row, as_chat, load_rows
+from fastgrpo.data.rows import Rows, load_prompts
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK
 from fastgrpo.rewards import answer_match
+from fastgrpo.training.checkpoints import Checkpoints
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
 
@@ -27,7 +28,9 @@ def run(argv: Sequence[str]) -> None:
     job, config = settings.parse(argv)
     rewards = [find_reward(name) for name in job.reward or ["answer_match"]]
     train_rows, held_out = _rows(job, rewards)
-    Path(config.output_dir).mkdir(parents=True, exist_ok=True)
+    checkpoints = Checkpoints(Path(config.output_dir))
+    checkpoints.root.mkdir(parents=True, exist_ok=True)
+    start = checkpoints.starting_point(config.resume_from_checkpoint, overwrite=config.overwrite_output_dir)
 
     model, tokenizer = _model(job, config)
     train_rows, held_out = (_prompts(rows, job, tokenizer) for rows in (train_rows, held_out))
@@ -47,16 +50,16 @@ def run(argv: Sequence[str]) -> None:
             print(f"Held-out {score} on {len(held_out):,} prompts", flush=True)
 
     report("before")
-    trainer.train()
+    trainer.train(start or False)
     report("after")
     print(f"The {'adapter' if isinstance(model, PeftModel) else 'model'} is in {config.output_dir}")
 
 
-def _rows(job: Job, rewards: list[Callable[..., Any]]) -> tuple[list[Row], list[Row]]:
+def _rows(job: Job, rewards: list[Callable[..., Any]]) -> tuple[Rows, Rows]:
     """The training rows, and the held-out ones."""
 
-    def load(source: str, split: str) -> list[Row]:
-        rows = load_rows(source, split=split, prompt_column=job.prompt_column, answer_column=job.answer_column)
+    def load(source: str, split: str) -> Rows:
+        rows = load_prompts(source, split=split, prompt_column=job.prompt_column, answer_column=job.answer_column)
         if answer_match in rewards and not any("answer" in row for row in rows):
             raise ValueError(
                 f"The reward answer_match needs answers, and {source} has only the columns {list(rows[0])}. "
@@ -64,7 +67,7 @@ def _rows(job: Job, rewards: list[Callable[..., Any]]) -> tuple[list[Row], list[
             )
         return rows
 
-    train_rows, held_out = demo.rows() if job.data is None else (load(job.data, job.split), [])
+    train_rows, held_out = map(Rows.of, demo.rows()) if job.data is None else (load(job.data, job.split), Rows.of([]))
     return train_rows, held_out if job.eval_data is None else load(job.eval_data, job.eval_split)
 
 
@@ -82,6 +85,7 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         gpu_memory_utilization=job.gpu_memory_utilization,
         device_map="cpu" if config.use_cpu else None,
         trust_remote_code=job.trust_remote_code,
+        allow_pickle=job.allow_pickle,
     )
     if not (job.full_finetuning or isinstance(model, PeftModel)):
         alpha = job.lora_rank if job.lora_alpha is None else job.lora_alpha
@@ -89,9 +93,9 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
     return model, tokenizer
 
 
-def _prompts(rows: list[Row], job: Job, tokenizer: PreTrainedTokenizerBase) -> list[Row]:
+def _prompts(rows: Rows, job: Job, tokenizer: PreTrainedTokenizerBase) -> Rows:
     if job.chat and tokenizer.chat_template:
-        return as_chat(rows, job.system_prompt)
+        return rows.as_chat(job.system_prompt)
     if job.system_prompt and job.data is not None:
         cause = f"{job.model} has no chat template" if job.chat else "--no-chat turns chat off"
         raise ValueError(f"--system-prompt needs chat messages, and {cause}. Put its text in the prompts instead.")

@@ -3,7 +3,7 @@
 import random
 from typing import Any
 
-from fastgrpo.data.rows import Row
+from fastgrpo.data.columns import Row
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DESCRIPTION = "the demo task (which of three numbers is the largest?)"

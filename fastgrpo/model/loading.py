@@ -2,13 +2,15 @@
 
 import importlib.util
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from peft import PeftConfig, PeftModel
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PretrainedConfig
-from transformers.utils import find_adapter_config_file
+from transformers.utils import cached_file, find_adapter_config_file
 
 from fastgrpo.model.precision import choose_dtype, default_device, nf4_config
 from fastgrpo.model.runtime import Runtime
@@ -16,6 +18,8 @@ from fastgrpo.patches.architecture import context_limit, has_attention_softcap
 from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu, compute_in, dtype_keyword, silence_8bit_casts
 
 logger = logging.getLogger(__name__)
+
+_ALLOW_PICKLE = "If you trust it, load it with allow_pickle=True, or --allow-pickle on the command line."
 
 
 def load(
@@ -26,6 +30,7 @@ def load(
     bits: Literal[4, 8] | None,
     device: torch.device,
     hub: dict[str, Any],
+    allow_pickle: bool = False,
     **model_kwargs: Any,
 ) -> torch.nn.Module:
     """A model with its `Runtime`. If `name` holds an adapter, that adapter on its base model, ready to train on."""
@@ -34,6 +39,9 @@ def load(
     is_adapter = find_adapter_config_file(name, **location) is not None
     base_name, base_hub = name, hub
     if is_adapter:
+        if not allow_pickle:
+            with only_safetensors(name, _ALLOW_PICKLE):
+                cached_file(name, "adapter_model.safetensors", **location)
         adapter = PeftConfig.from_pretrained(name, **location)
         base_name, base_hub = adapter.base_model_name_or_path, hub | {"revision": adapter.revision, "subfolder": ""}
 
@@ -43,7 +51,9 @@ def load(
         model_kwargs.setdefault("attn_implementation", "eager")
     if quantization := _quantization(config, bits, dtype):
         model_kwargs.setdefault("quantization_config", quantization)
-    with bitsandbytes_allowed_on_a_cpu():
+    if not allow_pickle:
+        model_kwargs.setdefault("use_safetensors", True)
+    with bitsandbytes_allowed_on_a_cpu(), only_safetensors(base_name, _ALLOW_PICKLE):
         model = AutoModelForCausalLM.from_pretrained(
             base_name, device_map={"": device}, **dtype_keyword(dtype), **base_hub, **model_kwargs
         )
@@ -61,6 +71,20 @@ def load(
         logger.warning("fastgrpo: %s has %d positions, so that is its max_seq_length.", name, limit)
     Runtime(model, tokenizer, dtype, min(max_seq_length or limit, limit)).attach()
     return PeftModel.from_pretrained(model, name, is_trainable=True, **location) if is_adapter else model
+
+
+@contextmanager
+def only_safetensors(name: str, way_out: str) -> Iterator[None]:
+    """Says why the block looked for nothing else."""
+    try:
+        yield
+    except OSError as error:
+        if "safetensors" not in str(error):
+            raise
+        raise OSError(
+            f"The safetensors weights of {name!r} could not be loaded ({error}). If it has only a .bin file, that is "
+            f"a pickle, which can run code as it loads. {way_out}"
+        ) from None
 
 
 def check_name(name: str) -> None:

@@ -33,9 +33,16 @@ class UpdatePlan:
     def most_tokens(self) -> int:
         return max(self.capacities.values())
 
+    @property
+    def leanest(self) -> Keep:
+        return list(self.capacities)[-1]
+
+    def at_most(self, tokens: int) -> "UpdatePlan":
+        return UpdatePlan({keep: min(most, tokens) for keep, most in self.capacities.items()}, self.enough_tokens)
+
     def keep(self, tokens: int) -> Keep:
-        """The fastest way that fits, or else the smallest."""
-        return next((keep for keep, most in self.capacities.items() if tokens <= most), list(self.capacities)[-1])
+        """The fastest way that fits, or else the leanest."""
+        return next((keep for keep, most in self.capacities.items() if tokens <= most), self.leanest)
 
     def batches(
         self, episodes: Sequence[AnyEpisode], *, packed: bool, limit: int | None = None

@@ -107,11 +107,11 @@ def checkpointing_setting(setting: object) -> Checkpointing:
 
 def load_lora(model: nn.Module, folder: str | os.PathLike[str]) -> LoRARequest:
     """A request that makes `fast_generate` use the adapter saved in `folder`. The model's own adapter is untouched."""
-    if not (Path(folder) / "adapter_config.json").is_file():
-        raise FileNotFoundError(
-            f"{os.fspath(folder)!r} has no adapter_config.json. "
-            "Give a trainer's output_dir, or a folder from save_lora."
-        )
+    for name in ("adapter_config.json", "adapter_model.safetensors"):  # PEFT would take a pickle for the second.
+        if not (Path(folder) / name).is_file():
+            raise FileNotFoundError(
+                f"{os.fspath(folder)!r} has no {name}. Give a trainer's output_dir, or a folder from save_lora."
+            )
     return LoRARequest(str(Path(folder).resolve()))
 
 

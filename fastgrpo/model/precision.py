@@ -31,11 +31,14 @@ def is_bfloat16_supported() -> bool:
     return torch.cuda.is_available() and has_bf16(default_device())
 
 
+def asked_dtype(args: TrainingArguments) -> torch.dtype | None:
+    return torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else None
+
+
 def training_dtype(loaded: torch.dtype, args: TrainingArguments, config: PretrainedConfig) -> torch.dtype:
     """A trainer's `fp16` or `bf16` can lower the precision of a model in fp32, and cannot change a model in half."""
-    asked = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else loaded
     if loaded == torch.float32 and (args.bf16 or not args.use_cpu):
-        return choose_dtype(asked, args.device, config)
+        return choose_dtype(asked_dtype(args) or loaded, args.device, config)
     return loaded
 
 

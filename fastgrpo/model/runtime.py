@@ -1,5 +1,7 @@
 """What fastgrpo keeps beside a transformers model: its settings, and the fast paths that it has been proved on."""
 
+import logging
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,6 +16,7 @@ from fastgrpo.model import checks, memory, packing
 from fastgrpo.model.footprint import Footprint
 from fastgrpo.model.heads import FusedPrediction, PlainPrediction, Prediction
 from fastgrpo.model.serving import Serving
+from fastgrpo.model.shortage import unless_out_of_memory
 from fastgrpo.patches import layers
 from fastgrpo.patches.architecture import context_limit, is_plain_attention
 from fastgrpo.patches.attention import routed_attention
@@ -23,10 +26,12 @@ from fastgrpo.patches.loading import keep_4bit_layout
 from fastgrpo.patches.lora import has_live_adapter
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.rollout import graphs
-from fastgrpo.rollout.builtin import BuiltinEngine
+from fastgrpo.rollout.builtin import MAX_ROWS, BuiltinEngine
 from fastgrpo.rollout.padded import PaddedEngine
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.types import Engine, Group, TokenIds
+
+logger = logging.getLogger(__name__)
 
 _ATTRIBUTE = "_fastgrpo_runtime"
 
@@ -42,6 +47,7 @@ class Runtime:
     gpu_memory_utilization: float | None = None
     checkpointing: memory.Checkpointing = None
     serving: Serving | None = None  # while vLLM is the engine
+    _most_rows: int = sys.maxsize  # half of the fewest that did not fit in a rollout
     _verdicts: dict[tuple[str, bool], bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -132,9 +138,25 @@ class Runtime:
         return self.vllm() or self._builtin_engine() or PaddedEngine(self.model, self.tokenizer, self.max_seq_length)
 
     def generate(self, prompts: Sequence[TokenIds], params: SamplingParams) -> list[Group]:
-        engine = self.engine
-        with self.evaluating(), self.autocast(keep_casts=True):
-            return engine.generate(prompts, params)
+        """When memory runs out, the same completions come from fewer rows at a time."""
+        random_state = torch.get_rng_state()
+        while True:
+            engine = self.engine  # vLLM stops at an error, and starts again here.
+            with self.evaluating(), self.autocast(keep_casts=True):
+                groups = unless_out_of_memory(partial(engine.generate, prompts, params, self._most_rows))
+            if groups is not None:
+                return groups
+            rows = min(len(prompts) * params.n, MAX_ROWS, self._most_rows)
+            if rows <= 1:
+                raise MemoryError(
+                    f"One sequence alone, a prompt of up to {max(map(len, prompts)):,} tokens and a completion of "
+                    f"{params.max_tokens or self.max_seq_length:,}, does not fit in memory for sampling. Lower "
+                    "max_completion_length (max_tokens in SamplingParams) or max_prompt_length, or load with "
+                    "load_in_4bit=True or a smaller model."
+                )
+            self._most_rows = rows // 2
+            torch.set_rng_state(random_state)
+            logger.warning("fastgrpo: sampling ran out of memory. Trying again, %d rows at a time.", self._most_rows)
 
     def batch(self, episodes: Sequence[packing.Episode]) -> packing.Batch:
         return (packing.pack if self.packs else packing.pad)(episodes, self.device)

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 import os
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import is_mps_available, is_npu_available, is_torch_xla_available, is_xpu_available
 from transformers import Trainer, TrainingArguments
+from transformers.trainer_callback import ExportableState
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 
@@ -19,6 +21,60 @@ CHECKPOINTING_FIELDS = [
     for field in dataclasses.fields(TrainingArguments)
     if field.name in ("gradient_checkpointing", "activation_checkpointing")
 ]
+
+
+class OwnCheckpoints(Trainer):
+    """Takes saving out of `Trainer`, whose own writes in place, and waits for ranks that may have failed."""
+
+    def _checkpoint(self) -> None:
+        """Called on every rank when one is due."""
+        raise NotImplementedError
+
+    def _save_checkpoint(self, *_: Any, **__: Any) -> None:
+        self._checkpoint()
+
+    def _write_model(self, folder: Path) -> None:
+        Trainer.save_model(self, str(folder), _internal_call=True)
+
+    def _write_progress(self, folder: Path, final: Path) -> None:
+        """All else that `Trainer` resumes from but the random state, for a checkpoint that will be at `final`."""
+        if not self.args.save_only_model:
+            self._save_optimizer_and_scheduler(str(folder))
+        if best := getattr(self.state, "best_global_step", None):
+            path = final.with_name(f"checkpoint-{best}")
+            if path == final or path.exists():
+                self.state.best_model_checkpoint = str(path)
+        states: dict[str, list[Any]] = {}
+        for callback in (*self.callback_handler.callbacks, self.control):
+            if isinstance(callback, ExportableState):
+                states.setdefault(type(callback).__name__, []).append(callback.state())
+        self.state.stateful_callbacks = {name: own if len(own) > 1 else own[0] for name, own in states.items()}
+        self.state.save_to_json(str(folder / "trainer_state.json"))
+
+    def _upload(self, checkpoint: Path) -> None:
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(checkpoint))
+
+
+class _Token(str):
+    """Copies keep it, and a pickle holds None in its place."""
+
+    def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __copy__(self) -> "_Token":
+        return self
+
+    def __deepcopy__(self, _: object) -> "_Token":
+        return self
+
+
+def keep_tokens_out_of_pickles(args: TrainingArguments) -> None:
+    """`Trainer` pickles its arguments into every checkpoint, and uploads them with the model."""
+    for holder in (vars(args), getattr(args, "model_init_kwargs", None)):
+        for name in ("hub_token", "push_to_hub_token", "token"):
+            if isinstance(holder, dict) and isinstance(holder.get(name), str):
+                holder[name] = _Token(holder[name])
 
 
 def rebuilt_arguments(args: Arguments, **changes: Any) -> Arguments:

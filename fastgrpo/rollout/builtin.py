@@ -4,6 +4,7 @@ It shares every weight with training, adapter included, so it has nothing to syn
 """
 
 import itertools
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -47,15 +48,17 @@ class BuiltinEngine:
     recorder: Callable[[], Recorder] | None = None
 
     @torch.no_grad()
-    def generate(self, prompts: Sequence[TokenIds], params: SamplingParams) -> list[Group]:
+    def generate(
+        self, prompts: Sequence[TokenIds], params: SamplingParams, most_rows: int = sys.maxsize
+    ) -> list[Group]:
         rollout = Rollout(prompts, params, self.model, self.tokenizer, self.max_seq_length)
         if not prompts:
             return []
         groups = [list(rows) for _, rows in itertools.groupby(rollout.rows, attrgetter("prompt_ids"))]
-        queue = self._prefilled(groups)
+        queue = self._prefilled(groups, most_rows)
         waiting: _Waiting | None = next(queue)
         assert waiting is not None
-        cache = KVCache(waiting.states, self._layout(groups, waiting))
+        cache = KVCache(waiting.states, self._layout(groups, waiting, most_rows))
         decoder = Decoder(self.model, cache, params, len(waiting.logits), self.recorder() if self.recorder else None)
         forwards = layers.for_decoding(self.model, self.fused_dtype) if self.fused_dtype else {}
         seats: list[Seat] = []
@@ -69,26 +72,26 @@ class BuiltinEngine:
             seats = _retire(seats, cache, waiting)
         return rollout.groups()
 
-    def _layout(self, groups: list[list[Row]], example: _Waiting) -> Layout:
+    def _layout(self, groups: list[list[Row]], example: _Waiting, most_rows: int) -> Layout:
         """As many slots as fit. Groups end at different times, so prompts get twice their share of places."""
         rows = sum(map(len, groups))
         prompt_length, limit = (
             max(map(size, groups)) for size in (lambda g: len(g[0].prompt_ids), lambda g: g[0].limit)
         )
         place_bytes, room = sum(x[0].nbytes for x in example.states), self.cache_bytes()
-        for slots in range(min(rows, MAX_ROWS), 0, -1):
+        for slots in range(min(rows, MAX_ROWS, most_rows), 0, -1):
             prompts = min(len(groups), slots, -(-2 * slots * len(groups) // rows))
             layout = Layout(prompts, prompt_length, slots, limit, spare=STEPS_BETWEEN_LOOKS)
             if layout.places * place_bytes + slots * len(example.logits) * SAMPLER_BYTES_PER_LOGIT <= room:
                 break
         return layout
 
-    def _prefilled(self, groups: list[list[Row]]) -> Iterator[_Waiting]:
+    def _prefilled(self, groups: list[list[Row]], most_rows: int) -> Iterator[_Waiting]:
         """A few prompts are run at a time, as their rows are asked for."""
         batches: list[list[list[Row]]] = []
         room = 0
         for group in groups:
-            if len(group[0].prompt_ids) > room:
+            if len(group[0].prompt_ids) > room or len(batches[-1]) == most_rows:
                 batches.append([])
                 room = PREFILL_TOKENS
             batches[-1].append(group)

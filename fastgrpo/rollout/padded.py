@@ -3,6 +3,7 @@
 It serves the models whose state is more than keys and values, such as state-space hybrids.
 """
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,12 +31,15 @@ class PaddedEngine:
     tokenizer: PreTrainedTokenizerBase
     max_seq_length: int
 
-    def generate(self, prompts: Sequence[TokenIds], params: SamplingParams) -> list[Group]:
+    def generate(
+        self, prompts: Sequence[TokenIds], params: SamplingParams, most_rows: int = sys.maxsize
+    ) -> list[Group]:
         rollout = Rollout(prompts, params, self.model, self.tokenizer, self.max_seq_length)
         batches: list[list[Row]] = []
+        size = min(MAX_ROWS, most_rows)
         # Longest prompts first. Padded to a batch's first row, no row may run past the context.
         for row in sorted(rollout.rows, key=lambda row: -row.length):
-            if not batches or len(batches[-1]) == MAX_ROWS or batches[-1][0].length + row.limit > self.max_seq_length:
+            if not batches or len(batches[-1]) == size or batches[-1][0].length + row.limit > self.max_seq_length:
                 batches.append([])
             batches[-1].append(row)
         for batch in batches:

@@ -25,5 +25,8 @@ class Group:
 
 
 class Engine(Protocol):
-    def generate(self, prompts: Sequence[TokenIds], params: SamplingParams) -> list[Group]:
-        """`params.n` completions of each prompt, in order, from the model's weights as they are now."""
+    def generate(self, prompts: Sequence[TokenIds], params: SamplingParams, most_rows: int = ...) -> list[Group]:
+        """`params.n` completions of each prompt, in order, from the model's weights as they are now.
+
+        At most `most_rows` are in the making at once.
+        """

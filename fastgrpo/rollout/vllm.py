@@ -1,6 +1,7 @@
 """The vLLM engine: an in-process vLLM on the training model's own weights, given the adapter anew at each call."""
 
 import random
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,15 +25,22 @@ class VllmEngine:
     server: Server
     adapter: Adapter | None = None  # None is the model's own
 
-    def generate(self, prompts: Sequence[TokenIds], params: SamplingParams) -> list[Group]:
+    def generate(
+        self, prompts: Sequence[TokenIds], params: SamplingParams, most_rows: int = sys.maxsize
+    ) -> list[Group]:
         # Unseeded calls differ, and follow `torch.manual_seed`, without drawing from torch's generator.
-        entropy = random.Random(f"{torch.initial_seed()}/{self.server.calls}").getrandbits(62)
+        seed = torch.initial_seed()
+        self.server.calls[seed] += 1
+        entropy = random.Random(f"{seed}/{self.server.calls[seed]}").getrandbits(62)
         rollout = Rollout(prompts, params, self.model, self.tokenizer, self.max_seq_length, entropy)
         if not prompts:
             return []
         requests = [(row.prompt_ids, _keywords(rollout, row)) for row in rollout.rows]
         adapter = self.adapter or lora_matrices(self.model) or _zero_adapter(self.model)
-        results = self.server.generate(requests, adapter, params.temperature or 1.0, entropy)
+        results = []
+        for start in range(0, len(requests), most_rows):
+            part = requests[start : start + most_rows]
+            results += self.server.generate(part, adapter, params.temperature or 1.0, entropy + start)
         for row, tokens in zip(rollout.rows, results, strict=True):
             rollout.replay(row, tokens)
         return rollout.groups()

@@ -10,7 +10,7 @@ import torch
 from transformers import TrainingArguments
 
 from fastgrpo.model.precision import default_device, has_bf16
-from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, HAS_WARMUP_RATIO, warmup_steps
+from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, HAS_WARMUP_RATIO, keep_tokens_out_of_pickles, warmup_steps
 from fastgrpo.rollout.params import SamplingParams, sampling_overrides
 
 logger = logging.getLogger(__name__)
@@ -68,6 +68,7 @@ class GRPOConfig(TrainingArguments):
     logging_steps: float = option(10, "Log every this many optimizer steps.")
     remove_unused_columns: bool = option(False, "Must stay False.")
     gradient_checkpointing: bool | None = option(None, "Recompute layers in backward. Unset follows the model.")
+    overwrite_output_dir: bool = option(False, "Delete an earlier run's checkpoints in output_dir.")
 
     if not HAS_WARMUP_RATIO:
         warmup_ratio: float | None = option(None, "The share of the steps over which the learning rate rises.")
@@ -150,6 +151,7 @@ class GRPOConfig(TrainingArguments):
         super().__post_init__()
         for name in CHECKPOINTING_FIELDS:
             setattr(self, name, checkpointing)
+        keep_tokens_out_of_pickles(self)
         self.sampling_params(self.num_generations)
 
     @property

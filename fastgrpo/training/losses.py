@@ -4,20 +4,34 @@ Every loss type is a weighted sum over tokens, with weights that the whole step 
 does not depend on how the step is cut into micro-batches, or on rows that are skipped because they add nothing.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.correction import Correction
-from fastgrpo.training.types import Sample, Scores
+from fastgrpo.training.types import Logprobs, Sample, Scores
+
+
+@dataclass(frozen=True)
+class Tally:
+    """What the metrics need of a micro-batch."""
+
+    loss: Tensor
+    sums: dict[str, Tensor]  # over each sample's tokens
+    correction: Correction | None
+
+    def on_the_host(self) -> "Tally":
+        correction = self.correction and Correction(*(tensor.cpu() for tensor in vars(self.correction).values()))
+        return Tally(self.loss.cpu(), {name: sums.cpu() for name, sums in self.sums.items()}, correction)
 
 
 def policy_loss(
     scores: Scores, samples: Sequence[Sample], step: Sequence[Sample], args: GRPOConfig
-) -> tuple[Tensor, dict[str, Tensor], Correction | None]:
-    """The part of the loss of `step` that `samples` make up, and for the metrics each sample's sums over tokens."""
+) -> tuple[Tensor, Tally]:
+    """The part of the loss of `step` that `samples` make up."""
     logprobs = scores.logprobs
     lengths = torch.tensor([sample.scored for sample in samples], device=logprobs.device)
     owner = torch.repeat_interleave(lengths, output_size=len(logprobs))
@@ -26,7 +40,11 @@ def policy_loss(
     def sample_sums(values: Tensor) -> Tensor:
         return logprobs.new_zeros(len(samples)).index_add(0, owner, values.float())
 
-    old = _joined([sample.old_logprobs for sample in samples])
+    def joined(parts: Iterable[Logprobs | None]) -> Tensor | None:
+        values = [value for part in parts for value in part or ()]
+        return logprobs.new_tensor(values) if values else None
+
+    old = joined(sample.old_logprobs for sample in samples)
     old = logprobs.detach() if old is None else old
     log_ratio = logprobs - old
     ratio = (
@@ -35,12 +53,12 @@ def policy_loss(
     objective, low, high = _objective(ratio, advantages, logprobs, args)
 
     correction = None
-    if sampled := [value for sample in samples for value in sample.engine_logprobs or ()]:
-        correction = Correction.of(old - logprobs.new_tensor(sampled), owner, sample_sums, args)
+    if (sampled := joined(sample.engine_logprobs for sample in samples)) is not None:
+        correction = Correction.of(old - sampled, owner, sample_sums, args)
         objective = objective * correction.weights
 
     kl = torch.zeros_like(logprobs) if scores.exact_kl is None else scores.exact_kl
-    if (reference := _joined([sample.ref_logprobs for sample in samples])) is not None:
+    if (reference := joined(sample.ref_logprobs for sample in samples)) is not None:
         gap = reference - logprobs
         kl = gap.expm1() - gap
         if args.use_bias_correction_kl:
@@ -48,7 +66,8 @@ def policy_loss(
 
     loss = ((args.beta * kl - objective) * logprobs.new_tensor(_token_weights(samples, step, args))[owner]).sum()
     observed = {"entropy": scores.entropy, "kl": kl.detach(), "low": low, "high": high}
-    return loss, {name: sample_sums(values) for name, values in observed.items()}, correction
+    sums = {name: sample_sums(values) for name, values in observed.items()}
+    return loss, Tally(loss.detach(), sums | {"tokens": lengths}, correction)
 
 
 def _objective(ratio: Tensor, advantages: Tensor, logprobs: Tensor, args: GRPOConfig) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,8 +95,3 @@ def _token_weights(samples: Sequence[Sample], step: Sequence[Sample], args: GRPO
         assert args.max_completion_length is not None
         return [1 / (len(step) * args.max_completion_length)] * len(samples)
     return [1 / sum(sample.scored for sample in step)] * len(samples)
-
-
-def _joined(parts: list[Tensor | None]) -> Tensor | None:
-    present = [part for part in parts if part is not None]
-    return torch.cat(present) if present else None

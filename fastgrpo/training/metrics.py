@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fastgrpo.training.advantages import nanstd
 from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.losses import Tally
 from fastgrpo.training.types import Attempt, Sample
 
 
@@ -55,21 +56,23 @@ def reward_metrics(rewards: Tensor, totals: Tensor, names: Sequence[str], group_
     return values
 
 
-def loss_metrics(
-    step: Sequence[Sample], live: Sequence[Sample], sums: Mapping[str, Sequence[float]], args: GRPOConfig
-) -> dict[str, float]:
-    """`sums` holds each live sample's sums over its tokens. A skipped sample is never clipped, and has no entropy."""
+def loss_metrics(step: Sequence[Sample], tallies: Sequence[Tally], args: GRPOConfig) -> dict[str, float]:
+    """A sample that skipped the model is in no tally. It is never clipped, and has no entropy."""
+    sums: dict[str, list[float]] = defaultdict(list)
+    for tally in tallies:
+        for name, column in tally.sums.items():
+            sums[name] += column.tolist()
+
     values = {}
-    if live:
-        tokens = sum(sample.scored for sample in live)
+    if tokens := sum(sums["tokens"]):
         values["entropy"] = sum(sums["entropy"]) / tokens
         if args.beta:
             values["kl"] = sum(sums["kl"]) / tokens
 
     shares, means = {}, {}
     for side in ("low", "high"):
-        shares[side] = [count / sample.scored for count, sample in zip(sums[side], live, strict=True)]
-        shares[side] += [0.0] * (len(step) - len(live))
+        shares[side] = [count / length for count, length in zip(sums[side], sums["tokens"], strict=True)]
+        shares[side] += [0.0] * (len(step) - len(sums["tokens"]))
         by_token = sum(sums[side]) / max(1, sum(sample.scored for sample in step))
         means[side] = by_token if args.importance_sampling_level == "token" else fmean(shares[side])
     if args.loss_type == "cispo":

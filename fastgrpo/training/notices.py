@@ -2,6 +2,7 @@
 
 import logging
 
+from fastgrpo.text import printable
 from fastgrpo.training.types import Experience
 
 logger = logging.getLogger(__name__)
@@ -44,8 +45,8 @@ def _cause(experience: Experience, group_size: int) -> str:
 
 
 def print_completions(experience: Experience, limit: int | None) -> None:
-    """With `repr`, so that no control character in a model's text reaches the terminal."""
     for index, attempt in enumerate(experience.attempts[:limit]):
         values = {"reward": experience.rewards[index].item(), "advantage": experience.samples[index].advantage}
-        values |= {name: column[index] for name, column in experience.extra.items() if index < len(column)}
-        print(f"prompt:     {attempt.prompt.content!r}\ncompletion: {attempt.text!r}\n            {values!r}\n")
+        values |= experience.notes[index]
+        text = f"prompt:     {attempt.prompt.content!r}\ncompletion: {attempt.text!r}\n            {values!r}\n"
+        print(printable(text))

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 
@@ -10,18 +12,30 @@ class Reference:
     """A copy of the trainable parameters alone, so with an adapter the base model is shared."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._saved = [
-            (parameter, parameter.detach().clone()) for parameter in model.parameters() if parameter.requires_grad
-        ]
+        self._parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self._saved = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside the block, the model is the reference. Nothing is copied."""
-        current = [parameter.data for parameter, _ in self._saved]
+        current = {name: parameter.data for name, parameter in self._parameters.items()}
         try:
-            for parameter, saved in self._saved:
-                parameter.data = saved
+            for name, parameter in self._parameters.items():
+                parameter.data = self._saved[name]
             yield
         finally:
-            for (parameter, _), data in zip(self._saved, current, strict=True):
-                parameter.data = data
+            for name, parameter in self._parameters.items():
+                parameter.data = current[name]
+
+    def save(self, path: Path) -> None:
+        save_file({name: tensor.contiguous() for name, tensor in self._saved.items()}, path)
+
+    def load(self, path: Path) -> None:
+        tensors = load_file(path)
+        if {name: t.shape for name, t in tensors.items()} != {name: t.shape for name, t in self._saved.items()}:
+            raise ValueError(
+                f"{path.parent} was trained with another adapter or model than this one. "
+                "Make the model as that run did, with the same rank and target_modules."
+            )
+        for name, tensor in tensors.items():
+            self._saved[name].copy_(tensor)

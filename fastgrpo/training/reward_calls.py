@@ -4,15 +4,18 @@ import asyncio
 import copy
 import functools
 import inspect
+import itertools
 import math
+import re
 import threading
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastgrpo.text import printable
 from fastgrpo.training.types import Attempt
 
 RewardFunction = Callable[..., Any]
@@ -38,18 +41,14 @@ class Rewards:
 
     def score(self, attempts: Sequence[Attempt], helpers: Mapping[str, Any]) -> Tensor:
         """[attempts, functions] in fp64, with NaN where a function gave None. Async functions run side by side."""
-        arguments = _arguments(attempts) | dict(helpers)
-        results = []
-        for name, function in zip(self.names, self.functions, strict=True):
-            results.append(_guarded(name, attempts, functools.partial(function, **arguments)))
-        futures = {
-            index: asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
-            for index, result in enumerate(results)
-            if inspect.isawaitable(result)
-        }
-        for index, future in futures.items():
-            results[index] = _guarded(self.names[index], attempts, future.result)
-        columns = [_numbers(name, result, len(attempts)) for name, result in zip(self.names, results, strict=True)]
+        futures = [_started(function, attempts, helpers) for function in self.functions]
+        columns = []
+        for name, function, future in zip(self.names, self.functions, futures, strict=True):
+            if error := future.exception():
+                advice = _advice(function, attempts, helpers, error)
+                message = f"Reward function {name!r} raised {type(error).__name__}: {error}. {advice}"
+                raise RewardError(printable(message)) from error
+            columns.append(_numbers(name, future.result(), len(attempts)))
         return torch.tensor(columns, dtype=torch.float64).T
 
 
@@ -65,17 +64,40 @@ def _arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
     }
 
 
-def _guarded(name: str, attempts: Sequence[Attempt], call: Callable[[], Any]) -> Any:
+def _started(function: RewardFunction, attempts: Sequence[Attempt], helpers: Mapping[str, Any]) -> Future[Any]:
+    """A plain function has finished by the time this returns."""
+    future: Future[Any] = Future()
     try:
-        return call()
-    except Exception as error:
-        advice = (
-            "It is called with keywords, and must accept **kwargs. "
-            f"The data's columns are {list(attempts[0].prompt.columns)}."
-            if isinstance(error, TypeError) and "argument" in str(error)
-            else f"The batch's first completion was {attempts[0].text!r:.300}."
-        )
-        raise RewardError(f"Reward function {name!r} raised {type(error).__name__}: {error}. {advice}") from error
+        result = function(**_arguments(attempts) | dict(helpers))
+    except Exception as error:  # noqa: BLE001  (The future hands it on.)
+        future.set_exception(error)
+        return future
+    if inspect.isawaitable(result):
+        return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
+    future.set_result(result)
+    return future
+
+
+def _advice(
+    function: RewardFunction, attempts: Sequence[Attempt], helpers: Mapping[str, Any], error: BaseException
+) -> str:
+    """Finds the completion at fault, by calling the function again on halves of the batch."""
+    if isinstance(error, TypeError) and re.search(r"unexpected keyword argument|missing \d+ required", str(error)):
+        columns = list(attempts[0].prompt.columns)
+        return f"It is called with keywords, and must accept **kwargs. The data's columns are {columns}."
+
+    def fails(part: Sequence[Attempt]) -> bool:
+        again = _started(function, part, helpers).exception()
+        return type(again) is type(error) and str(again) == str(error)
+
+    while (middle := len(attempts) // 2) and (
+        half := next(filter(fails, (attempts[:middle], attempts[middle:])), None)
+    ):
+        attempts = half
+    example = f"{attempts[0].text!r:.2000}, for the prompt {attempts[0].prompt.content!r:.300}"
+    if len(attempts) > 1:
+        return f"No one completion makes it fail again. One of them was {example}."
+    return f"Make it return a number or None for the completion {example}."
 
 
 def _numbers(name: str, result: Any, count: int) -> list[float]:
@@ -111,9 +133,8 @@ def _name(function: RewardFunction) -> str:
 
 
 def _distinct(names: list[str]) -> list[str]:
-    seen: Counter[str] = Counter()
-    distinct = []
+    distinct: list[str] = []
     for name in names:
-        seen[name] += 1
-        distinct.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        distinct.append(next(n for n in numbered if n not in names + distinct) if name in distinct else name)
     return distinct

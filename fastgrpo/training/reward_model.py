@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
 
+from fastgrpo.model.loading import only_safetensors
 from fastgrpo.patches.attributes import replaced
 
 _BATCH_SIZE = 8
@@ -42,15 +43,18 @@ class RewardModel:
         device: torch.device,
         template_kwargs: Mapping[str, Any],
     ) -> None:
-        self.model: Any = (
-            AutoModelForSequenceClassification.from_pretrained(model, num_labels=1) if isinstance(model, str) else model
-        )
+        self.model: Any = model
+        if isinstance(model, str):
+            with only_safetensors(model, "Load it yourself, and pass the model."):
+                self.model = AutoModelForSequenceClassification.from_pretrained(
+                    model, num_labels=1, use_safetensors=True, trust_remote_code=False
+                )
         source: str = getattr(self.model.config, "name_or_path", "")
         if tokenizer is None and not source:
             raise ValueError(
                 "A reward model that was not loaded by name needs its tokenizer in reward_processing_classes."
             )
-        self.tokenizer = AutoTokenizer.from_pretrained(source) if tokenizer is None else tokenizer
+        self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         if getattr(self.model, "hf_device_map", None) is None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 
 from torch.utils.data import IterableDataset
+from transformers import TrainerState
 
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.prompts import PromptSource
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Schedule:
     group_size: int
-    step_size: int  # completions in an optimizer step
+    step_size: int  # completions in an optimizer step, over all ranks
     generation_size: int  # completions sampled at once, a multiple of step_size
     iterations: int
 
@@ -31,7 +32,9 @@ class Schedule:
                 "fastgrpo: a step takes whole groups of %d, so the batch of %d completions is rounded up to %d.",
                 args.num_generations, asked, step_size,
             )  # fmt: skip
-        sampled = args.generation_batch_size or args.per_device_train_batch_size * (args.steps_per_generation or 0)
+        step_size *= args.world_size
+        micro_batch = args.per_device_train_batch_size * args.world_size
+        sampled = args.generation_batch_size or micro_batch * (args.steps_per_generation or 0)
         generation_size = _round_up(sampled or step_size, step_size)
         if sampled and generation_size != sampled:
             logger.warning(
@@ -61,7 +64,7 @@ class Steps(IterableDataset[Step]):
     source: PromptSource
     schedule: Schedule
     seed: int | None  # None keeps the data set's order
-    steps_done: Callable[[], int]
+    state: Callable[[], TrainerState]
 
     def __len__(self) -> int:
         if self.source.size is None:
@@ -69,9 +72,12 @@ class Steps(IterableDataset[Step]):
         return max(1, self.source.size // self.schedule.prompts_per_generation) * self.schedule.turns
 
     def __iter__(self) -> Iterator[Step]:
+        state = self.state()
+        if 0 < state.max_steps <= state.global_step:  # Resumed after its last step, `Trainer` would take one more.
+            return iter(())
         if self.source.size is None:
             return self._steps(epoch=0)
-        return islice(self._steps(self.steps_done() // len(self)), len(self))
+        return islice(self._steps(state.global_step // len(self)), len(self))
 
     def _steps(self, epoch: int) -> Iterator[Step]:
         prompts = self.source.forever(None if self.seed is None else self.seed + epoch)

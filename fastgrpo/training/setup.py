@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.model.loading import load
 from fastgrpo.model.methods import attach_methods
-from fastgrpo.model.precision import default_device, keep_trainable_in_fp32, training_dtype
+from fastgrpo.model.precision import asked_dtype, default_device, keep_trainable_in_fp32, training_dtype
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, rebuilt_arguments, use_one_gpu
 from fastgrpo.training.config import GRPOConfig
@@ -27,11 +27,9 @@ def prepare_model(
     args: GRPOConfig,
 ) -> tuple[nn.Module, Runtime]:
     """`model` is a model, a Hub name or a folder."""
-    if args.world_size > 1:
-        raise ValueError("This trainer runs in one process, on one GPU. Start it with plain `python`.")
     if isinstance(model, str):
         device = torch.device("cpu") if args.use_cpu else default_device()
-        model = load(model, max_seq_length=None, dtype=None, bits=None, device=device, hub={})
+        model = load(model, max_seq_length=None, dtype=None, bits=None, device=device, hub={"trust_remote_code": False})
     if peft_config is not None:
         if isinstance(model, peft.PeftModel):
             raise ValueError("The model already has an adapter. Leave out peft_config to train that one.")
@@ -54,8 +52,7 @@ def prepare_model(
 def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) -> GRPOConfig:
     """The config as `Trainer` must see it: one batch for each optimizer step, in the model's precision."""
     runtime.dtype = training_dtype(runtime.dtype, args, runtime.model.config)
-    asked = torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else runtime.dtype
-    if asked != runtime.dtype:
+    if (asked := asked_dtype(args) or runtime.dtype) != runtime.dtype:
         logger.warning("fastgrpo: training computes in %s, and not in %s.", runtime.dtype, asked)
     if args.use_vllm and runtime.serving is None:
         logger.warning("fastgrpo: use_vllm does not choose the engine. For vLLM, load the model with engine='vllm'.")
@@ -63,7 +60,7 @@ def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) ->
     changes: dict[str, Any] = dict.fromkeys(CHECKPOINTING_FIELDS, False)  # `Update` decides for each micro-batch.
     args = rebuilt_arguments(
         args,
-        per_device_train_batch_size=schedule.step_size,
+        per_device_train_batch_size=schedule.step_size // args.world_size,
         gradient_accumulation_steps=1,
         generation_batch_size=schedule.generation_size,
         steps_per_generation=None,

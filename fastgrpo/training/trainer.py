@@ -1,7 +1,6 @@
-"""`GRPOTrainer`. transformers runs the loop, the optimizer, callbacks and checkpoints; this gives it steps."""
+"""`GRPOTrainer`. transformers runs the loop, the optimizer and callbacks; this gives it steps."""
 
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -10,31 +9,37 @@ import peft
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
+from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from fastgrpo.model.memory import resolved_checkpointing
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.trainer import ensure_loss_scaling
+from fastgrpo.patches.wrappers import through_wrapper
 from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.training import attempts, setup
-from fastgrpo.training.advantages import group_advantages, total_rewards
+from fastgrpo.training import setup
+from fastgrpo.training.carried import Carried
+from fastgrpo.training.checkpoints import Resume
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.metrics import Metrics, length_metrics, reward_metrics
+from fastgrpo.training.experience import Collector
+from fastgrpo.training.gradients import GradientGuard
+from fastgrpo.training.metrics import Metrics
 from fastgrpo.training.notices import StallWatch, print_completions
 from fastgrpo.training.prompts import PromptSource
+from fastgrpo.training.ranks import Ranks
 from fastgrpo.training.reference import Reference
 from fastgrpo.training.reward_calls import RewardFunction, Rewards
 from fastgrpo.training.reward_model import as_functions
+from fastgrpo.training.saving import SavingTrainer
 from fastgrpo.training.schedule import Schedule, Steps
-from fastgrpo.training.types import Experience, Prompt, Sample, Step
+from fastgrpo.training.types import Experience, Prompt, Step
 from fastgrpo.training.update import Update
 
 Reward = RewardFunction | nn.Module | str
 RolloutFunction = Callable[[list[Any], "GRPOTrainer"], Mapping[str, Any]]
 
 
-class GRPOTrainer(Trainer):
+class GRPOTrainer(SavingTrainer):
     """Trains a model, or its adapter, with GRPO. The arguments mean what they mean in TRL."""
 
     def __init__(
@@ -62,7 +67,7 @@ class GRPOTrainer(Trainer):
         self._schedule = Schedule.of(args)
         self._rules = setup.prompt_rules(args, runtime, tokenise=rollout_func is None)
         functions = as_functions(reward_funcs, reward_processing_classes, args.device, self._rules.template_kwargs)
-        self._rewards = Rewards(functions, args.reward_weights)
+        rewards = Rewards(functions, args.reward_weights)
 
         # `Trainer` turns the cache off in the config, which would outlive training and be saved with the model.
         with replaced(runtime.model.config, use_cache=False):
@@ -76,75 +81,77 @@ class GRPOTrainer(Trainer):
                 optimizers=optimizers,
             )
         ensure_loss_scaling(self.accelerator)
-        self._update = Update(runtime, self.args, checkpointing)
+        self._ranks = Ranks(self.args.process_index, self.args.world_size)
+        rollout = None if rollout_func is None else lambda prompts: rollout_func(prompts, self)
+        self._collector = Collector(runtime, self.args, rewards, self._ranks, rollout)
+        self._update = Update(runtime, self.args, checkpointing, self._ranks)
+        self._guard = GradientGuard(runtime.dtype)
+        self._carried = Carried()
         self._metrics = Metrics()
         self._watch = StallWatch()
         self._latest: Experience | None = None
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, **kwargs: Any) -> TrainOutput:
-        """Train, and leave the adapter, or the whole model if there is none, in `output_dir`."""
+    def train(self, resume_from_checkpoint: Resume = None, **kwargs: Any) -> TrainOutput:
+        """Train, and leave the adapter, or the whole model if there is none, in `output_dir`.
+
+        `resume_from_checkpoint` is a checkpoint, a folder of them, or True for `output_dir`.
+        """
+        asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        start = self._starting_point(asked)
         if self.args.beta and self._update.reference is None:
-            self._update.reference = Reference(self.model)  # before a checkpoint's weights are loaded
-        self._latest = None
-        print(self._update.described(self._schedule), flush=True)
-        if resume_from_checkpoint is None:
-            resume_from_checkpoint = self.args.resume_from_checkpoint
-        output = super().train(resume_from_checkpoint, **kwargs)
-        self.save_model()
+            self._update.reference = Reference(self.model)
+        self._carried = Carried(self.accelerator.scaler, self._update.reference)
+        self._metrics, self._latest = Metrics(), None
+        if start:
+            self._carried.load(start)
+        if self._ranks.is_first:
+            print(self._update.described(self._schedule) + f"\nResuming from {start}" * bool(start), flush=True)
+        with self._saving_if_stopped():
+            output = super().train(start and str(start), **kwargs)
+            self._ranks.on_first(self.save_model)
         return output
 
     def training_step(self, model: nn.Module, inputs: Step, num_items_in_batch: object = None) -> Tensor:
         started = time.perf_counter()
-        schedule = self._schedule
-        if inputs["turn"] == 0 or self._latest is None:
+        schedule, carried, tokens = self._schedule, self._carried, 0
+        self._ranks.seed(self.args.seed, self.state.global_step)
+        samples = carried.samples
+        if inputs["turn"] == 0 or len(samples) != schedule.generation_size:
             params = self.args.sampling_params(schedule.group_size)
-            self._latest = self._experience(inputs["prompts"], params, self._metrics, off_policy=schedule.turns > 1)
-            self._watch.observe(self._latest, schedule.group_size)
-            self.state.num_input_tokens_seen += sum(len(a.prompt_ids) + a.scored for a in self._latest.attempts)
+            self._latest = self._collector.collect(inputs["prompts"], params, self._metrics, self.state)
+            samples = self._update.with_fixed_logprobs(self._latest.samples, params.n, off_policy=schedule.turns > 1)
+            tokens = sum(len(attempt.prompt_ids) + attempt.scored for attempt in self._latest.attempts)
+            if self._ranks.is_first:
+                self._watch.observe(self._latest, schedule.group_size)
 
         model.train()
         if callable(getattr(self.optimizer, "train", None)):  # Schedule-free optimizers have modes too.
             self.optimizer.train()
-        samples = schedule.part(self._latest.samples, inputs["turn"])
-        loss = self._update.run(samples, self._metrics, self.accelerator.backward)
+        part = schedule.part(samples, inputs["turn"])
+        loss = self._update.run(part, schedule.group_size, self._metrics, self._backward)
+        skips = self._finish_gradient(model)
+
+        # Until here a failure leaves the run as it was after the last step.
+        self._unsaved_step = self.state.global_step + 1
+        self.state.num_input_tokens_seen += tokens
+        carried.samples = samples if inputs["turn"] + 1 < schedule.turns else []
+        carried.skipped_steps += skips
         self._metrics.add({"step_time": time.perf_counter() - started})
-        return loss
+        return torch.tensor(float(loss), device=self.args.device)
 
-    def _experience(
-        self, prompts: list[Prompt], params: SamplingParams, metrics: Metrics, *, off_policy: bool
-    ) -> Experience:
-        """Sample a group for each prompt, and reward it."""
-        args, rollout_func = self.args, self.rollout_func
-        params = attempts.with_end_of_turn(params, prompts, self._runtime, self._rules.template_kwargs)
-        if rollout_func is None:
-            tried = attempts.from_engine(self._runtime, prompts, params)
-        else:
-            tried = attempts.from_function(
-                lambda contents: rollout_func(contents, self),
-                self._runtime,
-                prompts,
-                params,
-                with_logprobs=args.use_vllm,
-            )
+    def _backward(self, loss: Tensor) -> None:
+        """The loss is already this rank's part of the whole step's, and DDP will take the mean over ranks."""
+        self.accelerator.backward(loss * self._ranks.count)
 
-        extra: dict[str, list[Any]] = defaultdict(list)
-        helpers = {
-            "trainer_state": self.state,
-            "log_metric": lambda name, value: metrics.add({name: value}),
-            "log_extra": lambda column, values: extra[column].extend(values),
-        }
-        rewards, weights = self._rewards.score(tried, helpers), self._rewards.weights
-        totals = total_rewards(rewards, weights)
-        metrics.add(length_metrics(tried) | reward_metrics(rewards, totals, self._rewards.names, params.n), len(tried))
+    def _finish_gradient(self, model: nn.Module) -> bool:
+        """Returns whether the step is skipped.
 
-        advantages = group_advantages(
-            rewards, weights, params.n, scale=args.scale_rewards, aggregation=args.multi_objective_aggregation
-        )
-        samples = [
-            Sample.of(attempt, advantage, masked=attempt.truncated and args.mask_truncated_completions)
-            for attempt, advantage in zip(tried, advantages.tolist(), strict=True)
-        ]
-        return Experience(tried, totals, self._update.with_fixed_logprobs(samples, off_policy=off_policy), extra)
+        Micro-batches go past DDP, so ranks may have any number of them. This one empty pass through it has it average
+        what they gathered. It also gives the optimizer a gradient when no sample had one.
+        """
+        self._backward(through_wrapper(model, self._runtime.zero_loss))
+        has_scaler = self.accelerator.scaler is not None
+        return self._ranks.gather(lambda: self._guard.skips(model, has_scaler=has_scaler))[0]
 
     def get_train_dataloader(self) -> DataLoader[Step]:
         if self.train_dataset is None:
@@ -154,7 +161,7 @@ class GRPOTrainer(Trainer):
             PromptSource(self.train_dataset, self._rules),
             self._schedule,
             seed if self.args.shuffle_dataset else None,
-            lambda: self.state.global_step,
+            lambda: self.state,
         )
         return DataLoader(steps, batch_size=None, collate_fn=dict)
 
@@ -167,20 +174,21 @@ class GRPOTrainer(Trainer):
         if eval_dataset is None:
             raise ValueError("There is nothing to evaluate on. Pass eval_dataset, whose rows have a 'prompt' column.")
         prompts = PromptSource(eval_dataset, self._rules).once()
-        size = -(-self.args.per_device_eval_batch_size // self._eval_params().n)
+        size = -(-self.args.per_device_eval_batch_size // self._eval_params().n) * self._ranks.count
         return list(iter(lambda: list(islice(prompts, size)), []))
 
     def evaluation_loop(
         self, dataloader: list[list[Prompt]], *_: Any, metric_key_prefix: str = "eval", **__: Any
     ) -> EvalLoopOutput:
-        metrics = Metrics()
+        metrics, params = Metrics(), self._eval_params()
         self.callback_handler.eval_dataloader = dataloader
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
         with torch.no_grad(), self._runtime.evaluating():
             for prompts in dataloader:
-                samples = self._experience(prompts, self._eval_params(), metrics, off_policy=False).samples
-                metrics.add({"loss": self._update.run(samples, metrics, backward=None).item()}, len(samples))
+                samples = self._collector.collect(prompts, params, metrics, self.state).samples
+                samples = self._update.with_fixed_logprobs(samples, params.n, off_policy=False)
+                metrics.add({"loss": self._update.run(samples, params.n, metrics, backward=None)}, len(samples))
                 self.control: Any = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.pop().items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=sum(map(len, dataloader)))
@@ -194,6 +202,8 @@ class GRPOTrainer(Trainer):
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         if "loss" in logs or "train_loss" in logs:
             logs.update(self._metrics.pop(), num_tokens=self.state.num_input_tokens_seen)
-        if "loss" in logs and self.args.log_completions and self._latest:
+            if self._carried.skipped_steps:
+                logs["skipped_steps"] = self._carried.skipped_steps
+        if "loss" in logs and self.args.log_completions and self._latest and self._ranks.is_first:
             print_completions(self._latest, self.args.num_completions_to_print)
         super().log(logs, *args, **kwargs)

@@ -1,6 +1,6 @@
 """The records that one step's data flows through. They carry token ids, so nothing is tokenised twice."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, TypedDict
@@ -10,6 +10,8 @@ from torch import Tensor
 from fastgrpo.model.packing import Episode
 from fastgrpo.model.tokens import Messages
 from fastgrpo.rollout.types import TokenIds
+
+Logprobs = tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Attempt(Episode):
     prompt: Prompt
     text: str
     truncated: bool
-    engine_logprobs: tuple[float, ...] | None = None  # of each token, if they are to be compared with the trainer's
+    engine_logprobs: Logprobs | None = None  # of each token, if they are to be compared with the trainer's
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,9 @@ class Sample(Episode):
     """One completion as the loss sees it. The log-probs are of the scored tokens."""
 
     advantage: float
-    engine_logprobs: tuple[float, ...] | None = None
-    old_logprobs: Tensor | None = None  # None while the policy is still the one that sampled it
-    ref_logprobs: Tensor | None = None
+    engine_logprobs: Logprobs | None = None
+    old_logprobs: Logprobs | None = None  # None while the policy is still the one that sampled it
+    ref_logprobs: Logprobs | None = None
 
     @classmethod
     def of(cls, attempt: Attempt, advantage: float, *, masked: bool) -> "Sample":
@@ -56,12 +58,14 @@ class Sample(Episode):
 
 @dataclass(frozen=True)
 class Experience:
-    """One generation batch. Each field has an entry for each completion, group after group."""
+    """One generation batch. Each sequence has an entry for each completion, group after group."""
 
-    attempts: list[Attempt]
+    attempts: Sequence[Attempt]
     rewards: Tensor  # weighted totals
+    rewards_by_name: Mapping[str, Sequence[float]]
     samples: list[Sample]
-    extra: Mapping[str, list[Any]]  # the columns that reward functions gave to `log_extra`
+    notes: Sequence[Mapping[str, Any]]  # what reward functions gave to `log_extra`
+    reward_seconds: float
 
 
 @dataclass(frozen=True)

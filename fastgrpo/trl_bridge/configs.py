@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers.utils import is_torch_bf16_gpu_available
 
-from fastgrpo.patches.trainer import has_no_accelerator, rebuilt_arguments, warmup_steps
+from fastgrpo.patches.trainer import has_no_accelerator, keep_tokens_out_of_pickles, rebuilt_arguments, warmup_steps
 from fastgrpo.patches.trl.construction import field_names
 from fastgrpo.rollout.params import sampling_overrides
 
@@ -67,6 +67,7 @@ def _build(config: Any, keywords: dict[str, Any], construct: Callable[..., None]
         keywords["warmup_steps"] = warmup_steps(keywords.get("warmup_steps", 0), keywords.pop("warmup_ratio"))
     construct(**keywords | _possible_precision(config, keywords))
     setattr(config, _GIVEN, given)
+    keep_tokens_out_of_pickles(config)
 
 
 def _possible_precision(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:

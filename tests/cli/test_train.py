@@ -51,6 +51,16 @@ def test_a_reward_from_a_file_is_learned_and_the_adapter_opens_in_peft(train, fo
     assert held_out(capsys.readouterr().out)[0] == after
 
 
+def test_a_second_run_is_refused_before_the_model_loads_and_can_resume(train, tmp_path, capsys):
+    assert train() == 0
+    assert train("--model", "./absent") == 1
+    assert "outputs holds checkpoint-2 of an earlier run" in capsys.readouterr().err
+    assert train("--resume-from-checkpoint", "--max-steps", "3") == 0
+    (tmp_path / "run.yaml").write_text("resume_from_checkpoint: true")
+    assert train("--config", "run.yaml", "--max-steps", "4") == 0
+    assert re.findall("Resuming from (.*)", capsys.readouterr().out) == ["outputs/checkpoint-2", "outputs/checkpoint-3"]
+
+
 def test_full_finetuning_leaves_a_model(train, tmp_path):
     assert train("--full-finetuning", "--no-chat", "--reward", "answer_match", "--reward", "length_penalty") == 0
     assert not (tmp_path / "outputs/adapter_config.json").exists()

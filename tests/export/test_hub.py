@@ -9,12 +9,14 @@ import huggingface_hub
 import pytest
 import transformers
 
+from fastgrpo.cli import main
 from tests import bpe, tiny
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply([] if "/tree/" in self.path else {"id": "me/model", "sha": "0" * 40, "siblings": []})
+        files = [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in self.server.folder.iterdir()]
+        self.reply(files if "/tree/" in self.path else {"id": "me/model", "sha": "0" * 40, "siblings": []})
 
     def do_POST(self):
         body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
@@ -27,6 +29,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
                     (server.folder / line["value"]["path"]).write_bytes(base64.b64decode(line["value"]["content"]))
+                elif line["key"] == "deletedFile":
+                    (server.folder / line["value"]["path"]).unlink()
         return self.reply({"url": url, "commitUrl": f"{url}/commit/{'1' * 40}", "commitOid": "1" * 40})
 
     def reply(self, value):
@@ -57,6 +61,23 @@ def test_merged(llama, hub, ids):
     assert tiny.distance(uploaded(ids).logits, llama(ids).logits) < 5e-3
     assert hub.tokens == {"Bearer hf_secret"}
     assert not any(b"hf_secret" in path.read_bytes() for path in hub.folder.iterdir())
+
+
+def test_an_upload_replaces_old_shards_and_never_another_form(llama, hub):
+    (hub.folder / "model-00001-of-00002.safetensors").touch()
+    llama.push_to_hub_merged("me/model", token="hf_secret")
+    assert [path.name for path in hub.folder.glob("*.safetensors")] == ["model.safetensors"]
+    with pytest.raises(ValueError, match="me/model already holds a model"):
+        llama.push_to_hub_merged("me/model", save_method="lora", token="hf_secret")
+    assert (hub.folder / "model.safetensors").exists()
+
+
+def test_the_command(llama, hub, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    llama.save_lora(tmp_path / "out")
+    assert main(["export", "--model", str(tmp_path / "out"), "--push-to-hub", "me/model"]) == 0
+    assert hub.tokens == {"Bearer hf_secret"}
+    assert (hub.folder / "model.safetensors").exists()
 
 
 def test_gguf(hub, tmp_path):

@@ -23,6 +23,9 @@ SETTINGS = {
     "disable_tqdm": True,
     "use_cpu": DEVICE.type == "cpu",
 }
+# Everything that a checkpoint has to carry is in use.
+RESUMABLE = {"optim": "adamw_torch", "learning_rate": 1e-3, "beta": 0.1, "max_steps": 4}
+RESUMABLE |= {"save_strategy": "steps", "save_steps": 1}
 
 
 def fixed_rollouts(prompts, trainer):
@@ -47,6 +50,17 @@ def checksum(completion_ids, answer, **_):
 def vowels(completions, **_):
     texts = [c if isinstance(c, str) else c[0]["content"] for c in completions]
     return [sum(map(text.count, "aeiou")) / 12 for text in texts]
+
+
+class Spy:
+    """A reward function that keeps its arguments."""
+
+    def __init__(self, reward=vowels):
+        self.reward, self.calls = reward, []
+
+    def __call__(self, **arguments):
+        self.calls.append(arguments)
+        return self.reward(**arguments)
 
 
 def make_trainer(model, output_dir, rewards=checksum, rows=ROWS, trainer=None, **settings):

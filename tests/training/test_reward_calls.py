@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import functools
 import math
 
@@ -48,8 +49,19 @@ def test_an_exception_is_named_with_a_completion():
     async def fails(**_):
         raise KeyError("x")
 
+    def parses(completions, **_):
+        return [int(text, 16) for text in completions]
+
+    def needs_both(completions, **_):
+        return [1 / (2 - len(completions))]
+
     with pytest.raises(RewardError, match=r"'fails' raised KeyError.*'a\\x1b'"):
         score(fails)
+    attempts = [dataclasses.replace(ATTEMPTS[0], text=text) for text in "abcdezf"]
+    with pytest.raises(RewardError, match=r"'parses' raised ValueError.*the completion 'z', for the prompt 'q'"):
+        Rewards([parses], None).score(attempts, {})
+    with pytest.raises(RewardError, match="No one completion makes it fail again"):
+        score(needs_both)
     with pytest.raises(RewardError, match=r"must accept \*\*kwargs.*\['answer'\]"):
         score(lambda completions: [0, 0])
 

@@ -11,7 +11,7 @@ from fastgrpo.model.runtime import Runtime
 from fastgrpo.training.reference import Reference
 from tests import tiny
 from tests.device import DEVICE
-from tests.training.runs import ROWS, SETTINGS, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
+from tests.training.runs import ROWS, SETTINGS, Spy, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
 
 FIXED = {"rollout_func": fixed_rollouts}
 CHAT_ROWS = [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]} for row in ROWS]
@@ -20,17 +20,6 @@ LEARNING = {"optim": "adamw_torch", "learning_rate": 0.02, "max_steps": 20, "per
 
 def constant(completions, **_):
     return [0.1] * len(completions)
-
-
-class Spy:
-    """A reward function that keeps its arguments."""
-
-    def __init__(self):
-        self.calls = []
-
-    def __call__(self, **arguments):
-        self.calls.append(arguments)
-        return vowels(**arguments)
 
 
 def count_layer_calls(model):
@@ -126,7 +115,7 @@ def test_the_reference_is_the_adapter_as_training_began(llama, tmp_path, estimat
     first, second = logs(trainer)
     assert first["kl"] < 1e-9
     assert second["kl"] > 1e-4
-    assert sum(saved.numel() for _, saved in trainer._update.reference._saved) == len(tiny.trainable(llama))
+    assert sum(saved.numel() for saved in trainer._update.reference._saved.values()) == len(tiny.trainable(llama))
 
 
 def test_the_engines_gap_is_logged_with_no_further_forward_pass(llama, tmp_path):
@@ -285,14 +274,6 @@ def test_long_prompts_are_skipped_and_counted(llama, tmp_path, caplog):
     assert len(spy.calls) == 6
     assert max(len(prompt) for call in spy.calls for prompt in call["prompts"]) == 13
     assert "too long for max_prompt_length=13 (4 skipped so far)" in caplog.text
-
-
-@pytest.mark.parametrize("stop", [4, 6, 7])  # within the first epoch, at its end, and in the second
-def test_resuming_gives_the_weights_of_an_unbroken_run(folder_of, tmp_path, stop):
-    settings = {"optim": "adamw_torch", "learning_rate": 1e-3, "beta": 0.1, "max_steps": 8, "save_steps": 1}
-    unbroken = moved(make_trainer(tiny.load(folder_of()), tmp_path / "a", vowels, save_strategy="steps", **settings))
-    resumed = make_trainer(tiny.load(folder_of()), tmp_path / "b", vowels, **settings)
-    torch.testing.assert_close(moved(resumed, resume_from_checkpoint=str(tmp_path / f"a/checkpoint-{stop}")), unbroken)
 
 
 def test_evaluation_is_repeatable_and_leaves_training_alone(folder_of, tmp_path):

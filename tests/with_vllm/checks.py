@@ -6,7 +6,7 @@ import transformers
 
 from fastgrpo import SamplingParams
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.loading import dtype_keyword
+from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu, dtype_keyword
 from fastgrpo.rollout.vllm import VllmEngine
 from tests import tiny
 from tests.device import DEVICE
@@ -35,9 +35,10 @@ def assert_shared(model):
 def in_plain_peft(model, folder, scratch, **options):
     """The same adapter on a base model that vLLM has never seen."""
     model.save_pretrained(scratch)
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", device_map={"": DEVICE}, **dtype_keyword(torch.float32), **options
-    )
+    with bitsandbytes_allowed_on_a_cpu():
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, attn_implementation="eager", device_map={"": DEVICE}, **dtype_keyword(torch.float32), **options
+        )
     for module in base.modules():
         module.support_avx512bf16_for_cpu = False
     return peft.PeftModel.from_pretrained(base, scratch).eval()

@@ -38,6 +38,7 @@ def test_use_vllm_gets_the_shared_engine(wide, tmp_path, monkeypatch, how):
 @pytest.mark.parametrize(("name", "trainer"), [("current", "trl"), ("early_2025", "fastgrpo")])
 def test_a_notebook_with_vllms_sampling_params(tmp_path, monkeypatch, name, trainer):
     sizes = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1, "use_sliding_window": False}
+    sizes["sliding_window"] = None  # transformers 4.49 applies it even when it is turned off.
     model, work = bpe.save(tmp_path / "model", "qwen2", "qwen", **sizes), watch(monkeypatch)
     names = notebook_scripts.run(name, model, monkeypatch, tmp_path, trainer=trainer, sampling_params="vllm")
     assert isinstance(names["sampling_params"], vllm.SamplingParams)

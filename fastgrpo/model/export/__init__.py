@@ -1,5 +1,6 @@
 """Unsloth's ways to save a model. None changes the live model, and each reads back what it wrote."""
 
+import fnmatch
 import logging
 import os
 import shlex
@@ -15,11 +16,13 @@ from transformers import PreTrainedTokenizerBase
 from fastgrpo.model.export import adapter, gguf_file, merged
 from fastgrpo.model.export.gguf_vocabulary import Unsupported
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.staging import staged
 
 logger = logging.getLogger(__name__)
 
 Folder = str | os.PathLike[str]
-_MERGED_BITS = {"merged_16bit": 16, "merged_4bit": 4, "merged_4bit_forced": 4}
+SHARDS = "model*.safetensors*"
+MERGED_BITS = {"merged_16bit": 16, "merged_4bit": 4, "merged_4bit_forced": 4}
 
 
 def save_lora(model: nn.Module, save_directory: Folder) -> None:
@@ -36,15 +39,15 @@ def save_pretrained_merged(
     max_shard_size: int | str = "2GB",
 ) -> None:
     """Write the model with its adapter merged in, in 16 bits or in 4, or with `save_method="lora"` the adapter."""
-    if save_method != "lora" and save_method not in _MERGED_BITS:
+    if save_method != "lora" and save_method not in MERGED_BITS:
         raise ValueError(f"save_method={save_method!r} is not known. Pass 'merged_16bit', 'merged_4bit' or 'lora'.")
     runtime, folder = Runtime.of(model), Path(save_directory).expanduser()
     _check_destination(folder, runtime, is_adapter=save_method == "lora")
-    with _staged(folder, replacing="" if save_method == "lora" else "model*.safetensors*") as stage:
+    with staged(folder, replacing="" if save_method == "lora" else SHARDS) as stage:
         if save_method == "lora":
             adapter.write(model, stage)
         else:
-            merged.write(runtime, stage, _MERGED_BITS[save_method], max_shard_size)
+            merged.write(runtime, stage, MERGED_BITS[save_method], max_shard_size)
         (tokenizer or runtime.tokenizer).save_pretrained(stage)
 
 
@@ -58,7 +61,7 @@ def save_pretrained_gguf(
     runtime, folder = Runtime.of(model), Path(save_directory).expanduser()
     methods = gguf_file.checked_methods(quantization_method)
     try:
-        with _staged(folder) as stage:
+        with staged(folder) as stage:
             return [folder / name for name in gguf_file.write(runtime, tokenizer or runtime.tokenizer, stage, methods)]
     except Unsupported as reason:
         save_pretrained_merged(model, folder, tokenizer)
@@ -81,7 +84,7 @@ def push_to_hub_merged(
     commit_message: str = "Upload the model",
 ) -> None:
     """`save_pretrained_merged`, to a repository on the Hub."""
-    with _uploaded(repo_id, token, private, commit_message) as folder:
+    with _uploaded(repo_id, token, private, commit_message, save_method) as folder:
         save_pretrained_merged(model, folder, tokenizer, save_method)
 
 
@@ -114,38 +117,30 @@ METHODS: tuple[Callable[..., object], ...] = (
 
 
 def _check_destination(folder: Path, runtime: Runtime, *, is_adapter: bool) -> None:
-    other = "model*.safetensors" if is_adapter else "adapter_config.json"
-    if any(folder.glob(other)):
-        raise ValueError(
-            f"{str(folder)!r} already holds {'a model' if is_adapter else 'an adapter'}. With both in one folder, "
-            "transformers would add the adapter to weights that may have it already. Choose another folder."
-        )
+    _check_kind(repr(str(folder)), [path.name for path in folder.glob("*")], is_adapter=is_adapter)
     if runtime.model.name_or_path and folder.resolve() == Path(runtime.model.name_or_path).resolve():
         raise ValueError(f"{str(folder)!r} holds the base model, which would be lost. Choose another folder.")
 
 
-@contextmanager
-def _staged(folder: Path, replacing: str = "") -> Iterator[Path]:
-    """A place to write. Its files move to `folder` only once they are all whole."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=folder) as name:
-        stage = Path(name)
-        yield stage
-        files = [path.relative_to(stage) for path in stage.rglob("*") if path.is_file()]
-        stale = set(folder.glob(replacing) if replacing else ()) - {folder / file for file in files}
-        for file in files:
-            (folder / file).parent.mkdir(exist_ok=True)
-            (stage / file).replace(folder / file)
-        for path in stale:
-            path.unlink()
+def _check_kind(place: str, files: Sequence[str], *, is_adapter: bool) -> None:
+    if fnmatch.filter(files, SHARDS if is_adapter else "adapter_config.json"):
+        raise ValueError(
+            f"{place} already holds {'a model' if is_adapter else 'an adapter'}. With both in one place, "
+            "transformers would add the adapter to weights that may have it already. Choose another."
+        )
 
 
 @contextmanager
-def _uploaded(repo_id: str, token: str | bool | None, private: bool | None, message: str) -> Iterator[Path]:
+def _uploaded(
+    repo_id: str, token: str | bool | None, private: bool | None, message: str, save_method: str | None = None
+) -> Iterator[Path]:
+    """A folder to fill. `save_method` is None for GGUF files, which can stand beside anything."""
     api = HfApi(token=None if token == "" else token)
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id  # A bad token fails before the work.
+    if save_method:
+        _check_kind(f"The repository {repo_id}", api.list_repo_files(repo_id), is_adapter=save_method == "lora")
     with tempfile.TemporaryDirectory(prefix="fastgrpo-upload-") as folder:
         yield Path(folder)
-        # An earlier upload in another form would be loaded in place of this one, or on top of it.
-        stale = None if any(Path(folder).glob("*.gguf")) else ["model*.safetensors*", "adapter_config.json"]
+        # An earlier model in another number of shards might be loaded in place of this one.
+        stale = [SHARDS] if save_method in MERGED_BITS else None
         api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message, delete_patterns=stale)

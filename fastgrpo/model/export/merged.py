@@ -1,6 +1,5 @@
 """A merged model in transformers' format, written a shard at a time."""
 
-import copy
 import json
 from collections.abc import Iterable
 from pathlib import Path
@@ -47,7 +46,7 @@ def write(runtime: Runtime, folder: Path, bits: int, max_shard_size: int | str) 
         config.quantization_config = nf4_config(dtype, llm_int8_skip_modules=skipped)
     config.save_pretrained(folder)
     # `save_pretrained` refuses a config with sampling settings and no `do_sample`, which many checkpoints have.
-    copy.deepcopy(model.generation_config).to_json_file(folder / "generation_config.json")
+    model.generation_config.to_json_file(folder / "generation_config.json")
 
 
 def _write_shards(groups: Iterable[dict[str, Tensor]], folder: Path, limit: int) -> dict[str, str]:

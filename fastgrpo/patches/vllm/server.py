@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any, ClassVar
@@ -39,7 +40,7 @@ class Server:
         self.llm: Any = None
         self.model: Any = None  # vLLM's own
         self._slot: AdapterSlot | None = None
-        self.calls = 0
+        self.calls: Counter[int] = Counter()  # under each of torch's seeds
         self._released = False
         self._owns_process_group = not torch.distributed.is_initialized()
         # vLLM reads its config and tokenizer from a folder. With this one it needs no Hub, and finds no weights.
@@ -91,7 +92,6 @@ class Server:
     ) -> list[list[tuple[int, float]]]:
         """Each request's tokens, with their log-probs at `temperature`."""
         assert self._slot is not None
-        self.calls += 1
         make_params = find("SamplingParams", "vllm")
         prompts = [{"prompt_token_ids": list(ids)} for ids, _ in requests]
         params = [make_params(**keywords, logprobs=0) for _, keywords in requests]

@@ -1,0 +1,54 @@
+"""`fastgrpo export`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from fastgrpo.cli import trained
+from fastgrpo.model import export
+from fastgrpo.model.export import gguf_file
+from fastgrpo.text import printable
+
+_FOLDER_FORMS = ("merged_16bit", "merged_4bit", "lora")
+
+
+def run(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    is_gguf = args.to[0] not in _FOLDER_FORMS
+    model = trained.load(args)
+    if args.push_to_hub:
+        private = args.private or None
+        if is_gguf:
+            export.push_to_hub_gguf(model, args.push_to_hub, quantization_method=args.to, private=private)
+        else:
+            export.push_to_hub_merged(model, args.push_to_hub, save_method=args.to[0], private=private)
+        print(printable(f"Uploaded to {args.push_to_hub}"))
+        return
+    files: list[Path] = []
+    if is_gguf:
+        files = export.save_pretrained_gguf(model, args.output_dir, quantization_method=args.to)
+    else:
+        export.save_pretrained_merged(model, args.output_dir, save_method=args.to[0])
+    print(printable(f"Wrote {', '.join(map(str, files)) or args.output_dir}"))
+
+
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="fastgrpo export",
+        description="Write a trained adapter as a merged model or as GGUF files, and check them.",
+    )
+    trained.add_flags(parser)
+    forms = "merged_16bit (default), merged_4bit or lora; or any of GGUF's, such as q8_0, f16 and q4_k_m"
+    parser.add_argument("--to", nargs="+", default=["merged_16bit"], metavar="FORM", help=forms)
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("--output-dir", metavar="FOLDER", help="where to write")
+    where.add_argument("--push-to-hub", metavar="YOU/NAME", help="a repository, reached with HF_TOKEN or your login")
+    parser.add_argument("--private", action="store_true", help="make a new repository private")
+    args = parser.parse_args(argv)
+
+    if not (len(args.to) == 1 and args.to[0] in _FOLDER_FORMS):
+        try:
+            gguf_file.checked_methods(args.to)
+        except ValueError as error:
+            raise ValueError(f"--to takes one of {', '.join(_FOLDER_FORMS)}, or GGUF's methods. {error}") from None
+    return args

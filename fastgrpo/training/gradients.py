@@ -1,0 +1,41 @@
+"""Keeps a gradient that is not finite from the weights."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+logger = logging.getLogger(__name__)
+
+# A loss scaler halves its scale at each such step, from 2**16. After this many, the scale is not the cause.
+_PATIENCE = 20
+
+
+@dataclass
+class GradientGuard:
+    dtype: torch.dtype
+    _in_a_row: int = 0
+
+    def skips(self, model: nn.Module, *, has_scaler: bool) -> bool:
+        """Whether this step is skipped. A loss scaler does that itself, and needs the gradient to know."""
+        norms = [torch.linalg.vector_norm(p.grad, math.inf) for p in model.parameters() if p.grad is not None]
+        largest = torch.stack(norms).max().item()
+        if math.isfinite(largest):
+            if largest:  # A step with nothing to learn from proves nothing.
+                self._in_a_row = 0
+            return False
+        self._in_a_row += 1
+        if self._in_a_row == _PATIENCE:
+            self._in_a_row = 0
+            precision = "Load the model with dtype=torch.float32, or l" if self.dtype == torch.float16 else "L"
+            raise FloatingPointError(
+                f"The gradient was not finite in {_PATIENCE} steps in a row, and none of them changed the weights. "
+                f"{precision}ower learning_rate and resume from an earlier checkpoint. "
+                "With scale_rewards='none', check that the rewards are not huge."
+            )
+        if not has_scaler:
+            model.zero_grad()
+            logger.warning("fastgrpo: the gradient is not finite, so this step is skipped.")
+        return True
