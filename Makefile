@@ -14,7 +14,7 @@ export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 .PHONY: demo test newest triton-3.6 quick lint format bench matrix extras clean
 
 demo: .venv/.ready
-	$(BIN)/fastgrpo train
+	$(BIN)/fastgrpo train --overwrite-output-dir
 
 test: newest triton-3.6
 	$(MAKE) matrix-vllm-0.6.6 matrix-vllm-0.35.0
@@ -61,6 +61,7 @@ clean:
 # Older stacks, and each TRL and vLLM beside the libraries of its day. A vLLM gets the Triton that its torch pins.
 STACKS = oldest colab
 TRLS = 0.15.2 0.18.1 0.22.2 0.22.2-colab 0.29.1
+DEEPSPEEDS = 0.16.3 0.16.4 0.20.3
 VLLMS = 0.6.6 0.7.3 0.10.2 0.13.0 0.19.1 0.35.0
 oldest = transformers==4.48.3 peft==0.14.0 accelerate==1.3.0 datasets==3.2.0
 colab = 'transformers==5.15.*' 'peft==0.20.*' 'triton==3.6.*'
@@ -76,20 +77,29 @@ trl-0.22.2 = trl==0.22.2 transformers==4.56.2 peft==0.17.1 accelerate==1.10.1 da
 trl-0.29.1 = trl==0.29.1 jmespath transformers==5.3.0 peft==0.18.1 accelerate==1.13.0 datasets==4.8.3
 # What a notebook gets that pins TRL and takes Colab's transformers.
 trl-0.22.2-colab = trl==0.22.2 $(colab)
+deepspeed-0.16.3 = deepspeed==0.16.3 trl==0.14.0 $(oldest) setuptools
+deepspeed-0.16.4 = deepspeed==0.16.4 trl==0.14.0 $(oldest) setuptools
+deepspeed-0.20.3 = deepspeed==0.20.3 trl==1.20.0
 # 0.19.1 has bitsandbytes built in, and gets the plugin to show that it does no harm.
 WITH_PLUGIN = 0.19.1 0.35.0
 
-matrix: newest $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) extras
+matrix: newest $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) \
+		$(DEEPSPEEDS:%=matrix-deepspeed-%) extras
 	$(MAKE) docs/compatibility.md
 
 docs/compatibility.md: $(wildcard .venv/results.xml .envs/*/results.xml)
-	$(BIN)/python tests/compatibility.py $@ .venv $(addprefix .envs/,$(STACKS) $(TRLS:%=trl-%) $(VLLMS:%=vllm-%))
+	$(BIN)/python tests/compatibility.py $@ .venv \
+		$(addprefix .envs/,$(STACKS) $(TRLS:%=trl-%) $(VLLMS:%=vllm-%) $(DEEPSPEEDS:%=deepspeed-%))
 
 matrix-trl-%: .envs/trl-%/.ready
 	$(call RECORDED,.envs/trl-$*) tests/with_trl
 
 matrix-vllm-%: .envs/vllm-%/.ready
 	$(call RECORDED,.envs/vllm-$*) tests/with_vllm
+
+# Each test starts two processes of its own.
+matrix-deepspeed-%: .envs/deepspeed-%/.ready
+	$(call RECORDED,.envs/deepspeed-$*) --numprocesses 0 tests/with_deepspeed
 
 # TRL is the oracle on the newest stack only.
 matrix-%: .envs/%/.ready

@@ -15,7 +15,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
 # `make test` and `make matrix` run each of these folders by name, in environments that have its library.
-collect_ignore = [f"with_{name}" for name in ("vllm", "trl") if not importlib.util.find_spec(name)]
+collect_ignore = [f"with_{name}" for name in ("vllm", "trl", "deepspeed") if not importlib.util.find_spec(name)]
 
 
 def pytest_report_header():

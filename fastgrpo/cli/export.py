@@ -26,7 +26,7 @@ def run(argv: Sequence[str]) -> None:
         return
     files: list[Path] = []
     if is_gguf:
-        files = export.save_pretrained_gguf(model, args.output_dir, quantization_method=args.to)
+        files = export.save_pretrained_gguf(model, args.output_dir, quantization_method=args.to) or []
     else:
         export.save_pretrained_merged(model, args.output_dir, save_method=args.to[0])
     print(printable(f"Wrote {', '.join(map(str, files)) or args.output_dir}"))

@@ -15,7 +15,8 @@ class ProgressBar(TrainerCallback):
         self._bar: tqdm | None = None
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
-        self._bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
+        if state.is_world_process_zero:
+            self._bar = tqdm(total=state.max_steps, initial=state.global_step, unit="step", dynamic_ncols=True)
 
     def on_step_end(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
         if self._bar is not None:

@@ -18,6 +18,7 @@ from fastgrpo.data.rows import Rows, load_prompts
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK
 from fastgrpo.rewards import answer_match
+from fastgrpo.text import printable
 from fastgrpo.training.checkpoints import Checkpoints
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
@@ -38,21 +39,25 @@ def run(argv: Sequence[str]) -> None:
     if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(ProgressBar())
 
+    def say(text: str) -> None:
+        if trainer.is_world_process_zero():
+            print(printable(text), flush=True)
+
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    print(f"Model: {job.model} on {model.device}, with {trained:,} weights to train")
-    print(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}", flush=True)
+    say(f"Model: {job.model} on {model.device}, with {trained:,} weights to train")
+    say(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
     is_accuracy = rewards == [answer_match] and config.reward_weights is None
 
     def report(when: str) -> None:
         if held_out:
             reward = trainer.evaluate().get("eval_reward", math.nan)
             score = f"accuracy {when}: {reward:.1%}" if is_accuracy else f"reward {when}: {reward:.3f}"
-            print(f"Held-out {score} on {len(held_out):,} prompts", flush=True)
+            say(f"Held-out {score} on {len(held_out):,} prompts")
 
     report("before")
     trainer.train(start or False)
     report("after")
-    print(f"The {'adapter' if isinstance(model, PeftModel) else 'model'} is in {config.output_dir}")
+    say(f"The {'adapter' if isinstance(model, PeftModel) else 'model'} is in {config.output_dir}")
 
 
 def _rows(job: Job, rewards: list[Callable[..., Any]]) -> tuple[Rows, Rows]:

@@ -17,7 +17,7 @@ from transformers import PreTrainedModel
 from fastgrpo.model.heads import PlainPrediction
 from fastgrpo.model.packing import Batch, Episode, pack, pad
 from fastgrpo.patches import forward, layers
-from fastgrpo.patches.architecture import logit_transform
+from fastgrpo.patches.architecture import embedding_shape, logit_transform
 from fastgrpo.patches.lora import adaptable_layers, lively_adapter
 from fastgrpo.patches.vllm.lora import Adapter
 from fastgrpo.rollout.params import SamplingParams
@@ -69,7 +69,7 @@ def _check_training(
     with torch.enable_grad():
         result = fast(episodes)
         padded, jittered = (
-            _score(model, pad(episodes, model.device), step) for step in (0.0, _rounding_step(model, dtype))
+            _score(model, pad(episodes, model.device), step) for step in (0.0, rounding_step(model, dtype))
         )
     for name, *results in zip(("log-probs", "gradients"), result, padded, jittered, strict=True):
         _compare(name, *results)
@@ -92,7 +92,7 @@ def check_engine(
     pairs = [(group.prompt_ids, completion) for group in groups for completion in group.completions]
     batch = pad([Episode(prompt, c.token_ids, (True,) * len(c.token_ids)) for prompt, c in pairs], model.device)
     reported = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs], device=model.device)
-    _compare(name, reported, *(_score(model, batch, step)[0] for step in (0.0, _rounding_step(model, dtype))))
+    _compare(name, reported, *(_score(model, batch, step)[0] for step in (0.0, rounding_step(model, dtype))))
 
 
 def padded_rows(model: PreTrainedModel) -> tuple[Tensor, Tensor, int]:
@@ -110,7 +110,7 @@ def check_scores(
     model: PreTrainedModel, dtype: torch.dtype, fast: Callable[[], Tensor], plain: Callable[[], Tensor]
 ) -> None:
     """Two ways of running the model give the same log-probs."""
-    with _disturbed(model, _rounding_step(model, dtype)):
+    with _disturbed(model, rounding_step(model, dtype)):
         jittered = plain()
     # The twin may round its logits, and its results, to the model's precision.
     _compare("log-probs", fast(), plain().float(), jittered.float(), floor=torch.finfo(dtype).eps)
@@ -162,14 +162,14 @@ def check_head(model: PreTrainedModel) -> None:
     torch.testing.assert_close(actual.float(), expected if cap is None else cap * torch.tanh(expected / cap))
 
 
-def _rounding_step(model: PreTrainedModel, dtype: torch.dtype) -> float:
+def rounding_step(model: PreTrainedModel, dtype: torch.dtype) -> float:
     """An 8-bit model rounds its activations to 8 bits too, in a way that depends on the other tokens in the batch."""
     return 1 / 127 if getattr(model, "is_loaded_in_8bit", False) else torch.finfo(dtype).eps
 
 
 def _token_source(model: PreTrainedModel) -> Callable[[int], TokenIds]:
     """Random ids from the lower half of the vocabulary, where the trained tokens are."""
-    generator, ids = random.Random(0), range(model.get_input_embeddings().weight.shape[0] // 2)
+    generator, ids = random.Random(0), range(embedding_shape(model)[0] // 2)
     return lambda length: tuple(generator.choices(ids, k=length))
 
 
@@ -184,7 +184,7 @@ def _score(model: PreTrainedModel, batch: Batch, jitter: float = 0.0) -> Sequenc
 def _disturbed(model: PreTrainedModel, jitter: float) -> Iterator[Tensor]:
     """Moves the embeddings by the share `jitter`, and adds zeros that collect their gradient."""
     embeddings = model.get_input_embeddings()
-    size = embeddings.weight.shape[1]
+    size = embedding_shape(model)[1]
     offsets = torch.zeros(_GRADIENT_ROWS, size, device=model.device, requires_grad=True)
     signs = torch.randn(_GRADIENT_ROWS, size, generator=torch.Generator().manual_seed(0)).sign().to(model.device)
 

@@ -9,6 +9,7 @@ import torch
 
 from fastgrpo.model.footprint import Footprint
 from fastgrpo.model.packing import AnyEpisode, Episode, split, token_cost
+from fastgrpo.patches import launch
 from fastgrpo.patches.checkpointing import Keep
 
 # None follows memory.
@@ -128,5 +129,5 @@ def usable_bytes(device: torch.device) -> int:
         idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         free = torch.cuda.mem_get_info(device)[0] + idle
     else:
-        free = psutil.virtual_memory().available
+        free = psutil.virtual_memory().available // launch.local_size()
     return int(free * USABLE[device.type])

@@ -1,12 +1,12 @@
 """Precision follows the device."""
 
 import logging
-import os
 from typing import Any
 
 import torch
 from transformers import BitsAndBytesConfig, PretrainedConfig, TrainingArguments
 
+from fastgrpo.patches import launch
 from fastgrpo.patches.architecture import overflows_in_fp16
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ def default_device() -> torch.device:
     """This process's one GPU, or the CPU."""
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cuda", launch.local_rank())
 
 
 def has_bf16(device: torch.device) -> bool:

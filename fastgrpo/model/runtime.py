@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import ClassVar
 
 import torch
 from torch import nn
@@ -39,6 +40,8 @@ _ATTRIBUTE = "_fastgrpo_runtime"
 @dataclass(eq=False)
 class Runtime:
     """`model` is the transformers model itself. An adapter's layers live inside it, so it is the policy too."""
+
+    fused_prediction: ClassVar[type[FusedPrediction]] = FusedPrediction
 
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
@@ -163,7 +166,7 @@ class Runtime:
 
     def predict(self, inputs: ModelInput, temperature: float, *, keep: Keep = Keep.ALL) -> Prediction:
         """Run the model. Call it, and the result's methods, under `autocast`."""
-        prediction = FusedPrediction if self.fuses_head else PlainPrediction
+        prediction: type[Prediction] = self.fused_prediction if self.fuses_head else PlainPrediction
         forwards = layers.for_sequences(self.model, stores=keep is Keep.ALL) if self.fuses_layers else {}
 
         @contextmanager

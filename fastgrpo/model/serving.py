@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from fastgrpo.kernels.selfcheck import passes
 from fastgrpo.model import checks, memory
 from fastgrpo.model.footprint import Footprint
-from fastgrpo.patches import lora
+from fastgrpo.patches import launch, lora
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.patches.architecture import context_limit, is_plain_attention
 from fastgrpo.patches.vllm import KNOWN_RELEASES, cache, kernels, options
@@ -91,6 +91,7 @@ class Serving:
 
     def _start(self, runtime: "Runtime") -> None:
         Server.stop_running()
+        launch.join_the_others(runtime.device)
         try:
             if runtime.device.type == "cuda" and passes(
                 "vLLM with CUDA graphs", lambda: self._start_checked(runtime, cuda_graphs=True), fallback="eager mode"
@@ -141,8 +142,6 @@ def _lasting_obstacle(runtime: "Runtime") -> str | None:
             return f"it needs a plugin for 4-bit weights. Run `pip install {options.PLUGIN}`"
     elif getattr(model, "is_quantized", False):
         return "only 4-bit bitsandbytes weights and unquantised ones can be shared. Load one of those"
-    if runtime.device.index:
-        return f"it runs on the first GPU, and the model is on {runtime.device}. Choose one with CUDA_VISIBLE_DEVICES"
     if capability is not None and runtime.dtype == torch.float32:
         return "its LoRA kernels need 16 bits, and the model computes in float32"
     if (

@@ -49,6 +49,12 @@ def logit_transform(config: PretrainedConfig) -> tuple[float, float | None]:
     return scale / (getattr(config, "logits_scaling", None) or 1.0), getattr(config, "final_logit_softcapping", None)
 
 
+def embedding_shape(model: PreTrainedModel) -> torch.Size:
+    """ZeRO-3 leaves an empty tensor in a weight's place."""
+    weight = model.get_input_embeddings().weight
+    return getattr(weight, "ds_shape", weight.shape)
+
+
 def has_attention_softcap(config: PretrainedConfig) -> bool:
     return getattr(config.get_text_config(), "attn_logit_softcapping", None) is not None
 

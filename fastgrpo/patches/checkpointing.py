@@ -36,6 +36,8 @@ def checkpointed(
 ) -> Iterator[None]:
     """Inside the block, a model in training mode keeps that much, and recomputes the rest under `patches()`."""
     offload = Offload(model.device) if keep is Keep.INPUT_ON_HOST and offload_works(model.device) else None
+    # ZeRO-3 lets go of a recomputed layer's frozen weights until backward needs them, which changes their shapes.
+    check = "none" if hasattr(next(model.parameters()), "ds_id") else "default"
 
     def run_layer(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def patched(*args: Any, **kwargs: Any) -> Any:
@@ -43,7 +45,7 @@ def checkpointed(
                 return layer(*args, **kwargs)
 
         with offload.parking(args[0]) if offload and args else nullcontext():
-            return checkpoint(patched, *args, use_reentrant=False, **kwargs)
+            return checkpoint(patched, *args, use_reentrant=False, determinism_check=check, **kwargs)
 
     with ExitStack() as stack:
         if offload:

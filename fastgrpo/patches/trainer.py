@@ -109,6 +109,7 @@ def note_batch_size(trainer: Trainer) -> None:
 
 def ensure_loss_scaling(accelerator: Accelerator) -> None:
     """accelerate scales an fp16 loss only on accelerators, but fp16 gradients underflow on a CPU too."""
-    if accelerator.mixed_precision == "fp16" and accelerator.scaler is None:
+    is_deepspeed = accelerator.distributed_type == "DEEPSPEED"  # It has a scaler of its own.
+    if accelerator.mixed_precision == "fp16" and accelerator.scaler is None and not is_deepspeed:
         accelerator.native_amp = True
         accelerator.scaler = torch.amp.GradScaler(accelerator.device.type)

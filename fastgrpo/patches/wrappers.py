@@ -1,4 +1,4 @@
-"""Reaches a transformers model through PEFT, DDP and `torch.compile`."""
+"""Reaches a transformers model through PEFT, DDP, DeepSpeed and `torch.compile`."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -31,8 +31,8 @@ def _inside(model: nn.Module) -> nn.Module:
 
 
 def through_wrapper(model: nn.Module, work: Callable[[], Result]) -> Result:
-    """Do `work` as if it were the model's forward pass. DDP averages gradients only after a pass of its own."""
-    if not isinstance(model, DistributedDataParallel):
+    """Do `work` as if it were the model's forward pass. DDP and DeepSpeed share gradients only after their own."""
+    if not isinstance(model, DistributedDataParallel) and type(model).__name__ != "DeepSpeedEngine":
         return work()
     with ExitStack() as stack:
 
@@ -40,7 +40,7 @@ def through_wrapper(model: nn.Module, work: Callable[[], Result]) -> Result:
             stack.close()
             return work()
 
-        stack.enter_context(replaced(model.module, forward=forward))
+        stack.enter_context(replaced(model.get_submodule("module"), forward=forward))
         return model(None)
 
 

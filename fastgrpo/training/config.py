@@ -10,6 +10,7 @@ import torch
 from transformers import TrainingArguments
 
 from fastgrpo.model.precision import default_device, has_bf16
+from fastgrpo.patches import launch
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, HAS_WARMUP_RATIO, keep_tokens_out_of_pickles, warmup_steps
 from fastgrpo.rollout.params import SamplingParams, sampling_overrides
 
@@ -41,10 +42,14 @@ _AT_LEAST = {
 }
 _ABOVE_ZERO = ("temperature", "delta", "sapo_temperature_pos", "sapo_temperature_neg")
 _SET_BY_THE_TRAINER = {"n", "temperature", "max_tokens", "seed"}
+_SHARDING = (
+    "it needs the same passes on every rank, and this trainer cuts each rank's by its own tokens. For a model too big "
+    "for one GPU, call fastgrpo.patch() and use TRL's GRPOTrainer with DeepSpeed"
+)
 # Fields of TrainingArguments that this trainer would have to ignore, each with the way out.
 _REFUSED = {
-    "deepspeed": "use TRL's trainer for DeepSpeed",
-    "fsdp": "use TRL's trainer for FSDP",
+    "deepspeed": _SHARDING,
+    "fsdp": _SHARDING,
     "auto_find_batch_size": "micro-batches already follow free memory, or max_tokens_per_batch",
     "torch_compile": "packed batches change shape at every step",
     "use_liger_kernel": "the head is already fused",
@@ -143,6 +148,7 @@ class GRPOConfig(TrainingArguments):
         self.max_completion_length = self.vllm_sampling_params.get("max_tokens", self.max_completion_length)
         self._check()
         self._follow_device()
+        launch.adopt_mpi_ranks()
 
         # transformers turns an unset value into False, and we need to tell the two apart.
         checkpointing = self.requested_checkpointing
@@ -189,6 +195,8 @@ class GRPOConfig(TrainingArguments):
         for name, reason in _REFUSED.items():
             if (value := getattr(self, name, None)) and value != {"use_reentrant": False}:
                 raise ValueError(f"fastgrpo's GRPOConfig does not implement {name!r}: {reason}. Leave it out.")
+        if sharding := launch.asked_sharding():
+            raise ValueError(f"fastgrpo's GRPOTrainer cannot run under {sharding}: {_SHARDING}. Launch without it.")
         low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
         if high is not None and not high > (low or 0):
             raise ValueError(f"vllm_importance_sampling_clip_max={high!r} must be above clip_min, and above 0.")

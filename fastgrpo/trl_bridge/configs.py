@@ -2,14 +2,15 @@
 
 import dataclasses
 import logging
-import os
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers.utils import is_torch_bf16_gpu_available
 
+from fastgrpo.patches import launch
 from fastgrpo.patches.trainer import has_no_accelerator, keep_tokens_out_of_pickles, rebuilt_arguments, warmup_steps
+from fastgrpo.patches.trl import modules
 from fastgrpo.patches.trl.construction import field_names
 from fastgrpo.rollout.params import sampling_overrides
 
@@ -62,6 +63,7 @@ def was_given(config: Any, name: str) -> bool:
 
 def _build(config: Any, keywords: dict[str, Any], construct: Callable[..., None]) -> None:
     given = [name for name, value in keywords.items() if value is not None]
+    launch.adopt_mpi_ranks()
     keywords.setdefault("output_dir", "trainer_output")  # Older transformers has no default.
     if "warmup_ratio" not in field_names(config) and "warmup_ratio" in keywords:
         keywords["warmup_steps"] = warmup_steps(keywords.get("warmup_steps", 0), keywords.pop("warmup_ratio"))
@@ -82,12 +84,14 @@ def _possible_precision(config: Any, keywords: dict[str, Any]) -> dict[str, Any]
 
 def _whole_groups(config: Any, keywords: dict[str, Any]) -> dict[str, int]:
     """Notebooks ask for a batch of 1 and a group of 8, which TRL refuses."""
+    if modules.is_first_release():  # There a batch counts prompts.
+        return {}
     names = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations")
     batch, accumulation, group = (keywords.get(name, getattr(type(config), name)) for name in names)
     # Early releases sample for each micro-batch, and so need whole groups in each.
     sampled = batch * accumulation if "steps_per_generation" in field_names(config) else batch
     is_sized = keywords.get("generation_batch_size") or keywords.get("steps_per_generation")
-    if is_sized or not group or group < 2 or sampled * int(os.environ.get("WORLD_SIZE", 1)) % group == 0:
+    if is_sized or not group or group < 2 or sampled * launch.world_size() % group == 0:
         return {}
     groups = -(-batch * accumulation // group)
     logger.warning(

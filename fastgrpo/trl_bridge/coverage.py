@@ -6,7 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import AutoConfig, PretrainedConfig, ProcessorMixin
 
-from fastgrpo.patches.trl import generation, scoring
+from fastgrpo.patches import launch
+from fastgrpo.patches.trl import generation, modules, scoring
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.trl_bridge.configs import was_given
 from fastgrpo.trl_bridge.sampler import OUR_NAMES, THEIR_NAMES
@@ -18,9 +19,16 @@ _ONLY_THEIR_VLLM = ("vllm_guided_decoding_regex", "vllm_structured_outputs_regex
 _OTHER_ENGINES = ("use_transformers_paged", "use_transformers_continuous_batching")
 
 
+def zero_stage(args: Any) -> int | None:
+    """None without DeepSpeed."""
+    return args.deepspeed_plugin.zero_stage if args.deepspeed_plugin else None
+
+
 def model_obstacle(model: nn.Module | str, processing_class: object, args: Any) -> str | None:
-    if args.deepspeed or args.fsdp or args.distributed_state.distributed_type in ("DEEPSPEED", "FSDP"):
-        return "DeepSpeed or FSDP holds the model"
+    if modules.is_first_release():
+        return "this release samples and scores inside its loss"
+    if args.fsdp or launch.asked_sharding() == "FSDP":
+        return "FSDP holds the model"
     if args.device.type not in ("cpu", "cuda"):
         return f"it trains on {args.device.type}"
     config = _config(model, args)
@@ -57,6 +65,10 @@ def scoring_obstacle(trainer: Any, config: PretrainedConfig) -> str | None:
 def sampling_obstacle(args: Any, *, is_ours: bool) -> str | None:
     if not generation.is_applied():
         return "its patch failed"
+    if zero_stage(args) == 3:
+        return "ZeRO-3 has partitioned the weights"
+    if zero_stage(args) is not None and args.use_vllm:
+        return "DeepSpeed moves the weights that vLLM would share"
     if unknown := sorted((getattr(args, "generation_kwargs", None) or {}).keys() - OUR_NAMES - THEIR_NAMES):
         return f"generation_kwargs has {unknown[0]!r}"
     names = _ONLY_THEIR_VLLM if args.use_vllm else _OTHER_ENGINES

@@ -2,7 +2,7 @@
 
 from fastgrpo.patches.imports import AfterImport
 from fastgrpo.patches.registry import PatchSet
-from fastgrpo.patches.trl import generation, modules, scoring
+from fastgrpo.patches.trl import generation, modules, scoring, zero
 from fastgrpo.patches.trl.construction import constructed_by
 from fastgrpo.trl_bridge import configs, trainers
 
@@ -19,6 +19,9 @@ PATCHES = PatchSet(
         "SFTTrainer's set-up": lambda: constructed_by(modules.sft().SFTTrainer, trainers.build_sft),
         "seed_worker's arguments": modules.seed_worker_bound,
         "attributes that transformers removed": modules.removed_attributes,
+        "GRPOTrainer's evaluation step": zero.evaluation_step,
+        "ZeRO-3's hooks on a bare model": zero.hooks_of_a_bare_model,
+        "DeepSpeed's renamed method": zero.renamed_hook_method,
     },
     fallback="TRL's own code",
 )

@@ -39,14 +39,15 @@ class Scorer:
             -1, width
         )
 
-    def check(self) -> None:
+    def check(self, model: nn.Module) -> None:
         """TRL's own scoring gives the same log-probs. It may have found a new meaning for its arguments."""
-        ids, mask, width = checks.padded_rows(self.runtime.model)
+        runtime = self._runtime_of(model)
+        ids, mask, width = checks.padded_rows(runtime.model)
 
         def logprobs(scorer: Scorer | None) -> Tensor:
-            return scoring.logprobs(self.trainer, scorer, ids, mask, width)[mask[:, -width:].bool()]
+            return scoring.logprobs(self.trainer, scorer, model, ids, mask, width)[mask[:, -width:].bool()]
 
-        checks.check_scores(self.runtime.model, self.runtime.dtype, lambda: logprobs(self), lambda: logprobs(None))
+        checks.check_scores(runtime.model, runtime.dtype, lambda: logprobs(self), lambda: logprobs(None))
 
     def _scores(self, runtime: Runtime, episodes: list[packing.Episode]) -> tuple[Tensor, Tensor]:
         if not episodes:
@@ -54,19 +55,22 @@ class Scorer:
         plan = runtime.plan(self.checkpointing)
         # TRL makes one loss of all the rows, so every pass keeps what it stores until backward.
         keep = plan.keep(packing.token_cost(episodes, packed=runtime.packs)) if torch.is_grad_enabled() else Keep.ALL
-        temperature = getattr(self.trainer, "temperature", 1.0)  # Early releases score without it.
-        with runtime.autocast():
-            batches = map(runtime.batch, plan.batches(episodes, packed=runtime.packs))
-            parts = [runtime.predict(b.inputs, temperature, keep=keep).logprobs(b.targets) for b in batches]
+        parts = [self._one_pass(runtime, part, keep) for part in plan.batches(episodes, packed=runtime.packs)]
         logprobs, entropies = map(torch.cat, zip(*parts, strict=True))
         return logprobs, entropies
+
+    def _one_pass(self, runtime: Runtime, episodes: list[packing.Episode], keep: Keep) -> tuple[Tensor, Tensor]:
+        temperature = getattr(self.trainer, "temperature", 1.0)  # Early releases score without it.
+        batch = runtime.batch(episodes)
+        with runtime.autocast():
+            return runtime.predict(batch.inputs, temperature, keep=keep).logprobs(batch.targets)
 
     def _runtime_of(self, model: nn.Module) -> Runtime:
         base = base_model(model)
         if base is self.runtime.model:
             return self.runtime
         if base not in self._references:
-            self._references[base] = Runtime(
+            self._references[base] = type(self.runtime)(
                 base, self.runtime.tokenizer, self.runtime.dtype, self.runtime.max_seq_length
             )
         return self._references[base]

@@ -7,9 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 
 from fastgrpo.model.memory import Checkpointing, resolved_checkpointing
-from fastgrpo.model.precision import keep_trainable_in_fp32, training_dtype
+from fastgrpo.model.partitioned import PartitionedRuntime
+from fastgrpo.model.precision import asked_dtype, keep_trainable_in_fp32, training_dtype
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK, Serving
 from fastgrpo.patches.architecture import context_limit
@@ -18,6 +20,7 @@ from fastgrpo.patches.trl import generation, modules, scoring
 from fastgrpo.patches.trl.construction import field_names, weights_left_alone
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.trl_bridge import configs, coverage
+from fastgrpo.trl_bridge.lockstep import LockstepScorer
 from fastgrpo.trl_bridge.prompts import without_long_prompts
 from fastgrpo.trl_bridge.sampler import OUR_NAMES, Sampler, SharedLLM
 from fastgrpo.trl_bridge.scorer import Scorer
@@ -64,7 +67,10 @@ def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> 
     if obstacle := obstacle or coverage.model_obstacle(trainer.model, trainer.processing_class, trainer.args):
         logger.warning("fastgrpo: TRL's own code runs this trainer, since %s.", obstacle)
         return
-    runtime = loaded or _runtime_for(trainer, uses_vllm=args.use_vllm and not not_sampling)
+    if coverage.zero_stage(args) is None:
+        runtime = loaded or _runtime_for(trainer, uses_vllm=args.use_vllm and not not_sampling)
+    else:  # DeepSpeed will cast the weights, and may partition them.
+        runtime = _runtime_for(trainer, uses_vllm=False)
     keeps_groups = _attach_scorer(trainer, runtime, _checkpointing(args, runtime))
     if not_sampling:
         logger.warning("fastgrpo: TRL's own generation runs, since %s.", not_sampling)
@@ -115,8 +121,10 @@ def _checkpointing(args: Any, runtime: Runtime) -> Checkpointing:
 def _runtime_for(trainer: Any, *, uses_vllm: bool) -> Runtime:
     """For a model that we didn't load. It stays with the trainer, so the model is left as it was."""
     base, args = base_model(trainer.model), trainer.args
-    dtype = base.dtype if not trainer.accelerator.native_amp else torch.float16 if args.fp16 else torch.bfloat16
-    runtime = Runtime(base, trainer.processing_class, dtype, context_limit(base.config))
+    is_mixed = trainer.accelerator.native_amp or trainer.is_deepspeed_enabled
+    dtype = (asked_dtype(args) if is_mixed else None) or base.dtype
+    kind = PartitionedRuntime if coverage.zero_stage(args) == 3 else Runtime
+    runtime = kind(base, trainer.processing_class, dtype, context_limit(base.config))
     if uses_vllm:
         lengths = (getattr(args, name, None) for name in ("vllm_max_model_length", "vllm_max_model_len"))
         runtime.max_seq_length = next(filter(None, lengths), runtime.max_seq_length)
@@ -129,12 +137,20 @@ def _attach_scorer(trainer: Any, runtime: Runtime, checkpointing: Checkpointing)
     if obstacle := coverage.scoring_obstacle(trainer, runtime.model.config):
         logger.warning("fastgrpo: TRL's own scoring runs, since %s.", obstacle)
         return False
+    if (stage := coverage.zero_stage(trainer.args)) is not None:
+        if stage == 3:
+            logger.warning("fastgrpo: the model's own layers run, since ZeRO-3 gathers a weight only for its module.")
+        recomputes = any(getattr(trainer.args, name) for name in CHECKPOINTING_FIELDS)
+        scoring.attach(trainer, LockstepScorer(trainer, runtime, recomputes))
+        return coverage.order_is_free(trainer)
+
     scorer, packs = Scorer(trainer, runtime, checkpointing), runtime.packs
-    if not runtime.proves("scoring for TRL", scorer.check, fallback="TRL's own scoring"):
-        return False
-    scoring.attach(trainer, scorer)
-    if keeps_groups := packs and coverage.order_is_free(trainer):
-        _one_group_a_batch(trainer, runtime.plan(checkpointing).most_tokens, runtime.max_seq_length)
+    if works := runtime.proves("scoring for TRL", partial(scorer.check, trainer.model), fallback="TRL's own scoring"):
+        scoring.attach(trainer, scorer)
+    keeps_groups = works and packs and coverage.order_is_free(trainer)
+    # Ranks that took different numbers of micro-batches would wait for each other for ever.
+    if most_tokens := min(gather_object([runtime.plan(checkpointing).most_tokens if keeps_groups else 0])):
+        _one_group_a_batch(trainer, most_tokens, runtime.max_seq_length)
     return keeps_groups
 
 

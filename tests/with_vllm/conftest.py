@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 if RELEASE >= (0, 7) or torch.cuda.is_available():
     collect_ignore = ["test_0_6_6.py"]
 else:
-    collect_ignore = ["test_adapters.py", "test_lifetime.py", "test_sampling.py", "test_trl.py", "test_weights.py"]
+    collect_ignore = [f"test_{name}.py" for name in ("adapters", "lifetime", "ranks", "sampling", "trl", "weights")]
 
 
 @pytest.fixture

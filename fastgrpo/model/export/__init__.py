@@ -7,7 +7,9 @@ import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
+from typing import ParamSpec, TypeVar
 
 from huggingface_hub import HfApi
 from torch import nn
@@ -16,13 +18,26 @@ from transformers import PreTrainedTokenizerBase
 from fastgrpo.model.export import adapter, gguf_file, merged
 from fastgrpo.model.export.gguf_vocabulary import Unsupported
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches import launch
 from fastgrpo.staging import staged
 
 logger = logging.getLogger(__name__)
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 Folder = str | os.PathLike[str]
 SHARDS = "model*.safetensors*"
 MERGED_BITS = {"merged_16bit": 16, "merged_4bit": 4, "merged_4bit_forced": 4}
+
+
+def _by_the_first_rank(export: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
+    """A script calls an export on every rank or on the first alone, so the others can neither write nor wait."""
+
+    @wraps(export)
+    def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+        return None if launch.rank() else export(*args, **kwargs)
+
+    return guarded
 
 
 def save_lora(model: nn.Module, save_directory: Folder) -> None:
@@ -30,6 +45,7 @@ def save_lora(model: nn.Module, save_directory: Folder) -> None:
     save_pretrained_merged(model, save_directory, save_method="lora")
 
 
+@_by_the_first_rank
 def save_pretrained_merged(
     model: nn.Module,
     save_directory: Folder,
@@ -51,6 +67,7 @@ def save_pretrained_merged(
         (tokenizer or runtime.tokenizer).save_pretrained(stage)
 
 
+@_by_the_first_rank
 def save_pretrained_gguf(
     model: nn.Module,
     save_directory: Folder,
@@ -73,6 +90,7 @@ def save_pretrained_gguf(
         return []
 
 
+@_by_the_first_rank
 def push_to_hub_merged(
     model: nn.Module,
     repo_id: str,
@@ -88,6 +106,7 @@ def push_to_hub_merged(
         save_pretrained_merged(model, folder, tokenizer, save_method)
 
 
+@_by_the_first_rank
 def push_to_hub_gguf(
     model: nn.Module,
     repo_id: str,

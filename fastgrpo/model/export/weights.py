@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PretrainedConfig
 from transformers.pytorch_utils import Conv1D
 
+from fastgrpo.model.checks import rounding_step
 from fastgrpo.model.export.evidence import ExportError
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches import merging
@@ -89,6 +90,6 @@ class MergedWeights:
         with runtime.evaluating(), runtime.autocast():
             live = module(torch.cat([inputs, torch.zeros_like(inputs[:1])])).float()
         expected = inputs.float() @ matrix.T
-        step = 1 / 127 if getattr(runtime.model, "is_loaded_in_8bit", False) else torch.finfo(runtime.dtype).eps
+        step = rounding_step(runtime.model, runtime.dtype)
         if not (live[:-1] - live[-1] - expected).norm() <= max(4 * step, 1e-3) * live.norm():  # 1e-3 allows for TF32
             raise ExportError(f"The adapter on {name} does more than add to the weight. Use save_lora.")

@@ -43,6 +43,7 @@ class _State:
 
 @contextmanager
 def seam() -> Iterator[None]:
+    modules.need_seams()
     owner = modules.grpo().GRPOTrainer
     with ExitStack() as stack:
         stack.enter_context(wrapped(owner, "_prepare_inputs", _prepare_inputs))

@@ -35,6 +35,16 @@ def grpo() -> Any:
     return load(_GRPO)
 
 
+def is_first_release() -> bool:
+    """TRL 0.14 samples and scores inside `compute_loss`, where no patch can reach, and cannot evaluate."""
+    return not grpo().GRPOTrainer.prediction_step.__module__.startswith("trl.")
+
+
+def need_seams() -> None:
+    if is_first_release():
+        raise NotNeeded("this release has no seam for it")
+
+
 def sft() -> Any:
     return load("trl.trainer.sft_trainer")
 

@@ -23,6 +23,7 @@ class Scorer(Protocol):
 
 @contextmanager
 def seam() -> Iterator[None]:
+    modules.need_seams()
     owner = modules.grpo().GRPOTrainer
     with wrapped(owner, _method_name(owner), _score):
         yield
@@ -32,10 +33,10 @@ def attach(trainer: Any, scorer: Scorer | None) -> None:
     setattr(trainer, _SCORER, scorer)
 
 
-def logprobs(trainer: Any, scorer: Scorer | None, ids: Tensor, mask: Tensor, width: int) -> Tensor:
+def logprobs(trainer: Any, scorer: Scorer | None, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> Tensor:
     """Through the trainer's own method, with `scorer` behind it or without."""
     with replaced(trainer, **{_SCORER: scorer}):
-        result = getattr(trainer, _method_name(type(trainer)))(trainer.model, ids, mask, width)
+        result = getattr(trainer, _method_name(type(trainer)))(model, ids, mask, width)
     return result if isinstance(result, Tensor) else result[0]
 
 

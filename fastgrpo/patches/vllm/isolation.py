@@ -5,11 +5,15 @@ import logging
 import os
 import random
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, redirect_stdout
+from typing import Any
 
 import numpy as np
 import torch
+
+from fastgrpo.patches.attributes import replaced, wrapped
+from fastgrpo.patches.vllm.lookup import find
 
 
 @contextmanager
@@ -35,6 +39,38 @@ def with_real_stdout() -> AbstractContextManager[object]:
     except (OSError, AttributeError):
         return redirect_stdout(sys.__stdout__)
     return nullcontext()
+
+
+def on_device(device: torch.device) -> AbstractContextManager[None]:
+    """vLLM's executor takes the GPU's number from its config, which has no argument for one."""
+
+    def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        config = original(*args, **kwargs)
+        config.device_config.device = device
+        return config
+
+    return wrapped(find("EngineArgs", "vllm"), "create_engine_config", create) if device.index else nullcontext()
+
+
+def apart_from_other_ranks() -> AbstractContextManager[None]:
+    """Inside the block vLLM sees a world of one. So it waits for no other rank, and leaves the run's group alive."""
+    theirs = torch.distributed
+    rank, new_group, destroy = theirs.get_rank(), theirs.new_group, theirs.destroy_process_group
+
+    def or_alone(function: Callable[..., Any], result: object) -> Callable[..., Any]:
+        return lambda group=None, **options: result if group is None else function(group, **options)
+
+    def own_group(ranks: object = None, **options: Any) -> Any:
+        return new_group([rank], use_local_synchronization=True, **options)
+
+    return replaced(
+        theirs,
+        get_rank=or_alone(theirs.get_rank, 0),
+        get_world_size=or_alone(theirs.get_world_size, 1),
+        barrier=or_alone(theirs.barrier, None),
+        destroy_process_group=or_alone(destroy, None),
+        new_group=own_group,
+    )
 
 
 def excuse_process_group() -> None:

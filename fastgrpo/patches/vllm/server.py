@@ -6,7 +6,7 @@ import re
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -67,6 +67,8 @@ class Server:
         with ExitStack() as stack:
             stack.enter_context(isolation.process_settings_kept())
             stack.enter_context(isolation.with_real_stdout())
+            stack.enter_context(isolation.on_device(settings.device))
+            stack.enter_context(self._alone())
             stack.enter_context(isolation.own_randomness(settings.device, 0))
             stack.enter_context(cache.only_the_cache_pooled() if settings.releases_cache else nullcontext())
             stack.enter_context(weights.loading_by(load, arguments["load_format"]))
@@ -77,6 +79,9 @@ class Server:
         self._slot = AdapterSlot(runner.lora_manager, self._folder.name)
         isolation.excuse_process_group()
         self._release()
+
+    def _alone(self) -> AbstractContextManager[None]:
+        return nullcontext() if self._owns_process_group else isolation.apart_from_other_ranks()
 
     @property
     def is_running(self) -> bool:
@@ -138,13 +143,13 @@ class Server:
         Server._running = None
         with suppress(RuntimeError):  # with no room for the cache, or after an error on the device
             self._restore()  # Older releases cannot free what they have unmapped.
-        if core := getattr(getattr(self.llm, "llm_engine", None), "engine_core", None):
-            core.shutdown()
-        if self.model is not None:
-            _empty(self.model)
-        self.llm = self.model = self._slot = core = None
-        find("destroy_model_parallel", "vllm.distributed")()
-        if self._owns_process_group:
+        with self._alone():
+            if core := getattr(getattr(self.llm, "llm_engine", None), "engine_core", None):
+                core.shutdown()
+            if self.model is not None:
+                _empty(self.model)
+            self.llm = self.model = self._slot = core = None
+            find("destroy_model_parallel", "vllm.distributed")()
             find("destroy_distributed_environment", "vllm.distributed")()
         self._folder.cleanup()
         gc.collect()

@@ -1,0 +1,52 @@
+"""What torchrun, accelerate, DeepSpeed and mpirun tell a process about the others."""
+
+import os
+
+import torch
+from accelerate import PartialState
+
+_OPEN_MPI = {"RANK": "RANK", "SIZE": "WORLD_SIZE", "LOCAL_RANK": "LOCAL_RANK", "LOCAL_SIZE": "LOCAL_WORLD_SIZE"}
+
+
+def adopt_mpi_ranks() -> None:
+    """accelerate reads mpirun's variables only on a CPU. On GPUs each process would train alone, on the first one."""
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) == 1 or "WORLD_SIZE" in os.environ:
+        return
+    os.environ.update({name: os.environ[f"OMPI_COMM_WORLD_{theirs}"] for theirs, name in _OPEN_MPI.items()})
+    os.environ.setdefault("MASTER_PORT", "29500")
+    if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
+        os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+
+
+def rank() -> int:
+    return _variable("RANK", 0) if world_size() > 1 else 0
+
+
+def world_size() -> int:
+    return _variable("WORLD_SIZE", 1)
+
+
+def local_size() -> int:
+    """The processes on this machine."""
+    return _variable("LOCAL_WORLD_SIZE", 1)
+
+
+def local_rank() -> int:
+    return max(_variable("LOCAL_RANK", 0), 0)
+
+
+def join_the_others(device: torch.device) -> None:
+    """Start the process group that a trainer would start later, before another library starts one of its own."""
+    if world_size() > 1 and not torch.distributed.is_initialized():
+        PartialState(cpu=device.type == "cpu")
+
+
+def asked_sharding() -> str | None:
+    """What `accelerate launch` has been told to use."""
+    names = ("DeepSpeed", "FSDP")
+    return next((n for n in names if os.environ.get(f"ACCELERATE_USE_{n.upper()}", "").lower() in ("true", "1")), None)
+
+
+def _variable(name: str, default: int) -> int:
+    adopt_mpi_ranks()
+    return int(os.environ.get(name, default))

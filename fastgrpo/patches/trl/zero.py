@@ -1,0 +1,66 @@
+"""Shims for the first TRL with GRPO, under DeepSpeed's ZeRO-3. Each is found to be needed by trying TRL's own code."""
+
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from fastgrpo.patches.attributes import replaced
+from fastgrpo.patches.registry import NotNeeded
+from fastgrpo.patches.trl import modules
+
+_OLD_NAME, _NEW_NAME = "_register_hooks_recursively", "_register_deepspeed_module"
+
+
+@contextmanager
+def evaluation_step() -> Iterator[None]:
+    """Without one, `Trainer` looks for labels in a list of prompts: 'list' object has no attribute 'get'."""
+    if not modules.is_first_release():
+        raise NotNeeded("GRPOTrainer has one")
+
+    def prediction_step(trainer: Any, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> tuple[Any, None, None]:
+        with torch.no_grad(), trainer.compute_loss_context_manager():
+            return trainer.compute_loss(model, inputs).mean(), None, None
+
+    with replaced(modules.grpo().GRPOTrainer, prediction_step=prediction_step):
+        yield
+
+
+@contextmanager
+def hooks_of_a_bare_model() -> Iterator[None]:
+    """Evaluation hands TRL the model in place of its engine: 'Qwen2ForCausalLM' object has no attribute 'optimizer'."""
+    utilities = modules.load("trl.models.utils")
+    if not _lacks(lambda: utilities.remove_hooks(nn.Module()), "optimizer"):
+        raise NotNeeded("TRL allows for it")
+
+    def for_engines(theirs: Callable[[Any], None]) -> Callable[[Any], None]:
+        return lambda model: theirs(model) if hasattr(model, "optimizer") else None
+
+    with replaced(utilities, **{name: for_engines(getattr(utilities, name)) for name in ("remove_hooks", "add_hooks")}):
+        yield
+
+
+@contextmanager
+def renamed_hook_method() -> Iterator[None]:
+    utilities = modules.load("trl.models.utils")
+    if "deepspeed" not in sys.modules:  # The releases that use the old name import it at once.
+        raise NotNeeded("DeepSpeed is not in use")
+    owner = importlib.import_module("deepspeed.runtime.zero.parameter_offload").DeepSpeedZeRoOffload
+    renamed = SimpleNamespace(optimizer=SimpleNamespace(module=None, **{_NEW_NAME: lambda _: None}))
+    if hasattr(owner, _OLD_NAME) or not _lacks(lambda: utilities.add_hooks(renamed), _OLD_NAME):
+        raise NotNeeded("TRL and DeepSpeed agree on its name")
+    with replaced(owner, **{_OLD_NAME: getattr(owner, _NEW_NAME)}):
+        yield
+
+
+def _lacks(call: Callable[[], object], attribute: str) -> bool:
+    try:
+        call()
+    except AttributeError as error:
+        return repr(attribute) in str(error)
+    return False

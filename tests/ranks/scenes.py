@@ -1,0 +1,84 @@
+"""Runs on each rank, some of which the test repeats in one process: python -m tests.ranks.scenes MODEL FOLDER."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import torch
+
+from fastgrpo import FastModel
+from tests import tiny
+from tests.training.runs import RESUMABLE, ROWS, Spy, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
+
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+RANK = int(os.environ.get("RANK", 0))
+
+
+def flat_on_odd_rows(completion_ids, answer, **_):
+    return [1.0 if number % 2 else sum(ids) % 7 / 3 for ids, number in zip(completion_ids, answer, strict=True)]
+
+
+UPDATES = {
+    "plain": {},
+    "off-policy": {"num_iterations": 2, "steps_per_generation": 2, "max_steps": 4, "beta": 0.3, "epsilon": 0.02},
+    "batch-statistics": {"scale_rewards": "batch", "loss_type": "grpo", "use_vllm": True, "max_grad_norm": 0.1},
+    "uneven-micro-batches": {"max_tokens_per_batch": 60, "shuffle_dataset": False},
+    "an-idle-rank": {"rewards": flat_on_odd_rows, "shuffle_dataset": False},
+    "whole-model": {"beta": 0.3, "kl_estimator": "exact", "learning_rate": 0.01},
+    "4bit": {},
+}
+
+
+def update(name, source, folder):
+    if name == "whole-model":
+        model, _ = FastModel.from_pretrained(source, 128, "float32", full_finetuning=True)
+    else:
+        model = tiny.load(source, load_in_4bit=name == "4bit")
+    extra = {"rollout_func": fixed_rollouts, "eval_dataset": ROWS[:5]}
+    sizes = {"per_device_train_batch_size": 16 // RANKS, "per_device_eval_batch_size": 16 // RANKS}
+    trainer = make_trainer(model, folder / name, trainer=extra, **{"rewards": checksum} | sizes | UPDATES[name])
+    passes = []
+
+    def count(*_):
+        passes.append(model.training and trainer.is_in_train and model.get_input_embeddings().training)
+
+    model.get_input_embeddings().register_forward_hook(count)
+    result = {"move": moved(trainer), "logs": logs(trainer), "passes": sum(passes), "evaluation": trainer.evaluate()}
+    return result | {"wrapper": type(trainer.model_wrapped).__name__, "ranks": trainer.args.world_size}
+
+
+def sampled(source, folder, reward=vowels, resume=None):
+    spy = Spy(reward)
+    settings = RESUMABLE | {"num_iterations": 2, "max_steps": 6, "save_steps": 3}
+    trainer = make_trainer(tiny.load(source), folder, spy, ROWS[:1], **settings)
+    trainer.train(resume)
+    return trainer.model, [call["completions"] for call in spy.calls]
+
+
+def failure(source, folder, fault):
+    def fragile(completions, trainer_state, **_):
+        if RANK == 1 and trainer_state.global_step == 2:
+            fault()
+        return vowels(completions)
+
+    try:
+        sampled(source, folder, fragile)
+    except BaseException as error:  # noqa: BLE001
+        return f"{type(error).__name__}: {error}"
+
+
+def main(source, folder):
+    results = {name: update(name, source, folder) for name in UPDATES}
+    model, results["completions"] = sampled(source, folder / "unbroken")
+    model.save_pretrained_merged(folder / "merged")
+    results["unbroken"] = tiny.trainable(model)
+    results["resumed"] = tiny.trainable(sampled(source, folder / "resumed", resume=folder / "unbroken/checkpoint-3")[0])
+    results["raised"] = failure(source, folder / "raised", lambda: {}["the key"])
+    results["signalled"] = failure(source, folder / "signalled", lambda: signal.raise_signal(signal.SIGTERM))
+    results["after-failure"] = tiny.trainable(sampled(source, folder / "raised", resume=True)[0])
+    torch.save(results, folder / f"{RANK}.pt")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))
