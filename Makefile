@@ -16,7 +16,7 @@ export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 demo: .venv/.ready
 	$(BIN)/fastgrpo train --overwrite-output-dir
 
-test: newest triton-3.6
+test: newest triton-3.6 package-wheel
 	$(MAKE) matrix-vllm-0.6.6 matrix-vllm-0.35.0
 
 newest: .venv/.ready $(LLAMA_CPP)
@@ -84,7 +84,7 @@ deepspeed-0.20.3 = deepspeed==0.20.3 trl==1.20.0
 WITH_PLUGIN = 0.19.1 0.35.0
 
 matrix: newest $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) \
-		$(DEEPSPEEDS:%=matrix-deepspeed-%) extras
+		$(DEEPSPEEDS:%=matrix-deepspeed-%) package-sdist package-git extras
 	$(MAKE) docs/compatibility.md
 
 docs/compatibility.md: $(wildcard .venv/results.xml .envs/*/results.xml)
@@ -104,6 +104,9 @@ matrix-deepspeed-%: .envs/deepspeed-%/.ready
 # TRL is the oracle on the newest stack only.
 matrix-%: .envs/%/.ready
 	$(call RECORDED,.envs/$*) -m "not newest" --ignore tests/kernels --ignore tests/training/test_against_trl.py
+
+package-%: .venv/.ready
+	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/package.sh $*
 
 # Each extra resolves, for the Pythons of Colab and Kaggle too.
 extras: .venv/.ready

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from fastgrpo.model.precision import is_bfloat16_supported
     from fastgrpo.rollout.params import SamplingParams
     from fastgrpo.training.config import GRPOConfig
+    from fastgrpo.training.evaluation import evaluate
     from fastgrpo.training.trainer import GRPOTrainer
     from fastgrpo.trl_bridge.patching import PatchFastRL, patch, unpatch
 
@@ -22,6 +23,7 @@ __all__ = [
     "PatchFastRL",
     "SamplingParams",
     "doctor",
+    "evaluate",
     "is_bfloat16_supported",
     "load_prompts",
     "patch",
@@ -36,6 +38,7 @@ _HOMES = {
     "PatchFastRL": "fastgrpo.trl_bridge.patching",
     "SamplingParams": "fastgrpo.rollout.params",
     "doctor": "fastgrpo.diagnosis.report",
+    "evaluate": "fastgrpo.training.evaluation",
     "is_bfloat16_supported": "fastgrpo.model.precision",
     "load_prompts": "fastgrpo.data.rows",
     "patch": "fastgrpo.trl_bridge.patching",

@@ -7,4 +7,8 @@ _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 
 def printable(text: str) -> str:
     """Neither control characters nor a Hub token may reach a terminal or a report."""
-    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in _HUB_TOKEN.sub("hf_...", text))
+    return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in without_tokens(text))
+
+
+def without_tokens(text: str) -> str:
+    return _HUB_TOKEN.sub("hf_...", text)

@@ -6,7 +6,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 LIBRARIES = {"TRL": "trl", "vLLM": "vllm", "transformers": "transformers", "peft": "peft", "accelerate": "accelerate"}
-SUITES = {".venv": "All", "trl": "TRL's trainers", "vllm": "The vLLM engine"}
+LIBRARIES |= {"DeepSpeed": "deepspeed"}
+SUITES = {".venv": "All", "trl": "TRL's trainers", "vllm": "The vLLM engine", "deepspeed": "TRL under ZeRO"}
 PAGE = """\
 # Compatibility
 

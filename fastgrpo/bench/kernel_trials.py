@@ -18,6 +18,7 @@ from fastgrpo.kernels import chunked_kl, fused_logprob, layers
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.backends import decode_code
 from fastgrpo.kernels.lora import Projection, lora_mlp
+from fastgrpo.patches.architecture import head_size
 
 TOKENS = 1024
 _REPEATS = 3
@@ -67,7 +68,7 @@ def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[
     generator = torch.Generator(device).manual_seed(0)
     width, inner = config.hidden_size, getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     heads = config.num_attention_heads
-    key_heads, size = getattr(config, "num_key_value_heads", heads), getattr(config, "head_dim", None) or width // heads
+    key_heads, size = getattr(config, "num_key_value_heads", heads), head_size(config)
     has_liger = device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
     liger: Any = importlib.import_module("liger_kernel.transformers.functional") if has_liger else None
 

@@ -10,6 +10,7 @@ from fastgrpo.text import printable
 
 _COMMANDS = {
     "train": "train a model on your prompts, or with no --data on a small demo task",
+    "eval": "compare a trained adapter with its base model, on held-out prompts",
     "export": "write a trained adapter as a merged model, or as GGUF files",
     "doctor": "check that training works here, and say what to install if not",
     "plan": "say what fits on a GPU, and the longest context, without downloading weights",

@@ -28,6 +28,7 @@ class Job:
     """What to train, and on what. How to train is a `GRPOConfig`."""
 
     config: str | None = option(None, "A YAML or TOML file of these settings. Flags override it.")
+    dry_run: bool = option(False, "Only sample a few groups, and show their rewards.")
     model: str = option(demo.MODEL, "A Hub name or a folder, with a model or an adapter.")
     data: str | None = option(None, "A JSONL, JSON, CSV, TSV or Parquet file, or a Hub NAME[:SUBSET]. Unset, a demo.")
     eval_data: str | None = option(None, "Held-out prompts, scored before and after training.")

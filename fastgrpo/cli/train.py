@@ -7,16 +7,16 @@ from typing import Any
 
 from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedTokenizerBase, ProgressCallback
+from transformers import PreTrainedTokenizerBase
 
-from fastgrpo.cli import settings
-from fastgrpo.cli.progress import ProgressBar
+from fastgrpo.cli import prompts, settings
 from fastgrpo.cli.reward_names import find_reward
 from fastgrpo.cli.settings import Job
 from fastgrpo.data import demo
-from fastgrpo.data.rows import Rows, load_prompts
+from fastgrpo.data.rows import Rows
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK
+from fastgrpo.report.recorder import REPORT
 from fastgrpo.rewards import answer_match
 from fastgrpo.text import printable
 from fastgrpo.training.checkpoints import Checkpoints
@@ -29,15 +29,14 @@ def run(argv: Sequence[str]) -> None:
     job, config = settings.parse(argv)
     rewards = [find_reward(name) for name in job.reward or ["answer_match"]]
     train_rows, held_out = _rows(job, rewards)
-    checkpoints = Checkpoints(Path(config.output_dir))
-    checkpoints.root.mkdir(parents=True, exist_ok=True)
-    start = checkpoints.starting_point(config.resume_from_checkpoint, overwrite=config.overwrite_output_dir)
+    folder, start = Path(config.output_dir), None
+    if not job.dry_run:
+        folder.mkdir(parents=True, exist_ok=True)
+        start = Checkpoints(folder).starting_point(config.resume_from_checkpoint, overwrite=config.overwrite_output_dir)
 
     model, tokenizer = _model(job, config)
-    train_rows, held_out = (_prompts(rows, job, tokenizer) for rows in (train_rows, held_out))
+    train_rows, held_out = (prompts.for_model(rows, job, tokenizer) for rows in (train_rows, held_out))
     trainer = GRPOTrainer(model, rewards, config, train_rows, held_out or None, tokenizer)
-    if trainer.pop_callback(ProgressCallback):
-        trainer.add_callback(ProgressBar())
 
     def say(text: str) -> None:
         if trainer.is_world_process_zero():
@@ -46,6 +45,9 @@ def run(argv: Sequence[str]) -> None:
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     say(f"Model: {job.model} on {model.device}, with {trained:,} weights to train")
     say(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
+    if job.dry_run:
+        trainer.dry_run()
+        return
     is_accuracy = rewards == [answer_match] and config.reward_weights is None
 
     def report(when: str) -> None:
@@ -57,23 +59,18 @@ def run(argv: Sequence[str]) -> None:
     report("before")
     trainer.train(start or False)
     report("after")
-    say(f"The {'adapter' if isinstance(model, PeftModel) else 'model'} is in {config.output_dir}")
+    kind = "adapter" if isinstance(model, PeftModel) else "model"
+    say(f"The {kind} is in {folder}, and the report in {folder / REPORT}")
 
 
 def _rows(job: Job, rewards: list[Callable[..., Any]]) -> tuple[Rows, Rows]:
     """The training rows, and the held-out ones."""
-
-    def load(source: str, split: str) -> Rows:
-        rows = load_prompts(source, split=split, prompt_column=job.prompt_column, answer_column=job.answer_column)
-        if answer_match in rewards and not any("answer" in row for row in rows):
-            raise ValueError(
-                f"The reward answer_match needs answers, and {source} has only the columns {list(rows[0])}. "
-                "Name one with --answer-column, or choose another --reward."
-            )
-        return rows
-
-    train_rows, held_out = map(Rows.of, demo.rows()) if job.data is None else (load(job.data, job.split), Rows.of([]))
-    return train_rows, held_out if job.eval_data is None else load(job.eval_data, job.eval_split)
+    train_rows, held_out = (
+        map(Rows.of, demo.rows())
+        if job.data is None
+        else (prompts.read(job.data, job.split, job, rewards), Rows.of([]))
+    )
+    return train_rows, held_out if job.eval_data is None else prompts.read(job.eval_data, job.eval_split, job, rewards)
 
 
 def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizerBase]:
@@ -96,12 +93,3 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         alpha = job.lora_rank if job.lora_alpha is None else job.lora_alpha
         model = FastModel.get_peft_model(model, r=job.lora_rank, lora_alpha=alpha, random_state=config.seed)
     return model, tokenizer
-
-
-def _prompts(rows: Rows, job: Job, tokenizer: PreTrainedTokenizerBase) -> Rows:
-    if job.chat and tokenizer.chat_template:
-        return rows.as_chat(job.system_prompt)
-    if job.system_prompt and job.data is not None:
-        cause = f"{job.model} has no chat template" if job.chat else "--no-chat turns chat off"
-        raise ValueError(f"--system-prompt needs chat messages, and {cause}. Put its text in the prompts instead.")
-    return rows

@@ -8,6 +8,7 @@ from transformers import PretrainedConfig
 from fastgrpo.kernels.lora import SLICE_ELEMENTS
 from fastgrpo.kernels.tiling import SCRATCH_BYTES
 from fastgrpo.kernels.transform import TILE_WIDTH
+from fastgrpo.patches.architecture import head_size
 from fastgrpo.patches.checkpointing import Keep
 
 
@@ -81,16 +82,14 @@ class Footprint:
         return self.config.get_text_config()
 
     @property
-    def _head_size(self) -> int:
-        return getattr(self._text, "head_dim", None) or self._text.hidden_size // self._text.num_attention_heads
-
-    @property
     def _query_width(self) -> int:
-        return self._text.num_attention_heads * self._head_size
+        return self._text.num_attention_heads * head_size(self._text)
 
     @property
     def _key_width(self) -> int:
-        return (getattr(self._text, "num_key_value_heads", None) or self._text.num_attention_heads) * self._head_size
+        return (getattr(self._text, "num_key_value_heads", None) or self._text.num_attention_heads) * head_size(
+            self._text
+        )
 
     @property
     def _inner_width(self) -> int:

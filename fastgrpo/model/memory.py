@@ -115,6 +115,11 @@ def cache_bytes(device: torch.device, gpu_memory_utilization: float | None) -> i
     return room
 
 
+def used_bytes(device: torch.device) -> int:
+    """The peak of tensors so far on a GPU, or the process's resident set now."""
+    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+
+
 def free_share(device: torch.device) -> float:
     """Of the device's memory, as another library would measure it."""
     if device.type == "cuda":

@@ -49,6 +49,10 @@ def logit_transform(config: PretrainedConfig) -> tuple[float, float | None]:
     return scale / (getattr(config, "logits_scaling", None) or 1.0), getattr(config, "final_logit_softcapping", None)
 
 
+def head_size(config: PretrainedConfig) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def embedding_shape(model: PreTrainedModel) -> torch.Size:
     """ZeRO-3 leaves an empty tensor in a weight's place."""
     weight = model.get_input_embeddings().weight

@@ -8,7 +8,14 @@ from accelerate import PartialState
 _OPEN_MPI = {"RANK": "RANK", "SIZE": "WORLD_SIZE", "LOCAL_RANK": "LOCAL_RANK", "LOCAL_SIZE": "LOCAL_WORLD_SIZE"}
 
 
-def adopt_mpi_ranks() -> None:
+def prepare(*, on_cpu: bool) -> None:
+    """Call it before accelerate looks at the environment."""
+    if world_size() > 1 and on_cpu:
+        # accelerate would choose "cpu:0", and torch moves a model from "cpu" to there by copying it.
+        os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
+
+
+def _adopt_mpi_ranks() -> None:
     """accelerate reads mpirun's variables only on a CPU. On GPUs each process would train alone, on the first one."""
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) == 1 or "WORLD_SIZE" in os.environ:
         return
@@ -38,6 +45,7 @@ def local_rank() -> int:
 def join_the_others(device: torch.device) -> None:
     """Start the process group that a trainer would start later, before another library starts one of its own."""
     if world_size() > 1 and not torch.distributed.is_initialized():
+        prepare(on_cpu=device.type == "cpu")
         PartialState(cpu=device.type == "cpu")
 
 
@@ -48,5 +56,5 @@ def asked_sharding() -> str | None:
 
 
 def _variable(name: str, default: int) -> int:
-    adopt_mpi_ranks()
+    _adopt_mpi_ranks()
     return int(os.environ.get(name, default))

@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator
 from accelerate.utils import is_mps_available, is_npu_available, is_torch_xla_available, is_xpu_available
 from transformers import Trainer, TrainingArguments
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import ExportableState
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
@@ -100,6 +101,11 @@ def has_no_accelerator() -> bool:
 def use_one_gpu(args: TrainingArguments) -> None:
     """Seeing two GPUs in one process, `Trainer` would wrap the model in `DataParallel` and double the batch."""
     args._n_gpu = min(args.n_gpu, 1)
+
+
+def drop_progress_bar(trainer: Trainer) -> bool:
+    """Returns whether there was one, which is another class in a notebook."""
+    return trainer.pop_callback(DEFAULT_PROGRESS_CALLBACK) is not None
 
 
 def note_batch_size(trainer: Trainer) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fastgrpo import __version__, staging
+from fastgrpo import staging
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class Checkpoints:
                 (folder := scratch / "checkpoint").mkdir()
                 yield folder
                 files = {file.as_posix(): _checksum(folder / file) for file in staging.flushed(folder)}
-                manifest = {"format": FORMAT, "fastgrpo": __version__, "crc32": files}
+                manifest = {"format": FORMAT, "crc32": files}
                 (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
                 staging.flushed(folder)
                 staging.remove(self.path(step))

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,6 +64,14 @@ _REFUSED = {
 
 def option(default: Any, description: str) -> Any:
     return field(default=default, metadata={"help": description})
+
+
+def extra_sampling(generation_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    extra = dict(generation_kwargs or {})
+    allowed = {field.name for field in dataclasses.fields(SamplingParams)} - _SET_BY_THE_TRAINER
+    if unknown := sorted(extra.keys() - allowed):
+        raise ValueError(f"generation_kwargs cannot set {unknown[0]!r}. It takes {', '.join(sorted(allowed))}.")
+    return extra
 
 
 @dataclass
@@ -148,7 +157,7 @@ class GRPOConfig(TrainingArguments):
         self.max_completion_length = self.vllm_sampling_params.get("max_tokens", self.max_completion_length)
         self._check()
         self._follow_device()
-        launch.adopt_mpi_ranks()
+        launch.prepare(on_cpu=self.use_cpu)
 
         # transformers turns an unset value into False, and we need to tell the two apart.
         checkpointing = self.requested_checkpointing
@@ -166,10 +175,7 @@ class GRPOConfig(TrainingArguments):
         return next((value for value in values if value is not None), None)
 
     def sampling_params(self, n: int, **changes: Any) -> SamplingParams:
-        extra = self.generation_kwargs or {}
-        allowed = {field.name for field in dataclasses.fields(SamplingParams)} - _SET_BY_THE_TRAINER
-        if unknown := sorted(extra.keys() - allowed):
-            raise ValueError(f"generation_kwargs cannot set {unknown[0]!r}. It takes {', '.join(sorted(allowed))}.")
+        extra = extra_sampling(self.generation_kwargs)
         settings: dict[str, Any] = {
             "temperature": self.temperature,
             "top_p": self.top_p,

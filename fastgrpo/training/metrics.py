@@ -1,12 +1,15 @@
-"""Metrics, under TRL's names."""
+"""Metrics, under TRL's names where it has them."""
 
 import math
+import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
+import torch
 from torch import Tensor
 
+from fastgrpo.model.memory import used_bytes
 from fastgrpo.training.advantages import nanstd
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.losses import Tally
@@ -29,6 +32,29 @@ class Metrics:
         means = {name: total / weight for name, (total, weight) in self._sums.items()}
         self._sums.clear()
         return means
+
+
+class StepClock:
+    """Where a step's time goes. It starts when it is made."""
+
+    def __init__(self) -> None:
+        self._started = time.perf_counter()
+        self._sampling = self._rewards = 0.0
+
+    def sampled(self, reward_seconds: float) -> None:
+        self._rewards = reward_seconds
+        self._sampling = max(time.perf_counter() - self._started - reward_seconds, 0.0)
+
+    def metrics(self, step: Sequence[Sample], device: torch.device) -> dict[str, float]:
+        whole = time.perf_counter() - self._started
+        return {
+            "step_time": whole,
+            "time/sampling": self._sampling,
+            "time/rewards": self._rewards,
+            "time/update": whole - self._sampling - self._rewards,
+            "tokens_per_second": sum(len(sample.completion_ids) for sample in step) / whole,
+            "memory_gib": used_bytes(device) / 2**30,
+        }
 
 
 def length_metrics(attempts: Sequence[Attempt]) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""What the trainer tells the user about the completions themselves."""
+"""Tells the user when the completions teach nothing, and why."""
 
 import logging
 
@@ -17,18 +17,22 @@ class StallWatch:
         self._streak = 0
 
     def observe(self, experience: Experience, group_size: int) -> None:
-        self._streak = 0 if any(s.advantage and s.scored for s in experience.samples) else self._streak + 1
+        self._streak = 0 if teaches(experience) else self._streak + 1
         if self._streak == _PATIENCE:
             logger.warning(
                 "fastgrpo: nothing is being learned. GRPO learns from differences in reward within a group, and the "
                 "last %d batches had none to learn from. %s",
-                _PATIENCE, _cause(experience, group_size),
+                _PATIENCE, why_not(experience, group_size),
             )  # fmt: skip
 
 
-def _cause(experience: Experience, group_size: int) -> str:
+def teaches(experience: Experience) -> bool:
+    return any(sample.advantage and sample.scored for sample in experience.samples)
+
+
+def why_not(experience: Experience, group_size: int) -> str:
     attempts, totals = experience.attempts, experience.rewards
-    example = f"One completion was {attempts[0].text!r:.200}."
+    example = printable(f"One completion was {attempts[0].text!r:.200}.")
     if totals.isnan().all():
         return f"Every reward is None. Check the columns and the text that the reward functions read. {example}"
     if any(sample.advantage for sample in experience.samples):
@@ -42,11 +46,3 @@ def _cause(experience: Experience, group_size: int) -> str:
     if all(attempt.truncated for attempt in attempts):
         return f"{same} All are cut off at the length limit, so raise max_completion_length. {example}"
     return f"{same} The task may be too hard or too easy: check the reward function, or give partial credit. {example}"
-
-
-def print_completions(experience: Experience, limit: int | None) -> None:
-    for index, attempt in enumerate(experience.attempts[:limit]):
-        values = {"reward": experience.rewards[index].item(), "advantage": experience.samples[index].advantage}
-        values |= experience.notes[index]
-        text = f"prompt:     {attempt.prompt.content!r}\ncompletion: {attempt.text!r}\n            {values!r}\n"
-        print(printable(text))

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
+from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import encode_chat, encode_text
 from fastgrpo.training.types import Prompt
 
@@ -25,6 +26,20 @@ class PromptRules:
     template_kwargs: Mapping[str, Any]
     max_tokens: int
     limit_name: str  # the setting behind max_tokens
+
+    @classmethod
+    def of(
+        cls,
+        runtime: Runtime,
+        template_kwargs: Mapping[str, Any],
+        max_prompt_length: int | None = None,
+        *,
+        tokenise: bool = True,
+    ) -> "PromptRules":
+        limits = [(runtime.max_seq_length - 1, f"max_seq_length={runtime.max_seq_length}")]
+        if max_prompt_length is not None:
+            limits.append((max_prompt_length, f"max_prompt_length={max_prompt_length}"))
+        return cls(runtime.tokenizer if tokenise else None, template_kwargs, *min(limits))
 
     def read(self, row: object, index: int) -> Prompt:
         if not isinstance(row, Mapping) or "prompt" not in row:

@@ -10,6 +10,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 
 from fastgrpo.model.loading import only_safetensors
 from fastgrpo.patches.attributes import replaced
+from fastgrpo.training.reward_calls import RewardFunction
+
+Reward = RewardFunction | nn.Module | str
 
 _BATCH_SIZE = 8
 

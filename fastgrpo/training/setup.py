@@ -14,7 +14,6 @@ from fastgrpo.model.precision import asked_dtype, default_device, keep_trainable
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, rebuilt_arguments, use_one_gpu
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.prompts import PromptRules
 from fastgrpo.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
@@ -70,13 +69,6 @@ def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) ->
     )
     use_one_gpu(args)
     return args
-
-
-def prompt_rules(args: GRPOConfig, runtime: Runtime, *, tokenise: bool) -> PromptRules:
-    limits = [(runtime.max_seq_length - 1, f"max_seq_length={runtime.max_seq_length}")]
-    if args.max_prompt_length is not None:
-        limits.append((args.max_prompt_length, f"max_prompt_length={args.max_prompt_length}"))
-    return PromptRules(runtime.tokenizer if tokenise else None, args.chat_template_kwargs or {}, *min(limits))
 
 
 def _check_trainable(model: nn.Module, args: GRPOConfig) -> None:

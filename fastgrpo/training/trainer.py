@@ -1,6 +1,5 @@
 """`GRPOTrainer`. transformers runs the loop, the optimizer and callbacks; this gives it steps."""
 
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -11,31 +10,35 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.utils import is_in_notebook
 
 from fastgrpo.model.memory import resolved_checkpointing
 from fastgrpo.patches.attributes import replaced
-from fastgrpo.patches.trainer import ensure_loss_scaling
+from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling
 from fastgrpo.patches.wrappers import through_wrapper
+from fastgrpo.report.progress import LivePlot, ProgressBar
+from fastgrpo.report.recorder import Recorder
+from fastgrpo.report.records import Glance
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training import setup
 from fastgrpo.training.carried import Carried
 from fastgrpo.training.checkpoints import Resume
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.experience import Collector
+from fastgrpo.training.glances import glance, print_completions
 from fastgrpo.training.gradients import GradientGuard
-from fastgrpo.training.metrics import Metrics
-from fastgrpo.training.notices import StallWatch, print_completions
-from fastgrpo.training.prompts import PromptSource
+from fastgrpo.training.metrics import Metrics, StepClock
+from fastgrpo.training.notices import StallWatch, teaches, why_not
+from fastgrpo.training.prompts import PromptRules, PromptSource
 from fastgrpo.training.ranks import Ranks
 from fastgrpo.training.reference import Reference
-from fastgrpo.training.reward_calls import RewardFunction, Rewards
-from fastgrpo.training.reward_model import as_functions
+from fastgrpo.training.reward_calls import Rewards
+from fastgrpo.training.reward_model import Reward, as_functions
 from fastgrpo.training.saving import SavingTrainer
 from fastgrpo.training.schedule import Schedule, Steps
 from fastgrpo.training.types import Experience, Prompt, Step
 from fastgrpo.training.update import Update
 
-Reward = RewardFunction | nn.Module | str
 RolloutFunction = Callable[[list[Any], "GRPOTrainer"], Mapping[str, Any]]
 
 
@@ -65,7 +68,9 @@ class GRPOTrainer(SavingTrainer):
         self.rollout_func = rollout_func
         self._runtime = runtime
         self._schedule = Schedule.of(args)
-        self._rules = setup.prompt_rules(args, runtime, tokenise=rollout_func is None)
+        self._rules = PromptRules.of(
+            runtime, args.chat_template_kwargs or {}, args.max_prompt_length, tokenise=rollout_func is None
+        )
         functions = as_functions(reward_funcs, reward_processing_classes, args.device, self._rules.template_kwargs)
         rewards = Rewards(functions, args.reward_weights)
 
@@ -90,6 +95,16 @@ class GRPOTrainer(SavingTrainer):
         self._metrics = Metrics()
         self._watch = StallWatch()
         self._latest: Experience | None = None
+        self._glance: Glance | None = None
+
+        self._recorder = Recorder(lambda: self._glance)
+        # A launcher's processes are not the notebook's kernel, so they print.
+        self._progress = (LivePlot if is_in_notebook() and self._ranks.count == 1 else ProgressBar)(
+            lambda: self._glance
+        )
+        self.add_callback(self._recorder)
+        if drop_progress_bar(self):
+            self.add_callback(self._progress)
 
     def train(self, resume_from_checkpoint: Resume = None, **kwargs: Any) -> TrainOutput:
         """Train, and leave the adapter, or the whole model if there is none, in `output_dir`.
@@ -101,24 +116,38 @@ class GRPOTrainer(SavingTrainer):
         if self.args.beta and self._update.reference is None:
             self._update.reference = Reference(self.model)
         self._carried = Carried(self.accelerator.scaler, self._update.reference)
-        self._metrics, self._latest = Metrics(), None
+        self._metrics, self._latest, self._glance = Metrics(), None, None
         if start:
             self._carried.load(start)
         if self._ranks.is_first:
             print(self._update.described(self._schedule) + f"\nResuming from {start}" * bool(start), flush=True)
         with self._saving_if_stopped():
-            output = super().train(start and str(start), **kwargs)
+            try:
+                output = super().train(start and str(start), **kwargs)
+            finally:
+                self._progress.close()
+                self._recorder.write_report()
             self._ranks.on_first(self.save_model)
         return output
 
+    def dry_run(self, groups: int = 3) -> None:
+        """Sample a few groups as training would, and print their rewards. Nothing is trained or written."""
+        params = self.args.sampling_params(self._schedule.group_size)
+        prompts = list(islice(self._training_prompts().once(), groups))
+        experience = self._collector.collect(prompts, params, Metrics(), self.state)
+        if self._ranks.is_first:
+            print_completions(experience, params.n)
+            if not teaches(experience):
+                print(f"\nThese groups would teach nothing. {why_not(experience, params.n)}")
+
     def training_step(self, model: nn.Module, inputs: Step, num_items_in_batch: object = None) -> Tensor:
-        started = time.perf_counter()
-        schedule, carried, tokens = self._schedule, self._carried, 0
+        schedule, carried, clock = self._schedule, self._carried, StepClock()
         self._ranks.seed(self.args.seed, self.state.global_step)
-        samples = carried.samples
+        samples, tokens = carried.samples, 0
         if inputs["turn"] == 0 or len(samples) != schedule.generation_size:
             params = self.args.sampling_params(schedule.group_size)
             self._latest = self._collector.collect(inputs["prompts"], params, self._metrics, self.state)
+            clock.sampled(self._latest.reward_seconds)
             samples = self._update.with_fixed_logprobs(self._latest.samples, params.n, off_policy=schedule.turns > 1)
             tokens = sum(len(attempt.prompt_ids) + attempt.scored for attempt in self._latest.attempts)
             if self._ranks.is_first:
@@ -132,11 +161,13 @@ class GRPOTrainer(SavingTrainer):
         skips = self._finish_gradient(model)
 
         # Until here a failure leaves the run as it was after the last step.
-        self._unsaved_step = self.state.global_step + 1
+        self._unsaved_step = step = self.state.global_step + 1
         self.state.num_input_tokens_seen += tokens
         carried.samples = samples if inputs["turn"] + 1 < schedule.turns else []
         carried.skipped_steps += skips
-        self._metrics.add({"step_time": time.perf_counter() - started})
+        self._metrics.add(costs := clock.metrics(part, self._runtime.device))
+        if self._latest:
+            self._glance = glance(self._latest, schedule.group_size, step, costs["tokens_per_second"])
         return torch.tensor(float(loss), device=self.args.device)
 
     def _backward(self, loss: Tensor) -> None:
@@ -154,16 +185,19 @@ class GRPOTrainer(SavingTrainer):
         return self._ranks.gather(lambda: self._guard.skips(model, has_scaler=has_scaler))[0]
 
     def get_train_dataloader(self) -> DataLoader[Step]:
-        if self.train_dataset is None:
-            raise ValueError("There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.")
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         steps = Steps(
-            PromptSource(self.train_dataset, self._rules),
+            self._training_prompts(),
             self._schedule,
             seed if self.args.shuffle_dataset else None,
             lambda: self.state,
         )
         return DataLoader(steps, batch_size=None, collate_fn=dict)
+
+    def _training_prompts(self) -> PromptSource:
+        if self.train_dataset is None:
+            raise ValueError("There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.")
+        return PromptSource(self.train_dataset, self._rules)
 
     def num_examples(self, dataloader: DataLoader[Step]) -> int:
         return len(dataloader) * self._schedule.step_size
@@ -205,5 +239,5 @@ class GRPOTrainer(SavingTrainer):
             if self._carried.skipped_steps:
                 logs["skipped_steps"] = self._carried.skipped_steps
         if "loss" in logs and self.args.log_completions and self._latest and self._ranks.is_first:
-            print_completions(self._latest, self.args.num_completions_to_print)
+            print_completions(self._latest, self._schedule.group_size, self.args.num_completions_to_print)
         super().log(logs, *args, **kwargs)

@@ -63,11 +63,12 @@ def was_given(config: Any, name: str) -> bool:
 
 def _build(config: Any, keywords: dict[str, Any], construct: Callable[..., None]) -> None:
     given = [name for name, value in keywords.items() if value is not None]
-    launch.adopt_mpi_ranks()
     keywords.setdefault("output_dir", "trainer_output")  # Older transformers has no default.
     if "warmup_ratio" not in field_names(config) and "warmup_ratio" in keywords:
         keywords["warmup_steps"] = warmup_steps(keywords.get("warmup_steps", 0), keywords.pop("warmup_ratio"))
-    construct(**keywords | _possible_precision(config, keywords))
+    keywords = keywords | _possible_precision(config, keywords)
+    launch.prepare(on_cpu=bool(keywords.get("use_cpu")))
+    construct(**keywords)
     setattr(config, _GIVEN, given)
     keep_tokens_out_of_pickles(config)
 

@@ -19,6 +19,7 @@ from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, ensure_loss_scaling, 
 from fastgrpo.patches.trl import generation, modules, scoring
 from fastgrpo.patches.trl.construction import field_names, weights_left_alone
 from fastgrpo.patches.wrappers import base_model
+from fastgrpo.report.recorder import Recorder
 from fastgrpo.trl_bridge import configs, coverage
 from fastgrpo.trl_bridge.lockstep import LockstepScorer
 from fastgrpo.trl_bridge.prompts import without_long_prompts
@@ -61,6 +62,7 @@ def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> 
     theirs = {name: value for name, value in _generation_kwargs(args).items() if name not in OUR_NAMES}
     no_engine = {"use_vllm": False, "vllm_enable_sleep_mode": False, "generation_kwargs": theirs or None}
     _construct(trainer, keywords | {"args": args}, construct, modules.grpo(), {} if not_sampling else no_engine)
+    trainer.add_callback(Recorder())
     without_long_prompts(trainer, loaded.max_seq_length if loaded else None)
 
     # A model that was given by name can only now be looked at.

@@ -41,10 +41,16 @@ def test_a_reward_from_a_file_is_learned_and_the_adapter_opens_in_peft(train, fo
     output = capsys.readouterr()
     before, after = held_out(output.out)
     assert after > before + 0.3
-    assert re.search(r"30/30 .*reward=", output.err)
+    assert re.search(r"30/30 .*left, reward [\d.]+, length \d+, [\d,]+ tokens/s", output.err)
     base = transformers.AutoModelForCausalLM.from_pretrained(folder_of())
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "out")
     assert all(p.shape[1] == 4 and p.any() for name, p in adapted.named_parameters() if "lora_B" in name)
+
+    command = ["eval", "--model", "out", "--data", "data.jsonl", "--reward", "mine.py:vowels", "--limit", "9"]
+    assert main([*command, "--max-completion-length", "8", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert result["prompts"] == 9
+    assert result["change"]["reward"]["low"] > 0.3 > result["base"]["reward"]["high"]
 
     # Training goes on from that folder.
     assert train(*flags, "--model", "out", "--output-dir", "more") == 0
@@ -59,6 +65,17 @@ def test_a_second_run_is_refused_before_the_model_loads_and_can_resume(train, tm
     (tmp_path / "run.yaml").write_text("resume_from_checkpoint: true")
     assert train("--config", "run.yaml", "--max-steps", "4") == 0
     assert re.findall("Resuming from (.*)", capsys.readouterr().out) == ["outputs/checkpoint-2", "outputs/checkpoint-3"]
+
+
+def test_a_dry_run_shows_rewards_and_writes_nothing(train, tmp_path, capsys):
+    assert train("--dry-run", "--reward", "mine.py:vowels", "answer_match") == 0
+    output = capsys.readouterr().out
+    assert output.count("Prompt: 'user: q") == output.count("Answer: '#### ") == 3
+    assert len(re.findall(r"reward [\d.]+, advantage .* \(vowels [\d.]+, answer_match", output)) == 24
+    assert "teach nothing" not in output
+    assert not any(tmp_path.glob("outputs/*"))
+    assert train("--dry-run", "--reward", "tag_format") == 0
+    assert "would teach nothing. Every completion gets 0" in capsys.readouterr().out
 
 
 def test_full_finetuning_leaves_a_model(train, tmp_path):

@@ -31,7 +31,11 @@ def start(launcher, *arguments, **variables):
     }[launcher]
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # DeepSpeed builds with ninja.
     variables |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MASTER_PORT": port, "CUDA_VISIBLE_DEVICES": ""}
-    environment = os.environ | variables | {"PATH": path, "PYTHONPATH": str(ROOT)}
+    environment = (
+        os.environ
+        | variables
+        | {"PATH": path, "PYTHONPATH": str(ROOT), "TORCH_EXTENSIONS_DIR": f"{sys.prefix}/extensions"}
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.Popen([*command, *map(str, arguments)], env=environment, cwd=ROOT, text=True, **pipes)
 

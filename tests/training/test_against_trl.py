@@ -14,6 +14,7 @@ from tests import tiny
 from tests.device import DEVICE
 from tests.training.runs import ROWS, SETTINGS, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
 
+COSTS = ["time/sampling", "time/rewards", "time/update", "tokens_per_second", "memory_gib"]
 LOSSES = ["grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo"]
 
 
@@ -69,7 +70,8 @@ def test_every_loss(compare, loss_type, policy, beta):
     # Skipped rows have no entropy, and times differ.
     different = {"step_time"} if beta else {"step_time", "entropy"}
     for mine, expected in zip(ours, theirs, strict=True):
-        assert mine.keys() == {*expected, "num_tokens"}  # TRL leaves that out of steps that sample nothing.
+        # TRL leaves num_tokens out of steps that sample nothing.
+        assert mine.keys() == {*expected, "num_tokens", *COSTS}
         for name in expected.keys() - different:
             assert mine[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), name
 

@@ -53,6 +53,7 @@ def train_until_killed(model, folder, seed, settings):
     train(model, folder, **settings)
 
 
+@pytest.mark.newest
 def test_sigkill_at_any_moment_loses_no_whole_checkpoint(folder_of, tmp_path):
     settings = {"max_steps": 60, "save_total_limit": 1, "num_iterations": 2}
     out, newest, caught_writing = tmp_path / "out", [0], 0

@@ -351,7 +351,7 @@ def test_logged_completions_are_escaped(llama, tmp_path, capsys):
     trainer = make_trainer(llama, tmp_path, noted, log_completions=True, num_completions_to_print=3)
     trainer.train()
     printed = capsys.readouterr().out
-    assert printed.count(r"'note': '\x1b[2J'") == 6
+    assert printed.count(r"note '\x1b[2J'") == 6
     assert "\x1b" not in printed
     assert [entry["custom"] for entry in logs(trainer)] == [0, 1]
 

@@ -16,7 +16,9 @@ def on_two_ranks(source, folder, *cases, **variables):
         assert ours["packed"] > 0
         if theirs:
             assert tiny.distance(ours["move"], theirs["move"]) < 1e-3, case
-            assert ours["loss"] + ours["eval"] == pytest.approx(theirs["loss"] + theirs["eval"], rel=2e-3, abs=1e-5), case
+            assert ours["loss"] + ours["eval"] == pytest.approx(theirs["loss"] + theirs["eval"], rel=2e-3, abs=1e-5), (
+                case
+            )
         assert len(ours["eval"]) == 2
     return {case: ours for case, (ours, _) in first.items()}
 

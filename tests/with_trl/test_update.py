@@ -36,9 +36,10 @@ def compare(folder_of, tmp_path, work):
 
 
 @pytest.mark.parametrize("how", ["loaded", "plain", "whole"])
-def test_the_update_and_the_metrics(compare, work, how):
+def test_the_update_and_the_metrics(compare, work, tmp_path, how):
     ours, theirs = compare(how=how, beta=0.5, temperature=0.8, learning_rate=0.01)
     assert work.packed_passes == len(work.rollouts) == 2
+    assert "Total, by step" in (tmp_path / "ours/report.html").read_text()
     for mine, expected in zip(logs(ours), logs(theirs), strict=True):
         assert mine.keys() == expected.keys()
         for name in expected.keys() - {"step_time"}:
@@ -121,6 +122,11 @@ def test_a_rollout_func_with_an_environments_tokens(compare):
         return output | {"env_mask": [[int(token % 3 > 0) for token in ids] for ids in output["completion_ids"]]}
 
     compare(beta=0.5, trainer={"rollout_func": rollouts})
+
+
+def test_a_hub_token_is_not_pickled_into_a_checkpoint(llama, tmp_path):
+    make(llama, tmp_path, hub_token="hf_secret", save_strategy="steps").train()
+    assert b"hf_secret" not in (tmp_path / "checkpoint-2/training_args.bin").read_bytes()
 
 
 def test_a_sampling_mask_goes_to_trl(llama, tmp_path, work):

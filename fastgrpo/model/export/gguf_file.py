@@ -18,6 +18,7 @@ from fastgrpo.model.export.gguf_vocabulary import Unsupported, add_vocabulary
 from fastgrpo.model.export.weights import MergedWeights
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import end_of_turn_id
+from fastgrpo.patches.architecture import head_size
 from fastgrpo.patches.merging import rotary_settings
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
@@ -103,8 +104,8 @@ def _add_shape(writer: Any, config: PretrainedConfig) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(_head_size(config))
-    writer.add_value_length(_head_size(config))
+    writer.add_key_length(head_size(config))
+    writer.add_value_length(head_size(config))
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
 
 
@@ -112,7 +113,7 @@ def _add_rotary(writer: Any, runtime: Runtime, architecture: str) -> None:
     from gguf import RopeScalingType
 
     settings, frequencies = rotary_settings(runtime.model)
-    kind, size = settings["rope_type"], _head_size(runtime.model.config)
+    kind, size = settings["rope_type"], head_size(runtime.model.config)
     writer.add_rope_dimension_count(size)
     writer.add_rope_freq_base(settings["rope_theta"])
     if kind == "llama3" and architecture == "llama":
@@ -127,15 +128,11 @@ def _add_rotary(writer: Any, runtime: Runtime, architecture: str) -> None:
         raise Unsupported(f"we don't write its {kind} rotary scaling")
 
 
-def _head_size(config: PretrainedConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
 def _layout(name: str, tensor: Tensor, config: PretrainedConfig, architecture: str) -> Tensor:
     """llama.cpp's Llama rotates neighbouring pairs of a head's values, where transformers pairs its two halves."""
     if architecture != "llama" or not (".attn_q." in name or ".attn_k." in name):
         return tensor
-    return tensor.unflatten(0, (-1, 2, _head_size(config) // 2)).transpose(1, 2).flatten(0, 2)
+    return tensor.unflatten(0, (-1, 2, head_size(config) // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _quantise(source: Path, target: Path, method: str) -> None:

@@ -1,0 +1,65 @@
+"""`fastgrpo eval`."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from fastgrpo.cli import prompts, trained
+from fastgrpo.cli.numbers import whole
+from fastgrpo.cli.reward_names import find_reward
+from fastgrpo.cli.settings import json_object
+from fastgrpo.data import demo
+from fastgrpo.data.rows import Rows
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.report.records import or_none
+from fastgrpo.training.evaluation import evaluate
+
+_HANDED_ON = (
+    "num_generations", "max_completion_length", "temperature", "pass_reward", "reward_weights", "generation_kwargs",
+    "chat_template_kwargs", "seed",
+)  # fmt: skip
+
+
+def run(argv: Sequence[str]) -> None:
+    args = _parse(argv)
+    rewards = [find_reward(name) for name in args.reward or ["answer_match"]]
+    rows = Rows.of(demo.rows()[1]) if args.data is None else prompts.read(args.data, args.split, args, rewards)
+    model = trained.load(args, max_seq_length=args.max_seq_length)
+    rows = prompts.for_model(rows[: args.limit], args, Runtime.of(model).tokenizer)
+    settings = {name: value for name in _HANDED_ON if (value := getattr(args, name)) is not None}
+    result = evaluate(model, rewards, rows, **settings)
+    plain = dataclasses.asdict(result, dict_factory=lambda pairs: {name: or_none(value) for name, value in pairs})
+    print(json.dumps(plain, indent=2) if args.json else result)
+
+
+def _parse(argv: Sequence[str]) -> Any:
+    parser = argparse.ArgumentParser(
+        prog="fastgrpo eval", description="Mean reward and pass@k on held-out prompts, without the adapter and with it."
+    )
+    trained.add_flags(parser)
+    add = parser.add_argument
+    add("--data", help="a file or a Hub data set, as for train (default: the demo's held-out prompts)")
+    add("--split", default="test", help="of a Hub data set (default: test)")
+    add("--limit", type=whole, metavar="N", help="take only the first N prompts")
+    add("--reward", nargs="+", action="extend", help="as for train; the first decides what passes")
+    add("--reward-weights", nargs="+", type=float, metavar="X")
+    add("--pass-reward", type=float, metavar="X", help="the least that passes (default: 1)")
+    add("--prompt-column", metavar="NAME")
+    add("--answer-column", metavar="NAME")
+    add("--system-prompt", metavar="TEXT", help="give the one that the model was trained with")
+    add("--no-chat", dest="chat", action="store_false", help="send plain prompts as they are")
+    add("--num-generations", type=whole, metavar="N", help="completions for each prompt (default: 4)")
+    add("--max-completion-length", type=whole, metavar="N", help="default: 512")
+    add("--max-seq-length", type=whole, default=2048, metavar="N", help="default: 2048")
+    add("--temperature", type=float, metavar="X", help="default: 1; 0 is greedy")
+    add("--generation-kwargs", type=json_object, metavar="JSON", help="more SamplingParams fields, such as stop")
+    add("--chat-template-kwargs", type=json_object, metavar="JSON")
+    add("--seed", type=int, help="default: 0")
+    add("--json", action="store_true", help="print JSON in place of a table")
+    args = parser.parse_args(argv)
+    if args.data is None:
+        parser.set_defaults(**{name: demo.SETTINGS[name] for name in ("system_prompt", "max_completion_length")})
+        args = parser.parse_args(argv)
+    return args

@@ -1,0 +1,37 @@
+"""From the flags that name data to rows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from transformers import PreTrainedTokenizerBase
+
+from fastgrpo.data.rows import Rows, load_prompts
+from fastgrpo.rewards import answer_match
+
+
+class Flags(Protocol):
+    model: str
+    data: str | None
+    prompt_column: str | None
+    answer_column: str | None
+    system_prompt: str | None
+    chat: bool
+
+
+def read(source: str, split: str, flags: Flags, rewards: Sequence[Callable[..., Any]]) -> Rows:
+    rows = load_prompts(source, split=split, prompt_column=flags.prompt_column, answer_column=flags.answer_column)
+    if answer_match in rewards and not any("answer" in row for row in rows):
+        raise ValueError(
+            f"The reward answer_match needs answers, and {source} has only the columns {list(rows[0])}. "
+            "Name one with --answer-column, or choose another --reward."
+        )
+    return rows
+
+
+def for_model(rows: Rows, flags: Flags, tokenizer: PreTrainedTokenizerBase) -> Rows:
+    if flags.chat and tokenizer.chat_template:
+        return rows.as_chat(flags.system_prompt)
+    if flags.system_prompt and flags.data is not None:
+        cause = f"{flags.model} has no chat template" if flags.chat else "--no-chat turns chat off"
+        raise ValueError(f"--system-prompt needs chat messages, and {cause}. Put its text in the prompts instead.")
+    return rows

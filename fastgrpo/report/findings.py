@@ -1,0 +1,75 @@
+"""Reads a run's curves as an experienced eye would: is it learning, and has one of the usual things gone wrong?"""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean, variance
+from typing import NamedTuple
+
+from fastgrpo.report.records import History, points
+
+# With fewer logs, a run has no start and end to compare.
+_FEWEST = 8
+
+
+class Finding(NamedTuple):
+    title: str
+    advice: str
+
+
+def verdict(history: History) -> str:
+    first, last = _ends(history, "reward")
+    if not first:
+        return "It is too early to say whether the reward is rising."
+    before, after = fmean(first), fmean(last)
+    noise = 2 * math.sqrt((variance(first) + variance(last)) / len(first))
+    if abs(after - before) <= noise:
+        return f"The reward went from {before:.3g} to {after:.3g}, which is within its noise."
+    return f"The reward {'rose' if after > before else 'fell'} from {before:.3g} to {after:.3g}."
+
+
+def findings(history: History) -> Iterator[Finding]:
+    if (flat := _lately(history, "frac_reward_zero_std")) > 0.8:
+        yield Finding(
+            "No spread in rewards",
+            f"Lately, in {flat:.0%} of groups every completion got the same reward, and such a group teaches nothing. "
+            "If the reward is high, the task is solved and needs harder prompts. If not, check the reward functions "
+            "with a dry run, give partial credit, or raise the temperature or num_generations.",
+        )
+    if (cut := _lately(history, "completions/clipped_ratio")) > 0.5:
+        yield Finding(
+            "Most completions are truncated",
+            f"Lately {cut:.0%} hit the length limit, so the rewards judge unfinished text. Raise "
+            "max_completion_length, ask for shorter answers, or add a stop string.",
+        )
+    first, last = _ends(history, "entropy")
+    if first and fmean(last) < fmean(first) / 4:
+        yield Finding(
+            "Entropy is collapsing",
+            f"It fell from {fmean(first):.3g} to {fmean(last):.3g}, so the model has nearly stopped exploring. That "
+            "is fine once the reward is as high as you want. If it isn't, lower learning_rate, or raise "
+            "epsilon_high or beta.",
+        )
+    first, last = _ends(history, "sampling/sampling_logp_difference/mean")
+    if first and fmean(last) > max(2 * fmean(first), 0.02):
+        yield Finding(
+            "The gap between engine and trainer is growing",
+            f"Their log-probs differed by {fmean(first):.2g} a token, and now by {fmean(last):.2g}. Runs often "
+            "diverge after this. Lower learning_rate, or use the built-in engine, or float16 in place of bfloat16.",
+        )
+    if (skipped := points(history, "skipped_steps")) and skipped[-1][1] > max(8, history[-1]["step"] / 10):
+        yield Finding(
+            "Many steps were skipped",
+            f"The gradient was not finite in {skipped[-1][1]:.0f} steps. Lower learning_rate, or use float32.",
+        )
+
+
+def _ends(history: History, name: str) -> tuple[list[float], list[float]]:
+    """The first and the last quarter of the values."""
+    values = [value for _, value in points(history, name)]
+    size = len(values) // 4
+    return (values[:size], values[-size:]) if len(values) >= _FEWEST else ([], [])
+
+
+def _lately(history: History, name: str) -> float:
+    values = [value for _, value in points(history, name)]
+    return fmean(values[-max(len(values) // 4, 3) :]) if values else 0.0

@@ -1,0 +1,99 @@
+"""report.html: one file that works offline."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from fastgrpo.report import markup
+from fastgrpo.report.findings import findings, verdict
+from fastgrpo.report.markup import escaped
+from fastgrpo.report.records import Example, History, points
+
+_EXAMPLES = 6
+_CHARTS = {
+    "Completion length, in tokens": {"mean": "completions/mean_length", "longest": "completions/max_length"},
+    "Share of": {"truncated completions": "completions/clipped_ratio", "flat groups": "frac_reward_zero_std"},
+    "Entropy": {"": "entropy"},
+    "KL to the start": {"": "kl"},
+    "Gap between engine and trainer": {"": "sampling/sampling_logp_difference/mean"},
+    "Gradient norm": {"": "grad_norm"},
+    "Loss": {"": "loss"},
+}
+_COSTS = {
+    "Seconds a step": {"": "step_time"},
+    "Completion tokens a second": {"": "tokens_per_second"},
+    "Memory, in GiB": {"": "memory_gib"},
+}
+_LOSS = (
+    "A loss near zero is normal. Each completion is weighted by how far its reward is from its group's mean, so the "
+    "weights cancel in the loss, though not in its gradient. Watch the reward instead."
+)
+_PAGE = """<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>{name}: fastgrpo run</title>
+<style>
+:root {{ color-scheme: light dark; }}
+body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 72em; margin: 1.5em auto; padding: 0 1.2em; }}
+h1 {{ font-size: 1.5em; margin: .1em 0 .6em; }}
+h2 {{ font-size: 1.15em; margin: 1.3em 0 .6em; border-bottom: 1px solid #8884; }}
+.charts {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(19em, 1fr)); gap: 1em 1.5em; }}
+.finding {{ border-left: 4px solid #e8710a; background: #e8710a18; padding: .5em .9em; margin: .6em 0; }}
+.time {{ display: flex; height: 1.1em; margin: .3em 0 1em; border-radius: 4px; overflow: hidden; }}
+{style}</style>
+<body class="fastgrpo">
+<small>{name} &middot; step {step} of {steps}</small>
+<h1>{verdict}</h1>
+{body}
+</body>
+</html>
+"""
+
+
+def page(name: str, steps: int, history: History, examples: Sequence[Example]) -> str:
+    def charts(wanted: dict[str, dict[str, str]]) -> str:
+        drawn = (
+            markup.chart(title, {label: points(history, metric) for label, metric in lines.items()})
+            for title, lines in wanted.items()
+        )
+        return f'<div class="charts">{"".join(drawn)}</div>'
+
+    names = dict.fromkeys(key for entry in history for key in entry)
+    rewards = {"Total": {"training": "reward"} | {key: key for key in names if _is_held_out(key)}}
+    rewards |= {
+        f"{key.removeprefix('rewards/').removesuffix('/mean')}": {"": key}
+        for key in names
+        if key.startswith("rewards/") and not key.endswith("/std")
+    }
+    body = [f'<p class="finding"><b>{escaped(title)}.</b> {escaped(advice)}</p>' for title, advice in findings(history)]
+    body = body or ["<p>None of the usual problems shows.</p>"]
+    body += ["<h2>Rewards</h2>", charts(rewards), "<h2>Training</h2>", charts(_CHARTS), f"<p>{escaped(_LOSS)}</p>"]
+    body += ["<h2>Time and memory</h2>", _time_shares(history), charts(_COSTS)]
+    if examples:
+        chosen = sorted({round(i * (len(examples) - 1) / (_EXAMPLES - 1)) for i in range(_EXAMPLES)}, reverse=True)
+        body += ["<h2>Sample groups, newest first</h2>", *(markup.example(examples[index]) for index in chosen)]
+    return _PAGE.format(
+        name=escaped(name),
+        step=history[-1]["step"] if history else 0,
+        steps=steps,
+        verdict=escaped(verdict(history)),
+        style=markup.STYLE,
+        body="\n".join(body),
+    )
+
+
+def _is_held_out(key: str) -> bool:
+    """eval_reward, or with several data sets eval_NAME_reward."""
+    return key.startswith("eval_") and key.endswith("_reward") and "/" not in key
+
+
+def _time_shares(history: History) -> str:
+    parts = {name: points(history, f"time/{name}") for name in ("sampling", "rewards", "update")}
+    means = {name: fmean(value for _, value in found) for name, found in parts.items() if found}
+    if not (total := sum(means.values())):
+        return ""
+    coloured = list(zip(markup.COLOURS, means.items(), strict=False))
+    legend = "".join(f'<span style="color:{c}">{name} {s:.3g} s, {s / total:.0%}</span>' for c, (name, s) in coloured)
+    bar = "".join(f'<div style="flex:{s / total:.4f};background:{c}"></div>' for c, (_, s) in coloured)
+    return f'<figure><figcaption>Where a step\'s time went{legend}</figcaption><div class="time">{bar}</div></figure>'

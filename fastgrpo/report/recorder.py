@@ -1,0 +1,89 @@
+"""Keeps metrics.jsonl, samples.jsonl and report.html in a run's folder."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from fastgrpo.report.page import page
+from fastgrpo.report.records import Example, Glance, or_none
+from fastgrpo.staging import staged
+from fastgrpo.text import printable
+
+logger = logging.getLogger(__name__)
+
+METRICS, SAMPLES, REPORT = "metrics.jsonl", "samples.jsonl", "report.html"
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+class Recorder(TrainerCallback):
+    """It touches no file until training begins, and no failure of its own stops the run."""
+
+    def __init__(self, latest: Callable[[], Glance | None] = lambda: None) -> None:
+        self._latest = latest
+        self._folder: Path | None = None
+        self._steps = 0
+        self._history: list[Mapping[str, Any]] = []
+        self._examples: list[Example] = []
+        self._reported = 0.0
+        self._has_warned = False
+
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: object, **_: Any) -> None:
+        """A resumed run's files are cut back to its checkpoint."""
+        if not state.is_world_process_zero:
+            return
+        evaluated_before = self._history if self._folder is None else []
+        self._folder, self._steps = Path(args.output_dir), state.max_steps
+        self._history = [*evaluated_before, *state.log_history]
+        self._examples = []
+        with self._harmless():
+            self._examples = list(_examples_up_to(self._folder / SAMPLES, state.global_step))
+            with staged(self._folder) as stage:
+                _append(stage / METRICS, self._history)
+                _append(stage / SAMPLES, self._examples)
+
+    def on_log(self, args: object, state: TrainerState, control: object, logs: dict[str, Any], **_: Any) -> None:
+        self._history.append(entry := {"step": state.global_step} | logs)
+        if self._folder is None:
+            return
+        with self._harmless():
+            _append(self._folder / METRICS, [entry])
+            if "loss" in logs and (glance := self._latest()) and glance.example not in self._examples[-1:]:
+                self._examples.append(glance.example)
+                _append(self._folder / SAMPLES, [glance.example])
+        if "loss" not in logs or time.monotonic() > self._reported + _SECONDS_BETWEEN_REPORTS:
+            self.write_report()
+
+    def write_report(self) -> None:
+        if self._folder is not None:
+            self._reported = time.monotonic()
+            with self._harmless(), staged(self._folder) as stage:
+                text = page(self._folder.resolve().name, self._steps, self._history, self._examples)
+                (stage / REPORT).write_text(text, encoding="utf-8")
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning("fastgrpo: the run's report could not be written (%s).", printable(str(error)))
+            self._has_warned = True
+
+
+def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("a") as file:
+        for record in records:
+            print(json.dumps({name: or_none(value) for name, value in record.items()}, default=float), file=file)
+
+
+def _examples_up_to(path: Path, step: int) -> Iterator[Example]:
+    for line in path.read_bytes().splitlines() if step and path.exists() else ():
+        with suppress(ValueError, LookupError, TypeError):  # A kill may have cut the line short.
+            if (example := json.loads(line))["step"] <= step:
+                yield example

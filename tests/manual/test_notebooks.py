@@ -1,0 +1,73 @@
+"""Every cell of every notebook, in a real kernel, with settings for a small model and local data."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+
+from tests import bpe
+
+pytestmark = [pytest.mark.slow, pytest.mark.newest]
+FOLDER = Path(__file__).parents[2] / "notebooks"
+
+
+def execute(name, scratch, **settings):
+    """The executed cells. pip really installs the library, from the notebook's own SOURCE, into a folder apart."""
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
+    (place,) = (index for index, cell in enumerate(notebook.cells) if "parameters" in cell.metadata.get("tags", ()))
+    lines = [f"{key} = {value!r}" for key, value in settings.items() if f"{key} = " in notebook.cells[place].source]
+    notebook.cells.insert(place + 1, nbformat.v4.new_code_cell("\n".join(lines)))
+
+    shutil.copytree(FOLDER.parent / "fastgrpo", scratch / "fastgrpo")
+    for file in ("pyproject.toml", "README.md"):
+        shutil.copy(FOLDER.parent / file, scratch)
+    (scratch / "notebooks").mkdir()
+    with pytest.MonkeyPatch.context() as patch:
+        variables = {
+            "PIP_TARGET": scratch / "site",
+            "PIP_NO_DEPS": 1,
+            "PIP_NO_BUILD_ISOLATION": 0,
+            "GLOO_SOCKET_IFNAME": "lo",
+        }
+        for variable, value in variables.items():
+            patch.setenv(variable, str(value))
+        nbclient.NotebookClient(
+            notebook, timeout=3600, resources={"metadata": {"path": scratch / "notebooks"}}
+        ).execute()
+    assert (scratch / "site/fastgrpo/py.typed").exists()
+    return notebook.cells
+
+
+def shown(cells):
+    outputs = [output for cell in cells for output in cell.get("outputs", ())]
+    return "".join(output.get("text", "") + "".join(output.get("data", {}).values()) for output in outputs)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.ipynb")))
+def test_a_notebook_trains_compares_and_saves(tmp_path, name):
+    rows = [{"question": f"What is {n} + 1?", "answer": f"It is <<{n}+1>>.\n#### {n + 1}"} for n in range(6)]
+    (data := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    model, out = bpe.save(tmp_path / "model", "qwen2", "qwen", use_sliding_window=False), tmp_path / "out"
+    cells = execute(
+        name, tmp_path, MODEL=model, TRAIN_DATA=str(data), TEST_DATA=str(data), OUTPUT_DIR=str(out), STEPS=3,
+        MAX_COMPLETION_LENGTH=8, TEST_PROMPTS=3, ENGINE="builtin",
+    )  # fmt: skip
+
+    text = shown(cells)
+    assert "Training works here." in text
+    assert "3 prompts, 4 completions each" in text
+    assert "pass@4" in text
+    if name == "kaggle_two_t4":
+        assert "on each of 2 ranks" in text
+    else:
+        assert all(part in text for part in ("Step 3 of 3", "<svg", "Prompt at step 3"))
+    metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+    assert [entry["step"] for entry in metrics if "loss" in entry] == [1, 2, 3]
+    assert ("kl" in metrics[0]) == (name == "own_data")
+    transformers.AutoModelForCausalLM.from_pretrained(out / "merged")

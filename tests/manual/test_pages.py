@@ -1,0 +1,49 @@
+"""The examples in the README and the docs run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests import bpe
+from tests.training.runs import make_trainer
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def first_example(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_readmes_example(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    code = first_example("README.md")
+    assert len(code.strip().splitlines()) <= 10
+    model = bpe.save(tmp_path / "model", "llama", "llama3", max_position_embeddings=48)
+    for large, small in {"Qwen/Qwen2.5-1.5B-Instruct": model, "max_steps=250": "max_steps=2", "(500)": "(54)"}.items():
+        assert large in code
+        code = code.replace(large, small)
+    exec(code, {})
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
+    assert (tmp_path / "out/report.html").exists()
+    assert "pass@4" in capsys.readouterr().out
+
+
+def test_the_reward_example(llama, tmp_path):
+    exec(first_example("docs/rewards.md"), names := {})
+    reward, chat = names["names_the_city"], lambda role, text: [{"role": role, "content": text}]
+    completions = [chat("assistant", text) for text in ("Oslo", "It is oslo.", "Rome", "Rome")]
+    assert reward(completions, city=["Oslo"] * 3 + [""]) == [1.0, 0.5, 0.0, None]
+    make_trainer(llama, tmp_path, reward, [{"prompt": chat("user", "where?"), "city": "a"}]).train()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+    assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()

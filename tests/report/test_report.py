@@ -1,0 +1,167 @@
+import json
+import random
+from html.parser import HTMLParser
+
+import pytest
+
+from fastgrpo.report import markup
+from fastgrpo.report.findings import findings, verdict
+from fastgrpo.training.reward_calls import RewardError
+from tests import tiny
+from tests.training.runs import RESUMABLE, ROWS, Spy, logs, make_trainer, vowels
+
+HOSTILE = '</pre><script>alert(1)</script><img src="x" onerror="alert(1)">\x1b[2J{step}'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), [], ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes += attributes
+
+    def handle_data(self, data):
+        self.text += data
+
+    def values(self, name):
+        return [value for key, value in self.attributes if key == name]
+
+
+def lines(path):
+    return [json.loads(line, parse_constant=pytest.fail) for line in path.read_text().splitlines()]
+
+
+def test_a_run_leaves_its_metrics_and_a_report(llama, tmp_path):
+    def length(completion_ids, **_):
+        return [len(ids) / 100 for ids in completion_ids]
+
+    spy = Spy()
+    settings = {"beta": 0.1, "max_steps": 3, "per_device_train_batch_size": 4}
+    trainer = make_trainer(llama, tmp_path, [spy, length], trainer={"eval_dataset": ROWS[:2]}, **settings)
+    trainer.evaluate()
+    assert not any(tmp_path.iterdir())
+    spy.calls.clear()
+    trainer.train()
+    trainer.evaluate()
+
+    metrics = lines(tmp_path / "metrics.jsonl")
+    assert [entry for entry in metrics if "loss" in entry] == logs(trainer)
+    assert [entry["step"] for entry in metrics if "eval_reward" in entry] == [0, 3]
+    for entry in logs(trainer):
+        parts = [entry[f"time/{part}"] for part in ("sampling", "rewards", "update")]
+        assert min(parts) > 0
+        assert sum(parts) == pytest.approx(entry["step_time"])
+        assert entry["tokens_per_second"] * entry["step_time"] == pytest.approx(4 * entry["completions/mean_length"])
+
+    page = Page((tmp_path / "report.html").read_text())
+    titles = " ".join(page.values("aria-label"))
+    assert all(name in titles for name in ("Total", "Spy", "length", "KL", "Entropy", "Completion length", "Memory"))
+    assert all(text in page.text for text in ("step 3 of 3", "A loss near zero is normal", "Where a step's time went"))
+    for call, example in zip(spy.calls, lines(tmp_path / "samples.jsonl"), strict=False):
+        rewards = [a + b for a, b in zip(vowels(**call), length(**call), strict=True)]
+        assert example["best"]["reward"] == max(rewards)
+        assert example["worst"]["text"] == call["completions"][rewards.index(min(rewards))]
+        assert example["best"]["text"] in page.text
+
+
+def test_text_stays_text(llama, tmp_path, capsys):
+    def reward(completions, **_):
+        return [None] * len(completions)
+
+    reward.__name__ = HOSTILE
+    llama._fastgrpo_runtime.tokenizer.decode = lambda *_, **__: HOSTILE
+    trainer = make_trainer(llama, tmp_path / "<b>", [reward, vowels], [{"prompt": HOSTILE}], log_completions=True)
+    trainer.dry_run()
+    trainer.train()
+    page = Page((tmp_path / "<b>/report.html").read_text())
+    assert not page.tags & {"script", "img", "link", "iframe"}
+    assert not any(name in ("src", "href") or name.startswith("on") for name, _ in page.attributes)
+    assert page.text.count(HOSTILE.replace("\x1b", "\\x1b")) >= 6
+    assert "\x1b" not in page.text + capsys.readouterr().out
+    assert lines(tmp_path / "<b>/samples.jsonl")[0]["best"]["rewards"][HOSTILE] is None
+
+
+def test_a_failed_run_has_a_report_and_a_resumed_one_has_each_step_once(folder_of, tmp_path):
+    def fails_late(completions, trainer_state, **_):
+        return vowels(completions) * (1 + (trainer_state.global_step == 3))
+
+    with pytest.raises(RewardError):
+        make_trainer(tiny.load(folder_of()), tmp_path, fails_late, **RESUMABLE).train()
+    assert "step 3 of 4" in (tmp_path / "report.html").read_text()
+    with (tmp_path / "samples.jsonl").open("a") as file:
+        file.write('{"step": 1, "pro')
+    make_trainer(tiny.load(folder_of()), tmp_path, vowels, overwrite_output_dir=True, **RESUMABLE).train(
+        tmp_path / "checkpoint-2"
+    )
+    assert [entry["step"] for entry in lines(tmp_path / "metrics.jsonl") if "loss" in entry] == [1, 2, 3, 4]
+    assert [example["step"] for example in lines(tmp_path / "samples.jsonl")] == [1, 2, 3, 4]
+
+
+def test_a_report_that_cannot_be_written_does_not_stop_the_run(llama, tmp_path, caplog):
+    (tmp_path / "report.html").mkdir()
+    make_trainer(llama, tmp_path, vowels).train()
+    assert caplog.text.count("report could not be written") == 1
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
+def history(**curves):
+    """Forty noisy logs of a healthy run, but for `curves`, which go in a line from their first value to their last."""
+    healthy = {"reward": (0.2, 0.8), "frac_reward_zero_std": (0.9, 0.3), "completions/clipped_ratio": (0.9, 0.1)}
+    healthy |= {"entropy": (1.5, 0.8), "sampling/sampling_logp_difference/mean": (1e-4, 1e-3), "skipped_steps": (2, 2)}
+    noise = random.Random(0)
+    return [
+        {"step": step}
+        | {name: (a + (b - a) * step / 39) * noise.uniform(0.9, 1.1) for name, (a, b) in (healthy | curves).items()}
+        for step in range(40)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("curves", "titles"),
+    [
+        ({}, []),
+        ({"frac_reward_zero_std": (0.5, 1)}, ["No spread in rewards"]),
+        ({"completions/clipped_ratio": (0.1, 0.9)}, ["Most completions are truncated"]),
+        ({"entropy": (1.5, 0.02)}, ["Entropy is collapsing"]),
+        ({"sampling/sampling_logp_difference/mean": (0.01, 0.1)}, ["The gap between engine and trainer is growing"]),
+        ({"skipped_steps": (0, 20)}, ["Many steps were skipped"]),
+    ],
+)
+def test_the_usual_problems_are_named(curves, titles):
+    assert [finding.title for finding in findings(history(**curves))] == titles
+
+
+def test_the_verdict():
+    assert "rose from 0.2" in verdict(history())
+    assert "fell from" in verdict(history(reward=(1, 0.5)))
+    assert "within its noise" in verdict(history(reward=(1, 1)))
+    assert "too early" in verdict(history()[:3])
+
+
+@pytest.mark.parametrize("values", [[0], [5, 5], [-3, -3], [-1e-9, 3e-9], [1e9, 1e9 + 1], range(5000)], ids=str)
+def test_a_chart_keeps_its_line_inside_and_higher_values_higher(values):
+    page = Page(markup.chart("title", {"": list(enumerate(values))}))
+    xs, ys = zip(*(map(float, point.split(",")) for point in page.values("points")[0].split()), strict=True)
+    assert 0 < min(xs) <= max(xs) < 360
+    assert 0 < min(ys) <= max(ys) < 170
+    assert list(ys) == sorted(ys, reverse=True)
+    assert len(xs) <= 400
+
+
+@pytest.mark.newest
+def test_tensorboard(llama, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    token = "hf_" + "s3cret" * 6
+    trainer = make_trainer(llama, tmp_path, vowels, report_to="tensorboard", hub_token=token)
+    trainer.train()
+    (file,) = tmp_path.rglob("events.out.*")
+    events = EventAccumulator(str(file)).Reload()
+    for name in ("reward", "rewards/vowels/mean", "tokens_per_second"):
+        assert [event.value for event in events.Scalars(f"train/{name}")] == pytest.approx(
+            [e[name] for e in logs(trainer)]
+        )
+    assert token.encode() not in file.read_bytes()
