@@ -37,4 +37,5 @@ def share(values: Tensor) -> Estimate:
     values = values[~values.isnan()]
     value, weight = values.mean().item(), _Z**2 / max(len(values), 1)
     centre, reach = value + weight / 2, math.sqrt(weight * value * (1 - value) + weight**2 / 4)
-    return Estimate(value, max((centre - reach) / (1 + weight), 0.0), min((centre + reach) / (1 + weight), 1.0))
+    low, high = (centre - reach) / (1 + weight), (centre + reach) / (1 + weight)
+    return Estimate(value, 0.0 if value == 0 else low, 1.0 if value == 1 else high)  # exactly, whatever the rounding

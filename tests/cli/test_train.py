@@ -50,7 +50,8 @@ def test_a_reward_from_a_file_is_learned_and_the_adapter_opens_in_peft(train, fo
     assert main([*command, "--max-completion-length", "8", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["prompts"] == 9
-    assert result["change"]["reward"]["low"] > 0.3 > result["base"]["reward"]["high"]
+    assert result["change"]["reward"]["low"] > 0.3
+    assert result["adapter"]["reward"]["low"] > result["base"]["reward"]["high"]
 
     # Training goes on from that folder.
     assert train(*flags, "--model", "out", "--output-dir", "more") == 0
