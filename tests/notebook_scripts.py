@@ -29,7 +29,13 @@ def run(name, model, monkeypatch, folder, *, trainer, sampling_params="fastgrpo"
     assert all(0 < entry["grad_norm"] < torch.inf for entry in history)
     assert max(entry["learning_rate"] for entry in history) == pytest.approx(5e-3)
     assert history[0]["learning_rate"] < 3e-3  # the warm-up
-    assert names["before"] != names["after"]
+    # So short a run may change no sampled token, and does change their log-probs.
+    base, trained = (
+        names["model"].fast_generate(names["text"], names["sampling_params"], lora_request=request)[0].outputs[0]
+        for request in (None, names["model"].load_lora("saved_lora"))
+    )
+    assert (base.text, trained.text) == (names["before"], names["after"])
+    assert abs(base.cumulative_logprob - trained.cumulative_logprob) > 1e-3
     saved = safetensors.torch.load_file("saved_lora/adapter_model.safetensors")
     assert all(tensor.dtype == torch.float32 and tensor.any() for tensor in saved.values())
     assert len(list(Path("gguf").glob("*.gguf"))) == 1

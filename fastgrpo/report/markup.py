@@ -21,7 +21,7 @@ STYLE = """
 .fastgrpo small { opacity: .75; overflow-wrap: anywhere; }
 """
 
-_HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 170, 46, 14, 10, 22
+_HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 170, 52, 14, 10, 22
 _MOST_POINTS = 400
 
 

@@ -1,5 +1,6 @@
 """report.html: one file that works offline."""
 
+import re
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -10,8 +11,8 @@ from fastgrpo.report.records import Example, History, points
 
 _EXAMPLES = 6
 _CHARTS = {
-    "Completion length, in tokens": {"mean": "completions/mean_length", "longest": "completions/max_length"},
-    "Share of": {"truncated completions": "completions/clipped_ratio", "flat groups": "frac_reward_zero_std"},
+    "Completion length": {"mean": "completions/mean_length", "longest": "completions/max_length"},
+    "Shares": {"truncated": "completions/clipped_ratio", "groups with no spread": "frac_reward_zero_std"},
     "Entropy": {"": "entropy"},
     "KL to the start": {"": "kl"},
     "Gap between engine and trainer": {"": "sampling/sampling_logp_difference/mean"},
@@ -60,9 +61,9 @@ def page(name: str, steps: int, history: History, examples: Sequence[Example]) -
         return f'<div class="charts">{"".join(drawn)}</div>'
 
     names = dict.fromkeys(key for entry in history for key in entry)
-    rewards = {"Total": {"training": "reward"} | {key: key for key in names if _is_held_out(key)}}
+    rewards = {"Total": {"training": "reward"} | {_held_out(key): key for key in names if _held_out(key)}}
     rewards |= {
-        f"{key.removeprefix('rewards/').removesuffix('/mean')}": {"": key}
+        key.removeprefix("rewards/").removesuffix("/mean"): {"": key}
         for key in names
         if key.startswith("rewards/") and not key.endswith("/std")
     }
@@ -83,9 +84,10 @@ def page(name: str, steps: int, history: History, examples: Sequence[Example]) -
     )
 
 
-def _is_held_out(key: str) -> bool:
-    """eval_reward, or with several data sets eval_NAME_reward."""
-    return key.startswith("eval_") and key.endswith("_reward") and "/" not in key
+def _held_out(key: str) -> str:
+    """The label for eval_reward, or with several data sets eval_NAME_reward. Other keys have none."""
+    found = re.fullmatch("eval_(?:([^/]+)_)?reward", key)
+    return (found[1] or "held out") if found else ""
 
 
 def _time_shares(history: History) -> str:

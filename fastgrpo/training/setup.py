@@ -63,6 +63,8 @@ def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) ->
         gradient_accumulation_steps=1,
         generation_batch_size=schedule.generation_size,
         steps_per_generation=None,
+        label_names=[],
+        ddp_find_unused_parameters=False,  # The one pass that DDP sees uses them all.
         fp16=runtime.dtype == torch.float16,
         bf16=runtime.dtype == torch.bfloat16,
         **changes,

@@ -199,6 +199,10 @@ class GRPOTrainer(SavingTrainer):
             raise ValueError("There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.")
         return PromptSource(self.train_dataset, self._rules)
 
+    def floating_point_ops(self, inputs: Step) -> int:
+        """`Trainer` would look for `input_ids` in a step, and warn that there are none."""
+        return 0
+
     def num_examples(self, dataloader: DataLoader[Step]) -> int:
         return len(dataloader) * self._schedule.step_size
 

@@ -40,7 +40,7 @@ def start(launcher, *arguments, **variables):
     return subprocess.Popen([*command, *map(str, arguments)], env=environment, cwd=ROOT, text=True, **pipes)
 
 
-def finish(process, seconds=400):
+def finish(process, seconds=300):
     """The output. Ranks that hang fail the test."""
     try:
         return process.communicate(timeout=seconds)[0]
