@@ -1,4 +1,4 @@
-# Every target sets up the environment that it needs. Only Python 3.10 or later, with venv, must be there already.
+# Every target sets up the environment that it needs. Only Python 3.11 or later, with venv, must be there already.
 PYTHON ?= python3
 # For development only: the package itself takes a range.
 TORCH = torch==2.13.0

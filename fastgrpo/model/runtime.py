@@ -151,6 +151,7 @@ class Runtime:
                 return groups
             rows = min(len(prompts) * params.n, MAX_ROWS, self._most_rows)
             if rows <= 1:
+                self._most_rows = sys.maxsize  # A notebook's next try will ask for less.
                 raise MemoryError(
                     f"One sequence alone, a prompt of up to {max(map(len, prompts)):,} tokens and a completion of "
                     f"{params.max_tokens or self.max_seq_length:,}, does not fit in memory for sampling. Lower "

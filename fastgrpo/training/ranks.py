@@ -66,6 +66,7 @@ class Ranks:
     def _exchange(self, work: Callable[[], Result]) -> list[Result]:
         if self.count == 1:
             return [work()]
+        self._all_failed = False
         try:
             result = work()
         except BaseException as error:

@@ -14,7 +14,7 @@ from fastgrpo.model import memory
 from fastgrpo.patches.vllm import cache
 from tests import tiny
 from tests.with_vllm import RELEASE
-from tests.with_vllm.checks import assert_shared, logprob_error, server
+from tests.with_vllm.checks import assert_shared, in_plain_peft, logprob_error, server
 
 
 def kv_tensors(model):
@@ -112,3 +112,14 @@ del storages
         run("gc.collect()")
         assert max(sizes) < 1.01 * sizes[0]
         assert json.loads(run(count)) < 0.05 * sizes[0]
+
+
+def test_after_running_out_of_memory_it_starts_again_with_fewer_rows(served, wide, tmp_path, caplog):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    first = server(served)
+    next(module for name, module in first.model.named_modules() if name.endswith("mlp")).register_forward_hook(fail)
+    assert logprob_error(served, in_plain_peft(served, wide(), tmp_path)) < 1e-3
+    assert "3 rows at a time" in caplog.text
+    assert server(served) is not first

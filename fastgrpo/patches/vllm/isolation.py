@@ -60,8 +60,8 @@ def apart_from_other_ranks() -> AbstractContextManager[None]:
     def or_alone(function: Callable[..., Any], result: object) -> Callable[..., Any]:
         return lambda group=None, **options: result if group is None else function(group, **options)
 
-    def all_reduce(tensor: torch.Tensor, *args: Any, group: object = None, **options: Any) -> object:
-        return None if group is None else reduce(tensor, *args, group=group, **options)
+    def all_reduce(tensor: torch.Tensor, op: Any = theirs.ReduceOp.SUM, group: Any = None, **options: Any) -> Any:
+        return None if group is None else reduce(tensor, op, group, **options)
 
     def own_group(ranks: object = None, **options: Any) -> Any:
         return new_group([rank], use_local_synchronization=True, **options)
