@@ -41,7 +41,7 @@ def exit_code(target, *args):
 def train_until_killed(model, folder, seed, settings):
     """Dies at a seeded one of its operations on the folder, or up to a step's time after it."""
     generator = random.Random(seed)
-    left, delay = generator.randint(1, 110), generator.choice([0, 0, 0.001, 0.05]) * generator.random()
+    left, delay = generator.randint(1, 250), generator.choice([0, 0, 0.001, 0.05]) * generator.random()
 
     def count(event, arguments):
         nonlocal left
