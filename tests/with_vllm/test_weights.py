@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastgrpo import FastModel
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.serving import Serving
+from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu
 from fastgrpo.patches.vllm import weights
 from fastgrpo.rollout.builtin import BuiltinEngine
 from tests import tiny
@@ -70,9 +71,10 @@ def test_quantised_on_load(wide, tmp_path, name):
 
 def test_already_quantised_with_a_layer_left_out(wide, tmp_path):
     config = transformers.BitsAndBytesConfig(**NF4, llm_int8_skip_modules=["lm_head", "down_proj"])
-    transformers.AutoModelForCausalLM.from_pretrained(wide(), quantization_config=config).save_pretrained(
-        tmp_path / "4"
-    )
+    with bitsandbytes_allowed_on_a_cpu():
+        transformers.AutoModelForCausalLM.from_pretrained(wide(), quantization_config=config).save_pretrained(
+            tmp_path / "4"
+        )
     tiny.tokenizer().save_pretrained(tmp_path / "4")
     model = tiny.load(tmp_path / "4", engine="vllm")
     assert_follows_three_updates(model, tmp_path / "4", tmp_path / "adapter")
