@@ -15,7 +15,13 @@ from transformers.utils import cached_file, find_adapter_config_file
 from fastgrpo.model.precision import choose_dtype, default_device, nf4_config
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.architecture import context_limit, has_attention_softcap
-from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu, compute_in, dtype_keyword, silence_8bit_casts
+from fastgrpo.patches.loading import (
+    bitsandbytes_allowed_on_a_cpu,
+    compute_in,
+    dtype_keyword,
+    silence_8bit_casts,
+    without_hub_kernels,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +61,7 @@ def load(
         model_kwargs.setdefault("use_safetensors", True)
     with bitsandbytes_allowed_on_a_cpu(), only_safetensors(base_name, _ALLOW_PICKLE):
         model = AutoModelForCausalLM.from_pretrained(
-            base_name, device_map={"": device}, **dtype_keyword(dtype), **base_hub, **model_kwargs
+            base_name, device_map={"": device}, **dtype_keyword(dtype), **base_hub, **without_hub_kernels(**model_kwargs)
         )
     if getattr(config, "quantization_config", None):
         compute_in(model, dtype)

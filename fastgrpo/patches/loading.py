@@ -4,10 +4,12 @@ import importlib
 import inspect
 import logging
 from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import PretrainedConfig
+from transformers import PretrainedConfig, PreTrainedModel
 
 from fastgrpo.patches.attributes import replaced
 
@@ -16,6 +18,29 @@ def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:
     """transformers renamed `torch_dtype` to `dtype`, and left a property with a warning under the old name."""
     renamed = isinstance(inspect.getattr_static(PretrainedConfig, "torch_dtype", None), property)
     return {"dtype" if renamed else "torch_dtype": dtype}
+
+
+def without_hub_kernels(**keywords: Any) -> dict[str, Any]:
+    """`keywords` for a model's `from_pretrained`, with the Hub's kernels turned off unless they ask for them.
+
+    Newer transformers downloads kernels as it loads a model on a GPU. That fails without a network, and with one the
+    kernels take the place of the layers that fastgrpo would fuse.
+    """
+    is_chosen = any(keywords.get(name) is not None for name in ("use_kernels", "kernel_config", "kernels_mode"))
+    if is_chosen or not hasattr(PreTrainedModel, "use_kernels"):
+        return keywords
+    return keywords | {"use_kernels": False}
+
+
+def hub_kernels_off_by_default() -> AbstractContextManager[None]:
+    """For the length of the block, models that another library loads get `without_hub_kernels` too."""
+    load = vars(PreTrainedModel)["from_pretrained"].__func__
+
+    @wraps(load)
+    def from_pretrained(cls: type, /, *args: Any, **keywords: Any) -> Any:
+        return load(cls, *args, **without_hub_kernels(**keywords))
+
+    return replaced(PreTrainedModel, from_pretrained=classmethod(from_pretrained))
 
 
 def bitsandbytes_allowed_on_a_cpu() -> AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 
 from fastgrpo.model.loading import only_safetensors
 from fastgrpo.patches.attributes import replaced
+from fastgrpo.patches.loading import without_hub_kernels
 from fastgrpo.training.reward_calls import RewardFunction
 
 Reward = RewardFunction | nn.Module | str
@@ -50,7 +51,7 @@ class RewardModel:
         if isinstance(model, str):
             with only_safetensors(model, "Load it yourself, and pass the model."):
                 self.model = AutoModelForSequenceClassification.from_pretrained(
-                    model, num_labels=1, use_safetensors=True, trust_remote_code=False
+                    model, num_labels=1, use_safetensors=True, trust_remote_code=False, **without_hub_kernels()
                 )
         source: str = getattr(self.model.config, "name_or_path", "")
         if tokenizer is None and not source:
