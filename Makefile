@@ -64,7 +64,7 @@ TRLS = 0.15.2 0.18.1 0.22.2 0.22.2-colab 0.29.1
 DEEPSPEEDS = 0.16.3 0.16.4 0.20.3
 VLLMS = 0.6.6 0.7.3 0.10.2 0.13.0 0.19.1 0.35.0
 oldest = transformers==4.48.3 peft==0.14.0 accelerate==1.3.0 datasets==3.2.0
-colab = 'transformers==5.15.*' 'peft==0.20.*' 'triton==3.6.*'
+colab = 'transformers==5.15.*' 'peft==0.20.*' 'triton==3.6.*' 'torchao==0.10.*'
 vllm-0.6.6 = $(oldest) 'pyarrow<21' triton==3.1.0
 vllm-0.7.3 = transformers==4.49.0 peft==0.14.0 accelerate==1.4.0 datasets==3.3.2 'pyarrow<21' triton==3.1.0 trl==0.15.2
 vllm-0.10.2 = transformers==4.56.2 peft==0.17.1 triton==3.4.0 trl==0.22.2

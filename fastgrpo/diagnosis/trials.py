@@ -49,8 +49,12 @@ def absent_paths(machine: Machine) -> Iterator[Verdict]:
 
 def planned(machine: Machine) -> Iterator[tuple[str, Callable[[str], str], bool]]:
     """Each trial's name, the trial, and whether its failure would stop a user's training."""
-    train = partial(_train, quantised=machine.versions["bitsandbytes"] is not None)
-    yield "fastgrpo's trainer", partial(train, library="fastgrpo", engine="builtin"), True
+    quantised = machine.versions["bitsandbytes"] is not None
+    train = partial(_train, quantised=quantised)
+    ours = partial(train, library="fastgrpo", engine="builtin")
+    yield "fastgrpo's trainer", ours, True
+    if quantised:  # PEFT and our layers take other paths for a plain layer, and those can fail on their own.
+        yield "fastgrpo's trainer on unquantised weights", partial(ours, quantised=False), True
     if machine.versions["trl"]:
         yield "TRL's trainer", partial(train, library="trl", engine="builtin"), True
     if machine.versions["vllm"]:  # Last, since it is the likeliest to end the process.

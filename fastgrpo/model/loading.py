@@ -22,6 +22,7 @@ from fastgrpo.patches.loading import (
     silence_8bit_casts,
     without_hub_kernels,
 )
+from fastgrpo.patches.torchao import ignore_old_torchao
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ def load(
 ) -> torch.nn.Module:
     """A model with its `Runtime`. If `name` holds an adapter, that adapter on its base model, ready to train on."""
     check_name(name)
+    ignore_old_torchao()
     location = {key: value for key, value in hub.items() if key != "trust_remote_code"}
     is_adapter = find_adapter_config_file(name, **location) is not None
     base_name, base_hub = name, hub
@@ -61,7 +63,11 @@ def load(
         model_kwargs.setdefault("use_safetensors", True)
     with bitsandbytes_allowed_on_a_cpu(), only_safetensors(base_name, _ALLOW_PICKLE):
         model = AutoModelForCausalLM.from_pretrained(
-            base_name, device_map={"": device}, **dtype_keyword(dtype), **base_hub, **without_hub_kernels(**model_kwargs)
+            base_name,
+            device_map={"": device},
+            **dtype_keyword(dtype),
+            **base_hub,
+            **without_hub_kernels(**model_kwargs),
         )
     if getattr(config, "quantization_config", None):
         compute_in(model, dtype)

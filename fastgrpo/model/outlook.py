@@ -13,6 +13,7 @@ from fastgrpo.model.packing import Episode, token_cost
 from fastgrpo.patches.checkpointing import Keep
 from fastgrpo.patches.loading import dtype_keyword
 from fastgrpo.patches.lora import adaptable_layers
+from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.rollout.builtin import MAX_ROWS, SAMPLER_BYTES_PER_LOGIT
 
 _NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256  # a weight, its block's scale, and that scale's own
@@ -26,6 +27,7 @@ def hollow_model(config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedMode
 
 
 def with_adapter(model: PreTrainedModel, rank: int) -> peft.PeftModel:
+    ignore_old_torchao()
     with torch.device("meta"):
         return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM"))
 

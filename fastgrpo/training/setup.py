@@ -12,6 +12,7 @@ from fastgrpo.model.loading import load
 from fastgrpo.model.methods import attach_methods
 from fastgrpo.model.precision import asked_dtype, default_device, keep_trainable_in_fp32, training_dtype
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, rebuilt_arguments, use_one_gpu
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.schedule import Schedule
@@ -26,6 +27,7 @@ def prepare_model(
     args: GRPOConfig,
 ) -> tuple[nn.Module, Runtime]:
     """`model` is a model, a Hub name or a folder."""
+    ignore_old_torchao()
     if isinstance(model, str):
         device = torch.device("cpu") if args.use_cpu else default_device()
         model = load(model, max_seq_length=None, dtype=None, bits=None, device=device, hub={"trust_remote_code": False})

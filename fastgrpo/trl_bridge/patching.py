@@ -2,6 +2,7 @@
 
 from fastgrpo.patches.imports import AfterImport
 from fastgrpo.patches.registry import PatchSet
+from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.trl import generation, modules, scoring, zero
 from fastgrpo.patches.trl.construction import constructed_by
 from fastgrpo.trl_bridge import configs, trainers
@@ -30,6 +31,7 @@ _ON_IMPORT = AfterImport("trl", PATCHES.apply)
 
 def patch() -> None:
     """Put fastgrpo's scoring and engines behind TRL's `GRPOTrainer`, and shim TRL's drift. Without TRL, do nothing."""
+    ignore_old_torchao()
     _ON_IMPORT.disarm()
     PATCHES.apply()
 

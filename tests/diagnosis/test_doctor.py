@@ -44,6 +44,7 @@ def test_it_trains_offline_and_leaves_torch_out_of_the_caller():
     text = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout
     assert "passed     packed attention on LlamaForCausalLM" in text
     assert "passed     fastgrpo's trainer: 2 steps" in text
+    assert "passed     fastgrpo's trainer on unquantised weights: 2 steps" in text
     has_trl = importlib.util.find_spec("trl") is not None
     assert f"{'applied    ' if has_trl else 'not needed '}GRPOTrainer's scoring" in text
     assert ("passed     TRL's trainer: 2 steps" in text) == has_trl
