@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import fastgrpo
+from tests import simulated_gpu
 
+simulated_gpu.activate()
 # No fallback may hide a broken fast path.
 os.environ["FASTGRPO_STRICT"] = "1"
 os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1")
@@ -22,7 +24,8 @@ def pytest_report_header():
     import triton
 
     where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU, in Triton's interpreter"
-    return f"torch {torch.__version__}, Triton {triton.__version__}, on {where}"
+    simulated = "a simulated " if simulated_gpu.is_active() else ""
+    return f"torch {torch.__version__}, Triton {triton.__version__}, on {simulated}{where}"
 
 
 @pytest.fixture(autouse=True)
