@@ -18,6 +18,13 @@ if not torch.cuda.is_available():
 
 # `make test` and `make matrix` run each of these folders by name, in environments that have its library.
 collect_ignore = [f"with_{name}" for name in ("vllm", "trl", "deepspeed") if not importlib.util.find_spec(name)]
+# `make test` runs these two by name, on simulated cards.
+if not torch.cuda.is_available():
+    collect_ignore.append("gpu")
+if not simulated_gpu.is_active():
+    collect_ignore.append("simulated_gpu")
+# `make matrix` runs this one by name.
+collect_ignore.append("gpu_check/test_wheels.py")
 
 
 def pytest_report_header():

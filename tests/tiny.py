@@ -93,6 +93,8 @@ def save(folder, name="llama", **changes):
 def load(folder, lora=None, **options):
     """The model with an adapter whose B matrices are not zero, since a broken adapter path would not show otherwise."""
     options = {"max_seq_length": 128, "load_in_4bit": False, "dtype": torch.float32} | options
+    if options["load_in_4bit"] or options.get("load_in_8bit"):
+        pytest.importorskip("bitsandbytes")
     model, _ = FastModel.from_pretrained(folder, **options)
     return warm_up(FastModel.get_peft_model(model, r=4, **lora or {}))
 

@@ -15,6 +15,7 @@ This module imports no torch, so a process that never imports torch pays nothing
 """
 
 import os
+import sys
 from pathlib import Path
 
 from tests.simulated_gpu.cards import CARDS, card_named
@@ -49,4 +50,5 @@ def activate():
     """Puts this process and its children on the card that SIMULATED_GPU names, if it names one."""
     if is_active():
         os.environ.update(environment(os.environ["SIMULATED_GPU"]))
+        sys.path.insert(0, _STARTUP)  # `doctor` builds its child's PYTHONPATH from this.
         install()

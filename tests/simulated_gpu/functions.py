@@ -25,7 +25,7 @@ class Functions(TorchFunctionMode):
         if name == "__get__":
             field = getattr(function.__self__, "__name__", "")
             return _ON_THE_GPU[field] if field in _ON_THE_GPU and _is_on_gpu(args[0]) else function(*args)
-        if function in _PASSED_ON:
+        if function in _PASSED_ON or getattr(function, "namespace", None) == "aten":  # from another dispatch mode
             return function(*args, **kwargs)
         if function in (Tensor.to, Tensor.type_as, Tensor.cpu, Tensor.cuda):
             return _convert(name, *args, **kwargs)
@@ -35,14 +35,14 @@ class Functions(TorchFunctionMode):
         return _call(function, name, args, dict(kwargs))
 
 
-def watched(function):
+def watched(function, *, keeps_destination=False):
     """For a callback from inside a torch function, such as a backward pass. torch turns a mode off in there."""
 
     @functools.wraps(function)
     def with_the_mode(*args, **kwargs):
         is_on = any(isinstance(mode, Functions) for mode in _get_current_function_mode_stack())
         with contextlib.nullcontext() if is_on else Functions():
-            return _with_destination(None, function, args, kwargs)
+            return _with_destination(state.destination if keeps_destination else None, function, args, kwargs)
 
     return with_the_mode
 
@@ -86,7 +86,22 @@ def _move(tensor, target, dtype=None, non_blocking=False, copy=False, **options)
     crosses = (target == "cuda") != _is_on_gpu(tensor)
     if crosses and not non_blocking:
         wait("a copy between host and device")
+    if crosses and tensor.requires_grad and torch.is_grad_enabled():
+        return _Crossing.apply(tensor, target, dtype)
     return _with_destination(target, Tensor.to, (tensor, dtype or tensor.dtype), options | {"copy": copy or crosses})
+
+
+class _Crossing(torch.autograd.Function):
+    """A copy between host and device, whose gradient is copied back."""
+
+    @staticmethod
+    def forward(ctx, tensor, target, dtype):
+        ctx.source = "cpu" if target == "cuda" else "cuda"
+        return _move(tensor, target, dtype, non_blocking=True)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return upstream.to(ctx.source), None, None
 
 
 def _call(function, name, args, kwargs):

@@ -12,16 +12,16 @@ from tests.simulated_gpu.memory import on_gpu, place_on_gpu, tensors_in, unwatch
 from tests.simulated_gpu.state import state, wait
 
 # The host must see a value, or learn the size of the result.
-_WAITING = {
-    "_local_scalar_dense",
-    "nonzero",
-    "masked_select",
+_WAITING = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "argwhere", "where", "masked_select", "bincount"}
+_WAITING |= {
     "_unique2",
     "unique_dim",
     "unique_consecutive",
-    "bincount",
+    "repeat_interleave.Tensor",
+    "repeat_interleave.self_Tensor",
 }
-_IN_FP32 = {"aten::mm.dtype": torch.mm, "aten::bmm.dtype": torch.bmm, "aten::addmm.dtype": torch.addmm}
+_WITH_OUT_DTYPE = {"aten::mm.dtype": torch.mm, "aten::bmm.dtype": torch.bmm, "aten::addmm.dtype": torch.addmm}
+_PRODUCTS = {"aten::mm", "aten::mm.out", "aten::bmm", "aten::addmm", "aten::addmm.out", "aten::matmul", "aten::linear"}
 
 
 class _Traits(NamedTuple):
@@ -46,7 +46,7 @@ class Operators(TorchDispatchMode):
                 destination = "cuda"
             if destination != "cuda":
                 return operator(*args, **kwargs)
-            if traits.waits and any(map(on_gpu, tensors_in(*args))):
+            if traits.waits and "output_size" not in kwargs and any(map(on_gpu, tensors_in(*args))):
                 wait(operator.__name__)
             if state.tape is None:
                 result = traits.run(*args, **kwargs)
@@ -60,14 +60,16 @@ class Operators(TorchDispatchMode):
 @functools.cache
 def _traits(operator):
     run = operator
-    if operator.name() in _IN_FP32:
-        run = functools.partial(_product_in_fp32, _IN_FP32[operator.name()])
+    if operator.name() in _WITH_OUT_DTYPE:
+        run = functools.partial(_product_with_out_dtype, _WITH_OUT_DTYPE[operator.name()])
+    elif operator.name() in _PRODUCTS:
+        run = functools.partial(_product, operator)
     elif torch.Tag.nondeterministic_seeded in operator.tags:
         run = functools.partial(randomness.draw, operator)
     arguments = enumerate(operator._schema.arguments)
     return _Traits(
         run,
-        waits=operator.overloadpacket.__name__ in _WAITING or operator.name() == "aten::repeat_interleave.Tensor",
+        waits=operator.name().removeprefix("aten::") in _WAITING,
         is_view=_is_view(operator),
         written=tuple((place, a.name) for place, a in arguments if a.alias_info and a.alias_info.is_write),
     )
@@ -79,7 +81,17 @@ def _is_view(operator):
     return (operator.is_view and not may_copy) or torch.Tag.inplace_view in operator.tags
 
 
-def _product_in_fp32(product, *args, **kwargs):
+def _product(operator, *args, **kwargs):
+    """Like cuBLAS, this sums half-precision products in fp32. Many CPUs are also far faster that way."""
+    dtype = args[0].dtype
+    if dtype not in (torch.float16, torch.bfloat16) or any(x.dtype != dtype for x in tensors_in(*args)):
+        return operator(*args, **kwargs)
+    out = kwargs.pop("out", None)
+    result = operator.overloadpacket.default(*(x if x is None else x.float() for x in args), **kwargs)
+    return result.to(dtype) if out is None else out.copy_(result)
+
+
+def _product_with_out_dtype(product, *args, **kwargs):
     """A product with `out_dtype`, which torch has only on CUDA."""
     *operands, dtype = args
     return product(*(operand.float() for operand in operands), **kwargs).to(dtype)

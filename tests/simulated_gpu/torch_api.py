@@ -3,10 +3,11 @@
 import contextlib
 import functools
 import threading
+import types
 
 import torch
 import torch.nn.attention.bias  # It imports torch._dynamo, which must see the real functions.
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from tests.simulated_gpu import graphs, memory, randomness, streams
 from tests.simulated_gpu.functions import Functions, watched
@@ -114,14 +115,22 @@ def _allow_fused_attention():
 
 def _enter_the_modes():
     hooks = torch.autograd.graph.saved_tensors_hooks
-    set_hooks, run_thread = hooks.__init__, threading.Thread.run
+    set_hooks, run_thread, enter = hooks.__init__, threading.Thread.run, TorchDispatchMode.__enter__
 
     def run_with_modes(thread):
         """Modes belong to one thread, and transformers loads weights in several."""
         with Functions(), Operators():
             run_thread(thread)
 
+    def enter_watched(mode):
+        """Another dispatch mode, such as one that counts bytes, must see tensors on the card too."""
+        if not isinstance(mode, Operators):
+            handler = watched(type(mode).__torch_dispatch__, keeps_destination=True)
+            mode.__torch_dispatch__ = types.MethodType(handler, mode)
+        return enter(mode)
+
     threading.Thread.run = run_with_modes
+    TorchDispatchMode.__enter__ = enter_watched
     torch.autograd._engine_run_backward = watched(torch.autograd._engine_run_backward)
     hooks.__init__ = lambda self, pack_hook, unpack_hook: set_hooks(self, watched(pack_hook), watched(unpack_hook))
     Functions().__enter__()

@@ -1,0 +1,72 @@
+"""Our trainer and patched TRL's, as a user runs them on a card: half precision, CUDA graphs and offloading."""
+
+import pytest
+import torch
+
+from fastgrpo.model.runtime import Runtime
+from tests import tiny
+from tests.gpu.reference import grpo_gradient, in_16_and_4_bits, plain_twin, tolerance
+from tests.training.runs import RESUMABLE, SETTINGS, Spy, logs, make_trainer, moved
+
+SHORT = {"max_completion_length": 6, "loss_type": "dapo"}
+
+
+def varied(completion_ids, **_):
+    return [sum(ids) % 7 / 3 for ids in completion_ids]
+
+
+def with_a_low_loss_scale(trainer):
+    """From its default, the scaler may skip the first steps while it looks for a scale that does not overflow."""
+    if trainer.accelerator.scaler is not None:
+        trainer.accelerator.scaler = torch.amp.GradScaler("cuda", init_scale=256)
+    return trainer
+
+
+@pytest.fixture
+def check_one_step(load, half, seen, tmp_path):
+    def check(make):
+        model, reward = load(), Spy(varied)
+        assert (model.device.type, Runtime.of(model).dtype) == ("cuda", half)
+        twin = plain_twin(model, tmp_path / "start")
+        trainer = with_a_low_loss_scale(make(model, reward))
+        assert (trainer.accelerator.scaler is not None) == (half == torch.float16)
+
+        gradient = -moved(trainer).cpu() / SETTINGS["learning_rate"]
+        (call,) = reward.calls
+        expected = grpo_gradient(twin, call["prompts"], call["completion_ids"], varied(**call), group_size=4)
+        assert tiny.distance(gradient, expected) < tolerance(half)
+        assert seen.replays
+        assert seen.offloaded_layers
+
+    return check
+
+
+@in_16_and_4_bits
+def test_our_trainer_follows_the_gradient_of_grpo(check_one_step, tmp_path):
+    check_one_step(lambda model, reward: make_trainer(model, tmp_path, reward, max_steps=1, **SHORT))
+
+
+def test_patched_trl_follows_the_gradient_of_grpo(check_one_step, half, tmp_path):
+    pytest.importorskip("trl")
+    from tests.with_trl.runs import make
+
+    settings = SHORT | {"max_steps": 1, "beta": 0.0, "fp16": half == torch.float16, "bf16": half == torch.bfloat16}
+    check_one_step(lambda model, reward: make(model, tmp_path, trainer={"reward_funcs": reward}, **settings))
+
+
+def test_a_resumed_run_samples_and_steps_as_an_unbroken_one(load, half, tmp_path):
+    """Dropout draws from the card's random numbers, so the checkpoint must hold those too."""
+
+    def run(folder, checkpoint=None):
+        reward, settings = Spy(varied), RESUMABLE | SHORT | {"max_steps": 2, "kl_estimator": "exact"}
+        trainer = with_a_low_loss_scale(make_trainer(load({"lora_dropout": 0.3}), folder, reward, **settings))
+        return moved(trainer, resume_from_checkpoint=checkpoint), reward.calls, trainer
+
+    expected, unbroken_calls, unbroken = run(tmp_path / "unbroken")
+    move, (call,), resumed = run(tmp_path / "resumed", tmp_path / "unbroken/checkpoint-1")
+    assert call["completion_ids"] == unbroken_calls[1]["completion_ids"]
+    assert logs(resumed)[-1]["kl"] == pytest.approx(logs(unbroken)[-1]["kl"], rel=tolerance(half))
+    # A card adds gradients up in no fixed order, so the weights need not be equal bit for bit.
+    assert tiny.distance(move, expected) < tolerance(half)
+    if half == torch.float16:
+        assert resumed.accelerator.scaler.state_dict() == unbroken.accelerator.scaler.state_dict()
