@@ -1,4 +1,3 @@
-import gguf
 import pytest
 import torch
 import transformers
@@ -25,6 +24,7 @@ def test_a_checkpoint_is_merged_on_the_base_that_it_learned_on(folder_of, tmp_pa
 
 
 def test_gguf_files(tmp_path, monkeypatch, capsys):
+    gguf = pytest.importorskip("gguf")
     monkeypatch.chdir(tmp_path)
     tiny.load(bpe.save(tmp_path / "base", "llama", "llama3")).save_lora("out")
     assert main(["export", "--model", "out", "--output-dir", "files", "--to", "f16", "q8_0"]) == 0

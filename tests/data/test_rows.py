@@ -5,9 +5,6 @@ import random
 import subprocess
 import sys
 
-import datasets
-import pyarrow
-import pyarrow.parquet
 import pytest
 
 from fastgrpo import load_prompts
@@ -52,7 +49,7 @@ def test_the_same_content_gives_the_same_rows(tmp_path, name, content):
 
 
 def test_parquet_file_and_data_set_folder(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(RECORDS), tmp_path / "test.parquet")
+    pytest.importorskip("datasets").Dataset.from_list(RECORDS).to_parquet(tmp_path / "test.parquet")
     assert pairs(load_prompts(str(tmp_path / "test.parquet"))) == RECORDS
     assert pairs(load_prompts(str(tmp_path), split="test")) == RECORDS
     with pytest.raises(ValueError, match="loading it as a data set failed"):
@@ -60,6 +57,7 @@ def test_parquet_file_and_data_set_folder(tmp_path):
 
 
 def test_a_data_set_of_tables_keeps_its_text_and_a_saved_one_opens(tmp_path):
+    datasets = pytest.importorskip("datasets")
     (tmp_path / "tables").mkdir()
     (tmp_path / "tables/train.csv").write_text("question,answer\na,007\n")
     assert pairs(load_prompts(tmp_path / "tables")) == [{"question": "a", "answer": "007"}]

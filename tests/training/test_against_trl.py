@@ -3,16 +3,17 @@
 import random
 from types import SimpleNamespace
 
-import datasets
 import peft
 import pytest
 import transformers
-import trl
 
 import fastgrpo
 from tests import tiny
 from tests.device import DEVICE
 from tests.training.runs import ROWS, SETTINGS, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
 
 COSTS = ["time/sampling", "time/rewards", "time/update", "tokens_per_second", "memory_gib"]
 LOSSES = ["grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo"]

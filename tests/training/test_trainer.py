@@ -1,6 +1,5 @@
 import copy
 
-import datasets
 import peft
 import pytest
 import torch
@@ -20,6 +19,10 @@ LEARNING = {"optim": "adamw_torch", "learning_rate": 0.02, "max_steps": 20, "per
 
 def constant(completions, **_):
     return [0.1] * len(completions)
+
+
+def as_a_stream(rows):
+    return pytest.importorskip("datasets").Dataset.from_list(rows).to_iterable_dataset()
 
 
 def count_layer_calls(model):
@@ -250,10 +253,10 @@ def test_a_rollout_func_can_generate_and_add_columns(llama, tmp_path):
 @pytest.mark.parametrize("kind", ["datasets", "generator", "fewer-rows-than-a-step"])
 def test_iterable_and_tiny_data_sets(llama, tmp_path, kind):
     rows = {
-        "datasets": datasets.Dataset.from_list(ROWS[:5]).to_iterable_dataset(),
-        "generator": (ROWS[index % 5] for index in range(100)),
-        "fewer-rows-than-a-step": ROWS[:1],
-    }[kind]
+        "datasets": lambda: as_a_stream(ROWS[:5]),
+        "generator": lambda: (ROWS[index % 5] for index in range(100)),
+        "fewer-rows-than-a-step": lambda: ROWS[:1],
+    }[kind]()
     spy = Spy()
     make_trainer(llama, tmp_path, spy, rows, max_steps=4, shuffle_dataset=False).train()
     size = 1 if kind == "fewer-rows-than-a-step" else 5
@@ -278,7 +281,7 @@ def test_long_prompts_are_skipped_and_counted(llama, tmp_path, caplog):
 
 def test_evaluation_is_repeatable_and_leaves_training_alone(folder_of, tmp_path):
     plain = moved(make_trainer(tiny.load(folder_of()), tmp_path, vowels, beta=0.1))
-    held_out = {"eval_dataset": {"few": ROWS[:3], "stream": datasets.Dataset.from_list(ROWS).to_iterable_dataset()}}
+    held_out = {"eval_dataset": {"few": ROWS[:3], "stream": as_a_stream(ROWS)}}
     spy, model = Spy(), tiny.load(folder_of())
     trainer = make_trainer(
         model, tmp_path, spy, trainer=held_out, beta=0.1, eval_strategy="steps", num_generations_eval=3
