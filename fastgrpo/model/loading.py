@@ -21,6 +21,7 @@ from fastgrpo.patches.loading import (
     dtype_keyword,
     silence_8bit_casts,
     without_hub_kernels,
+    without_mistral_format,
 )
 from fastgrpo.patches.torchao import ignore_old_torchao
 
@@ -74,7 +75,7 @@ def load(
 
     # An adapter's folder may hold the tokenizer that it was trained with, chat template and all.
     source, source_hub = (name, hub) if (Path(name) / "tokenizer_config.json").exists() else (base_name, base_hub)
-    tokenizer = AutoTokenizer.from_pretrained(source, **source_hub)
+    tokenizer = AutoTokenizer.from_pretrained(source, **without_mistral_format(**source_hub))
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
 

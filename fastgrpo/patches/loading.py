@@ -3,13 +3,15 @@
 import importlib
 import inspect
 import logging
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import AutoTokenizer, PretrainedConfig, PreTrainedModel
+from transformers.models.auto import tokenization_auto
 
 from fastgrpo.patches.attributes import replaced
 
@@ -32,15 +34,30 @@ def without_hub_kernels(**keywords: Any) -> dict[str, Any]:
     return keywords | {"use_kernels": False}
 
 
-def hub_kernels_off_by_default() -> AbstractContextManager[None]:
-    """For the length of the block, models that another library loads get `without_hub_kernels` too."""
-    load = vars(PreTrainedModel)["from_pretrained"].__func__
+def without_mistral_format(**keywords: Any) -> dict[str, Any]:
+    """`keywords` for `AutoTokenizer.from_pretrained`, so that a Mistral model gets an ordinary tokenizer.
+
+    Where mistral_common is installed, as it is beside vLLM, transformers prefers that library's tokenizer for a model
+    with a tekken.json. That tokenizer has no chat template. Older transformers would save the keyword as a setting.
+    """
+    return {"mistral_format": False} | keywords if hasattr(tokenization_auto, "_use_mistral_format") else keywords
+
+
+@contextmanager
+def loading_as_we_do() -> Iterator[None]:
+    """Inside the block, another library that loads a model or a tokenizer gets the two defaults above."""
+    with _loading_with(PreTrainedModel, without_hub_kernels), _loading_with(AutoTokenizer, without_mistral_format):
+        yield
+
+
+def _loading_with(owner: type, complete: Callable[..., dict[str, Any]]) -> AbstractContextManager[None]:
+    load = vars(owner)["from_pretrained"]
 
     @wraps(load)
     def from_pretrained(cls: type, /, *args: Any, **keywords: Any) -> Any:
-        return load(cls, *args, **without_hub_kernels(**keywords))
+        return load.__get__(None, cls)(*args, **complete(**keywords))
 
-    return replaced(PreTrainedModel, from_pretrained=classmethod(from_pretrained))
+    return replaced(owner, from_pretrained=classmethod(from_pretrained))
 
 
 def bitsandbytes_allowed_on_a_cpu() -> AbstractContextManager[None]:

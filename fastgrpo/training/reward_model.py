@@ -10,7 +10,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 
 from fastgrpo.model.loading import only_safetensors
 from fastgrpo.patches.attributes import replaced
-from fastgrpo.patches.loading import without_hub_kernels
+from fastgrpo.patches.loading import without_hub_kernels, without_mistral_format
 from fastgrpo.training.reward_calls import RewardFunction
 
 Reward = RewardFunction | nn.Module | str
@@ -58,7 +58,9 @@ class RewardModel:
             raise ValueError(
                 "A reward model that was not loaded by name needs its tokenizer in reward_processing_classes."
             )
-        self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(
+            source, trust_remote_code=False, **without_mistral_format()
+        )
         if self.tokenizer.pad_token is None:
             self.tokenizer.pad_token = self.tokenizer.eos_token
         if getattr(self.model, "hf_device_map", None) is None:

@@ -15,7 +15,7 @@ from fastgrpo.model.precision import asked_dtype, keep_trainable_in_fp32, traini
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK, Serving
 from fastgrpo.patches.architecture import context_limit
-from fastgrpo.patches.loading import hub_kernels_off_by_default
+from fastgrpo.patches.loading import loading_as_we_do
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, ensure_loss_scaling, note_batch_size, use_one_gpu
 from fastgrpo.patches.trl import generation, modules, scoring
 from fastgrpo.patches.trl.construction import field_names, weights_left_alone
@@ -90,7 +90,7 @@ def _construct(
         keywords["processing_class"] = keywords.pop("tokenizer")
     args = keywords["args"]
     if (runtime := Runtime.find(keywords.get("model"))) is None:
-        with hub_kernels_off_by_default():
+        with loading_as_we_do():
             construct(**keywords | {"args": configs.changed(args, changes)})
         return
 
@@ -100,7 +100,7 @@ def _construct(
     runtime.tokenizer = getattr(keywords["processing_class"], "tokenizer", keywords["processing_class"])
     args = configs.changed(args, changes | _following_model(runtime, args))
     use_one_gpu(args)
-    with hub_kernels_off_by_default(), weights_left_alone(keywords["model"], module):
+    with loading_as_we_do(), weights_left_alone(keywords["model"], module):
         construct(**keywords | {"args": args})
     keep_trainable_in_fp32(trainer.model)
     ensure_loss_scaling(trainer.accelerator)
