@@ -11,6 +11,7 @@ from fastgrpo.model.footprint import Footprint
 from fastgrpo.model.packing import AnyEpisode, Episode, split, token_cost
 from fastgrpo.patches import launch
 from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.patches.vllm.peak import peak_on
 
 # None follows memory.
 Checkpointing = bool | Literal["offload"] | None
@@ -116,8 +117,8 @@ def cache_bytes(device: torch.device, gpu_memory_utilization: float | None) -> i
 
 
 def used_bytes(device: torch.device) -> int:
-    """The peak of tensors so far on a GPU, or the process's resident set now."""
-    return torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+    """The peak of tensors so far on a GPU, without a KV cache that is released, or the process's resident set now."""
+    return peak_on(device).read() if device.type == "cuda" else psutil.Process().memory_info().rss
 
 
 def free_share(device: torch.device) -> float:

@@ -18,7 +18,7 @@ from fastgrpo.model.footprint import Footprint
 from fastgrpo.patches import launch, lora
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.patches.architecture import context_limit, is_plain_attention
-from fastgrpo.patches.vllm import KNOWN_RELEASES, cache, kernels, options
+from fastgrpo.patches.vllm import KNOWN_RELEASES, cache, kernels, options, quantised
 from fastgrpo.patches.vllm.server import Server
 from fastgrpo.rollout.vllm import VllmEngine
 
@@ -110,6 +110,8 @@ class Serving:
         model, settings = runtime.model, _settings(runtime, self.max_lora_rank, cuda_graphs)
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
+        if settings.quantised:
+            quantised.list_skipped_layers(model, config)
         parameters = lora.base_parameters(model)
         server = Server(parameters, config, runtime.tokenizer, settings)
         try:
@@ -118,8 +120,8 @@ class Serving:
             with runtime.checking(), adapters_disabled(model):
                 engine = VllmEngine(model, runtime.tokenizer, settings.max_tokens, server)
                 checks.check_adapters(model, engine, runtime.dtype)
-        except BaseException:
-            server.stop()
+        except BaseException as error:
+            server.stop(after=error)
             raise
         self._server, self._addresses = server, _addresses(runtime)
         weakref.finalize(self, server.stop)
@@ -140,6 +142,8 @@ def _lasting_obstacle(runtime: "Runtime") -> str | None:
     if getattr(model, "is_loaded_in_4bit", False):
         if not options.has_bitsandbytes():
             return f"it needs a plugin for 4-bit weights. Run `pip install {options.PLUGIN}`"
+        if obstacle := quantised.obstacle(model):
+            return obstacle
     elif getattr(model, "is_quantized", False):
         return "only 4-bit bitsandbytes weights and unquantised ones can be shared. Load one of those"
     if capability is not None and runtime.dtype == torch.float32:

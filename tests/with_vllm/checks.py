@@ -22,6 +22,11 @@ def server(model):
     return engine.server
 
 
+def kv_tensors(running):
+    found = [getattr(module, "kv_cache", []) for module in running.model.modules()]
+    return [tensor for held in found for tensor in (held if isinstance(held, list) else [held]) if tensor.numel()]
+
+
 def storages(tensors):
     return {tensor.untyped_storage().data_ptr() for tensor in tensors}
 

@@ -12,7 +12,8 @@ if not torch.cuda.is_available():
 if RELEASE >= (0, 7) or torch.cuda.is_available():
     collect_ignore = ["test_0_6_6.py"]
 else:
-    collect_ignore = [f"test_{name}.py" for name in ("adapters", "lifetime", "ranks", "sampling", "trl", "weights")]
+    needs_lora = ("adapters", "lifetime", "ranks", "sampling", "starting_again", "trl", "weights")
+    collect_ignore = [f"test_{name}.py" for name in needs_lora]
 
 
 @pytest.fixture

@@ -11,22 +11,17 @@ from jupyter_client.manager import run_kernel
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fastgrpo.model import memory
-from fastgrpo.patches.vllm import cache
+from fastgrpo.patches.vllm import cache, peak
 from tests import tiny
 from tests.with_vllm import RELEASE
-from tests.with_vllm.checks import assert_shared, in_plain_peft, logprob_error, server
-
-
-def kv_tensors(model):
-    found = [getattr(module, "kv_cache", []) for module in server(model).model.modules()]
-    return [tensor for held in found for tensor in (held if isinstance(held, list) else [held]) if tensor.numel()]
+from tests.with_vllm.checks import assert_shared, in_plain_peft, kv_tensors, logprob_error, server
 
 
 def test_dropping_the_model_frees_the_weights_and_the_cache(wide):
     model = tiny.load(wide(), engine="vllm")
     model.fast_generate("a")
-    assert kv_tensors(model)
-    held = [StorageWeakRef(tensor.untyped_storage()) for tensor in (*model.parameters(), *kv_tensors(model))]
+    assert kv_tensors(server(model))
+    held = [StorageWeakRef(tensor.untyped_storage()) for tensor in (*model.parameters(), *kv_tensors(server(model)))]
     del model
     gc.collect()
     gc.collect()  # The first runs the shutdown, which lets go of vLLM's own cycles.
@@ -56,7 +51,8 @@ def test_the_cache_has_the_planned_size_and_rows_wait_for_room(wide, monkeypatch
     token_bytes = 2 * 2 * 2 * 32 * 4
     monkeypatch.setattr(memory, "cache_bytes", lambda *_: 256 * token_bytes)
     model = tiny.load(wide(), engine="vllm", gpu_memory_utilization=0.5).eval()
-    allocated = sum({t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in kv_tensors(model)}.values())
+    storages = [tensor.untyped_storage() for tensor in kv_tensors(server(model))]
+    allocated = sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
     assert 256 * token_bytes <= allocated <= 320 * token_bytes
     assert logprob_error(model, model) < 1e-3
 
@@ -74,6 +70,27 @@ def test_the_engine_goes_on_after_its_cache_is_released(served):
         assert logprob_error(served, served) < 1e-3
         assert running.llm.llm_engine.is_sleeping()
     assert_shared(served)
+
+
+@pytest.mark.skipif(RELEASE < (0, 10), reason="its CPU worker cannot be paused")
+def test_on_a_gpu_the_release_waits_for_the_last_step_and_lowers_the_memory_reported(served, monkeypatch):
+    """torch's counts and the pool's one allocation are made up, since a CPU has neither."""
+    from vllm.device_allocator.cumem import AllocationData
+
+    llm, gpu, was_sleeping, counted = server(served).llm, torch.device("cuda", 0), [], [700]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "synchronize", lambda _: was_sleeping.append(llm.llm_engine.is_sleeping()))
+        patch.setattr(torch.cuda, "memory_allocated", lambda _: counted[0])
+        patch.setattr(torch.cuda, "max_memory_allocated", lambda _: counted[-1])
+        patch.setattr(cache, "_allocations", lambda: {1: AllocationData((0, 600, 1, 2), "kv_cache")})
+        patch.setattr(peak, "_peak_on", {0: peak.Peak(0)}.get)
+        cache.release(llm, gpu)
+        assert was_sleeping == [False]
+        counted.append(700 + 900)
+        assert memory.used_bytes(gpu) == 100 + 900
+        cache.restore(llm, gpu)
+        counted.append(700 + 950)
+        assert memory.used_bytes(gpu) == 700 + 950
 
 
 def test_only_the_cache_goes_into_the_pool_that_sleep_releases():

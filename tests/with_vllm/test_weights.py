@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastgrpo import FastModel
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.serving import Serving
+from fastgrpo.model.serving import Serving, VllmError
 from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu
 from fastgrpo.patches.vllm import weights
 from fastgrpo.rollout.builtin import BuiltinEngine
@@ -69,15 +69,34 @@ def test_quantised_on_load(wide, tmp_path, name):
     )
 
 
-def test_already_quantised_with_a_layer_left_out(wide, tmp_path):
-    config = transformers.BitsAndBytesConfig(**NF4, llm_int8_skip_modules=["lm_head", "down_proj"])
+@pytest.mark.parametrize(
+    ("skipped", "left_out"),
+    [(["down_proj"], 2), (["gate_proj", "up_proj", *(f"model.layers.1.self_attn.{x}_proj" for x in "qkv")], 7)],
+    ids=["plain layers", "the parts of fused layers"],
+)
+def test_already_quantised_with_layers_left_out(wide, tmp_path, skipped, left_out):
+    folder = tmp_path / "4"
+    config = transformers.BitsAndBytesConfig(**NF4, llm_int8_skip_modules=["lm_head", *skipped])
     with bitsandbytes_allowed_on_a_cpu():
-        transformers.AutoModelForCausalLM.from_pretrained(wide(), quantization_config=config).save_pretrained(
-            tmp_path / "4"
-        )
-    tiny.tokenizer().save_pretrained(tmp_path / "4")
-    model = tiny.load(tmp_path / "4", engine="vllm")
-    assert_follows_three_updates(model, tmp_path / "4", tmp_path / "adapter")
+        transformers.AutoModelForCausalLM.from_pretrained(wide(), quantization_config=config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    model = tiny.load(folder, engine="vllm")
+    assert sum(parameter.dtype == torch.uint8 for parameter in model.parameters()) == 2 * 7 - left_out
+    assert_follows_three_updates(model, folder, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("skipped", "cause"),
+    [
+        (["lm_head", "up_proj"], r"fuses gate_proj, up_proj .* model.layers.0.mlp.up_proj is not quantised"),
+        (["down_proj"], "no 4-bit output layer.* 'lm_head'"),
+    ],
+    ids=["a part of a fused layer", "not the head"],
+)
+def test_a_skip_list_that_it_cannot_serve_is_named_as_the_cause(wide, tmp_path, skipped, cause):
+    config = transformers.BitsAndBytesConfig(**NF4, llm_int8_skip_modules=skipped)
+    with pytest.raises(VllmError, match=f"{cause}.* llm_int8_skip_modules"):
+        tiny.load(wide(), engine="vllm", quantization_config=config)
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 16), (torch.float16, 16), (torch.float16, 4)], ids=str)

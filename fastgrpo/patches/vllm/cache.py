@@ -13,6 +13,7 @@ import torch
 
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.vllm.lookup import engine_arguments, find
+from fastgrpo.patches.vllm.peak import peak_on
 
 _CACHE = "kv_cache"
 
@@ -43,20 +44,37 @@ def only_the_cache_pooled() -> Iterator[None]:
         raise ValueError(f"its memory pool holds {tags} beside the KV cache, so sleeping would release those too")
 
 
-def release(llm: Any) -> None:
+def release(llm: Any, device: torch.device) -> None:
     """`release_kv_cache_memory` would say it better, but refuses an in-process engine that has just generated."""
+    wait_for_the_last_step(device)
     llm.sleep(level=1)
+    _count_as_released(device, sum(allocation.handle[1] for allocation in _allocations().values()))
 
 
-def restore(llm: Any) -> None:
+def restore(llm: Any, device: torch.device) -> None:
     torch.cuda.empty_cache()  # The pool cannot use what torch keeps from the update.
+    _count_as_released(device, 0)
     llm.wake_up()
+
+
+def wait_for_the_last_step(device: torch.device) -> None:
+    """vLLM launches a step ahead of the one that it reports, and some releases unmap the cache without waiting."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def _count_as_released(device: torch.device, size: int) -> None:
+    if device.type == "cuda":
+        peak_on(device).set_released(size)
 
 
 def drop_pool() -> None:
     """Call it once the engine's tensors are gone. A pool keeps their memory for as long as it lives."""
     allocator = _from_cumem("CuMemAllocator").instance
-    if allocator is None or hasattr(allocator, "release_pools"):  # With that, vLLM's shutdown has done it.
+    if allocator is None:
+        return
+    if hasattr(allocator, "release_pools"):  # vLLM's shutdown calls it, but an engine that failed to start has none.
+        allocator.release_pools()
         return
     callbacks = [callback for _, callback in allocator.allocator_and_pools.values()]
     allocator.allocator_and_pools.clear()

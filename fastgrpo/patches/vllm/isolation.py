@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from fastgrpo.patches.attributes import replaced, wrapped
-from fastgrpo.patches.vllm.lookup import find
+from fastgrpo.patches.vllm.lookup import find, imported_modules
 
 
 @contextmanager
@@ -109,6 +109,6 @@ def process_settings_kept() -> Iterator[None]:
 
 def _forget_tracebacks() -> None:
     """vLLM keeps the errors of its optional imports. Their tracebacks hold every caller's frame, and so the model."""
-    for module in [module for name, module in sys.modules.items() if name.startswith("vllm") and module]:
+    for module in imported_modules():
         for error in [value for value in vars(module).values() if issubclass(type(value), BaseException)]:
             error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -4,9 +4,11 @@ import dataclasses
 import importlib
 import importlib.util
 import inspect
+import sys
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 
@@ -15,6 +17,11 @@ def has_module(name: str) -> bool:
         return importlib.util.find_spec(name) is not None
     except ModuleNotFoundError:  # of a parent
         return False
+
+
+def imported_modules() -> list[ModuleType]:
+    """Those of vLLM's modules that this process has imported."""
+    return [module for name, module in list(sys.modules.items()) if name.startswith("vllm") and module]
 
 
 def installed(package: str, path: str = "") -> Path:

@@ -1,6 +1,7 @@
 """The arguments and environment variables with which this vLLM runs on this device."""
 
 import os
+import sys
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -41,6 +42,9 @@ def prepare_environment() -> None:
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights can be shared only within a process.
     for name, value in {"LOGGING_LEVEL": "ERROR", "NO_USAGE_STATS": "1", "HOST_IP": "127.0.0.1"}.items():
         os.environ.setdefault(f"VLLM_{name}", value)
+    # FlashInfer builds its sampler with nvcc as the engine starts. That fails without a CUDA toolkit that suits torch.
+    os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
+    _allow_pinned_memory_under_wsl()
     if _has_plugin() and _has_own_bitsandbytes():
         # The plugin is written for the releases that have none, and crashes the others.
         others = (
@@ -50,6 +54,16 @@ def prepare_environment() -> None:
             if point.group.startswith("vllm.") and not point.value.startswith(PLUGIN.replace("-", "_"))
         )
         os.environ.setdefault("VLLM_PLUGINS", ",".join(others))
+
+
+def _allow_pinned_memory_under_wsl() -> None:
+    """Some releases cannot run without pinned memory, and yet turn it off under WSL2. Elsewhere this has no effect."""
+    variable = "VLLM_WSL2_ENABLE_PIN_MEMORY"
+    if variable in os.environ or variable not in installed("vllm", "envs.py").read_text(encoding="utf-8"):
+        return
+    os.environ[variable] = "1"
+    if utilities := sys.modules.get("vllm.utils.platform_utils"):  # TRL or the user has imported vLLM already.
+        utilities.is_pin_memory_available.cache_clear()
 
 
 def has_bitsandbytes() -> bool:

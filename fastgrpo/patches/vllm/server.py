@@ -2,7 +2,6 @@
 
 import gc
 import os
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,7 +12,7 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from fastgrpo.patches.vllm import cache, isolation, options, weights
+from fastgrpo.patches.vllm import cache, compiling, isolation, leftovers, options, weights
 from fastgrpo.patches.vllm.logprobs import at_temperature
 from fastgrpo.patches.vllm.lookup import find
 from fastgrpo.patches.vllm.lora import Adapter, AdapterSlot
@@ -49,14 +48,14 @@ class Server:
             config.save_pretrained(self._folder.name)
             tokenizer.save_pretrained(self._folder.name)
             self._start(parameters)
-        except BaseException:
-            self.stop()
+        except BaseException as error:
+            self.stop(after=error)
             raise
 
     def _start(self, parameters: Mapping[str, nn.Parameter]) -> None:
         def load(model: nn.Module) -> None:
-            weights.share(parameters, model)
             self.model = model
+            weights.share(parameters, model)
 
         settings = self.settings
         arguments = options.arguments(settings)
@@ -71,6 +70,7 @@ class Server:
             stack.enter_context(self._alone())
             stack.enter_context(isolation.own_randomness(settings.device, 0))
             stack.enter_context(cache.only_the_cache_pooled() if settings.releases_cache else nullcontext())
+            stack.enter_context(compiling.with_a_lasting_key(self._folder.name, settings))
             stack.enter_context(weights.loading_by(load, arguments["load_format"]))
             self.llm = find("LLM", "vllm")(self._folder.name, **arguments)
         if self.model is None:
@@ -112,8 +112,8 @@ class Server:
             if hasattr(self.llm, "reset_prefix_cache"):
                 self.llm.reset_prefix_cache()
             self._release()
-        except BaseException:
-            self.stop()  # Interrupted in mid-step, vLLM would go on with the old requests at the next call.
+        except BaseException as error:
+            self.stop(after=error)  # Interrupted in mid-step, vLLM would go on with the old requests at the next call.
             raise
         outputs = [result.outputs[0] for result in results]
         return [
@@ -123,12 +123,12 @@ class Server:
 
     def _release(self) -> None:
         if self.settings.releases_cache:
-            cache.release(self.llm)
+            cache.release(self.llm, self.settings.device)
             self._released = True
 
     def _restore(self) -> None:
         if self._released:
-            cache.restore(self.llm)
+            cache.restore(self.llm, self.settings.device)
             self._released = False
 
     @classmethod
@@ -136,31 +136,26 @@ class Server:
         if cls._running is not None:
             cls._running.stop()
 
-    def stop(self) -> None:
-        """Free all of vLLM's memory. The trainer keeps the weights."""
+    def stop(self, after: BaseException | None = None) -> None:
+        """Free all of vLLM's memory, also what the error `after` still refers to. The trainer keeps the weights."""
         if not self.is_running:
             return
         Server._running = None
+        leftovers.clear_frames(after)
         with suppress(RuntimeError):  # with no room for the cache, or after an error on the device
+            cache.wait_for_the_last_step(self.settings.device)
             self._restore()  # Older releases cannot free what they have unmapped.
         with self._alone():
             if core := getattr(getattr(self.llm, "llm_engine", None), "engine_core", None):
                 core.shutdown()
             if self.model is not None:
-                _empty(self.model)
+                leftovers.empty(self.model)
             self.llm = self.model = self._slot = core = None
             find("destroy_model_parallel", "vllm.distributed")()
             find("destroy_distributed_environment", "vllm.distributed")()
+        leftovers.clear_globals()
         self._folder.cleanup()
         gc.collect()
         if self.settings.releases_cache:
             cache.drop_pool()
         torch.cuda.empty_cache()
-
-
-def _empty(model: nn.Module) -> None:
-    """vLLM's global caches and its compiler keep hold of modules, so each is made to let go of its tensors."""
-    for module in list(model.modules()):
-        module._parameters.clear()
-        for name in [name for name in vars(module) if re.search("lora|punica|kv_cache$|cpu_linear", name)]:
-            del vars(module)[name]

@@ -1,0 +1,41 @@
+"""Clears what a vLLM that has stopped, or has failed to start, leaves in the process."""
+
+import re
+import traceback
+
+from torch import nn
+
+from fastgrpo.patches.vllm.lookup import find, imported_modules
+
+
+def clear_frames(error: BaseException | None) -> None:
+    """A traceback holds the variables of each call that failed, and through those the engine and its KV cache."""
+    waiting, seen = [error], set()
+    while waiting:
+        if (error := waiting.pop()) is not None and id(error) not in seen:
+            seen.add(id(error))
+            traceback.clear_frames(error.__traceback__)
+            waiting += [error.__cause__, error.__context__]
+
+
+def empty(model: nn.Module) -> None:
+    """vLLM's global caches and its compiler keep hold of modules, so each is made to let go of its tensors."""
+    for module in list(model.modules()):
+        module._parameters.clear()
+        for name in [name for name in vars(module) if re.search("lora|punica|kv_cache$|cpu_linear", name)]:
+            del vars(module)[name]
+
+
+def clear_globals() -> None:
+    """vLLM expects one engine in a process's life, so the next engine would inherit all this."""
+    for module in imported_modules():
+        for name, value in list(vars(module).items()):
+            # The LoRA kernels remember strides by a buffer's address, where the next engine may have another shape.
+            if name.endswith("_PTR_DICT") and isinstance(value, dict):
+                value.clear()
+            elif name.endswith("GraphWrapper") and hasattr(value, "clear_all_graphs"):
+                value.clear_all_graphs()
+    # Capturing into a memory pool fails once all of its graphs have gone.
+    platform = type(find("current_platform", "vllm.platforms"))
+    if getattr(platform, "_global_graph_pool", None) is not None:
+        platform._global_graph_pool = None
