@@ -9,14 +9,16 @@ PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest --numprocesses auto --maxpr
 RECORDED = $(call PYTEST,$(1)) --junitxml $(1)/results.xml
 # It reads the GGUF files in the tests. Without micromamba to install it, those are skipped.
 LLAMA_CPP = $(if $(shell command -v micromamba),.envs/llama.cpp/.ready)
+# uv installs no bytecode. Without a cache of it, each process that a test starts would compile transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 
-.PHONY: demo test newest triton-3.6 quick lint format bench matrix extras clean
+.PHONY: demo test newest triton-3.6 simulated quick lint format bench gpu-check gpu-wheels matrix wheels-work extras clean
 
 demo: .venv/.ready
 	$(BIN)/fastgrpo train --overwrite-output-dir
 
-test: newest triton-3.6 package-wheel
+test: newest triton-3.6 simulated package-wheel
 	$(MAKE) matrix-vllm-0.6.6 matrix-vllm-0.35.0
 
 newest: .venv/.ready $(LLAMA_CPP)
@@ -24,6 +26,13 @@ newest: .venv/.ready $(LLAMA_CPP)
 
 triton-3.6: .envs/triton-3.6/.ready
 	PYTHONPATH=$(CURDIR)/.envs/triton-3.6 $(call PYTEST,.venv) tests/kernels
+
+simulated: .venv/.ready
+	$(MAKE) --jobs 2 --output-sync --keep-going simulated-75 simulated-90 simulated-70
+
+simulated-%: .venv/.ready
+	SIMULATED_GPU=$* $(call PYTEST,.venv) --numprocesses 0 tests/gpu \
+		$(if $(filter 75,$*),tests/simulated_gpu,-m "not one_card")
 
 quick: .venv/.ready
 	$(call PYTEST,.venv) -m "not slow"
@@ -41,8 +50,23 @@ format: .venv/.ready
 bench: .venv/.ready
 	$(BIN)/fastgrpo bench
 
+# For a GPU machine without a network. It runs in $(PYTHON) as that is, and installs nothing.
+GPU_RESULTS ?= gpu-results
+GPU_MINUTES ?= 8
+GPU_WHEELS ?= .gpu-wheels
+gpu-check:
+	@$(PYTHON) $(if $(SIMULATED_GPU),-m tests.simulated_gpu $(SIMULATED_GPU)) -m tests.gpu_check \
+		--output="$(GPU_RESULTS)" --minutes=$(GPU_MINUTES) --wheels="$(GPU_WHEELS)" \
+		--tests="$(GPU_TESTS)" --pytest-args="$(PYTEST_ARGS)" --bench-args="$(BENCH_ARGS)"
+
+# The versions of Python and CUDA on that machine.
+GPU_PYTHON ?= 3.12
+GPU_CUDA ?= 13.0
+gpu-wheels: .venv/.ready
+	$(BIN)/python -m tests.gpu_check.wheels --folder="$(GPU_WHEELS)" --python-version=$(GPU_PYTHON) --cuda=$(GPU_CUDA)
+
 clean:
-	rm -rf .venv .envs
+	rm -rf .venv .envs .gpu-wheels
 
 .venv/.ready: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -84,7 +108,7 @@ deepspeed-0.20.3 = deepspeed==0.20.3 trl==1.20.0
 WITH_PLUGIN = 0.19.1 0.35.0
 
 matrix: newest $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) \
-		$(DEEPSPEEDS:%=matrix-deepspeed-%) package-sdist package-git extras
+		$(DEEPSPEEDS:%=matrix-deepspeed-%) package-sdist package-git wheels-work extras
 	$(MAKE) docs/compatibility.md
 
 docs/compatibility.md: $(wildcard .venv/results.xml .envs/*/results.xml)
@@ -104,6 +128,9 @@ matrix-deepspeed-%: .envs/deepspeed-%/.ready
 # TRL is the oracle on the newest stack only.
 matrix-%: .envs/%/.ready
 	$(call RECORDED,.envs/$*) -m "not newest" --ignore tests/kernels --ignore tests/training/test_against_trl.py
+
+wheels-work: .venv/.ready
+	$(call PYTEST,.venv) --numprocesses 0 tests/gpu_check/test_wheels.py
 
 package-%: .venv/.ready
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/package.sh $*

@@ -4,7 +4,6 @@ import dataclasses
 import importlib
 import inspect
 
-import datasets
 import peft
 import pytest
 import torch
@@ -38,7 +37,7 @@ def text_checksum(completions, **_):
 def make(model, folder, rows=ROWS, trainer=None, kind=None, **settings):
     args = trl().GRPOConfig(output_dir=str(folder), **SETTINGS | {"bf16": False} | settings)
     arguments = {"reward_funcs": text_checksum, "processing_class": tiny.tokenizer()} | (trainer or {})
-    rows = datasets.Dataset.from_list(rows) if isinstance(rows, list) else rows
+    rows = pytest.importorskip("datasets").Dataset.from_list(rows) if isinstance(rows, list) else rows
     return (kind or trl().GRPOTrainer)(model=model, args=args, train_dataset=rows, **arguments)
 
 
