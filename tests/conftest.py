@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastgrpo
-from tests import simulated_gpu
+from tests import interpreter, simulated_gpu
 
 simulated_gpu.activate()
 # No fallback may hide a broken fast path.
@@ -15,6 +15,7 @@ os.environ["FASTGRPO_STRICT"] = "1"
 os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    interpreter.improve(importlib.import_module("triton.runtime.interpreter"))
 
 # `make test` and `make matrix` run each of these folders by name, in environments that have its library.
 collect_ignore = [f"with_{name}" for name in ("vllm", "trl", "deepspeed") if not importlib.util.find_spec(name)]

@@ -1,6 +1,6 @@
 """The same work, done with fastgrpo, with TRL, with Liger or Unsloth behind TRL, and with transformers and PEFT alone.
 
-An `update` is one optimizer step on fixed rollouts. A `rollout` samples one group to a fixed length. A `step` does
+An `update` is one optimizer step on fixed rollouts. A `rollout` samples every row to a fixed length. A `step` does
 both, and scores the reference for a KL.
 """
 
@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from fastgrpo.bench.meter import Meter
 from fastgrpo.bench.work import GROUP_SIZE, Work
 from fastgrpo.fast_model import FastModel
-from fastgrpo.model.precision import choose_dtype, default_device
-from fastgrpo.patches.loading import dtype_keyword
+from fastgrpo.model.precision import choose_dtype, default_device, nf4_config
+from fastgrpo.patches.loading import dtype_keyword, keep_4bit_layout, without_hub_kernels
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
@@ -38,6 +38,8 @@ class Setting:
     contender: str
     micro_batch: int = GROUP_SIZE
     checkpointing: bool = False
+    rows: int = GROUP_SIZE  # completions in a step, in groups of eight
+    bits: int = 16  # 4 for NF4 weights, and otherwise the device's own precision
 
     def __str__(self) -> str:
         if self.contender == "fastgrpo" or self.part == "rollout":
@@ -45,18 +47,23 @@ class Setting:
         return f"micro-batch {self.micro_batch}" + ", checkpointing" * self.checkpointing
 
 
-def with_fastgrpo(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
+def fast_model(work: Work, bits: int) -> tuple[Any, Any]:
     length = len(work.prompt_ids) + 8 + max(work.new_tokens, *map(len, work.completion_ids))
-    model, tokenizer = FastModel.from_pretrained(work.adapter, length, load_in_4bit=False)
+    return FastModel.from_pretrained(work.adapter, length, load_in_4bit=bits == 4)
+
+
+def with_fastgrpo(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
+    model, tokenizer = fast_model(work, setting.bits)
     if setting.part == "rollout":
         params = SamplingParams(n=GROUP_SIZE, max_tokens=work.new_tokens, ignore_eos=True)
-        return meter.repeat(lambda: model.fast_generate({"prompt_token_ids": work.prompt_ids}, params))
+        prompts = [{"prompt_token_ids": ids} for ids in work.prompts(setting.rows)]
+        return meter.repeat(lambda: model.fast_generate(prompts, params))
     args = GRPOConfig(
-        per_device_train_batch_size=GROUP_SIZE,
+        per_device_train_batch_size=setting.rows,
         gradient_checkpointing=setting.checkpointing or None,
         **_config(work, setting, meter, output_dir, {"ignore_eos": True}),
     )
-    rows = [{"prompt": work.prompt}]
+    rows = _rows(work, setting, tokenizer)
     return GRPOTrainer(model, args=args, train_dataset=rows, **_arguments(work, setting, tokenizer, meter)).train()
 
 
@@ -71,42 +78,44 @@ def with_trl(work: Work, setting: Setting, meter: Meter, output_dir: str, model:
     full_length: dict[str, Any] = {"ignore_eos": True} if is_patched else {"min_new_tokens": work.new_tokens}
     args = trl.GRPOConfig(
         per_device_train_batch_size=setting.micro_batch,
-        gradient_accumulation_steps=GROUP_SIZE // setting.micro_batch,
+        gradient_accumulation_steps=setting.rows // setting.micro_batch,
         gradient_checkpointing=setting.checkpointing,
         bf16=_dtype(work) == torch.bfloat16,
         fp16=_dtype(work) == torch.float16,
         **_config(work, setting, meter, output_dir, full_length),
         **options,
     )
-    rows = datasets.Dataset.from_list([{"prompt": work.prompt}] * meter.steps)
-    arguments = _arguments(work, setting, transformers.AutoTokenizer.from_pretrained(work.model), meter)
-    trl.GRPOTrainer(model or _plain_model(work), args=args, train_dataset=rows, **arguments).train()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    rows = datasets.Dataset.from_list(_rows(work, setting, tokenizer) * meter.steps)
+    arguments = _arguments(work, setting, tokenizer, meter)
+    trl.GRPOTrainer(model or _plain_model(work, setting.bits), args=args, train_dataset=rows, **arguments).train()
 
 
 def with_unsloth(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
     """`trial.py` has imported it before transformers, as it asks."""
     loader = importlib.import_module("unsloth").FastLanguageModel
     model, _ = loader.from_pretrained(
-        work.adapter, use_gradient_checkpointing=setting.checkpointing, load_in_4bit=False
+        work.adapter, use_gradient_checkpointing=setting.checkpointing, load_in_4bit=setting.bits == 4
     )
     if setting.part == "rollout":
         loader.for_inference(model)
-        return meter.repeat(lambda: _generated(model, work))
+        return meter.repeat(lambda: _generated(model, work, setting.rows))
     return with_trl(work, setting, meter, output_dir, model)
 
 
 def with_transformers(work: Work, setting: Setting, meter: Meter, _: str) -> None:
     """On policy the ratio is 1, so the dapo loss has the gradient of the advantage-weighted mean log-prob."""
-    model, dtype, device, start = _plain_model(work), _dtype(work), default_device(), len(work.prompt_ids)
+    model, dtype, device, start = _plain_model(work, setting.bits), _dtype(work), default_device(), len(work.prompt_ids)
     if setting.part == "rollout":
-        return meter.repeat(lambda: _generated(model, work))
+        return meter.repeat(lambda: _generated(model, work, setting.rows))
     if setting.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], _LEARNING_RATE, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     rewards = torch.tensor(work.rewards, device=device)
-    advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-    fixed = [torch.tensor(work.prompt_ids + ids, device=device) for ids in work.completion_ids]
+    prompts = work.prompts(setting.rows)
+    advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4)).repeat(len(prompts))
+    fixed = [torch.tensor(prompt + ids, device=device) for prompt in prompts for ids in work.completion_ids]
 
     def logprobs(ids: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
@@ -116,9 +125,9 @@ def with_transformers(work: Work, setting: Setting, meter: Meter, _: str) -> Non
         return -nn.functional.cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)
 
     def step() -> None:
-        rows = list(_generated(model, work)) if setting.part == "step" else fixed
+        rows = list(_generated(model, work, setting.rows)) if setting.part == "step" else fixed
         model.train()
-        for first in range(0, GROUP_SIZE, setting.micro_batch):
+        for first in range(0, setting.rows, setting.micro_batch):
             part = slice(first, first + setting.micro_batch)
             ids = nn.utils.rnn.pad_sequence(rows[part], batch_first=True, padding_value=-100)
             if setting.part == "step":
@@ -153,13 +162,23 @@ def _dtype(work: Work) -> torch.dtype:
     return choose_dtype(None, default_device(), transformers.AutoConfig.from_pretrained(work.model))
 
 
-def _plain_model(work: Work) -> peft.PeftModel:
-    base = transformers.AutoModelForCausalLM.from_pretrained(work.model, **dtype_keyword(_dtype(work)))
-    return peft.PeftModel.from_pretrained(base.to(default_device()), work.adapter, is_trainable=True)
+def _plain_model(work: Work, bits: int) -> peft.PeftModel:
+    """Without the Hub's kernels, so that the benchmark needs no network."""
+    dtype, device = _dtype(work), default_device()
+    options = dtype_keyword(dtype) | ({"quantization_config": nf4_config(dtype)} if bits == 4 else {})
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        work.model, device_map={"": device}, **without_hub_kernels(**options)
+    )
+    keep_4bit_layout(base)
+    return peft.PeftModel.from_pretrained(base, work.adapter, is_trainable=True)
 
 
-def _generated(model: Any, work: Work) -> Tensor:
-    ids = torch.tensor([work.prompt_ids] * GROUP_SIZE, device=model.device)
+def _rows(work: Work, setting: Setting, tokenizer: Any) -> list[dict[str, str]]:
+    return [{"prompt": tokenizer.decode(ids)} for ids in work.prompts(setting.rows)]
+
+
+def _generated(model: Any, work: Work, rows: int) -> Tensor:
+    ids = torch.tensor(work.prompts(rows), device=model.device).repeat_interleave(GROUP_SIZE, 0)
     lengths = {"min_new_tokens": work.new_tokens, "max_new_tokens": work.new_tokens}
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "use_cache": True}
     return model.eval().generate(input_ids=ids, attention_mask=torch.ones_like(ids), **lengths, **sampling)
@@ -170,6 +189,7 @@ def _config(work: Work, setting: Setting, meter: Meter, output_dir: str, full_le
     return {
         "output_dir": output_dir,
         "num_generations": GROUP_SIZE,
+        "shuffle_dataset": False,
         "max_steps": meter.steps,
         "learning_rate": _LEARNING_RATE,
         "use_cpu": default_device().type == "cpu",
@@ -180,17 +200,19 @@ def _config(work: Work, setting: Setting, meter: Meter, output_dir: str, full_le
 
 
 def _arguments(work: Work, setting: Setting, tokenizer: Any, meter: Meter) -> dict[str, Any]:
-    def rollouts(prompts: list[str], _: object) -> dict[str, Any]:
+    groups = work.prompts(setting.rows)
+
+    def rollouts(_: list[str], __: object) -> dict[str, Any]:
         return {
-            "prompt_ids": [work.prompt_ids] * len(prompts),
-            "completion_ids": work.completion_ids,
-            "logprobs": [[0.0] * len(ids) for ids in work.completion_ids],
+            "prompt_ids": [prompt for prompt in groups for _ in range(GROUP_SIZE)],
+            "completion_ids": work.completion_ids * len(groups),
+            "logprobs": [[0.0] * len(ids) for ids in work.completion_ids] * len(groups),
         }
 
     def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
         if setting.part == "step" and set(map(len, completion_ids)) != {work.new_tokens}:
             raise RuntimeError(f"it did not sample {work.new_tokens} tokens in every row")
-        return work.rewards
+        return work.rewards * len(groups)
 
     fixed = {"rollout_func": rollouts} if setting.part == "update" else {}
     return {"reward_funcs": reward, "processing_class": tokenizer, "callbacks": [meter], **fixed}

@@ -1,11 +1,11 @@
-"""The GPU's path at full size on the `meta` device: FLOPs, launches and peak bytes, with no GPU and no time.
+"""The GPU's path at full size on the `meta` device: FLOPs, launches and bytes, with no GPU and no time.
 
 The engine's decode step, the scoring and the plan are those of a real run. The loss is a plain sum, since a trainer's
 reads values. CUDA's context, the allocator's slack and cuBLAS's workspace are not counted.
 """
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,26 +14,28 @@ from typing import Any
 import torch
 from transformers import DynamicCache
 
+from fastgrpo.bench import roofline
 from fastgrpo.bench.counter import Counter
+from fastgrpo.bench.decoding import decoding, groups_in
 from fastgrpo.bench.shapes import config_of
 from fastgrpo.bench.work import GROUP_SIZE, RANK
+from fastgrpo.kernels.cards import standing_for
 from fastgrpo.model import memory, outlook, packing
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches import layers
 from fastgrpo.patches.dispatch import fused_attention_on_meta, model_tensors, quantise_on_meta
 from fastgrpo.rollout.builtin import BuiltinEngine
-from fastgrpo.rollout.cache import KVCache, Layout
-from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS, Decoder
 from fastgrpo.rollout.params import SamplingParams
 
 _DTYPE = torch.float16
 _CARD_BYTES = 15 * 2**30  # a T4
 _QWEN, _LLAMA = "Qwen2.5-1.5B", "Llama-3.1-8B"
+_HALFWAY = 384  # through a completion of 768 tokens
+DECODE_ROWS = (8, 32, 128)
 
 
 @dataclass(frozen=True)
 class Job:
-    """One group, in which every completion fills the context."""
+    """Completions that all fill the context. An update takes them as one group, and decoding in groups of eight."""
 
     shape: str
     prompt: int
@@ -56,10 +58,33 @@ def cases() -> Iterator[dict[str, Any]]:
     yield _case("whole step", job(_QWEN, 256, 768, checkpointing=True), plain_step, "transformers")
     yield _case("update", job(_LLAMA, 1000, 19000, rows=1), update)
     for quantised in dict.fromkeys([job(_QWEN, 1, 1).quantised, False]):
-        yield _case("decode step", Job(_QWEN, 256, 768, quantised), decode_step)
-        yield _case("decode step", Job(_QWEN, 256, 768, quantised), plain_decode_step, "transformers")
+        yield _case("decode step", Job(_QWEN, 256, _HALFWAY, quantised), decode_step)
+        yield _case("decode step", Job(_QWEN, 256, _HALFWAY, quantised), plain_decode_step, "transformers")
     for scale in (1, 10):
         yield _case("update", job(_QWEN, 256 * scale, 768 * scale, checkpointing=True, rows=1), update)
+
+
+def decode_cases(row_counts: Sequence[int], bits: Sequence[int]) -> Iterator[dict[str, Any]]:
+    """The decode step on each card, whose rules decide which kernels run and which weights are copied."""
+    for width in bits:
+        model = hollow(Job(_QWEN, 256, _HALFWAY, width == 4))
+        for name, (card, rates) in roofline.CARDS.items():
+            for rows in row_counts:
+                job = Job(_QWEN, 256, _HALFWAY, width == 4, rows=rows)
+                with fused_attention_on_meta(), standing_for(card):
+                    counter = decode_step(job, model)
+                least = roofline.least(model[1].model, _DTYPE, rows, groups_in(rows), job.prompt, job.completion)
+                yield {
+                    "card": name,
+                    "bits": width,
+                    "rows": rows,
+                    "launches": counter.launches,
+                    "moved_bytes": counter.moved_bytes,
+                    "least_bytes_in_use": counter.needed_bytes,
+                    "least_bytes_as_stored": least.bytes,
+                    "modelled_seconds": roofline.modelled_seconds(counter.launched, rates),
+                    "roofline_seconds": least.seconds(rates),
+                }
 
 
 def _case(part: str, job: Job, count: Callable[[Job], Counter], contender: str = "fastgrpo") -> dict[str, Any]:
@@ -73,6 +98,8 @@ def _case(part: str, job: Job, count: Callable[[Job], Counter], contender: str =
         "checkpointing": "" if part == "decode step" else setting,
         "flops": counter.flops,
         "launches": counter.launches,
+        # A whole step repeats one decode step, whose share of the cache would grow from token to token.
+        "moved_bytes": None if part == "whole step" else counter.moved_bytes,
         "peak_bytes": counter.peak_bytes,
     }
 
@@ -97,7 +124,7 @@ def whole_step(job: Job) -> Counter:
     model, runtime = hollow(job)
     with _training(model) as (counter, optimizer):
         reference = [parameter.detach().clone() for parameter in model.parameters() if parameter.requires_grad]
-        with _decoding(runtime, job) as step:
+        with _decoding(runtime, job, counter) as step:
             _repeated(step, job.completion - 1, counter)
         del step
         _update(runtime, job, counter, reference=bool(reference))
@@ -105,10 +132,11 @@ def whole_step(job: Job) -> Counter:
     return counter
 
 
-def decode_step(job: Job) -> Counter:
-    model, runtime = hollow(job)
-    with Counter("meta", model_tensors(model)) as counter, _decoding(runtime, job) as step:
-        counter.flops = counter.launches = 0
+def decode_step(job: Job, made: tuple[Any, Runtime] | None = None) -> Counter:
+    """At the completions' end. `made` is what `hollow` gave for these weights."""
+    model, runtime = made or hollow(job)
+    with Counter("meta", model_tensors(model)) as counter, _decoding(runtime, job, counter) as step:
+        counter.restart()
         step()
     return counter
 
@@ -116,8 +144,8 @@ def decode_step(job: Job) -> Counter:
 def plain_decode_step(job: Job) -> Counter:
     model, _ = hollow(job)
     with Counter("meta", model_tensors(model)) as counter, torch.no_grad():
-        step = _plain_decoding(model, job)
-        counter.flops = counter.launches = 0
+        step = _plain_decoding(model, job.rows, job.prompt + job.completion)
+        counter.restart()
         step()
     return counter
 
@@ -134,7 +162,7 @@ def plain_step(job: Job) -> Counter:
 
     with _training(model) as (counter, optimizer):
         with torch.no_grad():
-            _repeated(_plain_decoding(model, job), job.completion - 1, counter)
+            _repeated(_plain_decoding(model, job.rows, job.prompt), job.completion - 1, counter)
             _repeated(logprobs, job.rows, counter)
         model.train()
         logprobs().sum().backward()  # From now on there are gradients to add to.
@@ -159,8 +187,7 @@ def _training(model: Any) -> Iterator[tuple[Counter, torch.optim.Optimizer]]:
 
 def _update(runtime: Runtime, job: Job, counter: Counter, *, reference: bool) -> None:
     episodes = [packing.Episode((0,) * job.prompt, (0,) * job.completion, (True,) * job.completion)] * job.rows
-    room = int((_CARD_BYTES - counter.live_bytes) * memory.USABLE["cuda"])
-    plan = memory.plan_update(runtime.footprint, "cuda", room, job.checkpointing)
+    plan = memory.plan_update(runtime.footprint, "cuda", _room(counter), job.checkpointing)
     runtime.model.train()
     for trains in [False] * reference + [True]:
         for part in plan.batches(episodes, packed=True):
@@ -171,23 +198,23 @@ def _update(runtime: Runtime, job: Job, counter: Counter, *, reference: bool) ->
                 loss.backward()
 
 
+def _room(counter: Counter) -> int:
+    return int((_CARD_BYTES - counter.live_bytes) * memory.USABLE["cuda"])
+
+
 @contextmanager
-def _decoding(runtime: Runtime, job: Job) -> Iterator[Callable[[], None]]:
+def _decoding(runtime: Runtime, job: Job, counter: Counter) -> Iterator[Callable[[], None]]:
     """Runs the prompt, and gives the decode step."""
-    with torch.no_grad(), runtime.evaluating():
-        engine = BuiltinEngine(runtime.model, None, runtime.max_seq_length, lambda: _CARD_BYTES, _DTYPE)
-        ((states, logits),) = engine.prefill([(0,) * job.prompt])
-        cache = KVCache(states, Layout(1, job.prompt, job.rows, job.completion, STEPS_BETWEEN_LOOKS))
-        cache.load(states)
-        decoder = Decoder(runtime.model, cache, SamplingParams(), len(logits), None)
-        with layers.swapped(layers.for_decoding(runtime.model, _DTYPE)):
-            yield partial(decoder.step, job.rows, runtime.max_seq_length)
+    engine = BuiltinEngine(runtime.model, None, runtime.max_seq_length, partial(_room, counter), _DTYPE)
+    sizes = (job.rows, job.prompt, job.completion)
+    with torch.no_grad(), runtime.evaluating(), decoding(engine, SamplingParams(), *sizes) as (decoder, _):
+        yield partial(decoder.step, job.rows, runtime.max_seq_length)
 
 
-def _plain_decoding(model: Any, job: Job) -> Callable[[], object]:
+def _plain_decoding(model: Any, rows: int, length: int) -> Callable[[], object]:
     """Runs the prompts, and gives the work of one pass of `generate`, less its bookkeeping."""
     model.eval()
-    cache, ids = DynamicCache(), torch.zeros(job.rows, job.prompt, dtype=torch.long, device="meta")
+    cache, ids = DynamicCache(), torch.zeros(rows, length, dtype=torch.long, device="meta")
     run = partial(model, attention_mask=_no_mask(), past_key_values=cache, use_cache=True, logits_to_keep=1)
     run(ids)
     return lambda: torch.multinomial(run(ids[:, :1]).logits[:, -1].float().softmax(1), 1)
@@ -200,7 +227,6 @@ def _no_mask() -> torch.Tensor:
 
 def _repeated(work: Callable[[], object], times: int, counter: Counter) -> None:
     """Do it once, and count it that often."""
-    flops, launches = counter.flops, counter.launches
+    before = counter.launches
     work()
-    counter.flops += (counter.flops - flops) * (times - 1)
-    counter.launches += (counter.launches - launches) * (times - 1)
+    counter.launched += counter.launched[before:] * (times - 1)

@@ -2,8 +2,8 @@
 
 import importlib
 import importlib.util
-import statistics
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PretrainedConfig
 
 from fastgrpo.bench.counter import Counter
-from fastgrpo.bench.meter import now
+from fastgrpo.bench.meter import median_seconds
 from fastgrpo.bench.work import GROUP_SIZE, RANK
 from fastgrpo.kernels import chunked_kl, fused_logprob, layers
 from fastgrpo.kernels.attention import AttentionOptions
@@ -41,8 +41,9 @@ def measure(config: PretrainedConfig, device: torch.device, dtype: torch.dtype) 
                 raise ParityError(f"{kernel} differs from plain torch by {difference:.1e}. Run `fastgrpo doctor`.")
             with Counter(device.type) as counter:
                 _results(way, inputs, keep=False)
+            seconds = median_seconds(partial(_results, way, inputs, keep=False), _REPEATS)
             rows.append(
-                {"kernel": kernel, "contender": contender, "seconds": _seconds(way, inputs)}
+                {"kernel": kernel, "contender": contender, "seconds": seconds}
                 | {"peak_bytes": counter.peak_bytes, "difference": difference}
             )
     return rows
@@ -53,15 +54,6 @@ def _results(way: Callable[..., Tensor], inputs: Sequence[Tensor], *, keep: bool
     trained = [x for x in inputs if x.requires_grad]
     gradients = torch.autograd.grad(output, trained, output.detach().cos()) if trained else ()
     return [x.detach().float() for x in (output, *gradients)] if keep else []
-
-
-def _seconds(way: Callable[..., Tensor], inputs: Sequence[Tensor]) -> float:
-    times = []
-    for _ in range(_REPEATS):
-        started = now()
-        _results(way, inputs, keep=False)
-        times.append(now() - started)
-    return statistics.median(times)
 
 
 def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, list[Tensor], Ways]]:

@@ -1,5 +1,6 @@
 """Measures a contender's steps, in one way for all of them."""
 
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -50,6 +51,12 @@ def peak_bytes() -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def median_seconds(work: Callable[[], object], repeats: int) -> float:
+    meter = Meter(repeats)
+    meter.repeat(work)
+    return statistics.median(meter.seconds)
 
 
 def now() -> float:

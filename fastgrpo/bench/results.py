@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from fastgrpo.bench.contenders import BETA
+from fastgrpo.bench.contenders import BETA, Setting
 from fastgrpo.bench.kernel_trials import TOKENS
+from fastgrpo.bench.roofline import LAUNCH_SECONDS
 from fastgrpo.bench.tournament import PEERS
 from fastgrpo.bench.trial import Trial
 from fastgrpo.bench.work import GROUP_SIZE, RANK, Work
@@ -27,9 +28,10 @@ def heading(*, counted: bool) -> dict[str, Any]:
 
 
 def timed(work: Work, trials: Sequence[Trial]) -> dict[str, Any]:
-    ours = next((t.gradient for t in trials if (t.setting.part, t.setting.contender) == ("update", "fastgrpo")), None)
+    gradients = {trial.setting: trial.gradient for trial in trials}
 
     def distance(trial: Trial) -> float | None:
+        ours = gradients.get(Setting("update", "fastgrpo", rows=trial.setting.rows, bits=trial.setting.bits))
         if (
             trial.setting.part != "update"
             or ours is None
@@ -48,6 +50,8 @@ def timed(work: Work, trials: Sequence[Trial]) -> dict[str, Any]:
                 "part": trial.setting.part,
                 "contender": trial.setting.contender,
                 "setting": str(trial.setting),
+                "rows": trial.setting.rows,
+                "bits": trial.setting.bits,
                 "seconds": trial.seconds,
                 "step_seconds": trial.step_seconds,
                 "peak_bytes": trial.peak_bytes,
@@ -72,11 +76,15 @@ def markdown(record: dict[str, Any]) -> str:
                 c["checkpointing"],
                 f"{c['flops'] / 1e12:,.3f}",
                 f"{c['launches']:,}",
+                "" if c["moved_bytes"] is None else _gb(c["moved_bytes"]),
                 _gib(c["peak_bytes"]),
             ]
             for c in counted
         )
-        blocks.append(_table(["Part", "Work", "With", "Checkpointing"], ["TFLOP", "Launches", "Peak GiB"], rows))
+        numbers = ["TFLOP", "Launches", "GB moved", "Peak GiB"]
+        blocks.append(_table(["Part", "Work", "With", "Checkpointing"], numbers, rows))
+    if modelled := record.get("modelled"):
+        blocks += _modelled(modelled)
     if kernels := record.get("kernels"):
         rows = (
             [
@@ -90,19 +98,75 @@ def markdown(record: dict[str, Any]) -> str:
         )
         blocks.append(f"## Kernels\n\nForward and backward, on {TOKENS:,} tokens.")
         blocks.append(_table(["Kernel", "With"], ["Milliseconds", "Peak MiB", "Distance from torch"], rows))
-    for part in ("update", "rollout", "step"):
-        if trials := [trial for trial in record.get("trials", ()) if trial["part"] == part]:
-            blocks += [_title(part, record), _trial_table(trials), *_comparisons(trials)]
+    if record.get("decode"):
+        blocks += _decode(record["decode"], record["rates"])
+    contests: dict[tuple[str, int, int], list[dict[str, Any]]] = {}
+    for trial in sorted(record.get("trials", ()), key=lambda t: ("update", "rollout", "step").index(t["part"])):
+        contests.setdefault((trial["part"], trial["rows"], trial["bits"]), []).append(trial)
+    for contest, trials in contests.items():
+        blocks += [_title(*contest, record), _trial_table(trials), *_comparisons(trials)]
     return "\n\n".join([*blocks, *record.get("failures", ())]) + "\n"
 
 
-def _title(part: str, record: dict[str, Any]) -> str:
+def _modelled(cases: Sequence[dict[str, Any]]) -> list[str]:
+    sizes, times = (
+        ("moved_bytes", "least_bytes_in_use", "least_bytes_as_stored"),
+        ("modelled_seconds", "roofline_seconds"),
+    )
+    rows = (
+        [c["card"], *(str(c[key]) for key in ("bits", "rows", "launches"))]
+        + [_gb(c[key]) for key in sizes]
+        + [f"{1e3 * c[key]:.1f}" for key in times]
+        for c in cases
+    )
+    numbers = [
+        "Bits",
+        "Rows",
+        "Launches",
+        "GB moved",
+        "Least, as used",
+        "Least, as stored",
+        "Modelled ms",
+        "Roofline ms",
+    ]
+    return [
+        "## The decode step on each card: a model, not a measurement",
+        "Qwen2.5-1.5B at a context of 640 tokens. The least is the weights and the cache, each read once: in the form "
+        "in which the step uses the weights, and in the form in which they are stored. The roofline is for the latter. "
+        f"The model gives each launch {LAUNCH_SECONDS * 1e6:.0f} microseconds, plus its bytes or its arithmetic at the "
+        "card's peak rate. A real card will be slower.",
+        _table(["Card"], numbers, rows),
+    ]
+
+
+def _decode(cases: Sequence[dict[str, Any]], rates: dict[str, float]) -> list[str]:
+    rows = (
+        [_weights(c["bits"]), "yes" if c["graphs"] else "no", str(c["rows"])]
+        + [f"{1e3 * c[key]:.3g}" for key in ("seconds", "roofline_seconds")]
+        + [f"{c['seconds'] / c['roofline_seconds']:.2f}"]
+        for c in cases
+    )
+    return [
+        f"## The decode step\n\nAt a context of {cases[0]['context']:,} tokens. The roofline is for the weights as "
+        f"stored, at the {rates['bytes'] / 1e9:,.0f} GB/s and {rates['flops'] / 1e12:.3g} TFLOP/s measured here.",
+        _table(["Weights", "CUDA graphs"], ["Rows", "Milliseconds", "Roofline", "Times the roofline"], rows),
+    ]
+
+
+def _weights(bits: int) -> str:
+    return "4-bit" if bits == 4 else "unquantised"
+
+
+def _title(part: str, rows: int, bits: int, record: dict[str, Any]) -> str:
     shortest, longest = min(record["completion_tokens"]), max(record["completion_tokens"])
     lengths = (
         record["sampled_tokens"] if part != "update" else longest if shortest == longest else f"{shortest} to {longest}"
     )
     name = {"update": "The update", "rollout": "Rollouts", "step": f"Whole steps, with beta {BETA}"}[part]
-    return f"## {name}\n\nA prompt of {record['prompt_tokens']:,} tokens, and {GROUP_SIZE} completions of {lengths}."
+    return (
+        f"## {name}: {rows} rows, {_weights(bits)} weights\n\n"
+        f"Each prompt has {record['prompt_tokens']:,} tokens, and {GROUP_SIZE} completions of {lengths}."
+    )
 
 
 def _trial_table(trials: Sequence[dict[str, Any]]) -> str:
@@ -131,6 +195,10 @@ def _table(words: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence
     rule = "|" + "---|" * len(words) + "--:|" * len(numbers)
     header, *body = (f"| {' | '.join(row)} |" for row in ([*words, *numbers], *rows))
     return "\n".join([header, rule, *body])
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:,.2f}"
 
 
 def _gib(size: int) -> str:

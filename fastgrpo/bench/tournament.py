@@ -3,13 +3,14 @@
 import importlib.util
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 from fastgrpo.bench.contenders import Setting
 from fastgrpo.bench.trial import Trial, TrialError, run_trial
-from fastgrpo.bench.work import Work
+from fastgrpo.bench.work import GROUP_SIZE, Work
 
 # What each peer must have installed. Liger and Unsloth train through TRL, and only on a GPU.
 PEERS = {"transformers": (), "trl": ("trl",), "liger": ("trl", "liger_kernel"), "unsloth": ("trl", "unsloth")}
@@ -30,24 +31,41 @@ class Tournament:
     trials: list[Trial] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
 
-    def run(self, parts: Sequence[str], peers: Sequence[str], micro_batches: Sequence[int]) -> None:
-        """`micro_batches` start with the likeliest best. What is least needed comes last, in case time runs out."""
+    def run(
+        self,
+        parts: Sequence[str],
+        peers: Sequence[str],
+        micro_batches: Sequence[int],
+        sizes: Sequence[tuple[int, int]] = ((GROUP_SIZE, 16),),
+    ) -> None:
+        """`micro_batches` start with the likeliest best, and each of `sizes` is a number of rows and of bits.
+
+        What is least needed comes last, in case time runs out.
+        """
+        makers = [partial(Setting, rows=rows, bits=bits) for rows, bits in sizes]
+        fitting = [list(dict.fromkeys(min(size, rows) for size in micro_batches)) for rows, _ in sizes]
+        for setting, allowed in zip(makers, fitting, strict=True):
+            self._compare(setting, parts, peers, allowed)
+        for setting, allowed in zip(makers, fitting, strict=True):
+            if "step" in parts:
+                self._try(setting("step", "fastgrpo", checkpointing=True), is_ours=True)
+            if "trl" in peers and "update" in parts:
+                for size in dict.fromkeys((max(allowed), min(allowed))):
+                    self._try(setting("update", "patched trl", size), is_ours=True)
+
+    def _compare(
+        self, setting: Callable[..., Setting], parts: Sequence[str], peers: Sequence[str], micro_batches: Sequence[int]
+    ) -> None:
         for part in parts:
-            self._try(Setting(part, "fastgrpo"), is_ours=True)
+            self._try(setting(part, "fastgrpo"), is_ours=True)
         for peer in peers:
             # The micro-batch that updates fastest also steps fastest, since rollouts don't depend on it.
             searched = next((part for part in ("update", "step") if part in parts), None)
-            best = self._search(Setting(searched, peer), micro_batches) if searched else None
+            best = self._search(setting(searched, peer), micro_batches) if searched else None
             if best and searched == "update" and "step" in parts:
                 self._try(replace(best, part="step"))
             if "rollout" in parts and peer in _SAMPLERS:
-                self._try(Setting("rollout", peer))
-        if "step" in parts:
-            self._try(Setting("step", "fastgrpo", checkpointing=True), is_ours=True)
-        for size in (
-            dict.fromkeys((max(micro_batches), min(micro_batches))) if "trl" in peers and "update" in parts else ()
-        ):
-            self._try(Setting("update", "patched trl", size), is_ours=True)
+                self._try(setting("rollout", peer))
 
     def _search(self, setting: Setting, micro_batches: Sequence[int]) -> Setting | None:
         """Checkpointing only adds work, so it is tried only if nothing fits without it."""
@@ -62,7 +80,8 @@ class Tournament:
         return min(finished, key=lambda trial: trial.seconds).setting if finished else None
 
     def _try(self, setting: Setting, *, is_ours: bool = False) -> Trial | None:
-        name = f"{setting.contender}'s {setting.part} ({setting})"
+        size = f"{setting.rows} rows" + " in 4 bits" * (setting.bits == 4)
+        name = f"{setting.contender}'s {setting.part} of {size} ({setting})"
         left = None if self.deadline is None else self.deadline - time.monotonic()
         if left is not None and left <= 0:
             self.failures.append(f"{name} was not run, for want of time.")

@@ -15,7 +15,7 @@ from fastgrpo.bench.shapes import SHAPES, config_of
 from fastgrpo.data.rows import load_prompts
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.tokens import encode_chat, encode_text
-from fastgrpo.patches.loading import dtype_keyword
+from fastgrpo.patches.loading import dtype_keyword, without_hub_kernels
 
 GROUP_SIZE = 8
 RANK = 16
@@ -27,7 +27,6 @@ _SHORTEST, _LONGEST = 60, 200
 class Work:
     model: str
     adapter: str
-    prompt: str
     prompt_ids: list[int]
     completion_ids: list[list[int]]  # for the update
     new_tokens: int  # in each sampled completion
@@ -36,6 +35,11 @@ class Work:
     def rewards(self) -> list[float]:
         """None is the mean, so that no contender can skip a row."""
         return [float(index % 2) for index in range(len(self.completion_ids))]
+
+    def prompts(self, rows: int) -> list[list[int]]:
+        """One for each group. They are rotations of the first, so they are equally long and share no prefix."""
+        shifts = (group % len(self.prompt_ids) for group in range(rows // GROUP_SIZE))
+        return [self.prompt_ids[shift:] + self.prompt_ids[:shift] for shift in shifts]
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(dataclasses.asdict(self)))
@@ -61,7 +65,7 @@ def prepare(
     if completion_tokens:
         completions = [[*(ids[:-1] * completion_tokens)[: completion_tokens - 1], ids[-1]] for ids in completions]
     adapter = _save_adapter(folder / "adapter", model)
-    return Work(model, adapter, tokenizer.decode(prompt), prompt, completions, completion_tokens or _LONGEST)
+    return Work(model, adapter, prompt, completions, completion_tokens or _LONGEST)
 
 
 def _save_random_model(folder: Path, shape: str) -> str:
@@ -80,7 +84,9 @@ def _save_random_model(folder: Path, shape: str) -> str:
 
 def _save_adapter(folder: Path, model: str) -> str:
     """Its B matrices are not zero, so that every matrix has a gradient to compare."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(model, **dtype_keyword(torch.bfloat16))
+    base = transformers.AutoModelForCausalLM.from_pretrained(
+        model, **without_hub_kernels(**dtype_keyword(torch.bfloat16))
+    )
     torch.manual_seed(0)
     config = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     adapted = peft.get_peft_model(base, config)

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.utils.checkpoint import checkpoint
 
 from fastgrpo.kernels.selfcheck import passes
+from fastgrpo.kernels.torch_settings import without_cudnn_attention
 
 # Up to this length, padding a segment costs less than the launches of another block.
 _SHORT = 64
@@ -113,6 +114,7 @@ class PackedAttention:
         return shapes, of_queries, of_keys, of_results
 
 
+@without_cudnn_attention()
 def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: AttentionOptions) -> Tensor:
     """Attention under the mask `visible`. SDPA has no soft cap, so with one the scores are written out."""
     if options.softcap is None:
@@ -122,6 +124,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: 
     return F.dropout(weights, options.dropout) @ value
 
 
+@without_cudnn_attention()
 def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     """The queries are the last of the keys' places."""
     queries, keys = query.shape[2], key.shape[2]
@@ -129,8 +132,9 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: Attenti
     if window == keys and options.softcap is None and _needs_no_mask(query, key, value, options):
         if queries == keys or query.is_meta:  # There, only shapes matter.
             return F.scaled_dot_product_attention(query, key, value, None, options.dropout, True, scale=options.scale)
-        corner = causal_lower_right(0, 0)  # Given the lengths, it would reserve the host's memory for their product.
-        corner.seq_len_q, corner.seq_len_kv = queries, keys
+        # `causal_lower_right` would reserve the host's memory for queries x keys, and fails under a dispatch mode.
+        corner = torch.empty(0, device="cpu").as_subclass(CausalBias)
+        CausalBias.__init__(corner, CausalVariant.LOWER_RIGHT, queries, keys)
         return attend(query, key, value, corner, options)
 
     def under_mask(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

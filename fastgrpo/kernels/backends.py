@@ -45,6 +45,14 @@ def decode_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
     return _proved("decode", "decode attention", probes.decode, device, dtype)
 
 
+def epilogue_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    return _proved("epilogues", "decode epilogues", probes.epilogues, device, dtype)
+
+
+def sampling_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
+    return _proved("sampling", "sampler", probes.sampling, device, dtype)
+
+
 def _module(family: str, kind: str) -> ModuleType:
     return importlib.import_module(f"fastgrpo.kernels.{family}_{kind}")
 

@@ -66,11 +66,16 @@ def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> Non
     up.copy_(pull)
 
 
+def block_scales(weight: FourBit) -> Tensor:
+    """In fp32, however they are stored."""
+    if weight.outer_scales is None:
+        return weight.scales
+    outer = weight.outer_scales.repeat_interleave(weight.outer_block)[: len(weight.scales)]
+    return weight.scale_values[weight.scales.int()] * outer + weight.scale_offset
+
+
 def dequantise(weight: FourBit, out: Tensor) -> None:
-    scales = weight.scales
-    if weight.outer_scales is not None:
-        outer = weight.outer_scales.repeat_interleave(weight.outer_block)[: len(scales)]
-        scales = weight.scale_values[scales.int()] * outer + weight.scale_offset
+    scales = block_scales(weight)
     pairs = torch.cartesian_prod(weight.values, weight.values)  # for each byte
     blocks = pairs.index_select(0, weight.packed.int()).view(len(scales), weight.block)
     out.view_as(blocks).copy_(blocks.mul_(scales[:, None]))

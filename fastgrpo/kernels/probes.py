@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers_torch import FourBit
+from fastgrpo.kernels.sampling_torch import Filters
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 
 
@@ -51,6 +53,30 @@ def decode(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[T
         keys, values = draw(2, 80, 2, 64)
         query, key, value = draw(3, 6, 64), draw(3, 2, 64), draw(3, 2, 64)
         results += [code.decode_attention(query, key, value, keys, values, rows, 48, options), keys, values]
+    return results
+
+
+def epilogues(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    draw = _source(device, dtype)
+
+    def projected(width: int) -> Projected:
+        return Projected(draw(2, width + 16)[:, 16:], draw(2, 8)[:, 4:], draw(4, width) / 2)
+
+    norm = Norm(draw(32), 1e-6, 1.0)
+    return [
+        *code.add_and_norm(draw(2, 32), projected(32), norm),
+        code.gated(projected(96), Projected(draw(2, 96)), False),
+        *code.rotated(projected(64), projected(32), projected(32), draw(2, 32), draw(2, 32), (norm, norm)),
+    ]
+
+
+def sampling(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """A vocabulary of two chunks, and a row that lands in each."""
+    (logits, marks), results = _source(device, dtype)(2, 2, 6000), []
+    uniforms = torch.tensor([0.3, 0.9], dtype=torch.float64, device=device)
+    for filters, seen in ((Filters(), None), (Filters(0.7, 40, 0.8, 0.01, 1.3), marks > 0)):
+        tokens, logprobs = code.sample(logits * 3, filters, uniforms, seen)
+        results += [tokens.float(), logprobs]
     return results
 
 

@@ -1,11 +1,15 @@
 """A fast path proves itself beside its plain twin, on the user's machine, before its first use."""
 
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
+
+from fastgrpo.kernels.shortage import is_out_of_memory, unless_out_of_memory
+from fastgrpo.kernels.torch_settings import without_tf32
 
 logger = logging.getLogger(__name__)
 
@@ -24,23 +28,50 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
+_FAILURE = "{} failed its self-check"
 _record: ContextVar[list[Verdict]] = ContextVar("fastgrpo_verdicts")
 
 
 def passes(path: str, check: Callable[[], object], *, fallback: str) -> bool:
-    """Run `check`, which raises on a mismatch. The caller remembers the verdict, so that each check runs once."""
-    verdict = judge(path, check, failure=f"{path} failed its self-check", fallback=fallback)
+    """Run `check`, which raises on a mismatch. The caller remembers the verdict, so that each check runs once.
+
+    Running out of memory says nothing about a path, so it gives no verdict. The check is tried once more with idle
+    memory freed, and then raises MemoryError.
+    """
+    attempt = functools.partial(
+        judge, path, check, failure=_FAILURE.format(path), fallback=fallback, raises_out_of_memory=True
+    )
+    with without_tf32():
+        verdict = unless_out_of_memory(attempt) or unless_out_of_memory(attempt)
+    if verdict is None:
+        raise MemoryError(
+            f"There is not enough free memory to check {path}, which takes only a few tokens. Free some, for example "
+            "by deleting an earlier model or stopping another program on the GPU, and try again."
+        )
+    return _noted(verdict)
+
+
+def starts(path: str, start: Callable[[], object], *, fallback: str) -> bool:
+    """As `passes`, for a path that needs much memory of its own, and so has failed if that is not there."""
+    return _noted(judge(path, start, failure=_FAILURE.format(path), fallback=fallback))
+
+
+def _noted(verdict: Verdict) -> bool:
     _record.get([]).append(verdict)
     return verdict.status == "passed"
 
 
-def judge(name: str, attempt: Callable[[], object], *, failure: str, fallback: str) -> Verdict:
+def judge(
+    name: str, attempt: Callable[[], object], *, failure: str, fallback: str, raises_out_of_memory: bool = False
+) -> Verdict:
     """A failure gives one warning, or an error under FASTGRPO_STRICT=1."""
     try:
         attempt()
     except NotNeeded as reason:
         return Verdict(name, "not needed", str(reason))
     except Exception as error:
+        if raises_out_of_memory and is_out_of_memory(error):
+            raise
         cause = f"{type(error).__name__}: {error}"
         if os.environ.get("FASTGRPO_STRICT") == "1":
             raise SelfCheckError(
@@ -49,6 +80,12 @@ def judge(name: str, attempt: Callable[[], object], *, failure: str, fallback: s
         logger.warning("fastgrpo: %s (%s). Using %s instead, which is slower.", failure, cause, fallback)
         return Verdict(name, "failed", cause)
     return Verdict(name, "passed")
+
+
+@functools.cache
+def warn_once(message: str) -> None:
+    """For a fast path that is left out though nothing has failed."""
+    logger.warning("fastgrpo: %s", message)
 
 
 @contextmanager

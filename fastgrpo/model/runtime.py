@@ -3,26 +3,29 @@
 import logging
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import ClassVar
 
 import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastgrpo.kernels.selfcheck import NotNeeded, passes
+from fastgrpo.kernels.selfcheck import NotNeeded, passes, warn_once
+from fastgrpo.kernels.shortage import unless_out_of_memory
+from fastgrpo.kernels.torch_settings import without_cudnn_attention
 from fastgrpo.model import checks, memory, packing
 from fastgrpo.model.footprint import Footprint
 from fastgrpo.model.heads import FusedPrediction, PlainPrediction, Prediction
 from fastgrpo.model.serving import Serving
-from fastgrpo.model.shortage import unless_out_of_memory
 from fastgrpo.patches import layers
 from fastgrpo.patches.architecture import context_limit, is_plain_attention
 from fastgrpo.patches.attention import routed_attention
 from fastgrpo.patches.checkpointing import Keep, checkpointed
+from fastgrpo.patches.foreign import foreign_patches
 from fastgrpo.patches.forward import ModelInput
+from fastgrpo.patches.llama import llama_parts
 from fastgrpo.patches.loading import keep_4bit_layout
 from fastgrpo.patches.lora import has_live_adapter
 from fastgrpo.patches.wrappers import base_model
@@ -51,7 +54,7 @@ class Runtime:
     checkpointing: memory.Checkpointing = None
     serving: Serving | None = None  # while vLLM is the engine
     _most_rows: int = sys.maxsize  # half of the fewest that did not fit in a rollout
-    _verdicts: dict[tuple[str, bool], bool] = field(default_factory=dict)
+    _verdicts: dict[tuple[object, ...], bool] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         keep_4bit_layout(self.model)
@@ -85,23 +88,22 @@ class Runtime:
     def device(self) -> torch.device:
         return self.model.device
 
-    @cached_property
+    @property
     def packs(self) -> bool:
         def check() -> None:
             if not is_plain_attention(self.model):
                 raise NotNeeded("its tokens meet outside plain causal attention")
             checks.check_packing(self.model, self.dtype)
 
-        return self.proves("packed attention", check, fallback="padded rows")
+        return self._proved("packed attention", check, fallback="padded rows", applies_adapter=False)
 
     @property
     def fuses_head(self) -> bool:
         # An adapter may wrap the head at any time, so its type is not remembered.
-        return type(self.model.get_output_embeddings()) is nn.Linear and self._head_is_understood
-
-    @cached_property
-    def _head_is_understood(self) -> bool:
-        return self.proves("the fused head", partial(checks.check_head, self.model), fallback="the model's own logits")
+        return type(self.model.get_output_embeddings()) is nn.Linear and self._proved(
+            "the fused head", partial(checks.check_head, self.model), fallback="the model's own logits",
+            applies_adapter=False,
+        )  # fmt: skip
 
     @property
     def fuses_layers(self) -> bool:
@@ -114,15 +116,18 @@ class Runtime:
         def works(path: str, engine: BuiltinEngine, fallback: str) -> bool:
             return self._proved(path, partial(checks.check_decoding, self.model, engine, self.dtype), fallback=fallback)
 
+        self._mention_foreign_patches()
         engine = BuiltinEngine(self.model, self.tokenizer, checks.CONTEXT_NEEDED, self._cache_bytes)
         if not (self.packs and works("the built-in engine's cache", engine, "transformers' generate")):
             return None
         fused = replace(engine, fused_dtype=self.dtype)
-        if self.fuses_layers and works("the fused decode step", fused, "the model's own layers"):
+        with self.evaluating():
+            step = "the fused decode step" if llama_parts(self.model) else "the decode step on fused layers"
+        if self.fuses_layers and works(step, fused, "the model's own layers"):
             engine = fused
         if self.device.type == "cuda":
-            watched = replace(engine, recorder=lambda: graphs.without_waiting)
-            captured = replace(engine, recorder=partial(graphs.CudaGraphs, self.device))
+            watched = replace(engine, recorder=partial(nullcontext, graphs.without_waiting))
+            captured = replace(engine, recorder=partial(graphs.cuda_graphs, self.device))
             if works("decoding without waits", watched, "no CUDA graphs") and works(
                 "CUDA graphs", captured, "launches"
             ):
@@ -145,7 +150,7 @@ class Runtime:
         random_state = torch.get_rng_state()
         while True:
             engine = self.engine  # vLLM stops at an error, and starts again here.
-            with self.evaluating(), self.autocast(keep_casts=True):
+            with self.evaluating(), self.autocast(keep_casts=True), without_cudnn_attention():
                 groups = unless_out_of_memory(partial(engine.generate, prompts, params, self._most_rows))
             if groups is not None:
                 return groups
@@ -167,15 +172,16 @@ class Runtime:
 
     def predict(self, inputs: ModelInput, temperature: float, *, keep: Keep = Keep.ALL) -> Prediction:
         """Run the model. Call it, and the result's methods, under `autocast`."""
+        self._mention_foreign_patches()
         prediction: type[Prediction] = self.fused_prediction if self.fuses_head else PlainPrediction
         forwards = layers.for_sequences(self.model, stores=keep is Keep.ALL) if self.fuses_layers else {}
 
         @contextmanager
         def patches() -> Iterator[None]:
-            with routed_attention(self.model, inputs.attention), layers.swapped(forwards):
+            with routed_attention(self.model, inputs.attention), layers.swapped(forwards), without_cudnn_attention():
                 yield
 
-        with checkpointed(self.model, keep, patches), layers.swapped(forwards):
+        with checkpointed(self.model, keep, patches), layers.swapped(forwards), without_cudnn_attention():
             return prediction.of(self.model, inputs, temperature)
 
     @property
@@ -216,6 +222,10 @@ class Runtime:
         with torch.inference_mode(False), self.evaluating(), self.autocast():
             yield
 
+    def _mention_foreign_patches(self) -> None:
+        for notice in foreign_patches(self.model):
+            warn_once(notice)
+
     def _cache_bytes(self) -> int:
         return memory.cache_bytes(self.device, self.gpu_memory_utilization)
 
@@ -225,8 +235,9 @@ class Runtime:
         with self.checking():
             return passes(f"{path} on {type(self.model).__name__}", check, fallback=fallback)
 
-    def _proved(self, path: str, check: Callable[[], object], *, fallback: str) -> bool:
-        """A path that applies the adapter is proved once with one, and once without."""
-        if (key := (path, has_live_adapter(self.model))) not in self._verdicts:
+    def _proved(self, path: str, check: Callable[[], object], *, fallback: str, applies_adapter: bool = True) -> bool:
+        """A path is proved once for each device and precision. If it applies the adapter, with one and without."""
+        key = (path, self.device, self.dtype, applies_adapter and has_live_adapter(self.model))
+        if key not in self._verdicts:
             self._verdicts[key] = self.proves(path, check, fallback=fallback)
         return self._verdicts[key]

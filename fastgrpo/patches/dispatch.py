@@ -70,7 +70,10 @@ def quantise_on_meta(model: Any, dtype: torch.dtype) -> None:
 
 
 def model_tensors(model: nn.Module) -> list[Tensor]:
-    """With the scales of 4-bit weights, which are neither parameters nor buffers."""
-    states = [state for p in model.parameters() if (state := getattr(p, "quant_state", None))]
-    scales = [tensor for state in states for tensor in (state.absmax, state.state2.absmax)]
-    return [*model.parameters(), *model.buffers(), *scales]
+    return [*(tensor for parameter in model.parameters() for tensor in stored_tensors(parameter)), *model.buffers()]
+
+
+def stored_tensors(parameter: Tensor) -> list[Tensor]:
+    """With the scales of a 4-bit weight, which are neither parameters nor buffers."""
+    state = getattr(parameter, "quant_state", None)
+    return [parameter, *(level.absmax for level in (state, getattr(state, "state2", None)) if level is not None)]

@@ -1,7 +1,7 @@
 """Puts our kernels behind a model's norms, rotary embeddings, MLPs and adapted layers, for the length of a block.
 
 A norm, a rotation or an activation is recognised by what it does to a probe. A module that is not recognised, or whose
-`forward` someone else has replaced, runs as it is.
+`forward` someone else has replaced, runs as it is. `foreign.py` says when that costs speed.
 """
 
 import functools
@@ -28,7 +28,7 @@ _GATED = {
     for family in ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Granite", "SmolLM3")
 }
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_ROTATION = "apply_rotary_pos_emb"
+ROTATION = "apply_rotary_pos_emb"
 _WIDEST_NORM = 16384
 
 
@@ -53,7 +53,7 @@ def for_sequences(model: nn.Module, *, stores: bool = False) -> Forwards:
             parts = [module.get_submodule(name) for name in ("gate_proj", "up_proj", "down_proj")]
             gate, up, down = map(projections.of, parts)
             if gate and up and down and is_untouched(*parts):
-                forwards[module] = partial(lora_mlp, gate=gate, up=up, down=down, gelu=_is_gelu(module), stores=stores)
+                forwards[module] = partial(lora_mlp, gate=gate, up=up, down=down, gelu=is_gelu(module), stores=stores)
         elif module is not head and type(module) is not nn.Linear and (projection := projections.of(module)):
             forwards[module] = partial(lora_linear, projection=projection)
     return forwards
@@ -87,13 +87,13 @@ def _outside_adapters(module: nn.Module) -> Iterator[nn.Module]:
 def _row_wise(model: nn.Module) -> Forwards:
     forwards: Forwards = {}
     for module in _outside_adapters(model):
-        name, home = type(module).__name__, sys.modules.get(type(module).__module__)
-        if name.endswith("RMSNorm") and (settings := _norm_settings(module)):
+        name = type(module).__name__
+        if name.endswith("RMSNorm") and (settings := norm_settings(module)):
             forwards[module] = partial(_norm, module, *settings)
-        elif name in _GATED and _is_gelu(module) is not None:
-            forwards[module] = partial(_gated, module, _is_gelu(module))
-        elif name.endswith("Attention") and _turns_halves(getattr(home, _ROTATION, None)):
-            forwards[module] = partial(_attention, module, home)
+        elif name in _GATED and is_gelu(module) is not None:
+            forwards[module] = partial(_gated, module, is_gelu(module))
+        elif name.endswith("Attention") and has_plain_rotation(module):
+            forwards[module] = partial(_attention, module, sys.modules[type(module).__module__])
     return forwards
 
 
@@ -107,12 +107,12 @@ def _gated(module: Any, gelu: Any, x: Tensor) -> Tensor:
 
 def _attention(module: nn.Module, home: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The rotation is a function of the model's module, so it is ours only while this layer runs."""
-    theirs = getattr(home, _ROTATION)
-    setattr(home, _ROTATION, partial(_rotation, theirs))
+    theirs = getattr(home, ROTATION)
+    setattr(home, ROTATION, partial(_rotation, theirs))
     try:
         return type(module).forward(module, *args, **kwargs)
     finally:
-        setattr(home, _ROTATION, theirs)
+        setattr(home, ROTATION, theirs)
 
 
 def _rotation(
@@ -123,7 +123,7 @@ def _rotation(
     return layers.rope(q, k, cos, sin)
 
 
-def _norm_settings(module: Any) -> tuple[float, float] | None:
+def norm_settings(module: Any) -> tuple[float, float] | None:
     """Epsilon, and what is added to the weight."""
     eps, weight = getattr(module, "variance_epsilon", getattr(module, "eps", None)), getattr(module, "weight", None)
     if not isinstance(eps, float) or weight is None or weight.ndim != 1 or len(weight) > _WIDEST_NORM:
@@ -148,6 +148,10 @@ def _probe_norm(module: Any, eps: float) -> float | None:
     return next((offset for offset, ours in candidates.items() if _same(result, ours)), None)
 
 
+def has_plain_rotation(attention: nn.Module) -> bool:
+    return _turns_halves(getattr(sys.modules.get(type(attention).__module__), ROTATION, None))
+
+
 @functools.cache
 def _turns_halves(rotation: Any) -> bool:
     if rotation is None:
@@ -165,7 +169,7 @@ def _turns_halves(rotation: Any) -> bool:
     )
 
 
-def _is_gelu(module: Any) -> Any:
+def is_gelu(module: Any) -> Any:
     """False for SiLU, True for GELU's tanh form, and None for any other activation."""
     if (kind := type(module.act_fn)) not in _activations:
         x = _probe(64) * 3

@@ -22,22 +22,17 @@ class Projections:
     """Of one model, as it is now."""
 
     def __init__(self, model: Any) -> None:
-        states = [layer.weight.quant_state for layer in model.modules() if _is_4bit(layer)]
+        states = [layer.weight.quant_state for layer in model.modules() if is_4bit(layer)]
         self._key, self._largest = id(model), max((state.shape.numel() for state in states), default=0)
 
     def of(self, layer: Any) -> Projection | None:
         """None for a layer that trains its own weight, or has anything more to it."""
-        base: Any = layer
-        adapter: Any = ()
-        if isinstance(layer, LoraLayer):
-            if (adapter := plain_lora(layer)) is None:
-                return None
-            base = layer.base_layer
-        if not (type(base) is nn.Linear or _is_4bit(base)) or not is_untouched(base):
+        if (parts := base_and_adapter(layer)) is None:
             return None
+        base, adapter = parts
         if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in base.parameters()):
             return None
-        weight = partial(_dequantised, base.weight, self._buffer(base.weight)) if _is_4bit(base) else base.weight.detach
+        weight = partial(_dequantised, base.weight, self._buffer(base.weight)) if is_4bit(base) else base.weight.detach
         return Projection(weight, base.bias, base.out_features, *adapter)
 
     def _buffer(self, weight: Any) -> Tensor:
@@ -45,6 +40,13 @@ class Projections:
         if (buffer := _buffers.get(key)) is None or buffer.is_inference():
             buffer = _buffers[key] = torch.empty(self._largest, dtype=key[1], device=weight.device)
         return buffer
+
+
+def base_and_adapter(layer: Any) -> tuple[Any, Any] | None:
+    """A plain or 4-bit linear layer, and what `plain_lora` gives for its adapter. None for anything else."""
+    base, adapter = (layer.base_layer, plain_lora(layer)) if isinstance(layer, LoraLayer) else (layer, ())
+    is_plain = adapter is not None and (type(base) is nn.Linear or is_4bit(base)) and is_untouched(base)
+    return (base, adapter) if is_plain else None
 
 
 def plain_lora(layer: Any) -> tuple[Tensor, Tensor, float] | tuple[()] | None:
@@ -63,7 +65,13 @@ def plain_lora(layer: Any) -> tuple[Tensor, Tensor, float] | tuple[()] | None:
 
 def is_untouched(*modules: nn.Module) -> bool:
     """Whether nobody would notice if these modules were not called."""
-    return not any("forward" in vars(m) or m._forward_hooks or m._forward_pre_hooks for m in modules)
+    return not any("forward" in vars(module) or has_hooks(module) for module in modules)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """transformers leaves hooks of its own once it has been asked for hidden states. They are idle in our passes."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
 
 def decode_forwards(siblings: Sequence[Any], dtype: torch.dtype) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
@@ -92,7 +100,7 @@ def decode_forwards(siblings: Sequence[Any], dtype: torch.dtype) -> dict[nn.Modu
     return dict(forwards)
 
 
-def _is_4bit(layer: nn.Module) -> bool:
+def is_4bit(layer: nn.Module) -> bool:
     state = getattr(vars(layer)["_parameters"].get("weight"), "quant_state", None)
     return type(layer).__name__ == "Linear4bit" and state is not None and state.shape.numel() % state.blocksize == 0
 

@@ -1,23 +1,29 @@
 """The built-in engine: continuous batching on the training model's own modules.
 
-It shares every weight with training, adapter included, so it has nothing to synchronise. Its cache lives for one call.
+It reads the weights that training uses, adapter included, so it has nothing to synchronise. Its cache, its graphs and
+any copies of weights live for one call.
 """
 
 import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
+from fastgrpo.modeling.decoding import decode_forward
+from fastgrpo.modeling.products import Budget
 from fastgrpo.patches import forward, layers
 from fastgrpo.rollout.cache import KVCache, Layout, States
-from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS, Decoder, Seat
+from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS, Decoder, Seat, captured_size
 from fastgrpo.rollout.graphs import Recorder
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import Rollout, Row
@@ -28,13 +34,20 @@ PREFILL_TOKENS = 2048
 SAMPLER_BYTES_PER_LOGIT = 32
 
 
+class Prefilled(NamedTuple):
+    """What running a prompt gives."""
+
+    states: States
+    logits: Tensor  # of the first token
+    options: Sequence[AttentionOptions]  # what each layer asked of its attention
+
+
 @dataclass(eq=False)
 class _Waiting:
     """A group's prompt, run once, and its rows that have no slot yet."""
 
     rows: deque[Row]
-    states: States
-    logits: Tensor
+    prompt: Prefilled
     start: int | None = None  # in the cache
 
 
@@ -45,7 +58,7 @@ class BuiltinEngine:
     max_seq_length: int
     cache_bytes: Callable[[], int]  # asked at each call, since training's use of memory changes
     fused_dtype: torch.dtype | None = None  # None leaves the model's layers as they are
-    recorder: Callable[[], Recorder] | None = None
+    recorder: Callable[[], AbstractContextManager[Recorder]] | None = None
 
     @torch.no_grad()
     def generate(
@@ -58,27 +71,41 @@ class BuiltinEngine:
         queue = self._prefilled(groups, most_rows)
         waiting: _Waiting | None = next(queue)
         assert waiting is not None
-        cache = KVCache(waiting.states, self._layout(groups, waiting, most_rows))
-        decoder = Decoder(self.model, cache, params, len(waiting.logits), self.recorder() if self.recorder else None)
-        forwards = layers.for_decoding(self.model, self.fused_dtype) if self.fused_dtype else {}
+        room = self.cache_bytes()
+        cache = KVCache(waiting.prompt.states, self._layout(groups, waiting.prompt, most_rows, room))
         seats: list[Seat] = []
-        while waiting or seats:
-            while waiting and _admit(waiting, seats, cache, rollout):
-                waiting = next(queue, None)
-            if running := [seat for seat in seats if not seat.row.completion]:
-                with layers.swapped(forwards):
+        with self.decoder(cache, params, waiting.prompt.options, len(waiting.prompt.logits), room) as decoder:
+            while waiting or seats:
+                while waiting and _admit(waiting, seats, cache, rollout):
+                    waiting = next(queue, None)
+                if running := [seat for seat in seats if not seat.row.completion]:
                     for seat, tokens in zip(running, decoder.run(running), strict=True):
                         rollout.extend(seat.row, tokens)
-            seats = _retire(seats, cache, waiting)
+                seats = _retire(seats, cache, waiting)
         return rollout.groups()
 
-    def _layout(self, groups: list[list[Row]], example: _Waiting, most_rows: int) -> Layout:
+    @contextmanager
+    def decoder(
+        self, cache: KVCache, params: SamplingParams, options: Sequence[AttentionOptions], vocabulary: int, room: int
+    ) -> Iterator[Decoder]:
+        """Whatever the cache and the sampler leave of `room` may hold copies of weights."""
+        slots = cache.layout.slots
+        if self.fused_dtype:
+            sizes = sorted({captured_size(rows, slots) for rows in range(1, slots + 1)})
+            left = room - cache.nbytes - slots * vocabulary * SAMPLER_BYTES_PER_LOGIT
+            logits = decode_forward(self.model, options, Budget(self.fused_dtype, sizes, left))
+        else:
+            logits = partial(forward.logits, self.model)
+        with self.recorder() if self.recorder else nullcontext() as recorder:
+            yield Decoder(logits, cache, params, vocabulary, recorder)
+
+    def _layout(self, groups: list[list[Row]], example: Prefilled, most_rows: int, room: int) -> Layout:
         """As many slots as fit. Groups end at different times, so prompts get twice their share of places."""
         rows = sum(map(len, groups))
         prompt_length, limit = (
             max(map(size, groups)) for size in (lambda g: len(g[0].prompt_ids), lambda g: g[0].limit)
         )
-        place_bytes, room = sum(x[0].nbytes for x in example.states), self.cache_bytes()
+        place_bytes = sum(x[0].nbytes for x in example.states)
         for slots in range(min(rows, MAX_ROWS, most_rows), 0, -1):
             prompts = min(len(groups), slots, -(-2 * slots * len(groups) // rows))
             layout = Layout(prompts, prompt_length, slots, limit, spare=STEPS_BETWEEN_LOOKS)
@@ -98,17 +125,18 @@ class BuiltinEngine:
             room -= len(group[0].prompt_ids)
         for batch in batches:
             results = deque(self.prefill([group[0].prompt_ids for group in batch]))
-            yield from (_Waiting(deque(group), *results.popleft()) for group in batch)
+            yield from (_Waiting(deque(group), results.popleft()) for group in batch)
 
-    def prefill(self, prompts: list[TokenIds]) -> list[tuple[States, Tensor]]:
-        """Each prompt's keys and values, and the logits of its first token."""
+    def prefill(self, prompts: list[TokenIds]) -> list[Prefilled]:
         device = self.model.device
         spans = [range(*ends) for ends in itertools.pairwise(itertools.accumulate(map(len, prompts), initial=0))]
         packed = PackedAttention([Segment(span) for span in spans], device)
         states: list[Tensor] = []
+        asked: list[AttentionOptions] = []
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             states.extend((key[0].transpose(0, 1), value[0].transpose(0, 1)))
+            asked.append(options)
             return packed(query, key, value, options)
 
         inputs = forward.ModelInput(
@@ -119,7 +147,10 @@ class BuiltinEngine:
         )
         with layers.swapped(layers.for_sequences(self.model) if self.fused_dtype else {}):
             logits = forward.logits(self.model, inputs)
-        return [([x[span.start : span.stop] for x in states], row) for span, row in zip(spans, logits, strict=True)]
+        return [
+            Prefilled([x[span.start : span.stop] for x in states], row, asked)
+            for span, row in zip(spans, logits, strict=True)
+        ]
 
 
 def _admit(waiting: _Waiting, seats: list[Seat], cache: KVCache, rollout: Rollout) -> bool:
@@ -127,10 +158,10 @@ def _admit(waiting: _Waiting, seats: list[Seat], cache: KVCache, rollout: Rollou
     if not cache.free_slots or (waiting.start is None and not cache.free_prompts):
         return False
     if waiting.start is None:
-        waiting.start, waiting.states = cache.load(waiting.states), ()
+        waiting.start, waiting.prompt = cache.load(waiting.prompt.states), waiting.prompt._replace(states=())
     rows = [waiting.rows.popleft() for _ in range(min(len(waiting.rows), len(cache.free_slots)))]
     seats += (Seat(row, waiting.start, cache.free_slots.pop()) for row in rows)
-    rollout.advance(rows, waiting.logits.expand(len(rows), -1))
+    rollout.advance(rows, waiting.prompt.logits.expand(len(rows), -1))
     return not waiting.rows
 
 

@@ -38,6 +38,10 @@ class KVCache:
         self.free_prompts = [index * layout.prompt_length for index in range(layout.prompts)]
         self.free_slots = [first_slot + index * layout.slot_length for index in range(layout.slots)]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors)
+
     def load(self, prompt: States) -> int:
         """Returns the prompt's first place."""
         start = self.free_prompts.pop()

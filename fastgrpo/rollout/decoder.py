@@ -9,8 +9,8 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from transformers import PreTrainedModel
 
+from fastgrpo.modeling.decoding import Logits
 from fastgrpo.patches import forward
 from fastgrpo.rollout.cache import KVCache
 from fastgrpo.rollout.graphs import Recorder, Step
@@ -29,13 +29,18 @@ class Seat(NamedTuple):
     own_start: int
 
 
+def captured_size(rows: int, slots: int) -> int:
+    """A graph is recorded for each power of two of rows, and for the full batch."""
+    return min(1 << (rows - 1).bit_length(), slots)
+
+
 class Decoder:
     def __init__(
-        self, model: PreTrainedModel, cache: KVCache, params: SamplingParams, vocabulary: int, recorder: Recorder | None
+        self, logits: Logits, cache: KVCache, params: SamplingParams, vocabulary: int, recorder: Recorder | None
     ) -> None:
-        self._model, self._cache, self._params, self._recorder = model, cache, params, recorder
+        self._logits, self._cache, self._params, self._recorder = logits, cache, params, recorder
         self._recorded: dict[int, Step] = {}  # by batch size
-        zeros, slots = partial(torch.zeros, device=model.device), cache.layout.slots
+        zeros, slots = partial(torch.zeros, device=cache.tensors[0].device), cache.layout.slots
         self._rows = zeros(5, slots, dtype=torch.long)  # what `decode_attention` takes, and the latest tokens
         self._turn = zeros(1, dtype=torch.long)
         self._uniforms = zeros(STEPS_BETWEEN_LOOKS, slots, dtype=torch.float64)
@@ -51,7 +56,7 @@ class Decoder:
         for done in range(steps):
             if self._recorder is None:
                 self.step(len(seats), longest + done)
-            elif (size := min(1 << (len(seats) - 1).bit_length(), layout.slots)) in self._recorded:
+            elif (size := captured_size(len(seats), layout.slots)) in self._recorded:
                 self._recorded[size]()
             else:
                 self._recorded[size] = self._recorder(
@@ -78,7 +83,7 @@ class Decoder:
         rows, seen = self._rows[:, :size], None if self._seen is None else self._seen[:size]
         inputs = forward.ModelInput(rows[4, :, None], rows[3, :, None], self._cache.decoding(rows[:4], longest))
         uniforms = self._uniforms.index_select(0, self._turn)[0, :size]
-        tokens, logprobs = sample(forward.logits(self._model, inputs), self._params, uniforms, seen)
+        tokens, logprobs = sample(self._logits(inputs), self._params, uniforms, seen)
 
         self._tokens[:, :size].index_copy_(0, self._turn, tokens[None])
         self._logprobs[:, :size].index_copy_(0, self._turn, logprobs[None])

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from fastgrpo.kernels.shortage import unless_out_of_memory
 from fastgrpo.model import memory, packing
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.shortage import unless_out_of_memory
 from fastgrpo.patches.checkpointing import Keep
 from fastgrpo.training.types import Sample
 

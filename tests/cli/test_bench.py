@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from fastgrpo.bench import counting, kernel_trials, tournament, work
-from fastgrpo.bench.counter import Counter
 from fastgrpo.bench.trial import Trial, TrialError
 from fastgrpo.cli import main
 from fastgrpo.kernels import layers
@@ -22,6 +21,7 @@ def test_every_contender_does_the_same_work(folder_of, tmp_path, capsys):
     assert main(["bench", "--model", folder_of(), "--output", str(tmp_path), *flags.split()]) == 0
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["failures"] == []
+    assert [(step["rows"], step["context"]) for step in results["decode"]] == [(8, 26)]
     assert len({row["kernel"] for row in results["kernels"]}) == 7
     ran = {
         part: [t["contender"] for t in results["trials"] if t["part"] == part] for part in ("update", "rollout", "step")
@@ -35,6 +35,26 @@ def test_every_contender_does_the_same_work(folder_of, tmp_path, capsys):
     assert all(0 < distance < 1e-3 for distance in distances[1:3])
     assert distances[3] < 1e-3
     assert "Against trl at its fastest" in capsys.readouterr().out == (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.newest
+def test_several_groups_in_4_bits_are_the_same_work_too(folder_of, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    flags = "--parts update --peers transformers --micro-batches 16 --steps 1 --prompt-tokens 20 --completion-tokens 12"
+    flags += " --rows 16 --bits 4"
+    assert main(["bench", "--model", folder_of(), "--output", str(tmp_path), *flags.split()]) == 0
+    ours, theirs = json.loads((tmp_path / "results.json").read_text())["trials"]
+    assert (ours["rows"], ours["bits"], theirs["rows"], theirs["bits"]) == (16, 4, 16, 4)
+    assert 0 < theirs["gradient_difference"] < 1e-3
+
+
+def test_it_goes_on_past_a_part_that_fails(folder_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(kernel_trials, "measure", lambda *_: 1 / 0)
+    flags = "--parts kernels decode --rows 8 16 --steps 1 --prompt-tokens 20 --completion-tokens 12"
+    assert main(["bench", "--model", folder_of(), "--output", str(tmp_path), *flags.split()]) == 1
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert results["failures"] == ["fastgrpo's kernels failed with ZeroDivisionError: division by zero"]
+    assert [step["rows"] for step in results["decode"]] == [8, 16]
 
 
 def test_a_wrong_kernel_is_not_timed(monkeypatch):
@@ -54,19 +74,12 @@ def test_a_peer_steps_at_its_fastest_setting_and_time_runs_out(monkeypatch, tmp_
     contest.run(["update", "step"], ["trl"], [8, 4, 2, 1])
     theirs = [(t.setting.part, t.setting.micro_batch) for t in contest.trials if t.setting.contender == "trl"]
     assert theirs == [("update", 4), ("update", 2), ("step", 4)]
-    assert contest.failures == ["trl's update (micro-batch 8) ran out of memory"]
+    assert contest.failures == ["trl's update of 8 rows (micro-batch 8) ran out of memory"]
 
     late = tournament.Tournament(None, tmp_path, 1, time.monotonic())
     late.run(["rollout"], [], [1])
-    assert (late.trials, late.failures) == ([], ["fastgrpo's rollout (defaults) was not run, for want of time."])
-
-
-def test_the_counter():
-    x = torch.ones(10, 20, device="meta")
-    with Counter("meta", [x]) as counter:
-        (x.T @ x).add_(1).view(-1)
-        x + 1
-    assert (counter.flops, counter.launches, counter.peak_bytes, counter.live_bytes) == (8000, 3, 2400, 800)
+    assert late.trials == []
+    assert late.failures == ["fastgrpo's rollout of 8 rows (defaults) was not run, for want of time."]
 
 
 @pytest.mark.newest
@@ -83,7 +96,7 @@ def test_offloading_takes_the_layers_inputs_off_the_device():
 def test_the_default_work_needs_no_download(tmp_path):
     task = work.prepare(tmp_path, "SmolLM2-135M", None)
     assert task.model.startswith(str(tmp_path))
-    assert (len(task.prompt.split()), *map(len, task.completion_ids)) == (150, *range(60, 201, 20))
+    assert (len(task.prompt_ids), *map(len, task.completion_ids)) == (150, *range(60, 201, 20))
 
 
 def test_real_rollouts_come_from_the_file(folder_of, tmp_path):

@@ -1,60 +1,27 @@
-"""Compiles our kernels for one architecture, and prints each variant's use of memory as JSON.
+"""Compiles our kernels for one GPU architecture, and prints each variant's instructions, registers and spills.
+
+    python -m tests.kernels.compile_kernels 75 --only sums_kernel
 
 The real launchers choose the variants, at real models' sizes, with each launch turned into a compilation.
-Run as a script, without the interpreter: a failure in Triton's compiler can abort the process.
+Run it as a script, without the interpreter: a failure in Triton's compiler can abort the process.
 """
 
+import argparse
+import dataclasses
 import itertools
 import json
-import re
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
 
-from fastgrpo.kernels import decode_triton, layers_triton, tiles_triton
+from fastgrpo.kernels import cards, decode_triton, epilogues_triton, layers_triton, sampling_triton, tiles_triton
 from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers_torch import FourBit
+from fastgrpo.kernels.sampling_torch import Filters
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
+from tests.kernels import cubin
 
-CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
-TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64", torch.uint8: "u8"}
-USAGE = {}
-
-
-def compile_launch(kernel, _grid, _output, *args, num_warps, **constants):
-    given = dict(zip(kernel.arg_names, args, strict=False))
-    kinds = {
-        n: f"*{TYPES[v.dtype]}" if torch.is_tensor(v) else "fp32" if isinstance(v, float) else "i32"
-        for n, v in given.items()
-    }
-    # A launch specialises on pointers and integers that 16 divides.
-    aligned = [i for i, v in enumerate(args) if torch.is_tensor(v) or (isinstance(v, int) and v % 16 == 0)]
-    compiled = triton.compile(
-        ASTSource(
-            kernel,
-            {name: kinds.get(name, "constexpr") for name in kernel.arg_names},
-            constants,
-            {(index,): [["tt.divisibility", 16]] for index in aligned},
-        ),
-        target=GPUTarget("cuda", int(sys.argv[1]), 32),
-        options={"num_warps": num_warps},
-    )
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        Path(cubin.name).write_bytes(compiled.asm["cubin"])
-        usage = subprocess.run([CUOBJDUMP, "-res-usage", cubin.name], capture_output=True, text=True, check=True).stdout
-    sizes = {name: int(size) for name, size in re.findall(r"(REG|STACK|LOCAL):(\d+)", usage)}
-    name = f"{kernel.__name__} {list(kinds.values())} {constants} {aligned}"
-    USAGE[name] = sizes | {
-        "WARPS": num_warps,
-        "SHARED": compiled.metadata.shared,
-        "DOTS": compiled.asm["ttir"].count("tt.dot"),
-    }
+SPLIT_KERNELS = ("sums_kernel", "dots_kernel")
 
 
 def empty(*shape, dtype=torch.float32):
@@ -81,13 +48,75 @@ def layers(dtype, width, heads, key_heads, size, flag):
     nested = (codes, 256, numbers, numbers, numbers) if dtype != torch.float32 else (numbers,)
     layers_triton.dequantise(FourBit(codes, numbers, 64, *nested), x)
     options = AttentionOptions(0.1, softcap=50.0 if flag else None)
-    decode_triton.decode_attention(query, key, key, key, key, empty(4, 8, dtype=torch.int64), 0, options)
+    decode_triton.decode_attention(query, key, key, key, key, empty(4, 8, dtype=torch.int64), 1024, options)
+
+
+def epilogues(dtype, width, inner, heads, key_heads, size, rank, flag):
+    def projected(outputs):
+        return Projected(empty(8, outputs, dtype=dtype), empty(8, rank, dtype=dtype), empty(rank, outputs, dtype=dtype))
+
+    norm, angles = Norm(empty(width, dtype=dtype), 1e-6, 0.0), empty(8, size, dtype=dtype)
+    epilogues_triton.add_and_norm(empty(8, width, dtype=dtype), projected(width), norm)
+    epilogues_triton.gated(projected(inner), projected(inner), flag)
+    inputs = (projected(count * size) for count in (heads, key_heads, key_heads))
+    epilogues_triton.rotated(*inputs, angles, angles, (norm, norm) if flag else None)
+
+
+def sampler():
+    logits, uniforms = empty(8, 151936, dtype=torch.float16), empty(8, dtype=torch.float64)
+    sampling_triton.sample(logits, Filters(), uniforms, None)
+    sampling_triton.sample(logits, Filters(temperature=0), uniforms, None)
+    sampling_triton.sample(logits, Filters(0.8, 20, 0.9, 0.05, 1.2), uniforms, logits.bool())
+
+
+def compile_all(capability, only, *, disassemble):
+    """Attention's first launch is always disassembled, since the tests look at its loops."""
+    variants = {}
+
+    def compile_launch(kernel, _grid, _output, *args, cost=None, **options):
+        name = kernel.__name__
+        if only in (None, name):
+            usage = cubin.usage(kernel, args, capability, disassemble=disassemble or name in SPLIT_KERNELS, **options)
+            variants[name, str(options), str([getattr(x, "dtype", x) for x in args])] = usage
+
+    for module in (tiles_triton, layers_triton, decode_triton, epilogues_triton, sampling_triton):
+        module.launch = compile_launch
+    with cards.standing_for(cards.Card(divmod(capability, 10), 40)):
+        head()
+        layers(torch.float16, 1536, 12, 2, 128, False)  # Qwen2.5-1.5B
+        layers(torch.bfloat16, 8192, 32, 8, 64, False)
+        layers(torch.float32, 256, 8, 4, 256, True)  # Gemma's heads
+        epilogues(torch.float16, 1536, 8960, 12, 2, 128, 16, False)
+        epilogues(torch.bfloat16, 8192, 28672, 64, 8, 128, 4, True)
+        sampler()
+    return list(variants.values())
+
+
+def instructions_a_token(usage):
+    """Of `sums_kernel`: warp instructions for each token and key head. A round of its loop takes two tokens a row."""
+    programs = -(-usage.constants["GROUP"] // usage.constants["HEADS"])
+    return max(sum(loop.values()) for loop in usage.loops) * usage.warps * programs / (2 * usage.constants["ROWS"])
+
+
+def describe(usage):
+    lines = [
+        f"{usage.kernel} {usage.constants}",
+        f"  {usage.warps} warps, {usage.registers} registers, {usage.spilled_bytes} bytes spilled, "
+        f"{usage.shared_bytes} bytes shared, {usage.instructions} instructions",
+    ]
+    for loop in usage.loops:
+        commonest = ", ".join(f"{count} {opcode}" for opcode, count in list(loop.items())[:6])
+        lines.append(f"  a loop of {sum(loop.values())}: {commonest}")
+    if usage.kernel == "sums_kernel":
+        lines.append(f"  {instructions_a_token(usage):.0f} warp instructions for each token and key head")
+    return "\n".join(lines)
 
 
 if __name__ == "__main__":
-    tiles_triton.launch = layers_triton.launch = decode_triton.launch = compile_launch
-    head()
-    layers(torch.float16, 1536, 12, 2, 128, False)  # Qwen2.5-1.5B
-    layers(torch.bfloat16, 8192, 32, 8, 64, False)
-    layers(torch.float32, 256, 8, 4, 256, True)  # Gemma's heads
-    print(json.dumps(USAGE))
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("capability", type=int, help="75 for a T4")
+    parser.add_argument("--only", metavar="KERNEL")
+    parser.add_argument("--json", action="store_true")
+    asked = parser.parse_args()
+    usages = compile_all(asked.capability, asked.only, disassemble=not asked.json)
+    print(json.dumps(list(map(dataclasses.asdict, usages))) if asked.json else "\n".join(map(describe, usages)))

@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+from fastgrpo.bench.counter import Counter
 from fastgrpo.kernels import attention, decode_torch, decode_triton
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
+from fastgrpo.kernels.cards import Card
 from fastgrpo.kernels.selfcheck import SelfCheckError
+from tests import interpreter
 from tests.device import DEVICE
 from tests.kernels.reference import DTYPES
 
@@ -28,14 +31,24 @@ def exact(query, key, value, options):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
 
 
+@pytest.fixture(params=["torch", "sums", "dots"])
+def code(request, monkeypatch):
+    """The twin, and the kernels for a card without tensor cores and with them."""
+    if request.param == "dots" and DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("Triton has no tensor cores on this GPU")
+    card = Card((9, 0) if request.param == "dots" else (7, 5), 40)
+    monkeypatch.setattr(decode_triton, "card_of", lambda _: card)
+    return decode_torch if request.param == "torch" else decode_triton
+
+
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize(
     ("dtype", "heads", "key_heads", "size"),
     list(zip(DTYPES, (6, 10, 2), (2, 1, 2), (16, 24, 128), strict=True)),
     ids=str,
 )
-def test_decode_attention(backend, monkeypatch, options, dtype, heads, key_heads, size):
-    monkeypatch.setattr(decode_triton, "_MOST_SPLITS", 2)  # so that a split takes several rounds
+def test_decode_attention(code, monkeypatch, options, dtype, heads, key_heads, size):
+    monkeypatch.setattr(decode_triton, "_MOST_SLOTS", 2)  # so that a split takes several rounds
     # Two rows share a prompt. The last has none, like a row that only fills a batch. The rest of the cache is garbage.
     rows = [(10, 70, 100, 85), (10, 70, 130, 70), (0, 3, 160, 4), (0, 0, 190, 0)]
     seen = [[*range(p, p + length), *range(own, own + position - length + 1)] for p, length, own, position in rows]
@@ -44,7 +57,6 @@ def test_decode_attention(backend, monkeypatch, options, dtype, heads, key_heads
         cache[:, places[:-1]] = torch.randn_like(cache[:, places[:-1]])
     query, (key, value) = torch.randn(4, heads, size).to(cache), torch.randn(2, 4, key_heads, size).to(cache)
 
-    code = decode_triton if backend == "triton" else decode_torch
     fields = torch.tensor(rows * 2, device=DEVICE).T.contiguous()[:, :4]
     output = code.decode_attention(query, key, value, *cache, fields, 99, options)
     assert torch.equal(cache[:, [places[-1] for places in seen]], torch.stack([key, value]))
@@ -52,6 +64,33 @@ def test_decode_attention(backend, monkeypatch, options, dtype, heads, key_heads
     for row, places in enumerate(seen):
         expected = exact(query[row, None], *cache[:, places], options)[0]
         assert (output[row] - expected).norm() < max(4 * torch.finfo(dtype).eps, 1e-5) * expected.norm()
+
+
+@pytest.mark.parametrize("options", OPTIONS[:2], ids=str)
+def test_groups_that_straddle_tiles_and_rows_of_any_length(code, options):
+    prompts = [(0, 37), (40, 5), (0, 37), (50, 20)]
+    owners = [0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 1]
+    rows = [(*prompts[owner], 70 + 20 * row, prompts[owner][1] + row * 7 % 19) for row, owner in enumerate(owners)]
+    cache = torch.randn(2, 300, 1, 16).to(DEVICE, torch.float16)
+    query, (key, value) = torch.randn(11, 3, 16).to(cache), torch.randn(2, 11, 1, 16).to(cache)
+    fields = torch.tensor(rows, device=DEVICE).T.contiguous()
+    output = code.decode_attention(query, key, value, *cache, fields, 64, options)
+    for row, (start, length, own, position) in enumerate(rows):
+        places = [*range(start, start + length), *range(own, own + position - length + 1)]
+        expected = exact(query[row, None], *cache[:, places], options)[0]
+        assert (output[row] - expected).norm() < 4 * torch.finfo(cache.dtype).eps * expected.norm()
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the loads of Triton's interpreter")
+@pytest.mark.parametrize("code", ["sums", "dots"], indirect=True)
+def test_a_groups_prompt_is_read_once(code):
+    """This is what lets `bench --count` count each place of the cache once."""
+    keys, values = (torch.randn(40 + 8 * 10, 2, 16).half() for _ in range(2))
+    query, key = torch.randn(8, 12, 16).half(), torch.randn(8, 2, 16).half()
+    rows = torch.tensor([[0, 40, 40 + 10 * row, 49] for row in range(8)]).T.contiguous()
+    with interpreter.loads_of(keys) as loads:
+        code.decode_attention(query, key, key, keys, values, rows, 50, OPTIONS[0])
+    assert sum(loads) == keys.numel() - key.numel()
 
 
 def assert_exact(way, options):
@@ -87,6 +126,12 @@ def test_the_corner_mask_that_a_gpu_gets(monkeypatch):
     monkeypatch.setattr(attention.F, "scaled_dot_product_attention", recording)
     assert_exact(PackedAttention(SEGMENTS, DEVICE).by_sdpa, OPTIONS[0])
     assert set(calls) == {(True, 0, None)}
+
+
+def test_the_corner_mask_can_be_made_while_operations_are_counted(monkeypatch):
+    monkeypatch.setattr(attention, "_needs_no_mask", lambda *_: True)
+    with Counter(DEVICE.type):
+        assert_exact(PackedAttention(SEGMENTS, DEVICE).by_sdpa, OPTIONS[0])
 
 
 @pytest.fixture

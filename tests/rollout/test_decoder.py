@@ -1,6 +1,7 @@
 """The decode step can be captured: it never waits for the host, and all that it changes is in tensors."""
 
 import dataclasses
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,13 +10,12 @@ from torch.utils._pytree import tree_map
 from fastgrpo import SamplingParams
 from fastgrpo.bench import counting
 from fastgrpo.bench.counter import Counter
+from fastgrpo.bench.decoding import decoding
 from fastgrpo.model import outlook
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches import layers
 from fastgrpo.patches.dispatch import Watcher, fused_attention_on_meta, tensors_in
 from fastgrpo.rollout import builtin, graphs
-from fastgrpo.rollout.cache import KVCache, Layout
-from fastgrpo.rollout.decoder import Decoder
+from fastgrpo.rollout.cache import KVCache
 from tests import tiny
 from tests.device import DEVICE
 
@@ -46,22 +46,19 @@ def test_a_recorded_step_gives_the_same_text(folder_of, monkeypatch, name):
 
     def record(step):
         sizes.append(step.args[0])
-        if DEVICE.type == "cuda":
-            return graphs.CudaGraphs(DEVICE)(step)
+        if captures:
+            return captures(step)
         with Tape() as tape:
             step()
         return tape.replay
 
     prompts = [(5, 6, 7), tuple(range(8, 30)), (9,)]
     params = SamplingParams(n=3, max_tokens=40, stop_token_ids=[5, 9, 13], seed=0, **EVERY_FILTER)
-    eager, recorded = (
-        [
-            c.token_ids
-            for group in dataclasses.replace(runtime.engine, recorder=r).generate(prompts, params)
-            for c in group.completions
-        ]
-        for r in (None, lambda: record)
-    )
+    engines = [dataclasses.replace(runtime.engine, recorder=r) for r in (None, lambda: nullcontext(record))]
+    with graphs.cuda_graphs(DEVICE) if DEVICE.type == "cuda" else nullcontext() as captures:
+        eager, recorded = (
+            [c.token_ids for group in engine.generate(prompts, params) for c in group.completions] for engine in engines
+        )
     assert recorded == eager
     assert len(sizes) == len(set(sizes)) > 1
     assert set(sizes) <= {6, 4, 2, 1}
@@ -72,9 +69,9 @@ def test_a_recorded_step_gives_the_same_text(folder_of, monkeypatch, name):
 def test_on_meta_every_step_is_the_same_and_sorts_nothing(name):
     """Reading a value, or mixing in a tensor of the host's, raises there."""
     model = outlook.with_adapter(outlook.hollow_model(tiny.config(name), torch.float16), 4).get_base_model().eval()
-    cache = KVCache([torch.empty(1, 2, 16, dtype=torch.float16, device="meta")] * 4, Layout(1, 20, 4, 30, 8))
-    decoder, steps = Decoder(model, cache, SamplingParams(**EVERY_FILTER), len(tiny.VOCABULARY), None), []
-    with torch.no_grad(), fused_attention_on_meta(), layers.swapped(layers.for_decoding(model, torch.float16)):
+    engine, steps = builtin.BuiltinEngine(model, None, 50, lambda: 2**30, torch.float16), []
+    params = SamplingParams(**EVERY_FILTER)
+    with torch.no_grad(), fused_attention_on_meta(), decoding(engine, params, 4, 20, 30) as (decoder, _):
         for _ in range(3):
             with Tape() as tape:
                 decoder.step(4, 50)

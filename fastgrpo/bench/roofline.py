@@ -1,0 +1,61 @@
+"""The least time that a decode step could take on a card, and a model of the time that its launches would take."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from fastgrpo.bench.counter import Launch
+from fastgrpo.kernels.cards import Card
+from fastgrpo.model.footprint import Footprint
+from fastgrpo.patches.architecture import head_size
+from fastgrpo.patches.dispatch import stored_tensors
+
+LAUNCH_SECONDS = 2e-6  # assumed for each kernel in a CUDA graph, besides its work
+
+
+class Rates(NamedTuple):
+    """Each is for one second."""
+
+    bytes: float
+    flops: float  # of products in the model's precision
+    plain_flops: float  # without tensor cores
+
+
+# From NVIDIA's data sheets. The V100 and the H100 are the SXM models.
+CARDS = {
+    "T4": (Card((7, 5), 40), Rates(320e9, 65e12, 8.1e12)),
+    "V100": (Card((7, 0), 80), Rates(900e9, 125e12, 15.7e12)),
+    "RTX 4090": (Card((8, 9), 128), Rates(1008e9, 165e12, 82.6e12)),
+    "H100": (Card((9, 0), 132), Rates(3350e9, 989e12, 67e12)),
+}
+
+
+class Least(NamedTuple):
+    bytes: int
+    flops: int
+
+    def seconds(self, rates: Rates) -> float:
+        """The roofline."""
+        return max(self.bytes / rates.bytes, self.flops / rates.flops)
+
+
+def least(model: Any, dtype: torch.dtype, rows: int, prompts: int, prompt_length: int, own_length: int) -> Least:
+    """A step reads each weight once as it is stored, the adapter in `dtype`, and each cached token once."""
+    embeddings, config = model.get_input_embeddings().weight, model.config.get_text_config()
+    weights = [p for p in model.parameters() if p is not embeddings or p is model.get_output_embeddings().weight]
+    size = sum(
+        p.numel() * dtype.itemsize if p.requires_grad else sum(x.nbytes for x in stored_tensors(p)) for p in weights
+    )
+    products = sum(getattr(p, "quant_state", p).shape.numel() for p in weights if p.ndim > 1)
+    cached = (prompts * prompt_length + rows * own_length) * Footprint(config, dtype).cache_token
+    attention = 2 * config.num_hidden_layers * config.num_attention_heads * head_size(config)
+    return Least(size + cached, 2 * rows * (products + attention * (prompt_length + own_length)))
+
+
+def modelled_seconds(launches: Iterable[Launch], rates: Rates) -> float:
+    """Each launch takes as long as its bytes or its arithmetic would at the card's peak rate, whichever is longer."""
+    return sum(
+        LAUNCH_SECONDS + max(x.bytes / rates.bytes, x.flops / (rates.flops if x.on_tensor_cores else rates.plain_flops))
+        for x in launches
+    )

@@ -1,0 +1,211 @@
+"""The first launch of decode attention, written once for tensor cores and once for GPUs on which Triton has none.
+
+Each program attends over one split of the earlier tokens, for all the query heads of one key head. For each query it
+writes a weighted mean of the values, and the logarithm of the weights' sum, into a slot of that split. Neighbouring
+rows form a tile, and go through a prompt that they share in one program, so that it is fetched from memory once.
+"""
+
+import triton
+import triton.language as tl
+
+NOTHING = tl.constexpr(-1e30)
+LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are kept to base 2, which is the exponential that a GPU has.
+
+
+@triton.jit
+def scaled(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
+    if CAPPED:
+        e = tl.exp(tl.abs(products) * (-2.0 * scale / softcap))
+        scores = tl.where(products < 0.0, -softcap, softcap) * LOG2_E * (1.0 - e) / (1.0 + e)
+    else:
+        scores = products * (scale * LOG2_E)
+    return scores
+
+
+@triton.jit(do_not_specialize=["field_stride", "count"])
+def sums_kernel(
+    query_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    masses_ptr: tl.tensor,
+    field_stride: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    window: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+) -> None:
+    """Without tensor cores. A tile's rows advance side by side, two tokens at a time.
+
+    Tensors are [heads, rows, size]. Everything is loaded and stored as [1, rows, size], so that Triton spreads rows
+    and columns over the threads and keeps all heads in each. Threads then exchange values only to sum a product.
+    """
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None]
+    key_head, first_member = tl.program_id(1) % KEY_HEADS, tl.program_id(1) // KEY_HEADS * HEADS
+    split, splits = tl.program_id(2), tl.num_programs(2)
+    member, column = tl.arange(0, HEADS)[:, None, None], tl.arange(0, BLOCK)[None, None, :]
+    first_head = (row * KEY_HEADS + key_head) * GROUP + first_member
+    real_heads, inside = tl.where(row < count, GROUP - first_member, 0), column < SIZE
+    query = tl.zeros((HEADS, ROWS, BLOCK), tl.float32)
+    for index in tl.static_range(HEADS):
+        is_real = inside & (index < real_heads)
+        one = tl.load(query_ptr + (first_head + index) * SIZE + column, mask=is_real, other=0.0)
+        query = tl.where(member == index, one.to(tl.float32), query)
+
+    prompt_start = tl.load(rows_ptr + row, mask=row < count, other=0)
+    prompt_length = tl.load(rows_ptr + field_stride + row, mask=row < count, other=0).to(tl.int32)
+    own_offset = tl.load(rows_ptr + 2 * field_stride + row, mask=row < count, other=0) - prompt_length
+    position = tl.load(rows_ptr + 3 * field_stride + row, mask=row < count, other=0).to(tl.int32)
+    first = tl.maximum(position - window + 1, 0)
+    rounds = tl.cdiv(tl.max(tl.reshape(position - first, (ROWS,))), 2 * splits)
+    seen = first + split * 2 * rounds
+    keys_ptr, values_ptr = keys_ptr + key_head * SIZE + column, values_ptr + key_head * SIZE + column
+
+    peak = tl.full((HEADS, ROWS, 1), NOTHING / 2, tl.float32)
+    mass = tl.zeros((HEADS, ROWS, 1), tl.float32)
+    total = tl.zeros((HEADS, ROWS, BLOCK), tl.float32)
+    while rounds > 0:
+        has_1, has_2 = seen < position, seen + 1 < position
+        place_1 = (seen + tl.where(seen < prompt_length, prompt_start, own_offset)) * (KEY_HEADS * SIZE)
+        place_2 = (seen + 1 + tl.where(seen + 1 < prompt_length, prompt_start, own_offset)) * (KEY_HEADS * SIZE)
+        key_1 = tl.load(keys_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0).to(tl.float32)
+        key_2 = tl.load(keys_ptr + place_2, mask=has_2 & (column < SIZE), other=0.0).to(tl.float32)
+        value_1 = tl.load(values_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0).to(tl.float32)
+        value_2 = tl.load(values_ptr + place_2, mask=has_2 & (column < SIZE), other=0.0).to(tl.float32)
+
+        score_1 = tl.where(has_1, scaled(tl.sum(query * key_1, 2, keep_dims=True), scale, softcap, CAPPED), NOTHING)
+        score_2 = tl.where(has_2, scaled(tl.sum(query * key_2, 2, keep_dims=True), scale, softcap, CAPPED), NOTHING)
+        new_peak = tl.maximum(peak, tl.maximum(score_1, score_2))
+        kept, weight_1, weight_2 = tl.exp2(peak - new_peak), tl.exp2(score_1 - new_peak), tl.exp2(score_2 - new_peak)
+        mass = tl.fma(mass, kept, weight_1 + weight_2)
+        total = total * kept + weight_1 * value_1 + weight_2 * value_2
+        peak = new_peak
+        seen += 2
+        rounds -= 1
+
+    mass = tl.maximum(mass, 1e-30)
+    mean, log_mass = total * (1.0 / mass), peak + tl.log2(mass)
+    for index in tl.static_range(HEADS):
+        slot, is_real = (first_head + index) * splits + split, inside & (index < real_heads)
+        one = tl.sum(tl.where(member == index, mean, 0.0), 0, keep_dims=True)
+        tl.store(means_ptr + slot * SIZE + column, one, mask=is_real)
+    tl.store(masses_ptr + (first_head + member) * splits + split, log_mass, mask=member < real_heads)
+
+
+@triton.jit(do_not_specialize=["field_stride", "count"])
+def dots_kernel(
+    query_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    rows_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    masses_ptr: tl.tensor,
+    field_stride: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    window: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    HEADS: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """On tensor cores. The first half of the splits are of the prompt, and the second half of the row's own tokens.
+
+    In a tile, the first row that has a prompt attends over it for all the rows that have it.
+    """
+    row = tl.program_id(0)
+    key_head, first_member = tl.program_id(1) % KEY_HEADS, tl.program_id(1) // KEY_HEADS * HEADS
+    prompt_start, prompt_length = tl.load(rows_ptr + row), tl.load(rows_ptr + field_stride + row)
+    keys_ptr, values_ptr = keys_ptr + key_head * SIZE, values_ptr + key_head * SIZE
+    if tl.program_id(2) < tl.num_programs(2) // 2:
+        rows = row // ROWS * ROWS + tl.arange(0, ROWS * HEADS) // HEADS
+        members = first_member + tl.arange(0, ROWS * HEADS) % HEADS
+        shares = tl.load(rows_ptr + rows, mask=rows < count, other=-1) == prompt_start
+        shares &= tl.load(rows_ptr + field_stride + rows, mask=rows < count, other=-1) == prompt_length
+        if tl.min(tl.where(shares, rows, count)) == row:
+            positions = tl.load(rows_ptr + 3 * field_stride + rows, mask=shares, other=0)
+            firsts = tl.where(shares, tl.maximum(positions - window + 1, 0), prompt_length)
+            _attend_by_dots(
+                query_ptr, keys_ptr, values_ptr, means_ptr, masses_ptr,
+                (rows * KEY_HEADS + key_head) * GROUP + members, shares & (members < GROUP),
+                firsts, prompt_length, prompt_start, scale, softcap,
+                KEY_HEADS, SIZE, CAPPED, BLOCK, ROWS * HEADS, TOKENS,
+            )  # fmt: skip
+    else:
+        position, member = tl.load(rows_ptr + 3 * field_stride + row), tl.arange(0, 16)  # `tl.dot` takes no fewer.
+        first = tl.zeros((16,), tl.int64) + tl.maximum(position - window + 1, prompt_length)
+        _attend_by_dots(
+            query_ptr, keys_ptr, values_ptr, means_ptr, masses_ptr,
+            (row * KEY_HEADS + key_head) * GROUP + first_member + member,
+            (member < HEADS) & (first_member + member < GROUP),
+            first, position, tl.load(rows_ptr + 2 * field_stride + row) - prompt_length, scale, softcap,
+            KEY_HEADS, SIZE, CAPPED, BLOCK, 16, TOKENS,
+        )  # fmt: skip
+
+
+@triton.jit
+def _attend_by_dots(
+    query_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    means_ptr: tl.tensor,
+    masses_ptr: tl.tensor,
+    head: tl.tensor,
+    is_real: tl.tensor,
+    first: tl.tensor,
+    end: tl.tensor,
+    offset: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    KEY_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    QUERIES: tl.constexpr,
+    TOKENS: tl.constexpr,
+) -> None:
+    """Each query sees the positions from its `first` to `end`, which lie `offset` places further on in the cache."""
+    column, splits = tl.arange(0, BLOCK)[None, :], tl.num_programs(2) // 2
+    first, end = tl.minimum(first, end).to(tl.int32), end.to(tl.int32)
+    span = tl.cdiv(end - tl.min(first), splits * TOKENS) * TOKENS
+    start = tl.min(first) + tl.program_id(2) % splits * span
+    stop = tl.minimum(start + span, end)
+
+    peak = tl.full((QUERIES,), NOTHING / 2, tl.float32)
+    mass = tl.zeros((QUERIES,), tl.float32)
+    total = tl.zeros((QUERIES, BLOCK), tl.float32)
+    within = tl.arange(0, TOKENS)[:, None] * (KEY_HEADS * SIZE) + column
+    while start < stop:
+        seen, place = start + tl.arange(0, TOKENS), (start + offset) * (KEY_HEADS * SIZE)
+        inside = (seen < stop)[:, None] & (column < SIZE)
+        keys = tl.load(keys_ptr + place + within, mask=inside, other=0.0)
+        values = tl.load(values_ptr + place + within, mask=inside, other=0.0)
+        # Loaded before the loop, a tile's queries would stay in every warp's registers, and spill.
+        query = tl.load(query_ptr + head[:, None] * SIZE + column, mask=is_real[:, None] & (column < SIZE), other=0.0)
+
+        scores = scaled(tl.dot(query, tl.trans(keys)), scale, softcap, CAPPED)
+        scores = tl.where((seen < stop)[None, :] & (seen[None, :] >= first[:, None]), scores, NOTHING)
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+        mass = mass * kept + tl.sum(weights, 1)
+        total = tl.dot(weights.to(values.dtype), values, total * kept[:, None])
+        peak = new_peak
+        start += TOKENS
+
+    mass = tl.maximum(mass, 1e-30)
+    slot = head * tl.num_programs(2) + tl.program_id(2)
+    tl.store(means_ptr + slot[:, None] * SIZE + column, total / mass[:, None], mask=is_real[:, None] & (column < SIZE))
+    tl.store(masses_ptr + slot, peak + tl.log2(mass), mask=is_real)

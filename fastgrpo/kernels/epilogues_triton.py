@@ -1,0 +1,251 @@
+"""What follows a decode step's matrix products, each in one launch. `epilogues_torch` has their twins."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fastgrpo.kernels.epilogues_torch import Norm, Projected
+from fastgrpo.kernels.launching import Cost, launch
+from fastgrpo.kernels.layers_triton import GELU_CUBIC, GELU_SLOPE
+
+_ROWS, _COLUMNS = 8, 256  # of one program of `gated_kernel`, whose rows share each piece of B that it loads
+
+
+@triton.jit
+def _share(low_ptr: tl.tensor, b_ptr: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """What one rank adds."""
+    return tl.load(low_ptr).to(tl.float32) * tl.load(b_ptr, mask=inside, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _summed(
+    base_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    base_stride: tl.tensor,
+    low_stride: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+) -> tl.tensor:
+    """`base + low @ b` at these rows and columns, in fp32. Every row must exist, and columns must where `inside`."""
+    total = tl.load(base_ptr + row * base_stride + column, mask=inside, other=0.0).to(tl.float32)
+    low_ptr, b_ptr = low_ptr + row * low_stride, b_ptr + column
+    for first in range(0, RANK - RANK % 8, 8):  # Eight at a time, whose loads do not wait for each other.
+        for step in tl.static_range(8):
+            total += _share(low_ptr + first + step, b_ptr + (first + step) * WIDTH, inside)
+    for rank in tl.static_range(RANK - RANK % 8, RANK):
+        total += _share(low_ptr + rank, b_ptr + rank * WIDTH, inside)
+    return total
+
+
+@triton.jit
+def add_and_norm_kernel(
+    base_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    base_stride: tl.tensor,
+    low_stride: tl.tensor,
+    residual_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    new_residual_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    WIDTH: tl.constexpr,
+    RANK: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, column = tl.program_id(0), tl.arange(0, BLOCK)
+    inside, places = column < WIDTH, row * WIDTH + column
+    x = _summed(base_ptr, low_ptr, b_ptr, base_stride, low_stride, row, column, inside, WIDTH, RANK)
+    x = (x + tl.load(residual_ptr + places, mask=inside, other=0.0).to(tl.float32)).to(out_ptr.dtype.element_ty)
+    tl.store(new_residual_ptr + places, x, mask=inside)
+    x, weight = x.to(tl.float32), tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32) + offset
+    tl.store(out_ptr + places, x * (1.0 / tl.sqrt(tl.sum(x * x) / WIDTH + eps)) * weight, mask=inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def gated_kernel(
+    gate_ptr: tl.tensor,
+    gate_low_ptr: tl.tensor,
+    gate_b_ptr: tl.tensor,
+    gate_stride: tl.tensor,
+    gate_low_stride: tl.tensor,
+    up_ptr: tl.tensor,
+    up_low_ptr: tl.tensor,
+    up_b_ptr: tl.tensor,
+    up_stride: tl.tensor,
+    up_low_stride: tl.tensor,
+    out_ptr: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    GATE_RANK: tl.constexpr,
+    UP_RANK: tl.constexpr,
+    GELU: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    row, column = tl.minimum(wanted, count - 1), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    inside = column < WIDTH
+    gate = _summed(
+        gate_ptr, gate_low_ptr, gate_b_ptr, gate_stride, gate_low_stride, row, column, inside, WIDTH, GATE_RANK
+    )
+    up = _summed(up_ptr, up_low_ptr, up_b_ptr, up_stride, up_low_stride, row, column, inside, WIDTH, UP_RANK)
+    z = gate  # Both activations are gate * sigmoid(z).
+    if GELU:
+        z = GELU_SLOPE * gate * (1.0 + GELU_CUBIC * gate * gate)
+    result = gate / (1.0 + tl.exp(-tl.maximum(z, -80.0))) * up
+    tl.store(out_ptr + row * WIDTH + column, result, mask=inside & (wanted < count))
+
+
+@triton.jit
+def _finish_head(
+    base_ptr: tl.tensor,
+    low_ptr: tl.tensor,
+    b_ptr: tl.tensor,
+    base_stride: tl.tensor,
+    low_stride: tl.tensor,
+    weight_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    head: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    HEADS: tl.constexpr,
+    RANK: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NORMS: tl.constexpr,
+    TURNS: tl.constexpr,
+) -> None:
+    row, half = tl.program_id(0), tl.arange(0, 2)[:, None]
+    within = half * (SIZE // 2) + tl.arange(0, BLOCK)[None, :]  # the head's two halves, one above the other
+    inside, column = within < (half + 1) * (SIZE // 2), head * SIZE + within
+    x = _summed(base_ptr, low_ptr, b_ptr, base_stride, low_stride, row, column, inside, HEADS * SIZE, RANK)
+    if NORMS:
+        weight = tl.load(weight_ptr + within, mask=inside, other=0.0).to(tl.float32) + offset
+        x = x * (1.0 / tl.sqrt(tl.sum(tl.sum(x * x, 1)) / SIZE + eps)) * weight
+    if TURNS:
+        cos = tl.load(cos_ptr + row * SIZE + within, mask=inside, other=0.0).to(tl.float32)
+        sin = tl.load(sin_ptr + row * SIZE + within, mask=inside, other=0.0).to(tl.float32)
+        first, second = tl.sum(tl.where(half == 0, x, 0.0), 0), tl.sum(tl.where(half == 1, x, 0.0), 0)
+        x = x * cos + tl.where(half == 0, -second[None, :], first[None, :]) * sin
+    tl.store(out_ptr + row * (HEADS * SIZE) + column, x, mask=inside)
+
+
+@triton.jit
+def rotated_kernel(
+    query_ptr: tl.tensor,
+    query_low_ptr: tl.tensor,
+    query_b_ptr: tl.tensor,
+    query_stride: tl.tensor,
+    query_low_stride: tl.tensor,
+    key_ptr: tl.tensor,
+    key_low_ptr: tl.tensor,
+    key_b_ptr: tl.tensor,
+    key_stride: tl.tensor,
+    key_low_stride: tl.tensor,
+    value_ptr: tl.tensor,
+    value_low_ptr: tl.tensor,
+    value_b_ptr: tl.tensor,
+    value_stride: tl.tensor,
+    value_low_stride: tl.tensor,
+    query_weight_ptr: tl.tensor,
+    query_eps: tl.tensor,
+    query_offset: tl.tensor,
+    key_weight_ptr: tl.tensor,
+    key_eps: tl.tensor,
+    key_offset: tl.tensor,
+    cos_ptr: tl.tensor,
+    sin_ptr: tl.tensor,
+    queries_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    HEADS: tl.constexpr,
+    KEY_HEADS: tl.constexpr,
+    QUERY_RANK: tl.constexpr,
+    KEY_RANK: tl.constexpr,
+    VALUE_RANK: tl.constexpr,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    NORMS: tl.constexpr,
+) -> None:
+    """One program for each row and head: first the queries' heads, then the keys', and then the values'."""
+    head = tl.program_id(1)
+    if head < HEADS:
+        _finish_head(
+            query_ptr, query_low_ptr, query_b_ptr, query_stride, query_low_stride, query_weight_ptr, queries_ptr,
+            cos_ptr, sin_ptr, head, query_eps, query_offset, HEADS, QUERY_RANK, SIZE, BLOCK, NORMS, True,
+        )  # fmt: skip
+    elif head < HEADS + KEY_HEADS:
+        _finish_head(
+            key_ptr, key_low_ptr, key_b_ptr, key_stride, key_low_stride, key_weight_ptr, keys_ptr,
+            cos_ptr, sin_ptr, head - HEADS, key_eps, key_offset, KEY_HEADS, KEY_RANK, SIZE, BLOCK, NORMS, True,
+        )  # fmt: skip
+    else:
+        _finish_head(
+            value_ptr, value_low_ptr, value_b_ptr, value_stride, value_low_stride, key_weight_ptr, values_ptr,
+            cos_ptr, sin_ptr, head - HEADS - KEY_HEADS, 0.0, 0.0, KEY_HEADS, VALUE_RANK, SIZE, BLOCK, False, False,
+        )  # fmt: skip
+
+
+def add_and_norm(residual: Tensor, update: Projected, norm: Norm) -> tuple[Tensor, Tensor]:
+    (rows, width), new_residual, out = residual.shape, torch.empty_like(residual), torch.empty_like(residual)
+    block = triton.next_power_of_2(width)
+    launch(
+        add_and_norm_kernel, (rows,), out,
+        *_arguments(update), residual, norm.weight, new_residual, out, norm.eps, norm.offset,
+        WIDTH=width, RANK=_rank(update), BLOCK=block, num_warps=min(16, max(1, block // 256)), cost=_cost(update),
+    )  # fmt: skip
+    return new_residual, out
+
+
+def gated(gate: Projected, up: Projected, gelu: bool) -> Tensor:
+    (rows, width), out = gate.base.shape, gate.base.new_empty(gate.base.shape)
+    launch(
+        gated_kernel, (triton.cdiv(rows, _ROWS), triton.cdiv(width, _COLUMNS)), out,
+        *_arguments(gate), *_arguments(up), out, rows,
+        WIDTH=width, GATE_RANK=_rank(gate), UP_RANK=_rank(up), GELU=gelu, ROWS=_ROWS, BLOCK=_COLUMNS, num_warps=2,
+        cost=_cost(gate, up),
+    )  # fmt: skip
+    return out
+
+
+def rotated(
+    query: Projected, key: Projected, value: Projected, cos: Tensor, sin: Tensor, norms: tuple[Norm, Norm] | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    (rows, size), cos, sin = cos.shape, cos.contiguous(), sin.contiguous()
+    queries, keys, values = (x.base.new_empty(rows, x.base.shape[1] // size, size) for x in (query, key, value))
+    (heads, key_heads), unused = (queries.shape[1], keys.shape[1]), Norm(cos, 0.0, 0.0)
+    query_norm, key_norm = norms or (unused, unused)
+    launch(
+        rotated_kernel, (rows, heads + 2 * key_heads), queries,
+        *_arguments(query), *_arguments(key), *_arguments(value), *query_norm, *key_norm,
+        cos, sin, queries, keys, values,
+        HEADS=heads, KEY_HEADS=key_heads, QUERY_RANK=_rank(query), KEY_RANK=_rank(key), VALUE_RANK=_rank(value),
+        SIZE=size, BLOCK=triton.next_power_of_2(size // 2), NORMS=norms is not None, num_warps=1,
+        cost=_cost(query, key, value),
+    )  # fmt: skip
+    return queries, keys, values
+
+
+def _arguments(x: Projected) -> tuple[Any, ...]:
+    """With no adapter, the base stands in for the pointers that are never read."""
+    low, b = (x.base, x.base) if x.low is None or x.b is None else (x.low, x.b)
+    return x.base, low, b, x.base.stride(0), low.stride(0)
+
+
+def _rank(x: Projected) -> int:
+    return 0 if x.b is None else len(x.b)
+
+
+def _cost(*inputs: Projected) -> Cost:
+    return Cost(flops=sum(2 * x.base.numel() * _rank(x) for x in inputs))

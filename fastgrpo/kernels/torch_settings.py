@@ -1,0 +1,39 @@
+"""Two of torch's global settings, changed for the length of a block."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import torch
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """On an H100, SDPA prefers cuDNN, which builds a new plan for each new length. Our lengths change all the time."""
+    cuda = torch.backends.cuda
+    was_enabled = cuda.cudnn_sdp_enabled()
+    cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(was_enabled)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Inside the block, products of fp32 matrices keep all their bits. TF32 keeps as few as fp16 does.
+
+    torch has an older and a newer way to ask for TF32, and refuses to read the older once the two disagree.
+    """
+    backends = (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
+    newer = [(backend, getattr(backend, "fp32_precision", None)) for backend in backends]
+    older = "highest"
+    with suppress(RuntimeError):
+        older = torch.get_float32_matmul_precision()
+    with ExitStack() as stack:
+        if older != "highest" or any(precision in ("tf32", "bf16") for _, precision in newer):
+            for backend, precision in newer:
+                if precision is not None:
+                    stack.callback(setattr, backend, "fp32_precision", precision)
+            stack.callback(torch.set_float32_matmul_precision, older)
+            torch.set_float32_matmul_precision("highest")
+        yield

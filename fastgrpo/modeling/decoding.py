@@ -1,0 +1,119 @@
+"""The forward pass of a decode step: logits for one new token a row, in as few launches as the model allows.
+
+Either form holds a copy of the adapter as it is now, so it serves one rollout.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.kernels.backends import epilogue_code
+from fastgrpo.kernels.epilogues_torch import Norm, Projected
+from fastgrpo.kernels.layers import rms_norm
+from fastgrpo.modeling.products import Budget, Product, products
+from fastgrpo.patches import forward, layers
+from fastgrpo.patches.llama import Linear, LlamaParts, llama_parts
+from fastgrpo.patches.projections import is_4bit, is_untouched
+
+Logits = Callable[[forward.ModelInput], Tensor]
+
+
+def decode_forward(model: PreTrainedModel, options: Sequence[AttentionOptions], budget: Budget) -> Logits:
+    """`options` are what each layer asked of its attention when the prompts were run."""
+    if parts := llama_parts(model):
+        return _LlamaDecoder(parts, options, budget)
+    quantised = [module for module in model.modules() if is_4bit(module) and is_untouched(module)]
+    forwards = layers.for_decoding(model, budget.dtype)
+    for layer, product in zip(quantised, products([[layer] for layer in quantised], budget), strict=True):
+        forwards[layer] = partial(_only_output, product)
+    return partial(_through_the_model, model, forwards)
+
+
+def _through_the_model(model: PreTrainedModel, forwards: layers.Forwards, inputs: forward.ModelInput) -> Tensor:
+    """For any model: its own forward pass, with our kernels behind the modules that we recognise."""
+    with layers.swapped(forwards):
+        return forward.logits(model, inputs)
+
+
+def _only_output(product: Product, x: Tensor) -> Tensor:
+    return product(x)[0].to(x.dtype)
+
+
+class _Projections:
+    """Linear layers that get the same input. One product serves all their adapters' A, and B is left to an epilogue."""
+
+    def __init__(self, linears: Sequence[Linear], bases: Sequence[Product], dtype: torch.dtype) -> None:
+        self._bases, self._dtype = bases, dtype
+        adapters = [linear.adapter for linear in linears]
+        self._a = torch.cat([x[0] for x in adapters if x]).to(dtype).T if any(adapters) else None
+        self._ranks = [len(x[0]) if x else 0 for x in adapters]
+        self._b = [(x[1] * x[2]).to(dtype).T.contiguous() if x else None for x in adapters]
+
+    def __call__(self, x: Tensor) -> list[Projected]:
+        x = x.to(self._dtype)
+        outputs = [output for product in self._bases for output in product(x)]
+        if self._a is None:
+            return [Projected(output) for output in outputs]
+        return [Projected(*parts) for parts in zip(outputs, (x @ self._a).split(self._ranks, 1), self._b, strict=True)]
+
+
+class _Layer(NamedTuple):
+    qkv: _Projections
+    out: _Projections
+    gate_up: _Projections
+    down: _Projections
+    head_norms: tuple[Norm, Norm] | None
+    mlp_norm: Norm
+    next_norm: Norm  # the next layer's first, or the model's last
+    gelu: bool
+    options: AttentionOptions
+
+
+class _LlamaDecoder:
+    """For a model that is laid out as Llama is. A layer takes 15 launches: 9 products, 4 epilogues and attention's 2.
+
+    The query, key and value weights are joined, since the last two are too small to keep a GPU busy by themselves.
+    """
+
+    def __init__(self, parts: LlamaParts, options: Sequence[AttentionOptions], budget: Budget) -> None:
+        self._parts, self._dtype = parts, budget.dtype
+        families = [
+            [linear.base for linear in family]
+            for layer in parts.layers
+            for family in (layer.qkv, [layer.out], [layer.gate], [layer.up], [layer.down])
+        ]
+        bases = iter(products(families, budget))
+
+        def projections(*families: Sequence[Linear]) -> _Projections:
+            linears = [linear for family in families for linear in family]
+            return _Projections(linears, [next(bases) for _ in families], budget.dtype)
+
+        next_norms = [*(layer.attention_norm for layer in parts.layers[1:]), parts.norm]
+        self._layers = [
+            _Layer(
+                projections(layer.qkv), projections([layer.out]), projections([layer.gate], [layer.up]),
+                projections([layer.down]), layer.head_norms, layer.mlp_norm, next_norm, layer.gelu, asked,
+            )
+            for layer, next_norm, asked in zip(parts.layers, next_norms, options, strict=True)
+        ]  # fmt: skip
+
+    def __call__(self, inputs: forward.ModelInput) -> Tensor:
+        parts, attention = self._parts, inputs.attention
+        assert attention is not None
+        embedded = parts.embeddings(inputs.input_ids)
+        cos, sin = (x[:, 0] for x in parts.rotary(embedded, inputs.position_ids))
+        code: Any = epilogue_code(embedded.device, self._dtype)
+        residual = embedded[:, 0]
+        x = rms_norm(residual, *parts.layers[0].attention_norm)
+        for layer in self._layers:
+            query, key, value = (y[:, :, None] for y in code.rotated(*layer.qkv(x), cos, sin, layer.head_norms))
+            attended = attention(query, key, value, layer.options).flatten(1)
+            residual, x = code.add_and_norm(residual, *layer.out(attended), layer.mlp_norm)
+            hidden = code.gated(*layer.gate_up(x), layer.gelu)
+            residual, x = code.add_and_norm(residual, *layer.down(hidden), layer.next_norm)
+        return parts.head(x)

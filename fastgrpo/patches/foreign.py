@@ -1,0 +1,61 @@
+"""Finds the layers that someone else has patched. Their code must still run, so our kernels step aside there."""
+
+import sys
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+
+from fastgrpo.patches import layers
+from fastgrpo.patches.llama import is_llama_like
+from fastgrpo.patches.projections import has_hooks
+
+_LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
+# The ends of class names. We replace the `forward` of the first kind, which leaves its hooks working, and we do not
+# call the second kind at all.
+_REPLACED = ("RMSNorm", "MLP", "Attention")
+_BYPASSED = ("Linear", "Linear4bit", "SiLU", "SiLUActivation", "GELUTanh")
+
+
+def foreign_patches(model: Any) -> list[str]:
+    """One sentence for each kind of patch that costs a fast path."""
+    decodes_whole = is_llama_like(model)  # Then decoding calls none of the layers.
+    ends = (*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules())
+    found: dict[str, list[str]] = defaultdict(list)
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        is_bypassed = kind.endswith(_BYPASSED + (*_REPLACED, "DecoderLayer") * decodes_whole)
+        if (is_bypassed or kind.endswith(_REPLACED)) and module not in ends:
+            if patch := _replacement(module, model):
+                found[patch].append(name)
+            elif is_bypassed and has_hooks(module):
+                found["a hook"].append(name)
+    return [_notice(names, patch) for patch, names in found.items()]
+
+
+def _notice(names: list[str], patch: str) -> str:
+    subject = f"{len(names)} layers, such as {names[0]}, have" if names[1:] else f"the layer {names[0]} has"
+    return (
+        f"{subject} {patch}, so our fused kernels are left out there. The results are right, but slower. For full "
+        "speed, do without that patch. Common sources are use_kernels=True, use_liger_kernel=True and debugging hooks."
+    )
+
+
+def _replacement(module: nn.Module, model: Any) -> str | None:
+    kind = type(module)
+    if "forward" in vars(module):
+        return f"a forward method from {_home(vars(module)['forward'])}"
+    if not type(model).__module__.startswith("transformers."):  # A model with code of its own has patched nothing.
+        return None
+    if _home(kind) not in _LIBRARIES and not isinstance(module, nn.Linear):
+        return f"a class from {_home(kind)}"
+    rotation = getattr(sys.modules.get(kind.__module__), layers.ROTATION, None)
+    rotation = getattr(rotation, "forward", rotation)
+    if kind.__name__.endswith("Attention") and rotation and not layers.has_plain_rotation(module):
+        return None if _home(rotation) in _LIBRARIES else f"a rotary embedding from {_home(rotation)}"
+    return None
+
+
+def _home(code: Any) -> str:
+    """The package that a class, a function or a partial call comes from."""
+    return str(getattr(getattr(code, "func", code), "__module__", "another library")).partition(".")[0]

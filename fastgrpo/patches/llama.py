@@ -1,0 +1,94 @@
+"""Reads a model of Llama's layout as its weights and norms, where nothing else happens between them."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fastgrpo.kernels.epilogues_torch import Norm
+from fastgrpo.patches import layers
+from fastgrpo.patches.projections import base_and_adapter, is_untouched
+
+# transformers' own models of these families, which scale and cap nothing. A probe could miss another's clamp.
+_FAMILIES = ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")
+
+
+class Linear(NamedTuple):
+    base: nn.Module
+    adapter: tuple[Tensor, Tensor, float] | tuple[()]  # A, B and the scale
+
+
+class LayerParts(NamedTuple):
+    attention_norm: Norm
+    qkv: list[Linear]
+    head_norms: tuple[Norm, Norm] | None
+    out: Linear
+    mlp_norm: Norm
+    gate: Linear
+    up: Linear
+    down: Linear
+    gelu: bool
+
+
+class LlamaParts(NamedTuple):
+    """The three modules are called as they are, so they may have an adapter or a hook."""
+
+    embeddings: nn.Module
+    rotary: nn.Module
+    layers: list[LayerParts]
+    norm: Norm
+    head: nn.Module
+
+
+class _Unlike(Exception):
+    """Something in the model does more than Llama does, or someone would notice if it were not called."""
+
+
+def is_llama_like(model: Any) -> bool:
+    kind = type(model)
+    return kind.__module__.startswith("transformers.") and kind.__name__.removesuffix("ForCausalLM") in _FAMILIES
+
+
+def llama_parts(model: Any) -> LlamaParts | None:
+    if not is_llama_like(model):
+        return None
+    try:
+        body = _own(model.model, model)
+        read = [_layer(layer, model) for layer in body.layers]
+        return LlamaParts(body.embed_tokens, body.rotary_emb, read, _norm(body.norm), model.lm_head)
+    except _Unlike:
+        return None
+
+
+def _layer(layer: Any, model: Any) -> LayerParts:
+    attention, mlp = _own(_own(layer, model).self_attn, model), _own(layer.mlp, model)
+    if (gelu := layers.is_gelu(mlp)) is None or not layers.has_plain_rotation(attention):
+        raise _Unlike
+    return LayerParts(
+        attention_norm=_norm(layer.input_layernorm),
+        qkv=[_linear(linear) for linear in (attention.q_proj, attention.k_proj, attention.v_proj)],
+        head_norms=(_norm(attention.q_norm), _norm(attention.k_norm)) if hasattr(attention, "q_norm") else None,
+        out=_linear(attention.o_proj),
+        mlp_norm=_norm(layer.post_attention_layernorm),
+        gate=_linear(mlp.gate_proj),
+        up=_linear(mlp.up_proj),
+        down=_linear(mlp.down_proj),
+        gelu=gelu,
+    )
+
+
+def _own(module: Any, model: Any) -> Any:
+    if type(module).__module__ != type(model).__module__ or not is_untouched(module):
+        raise _Unlike
+    return module
+
+
+def _norm(module: Any) -> Norm:
+    if not is_untouched(module) or (settings := layers.norm_settings(module)) is None:
+        raise _Unlike
+    return Norm(module.weight, *settings)
+
+
+def _linear(module: Any) -> Linear:
+    if not is_untouched(module) or (parts := base_and_adapter(module)) is None:
+        raise _Unlike
+    return Linear(*parts)

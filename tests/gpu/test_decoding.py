@@ -1,0 +1,125 @@
+"""The decode step on a GPU: which products it launches, what it copies, and how long its graphs live."""
+
+import pytest
+import torch
+
+from fastgrpo import SamplingParams
+from fastgrpo.model import memory
+from fastgrpo.model.packing import Episode
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.modeling.products import Budget, products
+from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.patches.dispatch import Watcher, model_tensors
+from fastgrpo.patches.fused_gemm import has_fused_gemm
+from fastgrpo.rollout.rows import Rollout
+from tests import tiny
+
+PARAMS = SamplingParams(n=8, max_tokens=6, top_k=20, top_p=0.9, min_p=0.01, ignore_eos=True, seed=0)
+
+
+class FourBitProducts(Watcher):
+    """The rows, outputs and inputs of each product that is left to bitsandbytes."""
+
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def observe(self, operation, args, *_):
+        if "gemm_4bit" in operation.name():
+            self.shapes.add((args[0].shape[:-1].numel(), *args[2]))
+
+
+def assert_logprobs_are_the_models(model, half):
+    (output,) = model.fast_generate("one two", PARAMS)
+    with torch.no_grad():
+        plain = [tiny.plain_logprobs(model, output.prompt_token_ids, c.token_ids).cpu() for c in output.outputs]
+    ours = [step[token].logprob for c in output.outputs for token, step in zip(c.token_ids, c.logprobs, strict=True)]
+    assert tiny.distance(torch.tensor(ours), torch.cat(plain)) < 4 * torch.finfo(half).eps
+
+
+@pytest.mark.parametrize("name", ["qwen2", "phi3"])  # decoded by our own layers, and through the model's
+def test_no_weight_is_dequantised_at_every_token_and_none_changes(folder_of, name, bits, half, seen):
+    model = tiny.load(folder_of(name), dtype=None, load_in_4bit=True).eval()
+    before = [tensor.clone() for tensor in model_tensors(model)]
+    assert_logprobs_are_the_models(model, half)
+    replays = seen.replays
+    with FourBitProducts() as watcher:
+        model.fast_generate("one two", PARAMS)
+
+    assert seen.replays > replays
+    assert all(has_fused_gemm(model.device, half, *shape, 64) for shape in watcher.shapes)
+    # bitsandbytes has a fused kernel for eight rows of weights this small on every card but a V100.
+    assert bool(watcher.shapes) == (torch.cuda.get_device_capability() > (7, 0))
+    assert all(map(torch.equal, model_tensors(model), before))
+
+
+@pytest.mark.parametrize("rows", [2, 600])  # fused on every card, and on none
+def test_joined_weights_give_each_layers_own_output(folder_of, bits, half, rows):
+    attention = tiny.load(folder_of("qwen2"), dtype=None, load_in_4bit=True).base_model.model.model.layers[0].self_attn
+    layers = [layer.base_layer for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
+    x = torch.randn(rows, 64).to("cuda", half)
+    with torch.no_grad():
+        for layer in layers:
+            layer.bias.copy_(torch.randn(layer.bias.shape))
+        (product,) = products([layers], Budget(half, [2, 600], 2**20))
+        with FourBitProducts() as watcher:
+            outputs = product(x)
+        assert watcher.shapes == ({(2, 128, 64)} if rows == 2 else set())
+        for output, layer in zip(outputs, layers, strict=True):
+            assert tiny.distance(output.float(), layer(x).float()) < 2 * torch.finfo(half).eps
+
+
+@pytest.mark.one_card
+def test_without_room_for_copies_it_still_decodes(load, half, monkeypatch):
+    model = load().eval()
+    monkeypatch.setattr(memory, "cache_bytes", lambda *_: 8 * 46 * 32 + 63 * 256)  # the sampler's share, and the cache
+    with FourBitProducts() as watcher:
+        assert_logprobs_are_the_models(model, half)
+    assert (8, 32, 64) in watcher.shapes  # The keys' weights were not joined with any others.
+
+
+@pytest.mark.one_card
+@pytest.mark.parametrize("bits", [16], indirect=True)
+def test_an_interrupted_calls_graphs_end_with_it(load, monkeypatch):
+    """Ended later, by the garbage collector, they would free the cuBLAS workspace that the next call's graphs use."""
+    model, live = load().eval(), set()
+    expected = model.fast_generate("a", PARAMS)[0].outputs
+    end, reset = torch.cuda.CUDAGraph.capture_end, torch.cuda.CUDAGraph.reset
+
+    def interrupt(*_):
+        assert live
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda graph: live.add(id(graph)) or end(graph))
+        patch.setattr(torch.cuda.CUDAGraph, "reset", lambda graph: live.discard(id(graph)) or reset(graph))
+        patch.setattr(Rollout, "extend", interrupt)
+        with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the last traceback
+            model.fast_generate("a", PARAMS)
+    assert kept.traceback
+    assert not live
+    assert [c.token_ids for c in model.fast_generate("a", PARAMS)[0].outputs] == [c.token_ids for c in expected]
+
+
+@pytest.mark.one_card
+@pytest.mark.parametrize("name", ["llama", "lfm2"])  # packed and padded
+def test_attention_never_goes_to_cudnn(folder_of, name, monkeypatch):
+    model = tiny.load(folder_of(name), dtype=None, use_gradient_checkpointing=True).train()
+    runtime, allowed, attend = Runtime.of(model), [], torch.nn.functional.scaled_dot_product_attention
+
+    def watched(*args, **options):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **options)
+
+    def step():
+        model.fast_generate("one two", SamplingParams(max_tokens=2))
+        batch = runtime.batch([Episode((5, 6, 7), (8, 9, 10), (True,) * 3)] * 2)
+        with runtime.autocast():
+            logprobs = runtime.predict(batch.inputs, 1.0, keep=Keep.INPUT).logprobs(batch.targets)[0]
+        logprobs.sum().backward()
+
+    step()  # The self-checks run the model's own attention, at a few fixed lengths.
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    step()
+    assert set(allowed) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

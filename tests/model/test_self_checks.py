@@ -1,0 +1,92 @@
+"""A self-check's verdict depends on the path that it checks, and not on the state that the process is in."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fastgrpo.kernels.selfcheck import passes, recorded, starts
+from fastgrpo.model import checks
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.rollout.builtin import BuiltinEngine
+from tests.device import DEVICE
+
+
+def short_of_memory(monkeypatch, times):
+    check, left = checks.check_decoding, [times]
+
+    def failing(*arguments):
+        left[0] -= 1
+        if left[0] >= 0:
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+        check(*arguments)
+
+    monkeypatch.setattr(checks, "check_decoding", failing)
+    monkeypatch.delenv("FASTGRPO_STRICT")
+
+
+def test_a_passing_shortage_of_memory_is_no_failure(llama, monkeypatch, caplog):
+    short_of_memory(monkeypatch, 1)
+    assert isinstance(Runtime.of(llama).engine, BuiltinEngine)
+    assert "self-check" not in caplog.text
+
+
+def test_a_lasting_shortage_is_named_and_not_remembered(llama, monkeypatch):
+    short_of_memory(monkeypatch, 2)
+    with pytest.raises(MemoryError, match=r"free memory to check the built-in engine's cache.*try again"):
+        llama.fast_generate("a")
+    assert isinstance(Runtime.of(llama).engine, BuiltinEngine)
+
+
+def test_a_path_that_needs_much_memory_of_its_own_gives_way(monkeypatch):
+    def start():
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.delenv("FASTGRPO_STRICT")
+    assert not starts("vLLM", start, fallback="the built-in engine")
+
+
+def test_each_precision_is_checked_for_itself(llama):
+    runtime, names = Runtime.of(llama), []
+    for dtype in (torch.float32, torch.float32, torch.bfloat16):
+        runtime.dtype = dtype if DEVICE.type == "cpu" or dtype == torch.float32 else torch.float16
+        with recorded() as verdicts:
+            assert runtime.engine
+            assert runtime.fuses_head
+        names.append({verdict.name for verdict in verdicts if "Llama" in verdict.name})
+    assert len(names[0]) >= 5
+    assert names[1:] == [set(), names[0]]
+
+
+def allows_tf32():
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32
+
+
+class RoundsToTf32(TorchDispatchMode):
+    """What a card from sm_80 does to the operands of `mm`. Other products stay exact, as some of cuBLAS's do."""
+
+    def __torch_dispatch__(self, func, _, args=(), kwargs=None):
+        if func is torch.ops.aten.mm.default and allows_tf32():
+            args = [(x.contiguous().view(torch.int32) & -(2**13)).view(torch.float32) for x in args]
+        return func(*args, **kwargs or {})
+
+
+@pytest.fixture(params=["allow_tf32", "fp32_precision"])
+def tf32(request):
+    """Asked for in torch's older way, and in its newer one."""
+    if request.param == "allow_tf32":
+        torch.backends.cuda.matmul.allow_tf32 = True
+    elif hasattr(torch.backends, "fp32_precision"):
+        torch.backends.cuda.matmul.fp32_precision = "tf32"
+    else:
+        pytest.skip("this torch has only the older way")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_tf32_is_off_during_a_check_and_on_again_after_it(llama, tf32):
+    with RoundsToTf32():
+        assert Runtime.of(llama).engine.fused_dtype == torch.float32
+    during = []
+    assert passes("a path", lambda: during.append(allows_tf32()), fallback="its twin")
+    assert (during, allows_tf32()) == ([False], True)
