@@ -126,7 +126,7 @@ class Runtime:
         if self.fuses_layers and works(step, fused, "the model's own layers"):
             engine = fused
         if self.device.type == "cuda":
-            watched = replace(engine, recorder=partial(nullcontext, graphs.without_waiting))
+            watched = replace(engine, recorder=lambda: nullcontext(graphs.without_waiting))
             captured = replace(engine, recorder=partial(graphs.cuda_graphs, self.device))
             if works("decoding without waits", watched, "no CUDA graphs") and works(
                 "CUDA graphs", captured, "launches"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from fastgrpo.kernels.selfcheck import passes
+from fastgrpo.kernels.selfcheck import starts
 from fastgrpo.model import checks, memory
 from fastgrpo.model.footprint import Footprint
 from fastgrpo.patches import launch, lora
@@ -60,7 +60,7 @@ class Serving:
                     logger.warning("fastgrpo: starting vLLM again, since it was interrupted or served another model.")
                 if self.required:
                     self._start(runtime)
-                elif not passes("vLLM", lambda: self._start(runtime), fallback="the built-in engine"):
+                elif not starts("vLLM", lambda: self._start(runtime), fallback="the built-in engine"):
                     return None
         except VllmError as error:
             if self.required:
@@ -93,7 +93,7 @@ class Serving:
         Server.stop_running()
         launch.join_the_others(runtime.device)
         try:
-            if runtime.device.type == "cuda" and passes(
+            if runtime.device.type == "cuda" and starts(
                 "vLLM with CUDA graphs", lambda: self._start_checked(runtime, cuda_graphs=True), fallback="eager mode"
             ):
                 return

@@ -103,23 +103,22 @@ def test_an_interrupted_calls_graphs_end_with_it(load, monkeypatch):
 
 @pytest.mark.one_card
 @pytest.mark.parametrize("name", ["llama", "lfm2"])  # packed and padded
-def test_attention_never_goes_to_cudnn(folder_of, name, monkeypatch):
-    model = tiny.load(folder_of(name), dtype=None, use_gradient_checkpointing=True).train()
-    runtime, allowed, attend = Runtime.of(model), [], torch.nn.functional.scaled_dot_product_attention
+def test_attention_never_goes_to_cudnn(folder_of, name):
+    model, allowed = tiny.load(folder_of(name)).train(), set()
+    runtime = Runtime.of(model)
 
-    def watched(*args, **options):
-        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return attend(*args, **options)
+    class Attention(Watcher):
+        def observe(self, operation, *_):
+            if "attention" in operation.name() and "backward" not in operation.name():
+                allowed.add(torch.backends.cuda.cudnn_sdp_enabled())
 
     def step():
         model.fast_generate("one two", SamplingParams(max_tokens=2))
         batch = runtime.batch([Episode((5, 6, 7), (8, 9, 10), (True,) * 3)] * 2)
-        with runtime.autocast():
-            logprobs = runtime.predict(batch.inputs, 1.0, keep=Keep.INPUT).logprobs(batch.targets)[0]
-        logprobs.sum().backward()
+        runtime.predict(batch.inputs, 1.0, keep=Keep.INPUT).logprobs(batch.targets)[0].sum().backward()
 
     step()  # The self-checks run the model's own attention, at a few fixed lengths.
-    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
-    step()
-    assert set(allowed) == {False}
+    with Attention():
+        step()
+    assert allowed == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
