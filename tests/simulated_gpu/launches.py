@@ -1,6 +1,11 @@
 """Checks, counts and records the launches of Triton kernels, which run in Triton's interpreter."""
 
 from tests.interpreter import improve
+import functools
+import importlib
+
+import numpy as np
+
 from tests.simulated_gpu.graphs import on_the_card
 from tests.simulated_gpu.memory import on_gpu, tensors_in
 from tests.simulated_gpu.state import counts, state
@@ -26,3 +31,15 @@ def watch(interpreter):
                 state.tape.record(run, (executor, *args), kwargs, written=pointers)
 
     interpreter.GridExecutor.__call__ = launch
+
+
+def _supply_libdevice():
+    """The interpreter has none of CUDA's maths library, and TRL's own kernels call these two of its functions."""
+
+    def apply(function, x):
+        handle = type(x.handle)(function(x.handle.data), x.handle.dtype)
+        return type(x)(handle, x.type)
+
+    libdevice = importlib.import_module("triton.language.extra.libdevice")
+    for name in ("expm1", "log1p"):
+        setattr(libdevice, name, functools.partial(apply, getattr(np, name)))

@@ -29,6 +29,7 @@ def simulate(card):
         for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
             if hasattr(module, name):
                 setattr(module, name, replacement)
+    torch.cuda._initialized = True  # Without this, gradient checkpointing would not save the card's random state.
     torch.Generator = randomness.Generator
     torch.serialization.register_package(0, _tag_storage, _restore_storage)
     _autocast_on_the_cpu()
@@ -129,8 +130,14 @@ def _enter_the_modes():
             mode.__torch_dispatch__ = types.MethodType(handler, mode)
         return enter(mode)
 
+    def decompose_unwatched(operator, *args, decompose=torch._ops.OpOverload.decompose, **kwargs):
+        """torch's FLOP counter calls this. Under a function mode, it would call the whole operator again."""
+        with memory.unwatched():
+            return decompose(operator, *args, **kwargs)
+
     threading.Thread.run = run_with_modes
     TorchDispatchMode.__enter__ = enter_watched
+    torch._ops.OpOverload.decompose = decompose_unwatched
     torch.autograd._engine_run_backward = watched(torch.autograd._engine_run_backward)
     hooks.__init__ = lambda self, pack_hook, unpack_hook: set_hooks(self, watched(pack_hook), watched(unpack_hook))
     Functions().__enter__()
