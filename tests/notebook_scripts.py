@@ -40,8 +40,8 @@ def run(name, model, monkeypatch, folder, *, trainer, sampling_params="fastgrpo"
     assert all(tensor.dtype == torch.float32 and tensor.any() for tensor in saved.values())
     assert len(list(Path("gguf").glob("*.gguf"))) == 1
 
-    merged = transformers.AutoModelForCausalLM.from_pretrained("merged").float()
+    merged = tiny.plain("merged").float().to(names["model"].device)
     assert transformers.AutoTokenizer.from_pretrained("merged").chat_template == names["tokenizer"].chat_template
-    ids = torch.tensor([names["tokenizer"].encode(names["text"])])
+    ids = torch.tensor([names["tokenizer"].encode(names["text"])], device=merged.device)
     assert tiny.distance(merged(ids).logits, names["model"].eval()(ids).logits) < 0.01
     return names

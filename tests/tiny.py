@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from fastgrpo import FastModel
+from fastgrpo.patches.loading import without_hub_kernels
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<end>"]
 VOCABULARY = {
@@ -97,6 +98,11 @@ def load(folder, lora=None, **options):
         pytest.importorskip("bitsandbytes")
     model, _ = FastModel.from_pretrained(folder, **options)
     return warm_up(FastModel.get_peft_model(model, r=4, **lora or {}))
+
+
+def plain(folder, **options):
+    """transformers' own model, to compare with. On a GPU it would otherwise fetch kernels from the Hub."""
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, **without_hub_kernels(**options))
 
 
 def warm_up(model, seed=2):

@@ -1,6 +1,5 @@
 import pytest
 import torch
-import transformers
 
 from fastgrpo.cli import main
 from tests import bpe, tiny
@@ -16,7 +15,7 @@ def test_a_checkpoint_is_merged_on_the_base_that_it_learned_on(folder_of, tmp_pa
     def error(*flags):
         source, folder = str(tmp_path / "run/checkpoint-2"), str(tmp_path / "merged")
         assert main(["export", "--model", source, "--output-dir", folder, "--dtype", "float32", *flags]) == 0
-        merged = transformers.AutoModelForCausalLM.from_pretrained(folder).float().to(model.device)
+        merged = tiny.plain(folder).float().to(model.device)
         return tiny.distance(merged(ids).logits, model(ids).logits)
 
     assert error() < 5e-3

@@ -7,7 +7,6 @@ import threading
 
 import huggingface_hub
 import pytest
-import transformers
 
 from fastgrpo.cli import main
 from tests import bpe, tiny
@@ -57,7 +56,7 @@ def hub(tmp_path, monkeypatch):
 
 def test_merged(llama, hub, ids):
     llama.push_to_hub_merged("me/model", tiny.tokenizer(), save_method="merged_16bit", token="hf_secret")
-    uploaded = transformers.AutoModelForCausalLM.from_pretrained(hub.folder).float().to(llama.device)
+    uploaded = tiny.plain(hub.folder).float().to(llama.device)
     assert tiny.distance(uploaded(ids).logits, llama(ids).logits) < 5e-3
     assert hub.tokens == {"Bearer hf_secret"}
     assert not any(b"hf_secret" in path.read_bytes() for path in hub.folder.iterdir())

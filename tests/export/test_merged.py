@@ -21,7 +21,7 @@ ENDS = ["q_proj", "lm_head", "embed_tokens"]
 
 def plain(folder):
     with bitsandbytes_allowed_on_a_cpu():
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = tiny.plain(
             folder, device_map={"": DEVICE}, attn_implementation="eager", output_loading_info=True,
             **dtype_keyword(torch.float32),
         )  # fmt: skip

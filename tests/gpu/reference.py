@@ -3,7 +3,6 @@
 import peft
 import pytest
 import torch
-import transformers
 
 from tests import tiny
 
@@ -17,7 +16,7 @@ def tolerance(dtype):
 
 def plain_twin(model, folder):
     """A copy of `model` with the same adapter, whose base weights have the values that the card computes with."""
-    twin = transformers.AutoModelForCausalLM.from_pretrained(model.name_or_path, attn_implementation="eager").float()
+    twin = tiny.plain(model.name_or_path, attn_implementation="eager").float()
     live = {name.replace(".base_layer", ""): weight for name, weight in model.get_base_model().named_parameters()}
     twin.load_state_dict({name: _values(live[name]).cpu() for name in twin.state_dict()})
     model.save_pretrained(folder)

@@ -4,7 +4,6 @@ import statistics
 
 import pytest
 import torch
-import transformers
 
 import fastgrpo
 from tests import tiny
@@ -47,7 +46,7 @@ def test_a_merged_export_gives_the_same_logits_on_a_cpu(load, half, tmp_path):
     model, ids = load(), torch.tensor([[5, 9, 12, 7, 30, 8, 21, 11]])
     twin = plain_twin(model, tmp_path / "adapter")
     model.save_pretrained_merged(tmp_path / "merged")
-    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").float()
+    merged = tiny.plain(tmp_path / "merged").float()
     expected = twin(ids).logits
     assert tiny.distance(merged(ids).logits, expected) < tolerance(half)
     with twin.disable_adapter():

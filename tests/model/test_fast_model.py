@@ -6,7 +6,6 @@ import sys
 import peft
 import pytest
 import torch
-import transformers
 
 from fastgrpo import FastModel, SamplingParams
 from fastgrpo.model import precision
@@ -31,14 +30,14 @@ def test_it_is_an_ordinary_peft_model(llama, folder_of, tmp_path):
     greedy(llama)
     assert isinstance(llama, peft.PeftModel)
     llama.save_pretrained(tmp_path)
-    base = transformers.AutoModelForCausalLM.from_pretrained(folder_of()).to(DEVICE)
+    base = tiny.plain(folder_of()).to(DEVICE)
     plain = peft.PeftModel.from_pretrained(base, tmp_path)
     torch.testing.assert_close(llama(IDS, labels=IDS).loss, plain(IDS, labels=IDS).loss)
     assert torch.equal(*(model.generate(input_ids=IDS, max_new_tokens=8, do_sample=False) for model in (llama, plain)))
 
 
 def test_other_models_are_untouched_even_during_a_call(llama, folder_of):
-    other = transformers.AutoModelForCausalLM.from_pretrained(folder_of()).to(DEVICE)
+    other = tiny.plain(folder_of()).to(DEVICE)
     before, during = other(IDS).logits, []
     llama.get_input_embeddings().register_forward_hook(lambda *_: during.append(other(IDS).logits))
     greedy(llama)

@@ -4,7 +4,6 @@ import random
 
 import pytest
 import torch
-import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastgrpo.kernels.attention import Segment
@@ -97,7 +96,7 @@ def test_other_adapters(folder_of, lora, fused):
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])  # an untied and a tied head
 def test_whole_model(folder_of, name):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name)).to(DEVICE)
+    model = tiny.plain(folder_of(name)).to(DEVICE)
     assert Runtime.of(model, tiny.tokenizer()).fuses_head
     assert_matches_plain(model)
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import peft
 import pytest
-import transformers
 
 import fastgrpo
 from tests import tiny
@@ -34,15 +33,13 @@ def compare(folder_of, tmp_path):
     def run(
         name="llama", rewards=checksum, rollouts=fixed_rollouts, adapter=True, ours_only=None, as_vllm=False, **settings
     ):
-        plain = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name), attn_implementation="eager").to(
-            DEVICE
-        )
+        plain = tiny.plain(folder_of(name), attn_implementation="eager").to(DEVICE)
         if adapter:
             model = tiny.load(folder_of(name))
             model.save_pretrained(tmp_path / "start")
             plain = peft.PeftModel.from_pretrained(plain, tmp_path / "start", is_trainable=True)
         else:
-            model = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name))
+            model = tiny.plain(folder_of(name))
 
         shared = {"processing_class": tiny.tokenizer(), "rollout_func": rollouts}
         ours = make_trainer(

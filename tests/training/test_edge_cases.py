@@ -5,7 +5,6 @@ import math
 
 import pytest
 import torch
-import transformers
 from tokenizers import processors
 
 from fastgrpo.model.runtime import Runtime
@@ -74,7 +73,7 @@ def test_lora_on_the_head_or_the_embeddings(folder_of, tmp_path, name, targets):
     make_model = functools.partial(tiny.load, folder_of(name), {"target_modules": targets})
     trainer, _ = check(make_model, tmp_path / "out", tiny.tokenizer().encode("question"))
     trainer.model.save_pretrained_merged(tmp_path / "merged")
-    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").float().to(trainer.model.device)
+    merged = tiny.plain(tmp_path / "merged").float().to(trainer.model.device)
     ids = torch.tensor([[5, 9, 20, 7]], device=merged.device)
     assert tiny.distance(merged(ids).logits, trainer.model(ids).logits) < 5e-3
 

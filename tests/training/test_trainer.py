@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from fastgrpo import FastModel, GRPOConfig, GRPOTrainer, SamplingParams
+from fastgrpo.model.precision import has_bf16
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.training.reference import Reference
 from tests import tiny
@@ -55,7 +56,7 @@ def test_held_out_reward_rises_and_the_adapter_is_saved(folder_of, tmp_path, nam
     assert trainer.evaluate()["eval_reward"] > before + 0.3
     assert (trainer.accelerator.scaler is not None) == (options.get("dtype") == torch.float16)
 
-    base = transformers.AutoModelForCausalLM.from_pretrained(folder_of(name)).to(DEVICE)
+    base = tiny.plain(folder_of(name)).to(DEVICE)
     assert torch.equal(
         tiny.trainable(peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True)), tiny.trainable(model)
     )
@@ -67,7 +68,7 @@ def test_without_an_adapter_the_whole_model_trains(folder_of, tmp_path, dtype):
     before = copy.deepcopy(model.state_dict())
     trainer = make_trainer(model, tmp_path, vowels, beta=0.1, kl_estimator="exact", max_steps=10, learning_rate=0.01)
     trainer.train()
-    saved = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).to(DEVICE)
+    saved = tiny.plain(tmp_path).to(DEVICE)
     assert all(not torch.equal(value, before[name].float()) for name, value in saved.state_dict().items())
     assert saved.config.use_cache
     assert logs(trainer)[0]["kl"] < 1e-9 < logs(trainer)[-1]["kl"]
@@ -338,6 +339,7 @@ def test_two_visible_gpus_do_not_bring_data_parallel(llama, tmp_path, monkeypatc
     assert trainer.args.train_batch_size == len(spy.calls[0]["completions"]) == 8
 
 
+@pytest.mark.skipif(not has_bf16(DEVICE), reason="this GPU has no bfloat16")
 def test_precision_flags_that_the_model_cannot_follow_give_a_notice(folder_of, tmp_path, caplog):
     trainer = make_trainer(tiny.load(folder_of(), dtype="bfloat16"), tmp_path, vowels, fp16=True)
     assert moved(trainer).norm() > 0
@@ -396,7 +398,7 @@ def test_models_that_cannot_train_are_named(llama, folder_of, tmp_path):
     with pytest.raises(ValueError, match="get_peft_model"):
         make_trainer(FastModel.from_pretrained(folder_of())[0], tmp_path)
     with pytest.raises(ValueError, match="tokenizer must be given"):
-        make_trainer(transformers.AutoModelForCausalLM.from_pretrained(folder_of()), tmp_path)
+        make_trainer(tiny.plain(folder_of()), tmp_path)
     Runtime.of(llama).tokenizer.chat_template = None
     with pytest.raises(ValueError, match="no chat template"):
         make_trainer(llama, tmp_path, checksum, CHAT_ROWS).train()

@@ -7,7 +7,6 @@ import inspect
 import peft
 import pytest
 import torch
-import transformers
 
 import fastgrpo
 from tests import tiny
@@ -42,7 +41,7 @@ def make(model, folder, rows=ROWS, trainer=None, kind=None, **settings):
 
 
 def plain_model(folder, adapter=None):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(DEVICE)
+    model = tiny.plain(folder, attn_implementation="eager").to(DEVICE)
     if adapter is not None:
         model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
     return model
