@@ -45,6 +45,7 @@ class Job:
         "builtin", "builtin, vllm, or auto, which takes vLLM where it can serve the model."
     )
     gpu_memory_utilization: float | None = option(None, "The share of the GPU that the KV cache may fill up to.")
+    offload: bool = option(False, "Always recompute layers from the host's memory. Otherwise only if memory is short.")
     dtype: str | None = option(None, "float32, float16 or bfloat16. Unset follows the device.")
     full_finetuning: bool = option(False, "Train every weight, and no adapter.")
     lora_rank: int = option(16, "The rank of a new adapter.")

@@ -85,6 +85,7 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         fast_inference=job.engine == "auto",
         max_lora_rank=max(job.lora_rank, DEFAULT_MAX_LORA_RANK),
         gpu_memory_utilization=job.gpu_memory_utilization,
+        use_gradient_checkpointing="offload" if job.offload else "auto",
         device_map="cpu" if config.use_cpu else None,
         trust_remote_code=job.trust_remote_code,
         allow_pickle=job.allow_pickle,
