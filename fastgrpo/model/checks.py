@@ -168,9 +168,13 @@ def rounding_step(model: PreTrainedModel, dtype: torch.dtype) -> float:
 
 
 def _token_source(model: PreTrainedModel) -> Callable[[int], TokenIds]:
-    """Random ids from the lower half of the vocabulary, where the trained tokens are."""
+    """Random ids from the lower half of the vocabulary, where the trained tokens are.
+
+    The padding token is left out. Its embedding may be zero, and the gradient through a norm of zero overflows fp16.
+    """
     generator, ids = random.Random(0), range(embedding_shape(model)[0] // 2)
-    return lambda length: tuple(generator.choices(ids, k=length))
+    padding = getattr(model.config.get_text_config(), "pad_token_id", None)
+    return lambda length: tuple(token + (token == padding) for token in generator.choices(ids, k=length))
 
 
 def _score(model: PreTrainedModel, batch: Batch, jitter: float = 0.0) -> Sequence[Tensor]:

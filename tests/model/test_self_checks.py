@@ -8,6 +8,7 @@ from fastgrpo.kernels.selfcheck import passes, recorded, starts
 from fastgrpo.model import checks
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.builtin import BuiltinEngine
+from tests import tiny
 from tests.device import DEVICE
 
 
@@ -55,6 +56,12 @@ def test_each_precision_is_checked_for_itself(llama):
         names.append({verdict.name for verdict in verdicts if "Llama" in verdict.name})
     assert len(names[0]) >= 5
     assert names[1:] == [set(), names[0]]
+
+
+def test_a_padding_token_whose_embedding_is_zero_overflows_no_check(folder_of):
+    model = tiny.load(folder_of("lfm2"), dtype=torch.float16)
+    assert not model.get_input_embeddings().weight[tiny.PAD].any()
+    assert Runtime.of(model).fuses_layers
 
 
 def allows_tf32():
