@@ -1,6 +1,7 @@
 """What a start of vLLM leaves to the next: its compiled code, and nothing else."""
 
 import gc
+import logging
 import sys
 
 import pytest
@@ -16,6 +17,12 @@ from fastgrpo.patches.vllm.server import Server
 from tests import tiny
 from tests.with_vllm import RELEASE
 from tests.with_vllm.checks import kv_tensors, server
+
+
+@pytest.fixture(autouse=True)
+def _no_warnings_kept(caplog):
+    """pytest keeps log records. vLLM's warning of a failed import holds the frames of its start, and so the engine."""
+    caplog.set_level(logging.ERROR, logger="vllm")
 
 
 def test_the_compile_caches_key_follows_the_model_and_the_rank_alone(wide, monkeypatch):
