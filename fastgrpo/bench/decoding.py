@@ -17,6 +17,8 @@ from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS, Decoder, Seat
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import Row
 
+MATRIX_SIZE = {"cuda": 4096, "cpu": 1024}  # enough to reach the device's peak rates
+
 
 @contextmanager
 def decoding(
@@ -63,8 +65,9 @@ def measure(
     }
 
 
-def measured_rates(device: torch.device, dtype: torch.dtype, size: int) -> roofline.Rates:
-    """What this device reaches on a copy, and on a product of two matrices of `size` by `size`."""
+def measured_rates(device: torch.device, dtype: torch.dtype) -> roofline.Rates:
+    """What this device reaches on a large copy, and on a large matrix product."""
+    size = MATRIX_SIZE[device.type]
     source = torch.ones(16, size, size, dtype=dtype, device=device)
     target, matrix = source.clone(), torch.randn(size, size, dtype=dtype, device=device)
     matrix @ matrix  # The first call loads cuBLAS.

@@ -40,18 +40,17 @@ class Tournament:
     ) -> None:
         """`micro_batches` start with the likeliest best, and each of `sizes` is a number of rows and of bits.
 
-        What is least needed comes last, in case time runs out.
+        What is least needed comes last, in case time runs out, and runs only at the first size.
         """
         makers = [partial(Setting, rows=rows, bits=bits) for rows, bits in sizes]
         fitting = [list(dict.fromkeys(min(size, rows) for size in micro_batches)) for rows, _ in sizes]
         for setting, allowed in zip(makers, fitting, strict=True):
             self._compare(setting, parts, peers, allowed)
-        for setting, allowed in zip(makers, fitting, strict=True):
-            if "step" in parts:
-                self._try(setting("step", "fastgrpo", checkpointing=True), is_ours=True)
-            if "trl" in peers and "update" in parts:
-                for size in dict.fromkeys((max(allowed), min(allowed))):
-                    self._try(setting("update", "patched trl", size), is_ours=True)
+        if "step" in parts:
+            self._try(makers[0]("step", "fastgrpo", checkpointing=True), is_ours=True)
+        if "trl" in peers and "update" in parts:
+            for size in dict.fromkeys((max(fitting[0]), min(fitting[0]))):
+                self._try(makers[0]("update", "patched trl", size), is_ours=True)
 
     def _compare(
         self, setting: Callable[..., Setting], parts: Sequence[str], peers: Sequence[str], micro_batches: Sequence[int]

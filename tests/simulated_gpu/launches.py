@@ -1,11 +1,11 @@
 """Checks, counts and records the launches of Triton kernels, which run in Triton's interpreter."""
 
-from tests.interpreter import improve
 import functools
 import importlib
 
 import numpy as np
 
+from tests.interpreter import improve
 from tests.simulated_gpu.graphs import on_the_card
 from tests.simulated_gpu.memory import on_gpu, tensors_in
 from tests.simulated_gpu.state import counts, state
