@@ -13,6 +13,8 @@ from tests.simulated_gpu.state import counts, state
 
 def watch(interpreter):
     improve(interpreter)
+    _supply_libdevice()
+    _mend_ranges(interpreter)
     execute = interpreter.GridExecutor.__call__
 
     def run(executor, *args, **kwargs):
@@ -43,3 +45,14 @@ def _supply_libdevice():
     libdevice = importlib.import_module("triton.language.extra.libdevice")
     for name in ("expm1", "log1p"):
         setattr(libdevice, name, functools.partial(apply, getattr(np, name)))
+
+
+def _mend_ranges(interpreter):
+    """Before Triton 3.9, and with NumPy 2.4, `range` in a kernel refuses a run-time value. TRL's kernels pass one."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor, *scope):
+        patch_tensor(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    interpreter._patch_lang_tensor = patch

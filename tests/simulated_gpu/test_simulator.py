@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.language.extra import libdevice
 
 from tests.simulated_gpu import counts
 
@@ -30,6 +31,12 @@ def captured(step):
 def add_kernel(total_ptr, step_ptr):
     column = tl.arange(0, 4)
     tl.store(total_ptr + column, tl.load(total_ptr + column) + tl.load(step_ptr + column))
+
+
+@triton.jit
+def expm1_kernel(x_ptr, count):
+    for index in range(count):
+        tl.store(x_ptr + index, libdevice.expm1(tl.load(x_ptr + index)))
 
 
 class ForgetsTheDevice(torch.autograd.Function):
@@ -163,6 +170,11 @@ def test_half_products_are_summed_in_fp32():
     odd = ones(2, 2049).half()  # fp16 cannot hold the sum.
     assert torch.mm(odd, odd.T, out_dtype=torch.float32).unique().tolist() == [2049]
     assert (odd @ odd.T).unique().tolist() == [2048]
+
+
+def test_a_kernel_may_call_libdevice_in_a_loop():
+    expm1_kernel[(1,)](x := ones(3), 2)
+    assert x.tolist() == pytest.approx([np.e - 1, np.e - 1, 1])
 
 
 def test_a_saved_tensor_remembers_its_device():
