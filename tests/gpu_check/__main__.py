@@ -18,11 +18,8 @@ from tests.gpu_check import wheels
 from tests.gpu_check.stages import ROOT, run_stage
 
 # The most telling come first, in case time runs out. None downloads anything, or compiles for other cards.
-TESTS = """
-    tests/gpu
-    tests/kernels/test_logprob.py tests/kernels/test_layers.py tests/kernels/test_attention.py tests/kernels/test_kl.py
-    tests/rollout tests/model/test_layers.py tests/model/test_memory.py tests/model/test_scoring.py
-""".split()  # noqa: SIM905
+TESTS = ["tests/gpu", "tests/rollout", "tests/kernels", "--ignore=tests/kernels/test_compile.py"]
+TESTS += ["tests/model/test_layers.py", "tests/model/test_memory.py", "tests/model/test_scoring.py"]
 _NEEDED = ("torch", "triton", "transformers", "peft", "accelerate", "pytest")
 _SHARE_OF_TESTS = 0.5  # of the time. The benchmark gets all that they leave.
 _SHARE_TO_FINISH = 0.15  # of the benchmark's time, for it to start and to write its results
