@@ -14,9 +14,9 @@ from transformers import PretrainedConfig
 from fastgrpo.bench.counter import Counter
 from fastgrpo.bench.meter import median_seconds
 from fastgrpo.bench.work import GROUP_SIZE, RANK
-from fastgrpo.kernels import chunked_kl, fused_logprob, layers
+from fastgrpo.kernels import chunked_kl, fused_logprob, layers, sampling_torch
 from fastgrpo.kernels.attention import AttentionOptions
-from fastgrpo.kernels.backends import decode_code
+from fastgrpo.kernels.backends import decode_code, sampling_code
 from fastgrpo.kernels.lora import Projection, lora_mlp
 from fastgrpo.patches.architecture import head_size
 
@@ -123,6 +123,13 @@ def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[
         "torch": lambda x, *_: plain(2, F.silu(plain(0, x)) * plain(1, x)),
     }  # fmt: skip
     yield _decode_attention(draw, heads, key_heads, size)
+
+    sampler, filters = sampling_code(device, dtype), sampling_torch.Filters(top_p=0.9)
+    uniforms = torch.linspace(0.1, 0.9, GROUP_SIZE, dtype=torch.float64, device=device)
+    yield "sampler with top-p", [draw(GROUP_SIZE, config.vocab_size, scale=6)], {
+        "fastgrpo": lambda logits: sampler.sample(logits, filters, uniforms, None)[1],
+        "torch": lambda logits: sampling_torch.sample(logits, filters, uniforms, None)[1],
+    }  # fmt: skip
 
 
 def _decode_attention(

@@ -96,7 +96,7 @@ def markdown(record: dict[str, Any]) -> str:
             ]
             for k in kernels
         )
-        blocks.append(f"## Kernels\n\nForward and backward, on {TOKENS:,} tokens.")
+        blocks.append(f"## Kernels\n\nForward and backward, on {TOKENS:,} tokens. Decoding's kernels take one group.")
         blocks.append(_table(["Kernel", "With"], ["Milliseconds", "Peak MiB", "Distance from torch"], rows))
     if record.get("decode"):
         blocks += _decode(record["decode"], record["rates"])

@@ -22,7 +22,7 @@ def test_every_contender_does_the_same_work(folder_of, tmp_path, capsys):
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["failures"] == []
     assert [(step["rows"], step["context"]) for step in results["decode"]] == [(8, 26)]
-    assert len({row["kernel"] for row in results["kernels"]}) == 7
+    assert len({row["kernel"] for row in results["kernels"]}) == 8
     ran = {
         part: [t["contender"] for t in results["trials"] if t["part"] == part] for part in ("update", "rollout", "step")
     }
