@@ -98,8 +98,10 @@ class Check:
         command = ["fastgrpo", "bench", "--rows", "8", "32", "128", "--bits", "16", *["4"] * self.has_4_bits]
         command += ["--minutes", f"{(1 - _SHARE_TO_FINISH) * seconds / 60:.3f}", "--output", str(self.args.output)]
         self._run("The benchmark", [*command, *self.args.bench_args], "bench.log", seconds, {})
-        results = self.args.output / "results.md"
-        self.say(results.read_text(encoding="utf-8").strip() if results.exists() else "It wrote no results.")
+        if (results := self.args.output / "results.md").exists():
+            self.say(results.read_text(encoding="utf-8").strip())
+        else:
+            self.failures.append("The benchmark wrote no results (see bench.log).")
 
     def _run(self, title, command, log, seconds, variables):
         command = [sys.executable, "-m", *command]
