@@ -20,7 +20,8 @@ from fastgrpo.bench.meter import Meter
 from fastgrpo.bench.work import GROUP_SIZE, Work
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.precision import choose_dtype, default_device, nf4_config
-from fastgrpo.patches.loading import dtype_keyword, keep_4bit_layout, without_hub_kernels
+from fastgrpo.patches.loading import dtype_keyword, keep_4bit_layout, without_hub_kernels, without_mistral_format
+from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
@@ -85,7 +86,7 @@ def with_trl(work: Work, setting: Setting, meter: Meter, output_dir: str, model:
         **_config(work, setting, meter, output_dir, full_length),
         **options,
     )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model, **without_mistral_format())
     rows = datasets.Dataset.from_list(_rows(work, setting, tokenizer) * meter.steps)
     arguments = _arguments(work, setting, tokenizer, meter)
     trl.GRPOTrainer(model or _plain_model(work, setting.bits), args=args, train_dataset=rows, **arguments).train()
@@ -170,6 +171,7 @@ def _plain_model(work: Work, bits: int) -> peft.PeftModel:
         work.model, device_map={"": device}, **without_hub_kernels(**options)
     )
     keep_4bit_layout(base)
+    ignore_old_torchao()
     return peft.PeftModel.from_pretrained(base, work.adapter, is_trainable=True)
 
 

@@ -15,7 +15,8 @@ from fastgrpo.bench.shapes import SHAPES, config_of
 from fastgrpo.data.rows import load_prompts
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.tokens import encode_chat, encode_text
-from fastgrpo.patches.loading import dtype_keyword, without_hub_kernels
+from fastgrpo.patches.loading import dtype_keyword, without_hub_kernels, without_mistral_format
+from fastgrpo.patches.torchao import ignore_old_torchao
 
 GROUP_SIZE = 8
 RANK = 16
@@ -58,7 +59,7 @@ def prepare(
             "--data needs a real --model, whose tokenizer turns the text into tokens. Give both, or neither."
         )
     model = _save_random_model(folder / "model", model) if model in SHAPES else model
-    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model, **without_mistral_format())
     prompt, completions = (
         _real_rollouts(data, tokenizer, prompt_tokens) if data else _random_rollouts(tokenizer, prompt_tokens)
     )
@@ -89,6 +90,7 @@ def _save_adapter(folder: Path, model: str) -> str:
     )
     torch.manual_seed(0)
     config = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear", task_type="CAUSAL_LM")
+    ignore_old_torchao()
     adapted = peft.get_peft_model(base, config)
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
