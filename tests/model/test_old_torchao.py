@@ -10,6 +10,7 @@ import transformers
 
 import fastgrpo
 from fastgrpo import FastModel
+from fastgrpo.bench import contenders, work
 from fastgrpo.model import outlook
 from tests import tiny
 from tests.training.runs import make_trainer
@@ -35,6 +36,10 @@ def after_patching(folder, *_):
     return peft.get_peft_model(plain(folder), lora())
 
 
+def in_the_benchmark(folder, _, output):
+    return contenders._plain_model(work.prepare(output, folder, None), 16)
+
+
 # Each is given a model's folder, an adapter's and one for output, and returns a model with an adapter.
 ROUTES = {
     "get_peft_model": lambda folder, *_: tiny.load(folder),
@@ -47,6 +52,7 @@ ROUTES = {
         make_trainer(plain(folder), output, trainer={"peft_config": lora(), "processing_class": tiny.tokenizer()}).model
     ),
     "patch": after_patching,
+    "bench": in_the_benchmark,
     "plan": lambda *_: outlook.with_adapter(outlook.hollow_model(tiny.config(), torch.float32), 4),
 }
 
