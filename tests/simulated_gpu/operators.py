@@ -64,6 +64,8 @@ def _traits(operator):
         run = functools.partial(_product_with_out_dtype, _WITH_OUT_DTYPE[operator.name()])
     elif operator.name() in _PRODUCTS:
         run = functools.partial(_product, operator)
+    elif operator.name() == "aten::histc":
+        run = _histogram
     elif torch.Tag.nondeterministic_seeded in operator.tags:
         run = functools.partial(randomness.draw, operator)
     arguments = enumerate(operator._schema.arguments)
@@ -79,6 +81,11 @@ def _is_view(operator):
     """In inference mode, operators such as `reshape` and `to` arrive whole. They may copy, so they do not count."""
     may_copy = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     return (operator.is_view and not may_copy) or torch.Tag.inplace_view in operator.tags
+
+
+def _histogram(values, *args, **kwargs):
+    """Only on CUDA does `histc` take integers. transformers counts each expert's tokens with it."""
+    return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
 
 
 def _product(operator, *args, **kwargs):
