@@ -23,16 +23,24 @@ def test_train_runs_on_the_triton_kernels(folder_of, bits, as_on_a_gpu, seen, tm
     (tmp_path / "mine.py").write_text(REWARD)
     model = folder_of(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     flags = "--data data.jsonl --reward mine.py:varied --output-dir out --lora-rank 4 --max-steps 2 --beta 0.04"
-    flags += " --num-generations 4 --per-device-train-batch-size 4 --max-completion-length 4"
+    flags += " --num-generations 4 --per-device-train-batch-size 4 --max-completion-length 4 --offload"
     launched_before = simulated_gpu.counts.launches.copy()
     with recorded() as verdicts:
         assert main(["train", "--model", model, *flags.split()]) == 0
 
     assert "on cuda:0" in capsys.readouterr().out
     proved = " ".join(verdict.name for verdict in verdicts if verdict.status == "passed")
-    for path in ("Triton head", "Triton layer", "Triton decode", "CUDA graphs"):
+    for path in (
+        "Triton head",
+        "Triton layer",
+        "Triton decode attention",
+        "Triton decode epilogues",
+        "Triton sampler",
+        "CUDA graphs",
+    ):
         assert path in proved
     assert seen.replays
+    assert seen.offloaded_layers
     if simulated_gpu.is_active():
         assert (simulated_gpu.counts.launches - launched_before).total() > seen.replays
     adapter = safetensors.torch.load_file(tmp_path / "out/adapter_model.safetensors")

@@ -20,10 +20,13 @@ from tests.gpu_check.stages import ROOT, run_stage
 # The most telling come first, in case time runs out. None downloads anything, or compiles for other cards.
 TESTS = ["tests/gpu", "tests/rollout", "tests/kernels", "--ignore=tests/kernels/test_compile.py"]
 TESTS += ["tests/model/test_layers.py", "tests/model/test_memory.py", "tests/model/test_scoring.py"]
+TESTS += ["tests/model/test_self_checks.py"]
 _NEEDED = ("torch", "triton", "transformers", "peft", "accelerate", "pytest")
 _SHARE_OF_TESTS = 0.5  # of the time. The benchmark gets all that they leave.
 _SHARE_TO_FINISH = 0.15  # of the benchmark's time, for it to start and to write its results
 _MOST_WORKERS = 8
+# Each trial of a whole step starts a process, so there is time for one peer at one setting.
+_BENCHMARK = "--parts decode step --peers transformers --micro-batches 16 --steps 1 --completion-tokens 128"
 _NAME_THE_GPU = "import torch; print(f'{torch.cuda.get_device_name()}, with torch {torch.__version__}')"
 _FILES = ("summary.md", "tests.log", "bench.log", "results.json", "results.md")
 
@@ -97,7 +100,7 @@ class Check:
             self.say("4 bits are skipped, since bitsandbytes is missing. `make gpu-wheels` prepares it.", "")
         command = ["fastgrpo", "bench", "--rows", "8", "32", "128", "--bits", "16", *["4"] * self.has_4_bits]
         command += ["--minutes", f"{(1 - _SHARE_TO_FINISH) * seconds / 60:.3f}", "--output", str(self.args.output)]
-        self._run("The benchmark", [*command, *self.args.bench_args], "bench.log", seconds, {})
+        self._run("The benchmark", [*command, *_BENCHMARK.split(), *self.args.bench_args], "bench.log", seconds, {})
         if (results := self.args.output / "results.md").exists():
             self.say(results.read_text(encoding="utf-8").strip())
         else:

@@ -35,9 +35,9 @@ def by_transformers(model, prompt, **options):
     return output[0, ids.shape[1] :].tolist()
 
 
-def record_forward_passes(model):
-    """The shape of the input to each later forward pass."""
-    assert isinstance(Runtime.of(model).engine, BuiltinEngine)
+def record_forward_passes(model, monkeypatch):
+    """The shape of the input to each later forward pass. CUDA graphs are turned off, since a replay calls no hook."""
+    monkeypatch.setattr(Runtime, "engine", dataclasses.replace(Runtime.of(model).engine, recorder=None))
     shapes = []
     model.get_input_embeddings().register_forward_hook(lambda _, args, __: shapes.append(tuple(args[0].shape)))
     return shapes
@@ -83,7 +83,7 @@ def test_results_have_the_shape_of_vllms(llama):
 
 
 def test_prompts_are_prefilled_once_and_finished_rows_make_room(llama, monkeypatch):
-    shapes = record_forward_passes(llama)
+    shapes = record_forward_passes(llama, monkeypatch)
     monkeypatch.setattr(builtin, "MAX_ROWS", 3)  # fewer than a group
     lengths = [len(ids) for ids in token_ids(llama, n=4, max_tokens=30, stop_token_ids=[5, 6, 7], seed=0)]
     assert [shape for shape in shapes if shape[1] > 1] == [(1, sum(map(len, PROMPTS)))]

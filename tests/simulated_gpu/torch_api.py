@@ -7,7 +7,7 @@ import types
 
 import torch
 import torch.nn.attention.bias  # It imports torch._dynamo, which must see the real functions.
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.simulated_gpu import graphs, memory, randomness, streams
 from tests.simulated_gpu.functions import Functions, watched
@@ -105,13 +105,7 @@ def _autocast_on_the_cpu():
 
 
 def _allow_fused_attention():
-    def new_bias(cls, *args, **kwargs):
-        # torch cannot build this tensor under any dispatch mode. Only the simulator's own mode is excused.
-        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() == 1 else _NoEffect():
-            return torch.Tensor.__new__(cls, *args)
-
     torch.backends.cuda.can_use_efficient_attention = lambda params, debug=False: True
-    torch.nn.attention.bias.CausalBias.__new__ = new_bias
 
 
 def _enter_the_modes():
