@@ -1,18 +1,10 @@
 import pytest
 import torch
-import transformers
 
 from fastgrpo import SamplingParams
 from fastgrpo.rollout.sampler import sample, seen_mask
 from tests.device import DEVICE
-
-WARPERS = {
-    "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
-    "temperature": transformers.TemperatureLogitsWarper,
-    "top_k": transformers.TopKLogitsWarper,
-    "top_p": transformers.TopPLogitsWarper,
-    "min_p": transformers.MinPLogitsWarper,
-}
+from tests.kernels.test_sampling import WARPERS
 
 
 @pytest.mark.parametrize(
