@@ -46,9 +46,11 @@ def test_other_models_are_untouched_even_during_a_call(llama, folder_of):
 
 
 def test_an_error_inside_a_call_undoes_the_patches(llama):
-    greedy(llama.train())
+    norm = llama.get_base_model().model.norm
+    with norm.register_forward_hook(lambda *_: None):  # A hooked model's self-checks must not meet the error.
+        greedy(llama.train())
     before = llama(IDS).logits
-    with llama.get_base_model().model.norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+    with norm.register_forward_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
         greedy(llama)
     assert all(module.training for module in llama.modules())
     assert torch.equal(llama(IDS).logits, before)

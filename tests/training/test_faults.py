@@ -10,8 +10,9 @@ from tests.training.runs import logs, make_trainer, moved, vowels
 
 
 def checked(model):
-    """With its self-checks done, so that they meet no injected fault."""
-    model.fast_generate("a")
+    """With its self-checks done, so that they meet no injected fault. A hooked layer decodes by a path of its own."""
+    with model.get_base_model().model.layers[0].register_forward_hook(lambda *_: None):
+        model.fast_generate("a")
     assert Runtime.of(model).footprint
     return model
 
