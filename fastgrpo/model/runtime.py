@@ -122,7 +122,7 @@ class Runtime:
             return None
         fused = replace(engine, fused_dtype=self.dtype)
         with self.evaluating():
-            step = "the fused decode step" if llama_parts(self.model) else "the decode step on fused layers"
+            step = "the fused decode step" if llama_parts(self.model) else "the general decode step"
         if self.fuses_layers and works(step, fused, "the model's own layers"):
             engine = fused
         if self.device.type == "cuda":
@@ -154,8 +154,7 @@ class Runtime:
                 groups = unless_out_of_memory(partial(engine.generate, prompts, params, self._most_rows))
             if groups is not None:
                 return groups
-            rows = min(len(prompts) * params.n, MAX_ROWS, self._most_rows)
-            if rows <= 1:
+            if self._most_rows == 1:
                 self._most_rows = sys.maxsize  # A notebook's next try will ask for less.
                 raise MemoryError(
                     f"One sequence alone, a prompt of up to {max(map(len, prompts)):,} tokens and a completion of "
@@ -163,7 +162,7 @@ class Runtime:
                     "max_completion_length (max_tokens in SamplingParams) or max_prompt_length, or load with "
                     "load_in_4bit=True or a smaller model."
                 )
-            self._most_rows = rows // 2
+            self._most_rows = max(1, min(len(prompts) * params.n, MAX_ROWS, self._most_rows) // 2)
             torch.set_rng_state(random_state)
             logger.warning("fastgrpo: sampling ran out of memory. Trying again, %d rows at a time.", self._most_rows)
 

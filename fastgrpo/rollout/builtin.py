@@ -71,7 +71,8 @@ class BuiltinEngine:
         queue = self._prefilled(groups, most_rows)
         waiting: _Waiting | None = next(queue)
         assert waiting is not None
-        room = self.cache_bytes()
+        # One row at a time is the last resort after running out of memory, so then no weights are copied either.
+        room = self.cache_bytes() if most_rows > 1 else 0
         cache = KVCache(waiting.prompt.states, self._layout(groups, waiting.prompt, most_rows, room))
         seats: list[Seat] = []
         with self.decoder(cache, params, waiting.prompt.options, len(waiting.prompt.logits), room) as decoder:

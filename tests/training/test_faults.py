@@ -5,6 +5,7 @@ import torch
 
 from fastgrpo import SamplingParams
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.modeling.products import Product
 from tests import tiny
 from tests.training.runs import logs, make_trainer, moved, vowels
 
@@ -82,6 +83,19 @@ def test_sampling_that_runs_out_of_memory_gives_the_same_completions(folder_of, 
     failures = run_out(model, "sampling", lambda rows: rows > 2)
     assert sample(model) == sample(model) == sample(tiny.load(folder_of(name)))
     assert len(failures) == 3  # at 12, 6 and 3 rows, and never again
+
+
+def test_sampling_gives_up_its_copies_of_weights_before_it_gives_up(llama, monkeypatch):
+    def sample():
+        return llama.fast_generate("one", SamplingParams(max_tokens=9, seed=0))[0].outputs[0].token_ids
+
+    def no_room(_):
+        failures.append(1)
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    expected, failures = sample(), []
+    monkeypatch.setattr(Product, "_dense_copy", no_room)
+    assert (sample(), failures) == (expected, [1])
 
 
 @pytest.mark.parametrize("where", ["sampling", "backward"])
