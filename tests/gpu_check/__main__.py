@@ -66,6 +66,7 @@ class Check:
         paths = filter(None, [os.environ.get("PYTHONPATH"), ROOT, scratch / "packages"])
         self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
         self.environment |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
+        self.environment.pop("PYTEST_XDIST_WORKER", None)  # It is set when a test runs this command.
 
     def say(self, *lines):
         with (self.args.output / "summary.md").open("a", encoding="utf-8") as summary:
