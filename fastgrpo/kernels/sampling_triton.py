@@ -4,7 +4,7 @@ The first launch cuts the vocabulary into chunks, and finds each chunk's highest
 program for each row. It picks a chunk by its mass, and then a token inside it, so without filters it reads one chunk.
 
 Top-k, top-p and min-p are each a floor on a token's weight, which is its probability over the likeliest token's. The
-second launch searches for the floor three bits at a time, and skips the chunks that lie wholly below it.
+second launch searches for the floor two bits at a time, and skips the chunks that lie wholly below it.
 """
 
 import torch
@@ -16,8 +16,8 @@ from fastgrpo.kernels.launching import Cost, launch
 from fastgrpo.kernels.sampling_torch import PROBABILITY_BITS, Filters
 
 _CHUNK = 4096
-BITS_AT_ONCE, CANDIDATES = tl.constexpr(3), tl.constexpr(8)
-FIRST_SHIFT = tl.constexpr(PROBABILITY_BITS - 3)
+BITS_AT_ONCE, CANDIDATES = tl.constexpr(2), tl.constexpr(4)  # With three bits at once, registers would spill.
+FIRST_SHIFT = tl.constexpr(PROBABILITY_BITS - BITS_AT_ONCE.value)
 LOWEST = tl.constexpr(-3e38)  # A chunk of nothing but -inf has this for its peak, and so a mass of zero.
 
 

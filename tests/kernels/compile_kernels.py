@@ -102,12 +102,12 @@ def describe(usage):
     lines = [
         f"{usage.kernel} {usage.constants}",
         f"  {usage.warps} warps, {usage.registers} registers, {usage.spilled_bytes} bytes spilled, "
-        f"{usage.shared_bytes} bytes shared, {usage.instructions} instructions",
+        f"{usage.shared_bytes} bytes shared" + f", {usage.instructions} instructions" * bool(usage.instructions),
     ]
     for loop in usage.loops:
         commonest = ", ".join(f"{count} {opcode}" for opcode, count in list(loop.items())[:6])
         lines.append(f"  a loop of {sum(loop.values())}: {commonest}")
-    if usage.kernel == "sums_kernel":
+    if usage.kernel == "sums_kernel" and usage.loops:
         lines.append(f"  {instructions_a_token(usage):.0f} warp instructions for each token and key head")
     return "\n".join(lines)
 

@@ -53,7 +53,8 @@ def usage(kernel, args, capability, num_warps, *, disassemble=True, **constants)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         Path(cubin.name).write_bytes(result.asm["cubin"])
         sizes = dict(re.findall(r"(REG|STACK|LOCAL):(\d+)", _run("cuobjdump", "-res-usage", cubin.name)))
-        listing = _run("nvdisasm", "--print-code", cubin.name) if disassemble else ""
+        # The disassembler that comes with newer Triton no longer reads sm_70.
+        listing = _run("nvdisasm", "--print-code", cubin.name) if disassemble and capability >= 75 else ""
     opcodes, loops = read_listing(listing)
     return Usage(
         kernel=kernel.__name__,

@@ -28,7 +28,7 @@ def test_compiles_without_spills(capability, tmp_path):
     qwen = next(usage for usage in variants if usage.kernel in SPLIT_KERNELS)
     if capability >= 80:
         assert sum("HMMA" in loop or "HGMMA" in loop for loop in qwen.loops) == 2  # the prompt's, and the row's own
-    else:
+    elif capability == 75:
         assert 48 < instructions_a_token(qwen) < 250  # Its products alone take 48.
 
 
