@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from fastgrpo.data.rows import load_prompts
     from fastgrpo.diagnosis.report import doctor
+    from fastgrpo.evaluation import evaluate
     from fastgrpo.fast_model import FastLanguageModel, FastModel
     from fastgrpo.model.precision import is_bfloat16_supported
     from fastgrpo.rollout.params import SamplingParams
     from fastgrpo.training.config import GRPOConfig
-    from fastgrpo.training.evaluation import evaluate
     from fastgrpo.training.trainer import GRPOTrainer
     from fastgrpo.trl_bridge.patching import PatchFastRL, patch, unpatch
 
@@ -38,7 +38,7 @@ _HOMES = {
     "PatchFastRL": "fastgrpo.trl_bridge.patching",
     "SamplingParams": "fastgrpo.rollout.params",
     "doctor": "fastgrpo.diagnosis.report",
-    "evaluate": "fastgrpo.training.evaluation",
+    "evaluate": "fastgrpo.evaluation",
     "is_bfloat16_supported": "fastgrpo.model.precision",
     "load_prompts": "fastgrpo.data.rows",
     "patch": "fastgrpo.trl_bridge.patching",

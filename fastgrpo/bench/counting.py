@@ -20,7 +20,8 @@ from fastgrpo.bench.decoding import decoding, groups_in
 from fastgrpo.bench.shapes import config_of
 from fastgrpo.bench.work import GROUP_SIZE, RANK
 from fastgrpo.kernels.cards import standing_for
-from fastgrpo.model import memory, outlook, packing
+from fastgrpo.model import memory, packing
+from fastgrpo.model.memory import estimate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import fused_attention_on_meta, model_tensors, quantise_on_meta
 from fastgrpo.rollout.builtin import BuiltinEngine
@@ -105,10 +106,10 @@ def _case(part: str, job: Job, count: Callable[[Job], Counter], contender: str =
 
 
 def hollow(job: Job) -> tuple[Any, Runtime]:
-    base = outlook.hollow_model(config_of(job.shape), _DTYPE)
+    base = estimate.hollow_model(config_of(job.shape), _DTYPE)
     if job.quantised:
         quantise_on_meta(base, _DTYPE)
-    return outlook.with_adapter(base, RANK), Runtime(base, None, _DTYPE, job.prompt + job.completion)
+    return estimate.with_adapter(base, RANK), Runtime(base, None, _DTYPE, job.prompt + job.completion)
 
 
 def update(job: Job) -> Counter:
@@ -186,11 +187,11 @@ def _training(model: Any) -> Iterator[tuple[Counter, torch.optim.Optimizer]]:
 
 
 def _update(runtime: Runtime, job: Job, counter: Counter, *, reference: bool) -> None:
-    episodes = [packing.Episode((0,) * job.prompt, (0,) * job.completion, (True,) * job.completion)] * job.rows
+    sequences = [packing.TokenSequence((0,) * job.prompt, (0,) * job.completion, (True,) * job.completion)] * job.rows
     plan = memory.plan_update(runtime.footprint, "cuda", _room(counter), job.checkpointing)
     runtime.model.train()
     for trains in [False] * reference + [True]:
-        for part in plan.batches(episodes, packed=True):
+        for part in plan.batches(sequences, packed=True):
             with torch.set_grad_enabled(trains):
                 batch, keep = runtime.batch(part), plan.keep(packing.token_cost(part, packed=True))
                 loss = runtime.predict(batch.inputs, 1.0, keep=keep).logprobs(batch.targets)[0].sum()

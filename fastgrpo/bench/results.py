@@ -11,7 +11,7 @@ import torch
 from fastgrpo.bench.contenders import BETA, Setting
 from fastgrpo.bench.kernel_trials import TOKENS
 from fastgrpo.bench.roofline import LAUNCH_SECONDS
-from fastgrpo.bench.tournament import PEERS
+from fastgrpo.bench.sweep import PEERS
 from fastgrpo.bench.trial import Trial
 from fastgrpo.bench.work import GROUP_SIZE, RANK, Work
 

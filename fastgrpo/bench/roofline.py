@@ -7,7 +7,7 @@ import torch
 
 from fastgrpo.bench.counter import Launch
 from fastgrpo.kernels.cards import Card
-from fastgrpo.model.footprint import Footprint
+from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.patches.architecture import head_size
 from fastgrpo.patches.dispatch import stored_tensors
 

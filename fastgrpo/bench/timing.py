@@ -21,7 +21,7 @@ from fastgrpo.bench import decoding, kernel_trials, results, work
 from fastgrpo.bench.contenders import fast_model
 from fastgrpo.bench.roofline import Rates
 from fastgrpo.bench.shapes import SHAPES, config_of
-from fastgrpo.bench.tournament import Tournament
+from fastgrpo.bench.sweep import Tournament
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.text import printable

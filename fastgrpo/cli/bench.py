@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.bench import counting, results, timing, tournament, work
+from fastgrpo.bench import counting, results, sweep, timing, work
 from fastgrpo.bench.shapes import SHAPES
 from fastgrpo.cli.numbers import positive, whole
 from fastgrpo.model.precision import default_device
@@ -45,7 +45,7 @@ def _publish(record: dict[str, Any], folder: Path) -> None:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     on_gpu, sizes = default_device().type == "cuda", [2**power for power in range(8)]
-    peers = [peer for peer in tournament.PEERS if not tournament.missing_package(peer)]
+    peers = [peer for peer in sweep.PEERS if not sweep.missing_package(peer)]
     parser = argparse.ArgumentParser(
         prog="fastgrpo bench", description="Time fastgrpo beside each peer at its best setting. Needs no download."
     )
@@ -63,7 +63,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add(
         "--peers",
         nargs="*",
-        choices=tournament.PEERS,
+        choices=sweep.PEERS,
         default=peers if on_gpu else [peer for peer in peers if peer in ("transformers", "trl")],
         help="default: all that run here",
     )
@@ -109,6 +109,6 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     if 4 in args.bits and not has_4bit:
         parser.error("--bits 4 needs bitsandbytes. Run `pip install bitsandbytes`, or pass --bits 16.")
     for peer in args.peers:
-        if package := tournament.missing_package(peer):
+        if package := sweep.missing_package(peer):
             parser.error(f"the peer {peer} needs {package}. Run `pip install {package}`, or leave it out of --peers.")
     return args

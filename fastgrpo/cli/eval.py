@@ -12,9 +12,9 @@ from fastgrpo.cli.reward_names import find_reward
 from fastgrpo.cli.settings import json_object
 from fastgrpo.data import demo
 from fastgrpo.data.rows import Rows
+from fastgrpo.evaluation import evaluate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.report.records import or_none
-from fastgrpo.training.evaluation import evaluate
 
 _HANDED_ON = (
     "num_generations", "max_completion_length", "temperature", "pass_reward", "reward_weights", "generation_kwargs",

@@ -8,15 +8,16 @@ import torch
 from transformers import AutoConfig, PretrainedConfig
 
 from fastgrpo.cli.numbers import positive, whole
-from fastgrpo.model import memory, outlook
-from fastgrpo.model.footprint import Footprint
+from fastgrpo.model import memory
 from fastgrpo.model.loading import check_name
+from fastgrpo.model.memory import estimate
+from fastgrpo.model.memory.estimate import StepEstimate, gib
+from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.methods import checkpointing_setting
-from fastgrpo.model.outlook import Outlook, gib
 from fastgrpo.model.precision import choose_dtype, default_device
+from fastgrpo.modeling.activations import Keep
+from fastgrpo.modeling.layers import has_lean_mlp
 from fastgrpo.patches.architecture import context_limit
-from fastgrpo.patches.checkpointing import Keep
-from fastgrpo.patches.layers import has_lean_mlp
 from fastgrpo.text import printable
 
 _CUDA_CONTEXT = 2**29
@@ -28,7 +29,7 @@ class Forecast:
     name: str
     weights: int
     training: int  # the adapter, its gradients and the optimizer
-    step: Outlook
+    step: StepEstimate
     free: int  # beside those two
     longest_context: int
     context_limit: int
@@ -70,10 +71,10 @@ def forecast(args: argparse.Namespace) -> Forecast:
     device, dtype, total = _machine(args, config)
     on_gpu = device.type == "cuda"
     quantised = hasattr(config, "quantization_config") or (on_gpu if args.load_in_4bit is None else args.load_in_4bit)
-    model = outlook.hollow_model(config, dtype)
+    model = estimate.hollow_model(config, dtype)
     if not args.full_finetuning:
-        model = outlook.with_adapter(model, args.lora_rank).get_base_model()
-    weights, training = outlook.standing_bytes(
+        model = estimate.with_adapter(model, args.lora_rank).get_base_model()
+    weights, training = estimate.standing_bytes(
         model, quantised=quantised and not args.full_finetuning, has_reference=args.beta > 0
     )
 
@@ -85,7 +86,7 @@ def forecast(args: argparse.Namespace) -> Forecast:
 
     length = min(args.max_seq_length, context_limit(config))
     prompt = min(args.prompt_tokens or length // 4, length - 1)
-    step = Outlook(footprint, plan, room, max(prompt, 1), length - prompt, args.num_generations)
+    step = StepEstimate(footprint, plan, room, max(prompt, 1), length - prompt, args.num_generations)
     fullest = int(_FULLEST * free)
     longest = min(footprint.most_tokens(fullest, plan.leanest), fullest // footprint.cache_token)
     name = (

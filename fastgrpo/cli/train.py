@@ -16,10 +16,10 @@ from fastgrpo.data import demo
 from fastgrpo.data.rows import Rows
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK
-from fastgrpo.report.recorder import REPORT
+from fastgrpo.report.run_logger import REPORT
 from fastgrpo.rewards import answer_match
 from fastgrpo.text import printable
-from fastgrpo.training.checkpoints import Checkpoints
+from fastgrpo.training.checkpoint.folders import Checkpoints
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
 

@@ -6,7 +6,7 @@ import subprocess
 
 import torch
 
-from fastgrpo.diagnosis.mixes import Machine
+from fastgrpo.diagnosis.known_issues import Machine
 from fastgrpo.diagnosis.report import installed_versions
 from fastgrpo.patches.vllm import kernels, options
 

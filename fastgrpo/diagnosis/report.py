@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo import __version__
-from fastgrpo.diagnosis.mixes import Machine, Problem, problems
+from fastgrpo.diagnosis.known_issues import Machine, Problem, problems
 from fastgrpo.text import printable
 
 _REQUIRED = ("torch", "transformers", "peft", "accelerate", "datasets")

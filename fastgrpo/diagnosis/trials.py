@@ -11,7 +11,7 @@ import torch
 import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
-from fastgrpo.diagnosis.mixes import Machine
+from fastgrpo.diagnosis.known_issues import Machine
 from fastgrpo.fast_model import FastModel
 from fastgrpo.kernels.selfcheck import Verdict
 from fastgrpo.model.runtime import Runtime

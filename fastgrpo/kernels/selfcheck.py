@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
-from fastgrpo.kernels.shortage import is_out_of_memory, unless_out_of_memory
+from fastgrpo.kernels.out_of_memory import is_out_of_memory, unless_out_of_memory
 from fastgrpo.kernels.torch_settings import without_tf32
 
 logger = logging.getLogger(__name__)

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastgrpo.model.heads import PlainPrediction
-from fastgrpo.model.packing import Batch, Episode, pack, pad
-from fastgrpo.patches import forward, layers
+from fastgrpo.model.packing import Batch, TokenSequence, pack, pad
+from fastgrpo.modeling import forward, layers
+from fastgrpo.modeling.lora import lively_adapter
 from fastgrpo.patches.architecture import embedding_shape, logit_transform
-from fastgrpo.patches.lora import adaptable_layers, lively_adapter
 from fastgrpo.patches.vllm.lora import Adapter
+from fastgrpo.patches.wrappers import adaptable_layers
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.types import Engine, TokenIds
 from fastgrpo.rollout.vllm import VllmEngine
@@ -40,15 +41,15 @@ ADAPTER_CONTEXT_NEEDED = 64
 
 def check_packing(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Packed groups give the padded log-probs and gradients."""
-    _check_training(model, dtype, lambda episodes: _score(model, pack(episodes, model.device)))
+    _check_training(model, dtype, lambda sequences: _score(model, pack(sequences, model.device)))
 
 
 def check_layers(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """Our layers give the log-probs and gradients of the model's own."""
 
-    def fused(episodes: Sequence[Episode]) -> Sequence[Tensor]:
+    def fused(sequences: Sequence[TokenSequence]) -> Sequence[Tensor]:
         with layers.swapped(layers.for_sequences(model)):
-            return _score(model, pad(episodes, model.device))
+            return _score(model, pad(sequences, model.device))
 
     with lively_adapter(model, _STRENGTH):
         _check_training(model, dtype, fused)
@@ -60,16 +61,16 @@ def check_decoding(model: PreTrainedModel, engine: Engine, dtype: torch.dtype) -
 
 
 def _check_training(
-    model: PreTrainedModel, dtype: torch.dtype, fast: Callable[[Sequence[Episode]], Sequence[Tensor]]
+    model: PreTrainedModel, dtype: torch.dtype, fast: Callable[[Sequence[TokenSequence]], Sequence[Tensor]]
 ) -> None:
     draw = _token_source(model)
     prompts = [draw(length) for length in _PROMPT_LENGTHS]
     lengths = [_COMPLETION_LENGTH - index % 2 for index in range(_COMPLETIONS)]
-    episodes = [Episode(prompt, draw(length), (True,) * length) for prompt in prompts for length in lengths]
+    sequences = [TokenSequence(prompt, draw(length), (True,) * length) for prompt in prompts for length in lengths]
     with torch.enable_grad():
-        result = fast(episodes)
+        result = fast(sequences)
         padded, jittered = (
-            _score(model, pad(episodes, model.device), step) for step in (0.0, rounding_step(model, dtype))
+            _score(model, pad(sequences, model.device), step) for step in (0.0, rounding_step(model, dtype))
         )
     for name, *results in zip(("log-probs", "gradients"), result, padded, jittered, strict=True):
         _compare(name, *results)
@@ -90,7 +91,7 @@ def check_engine(
     )
     groups = engine.generate([draw(length) for length in prompt_lengths], params)
     pairs = [(group.prompt_ids, completion) for group in groups for completion in group.completions]
-    batch = pad([Episode(prompt, c.token_ids, (True,) * len(c.token_ids)) for prompt, c in pairs], model.device)
+    batch = pad([TokenSequence(prompt, c.token_ids, (True,) * len(c.token_ids)) for prompt, c in pairs], model.device)
     reported = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs], device=model.device)
     _compare(name, reported, *(_score(model, batch, step)[0] for step in (0.0, rounding_step(model, dtype))))
 

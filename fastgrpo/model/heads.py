@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastgrpo.kernels import chunked_kl, fused_logprob
-from fastgrpo.patches import forward
+from fastgrpo.modeling import forward
 from fastgrpo.patches.architecture import logit_transform
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastgrpo.kernels.attention import PackedAttention, Segment
-from fastgrpo.patches.forward import ModelInput
+from fastgrpo.modeling.forward import ModelInput
 from fastgrpo.rollout.types import TokenIds
 
 # Packed attention repeats a prompt's keys and values for each completion: about a fifth of a token's memory.
@@ -18,7 +18,7 @@ _REPEATED_PROMPT_SHARE = 5
 
 
 @dataclass(frozen=True)
-class Episode:
+class TokenSequence:
     """A completion to score. Tokens where `mask` is False are context: the model reads them, and they get no score."""
 
     prompt_ids: TokenIds
@@ -30,18 +30,18 @@ class Episode:
         return sum(self.mask)
 
 
-AnyEpisode = TypeVar("AnyEpisode", bound=Episode)
+AnySequence = TypeVar("AnySequence", bound=TokenSequence)
 
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass. `inputs.keep` are the places that predict `targets`, each episode's scored tokens in turn."""
+    """One forward pass. `inputs.keep` are the places that predict `targets`, each sequence's scored tokens in turn."""
 
     inputs: ModelInput
     targets: Tensor
 
 
-def pack(episodes: Sequence[Episode], device: torch.device) -> Batch:
+def pack(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
     """One row: each prompt, then its completions without their last tokens, at positions that go on from its end."""
     tokens: list[int] = []
     positions: list[int] = []
@@ -55,10 +55,10 @@ def pack(episodes: Sequence[Episode], device: torch.device) -> Batch:
         segments.append(Segment(own, prefix))
         return own
 
-    for prompt_ids, group in itertools.groupby(episodes, attrgetter("prompt_ids")):
+    for prompt_ids, group in itertools.groupby(sequences, attrgetter("prompt_ids")):
         prompt = append(prompt_ids, range(0))
-        for episode in group:
-            predictors += itertools.compress([prompt[-1], *append(episode.completion_ids[:-1], prompt)], episode.mask)
+        for sequence in group:
+            predictors += itertools.compress([prompt[-1], *append(sequence.completion_ids[:-1], prompt)], sequence.mask)
 
     inputs = ModelInput(
         input_ids=torch.tensor([tokens], device=device),
@@ -66,47 +66,47 @@ def pack(episodes: Sequence[Episode], device: torch.device) -> Batch:
         attention=PackedAttention(segments, device),
         keep=torch.tensor(predictors, dtype=torch.long, device=device),
     )
-    return Batch(inputs, _targets(episodes, device))
+    return Batch(inputs, _targets(sequences, device))
 
 
-def pad(episodes: Sequence[Episode], device: torch.device) -> Batch:
-    """A row for each episode. The padding comes last, where a causal model needs no mask for it."""
-    rows = [episode.prompt_ids + episode.completion_ids[:-1] for episode in episodes]
+def pad(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
+    """A row for each sequence. The padding comes last, where a causal model needs no mask for it."""
+    rows = [sequence.prompt_ids + sequence.completion_ids[:-1] for sequence in sequences]
     width = max(map(len, rows))
     predictors = [
         place
-        for index, episode in enumerate(episodes)
-        for place in itertools.compress(itertools.count(index * width + len(episode.prompt_ids) - 1), episode.mask)
+        for index, sequence in enumerate(sequences)
+        for place in itertools.compress(itertools.count(index * width + len(sequence.prompt_ids) - 1), sequence.mask)
     ]
     inputs = ModelInput(
         input_ids=torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=device),
         keep=torch.tensor(predictors, dtype=torch.long, device=device),
     )
-    return Batch(inputs, _targets(episodes, device))
+    return Batch(inputs, _targets(sequences, device))
 
 
-def token_cost(episodes: Sequence[Episode], *, packed: bool) -> int:
-    """The memory that these episodes take in one pass, in tokens."""
+def token_cost(sequences: Sequence[TokenSequence], *, packed: bool) -> int:
+    """The memory that these sequences take in one pass, in tokens."""
     if not packed:
-        return len(episodes) * max(len(e.prompt_ids) + len(e.completion_ids) for e in episodes)
-    prompts = sum(len(prompt) for prompt, _ in itertools.groupby(e.prompt_ids for e in episodes))
-    return prompts + sum(len(e.completion_ids) + len(e.prompt_ids) // _REPEATED_PROMPT_SHARE for e in episodes)
+        return len(sequences) * max(len(e.prompt_ids) + len(e.completion_ids) for e in sequences)
+    prompts = sum(len(prompt) for prompt, _ in itertools.groupby(e.prompt_ids for e in sequences))
+    return prompts + sum(len(e.completion_ids) + len(e.prompt_ids) // _REPEATED_PROMPT_SHARE for e in sequences)
 
 
 def split(
-    episodes: Sequence[AnyEpisode], budget: int, *, packed: bool, enough: int | None = None
-) -> list[list[AnyEpisode]]:
-    """Cut episodes, in order, into micro-batches of at most `budget` tokens, or of one episode that is larger.
+    sequences: Sequence[AnySequence], budget: int, *, packed: bool, enough: int | None = None
+) -> list[list[AnySequence]]:
+    """Cut sequences, in order, into micro-batches of at most `budget` tokens, or of one sequence that is larger.
 
     A group is cut only if it is over the budget alone, since each of its parts needs the prompt again. Whole
     groups are joined only up to `enough` tokens.
     """
-    batches: list[list[AnyEpisode]] = []
-    for _, members in itertools.groupby(episodes, attrgetter("prompt_ids")):
+    batches: list[list[AnySequence]] = []
+    for _, members in itertools.groupby(sequences, attrgetter("prompt_ids")):
         group = list(members)
         is_whole = token_cost(group, packed=packed) <= budget
         limit = min(budget, enough or budget) if is_whole else budget
-        for part in [group] if is_whole else [[episode] for episode in group]:
+        for part in [group] if is_whole else [[sequence] for sequence in group]:
             if batches and token_cost(batches[-1] + part, packed=packed) <= limit:
                 batches[-1] += part
             else:
@@ -114,6 +114,6 @@ def split(
     return batches
 
 
-def _targets(episodes: Sequence[Episode], device: torch.device) -> Tensor:
-    ids = [token for episode in episodes for token in itertools.compress(episode.completion_ids, episode.mask)]
+def _targets(sequences: Sequence[TokenSequence], device: torch.device) -> Tensor:
+    ids = [token for sequence in sequences for token in itertools.compress(sequence.completion_ids, sequence.mask)]
     return torch.tensor(ids, dtype=torch.long, device=device)

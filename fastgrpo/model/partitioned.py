@@ -8,8 +8,9 @@ from transformers import PreTrainedModel
 
 from fastgrpo.model.heads import FusedPrediction
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches import forward
-from fastgrpo.patches.architecture import is_plain_attention, logit_transform
+from fastgrpo.modeling import forward
+from fastgrpo.modeling.forward import is_plain_attention
+from fastgrpo.patches.architecture import logit_transform
 from fastgrpo.patches.attributes import replaced
 
 

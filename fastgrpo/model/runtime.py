@@ -12,22 +12,23 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from fastgrpo.kernels.out_of_memory import unless_out_of_memory
 from fastgrpo.kernels.selfcheck import NotNeeded, passes, warn_once
-from fastgrpo.kernels.shortage import unless_out_of_memory
 from fastgrpo.kernels.torch_settings import without_cudnn_attention
 from fastgrpo.model import checks, memory, packing
-from fastgrpo.model.footprint import Footprint
 from fastgrpo.model.heads import FusedPrediction, PlainPrediction, Prediction
+from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.serving import Serving
-from fastgrpo.patches import layers
-from fastgrpo.patches.architecture import context_limit, is_plain_attention
+from fastgrpo.modeling import layers
+from fastgrpo.modeling.activations import Keep
+from fastgrpo.modeling.foreign import foreign_patches
+from fastgrpo.modeling.forward import ModelInput, is_plain_attention
+from fastgrpo.modeling.llama import llama_parts
+from fastgrpo.modeling.lora import has_live_adapter
+from fastgrpo.patches.architecture import context_limit
 from fastgrpo.patches.attention import routed_attention
-from fastgrpo.patches.checkpointing import Keep, checkpointed
-from fastgrpo.patches.foreign import foreign_patches
-from fastgrpo.patches.forward import ModelInput
-from fastgrpo.patches.llama import llama_parts
+from fastgrpo.patches.checkpointing import checkpointed
 from fastgrpo.patches.loading import keep_4bit_layout
-from fastgrpo.patches.lora import has_live_adapter
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.rollout import graphs
 from fastgrpo.rollout.builtin import MAX_ROWS, BuiltinEngine
@@ -166,8 +167,8 @@ class Runtime:
             torch.set_rng_state(random_state)
             logger.warning("fastgrpo: sampling ran out of memory. Trying again, %d rows at a time.", self._most_rows)
 
-    def batch(self, episodes: Sequence[packing.Episode]) -> packing.Batch:
-        return (packing.pack if self.packs else packing.pad)(episodes, self.device)
+    def batch(self, sequences: Sequence[packing.TokenSequence]) -> packing.Batch:
+        return (packing.pack if self.packs else packing.pad)(sequences, self.device)
 
     def predict(self, inputs: ModelInput, temperature: float, *, keep: Keep = Keep.ALL) -> Prediction:
         """Run the model. Call it, and the result's methods, under `autocast`."""
@@ -180,7 +181,11 @@ class Runtime:
             with routed_attention(self.model, inputs.attention), layers.swapped(forwards), without_cudnn_attention():
                 yield
 
-        with checkpointed(self.model, keep, patches), layers.swapped(forwards), without_cudnn_attention():
+        with (
+            checkpointed(self.model, patches, recompute=keep.recomputes, on_host=keep is Keep.INPUT_ON_HOST),
+            layers.swapped(forwards),
+            without_cudnn_attention(),
+        ):
             return prediction.of(self.model, inputs, temperature)
 
     @property

@@ -14,12 +14,15 @@ from transformers.pytorch_utils import Conv1D
 
 from fastgrpo.kernels.selfcheck import starts
 from fastgrpo.model import checks, memory
-from fastgrpo.model.footprint import Footprint
-from fastgrpo.patches import launch, lora
+from fastgrpo.model.memory.footprint import Footprint
+from fastgrpo.modeling import lora
+from fastgrpo.modeling.forward import is_plain_attention
+from fastgrpo.patches import launch
 from fastgrpo.patches.adapters import adapters_disabled
-from fastgrpo.patches.architecture import context_limit, is_plain_attention
+from fastgrpo.patches.architecture import context_limit
 from fastgrpo.patches.vllm import KNOWN_RELEASES, cache, kernels, options, quantised
 from fastgrpo.patches.vllm.server import Server
+from fastgrpo.patches.wrappers import base_parameters
 from fastgrpo.rollout.vllm import VllmEngine
 
 if TYPE_CHECKING:
@@ -73,7 +76,7 @@ class Serving:
         return VllmEngine(runtime.model, runtime.tokenizer, runtime.max_seq_length, self._server)
 
     def _obstacle(self, runtime: "Runtime", training: bool) -> str | None:
-        model, parameters = runtime.model, lora.base_parameters(runtime.model)
+        model, parameters = runtime.model, base_parameters(runtime.model)
         if self._server is None and (obstacle := _lasting_obstacle(runtime)):
             return obstacle
         if self.max_lora_rank > options.RANKS[-1]:
@@ -112,7 +115,7 @@ class Serving:
         config.architectures = [type(model).__name__]
         if settings.quantised:
             quantised.list_skipped_layers(model, config)
-        parameters = lora.base_parameters(model)
+        parameters = base_parameters(model)
         server = Server(parameters, config, runtime.tokenizer, settings)
         try:
             if alone := server.unshared(parameters):
@@ -186,4 +189,4 @@ def _capability(device: torch.device) -> tuple[int, int] | None:
 
 
 def _addresses(runtime: "Runtime") -> dict[str, int]:
-    return {name: parameter.data_ptr() for name, parameter in lora.base_parameters(runtime.model).items()}
+    return {name: parameter.data_ptr() for name, parameter in base_parameters(runtime.model).items()}

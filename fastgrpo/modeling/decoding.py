@@ -15,10 +15,10 @@ from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.backends import epilogue_code
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers import rms_norm
+from fastgrpo.modeling import forward, layers
+from fastgrpo.modeling.llama import Linear, LlamaParts, llama_parts
 from fastgrpo.modeling.products import Budget, Product, products
-from fastgrpo.patches import forward, layers
-from fastgrpo.patches.llama import Linear, LlamaParts, llama_parts
-from fastgrpo.patches.projections import is_4bit, is_untouched
+from fastgrpo.modeling.projections import is_4bit, is_untouched
 
 Logits = Callable[[forward.ModelInput], Tensor]
 

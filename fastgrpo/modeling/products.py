@@ -17,8 +17,8 @@ from torch import Tensor
 from fastgrpo.kernels.backends import layer_code
 from fastgrpo.kernels.layers_torch import block_scales
 from fastgrpo.kernels.selfcheck import warn_once
+from fastgrpo.modeling.projections import four_bit, is_4bit
 from fastgrpo.patches.fused_gemm import has_fused_gemm
-from fastgrpo.patches.projections import four_bit, is_4bit
 
 
 @dataclass(frozen=True)

@@ -1,45 +1,11 @@
 """Facts about a transformers model that no stable public name gives."""
 
+import importlib.util
+from typing import Any
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedModel
-
-from fastgrpo.kernels.attention import AttentionOptions
-from fastgrpo.patches import forward
-from fastgrpo.patches.attention import UnsupportedAttention
-
-
-def is_plain_attention(model: PreTrainedModel) -> bool:
-    """Whether tokens meet only in causal attention that we can route. If not, the model is known not to pack."""
-    config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if (
-        kinds - {"full_attention", "sliding_attention"}
-        or getattr(model, "_is_stateful", False)
-        or not getattr(model, "_supports_attention_backend", True)
-    ):
-        return False
-
-    windows = []
-
-    def observe(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        windows.append(options.window)
-        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
-
-    try:
-        with torch.no_grad():
-            forward.logits(
-                model, forward.ModelInput(torch.ones(1, 2, dtype=torch.long, device=model.device), attention=observe)
-            )
-    except UnsupportedAttention:
-        return False
-    # A model that puts its window only in the mask would pass a self-check shorter than the window.
-    slides = "sliding_attention" in kinds if kinds else _has_window(config)
-    return bool(windows) and (any(windows) or not slides)
-
-
-def _has_window(config: PretrainedConfig) -> bool:
-    return bool(getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True))
 
 
 def logit_transform(config: PretrainedConfig) -> tuple[float, float | None]:
@@ -70,3 +36,25 @@ def overflows_in_fp16(config: PretrainedConfig) -> bool:
 def context_limit(config: PretrainedConfig) -> int:
     """The model's positions. One that has no such limit gets a million."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
+
+
+def checkpoint_tensors(skeleton: PreTrainedModel, name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """As checkpoints have it. transformers 5 renames and fuses some tensors as it loads them."""
+    if importlib.util.find_spec("transformers.core_model_loading") is None:
+        return {name: tensor}
+    return importlib.import_module("transformers.core_model_loading").revert_weight_conversion(skeleton, {name: tensor})
+
+
+def rotary_settings(model: PreTrainedModel) -> tuple[dict[str, Any], Tensor]:
+    """The rotary embedding's settings, under transformers 5's names, and its frequencies."""
+    config = model.config
+    settings = dict(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {})
+    settings.setdefault("rope_type", settings.get("type", "default"))
+    settings.setdefault("rope_theta", getattr(config, "rope_theta", None))
+    return settings, model.model.rotary_emb.inv_freq.float().cpu()
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """transformers leaves hooks of its own once it has been asked for hidden states. They are idle in our passes."""
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)

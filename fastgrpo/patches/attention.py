@@ -4,6 +4,7 @@ Needs transformers' attention interface. The function travels in a context varia
 some models and some releases drop on the way to the layer.
 """
 
+import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -19,6 +20,8 @@ from fastgrpo.patches.attributes import replaced
 # Query, key and value, each [batch, heads, tokens, size], to [batch, tokens, heads, size].
 Attention = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 
+# Older transformers builds a mask over the whole row for an attention function that it does not know.
+MASKS_EVERY_ATTENTION = importlib.util.find_spec("transformers.masking_utils") is None
 _NAME = "fastgrpo"
 _current: ContextVar[Attention] = ContextVar("fastgrpo_attention")
 

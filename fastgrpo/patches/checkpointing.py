@@ -4,7 +4,6 @@ Needs transformers' `gradient_checkpointing` flags and the `_gradient_checkpoint
 layer runs long after the forward call has ended, so it has to enter that call's patches again.
 """
 
-import enum
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -17,25 +16,12 @@ from fastgrpo.kernels.offload import Offload, offload_works
 from fastgrpo.patches.attributes import replaced
 
 
-class Keep(enum.Enum):
-    """What a forward pass keeps of each layer for backward."""
-
-    ALL = "stored"
-    BLOCK_INPUTS = "stored, but for the inside of their MLPs"
-    INPUT = "recomputed"
-    INPUT_ON_HOST = "recomputed from the host's memory"
-
-    @property
-    def recomputes(self) -> bool:
-        return self in (Keep.INPUT, Keep.INPUT_ON_HOST)
-
-
 @contextmanager
 def checkpointed(
-    model: PreTrainedModel, keep: Keep, patches: Callable[[], AbstractContextManager[object]]
+    model: PreTrainedModel, patches: Callable[[], AbstractContextManager[object]], *, recompute: bool, on_host: bool
 ) -> Iterator[None]:
-    """Inside the block, a model in training mode keeps that much, and recomputes the rest under `patches()`."""
-    offload = Offload(model.device) if keep is Keep.INPUT_ON_HOST and offload_works(model.device) else None
+    """With `recompute`, backward runs each layer again under `patches()`. `on_host` keeps its input in CPU memory."""
+    offload = Offload(model.device) if on_host and offload_works(model.device) else None
     # ZeRO-3 lets go of a recomputed layer's frozen weights until backward needs them, which changes their shapes.
     check = "none" if hasattr(next(model.parameters()), "ds_id") else "default"
 
@@ -53,7 +39,7 @@ def checkpointed(
         for module in model.modules():
             if hasattr(module, "gradient_checkpointing"):
                 stack.enter_context(
-                    replaced(module, gradient_checkpointing=keep.recomputes, _gradient_checkpointing_func=run_layer)
+                    replaced(module, gradient_checkpointing=recompute, _gradient_checkpointing_func=run_layer)
                 )
         yield
 

@@ -9,19 +9,19 @@ from tqdm import tqdm
 from transformers import TrainerCallback, TrainerState
 
 from fastgrpo.report import markup
-from fastgrpo.report.records import Glance, points
+from fastgrpo.report.records import StepSummary, points
 
 _SECONDS_BETWEEN_DRAWINGS = 1.0
 
 
-def _summary(glance: Glance) -> str:
+def _summary(glance: StepSummary) -> str:
     return f"reward {glance.reward:.3g}, length {glance.length:.0f}, {glance.tokens_per_second:,.0f} tokens/s"
 
 
 class ProgressBar(TrainerCallback):
     """transformers' own prints every metric at every log."""
 
-    def __init__(self, latest: Callable[[], Glance | None]) -> None:
+    def __init__(self, latest: Callable[[], StepSummary | None]) -> None:
         self._latest = latest
         self._bar: tqdm | None = None
 
@@ -49,7 +49,7 @@ class ProgressBar(TrainerCallback):
 class LivePlot(TrainerCallback):
     """One output of the cell, drawn again as steps finish. It needs no widget, so it works in any front end."""
 
-    def __init__(self, latest: Callable[[], Glance | None]) -> None:
+    def __init__(self, latest: Callable[[], StepSummary | None]) -> None:
         self._latest = latest
         self._output: Any = None
 

@@ -26,7 +26,7 @@ class Example(TypedDict):
 
 
 @dataclass(frozen=True)
-class Glance:
+class StepSummary:
     """The latest step, which may not be one that is logged."""
 
     reward: float

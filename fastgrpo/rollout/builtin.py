@@ -19,9 +19,9 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
+from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.decoding import decode_forward
 from fastgrpo.modeling.products import Budget
-from fastgrpo.patches import forward, layers
 from fastgrpo.rollout.cache import KVCache, Layout, States
 from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS, Decoder, Seat, captured_size
 from fastgrpo.rollout.graphs import Recorder

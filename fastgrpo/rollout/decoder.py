@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
+from fastgrpo.modeling import forward
 from fastgrpo.modeling.decoding import Logits
-from fastgrpo.patches import forward
 from fastgrpo.rollout.cache import KVCache
 from fastgrpo.rollout.graphs import Recorder, Step
 from fastgrpo.rollout.params import SamplingParams

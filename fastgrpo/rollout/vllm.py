@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastgrpo.patches.lora import adaptable_layers, lora_matrices
+from fastgrpo.modeling.lora import lora_matrices
 from fastgrpo.patches.vllm.lora import Adapter
 from fastgrpo.patches.vllm.server import Server
+from fastgrpo.patches.wrappers import adaptable_layers
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import Rollout, Row
 from fastgrpo.rollout.types import Group, TokenIds

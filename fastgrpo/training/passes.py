@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from fastgrpo.kernels.shortage import unless_out_of_memory
+from fastgrpo.kernels.out_of_memory import unless_out_of_memory
 from fastgrpo.model import memory, packing
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.training.types import Sample
 
 logger = logging.getLogger(__name__)

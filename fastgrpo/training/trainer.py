@@ -13,28 +13,28 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import is_in_notebook
 
 from fastgrpo.model.memory import resolved_checkpointing
+from fastgrpo.model.reference import Reference
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling
 from fastgrpo.patches.wrappers import through_wrapper
 from fastgrpo.report.progress import LivePlot, ProgressBar
-from fastgrpo.report.recorder import Recorder
-from fastgrpo.report.records import Glance
+from fastgrpo.report.records import StepSummary
+from fastgrpo.report.run_logger import RunLogger
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training import setup
-from fastgrpo.training.carried import Carried
-from fastgrpo.training.checkpoints import Resume
+from fastgrpo.training.checkpoint.folders import Resume
+from fastgrpo.training.checkpoint.saving import SavingTrainer
+from fastgrpo.training.checkpoint.state import Carried
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.experience import Collector
-from fastgrpo.training.glances import glance, print_completions
+from fastgrpo.training.display import glance, print_completions
+from fastgrpo.training.distributed import Ranks
 from fastgrpo.training.gradients import GradientGuard
 from fastgrpo.training.metrics import Metrics, StepClock
-from fastgrpo.training.notices import StallWatch, teaches, why_not
+from fastgrpo.training.monitoring import StallWatch, teaches, why_not
 from fastgrpo.training.prompts import PromptRules, PromptSource
-from fastgrpo.training.ranks import Ranks
-from fastgrpo.training.reference import Reference
-from fastgrpo.training.reward_calls import Rewards
-from fastgrpo.training.reward_model import Reward, as_functions
-from fastgrpo.training.saving import SavingTrainer
+from fastgrpo.training.rewards.functions import Rewards
+from fastgrpo.training.rewards.models import Reward, as_functions
+from fastgrpo.training.rollouts import Collector
 from fastgrpo.training.schedule import Schedule, Steps
 from fastgrpo.training.types import Experience, Prompt, Step
 from fastgrpo.training.update import Update
@@ -95,9 +95,9 @@ class GRPOTrainer(SavingTrainer):
         self._metrics = Metrics()
         self._watch = StallWatch()
         self._latest: Experience | None = None
-        self._glance: Glance | None = None
+        self._glance: StepSummary | None = None
 
-        self._recorder = Recorder(lambda: self._glance)
+        self._recorder = RunLogger(lambda: self._glance)
         # A launcher's processes are not the notebook's kernel, so they print.
         self._progress = (LivePlot if is_in_notebook() and self._ranks.count == 1 else ProgressBar)(
             lambda: self._glance

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from torch import Tensor
 
-from fastgrpo.model.packing import Episode
+from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.tokens import Messages
 from fastgrpo.rollout.types import TokenIds
 
@@ -31,7 +31,7 @@ class Step(TypedDict):
 
 
 @dataclass(frozen=True)
-class Attempt(Episode):
+class Attempt(TokenSequence):
     """One completion of a prompt, before its reward. `mask` is False on tokens that an environment wrote."""
 
     prompt: Prompt
@@ -41,7 +41,7 @@ class Attempt(Episode):
 
 
 @dataclass(frozen=True)
-class Sample(Episode):
+class Sample(TokenSequence):
     """One completion as the loss sees it. The log-probs are of the scored tokens."""
 
     advantage: float

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from fastgrpo.model import memory
-from fastgrpo.model.outlook import Outlook
+from fastgrpo.model.memory.estimate import StepEstimate
+from fastgrpo.model.reference import Reference
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.correction import correction_metrics
+from fastgrpo.training.distributed import Ranks
 from fastgrpo.training.losses import Tally, policy_loss
 from fastgrpo.training.metrics import Metrics, loss_metrics
 from fastgrpo.training.passes import Passes
-from fastgrpo.training.ranks import Ranks
-from fastgrpo.training.reference import Reference
 from fastgrpo.training.schedule import Schedule
 from fastgrpo.training.types import Logprobs, Sample, Scores
 
@@ -113,7 +113,7 @@ class Update:
         completion = min(args.max_completion_length or runtime.max_seq_length, runtime.max_seq_length - 1)
         prompt = min(args.max_prompt_length or _USUAL_PROMPT, runtime.max_seq_length - completion)
         room = memory.cache_bytes(runtime.device, runtime.gpu_memory_utilization)
-        step = Outlook(
+        step = StepEstimate(
             runtime.footprint, runtime.plan(self.checkpointing), room, prompt, completion, schedule.group_size,
             size // schedule.group_size, runtime.packs, args.max_tokens_per_batch,
         )  # fmt: skip

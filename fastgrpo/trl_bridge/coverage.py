@@ -8,8 +8,8 @@ from transformers import AutoConfig, PretrainedConfig, ProcessorMixin
 
 from fastgrpo.patches import launch
 from fastgrpo.patches.trl import generation, modules, scoring
+from fastgrpo.patches.trl.configs import was_given
 from fastgrpo.patches.wrappers import base_model
-from fastgrpo.trl_bridge.configs import was_given
 from fastgrpo.trl_bridge.sampler import OUR_NAMES, THEIR_NAMES
 
 # A sum over rows, whose weights don't depend on which rows share a micro-batch.

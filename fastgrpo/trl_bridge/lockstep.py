@@ -6,12 +6,12 @@ from functools import partial
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
-from fastgrpo.model.packing import Episode
+from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.trl_bridge.scorer import Scorer
 
-_FILLER = Episode((0,), (0,), (True,))
+_FILLER = TokenSequence((0,), (0,), (True,))
 
 
 @dataclass
@@ -28,8 +28,8 @@ class LockstepScorer(Scorer):
             self._works = all(gather_object([passed]))
         return super().__call__(model, ids, mask, width) if self._works else None
 
-    def _scores(self, runtime: Runtime, episodes: list[Episode]) -> tuple[Tensor, Tensor]:
+    def _scores(self, runtime: Runtime, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
         keep = Keep.INPUT if self.checkpointing else Keep.ALL
-        logprobs, entropies = self._one_pass(runtime, episodes or [_FILLER], keep)
-        count = sum(episode.scored for episode in episodes)
+        logprobs, entropies = self._one_pass(runtime, sequences or [_FILLER], keep)
+        count = sum(sequence.scored for sequence in sequences)
         return logprobs[:count], entropies[:count]

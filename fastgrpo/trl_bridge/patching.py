@@ -3,16 +3,16 @@
 from fastgrpo.patches.imports import AfterImport
 from fastgrpo.patches.registry import PatchSet
 from fastgrpo.patches.torchao import ignore_old_torchao
-from fastgrpo.patches.trl import generation, modules, scoring, zero
+from fastgrpo.patches.trl import configs, generation, modules, scoring, zero
 from fastgrpo.patches.trl.construction import constructed_by
-from fastgrpo.trl_bridge import configs, trainers
+from fastgrpo.trl_bridge import trainers
 
 # The first two make TRL's trainers importable for the others.
 PATCHES = PatchSet(
     {
         "TRL's package checks": modules.package_flags,
         "TRL's import of vLLM": modules.unusable_vllm_hidden,
-        "GRPOConfig's keywords": lambda: constructed_by(modules.grpo().GRPOConfig, configs.build_grpo),
+        "GRPOConfig's keywords": lambda: constructed_by(modules.grpo().GRPOConfig, trainers.build_grpo_config),
         "GRPOTrainer's set-up": lambda: constructed_by(modules.grpo().GRPOTrainer, trainers.build_grpo),
         "GRPOTrainer's scoring": scoring.seam,
         "GRPOTrainer's generation": generation.seam,

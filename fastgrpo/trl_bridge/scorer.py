@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastgrpo.model import checks, packing
 from fastgrpo.model.memory import Checkpointing
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.patches.trl import scoring
 from fastgrpo.patches.wrappers import base_model, through_wrapper
 
@@ -24,7 +24,7 @@ class Scorer:
 
     def __call__(self, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> tuple[Tensor, Tensor] | None:
         """Masked places get zeros."""
-        rows = [_episode(*row, width) for row in zip(ids.tolist(), mask.bool().tolist(), strict=True)]
+        rows = [_sequence(*row, width) for row in zip(ids.tolist(), mask.bool().tolist(), strict=True)]
         if not all(row.prompt_ids for row in rows):
             return None
         # TRL has shuffled the groups, and only neighbours share a prompt.
@@ -49,19 +49,19 @@ class Scorer:
 
         checks.check_scores(runtime.model, runtime.dtype, lambda: logprobs(self), lambda: logprobs(None))
 
-    def _scores(self, runtime: Runtime, episodes: list[packing.Episode]) -> tuple[Tensor, Tensor]:
-        if not episodes:
+    def _scores(self, runtime: Runtime, sequences: list[packing.TokenSequence]) -> tuple[Tensor, Tensor]:
+        if not sequences:
             return runtime.zero_loss().expand(0), torch.zeros(0, device=runtime.device)
         plan = runtime.plan(self.checkpointing)
         # TRL makes one loss of all the rows, so every pass keeps what it stores until backward.
-        keep = plan.keep(packing.token_cost(episodes, packed=runtime.packs)) if torch.is_grad_enabled() else Keep.ALL
-        parts = [self._one_pass(runtime, part, keep) for part in plan.batches(episodes, packed=runtime.packs)]
+        keep = plan.keep(packing.token_cost(sequences, packed=runtime.packs)) if torch.is_grad_enabled() else Keep.ALL
+        parts = [self._one_pass(runtime, part, keep) for part in plan.batches(sequences, packed=runtime.packs)]
         logprobs, entropies = map(torch.cat, zip(*parts, strict=True))
         return logprobs, entropies
 
-    def _one_pass(self, runtime: Runtime, episodes: list[packing.Episode], keep: Keep) -> tuple[Tensor, Tensor]:
+    def _one_pass(self, runtime: Runtime, sequences: list[packing.TokenSequence], keep: Keep) -> tuple[Tensor, Tensor]:
         temperature = getattr(self.trainer, "temperature", 1.0)  # Early releases score without it.
-        batch = runtime.batch(episodes)
+        batch = runtime.batch(sequences)
         with runtime.autocast():
             return runtime.predict(batch.inputs, temperature, keep=keep).logprobs(batch.targets)
 
@@ -76,6 +76,6 @@ class Scorer:
         return self._references[base]
 
 
-def _episode(ids: list[int], mask: list[bool], width: int) -> packing.Episode:
+def _sequence(ids: list[int], mask: list[bool], width: int) -> packing.TokenSequence:
     prompt, completion = (tuple(compress(ids[part], mask[part])) for part in (slice(-width), slice(-width, None)))
-    return packing.Episode(prompt, completion, (True,) * len(completion))
+    return packing.TokenSequence(prompt, completion, (True,) * len(completion))

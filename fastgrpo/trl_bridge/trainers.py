@@ -17,11 +17,12 @@ from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK, Serving
 from fastgrpo.patches.architecture import context_limit
 from fastgrpo.patches.loading import loading_as_we_do
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, ensure_loss_scaling, note_batch_size, use_one_gpu
-from fastgrpo.patches.trl import generation, modules, scoring
+from fastgrpo.patches.trl import configs, generation, modules, scoring
 from fastgrpo.patches.trl.construction import field_names, weights_left_alone
 from fastgrpo.patches.wrappers import base_model
-from fastgrpo.report.recorder import Recorder
-from fastgrpo.trl_bridge import configs, coverage
+from fastgrpo.report.run_logger import RunLogger
+from fastgrpo.rollout.params import sampling_overrides
+from fastgrpo.trl_bridge import coverage
 from fastgrpo.trl_bridge.lockstep import LockstepScorer
 from fastgrpo.trl_bridge.prompts import without_long_prompts
 from fastgrpo.trl_bridge.sampler import OUR_NAMES, Sampler, SharedLLM
@@ -32,6 +33,10 @@ logger = logging.getLogger(__name__)
 Construct = Callable[..., None]
 # Early releases of SFTTrainer took these themselves.
 _MOVED_TO_SFT_CONFIG = ("dataset_text_field", "max_seq_length", "dataset_num_proc", "packing", "dataset_kwargs")
+
+
+def build_grpo_config(config: Any, keywords: dict[str, Any], construct: Construct) -> None:
+    configs.build_grpo(config, keywords, construct, sampling_overrides(keywords.pop("vllm_sampling_params", None)))
 
 
 def build_sft(trainer: Any, keywords: dict[str, Any], construct: Construct) -> None:
@@ -63,7 +68,7 @@ def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> 
     theirs = {name: value for name, value in _generation_kwargs(args).items() if name not in OUR_NAMES}
     no_engine = {"use_vllm": False, "vllm_enable_sleep_mode": False, "generation_kwargs": theirs or None}
     _construct(trainer, keywords | {"args": args}, construct, modules.grpo(), {} if not_sampling else no_engine)
-    trainer.add_callback(Recorder())
+    trainer.add_callback(RunLogger())
     without_long_prompts(trainer, loaded.max_seq_length if loaded else None)
 
     # A model that was given by name can only now be looked at.

@@ -7,7 +7,7 @@ import pytest
 
 import fastgrpo
 from fastgrpo.cli import main
-from fastgrpo.diagnosis.mixes import Machine, problems
+from fastgrpo.diagnosis.known_issues import Machine, problems
 
 VERSIONS = {"torch": "2.13.0", "bitsandbytes": "0.50.2", "numpy": "2.4.0", "pyarrow": "27.0.0"}
 NEW_TORCH = {"torch_cuda": "13.0", "torch_architectures": ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]}

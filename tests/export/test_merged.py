@@ -8,9 +8,8 @@ import torch
 import transformers
 
 from fastgrpo import FastModel
-from fastgrpo.model.export import merged
-from fastgrpo.model.export.evidence import ExportError
-from fastgrpo.patches import merging
+from fastgrpo.model.export import merged, merging
+from fastgrpo.model.export.verify import ExportError
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu, dtype_keyword
 from tests import tiny

@@ -5,10 +5,10 @@ import torch
 
 from fastgrpo import SamplingParams
 from fastgrpo.model import memory
-from fastgrpo.model.packing import Episode
+from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.modeling.products import Budget, products
-from fastgrpo.patches.checkpointing import Keep
 from fastgrpo.patches.dispatch import Watcher, model_tensors
 from fastgrpo.patches.fused_gemm import has_fused_gemm
 from fastgrpo.rollout.rows import Rollout
@@ -114,7 +114,7 @@ def test_attention_never_goes_to_cudnn(folder_of, name):
 
     def step():
         model.fast_generate("one two", SamplingParams(max_tokens=2))
-        batch = runtime.batch([Episode((5, 6, 7), (8, 9, 10), (True,) * 3)] * 2)
+        batch = runtime.batch([TokenSequence((5, 6, 7), (8, 9, 10), (True,) * 3)] * 2)
         runtime.predict(batch.inputs, 1.0, keep=Keep.INPUT).logprobs(batch.targets)[0].sum().backward()
 
     step()  # The self-checks run the model's own attention, at a few fixed lengths.

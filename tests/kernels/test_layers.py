@@ -81,7 +81,7 @@ def test_glu(code, dtype, gelu, scale):
 @pytest.mark.parametrize(("kind", "nested", "block"), [("nf4", True, 64), ("nf4", False, 128), ("fp4", True, 64)])
 def test_dequantise_is_bitsandbytes(code, dtype, kind, nested, block):
     functional = pytest.importorskip("bitsandbytes.functional")
-    from fastgrpo.patches.projections import four_bit
+    from fastgrpo.modeling.projections import four_bit
 
     weight = draw(dtype, 130, 256).detach()
     packed, state = functional.quantize_4bit(weight, blocksize=block, compress_statistics=nested, quant_type=kind)

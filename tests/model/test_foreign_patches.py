@@ -7,7 +7,7 @@ import pytest
 
 from fastgrpo.kernels.selfcheck import warn_once
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.foreign import foreign_patches
+from fastgrpo.modeling.foreign import foreign_patches
 from tests import tiny
 from tests.model.test_scoring import assert_matches_plain
 

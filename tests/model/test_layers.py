@@ -7,7 +7,7 @@ from fastgrpo import SamplingParams
 from fastgrpo.kernels import backends
 from fastgrpo.kernels.selfcheck import SelfCheckError
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches import layers, projections
+from fastgrpo.modeling import layers, projections
 from tests import tiny
 from tests.model.test_scoring import assert_matches_plain, our_logprobs
 

@@ -7,10 +7,10 @@ from fastgrpo.bench.counter import Counter
 from fastgrpo.bench.shapes import config_of
 from fastgrpo.cli import main, plan
 from fastgrpo.model import memory
-from fastgrpo.model.footprint import Footprint
-from fastgrpo.model.packing import Episode
+from fastgrpo.model.memory.footprint import Footprint
+from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.patches.dispatch import model_tensors
 from tests import tiny
 from tests.device import DEVICE
@@ -22,12 +22,12 @@ SHAPE |= {"max_position_embeddings": 8192}
 
 
 def group(prompt, completion, rows=8, token=5):
-    return [Episode((token,) * prompt, (6,) * completion, (True,) * completion)] * rows
+    return [TokenSequence((token,) * prompt, (6,) * completion, (True,) * completion)] * rows
 
 
-def chosen(gib, episodes, checkpointing=None):
+def chosen(gib, sequences, checkpointing=None):
     planned = memory.plan_update(QWEN, "cuda", int(gib * 2**30), checkpointing)
-    batches = planned.batches(episodes, packed=True)
+    batches = planned.batches(sequences, packed=True)
     return len(batches), planned.keep(max(memory.token_cost(batch, packed=True) for batch in batches))
 
 
@@ -65,10 +65,10 @@ def test_the_estimate_is_within_15_percent_of_a_real_step(folder_of, tmp_path, n
     assert estimate.peak == pytest.approx(counter.peak_bytes, rel=0.15)
 
 
-def peak(model, episodes, keep):
+def peak(model, sequences, keep):
     runtime = Runtime.of(model.train())
     assert runtime.footprint.lean_layers
-    batch = runtime.batch(episodes)
+    batch = runtime.batch(sequences)
     with Counter(DEVICE.type) as counter:
         runtime.predict(batch.inputs, 1.0, keep=keep).logprobs(batch.targets)[0].sum().backward()
     return counter.peak_bytes

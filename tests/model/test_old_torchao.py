@@ -11,7 +11,7 @@ import transformers
 import fastgrpo
 from fastgrpo import FastModel
 from fastgrpo.bench import contenders, work
-from fastgrpo.model import outlook
+from fastgrpo.model.memory import estimate
 from tests import tiny
 from tests.training.runs import make_trainer
 
@@ -53,7 +53,7 @@ ROUTES = {
     ),
     "patch": after_patching,
     "bench": in_the_benchmark,
-    "plan": lambda *_: outlook.with_adapter(outlook.hollow_model(tiny.config(), torch.float32), 4),
+    "plan": lambda *_: estimate.with_adapter(estimate.hollow_model(tiny.config(), torch.float32), 4),
 }
 
 

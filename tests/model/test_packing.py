@@ -20,19 +20,19 @@ def test_any_cut_of_any_groups_has_the_plain_logprobs_and_gradient(folder_of, se
         return tuple(generator.choices(range(len(tiny.VOCABULARY)), k=generator.choice([1, 1, 2, 7, 30])))
 
     prompts = [tokens() for _ in range(3)]
-    episodes = [
-        packing.Episode(prompt, ids, (*(generator.random() < 0.8 for _ in ids[1:]), True))
+    sequences = [
+        packing.TokenSequence(prompt, ids, (*(generator.random() < 0.8 for _ in ids[1:]), True))
         for prompt in generator.choices(prompts, k=generator.randint(1, 5))
         for ids in (tokens() for _ in range(generator.randint(1, 4)))
     ]
     budget = generator.choice([1, 20, 60, 1000])
-    batches = packing.split(episodes, budget, packed=runtime.packs)
+    batches = packing.split(sequences, budget, packed=runtime.packs)
     assert runtime.packs
-    assert [episode for batch in batches for episode in batch] == episodes
+    assert [sequence for batch in batches for sequence in batch] == sequences
     assert all(len(batch) == 1 or packing.token_cost(batch, packed=True) <= budget for batch in batches)
 
     ours = torch.cat([runtime.predict(b.inputs, 1.0).logprobs(b.targets)[0] for b in map(runtime.batch, batches)])
-    plain = torch.cat([tiny.plain_logprobs(model, e.prompt_ids, e.completion_ids)[list(e.mask)] for e in episodes])
+    plain = torch.cat([tiny.plain_logprobs(model, e.prompt_ids, e.completion_ids)[list(e.mask)] for e in sequences])
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
     weights = torch.randn_like(plain)
     (ours @ weights).backward()

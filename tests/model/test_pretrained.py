@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastgrpo import FastModel, SamplingParams
-from fastgrpo.model.packing import Episode
+from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.builtin import BuiltinEngine
 from tests import tiny
@@ -26,7 +26,7 @@ def test_greedy_text_and_scores_are_those_of_transformers(name):
             input_ids=torch.tensor([prompt], device=model.device), max_new_tokens=16, do_sample=False
         )
         assert list(prompt + ids) == expected[0].tolist()
-        batch = runtime.batch([Episode(prompt, ids, (True,) * len(ids))])
+        batch = runtime.batch([TokenSequence(prompt, ids, (True,) * len(ids))])
         scored, _ = runtime.predict(batch.inputs, 1.0).logprobs(batch.targets)
         torch.testing.assert_close(scored, tiny.plain_logprobs(model, prompt, ids), rtol=0, atol=5e-4)
 

@@ -9,15 +9,15 @@ from torch.utils.flop_counter import FlopCounterMode
 from fastgrpo.kernels.attention import Segment
 from fastgrpo.kernels.selfcheck import SelfCheckError
 from fastgrpo.model import packing, runtime
-from fastgrpo.model.packing import Episode
+from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.rollout.padded import PaddedEngine
 from tests import tiny
 from tests.device import DEVICE
 
 
-def episodes():
+def sequences():
     """Prompts and completions from one token to more than a block's worth, with some tokens masked."""
     generator = random.Random(0)
 
@@ -26,7 +26,7 @@ def episodes():
 
     groups = [(draw(9), [7, 1, 12]), (draw(1), [3, 70]), (draw(9), [2, 8]), (draw(66), [6])]
     return [
-        Episode(prompt, draw(length), tuple(place % 5 != 3 for place in range(length)))
+        TokenSequence(prompt, draw(length), tuple(place % 5 != 3 for place in range(length)))
         for prompt, lengths in groups
         for length in lengths
     ]
@@ -34,7 +34,7 @@ def episodes():
 
 def our_logprobs(model, keep=Keep.ALL):
     ours = Runtime.of(model)
-    batch = ours.batch(episodes())
+    batch = ours.batch(sequences())
     with ours.autocast():
         return ours.predict(batch.inputs, 0.8, keep=keep).logprobs(batch.targets)[0]
 
@@ -46,7 +46,7 @@ def assert_matches_plain(model, tolerance=1e-4, keep=Keep.ALL):
     actual.backward(upstream)
     gradient = tiny.gradient(model)
     expected = torch.cat(
-        [tiny.plain_logprobs(model, e.prompt_ids, e.completion_ids, 0.8)[list(e.mask)] for e in episodes()]
+        [tiny.plain_logprobs(model, e.prompt_ids, e.completion_ids, 0.8)[list(e.mask)] for e in sequences()]
     )
     expected.backward(upstream)
     torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
@@ -122,7 +122,7 @@ def test_a_prompt_is_run_once_and_no_logits_are_kept(llama):
     shapes = []
     for module in (ours.model.model.layers[0].mlp, ours.model.lm_head):
         module.register_forward_hook(lambda _, __, output: shapes.append(output.shape[:2]))
-    ours.predict(ours.batch([Episode(tuple(range(40)), (5, 6, 7), (True,) * 3)] * 8).inputs, 1.0)
+    ours.predict(ours.batch([TokenSequence(tuple(range(40)), (5, 6, 7), (True,) * 3)] * 8).inputs, 1.0)
     assert shapes == [(1, 40 + 8 * 2), (1, 0)]
 
 
@@ -130,7 +130,7 @@ def test_attention_grows_in_step_with_the_group(folder_of):
     ours = Runtime.of(tiny.load(folder_of("gemma2")))  # Its soft cap makes attention plain, countable products.
     costs = []
     for size in (4, 8, 12):
-        batch = ours.batch([Episode(tuple(range(40)), (5,) * 20, (True,) * 20)] * size)
+        batch = ours.batch([TokenSequence(tuple(range(40)), (5,) * 20, (True,) * 20)] * size)
         assert ours.fuses_head
         assert ours.fuses_layers
         with FlopCounterMode(display=False) as counter, torch.no_grad():
@@ -181,12 +181,12 @@ def test_a_window_that_attention_is_not_told_of_runs_padded(llama):
 @pytest.mark.parametrize("packed", [True, False])
 @pytest.mark.parametrize("budget", [1, 60, 100, 10_000])
 def test_split_keeps_order_and_the_budget(packed, budget):
-    batches = packing.split(episodes(), budget, packed=packed)
-    assert [episode for batch in batches for episode in batch] == episodes()
+    batches = packing.split(sequences(), budget, packed=packed)
+    assert [sequence for batch in batches for sequence in batch] == sequences()
     assert all(len(batch) == 1 or packing.token_cost(batch, packed=packed) <= budget for batch in batches)
     assert (len(batches) == 1) == (budget == 10_000)
 
 
 def test_split_keeps_a_group_whole_if_it_fits():
-    groups = [[Episode((prompt,) * 4, (1,) * 10, (True,) * 10)] * 3 for prompt in (1, 2)]
+    groups = [[TokenSequence((prompt,) * 4, (1,) * 10, (True,) * 10)] * 3 for prompt in (1, 2)]
     assert packing.split(groups[0] + groups[1], 50, packed=True) == groups

@@ -7,7 +7,7 @@ import torch
 
 from fastgrpo import FastModel
 from fastgrpo.model import memory
-from fastgrpo.model.footprint import Footprint
+from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.builtin import BuiltinEngine
 from tests import tiny

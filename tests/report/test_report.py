@@ -6,7 +6,7 @@ import pytest
 
 from fastgrpo.report import markup
 from fastgrpo.report.findings import findings, verdict
-from fastgrpo.training.reward_calls import RewardError
+from fastgrpo.training.rewards.functions import RewardError
 from tests import tiny
 from tests.training.runs import RESUMABLE, ROWS, Spy, logs, make_trainer, vowels
 

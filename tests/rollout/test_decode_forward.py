@@ -7,9 +7,9 @@ from fastgrpo import FastModel, SamplingParams
 from fastgrpo.bench.counter import Counter
 from fastgrpo.kernels.selfcheck import warn_once
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.modeling.llama import llama_parts
 from fastgrpo.modeling.products import Budget, products
-from fastgrpo.patches.llama import llama_parts
-from fastgrpo.patches.lora import adaptable_layers
+from fastgrpo.patches.wrappers import adaptable_layers
 from tests import tiny
 from tests.device import DEVICE
 

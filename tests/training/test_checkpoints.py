@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from fastgrpo import FastModel
-from fastgrpo.training.checkpoints import MANIFEST
-from fastgrpo.training.reward_calls import RewardError
+from fastgrpo.training.checkpoint.folders import MANIFEST
+from fastgrpo.training.rewards.functions import RewardError
 from tests import tiny
 from tests.training.runs import RESUMABLE, ROWS, logs, make_trainer, vowels
 

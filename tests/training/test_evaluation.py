@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastgrpo
-from fastgrpo.training import estimates
+from fastgrpo.evaluation import intervals
 from tests import tiny
 from tests.training.runs import ROWS, Spy, make_trainer, vowels
 
@@ -54,10 +54,10 @@ def test_prompts_that_cannot_be_judged_are_left_out(llama):
 
 def test_the_intervals():
     for hits, count in ((81, 263), (0, 20), (20, 20)):
-        found = estimates.share((torch.arange(count) < hits).double())
+        found = intervals.share((torch.arange(count) < hits).double())
         assert found.low < found.high
         for end in (found.low, found.high):  # From each end, the share that was seen is 1.96 of its errors away.
             assert (hits / count - end) ** 2 == pytest.approx(1.96**2 * end * (1 - end) / count, abs=1e-9)
     values = torch.randn(400, dtype=torch.float64) * 3 + 1
-    found = estimates.mean(values)
+    found = intervals.mean(values)
     assert found.high - found.low == pytest.approx(2 * 1.96 * values.std().item() / 20, rel=0.1)

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from fastgrpo.training.reward_calls import RewardError, Rewards
+from fastgrpo.training.rewards.functions import RewardError, Rewards
 from fastgrpo.training.types import Attempt, Prompt
 from tests import tiny
 from tests.training.runs import ROWS, logs, make_trainer, vowels

@@ -13,8 +13,8 @@ import pytest
 import torch
 import transformers
 
-from fastgrpo.training.checkpoints import Checkpoints
-from fastgrpo.training.signals import Signals
+from fastgrpo.training.checkpoint.folders import Checkpoints
+from fastgrpo.training.checkpoint.signals import Signals
 from tests import tiny
 from tests.training.runs import RESUMABLE, make_trainer, vowels
 

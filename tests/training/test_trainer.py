@@ -7,8 +7,8 @@ import transformers
 
 from fastgrpo import FastModel, GRPOConfig, GRPOTrainer, SamplingParams
 from fastgrpo.model.precision import has_bf16
+from fastgrpo.model.reference import Reference
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.training.reference import Reference
 from tests import tiny
 from tests.device import DEVICE
 from tests.training.runs import ROWS, SETTINGS, Spy, checksum, fixed_rollouts, logs, make_trainer, moved, vowels

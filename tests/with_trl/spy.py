@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.modeling.activations import Keep
 
 
 @dataclass

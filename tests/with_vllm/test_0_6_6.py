@@ -9,7 +9,7 @@ from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
 from fastgrpo import FastModel
 from fastgrpo.model import checks
-from fastgrpo.patches.lora import lora_matrices
+from fastgrpo.modeling.lora import lora_matrices
 from fastgrpo.patches.vllm import lora, options
 from tests import tiny
 from tests.with_vllm.checks import assert_shared, logprob_error, server

@@ -12,7 +12,7 @@ from vllm import envs
 import fastgrpo
 from fastgrpo import FastModel
 from fastgrpo.patches.vllm import options
-from fastgrpo.training.reward_model import RewardModel
+from fastgrpo.training.rewards.models import RewardModel
 from tests import tiny
 from tests.device import DEVICE
 from tests.with_trl import runs

@@ -8,7 +8,7 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import nn
 
-from fastgrpo.model.export.evidence import ExportError
+from fastgrpo.model.export.verify import ExportError
 
 _NOTE = "fastgrpo_adapter.json"
 _FORMAT = 1

@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from fastgrpo.model.export.evidence import ROWS, Evidence, ExportError
 from fastgrpo.model.export.gguf_vocabulary import Unsupported, add_vocabulary
+from fastgrpo.model.export.verify import ROWS, ExportError, Verifier
 from fastgrpo.model.export.weights import MergedWeights
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import end_of_turn_id
-from fastgrpo.patches.architecture import head_size
-from fastgrpo.patches.merging import rotary_settings
+from fastgrpo.patches.architecture import head_size, rotary_settings
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _WRITTEN_HERE = ("f16", "q8_0")
@@ -47,24 +46,24 @@ def write(runtime: Runtime, tokenizer: PreTrainedTokenizerBase, folder: Path, me
     """Returns the files' names."""
     paths = {method: folder / f"model.{method.upper()}.gguf" for method in [*methods, "f16"]}
     sources = {method: method if method in _WRITTEN_HERE else "f16" for method in methods}
-    evidence = {source: _write(runtime, tokenizer, paths[source], source) for source in dict.fromkeys(sources.values())}
+    verifier = {source: _write(runtime, tokenizer, paths[source], source) for source in dict.fromkeys(sources.values())}
     for method, source in sources.items():
         if method != source:
             _quantise(paths[source], paths[method], method)
-        _check(evidence[source], paths[method], method)
+        _check(verifier[source], paths[method], method)
     if "f16" not in methods:
         paths["f16"].unlink(missing_ok=True)
     return [paths[method].name for method in methods]
 
 
-def _write(runtime: Runtime, tokenizer: PreTrainedTokenizerBase, path: Path, method: str) -> Evidence:
+def _write(runtime: Runtime, tokenizer: PreTrainedTokenizerBase, path: Path, method: str) -> Verifier:
     import gguf
 
     config = runtime.model.config
     if (architecture := _ARCHITECTURES.get(config.model_type)) is None:
         raise Unsupported(f"we write only {', '.join(_ARCHITECTURES)}, and this is {config.model_type}")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    writer, evidence = gguf.GGUFWriter(path, architecture), Evidence(hasattr(runtime.model, "peft_config"))
+    writer, verifier = gguf.GGUFWriter(path, architecture), Verifier(hasattr(runtime.model, "peft_config"))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{method.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)
@@ -80,7 +79,7 @@ def _write(runtime: Runtime, tokenizer: PreTrainedTokenizerBase, path: Path, met
             if (name := names.get_name(weight.name, try_suffixes=(".weight", ".bias"))) is None:
                 raise Unsupported(f"we have no name for its {weight.name}")
             value = _layout(name, weight.value, config, architecture).float().cpu()
-            evidence.note(
+            verifier.note(
                 name, value, None if weight.before is None else _layout(name, weight.before, config, architecture)
             )
             kind = "f32" if value.ndim == 1 else method if value.shape[1] % _BLOCK == 0 else "f16"
@@ -92,7 +91,7 @@ def _write(runtime: Runtime, tokenizer: PreTrainedTokenizerBase, path: Path, met
             writer.write_tensors_to_file()
         finally:
             writer.close()
-    return evidence
+    return verifier
 
 
 def _add_shape(writer: Any, config: PretrainedConfig) -> None:
@@ -142,7 +141,7 @@ def _quantise(source: Path, target: Path, method: str) -> None:
         raise ExportError(f"llama-quantize failed: {process.stderr.strip()[-300:]!r}. Try q8_0, which needs none.")
 
 
-def _check(evidence: Evidence, path: Path, method: str) -> None:
+def _check(verifier: Verifier, path: Path, method: str) -> None:
     import gguf
 
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
@@ -150,4 +149,4 @@ def _check(evidence: Evidence, path: Path, method: str) -> None:
     def read(name: str) -> Tensor:
         return torch.from_numpy(np.array(gguf.dequantize(tensors[name].data[:ROWS], tensors[name].tensor_type)))
 
-    evidence.check(read, method, _ERRORS[method])
+    verifier.check(read, method, _ERRORS[method])

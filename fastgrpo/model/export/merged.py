@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fastgrpo.model.export.evidence import ROWS, Evidence
+from fastgrpo.model.export.verify import ROWS, Verifier
 from fastgrpo.model.export.weights import MergedWeights, Weight
 from fastgrpo.model.precision import nf4_config
 from fastgrpo.model.runtime import Runtime
@@ -22,7 +22,7 @@ _NF4_ERROR = 0.2
 
 def write(runtime: Runtime, folder: Path, bits: int, max_shard_size: int | str) -> None:
     model, weights = runtime.model, MergedWeights(runtime)
-    config, evidence = weights.config, Evidence(hasattr(model, "peft_config"))
+    config, verifier = weights.config, Verifier(hasattr(model, "peft_config"))
     # fp16 has three more bits for the adapter's change, where the model is known to fit its range.
     dtype = torch.bfloat16 if runtime.dtype == torch.bfloat16 or overflows_in_fp16(config) else torch.float16
 
@@ -31,14 +31,14 @@ def write(runtime: Runtime, folder: Path, bits: int, max_shard_size: int | str) 
         if bits == 4 and weight.quantisable:
             if weight.transposed:
                 value, before = value.T, None if before is None else before.T
-            evidence.note(weight.name, value, before)
+            verifier.note(weight.name, value, before)
             return _quantised(weight.name, value.to(dtype).contiguous())
-        evidence.note(weight.name, value, before)
+        verifier.note(weight.name, value, before)
         return {weight.name: value.to(dtype) if value.is_floating_point() else value}
 
     files = _write_shards(map(stored, weights), folder, convert_file_size_to_int(max_shard_size))
     form, tolerance = ("4 bits", _NF4_ERROR) if bits == 4 else (str(dtype), torch.finfo(dtype).eps)
-    evidence.check(lambda name: _read(folder / files[name], name, runtime.device), form, tolerance)
+    verifier.check(lambda name: _read(folder / files[name], name, runtime.device), form, tolerance)
 
     config.update(dtype_keyword(dtype) | {"architectures": [type(model).__name__]})
     if bits == 4:

@@ -13,9 +13,10 @@ from transformers import PretrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from fastgrpo.model.checks import rounding_step
-from fastgrpo.model.export.evidence import ExportError
+from fastgrpo.model.export import merging
+from fastgrpo.model.export.verify import ExportError
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches import merging
+from fastgrpo.patches.architecture import checkpoint_tensors
 
 _PROBES = 4
 
@@ -63,10 +64,8 @@ class MergedWeights:
             quantisable = is_matrix and kind is not head
             if getattr(self._runtime.model, "is_quantized", False):
                 quantisable = quantisable and merging.is_quantised(module)
-            before = {} if merged is None else merging.checkpoint_tensors(self._skeleton, name, base)
-            for key, value in merging.checkpoint_tensors(
-                self._skeleton, name, base if merged is None else merged
-            ).items():
+            before = {} if merged is None else checkpoint_tensors(self._skeleton, name, base)
+            for key, value in checkpoint_tensors(self._skeleton, name, base if merged is None else merged).items():
                 yield Weight(key, value, before.get(key), quantisable, isinstance(kind, Conv1D))
 
     @torch.no_grad()

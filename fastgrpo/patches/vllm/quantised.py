@@ -6,7 +6,7 @@ matches names by other rules than transformers does. So it gets a list made from
 
 from transformers import PretrainedConfig, PreTrainedModel
 
-from fastgrpo.patches.lora import adaptable_layers
+from fastgrpo.patches.wrappers import adaptable_layers
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 

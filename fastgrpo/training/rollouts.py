@@ -11,12 +11,12 @@ from transformers import TrainerState
 
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.training import attempts
+from fastgrpo.training import rollout_func
 from fastgrpo.training.advantages import group_advantages, total_rewards
 from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.distributed import Ranks
 from fastgrpo.training.metrics import Metrics, length_metrics, reward_metrics
-from fastgrpo.training.ranks import Ranks
-from fastgrpo.training.reward_calls import Rewards
+from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.types import Attempt, Experience, Prompt, Sample
 
 
@@ -41,7 +41,7 @@ class Collector:
         self, prompts: Sequence[Prompt], params: SamplingParams, metrics: Metrics, state: TrainerState
     ) -> Experience:
         args, weights = self.args, self.rewards.weights
-        params = attempts.with_end_of_turn(params, prompts, self.runtime, args.chat_template_kwargs or {})
+        params = rollout_func.with_end_of_turn(params, prompts, self.runtime, args.chat_template_kwargs or {})
         shares = self.ranks.gather(lambda: self._share(self.ranks.share(prompts), params, state))
         tried, scores, notes = zip(*self.ranks.joined([share.rows for share in shares], params.n), strict=True)
 
@@ -66,9 +66,9 @@ class Collector:
         if not prompts:  # An evaluation's last batch may not reach every rank.
             return share
         if self.rollout is None:
-            tried = attempts.from_engine(self.runtime, prompts, params)
+            tried = rollout_func.from_engine(self.runtime, prompts, params)
         else:
-            tried = attempts.from_function(
+            tried = rollout_func.from_function(
                 self.rollout, self.runtime, prompts, params, with_logprobs=self.args.use_vllm
             )
 

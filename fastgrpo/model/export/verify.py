@@ -17,7 +17,7 @@ class ExportError(RuntimeError):
 
 
 @dataclass
-class Evidence:
+class Verifier:
     has_adapter: bool
     _samples: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 

@@ -9,7 +9,7 @@ import torch.distributed
 from transformers import set_seed
 
 from fastgrpo.text import printable
-from fastgrpo.training.signals import Signals
+from fastgrpo.training.checkpoint.signals import Signals
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

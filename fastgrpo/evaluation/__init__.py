@@ -12,17 +12,18 @@ from torch import Tensor, nn
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, TrainerState
 
+from fastgrpo.evaluation import intervals
+from fastgrpo.evaluation.intervals import Estimate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.text import printable
-from fastgrpo.training import attempts, estimates
+from fastgrpo.training import rollout_func
 from fastgrpo.training.advantages import total_rewards
 from fastgrpo.training.config import extra_sampling
-from fastgrpo.training.estimates import Estimate
 from fastgrpo.training.prompts import PromptRules, PromptSource
-from fastgrpo.training.reward_calls import Rewards
-from fastgrpo.training.reward_model import Reward, as_functions
+from fastgrpo.training.rewards.functions import Rewards
+from fastgrpo.training.rewards.models import Reward, as_functions
 from fastgrpo.training.types import Prompt
 
 _ROWS_AT_ONCE = 256
@@ -87,7 +88,7 @@ def evaluate(
         **extra_sampling(generation_kwargs),
     )
     prompts = list(PromptSource(dataset, PromptRules.of(runtime, template)).once())
-    params = attempts.with_end_of_turn(params, prompts, runtime, template)
+    params = rollout_func.with_end_of_turn(params, prompts, runtime, template)
 
     def by_prompt(title: str) -> dict[str, Tensor]:
         scores = _scores(runtime, rewards, prompts, params, title)
@@ -104,13 +105,13 @@ def evaluate(
 
     def estimated(values: Mapping[str, Tensor]) -> dict[str, Estimate]:
         return {
-            name: (estimates.share if name.startswith("pass@") else estimates.mean)(v) for name, v in values.items()
+            name: (intervals.share if name.startswith("pass@") else intervals.mean)(v) for name, v in values.items()
         }
 
     with adapters_disabled(model):
         base = by_prompt("Base model")
     adapter = by_prompt("With the adapter") if isinstance(model, PeftModel) else {}
-    change = {name: estimates.mean(values - base[name]) for name, values in adapter.items()}
+    change = {name: intervals.mean(values - base[name]) for name, values in adapter.items()}
     return Evaluation(len(prompts), params.n, estimated(base), estimated(adapter), change)
 
 
@@ -120,7 +121,7 @@ def _scores(runtime: Runtime, rewards: Rewards, prompts: list[Prompt], params: S
     parts, waiting = [], iter(prompts)
     with tqdm(total=len(prompts), desc=title, unit="prompt", leave=False, delay=2) as bar:
         while batch := list(islice(waiting, max(_ROWS_AT_ONCE // params.n, 1))):
-            parts.append(rewards.score(attempts.from_engine(runtime, batch, params), helpers))
+            parts.append(rewards.score(rollout_func.from_engine(runtime, batch, params), helpers))
             bar.update(len(batch))
     return torch.cat(parts).view(len(prompts), params.n, -1)
 

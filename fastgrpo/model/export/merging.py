@@ -8,7 +8,6 @@ from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
 
 def base_layer(module: nn.Module) -> nn.Module:
@@ -62,19 +61,3 @@ def _with_lora(layer: LoraLayer, key: str, weight: Tensor) -> Tensor:
         return weight
     inputs = 1 if isinstance(layer.get_base_layer(), nn.Linear) else 0  # Embeddings and Conv1D are transposed.
     return weight * (layer.lora_magnitude_vector[key].weight / weight.norm(dim=inputs)).unsqueeze(inputs)
-
-
-def checkpoint_tensors(skeleton: PreTrainedModel, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """As checkpoints have it. transformers 5 renames and fuses some tensors as it loads them."""
-    if importlib.util.find_spec("transformers.core_model_loading") is None:
-        return {name: tensor}
-    return importlib.import_module("transformers.core_model_loading").revert_weight_conversion(skeleton, {name: tensor})
-
-
-def rotary_settings(model: PreTrainedModel) -> tuple[dict[str, Any], Tensor]:
-    """The rotary embedding's settings, under transformers 5's names, and its frequencies."""
-    config = model.config
-    settings = dict(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {})
-    settings.setdefault("rope_type", settings.get("type", "default"))
-    settings.setdefault("rope_theta", getattr(config, "rope_theta", None))
-    return settings, model.model.rotary_emb.inv_freq.float().cpu()

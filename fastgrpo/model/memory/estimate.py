@@ -7,13 +7,13 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
 
-from fastgrpo.model.footprint import Footprint
 from fastgrpo.model.memory import UpdatePlan
-from fastgrpo.model.packing import Episode, token_cost
-from fastgrpo.patches.checkpointing import Keep
+from fastgrpo.model.memory.footprint import Footprint
+from fastgrpo.model.packing import TokenSequence, token_cost
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.patches.loading import dtype_keyword
-from fastgrpo.patches.lora import adaptable_layers
 from fastgrpo.patches.torchao import ignore_old_torchao
+from fastgrpo.patches.wrappers import adaptable_layers
 from fastgrpo.rollout.builtin import MAX_ROWS, SAMPLER_BYTES_PER_LOGIT
 
 _NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256  # a weight, its block's scale, and that scale's own
@@ -42,7 +42,7 @@ def standing_bytes(model: nn.Module, *, quantised: bool, has_reference: bool) ->
 
 
 @dataclass(frozen=True)
-class Outlook:
+class StepEstimate:
     """One step of `groups` prompts, in which every completion runs to its limit."""
 
     footprint: Footprint
@@ -56,15 +56,15 @@ class Outlook:
     token_limit: int | None = None
 
     @property
-    def _batches(self) -> list[list[Episode]]:
+    def _batches(self) -> list[list[TokenSequence]]:
         completion, mask = (0,) * self.completion_tokens, (True,) * self.completion_tokens
         prompts = [(index,) * self.prompt_tokens for index in range(self.groups)]
-        episodes = [Episode(prompt, completion, mask) for prompt in prompts for _ in range(self.group_size)]
-        return self.plan.batches(episodes, packed=self.packed, limit=self.token_limit)
+        sequences = [TokenSequence(prompt, completion, mask) for prompt in prompts for _ in range(self.group_size)]
+        return self.plan.batches(sequences, packed=self.packed, limit=self.token_limit)
 
-    def _pass(self, batch: list[Episode]) -> tuple[int, Keep, int]:
+    def _pass(self, batch: list[TokenSequence]) -> tuple[int, Keep, int]:
         """Its tokens, what it keeps, and the prompts' keys that it repeats."""
-        prompts = len({episode.prompt_ids for episode in batch}) if self.packed else len(batch)
+        prompts = len({sequence.prompt_ids for sequence in batch}) if self.packed else len(batch)
         tokens = prompts * self.prompt_tokens + len(batch) * self.completion_tokens
         return (
             tokens,

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from fastgrpo.patches import layers
-from fastgrpo.patches.llama import is_llama_like
-from fastgrpo.patches.projections import has_hooks
+from fastgrpo.modeling import layers
+from fastgrpo.modeling.llama import is_llama_like
+from fastgrpo.patches.architecture import has_hooks
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
 # The ends of class names. We replace the `forward` of the first kind, which leaves its hooks working, and we do not

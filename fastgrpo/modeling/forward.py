@@ -3,16 +3,14 @@
 A hook on the output embeddings does it, so it needs no `logits_to_keep` and no knowledge of the model's inner layout.
 """
 
-import importlib.util
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
-from fastgrpo.patches.attention import Attention, routed_attention
-
-# Older transformers builds a mask over the whole row for an attention function that it does not know.
-_MASKS_EVERY_ATTENTION = importlib.util.find_spec("transformers.masking_utils") is None
+from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.patches.attention import MASKS_EVERY_ATTENTION, Attention, UnsupportedAttention, routed_attention
 
 
 @dataclass(frozen=True)
@@ -60,8 +58,39 @@ def logits(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
 
 def _call(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
     keywords = {} if inputs.position_ids is None else {"position_ids": inputs.position_ids}
-    if inputs.attention and keywords and _MASKS_EVERY_ATTENTION:
+    if inputs.attention and keywords and MASKS_EVERY_ATTENTION:
         # A mask that is ready made is handed on as it is, and our attention never reads it.
         keywords["attention_mask"] = inputs.input_ids.new_zeros(len(inputs.input_ids), 1, 1, 1, dtype=model.dtype)
     with routed_attention(model, inputs.attention):
         return model(input_ids=inputs.input_ids, use_cache=False, **keywords).logits
+
+
+def is_plain_attention(model: PreTrainedModel) -> bool:
+    """Whether tokens meet only in causal attention that we can route. If not, the model is known not to pack."""
+    config = model.config.get_text_config()
+    kinds = set(getattr(config, "layer_types", None) or ())
+    if (
+        kinds - {"full_attention", "sliding_attention"}
+        or getattr(model, "_is_stateful", False)
+        or not getattr(model, "_supports_attention_backend", True)
+    ):
+        return False
+
+    windows = []
+
+    def observe(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+        windows.append(options.window)
+        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+    try:
+        with torch.no_grad():
+            logits(model, ModelInput(torch.ones(1, 2, dtype=torch.long, device=model.device), attention=observe))
+    except UnsupportedAttention:
+        return False
+    # A model that puts its window only in the mask would pass a self-check shorter than the window.
+    slides = "sliding_attention" in kinds if kinds else _has_window(config)
+    return bool(windows) and (any(windows) or not slides)
+
+
+def _has_window(config: PretrainedConfig) -> bool:
+    return bool(getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True))

@@ -10,21 +10,6 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
-def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Under the names that they had before PEFT wrapped their layers. A tied weight has both of its names."""
-    named = model.named_parameters(remove_duplicate=False)
-    return {name.replace(".base_layer.", "."): parameter for name, parameter in named if ".lora_" not in name}
-
-
-def adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Linear]:
-    """The base model's linear layers below the head, under their own names."""
-    return {
-        name.removesuffix(".base_layer"): layer
-        for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and ".lora_" not in name and layer is not model.get_output_embeddings()
-    }
-
-
 def lora_matrices(model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
     """For each adapted layer, A and the scaled B. Several active adapters make one of their summed rank."""
     matrices = {}

@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 from fastgrpo.model.loading import only_safetensors
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.loading import without_hub_kernels, without_mistral_format
-from fastgrpo.training.reward_calls import RewardFunction
+from fastgrpo.training.rewards.functions import RewardFunction
 
 Reward = RewardFunction | nn.Module | str
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from fastgrpo.training.reference import Reference
+from fastgrpo.model.reference import Reference
 from fastgrpo.training.types import Sample
 
 _STATE = "fastgrpo_state.json"

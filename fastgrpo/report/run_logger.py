@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from fastgrpo.report.page import page
-from fastgrpo.report.records import Example, Glance, or_none
+from fastgrpo.report.records import Example, StepSummary, or_none
 from fastgrpo.staging import staged
 from fastgrpo.text import printable
 
@@ -21,10 +21,10 @@ METRICS, SAMPLES, REPORT = "metrics.jsonl", "samples.jsonl", "report.html"
 _SECONDS_BETWEEN_REPORTS = 30
 
 
-class Recorder(TrainerCallback):
+class RunLogger(TrainerCallback):
     """It touches no file until training begins, and no failure of its own stops the run."""
 
-    def __init__(self, latest: Callable[[], Glance | None] = lambda: None) -> None:
+    def __init__(self, latest: Callable[[], StepSummary | None] = lambda: None) -> None:
         self._latest = latest
         self._folder: Path | None = None
         self._steps = 0

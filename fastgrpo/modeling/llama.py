@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from fastgrpo.kernels.epilogues_torch import Norm
-from fastgrpo.patches import layers
-from fastgrpo.patches.projections import base_and_adapter, is_untouched
+from fastgrpo.modeling import layers
+from fastgrpo.modeling.projections import base_and_adapter, is_untouched
 
 # transformers' own models of these families, which scale and cap nothing. A probe could miss another's clamp.
 _FAMILIES = ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")

@@ -7,10 +7,10 @@ from typing import Literal
 import psutil
 import torch
 
-from fastgrpo.model.footprint import Footprint
-from fastgrpo.model.packing import AnyEpisode, Episode, split, token_cost
+from fastgrpo.model.memory.footprint import Footprint
+from fastgrpo.model.packing import AnySequence, TokenSequence, split, token_cost
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.patches import launch
-from fastgrpo.patches.checkpointing import Keep
 from fastgrpo.patches.vllm.peak import peak_on
 
 # None follows memory.
@@ -47,20 +47,20 @@ class UpdatePlan:
         return next((keep for keep, most in self.capacities.items() if tokens <= most), self.leanest)
 
     def batches(
-        self, episodes: Sequence[AnyEpisode], *, packed: bool, limit: int | None = None
-    ) -> list[list[AnyEpisode]]:
+        self, sequences: Sequence[AnySequence], *, packed: bool, limit: int | None = None
+    ) -> list[list[AnySequence]]:
         """The cut with the least work. Small passes need no recomputation, and large ones repeat fewer prompts.
 
         `limit` is the user's own budget of tokens.
         """
         if limit:
-            return split(episodes, limit, packed=packed)
+            return split(sequences, limit, packed=packed)
 
-        def work(batch: Sequence[Episode]) -> float:
+        def work(batch: Sequence[TokenSequence]) -> float:
             tokens = token_cost(batch, packed=packed)
             return max(tokens, min(_FEWEST_TOKENS, self.most_tokens)) * _TIME[self.keep(tokens)]
 
-        cuts = (split(episodes, most, packed=packed, enough=self.enough_tokens) for most in self.capacities.values())
+        cuts = (split(sequences, most, packed=packed, enough=self.enough_tokens) for most in self.capacities.values())
         return min(cuts, key=lambda cut: sum(map(work, cut)))
 
 

@@ -8,8 +8,8 @@ from transformers import PretrainedConfig
 from fastgrpo.kernels.lora import SLICE_ELEMENTS
 from fastgrpo.kernels.tiling import SCRATCH_BYTES
 from fastgrpo.kernels.transform import TILE_WIDTH
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.patches.architecture import head_size
-from fastgrpo.patches.checkpointing import Keep
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from fastgrpo.kernels import layers, layers_torch
 from fastgrpo.kernels.lora import lora_linear, lora_mlp
-from fastgrpo.patches.projections import Projections, decode_forwards, is_untouched
+from fastgrpo.modeling.projections import Projections, decode_forwards, is_untouched
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 

@@ -11,9 +11,9 @@ from fastgrpo import staging
 from fastgrpo.model.export import SHARDS, adapter
 from fastgrpo.patches.trainer import OwnCheckpoints
 from fastgrpo.text import printable
-from fastgrpo.training.carried import Carried
-from fastgrpo.training.checkpoints import Checkpoints, Resume
-from fastgrpo.training.ranks import Ranks
+from fastgrpo.training.checkpoint.folders import Checkpoints, Resume
+from fastgrpo.training.checkpoint.state import Carried
+from fastgrpo.training.distributed import Ranks
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from fastgrpo.kernels.backends import layer_code
 from fastgrpo.kernels.layers_torch import FourBit
 from fastgrpo.kernels.lora import Projection
-from fastgrpo.patches.lora import active_adapters
+from fastgrpo.modeling.lora import active_adapters
+from fastgrpo.patches.architecture import has_hooks
 
 # A model's buffer lives for as long as any pass, or any pass's graph, needs it.
 _buffers: weakref.WeakValueDictionary[tuple[int, torch.dtype], Tensor] = weakref.WeakValueDictionary()
@@ -66,12 +67,6 @@ def plain_lora(layer: Any) -> tuple[Tensor, Tensor, float] | tuple[()] | None:
 def is_untouched(*modules: nn.Module) -> bool:
     """Whether nobody would notice if these modules were not called."""
     return not any("forward" in vars(module) or has_hooks(module) for module in modules)
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """transformers leaves hooks of its own once it has been asked for hidden states. They are idle in our passes."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
 
 def decode_forwards(siblings: Sequence[Any], dtype: torch.dtype) -> dict[nn.Module, Callable[[Tensor], Tensor]]:

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator
 from statistics import fmean
 
-from fastgrpo.report.records import Answer, Example, Glance, or_none
+from fastgrpo.report.records import Answer, Example, StepSummary, or_none
 from fastgrpo.text import printable, without_tokens
 from fastgrpo.training.types import Experience, Prompt
 
 _LONGEST = 4000  # characters of a text that is kept
 
 
-def glance(experience: Experience, group_size: int, step: int, tokens_per_second: float) -> Glance:
+def glance(experience: Experience, group_size: int, step: int, tokens_per_second: float) -> StepSummary:
     """Its example is the group with the widest spread, which has the most to teach."""
     rewards = experience.rewards.tolist()
 
@@ -29,7 +29,7 @@ def glance(experience: Experience, group_size: int, step: int, tokens_per_second
     prompt = _shortened(_prompt_text(experience.attempts[best].prompt))
     example = Example(step=step, prompt=prompt, best=answer(best), worst=answer(worst))
     length = fmean(attempt.scored for attempt in experience.attempts)
-    return Glance(experience.rewards.nanmean().item(), length, tokens_per_second, example)
+    return StepSummary(experience.rewards.nanmean().item(), length, tokens_per_second, example)
 
 
 def print_completions(experience: Experience, group_size: int, limit: int | None = None) -> None:

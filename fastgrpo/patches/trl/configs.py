@@ -12,7 +12,6 @@ from fastgrpo.patches import launch
 from fastgrpo.patches.trainer import has_no_accelerator, keep_tokens_out_of_pickles, rebuilt_arguments, warmup_steps
 from fastgrpo.patches.trl import modules
 from fastgrpo.patches.trl.construction import field_names
-from fastgrpo.rollout.params import sampling_overrides
 
 logger = logging.getLogger(__name__)
 
@@ -20,8 +19,10 @@ _GIVEN = "_fastgrpo_given"
 _KEPT = (_GIVEN, "vllm_sampling_params", "max_prompt_length")
 
 
-def build_grpo(config: Any, keywords: dict[str, Any], construct: Callable[..., None]) -> None:
-    overrides = sampling_overrides(keywords.pop("vllm_sampling_params", None))
+def build_grpo(
+    config: Any, keywords: dict[str, Any], construct: Callable[..., None], overrides: dict[str, Any]
+) -> None:
+    """`overrides` are the sampling settings that the user gave in `vllm_sampling_params`."""
     for name, own_name in (("temperature", "temperature"), ("max_tokens", "max_completion_length")):
         if name in overrides:
             keywords[own_name] = overrides.pop(name)

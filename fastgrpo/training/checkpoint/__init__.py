@@ -1,0 +1,1 @@
+"""Saves checkpoints that are never half written, and resumes a run from them."""

@@ -1,0 +1,1 @@
+"""Calls the reward functions and reward models that a user supplies."""
