@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from fastgrpo.model.loading import load, one_device
 from fastgrpo.model.methods import attach_methods, checkpointing_setting, for_inference, for_training
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK, Serving
+from fastgrpo.model.runtime import Runtime, VllmSettings
+from fastgrpo.model.serving import make_way_for, vllm_engine
 from fastgrpo.trl_bridge.patching import patch_on_import
 
 Checkpointing = bool | Literal["auto", "offload", "unsloth"]
@@ -51,7 +51,7 @@ class FastModel:
 
         The weights are quantised to 4-bit NF4 unless `load_in_4bit=False`, `load_in_8bit` or `full_finetuning` says
         otherwise. `dtype=None` follows the device. `engine="vllm"` starts vLLM on the same weights or raises, and
-        `fast_inference=True` tries it. `max_lora_rank` binds only vLLM. Weights in a pickle need `allow_pickle`.
+        `fast_inference=True` tries it. `max_lora_rank` limits only vLLM. Weights in a pickle need `allow_pickle`.
         Other keywords go to transformers' `from_pretrained`. TRL is patched, now or when it is imported.
         """
         modes = {"load_in_4bit": load_in_4bit, "load_in_8bit": load_in_8bit, "full_finetuning": full_finetuning}
@@ -63,13 +63,13 @@ class FastModel:
             )
         if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
             raise ValueError(f"gpu_memory_utilization={gpu_memory_utilization!r} must be above 0 and at most 1.")
-        serving = _serving(engine, fast_inference, max_lora_rank)
+        vllm = _vllm_settings(engine, fast_inference, max_lora_rank)
         checkpointing = checkpointing_setting(use_gradient_checkpointing)
 
         hub = {"token": None if token == "" else token, "revision": revision, "trust_remote_code": trust_remote_code}
         hub |= {name: kwargs.pop(name) for name in _HUB_KEYWORDS if name in kwargs}
-        if serving:
-            serving.prepare()
+        if vllm:
+            make_way_for(vllm)
         model = load(
             os.path.expanduser(model_name),  # noqa: PTH111  (Path would rewrite a Hub name's slash on Windows.)
             max_seq_length=max_seq_length,
@@ -82,8 +82,8 @@ class FastModel:
         )
         runtime = Runtime.of(model)
         runtime.gpu_memory_utilization, runtime.checkpointing = gpu_memory_utilization, checkpointing
-        runtime.serving = serving
-        runtime.vllm(training=full_finetuning)
+        runtime.vllm = vllm
+        vllm_engine(runtime, training=full_finetuning)
         attach_methods(model)
         patch_on_import()
         return model, runtime.tokenizer
@@ -127,7 +127,7 @@ class FastModel:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random_state)  # PEFT draws the first weights on the CPU.
             adapted = peft.get_peft_model(model, config)
-        runtime.vllm()
+        vllm_engine(runtime)  # to learn now whether vLLM can serve this adapter
         attach_methods(adapted)
         return adapted
 
@@ -135,12 +135,12 @@ class FastModel:
 FastLanguageModel = FastModel  # Unsloth's other name
 
 
-def _serving(engine: str, fast_inference: bool, max_lora_rank: int | None) -> Serving | None:
+def _vllm_settings(engine: str, fast_inference: bool, max_lora_rank: int | None) -> VllmSettings | None:
     if engine not in ("auto", "builtin", "vllm"):
         raise ValueError(f"engine={engine!r} is not known. Pass 'auto', 'builtin' or 'vllm'.")
     if engine == "builtin" or (engine == "auto" and not fast_inference):
         return None
-    rank = DEFAULT_MAX_LORA_RANK if max_lora_rank is None else max_lora_rank
+    rank = VllmSettings.max_lora_rank if max_lora_rank is None else max_lora_rank
     if not isinstance(rank, int) or rank < 1:
         raise ValueError(f"max_lora_rank={rank!r} must be a whole number, at least 1.")
-    return Serving(required=engine == "vllm", max_lora_rank=rank)
+    return VllmSettings(required=engine == "vllm", max_lora_rank=rank)

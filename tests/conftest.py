@@ -2,6 +2,7 @@ import functools
 import importlib.util
 import os
 import sys
+import weakref
 
 import pytest
 import torch
@@ -67,9 +68,7 @@ def llama(folder_of):
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """The Triton kernels are chosen, and without a GPU run in the interpreter."""
-    from fastgrpo.kernels import backends
+    from fastgrpo.kernels import backends, selfcheck
 
     monkeypatch.setattr(backends, "_triton_applies", lambda device: True)
-    backends._proved.cache_clear()
-    yield
-    backends._proved.cache_clear()
+    monkeypatch.setattr(selfcheck, "_results", weakref.WeakKeyDictionary())

@@ -8,6 +8,7 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from fastgrpo import FastModel
+from fastgrpo.model import fast_paths, packing
 from fastgrpo.patches.loading import without_hub_kernels
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<end>"]
@@ -141,3 +142,8 @@ def plain_log_softmax(model, prompt_ids, completion_ids, temperature=1.0):
 def plain_logprobs(model, prompt_ids, completion_ids, temperature=1.0):
     everything = plain_log_softmax(model, prompt_ids, completion_ids, temperature)
     return everything[range(len(completion_ids)), list(completion_ids)]
+
+
+def batch(runtime, sequences):
+    """Laid out as the trainer would, packed or padded."""
+    return (packing.pack if fast_paths.packs(runtime) else packing.pad)(sequences, runtime.device)

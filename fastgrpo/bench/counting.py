@@ -20,7 +20,7 @@ from fastgrpo.bench.decoding import decoding, groups_in
 from fastgrpo.bench.shapes import config_of
 from fastgrpo.bench.work import GROUP_SIZE, RANK
 from fastgrpo.kernels.cards import standing_for
-from fastgrpo.model import memory, packing
+from fastgrpo.model import memory, packing, scoring
 from fastgrpo.model.memory import estimate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import fused_attention_on_meta, model_tensors, quantise_on_meta
@@ -188,13 +188,13 @@ def _training(model: Any) -> Iterator[tuple[Counter, torch.optim.Optimizer]]:
 
 def _update(runtime: Runtime, job: Job, counter: Counter, *, reference: bool) -> None:
     sequences = [packing.TokenSequence((0,) * job.prompt, (0,) * job.completion, (True,) * job.completion)] * job.rows
-    plan = memory.plan_update(runtime.footprint, "cuda", _room(counter), job.checkpointing)
+    plan = memory.plan_update(scoring.footprint(runtime), "cuda", _room(counter), job.checkpointing)
     runtime.model.train()
     for trains in [False] * reference + [True]:
         for part in plan.batches(sequences, packed=True):
             with torch.set_grad_enabled(trains):
-                batch, keep = runtime.batch(part), plan.keep(packing.token_cost(part, packed=True))
-                loss = runtime.predict(batch.inputs, 1.0, keep=keep).logprobs(batch.targets)[0].sum()
+                batch, keep = packing.pack(part, runtime.device), plan.keep(packing.token_cost(part, packed=True))
+                loss = scoring.predict(runtime, batch.inputs, 1.0, keep).logprobs(batch.targets)[0].sum()
             if trains:
                 loss.backward()
 
@@ -208,8 +208,9 @@ def _decoding(runtime: Runtime, job: Job, counter: Counter) -> Iterator[Callable
     """Runs the prompt, and gives the decode step."""
     engine = BuiltinEngine(runtime.model, None, runtime.max_seq_length, partial(_room, counter), _DTYPE)
     sizes = (job.rows, job.prompt, job.completion)
-    with torch.no_grad(), runtime.evaluating(), decoding(engine, SamplingParams(), *sizes) as (decoder, _):
-        yield partial(decoder.step, job.rows, runtime.max_seq_length)
+    with torch.no_grad(), runtime.evaluating(), engine:
+        decoder, _ = decoding(engine, SamplingParams(), *sizes)
+        yield partial(decoder.decode_token, job.rows, runtime.max_seq_length)
 
 
 def _plain_decoding(model: Any, rows: int, length: int) -> Callable[[], object]:

@@ -15,7 +15,7 @@ from fastgrpo.cli.settings import Job
 from fastgrpo.data import demo
 from fastgrpo.data.rows import Rows
 from fastgrpo.fast_model import FastModel
-from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK
+from fastgrpo.model.runtime import VllmSettings
 from fastgrpo.report.run_logger import REPORT
 from fastgrpo.rewards import answer_match
 from fastgrpo.text import printable
@@ -83,7 +83,7 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         full_finetuning=job.full_finetuning,
         engine=job.engine,
         fast_inference=job.engine == "auto",
-        max_lora_rank=max(job.lora_rank, DEFAULT_MAX_LORA_RANK),
+        max_lora_rank=max(job.lora_rank, VllmSettings.max_lora_rank),
         gpu_memory_utilization=job.gpu_memory_utilization,
         use_gradient_checkpointing="offload" if job.offload else "auto",
         device_map="cpu" if config.use_cpu else None,

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,19 +13,18 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 
 from fastgrpo.evaluation import intervals
 from fastgrpo.evaluation.intervals import Estimate
+from fastgrpo.model.prepare import prompt_limit
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.adapters import adapters_disabled
+from fastgrpo.rollout.engine import MAX_ROWS
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.text import printable
-from fastgrpo.training import rollout_func
-from fastgrpo.training.advantages import total_rewards
 from fastgrpo.training.config import extra_sampling
-from fastgrpo.training.prompts import PromptRules, PromptSource
+from fastgrpo.training.prompts import PromptRules, PromptSource, in_batches
 from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.rewards.models import Reward, as_functions
-from fastgrpo.training.types import Prompt
-
-_ROWS_AT_ONCE = 256
+from fastgrpo.training.rollouts import Rollouts
+from fastgrpo.training.types import ScoredGroup, stacked_rewards
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,6 +77,8 @@ def evaluate(
     random numbers, which narrows the interval of the change.
     """
     runtime, template = Runtime.of(model, processing_class), chat_template_kwargs or {}
+    if processing_class is not None:
+        runtime = replace(runtime, tokenizer=processing_class)
     rewards = Rewards(as_functions(reward_funcs, None, runtime.device, template), reward_weights)
     params = SamplingParams(
         n=num_generations,
@@ -87,19 +87,25 @@ def evaluate(
         seed=seed,
         **extra_sampling(generation_kwargs),
     )
-    prompts = list(PromptSource(dataset, PromptRules.of(runtime, template)).once())
-    params = rollout_func.with_end_of_turn(params, prompts, runtime, template)
+    rules = PromptRules(runtime.tokenizer, template, prompt_limit(runtime.max_seq_length, None))
+    prompts = list(PromptSource(dataset, rules).once())
 
     def by_prompt(title: str) -> dict[str, Tensor]:
-        scores = _scores(runtime, rewards, prompts, params, title)
-        totals = total_rewards(scores.flatten(0, 1), rewards.weights).view(len(prompts), -1)
+        rollouts = Rollouts(runtime, rewards, template, in_batches(iter(prompts), max(MAX_ROWS // params.n, 1)))
+        groups: list[ScoredGroup] = []
+        with tqdm(total=len(prompts), desc=title, unit="prompt", leave=False, delay=2) as bar:
+            while batch := rollouts.next_batch(params, TrainerState()):
+                groups += batch
+                bar.update(len(batch))
+        totals, by_name = stacked_rewards(groups)
         values = {"reward": totals.nanmean(1)}
-        if len(rewards.names) > 1:
-            values |= {f"rewards/{name}": scores[..., i].nanmean(1) for i, name in enumerate(rewards.names)}
-        passes = (scores[..., 0] >= pass_reward).sum(1).tolist()
-        unjudged = scores[..., 0].isnan().all(1)
+        if len(by_name) > 1:
+            values |= {f"rewards/{name}": own.nanmean(1) for name, own in by_name.items()}
+        first = by_name[rewards.names[0]]
+        successes = (first >= pass_reward).sum(1).tolist()
+        unjudged = first.isnan().all(1)
         for k in sorted({params.n, *(2**power for power in range(params.n.bit_length()))}):
-            chances = [1 - math.comb(params.n - count, k) / math.comb(params.n, k) for count in passes]
+            chances = [1 - math.comb(params.n - count, k) / math.comb(params.n, k) for count in successes]
             values[f"pass@{k}"] = torch.tensor(chances, dtype=torch.float64).masked_fill(unjudged, math.nan)
         return values
 
@@ -113,18 +119,3 @@ def evaluate(
     adapter = by_prompt("With the adapter") if isinstance(model, PeftModel) else {}
     change = {name: intervals.mean(values - base[name]) for name, values in adapter.items()}
     return Evaluation(len(prompts), params.n, estimated(base), estimated(adapter), change)
-
-
-def _scores(runtime: Runtime, rewards: Rewards, prompts: list[Prompt], params: SamplingParams, title: str) -> Tensor:
-    """[prompts, completions, functions]."""
-    helpers = {"trainer_state": TrainerState(), "log_metric": _ignore, "log_extra": _ignore}
-    parts, waiting = [], iter(prompts)
-    with tqdm(total=len(prompts), desc=title, unit="prompt", leave=False, delay=2) as bar:
-        while batch := list(islice(waiting, max(_ROWS_AT_ONCE // params.n, 1))):
-            parts.append(rewards.score(rollout_func.from_engine(runtime, batch, params), helpers))
-            bar.update(len(batch))
-    return torch.cat(parts).view(len(prompts), params.n, -1)
-
-
-def _ignore(*_: object, **__: object) -> None:
-    pass

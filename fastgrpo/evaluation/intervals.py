@@ -22,7 +22,7 @@ class Estimate:
 
 
 def mean(values: Tensor) -> Estimate:
-    """By the bootstrap. NaN is left out."""
+    """The mean, with an interval from the bootstrap. NaN is left out."""
     values = values[~values.isnan()]
     if len(values) < 2:
         return Estimate(values.mean().item(), math.nan, math.nan)

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.utils.checkpoint import checkpoint
 
-from fastgrpo.kernels.selfcheck import passes
+from fastgrpo.kernels.selfcheck import verified
 from fastgrpo.kernels.torch_settings import without_cudnn_attention
 
 # Up to this length, padding a segment costs less than the launches of another block.
@@ -126,7 +126,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: 
 
 @without_cudnn_attention()
 def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    """The queries are the last of the keys' places."""
+    """Causal attention in which the queries belong to the last of the keys' tokens."""
     queries, keys = query.shape[2], key.shape[2]
     window = min(options.window or keys, keys)
     if window == keys and options.softcap is None and _needs_no_mask(query, key, value, options):
@@ -169,11 +169,11 @@ def _gather(packed: Tensor, places: Tensor, heads: int) -> Tensor:
     return tokens[:, :, None].expand(-1, -1, heads // tokens.shape[1], -1).flatten(1, 2)
 
 
+@functools.cache
 def _xformers_applies(device: torch.device) -> bool:
     return device.type == "cuda" and importlib.util.find_spec("xformers") is not None
 
 
-@functools.cache
 def _xformers_works(device: torch.device, dtype: torch.dtype, size: int, value_size: int) -> bool:
     def check() -> None:
         packed = PackedAttention(
@@ -189,7 +189,8 @@ def _xformers_works(device: torch.device, dtype: torch.dtype, size: int, value_s
         tolerance = 8 * torch.finfo(dtype).eps + 1e-4
         torch.testing.assert_close(fast, plain, rtol=tolerance, atol=tolerance)
 
-    return _xformers_applies(device) and passes(f"xformers' attention for {dtype}", check, fallback="SDPA")
+    path = f"xformers' attention for {dtype}"
+    return _xformers_applies(device) and verified(path, check, device, size, value_size, fallback="SDPA")
 
 
 def _same(tensor: Tensor) -> Tensor:

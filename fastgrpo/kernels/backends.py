@@ -1,4 +1,4 @@
-"""Chooses between the Triton kernels and their torch twins. Each pair of modules has the same functions."""
+"""Chooses between the Triton kernels and their plain torch versions. Each pair of modules has the same functions."""
 
 import functools
 import importlib
@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 
 from fastgrpo.kernels import probes
-from fastgrpo.kernels.selfcheck import passes
+from fastgrpo.kernels.selfcheck import verified
 from fastgrpo.kernels.transform import Transform
 
 Backend = Literal["auto", "triton", "torch"]
@@ -22,7 +22,7 @@ def choose_backend(backend: Backend, device: torch.device, dtype: torch.dtype, t
     if backend == "torch":
         return _module("tiles", "torch")
     if backend == "auto":
-        return _proved(
+        return _checked_module(
             "tiles", "head kernel", probes.capped_tiles if transform.softcap else probes.tiles, device, dtype
         )
     if backend != "triton":
@@ -38,33 +38,34 @@ def choose_backend(backend: Backend, device: torch.device, dtype: torch.dtype, t
 
 
 def layer_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _proved("layers", "layer kernels", probes.layers, device, dtype)
+    return _checked_module("layers", "layer kernels", probes.layers, device, dtype)
 
 
 def decode_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _proved("decode", "decode attention", probes.decode, device, dtype)
+    return _checked_module("decode", "decode attention", probes.decode, device, dtype)
 
 
 def epilogue_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _proved("epilogues", "decode epilogues", probes.epilogues, device, dtype)
+    return _checked_module("epilogues", "decode epilogues", probes.epilogues, device, dtype)
 
 
 def sampling_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _proved("sampling", "sampler", probes.sampling, device, dtype)
+    return _checked_module("sampling", "sampler", probes.sampling, device, dtype)
 
 
+@functools.cache
 def _module(family: str, kind: str) -> ModuleType:
     return importlib.import_module(f"fastgrpo.kernels.{family}_{kind}")
 
 
+@functools.cache
 def _triton_applies(device: torch.device) -> bool:
     """`meta` stands for a GPU whose work is being counted."""
     is_gpu = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0))
     return is_gpu and importlib.util.find_spec("triton") is not None
 
 
-@functools.cache
-def _proved(
+def _checked_module(
     family: str, title: str, probe: Callable[..., list[torch.Tensor]], device: torch.device, dtype: torch.dtype
 ) -> ModuleType:
     def check() -> None:
@@ -75,7 +76,6 @@ def _proved(
             tolerance = 4 * torch.finfo(theirs.dtype).eps + 1e-4
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
-    usable = _triton_applies(device) and (
-        device.type == "meta" or passes(f"the Triton {title} for {dtype}", check, fallback="its torch twin")
-    )
+    path = f"the Triton {title} for {dtype}"
+    usable = _triton_applies(device) and verified(path, check, device, probe, fallback="plain torch")
     return _module(family, "triton" if usable else "torch")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastgrpo.kernels.selfcheck import passes
+from fastgrpo.kernels.selfcheck import verified
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class _Parked:
 
 
 class Offload:
-    """For one forward pass, whose layers each run under `parking`."""
+    """Offloads for one forward pass. Run each of its layers inside `parking`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -72,7 +72,7 @@ class Offload:
             target.copy_(source, non_blocking=True)
 
     def _finish_copies(self) -> None:
-        """The computation waits. The host does not."""
+        """Make the device's computation wait for the copies, without blocking the host."""
         if self._stream:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
@@ -82,7 +82,6 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-@functools.cache
 def offload_works(device: torch.device) -> bool:
     def gradient(offload: Offload | None) -> Tensor:
         states = start = torch.linspace(-1, 1, 2**20, device=device, requires_grad=True)
@@ -96,4 +95,4 @@ def offload_works(device: torch.device) -> bool:
         with torch.enable_grad():
             torch.testing.assert_close(gradient(Offload(device)), gradient(None))
 
-    return device.type == "meta" or passes("offloading to the host", check, fallback="recomputation on the device")
+    return verified("offloading to the host", check, device, fallback="recomputation on the device")

@@ -1,13 +1,10 @@
-"""Turns running out of memory into a result, so that the work can be tried again in smaller parts."""
+"""Catches running out of memory, so that the work can be tried again in smaller parts."""
 
 import gc
 import re
-from collections.abc import Callable
-from typing import TypeVar
+from contextlib import AbstractContextManager
 
 import torch
-
-Result = TypeVar("Result")
 
 # cuBLAS, Triton and the CPU's allocator raise a plain RuntimeError.
 _SIGNS = re.compile("out of memory|ALLOC_FAILED|can't allocate memory", re.IGNORECASE)
@@ -19,13 +16,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
-def unless_out_of_memory(work: Callable[[], Result]) -> Result | None:
-    """The result, or None once the memory that the attempt held is free again."""
-    try:
-        return work()
-    except (MemoryError, RuntimeError) as error:
-        if not is_out_of_memory(error):
-            raise
-    gc.collect()  # Only now has the traceback let go of the frames, and so of their tensors.
-    torch.cuda.empty_cache()
-    return None
+class OutOfMemoryGuard(AbstractContextManager["OutOfMemoryGuard"]):
+    """A `with` block that ends quietly if it runs out of memory. Ask `ran_out` after it."""
+
+    _caught = False
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        self._caught = error is not None and is_out_of_memory(error)
+        return self._caught
+
+    def ran_out(self) -> bool:
+        """It also frees the failed work's tensors, which the traceback held until the block ended."""
+        if self._caught:
+            gc.collect()
+            torch.cuda.empty_cache()
+        return self._caught

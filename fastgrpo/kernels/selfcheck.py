@@ -1,21 +1,24 @@
-"""A fast path proves itself beside its plain twin, on the user's machine, before its first use."""
+"""Before its first use, each fast path is compared with a plain version on the user's machine."""
 
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
+from weakref import WeakKeyDictionary
 
-from fastgrpo.kernels.out_of_memory import is_out_of_memory, unless_out_of_memory
+import torch
+
+from fastgrpo.kernels.out_of_memory import OutOfMemoryGuard, is_out_of_memory
 from fastgrpo.kernels.torch_settings import without_tf32
 
 logger = logging.getLogger(__name__)
 
 
 class SelfCheckError(RuntimeError):
-    """A fast path gave another answer than its twin, or could not run."""
+    """A fast path gave another answer than its plain version, or could not run."""
 
 
 class NotNeeded(Exception):
@@ -28,31 +31,48 @@ class Verdict(NamedTuple):
     detail: str = ""
 
 
+class ThisProcess:
+    """The owner of the checks that belong to no model, such as those of the kernels."""
+
+
 _FAILURE = "{} failed its self-check"
 _record: ContextVar[list[Verdict]] = ContextVar("fastgrpo_verdicts")
+# The one store of results. An owner's results go when it does.
+_results: WeakKeyDictionary[object, dict[Hashable, bool]] = WeakKeyDictionary()
 
 
-def passes(path: str, check: Callable[[], object], *, fallback: str) -> bool:
-    """Run `check`, which raises on a mismatch. The caller remembers the verdict, so that each check runs once.
+def verified(
+    path: str,
+    check: Callable[[], object],
+    device: torch.device,
+    *key: Hashable,
+    fallback: str,
+    owner: object = ThisProcess,
+) -> bool:
+    """Whether a fast path works. `check` raises on a mismatch, and runs once for each owner, path, device and `key`.
 
-    Running out of memory says nothing about a path, so it gives no verdict. The check is tried once more with idle
+    Running out of memory says nothing about a path, so it is not stored. The check is tried once more with idle
     memory freed, and then raises MemoryError.
     """
-    attempt = functools.partial(
-        judge, path, check, failure=_FAILURE.format(path), fallback=fallback, raises_out_of_memory=True
+    if device.type == "meta":  # Work is only being counted there, and has no values to compare.
+        return True
+    results, key = _results.setdefault(owner, {}), (path, device, *key)
+    if key in results:
+        return results[key]
+    for _ in range(2):
+        with without_tf32(), OutOfMemoryGuard() as guard:
+            verdict = judge(path, check, failure=_FAILURE.format(path), fallback=fallback, raises_out_of_memory=True)
+        if not guard.ran_out():
+            results[key] = _noted(verdict)
+            return results[key]
+    raise MemoryError(
+        f"There is not enough free memory to check {path}, which takes only a few tokens. Free some, for example "
+        "by deleting an earlier model or stopping another program on the GPU, and try again."
     )
-    with without_tf32():
-        verdict = unless_out_of_memory(attempt) or unless_out_of_memory(attempt)
-    if verdict is None:
-        raise MemoryError(
-            f"There is not enough free memory to check {path}, which takes only a few tokens. Free some, for example "
-            "by deleting an earlier model or stopping another program on the GPU, and try again."
-        )
-    return _noted(verdict)
 
 
-def starts(path: str, start: Callable[[], object], *, fallback: str) -> bool:
-    """As `passes`, for a path that needs much memory of its own, and so has failed if that is not there."""
+def try_to_start(path: str, start: Callable[[], object], *, fallback: str) -> bool:
+    """Start a path that needs much memory of its own, such as vLLM. Running out of memory counts as a failure."""
     return _noted(judge(path, start, failure=_FAILURE.format(path), fallback=fallback))
 
 
@@ -64,7 +84,7 @@ def _noted(verdict: Verdict) -> bool:
 def judge(
     name: str, attempt: Callable[[], object], *, failure: str, fallback: str, raises_out_of_memory: bool = False
 ) -> Verdict:
-    """A failure gives one warning, or an error under FASTGRPO_STRICT=1."""
+    """Run `attempt`. If it raises, warn that `fallback` is used instead, or raise under FASTGRPO_STRICT=1."""
     try:
         attempt()
     except NotNeeded as reason:

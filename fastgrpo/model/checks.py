@@ -1,7 +1,7 @@
 """The self-checks of a model's fast paths. Each raises if the path disagrees with the model's own padded forward pass.
 
-The tolerance is measured. The twin runs a second time with its embeddings moved by one rounding step, and a fast
-path may differ from it by a few times what that changes. A token that sees the wrong context differs by far more.
+The tolerance is measured. The plain pass runs again with its embeddings moved by one rounding error, and a fast
+path may differ by a few times what that changes. A token that sees the wrong context differs by far more.
 """
 
 import dataclasses
@@ -21,8 +21,9 @@ from fastgrpo.modeling.lora import lively_adapter
 from fastgrpo.patches.architecture import embedding_shape, logit_transform
 from fastgrpo.patches.vllm.lora import Adapter
 from fastgrpo.patches.wrappers import adaptable_layers
+from fastgrpo.rollout.engine import Engine, generate
 from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.rollout.types import Engine, TokenIds
+from fastgrpo.rollout.types import TokenIds
 from fastgrpo.rollout.vllm import VllmEngine
 
 _TIMES_OWN_ERROR = 4
@@ -89,8 +90,10 @@ def check_engine(
     params = SamplingParams(
         n=_COMPLETIONS, max_tokens=_COMPLETION_LENGTH, temperature=_TEMPERATURE, top_p=0.8, ignore_eos=True, seed=0
     )
-    groups = engine.generate([draw(length) for length in prompt_lengths], params)
-    pairs = [(group.prompt_ids, completion) for group in groups for completion in group.completions]
+    prompts = [draw(length) for length in prompt_lengths]
+    pairs = [
+        (prompt, c) for prompt, group in zip(prompts, generate(engine, prompts, params), strict=True) for c in group
+    ]
     batch = pad([TokenSequence(prompt, c.token_ids, (True,) * len(c.token_ids)) for prompt, c in pairs], model.device)
     reported = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs], device=model.device)
     _compare(name, reported, *(_score(model, batch, step)[0] for step in (0.0, rounding_step(model, dtype))))
@@ -113,12 +116,12 @@ def check_scores(
     """Two ways of running the model give the same log-probs."""
     with _disturbed(model, rounding_step(model, dtype)):
         jittered = plain()
-    # The twin may round its logits, and its results, to the model's precision.
+    # The plain way may round its logits, and its results, to the model's precision.
     _compare("log-probs", fast(), plain().float(), jittered.float(), floor=torch.finfo(dtype).eps)
 
 
 def check_adapters(model: PreTrainedModel, engine: VllmEngine, dtype: torch.dtype) -> None:
-    """Two adapters in turn, on the same prompts, so that a stale adapter or a stale prefix shows."""
+    """Sample with one adapter and then another, on the same prompts, so that a stale adapter or cache shows."""
     for seed, which in enumerate(("first", "second")):
         adapter = _random_adapter(model, seed)
         with ExitStack() as stack:
@@ -181,7 +184,7 @@ def _token_source(model: PreTrainedModel) -> Callable[[int], TokenIds]:
 def _score(model: PreTrainedModel, batch: Batch, jitter: float = 0.0) -> Sequence[Tensor]:
     """The log-probs and, if gradients are on, their gradient by the embeddings, summed by token id."""
     with _disturbed(model, jitter) as offsets:
-        logprobs, _ = PlainPrediction.of(model, batch.inputs, _TEMPERATURE).logprobs(batch.targets)
+        logprobs, _ = PlainPrediction.of(forward.logits(model, batch.inputs), _TEMPERATURE).logprobs(batch.targets)
     return [logprobs.detach(), *torch.autograd.grad(logprobs.mean(), offsets)] if logprobs.requires_grad else [logprobs]
 
 

@@ -1,14 +1,14 @@
-"""A model's next-token distributions at some places: hidden states for the fused kernels, or logits for their twin."""
+"""A model's predictions of some next tokens: as hidden states for the fused kernels, or as plain logits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastgrpo.kernels import chunked_kl, fused_logprob
-from fastgrpo.modeling import forward
 from fastgrpo.patches.architecture import logit_transform
+from fastgrpo.patches.attributes import replaced
 
 
 @dataclass(frozen=True)
@@ -21,13 +21,13 @@ class FusedPrediction:
     temperature: float
 
     @classmethod
-    def of(cls, model: PreTrainedModel, inputs: forward.ModelInput, temperature: float) -> "FusedPrediction":
+    def of(cls, model: PreTrainedModel, hidden: Tensor, temperature: float) -> "FusedPrediction":
         head = model.get_output_embeddings()
         weight, bias = head.weight, head.bias
         if not torch.is_grad_enabled():
-            # A reference's head must keep these values when the parameters get the policy's back.
+            # The reference's weights are swapped in only for the forward pass, so hold on to the values.
             weight, bias = weight.detach(), None if bias is None else bias.detach()
-        return cls(forward.hidden_states(model, inputs), weight, bias, *logit_transform(model.config), temperature)
+        return cls(hidden, weight, bias, *logit_transform(model.config), temperature)
 
     def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The targets' log-probs, and the entropies."""
@@ -57,14 +57,33 @@ class FusedPrediction:
 
 
 @dataclass(frozen=True)
+class PartitionedPrediction(FusedPrediction):
+    """For ZeRO-3. The fused kernel runs as the head's `forward`, so that DeepSpeed gathers the weight for it."""
+
+    head: nn.Module
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, hidden: Tensor, temperature: float) -> "PartitionedPrediction":
+        head = model.get_output_embeddings()
+        return cls(hidden, head.weight, head.bias, *logit_transform(model.config), temperature, head)
+
+    def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        def fused(hidden: Tensor) -> tuple[Tensor, Tensor]:
+            return FusedPrediction.logprobs(replace(self, hidden=hidden), targets)
+
+        with replaced(self.head, forward=fused):
+            return self.head(self.hidden)
+
+
+@dataclass(frozen=True)
 class PlainPrediction:
     """For a head that is more than a linear layer with a scale and a cap, such as one with an adapter on it."""
 
     log_softmax: Tensor
 
     @classmethod
-    def of(cls, model: PreTrainedModel, inputs: forward.ModelInput, temperature: float) -> "PlainPrediction":
-        return cls((forward.logits(model, inputs).float() / temperature).log_softmax(1))
+    def of(cls, logits: Tensor, temperature: float) -> "PlainPrediction":
+        return cls((logits.float() / temperature).log_softmax(1))
 
     def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         entropy = torch.special.entr(self.log_softmax.detach().exp()).sum(1)

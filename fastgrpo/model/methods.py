@@ -1,4 +1,4 @@
-"""The methods that a loaded model gains, or has in another form."""
+"""The methods that fastgrpo adds to a loaded model, or replaces on it."""
 
 import enum
 import os
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastgrpo.model import export
+from fastgrpo.model import engines, export
 from fastgrpo.model.memory import Checkpointing
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import encode_text
@@ -66,15 +66,15 @@ def fast_generate(
 def complete(runtime: Runtime, prompts: PromptInput | Sequence[PromptInput], params: object) -> list[RequestOutput]:
     params = SamplingParams() if params is None else as_sampling_params(params)
     prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-    groups = runtime.generate([_token_ids(prompt, runtime.tokenizer) for prompt in prompts], params)
+    ids = [_token_ids(prompt, runtime.tokenizer) for prompt in prompts]
     return [
-        request_output(number, prompt if isinstance(prompt, str) else None, group)
-        for number, (prompt, group) in enumerate(zip(prompts, groups, strict=True))
+        request_output(number, prompt if isinstance(prompt, str) else None, ids[number], group)
+        for number, (prompt, group) in enumerate(zip(prompts, engines.generate(runtime, ids, params), strict=True))
     ]
 
 
 def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers' own, in which `temperature=0` is greedy, and which training's settings do not slow down."""
+    """transformers' `generate`, run in eval mode and under autocast. `temperature=0` means greedy search."""
     if kwargs.get("temperature") == 0:
         kwargs |= {"do_sample": False, "temperature": None, "top_p": None, "top_k": None}
     runtime = Runtime.of(model)

@@ -1,4 +1,4 @@
-"""Lays completions out for the model: packed, with each prompt once, or padded, as the plain twin."""
+"""Lays completions out for the model: packed, with each prompt once, or padded, with a row for each."""
 
 import itertools
 from collections.abc import Sequence
@@ -35,7 +35,7 @@ AnySequence = TypeVar("AnySequence", bound=TokenSequence)
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass. `inputs.keep` are the places that predict `targets`, each sequence's scored tokens in turn."""
+    """One forward pass. `inputs.keep` are the places that predict `targets`, each sequence's scored tokens in order."""
 
     inputs: ModelInput
     targets: Tensor

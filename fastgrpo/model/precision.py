@@ -1,4 +1,4 @@
-"""Precision follows the device."""
+"""Chooses the device, and the precision to compute in."""
 
 import logging
 from typing import Any
@@ -35,13 +35,6 @@ def asked_dtype(args: TrainingArguments) -> torch.dtype | None:
     return torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else None
 
 
-def training_dtype(loaded: torch.dtype, args: TrainingArguments, config: PretrainedConfig) -> torch.dtype:
-    """A trainer's `fp16` or `bf16` can lower the precision of a model in fp32, and cannot change a model in half."""
-    if loaded == torch.float32 and (args.bf16 or not args.use_cpu):
-        return choose_dtype(asked_dtype(args) or loaded, args.device, config)
-    return loaded
-
-
 def choose_dtype(requested: torch.dtype | str | None, device: torch.device, config: PretrainedConfig) -> torch.dtype:
     """The dtype to compute in: the one requested where that works, and otherwise the device's best."""
     if requested is None or requested == "auto":
@@ -70,10 +63,3 @@ def nf4_config(dtype: torch.dtype, **options: Any) -> BitsAndBytesConfig:
         bnb_4bit_compute_dtype=dtype,
         **options,
     )
-
-
-def keep_trainable_in_fp32(model: torch.nn.Module) -> None:
-    """Small updates vanish in half precision, and a loss scaler refuses it."""
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()

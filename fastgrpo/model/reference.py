@@ -1,19 +1,26 @@
-"""The policy as training began."""
+"""The reference model for the KL penalty, which is the policy as it was when training began."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
-from torch import nn
+from torch import Tensor, nn
 
 
 class Reference:
     """A copy of the trainable parameters alone, so with an adapter the base model is shared."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self._saved = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
+        self._model = model
+        self._parameters: dict[str, nn.Parameter] = {}
+        self._saved: dict[str, Tensor] = {}
+
+    def capture(self) -> None:
+        """Copy the weights, unless that has been done. Until then the model is its own reference."""
+        if not self._saved:
+            self._parameters = {name: weight for name, weight in self._model.named_parameters() if weight.requires_grad}
+            self._saved = {name: weight.detach().clone() for name, weight in self._parameters.items()}
 
     @contextmanager
     def applied(self) -> Iterator[None]:

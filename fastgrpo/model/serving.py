@@ -5,16 +5,16 @@ import gc
 import importlib.util
 import logging
 import weakref
-from dataclasses import dataclass, field
+from functools import partial
 from importlib import metadata
-from typing import TYPE_CHECKING
 
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from fastgrpo.kernels.selfcheck import starts
+from fastgrpo.kernels.selfcheck import try_to_start
 from fastgrpo.model import checks, memory
 from fastgrpo.model.memory.footprint import Footprint
+from fastgrpo.model.runtime import Runtime, VllmSettings
 from fastgrpo.modeling import lora
 from fastgrpo.modeling.forward import is_plain_attention
 from fastgrpo.patches import launch
@@ -25,113 +25,113 @@ from fastgrpo.patches.vllm.server import Server
 from fastgrpo.patches.wrappers import base_parameters
 from fastgrpo.rollout.vllm import VllmEngine
 
-if TYPE_CHECKING:
-    from fastgrpo.model.runtime import Runtime
-
 logger = logging.getLogger(__name__)
 
-DEFAULT_MAX_LORA_RANK = 64
 _NOT_INSTALLED = 'it is not installed. In the fastgrpo folder, run `pip install ".[vllm]"`, or ".[volta]" for a V100'
 _WAY_OUT = "Or load the model with engine='builtin'."
+# Each model's latest server, and the addresses of the weights that it shares.
+_servers: weakref.WeakKeyDictionary[VllmSettings, tuple[Server, dict[str, int]]] = weakref.WeakKeyDictionary()
 
 
 class VllmError(RuntimeError):
     """vLLM was asked for by name, and cannot serve this model."""
 
 
-@dataclass(eq=False)
-class Serving:
-    required: bool  # If not, the built-in engine takes over where vLLM cannot serve.
-    max_lora_rank: int
-    _server: Server | None = None
-    _addresses: dict[str, int] = field(default_factory=dict)  # of the shared weights
+def make_way_for(vllm: VllmSettings) -> None:
+    """Call it before the weights load, to fail early and to free the memory of a notebook cell's last run."""
+    if vllm.required and importlib.util.find_spec("vllm") is None:
+        raise VllmError(f"vLLM cannot serve this model: {_NOT_INSTALLED}. {_WAY_OUT}")
+    Server.stop_running()
+    gc.collect()
 
-    def prepare(self) -> None:
-        """Before the weights load: fail early, and free the memory of a notebook cell's last run."""
-        if self.required and importlib.util.find_spec("vllm") is None:
-            raise VllmError(f"vLLM cannot serve this model: {_NOT_INSTALLED}. {_WAY_OUT}")
-        Server.stop_running()
-        gc.collect()
 
-    def engine(self, runtime: "Runtime", *, training: bool = False) -> VllmEngine | None:
-        """The engine, started if need be. None, after a warning, if vLLM cannot serve the model as it is now."""
-        try:
-            if obstacle := self._obstacle(runtime, training):
-                raise VllmError(f"vLLM cannot serve this model: {obstacle}.")
-            if self._server is None or not self._server.is_running:
-                if self._server is not None:
-                    logger.warning("fastgrpo: starting vLLM again, since it was interrupted or served another model.")
-                if self.required:
-                    self._start(runtime)
-                elif not starts("vLLM", lambda: self._start(runtime), fallback="the built-in engine"):
-                    return None
-        except VllmError as error:
-            if self.required:
-                raise VllmError(f"{error} {_WAY_OUT}") from error.__cause__
-            logger.warning("fastgrpo: %s Using the built-in engine instead.", error)
-            if self._server is not None:
-                self._server.stop()
-            return None
-        assert self._server is not None
-        return VllmEngine(runtime.model, runtime.tokenizer, runtime.max_seq_length, self._server)
-
-    def _obstacle(self, runtime: "Runtime", training: bool) -> str | None:
-        model, parameters = runtime.model, base_parameters(runtime.model)
-        if self._server is None and (obstacle := _lasting_obstacle(runtime)):
-            return obstacle
-        if self.max_lora_rank > options.RANKS[-1]:
-            return f"max_lora_rank={self.max_lora_rank} is over its limit. Lower it to {options.RANKS[-1]}"
-        if obstacle := lora.beyond_plain_lora(model):
-            return f"{obstacle}. Use plain LoRA on the attention and MLP layers"
-        if (rank := lora.highest_rank(model)) > self.max_lora_rank:
-            return f"the adapter's rank is {rank}, over max_lora_rank={self.max_lora_rank}. Raise that when you load"
-        # A model that has no adapter, and only generates, still has transformers' default of trainable weights.
-        if (training or rank) and (trained := [name for name, weight in parameters.items() if weight.requires_grad]):
-            return f"the base weight {trained[0]} is trained. Train only a LoRA adapter"
-        if self._server is not None and self._server.is_running and _addresses(runtime) != self._addresses:
-            return "its weights were moved, cast or resized after loading. Save it and load it again"
+def vllm_engine(runtime: Runtime, *, training: bool = False) -> VllmEngine | None:
+    """The engine, started if need be. None if vLLM was not asked for or, after a warning, cannot serve the model."""
+    if (vllm := runtime.vllm) is None or not vllm.enabled:
         return None
-
-    def _start(self, runtime: "Runtime") -> None:
-        Server.stop_running()
-        launch.join_the_others(runtime.device)
-        try:
-            if runtime.device.type == "cuda" and starts(
-                "vLLM with CUDA graphs", lambda: self._start_checked(runtime, cuda_graphs=True), fallback="eager mode"
-            ):
-                return
-            self._start_checked(runtime, cuda_graphs=False)
-        except MemoryError as error:
-            raise VllmError(f"vLLM does not fit: {error}.") from None
-        except Exception as error:
-            raise VllmError(
-                f"vLLM {metadata.version('vllm')} did not start as expected ({type(error).__name__}: {error}). "
-                f"These releases are known to work: {KNOWN_RELEASES}."
-            ) from error
-
-    def _start_checked(self, runtime: "Runtime", *, cuda_graphs: bool) -> None:
-        model, settings = runtime.model, _settings(runtime, self.max_lora_rank, cuda_graphs)
-        config = copy.deepcopy(model.config)
-        config.architectures = [type(model).__name__]
-        if settings.quantised:
-            quantised.list_skipped_layers(model, config)
-        parameters = base_parameters(model)
-        server = Server(parameters, config, runtime.tokenizer, settings)
-        try:
-            if alone := server.unshared(parameters):
-                raise ValueError(f"it made a copy of {alone[0]}")
-            with runtime.checking(), adapters_disabled(model):
-                engine = VllmEngine(model, runtime.tokenizer, settings.max_tokens, server)
-                checks.check_adapters(model, engine, runtime.dtype)
-        except BaseException as error:
-            server.stop(after=error)
-            raise
-        self._server, self._addresses = server, _addresses(runtime)
-        weakref.finalize(self, server.stop)
+    server = _servers[vllm][0] if vllm in _servers else None
+    try:
+        if obstacle := _obstacle(runtime, vllm, training):
+            raise VllmError(f"vLLM cannot serve this model: {obstacle}.")
+        if server is None or not server.is_running:
+            if server is not None:
+                logger.warning("fastgrpo: starting vLLM again, since it was interrupted or served another model.")
+            if vllm.required:
+                _start(runtime, vllm)
+            else:
+                vllm.enabled = try_to_start("vLLM", partial(_start, runtime, vllm), fallback="the built-in engine")
+    except VllmError as error:
+        if vllm.required:
+            raise VllmError(f"{error} {_WAY_OUT}") from error.__cause__
+        logger.warning("fastgrpo: %s Using the built-in engine instead.", error)
+        vllm.enabled = False
+        if server is not None:
+            server.stop()
+    return (
+        VllmEngine(runtime.model, runtime.tokenizer, runtime.max_seq_length, _servers[vllm][0])
+        if vllm.enabled
+        else None
+    )
 
 
-def _lasting_obstacle(runtime: "Runtime") -> str | None:
-    """What is known to keep this vLLM from this model on this device, whatever its adapter."""
+def _obstacle(runtime: Runtime, vllm: VllmSettings, training: bool) -> str | None:
+    model, parameters = runtime.model, base_parameters(runtime.model)
+    server, addresses = _servers.get(vllm, (None, None))
+    if server is None and (obstacle := _lasting_obstacle(runtime)):
+        return obstacle
+    if vllm.max_lora_rank > options.RANKS[-1]:
+        return f"max_lora_rank={vllm.max_lora_rank} is over its limit. Lower it to {options.RANKS[-1]}"
+    if obstacle := lora.beyond_plain_lora(model):
+        return f"{obstacle}. Use plain LoRA on the attention and MLP layers"
+    if (rank := lora.highest_rank(model)) > vllm.max_lora_rank:
+        return f"the adapter's rank is {rank}, over max_lora_rank={vllm.max_lora_rank}. Raise that when you load"
+    # transformers loads all weights as trainable, which does no harm in a model that only generates.
+    if (training or rank) and (trained := [name for name, weight in parameters.items() if weight.requires_grad]):
+        return f"the base weight {trained[0]} is trained. Train only a LoRA adapter"
+    if server is not None and server.is_running and _addresses(runtime) != addresses:
+        return "its weights were moved, cast or resized after loading. Save it and load it again"
+    return None
+
+
+def _start(runtime: Runtime, vllm: VllmSettings) -> None:
+    Server.stop_running()
+    launch.join_the_others(runtime.device)
+    with_graphs = partial(_start_checked, runtime, vllm, cuda_graphs=True)
+    try:
+        if not (
+            runtime.device.type == "cuda" and try_to_start("vLLM with CUDA graphs", with_graphs, fallback="eager mode")
+        ):
+            _start_checked(runtime, vllm, cuda_graphs=False)
+    except MemoryError as error:
+        raise VllmError(f"vLLM does not fit: {error}.") from None
+    except Exception as error:
+        raise VllmError(
+            f"vLLM {metadata.version('vllm')} did not start as expected ({type(error).__name__}: {error}). "
+            f"These releases are known to work: {KNOWN_RELEASES}."
+        ) from error
+
+
+def _start_checked(runtime: Runtime, vllm: VllmSettings, *, cuda_graphs: bool) -> None:
+    model, settings = runtime.model, _settings(runtime, vllm.max_lora_rank, cuda_graphs)
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    if settings.quantised:
+        quantised.list_skipped_layers(model, config)
+    parameters = base_parameters(model)
+    server = Server(parameters, config, runtime.tokenizer, settings)
+    with server.stopped_on_error():
+        if copied := server.unshared(parameters):
+            raise ValueError(f"it made a copy of {copied[0]}")
+        with runtime.checking(), adapters_disabled(model):
+            checks.check_adapters(
+                model, VllmEngine(model, runtime.tokenizer, settings.max_tokens, server), runtime.dtype
+            )
+    _servers[vllm] = server, _addresses(runtime)
+    weakref.finalize(vllm, server.stop)
+
+
+def _lasting_obstacle(runtime: Runtime) -> str | None:
+    """Why the installed vLLM cannot run this model on this device with any adapter, or None if it can."""
     if importlib.util.find_spec("vllm") is None:
         return _NOT_INSTALLED
     options.prepare_environment()
@@ -160,7 +160,7 @@ def _lasting_obstacle(runtime: "Runtime") -> str | None:
     return None
 
 
-def _settings(runtime: "Runtime", max_lora_rank: int, cuda_graphs: bool) -> options.Settings:
+def _settings(runtime: Runtime, max_lora_rank: int, cuda_graphs: bool) -> options.Settings:
     device, config = runtime.device, runtime.model.config
     max_tokens = min(max(runtime.max_seq_length, checks.ADAPTER_CONTEXT_NEEDED), context_limit(config))
     releases = cache.can_release(device)
@@ -188,5 +188,5 @@ def _capability(device: torch.device) -> tuple[int, int] | None:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else None
 
 
-def _addresses(runtime: "Runtime") -> dict[str, int]:
+def _addresses(runtime: Runtime) -> dict[str, int]:
     return {name: parameter.data_ptr() for name, parameter in base_parameters(runtime.model).items()}

@@ -27,10 +27,18 @@ def encode_chat(messages: Messages, tokenizer: PreTrainedTokenizerBase, template
     return tuple(tokenizer.encode(text, add_special_tokens=False))
 
 
+def encode_prompt(
+    prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]
+) -> TokenIds:
+    return (
+        encode_text(prompt, tokenizer) if isinstance(prompt, str) else encode_chat(prompt, tokenizer, template_kwargs)
+    )
+
+
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> int | None:
     """The special token with which the chat template closes an answer. A base model may not list it as an EOS."""
     answer = "The answer ends here."
-    turns = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": answer}]
-    _, _, ending = tokenizer.apply_chat_template(turns, tokenize=False, **template_kwargs).rpartition(answer)
+    messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": answer}]
+    _, _, ending = tokenizer.apply_chat_template(messages, tokenize=False, **template_kwargs).rpartition(answer)
     special = {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
     return next((index for text, index in special.items() if ending.lstrip().startswith(text)), None)

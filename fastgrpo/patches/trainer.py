@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,10 +27,10 @@ CHECKPOINTING_FIELDS = [
 
 
 class OwnCheckpoints(Trainer):
-    """Takes saving out of `Trainer`, whose own writes in place, and waits for ranks that may have failed."""
+    """Replaces `Trainer`'s saving, which can leave half a checkpoint and can wait for ranks that have failed."""
 
     def _checkpoint(self) -> None:
-        """Called on every rank when one is due."""
+        """Called on every rank when a checkpoint is due."""
         raise NotImplementedError
 
     def _save_checkpoint(self, *_: Any, **__: Any) -> None:
@@ -38,7 +40,7 @@ class OwnCheckpoints(Trainer):
         Trainer.save_model(self, str(folder), _internal_call=True)
 
     def _write_progress(self, folder: Path, final: Path) -> None:
-        """All else that `Trainer` resumes from but the random state, for a checkpoint that will be at `final`."""
+        """Write the optimizer's, scheduler's and trainer's state, for a checkpoint that will be renamed to `final`."""
         if not self.args.save_only_model:
             self._save_optimizer_and_scheduler(str(folder))
         if best := getattr(self.state, "best_global_step", None):
@@ -58,7 +60,7 @@ class OwnCheckpoints(Trainer):
 
 
 class _Token(str):
-    """Copies keep it, and a pickle holds None in its place."""
+    """A secret that survives copying, and becomes None when it is pickled."""
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         return type(None), ()
@@ -119,3 +121,15 @@ def ensure_loss_scaling(accelerator: Accelerator) -> None:
     if accelerator.mixed_precision == "fp16" and accelerator.scaler is None and not is_deepspeed:
         accelerator.native_amp = True
         accelerator.scaler = torch.amp.GradScaler(accelerator.device.type)
+
+
+@contextmanager
+def forward_restored(model: torch.nn.Module) -> Iterator[None]:
+    """For mixed precision, accelerate wraps a model's `forward` in autocast and never takes that off again."""
+    before = {name: vars(model).get(name) for name in ("forward", "_original_forward")}
+    try:
+        yield
+    finally:
+        for name in before:
+            vars(model).pop(name, None)
+        vars(model).update({name: method for name, method in before.items() if method is not None})

@@ -2,26 +2,25 @@
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 from tqdm import tqdm
 from transformers import TrainerCallback, TrainerState
 
 from fastgrpo.report import markup
-from fastgrpo.report.records import StepSummary, points
+from fastgrpo.report.records import Latest, StepSummary, points
 
 _SECONDS_BETWEEN_DRAWINGS = 1.0
 
 
-def _summary(glance: StepSummary) -> str:
-    return f"reward {glance.reward:.3g}, length {glance.length:.0f}, {glance.tokens_per_second:,.0f} tokens/s"
+def _status(summary: StepSummary) -> str:
+    return f"reward {summary.reward:.3g}, length {summary.length:.0f}, {summary.tokens_per_second:,.0f} tokens/s"
 
 
 class ProgressBar(TrainerCallback):
-    """transformers' own prints every metric at every log."""
+    """One line with the reward. It replaces transformers' bar, which prints every metric at every log."""
 
-    def __init__(self, latest: Callable[[], StepSummary | None]) -> None:
+    def __init__(self, latest: Latest) -> None:
         self._latest = latest
         self._bar: tqdm | None = None
 
@@ -32,8 +31,8 @@ class ProgressBar(TrainerCallback):
 
     def on_step_end(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
         if self._bar is not None:
-            if glance := self._latest():
-                self._bar.set_postfix_str(_summary(glance), refresh=False)
+            if summary := self._latest.summary:
+                self._bar.set_postfix_str(_status(summary), refresh=False)
             self._bar.update(state.global_step - self._bar.n)
 
     def on_log(self, args: object, state: TrainerState, control: object, logs: dict[str, float], **_: Any) -> None:
@@ -49,7 +48,7 @@ class ProgressBar(TrainerCallback):
 class LivePlot(TrainerCallback):
     """One output of the cell, drawn again as steps finish. It needs no widget, so it works in any front end."""
 
-    def __init__(self, latest: Callable[[], StepSummary | None]) -> None:
+    def __init__(self, latest: Latest) -> None:
         self._latest = latest
         self._output: Any = None
 
@@ -62,8 +61,8 @@ class LivePlot(TrainerCallback):
         self._output = display(self._drawing(), raw=True, display_id=True)
 
     def on_step_end(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
-        if (glance := self._latest()) and math.isfinite(glance.reward):
-            self._rewards.append((state.global_step, glance.reward))
+        if (summary := self._latest.summary) and math.isfinite(summary.reward):
+            self._rewards.append((state.global_step, summary.reward))
         if time.monotonic() > self._drawn + _SECONDS_BETWEEN_DRAWINGS:
             self._drawn = time.monotonic()
             self._output.update(self._drawing(), raw=True)
@@ -74,12 +73,12 @@ class LivePlot(TrainerCallback):
             self._output = None
 
     def _drawing(self) -> dict[str, str]:
-        state, glance = self._state, self._latest()
+        state, summary = self._state, self._latest.summary
         status = f"Step {state.global_step} of {state.max_steps}"
-        if glance and (done := state.global_step - self._first_step):
+        if summary and (done := state.global_step - self._first_step):
             left = (time.monotonic() - self._started) / done * (state.max_steps - state.global_step)
-            status += f", {tqdm.format_interval(left)} left: {_summary(glance)}"
+            status += f", {tqdm.format_interval(left)} left: {_status(summary)}"
         series = {"training": self._rewards, "held out": points(state.log_history, "eval_reward")}
-        parts = [markup.chart("Reward", series, width=720), markup.example(glance.example) if glance else ""]
+        parts = [markup.chart("Reward", series, width=720), markup.example(summary.example) if summary else ""]
         body = f'<div class="fastgrpo" style="max-width:56em"><p>{status}</p>{"".join(parts)}</div>'
         return {"text/html": f"<style>{markup.STYLE}</style>{body}", "text/plain": status}

@@ -1,4 +1,4 @@
-"""What a run is seen through."""
+"""The records that the progress bar, the live plot and the report show."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ class Answer(TypedDict):
 
 
 class Example(TypedDict):
-    """One group's two ends, and one line of samples.jsonl."""
+    """A group's best and worst completions. Each line of samples.jsonl is one of these."""
 
     step: int
     prompt: str
@@ -33,6 +33,13 @@ class StepSummary:
     length: float
     tokens_per_second: float
     example: Example
+
+
+@dataclass
+class Latest:
+    """The trainer puts each step's summary here, and its callbacks read it."""
+
+    summary: StepSummary | None = None
 
 
 def points(history: History, name: str) -> list[tuple[float, float]]:

@@ -3,7 +3,7 @@
 import json
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from fastgrpo.report.page import page
-from fastgrpo.report.records import Example, StepSummary, or_none
+from fastgrpo.report.records import Example, Latest, or_none
 from fastgrpo.staging import staged
 from fastgrpo.text import printable
 
@@ -24,8 +24,8 @@ _SECONDS_BETWEEN_REPORTS = 30
 class RunLogger(TrainerCallback):
     """It touches no file until training begins, and no failure of its own stops the run."""
 
-    def __init__(self, latest: Callable[[], StepSummary | None] = lambda: None) -> None:
-        self._latest = latest
+    def __init__(self, latest: Latest | None = None) -> None:
+        self._latest = latest or Latest()
         self._folder: Path | None = None
         self._steps = 0
         self._history: list[Mapping[str, Any]] = []
@@ -53,9 +53,9 @@ class RunLogger(TrainerCallback):
             return
         with self._harmless():
             _append(self._folder / METRICS, [entry])
-            if "loss" in logs and (glance := self._latest()) and glance.example not in self._examples[-1:]:
-                self._examples.append(glance.example)
-                _append(self._folder / SAMPLES, [glance.example])
+            if "loss" in logs and (summary := self._latest.summary) and summary.example not in self._examples[-1:]:
+                self._examples.append(summary.example)
+                _append(self._folder / SAMPLES, [summary.example])
         if "loss" not in logs or time.monotonic() > self._reported + _SECONDS_BETWEEN_REPORTS:
             self.write_report()
 

@@ -1,41 +1,38 @@
 """The built-in engine: continuous batching on the training model's own modules.
 
 It reads the weights that training uses, adapter included, so it has nothing to synchronise. Its cache, its graphs and
-any copies of weights live for one call.
+any copies of weights live until `release`.
 """
 
 import itertools
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import dataclass, field
 from functools import partial
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
 from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.decoding import decode_forward
 from fastgrpo.modeling.products import Budget
-from fastgrpo.rollout.cache import KVCache, Layout, States
-from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS, Decoder, Seat, captured_size
-from fastgrpo.rollout.graphs import Recorder
+from fastgrpo.rollout.cache import KVCache, States
+from fastgrpo.rollout.decoder import Decoder, captured_size
+from fastgrpo.rollout.engine import MAX_ROWS, Engine
+from fastgrpo.rollout.graphs import Capture
 from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.rollout.rows import Rollout, Row
-from fastgrpo.rollout.types import Group, TokenIds
+from fastgrpo.rollout.rows import Row, sample_next
+from fastgrpo.rollout.scheduler import Layout, Scheduler, plan_layout
+from fastgrpo.rollout.types import TokenIds
 
-MAX_ROWS = 256
 PREFILL_TOKENS = 2048
 SAMPLER_BYTES_PER_LOGIT = 32
 
 
 class Prefilled(NamedTuple):
-    """What running a prompt gives."""
+    """The result of running a prompt through the model."""
 
     states: States
     logits: Tensor  # of the first token
@@ -43,90 +40,71 @@ class Prefilled(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Waiting:
-    """A group's prompt, run once, and its rows that have no slot yet."""
-
-    rows: deque[Row]
-    prompt: Prefilled
-    start: int | None = None  # in the cache
-
-
-@dataclass
-class BuiltinEngine:
-    model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-    max_seq_length: int
-    cache_bytes: Callable[[], int]  # asked at each call, since training's use of memory changes
+class BuiltinEngine(Engine):
+    cache_bytes: Callable[[], int]  # asked for each new cache, since training's use of memory changes
     fused_dtype: torch.dtype | None = None  # None leaves the model's layers as they are
-    recorder: Callable[[], AbstractContextManager[Recorder]] | None = None
+    graphs: Callable[[], AbstractContextManager[Capture]] | None = None
+    _active: tuple[Scheduler, Decoder] | None = field(default=None, init=False)
+    _cleanup: ExitStack = field(default_factory=ExitStack, init=False)
+    _prefilled: dict[TokenIds, Prefilled] = field(default_factory=dict, init=False)  # not yet in the cache
+    _first_logits: dict[int, Tensor] = field(default_factory=dict, init=False)  # of cached prompts, by first place
 
-    @torch.no_grad()
-    def generate(
-        self, prompts: Sequence[TokenIds], params: SamplingParams, most_rows: int = sys.maxsize
-    ) -> list[Group]:
-        rollout = Rollout(prompts, params, self.model, self.tokenizer, self.max_seq_length)
-        if not prompts:
-            return []
-        groups = [list(rows) for _, rows in itertools.groupby(rollout.rows, attrgetter("prompt_ids"))]
-        queue = self._prefilled(groups, most_rows)
-        waiting: _Waiting | None = next(queue)
-        assert waiting is not None
+    def advance(self, rows: list[Row]) -> None:
+        if self._active is None or not self._active[0].update(rows):
+            self.free_memory()
+            self._active = self._allocate(rows)
+        scheduler, decoder = self._active
+        while admission := scheduler.admit():
+            admitted, needs_loading = admission
+            first, start, _ = admitted[0]
+            if needs_loading:
+                if first.prefix not in self._prefilled:
+                    self._prefill_next([first, *scheduler.waiting])
+                self._first_logits[start] = self._prefilled[first.prefix].logits
+                decoder.cache.load(start, self._prefilled.pop(first.prefix).states)
+            sample_next([each.row for each in admitted], self._first_logits[start].expand(len(admitted), -1))
+        if running := [each for each in scheduler.running.values() if not each.row.completion]:
+            for each, tokens in zip(running, decoder.run(running), strict=True):
+                each.row.extend(tokens)
+
+    def free_memory(self) -> None:
+        self._active, self._prefilled, self._first_logits = None, {}, {}
+        self._cleanup.close()
+
+    def _allocate(self, rows: list[Row]) -> tuple[Scheduler, Decoder]:
+        """The first prompt's keys and values show how much memory a token takes."""
+        self._prefill_next(rows)
+        example = self._prefilled[rows[0].prefix]
         # One row at a time is the last resort after running out of memory, so then no weights are copied either.
-        room = self.cache_bytes() if most_rows > 1 else 0
-        cache = KVCache(waiting.prompt.states, self._layout(groups, waiting.prompt, most_rows, room))
-        seats: list[Seat] = []
-        with self.decoder(cache, params, waiting.prompt.options, len(waiting.prompt.logits), room) as decoder:
-            while waiting or seats:
-                while waiting and _admit(waiting, seats, cache, rollout):
-                    waiting = next(queue, None)
-                if running := [seat for seat in seats if not seat.row.completion]:
-                    for seat, tokens in zip(running, decoder.run(running), strict=True):
-                        rollout.extend(seat.row, tokens)
-                seats = _retire(seats, cache, waiting)
-        return rollout.groups()
+        room = 0 if self.max_rows == 1 else self.cache_bytes()
+        place_bytes, slot_bytes = (
+            sum(x[0].nbytes for x in example.states),
+            len(example.logits) * SAMPLER_BYTES_PER_LOGIT,
+        )
+        layout = plan_layout(rows, self.max_rows or MAX_ROWS, room, place_bytes, slot_bytes)
+        return Scheduler(layout, rows), self.decoder(layout, rows[0].params, example, room)
 
-    @contextmanager
-    def decoder(
-        self, cache: KVCache, params: SamplingParams, options: Sequence[AttentionOptions], vocabulary: int, room: int
-    ) -> Iterator[Decoder]:
-        """Whatever the cache and the sampler leave of `room` may hold copies of weights."""
-        slots = cache.layout.slots
+    def decoder(self, layout: Layout, params: SamplingParams, example: Prefilled, room: int) -> Decoder:
+        """A decoder with an empty cache. What the cache and the sampler leave of `room` may hold copies of weights."""
+        cache, vocabulary = KVCache(example.states, layout), len(example.logits)
         if self.fused_dtype:
-            sizes = sorted({captured_size(rows, slots) for rows in range(1, slots + 1)})
-            left = room - cache.nbytes - slots * vocabulary * SAMPLER_BYTES_PER_LOGIT
-            logits = decode_forward(self.model, options, Budget(self.fused_dtype, sizes, left))
+            sizes = sorted({captured_size(rows, layout.slots) for rows in range(1, layout.slots + 1)})
+            left = room - cache.nbytes - layout.slots * vocabulary * SAMPLER_BYTES_PER_LOGIT
+            logits = decode_forward(self.model, example.options, Budget(self.fused_dtype, sizes, left))
         else:
             logits = partial(forward.logits, self.model)
-        with self.recorder() if self.recorder else nullcontext() as recorder:
-            yield Decoder(logits, cache, params, vocabulary, recorder)
+        capture = self._cleanup.enter_context(self.graphs()) if self.graphs else None
+        return Decoder(logits, cache, params, vocabulary, capture)
 
-    def _layout(self, groups: list[list[Row]], example: Prefilled, most_rows: int, room: int) -> Layout:
-        """As many slots as fit. Groups end at different times, so prompts get twice their share of places."""
-        rows = sum(map(len, groups))
-        prompt_length, limit = (
-            max(map(size, groups)) for size in (lambda g: len(g[0].prompt_ids), lambda g: g[0].limit)
-        )
-        place_bytes = sum(x[0].nbytes for x in example.states)
-        for slots in range(min(rows, MAX_ROWS, most_rows), 0, -1):
-            prompts = min(len(groups), slots, -(-2 * slots * len(groups) // rows))
-            layout = Layout(prompts, prompt_length, slots, limit, spare=STEPS_BETWEEN_LOOKS)
-            if layout.places * place_bytes + slots * len(example.logits) * SAMPLER_BYTES_PER_LOGIT <= room:
+    def _prefill_next(self, rows: Iterable[Row]) -> None:
+        """Run the first few prompts in one forward pass."""
+        prompts: list[TokenIds] = []
+        for prompt, _ in itertools.groupby(row.prefix for row in rows):
+            if prompts and (sum(map(len, prompts)) + len(prompt) > PREFILL_TOKENS or len(prompts) == self.max_rows):
                 break
-        return layout
-
-    def _prefilled(self, groups: list[list[Row]], most_rows: int) -> Iterator[_Waiting]:
-        """A few prompts are run at a time, as their rows are asked for."""
-        batches: list[list[list[Row]]] = []
-        room = 0
-        for group in groups:
-            if len(group[0].prompt_ids) > room or len(batches[-1]) == most_rows:
-                batches.append([])
-                room = PREFILL_TOKENS
-            batches[-1].append(group)
-            room -= len(group[0].prompt_ids)
-        for batch in batches:
-            results = deque(self.prefill([group[0].prompt_ids for group in batch]))
-            yield from (_Waiting(deque(group), results.popleft()) for group in batch)
+            prompts.append(prompt)
+        self._prefilled.clear()
+        self._prefilled.update(zip(prompts, self.prefill(prompts), strict=True))
 
     def prefill(self, prompts: list[TokenIds]) -> list[Prefilled]:
         device = self.model.device
@@ -152,24 +130,3 @@ class BuiltinEngine:
             Prefilled([x[span.start : span.stop] for x in states], row, asked)
             for span, row in zip(spans, logits, strict=True)
         ]
-
-
-def _admit(waiting: _Waiting, seats: list[Seat], cache: KVCache, rollout: Rollout) -> bool:
-    """Seat as many of a group's rows as there is room for, each with its first token. Returns whether that was all."""
-    if not cache.free_slots or (waiting.start is None and not cache.free_prompts):
-        return False
-    if waiting.start is None:
-        waiting.start, waiting.prompt = cache.load(waiting.prompt.states), waiting.prompt._replace(states=())
-    rows = [waiting.rows.popleft() for _ in range(min(len(waiting.rows), len(cache.free_slots)))]
-    seats += (Seat(row, waiting.start, cache.free_slots.pop()) for row in rows)
-    rollout.advance(rows, waiting.prompt.logits.expand(len(rows), -1))
-    return not waiting.rows
-
-
-def _retire(seats: list[Seat], cache: KVCache, waiting: _Waiting | None) -> list[Seat]:
-    """Free the finished rows' slots, and the prompts that no row needs any more."""
-    running = [seat for seat in seats if not seat.row.completion]
-    needed = {seat.prompt_start for seat in running} | {waiting and waiting.start}
-    cache.free_slots += (seat.own_start for seat in seats if seat.row.completion)
-    cache.free_prompts += {seat.prompt_start for seat in seats} - needed
-    return running

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -10,44 +9,26 @@ from fastgrpo.kernels import decode_torch
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.backends import decode_code
 from fastgrpo.patches.attention import Attention
+from fastgrpo.rollout.scheduler import Layout
 
 # Each layer's keys and then its values, each [tokens, heads, size].
 States = Sequence[Tensor]
 
 
-@dataclass(frozen=True)
-class Layout:
-    prompts: int
-    prompt_length: int
-    slots: int
-    slot_length: int
-    spare: int  # places at the end, for the rows that only fill a batch up to its captured size
-
-    @property
-    def places(self) -> int:
-        return self.prompts * self.prompt_length + self.slots * self.slot_length + self.spare
-
-
 class KVCache:
-    """Allocated once for a call. Rows are found through their places, so nothing moves when they come and go."""
+    """Allocated once. Each row records where its tokens are, so nothing moves when rows come and go."""
 
     def __init__(self, like: States, layout: Layout) -> None:
         self.layout = layout
         self.tensors = [x.new_empty(layout.places, *x.shape[1:]) for x in like]
-        first_slot = layout.prompts * layout.prompt_length
-        self.free_prompts = [index * layout.prompt_length for index in range(layout.prompts)]
-        self.free_slots = [first_slot + index * layout.slot_length for index in range(layout.slots)]
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors)
 
-    def load(self, prompt: States) -> int:
-        """Returns the prompt's first place."""
-        start = self.free_prompts.pop()
+    def load(self, start: int, prompt: States) -> None:
         for tensor, states in zip(self.tensors, prompt, strict=True):
             tensor[start : start + len(states)] = states
-        return start
 
     def decoding(self, rows: Tensor, longest: int) -> Attention:
         """The attention for one forward pass in which each of `rows` adds a token. See `decode_attention`."""

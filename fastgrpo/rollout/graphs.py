@@ -1,45 +1,41 @@
-"""CUDA graphs: a step's hundreds of launches, recorded once and replayed as one."""
+"""CUDA graphs: the hundreds of kernel launches for one token, captured once and replayed as one."""
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Protocol
 
 import torch
 
 from fastgrpo.kernels.selfcheck import NotNeeded
 
-Step = Callable[[], None]
-
-
-class Recorder(Protocol):
-    def __call__(self, step: Step) -> Step:
-        """Run `step` once, and return what repeats its work on the same memory."""
+Work = Callable[[], None]
+# Runs the work once, and returns a function that repeats it on the same memory.
+Capture = Callable[[Work], Work]
 
 
 @contextmanager
-def cuda_graphs(device: torch.device) -> Iterator[Recorder]:
-    """For one call to an engine, since a graph holds the addresses of that call's cache.
+def cuda_graphs(device: torch.device) -> Iterator[Capture]:
+    """Use one block for each KV cache, since a graph holds the addresses of that cache.
 
     The graphs end with the block, even if a traceback still holds them. When a graph ends, torch frees the cuBLAS
-    workspace of its stream. Left to the garbage collector, that could happen while a later call's graphs use it.
+    workspace of its stream. Left to the garbage collector, that could happen while later graphs use it.
     """
     with torch.cuda.device(device):
         torch.cuda.empty_cache()  # While it captures, the allocator cannot give idle memory back.
         pool = torch.cuda.graph_pool_handle()
 
-    def record(step: Step) -> Step:
+    def capture(work: Work) -> Work:
         graph, stream, current = torch.cuda.CUDAGraph(), _stream(device), torch.cuda.current_stream(device)
         graphs.callback(graph.reset)
         stream.wait_stream(current)
         try:
-            # `torch.cuda.graph` would collect Python's garbage first, which takes as long as many steps.
+            # `torch.cuda.graph` would collect Python's garbage first, which takes as long as many tokens.
             with torch.cuda.stream(stream):
-                step()  # It compiles the kernels, and makes cuBLAS's workspace for this stream.
+                work()  # It compiles the kernels, and makes cuBLAS's workspace for this stream.
                 stream.synchronize()
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
-                    step()
+                    work()
                 finally:
                     graph.capture_end()
         finally:
@@ -47,17 +43,17 @@ def cuda_graphs(device: torch.device) -> Iterator[Recorder]:
         return graph.replay
 
     with ExitStack() as graphs:
-        yield record
+        yield capture
 
 
-def without_waiting(step: Step) -> Step:
-    """A recorder that records nothing. It finds out safely whether `step` could be captured."""
+def without_waiting(work: Work) -> Work:
+    """Captures nothing, but raises if `work` waits for the GPU, which a real capture could not recover from."""
 
     def watched() -> None:
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:
-            step()
+            work()
         except RuntimeError as error:
             if "synchronizing" in str(error):
                 raise NotNeeded("the model's forward pass waits for the GPU") from error
@@ -65,7 +61,7 @@ def without_waiting(step: Step) -> Step:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
-    step()
+    work()
     return watched
 
 

@@ -1,8 +1,9 @@
 """Results in the shape of vLLM's, for `fast_generate`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fastgrpo.rollout.types import Group
+from fastgrpo.rollout.types import Completion, TokenIds
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class RequestOutput:
     finished: bool = True
 
 
-def request_output(number: int, prompt: str | None, group: Group) -> RequestOutput:
+def request_output(number: int, prompt: str | None, prompt_ids: TokenIds, group: Sequence[Completion]) -> RequestOutput:
     outputs = [
         CompletionOutput(
             index=index,
@@ -41,6 +42,6 @@ def request_output(number: int, prompt: str | None, group: Group) -> RequestOutp
             finish_reason=completion.finish_reason,
             stop_reason=completion.stop_reason,
         )
-        for index, completion in enumerate(group.completions)
+        for index, completion in enumerate(group)
     ]
-    return RequestOutput(str(number), prompt, list(group.prompt_ids), outputs)
+    return RequestOutput(str(number), prompt, list(prompt_ids), outputs)

@@ -49,7 +49,7 @@ class SamplingParams:
 
 
 def as_sampling_params(params: object) -> SamplingParams:
-    """From our class or vLLM's."""
+    """Accepts our `SamplingParams` or vLLM's."""
     return params if isinstance(params, SamplingParams) else SamplingParams(**_changed_fields(params))
 
 

@@ -12,8 +12,11 @@ from fastgrpo.rollout.params import SamplingParams
 
 def sample(logits: Tensor, params: SamplingParams, uniforms: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor]:
     """A token and its log-prob for each row. `kernels/sampling_torch.py` describes the arguments."""
-    filters = Filters(params.temperature, params.top_k, params.top_p, params.min_p, params.repetition_penalty)
-    return sampling_code(logits.device, logits.dtype).sample(logits, filters, uniforms, seen)
+    return sampling_code(logits.device, logits.dtype).sample(logits, filters(params), uniforms, seen)
+
+
+def filters(params: SamplingParams) -> Filters:
+    return Filters(params.temperature, params.top_k, params.top_p, params.min_p, params.repetition_penalty)
 
 
 def seen_mask(seen: Sequence[Collection[int]], vocabulary: int, device: torch.device) -> Tensor:

@@ -1,72 +1,81 @@
-"""The vLLM engine: an in-process vLLM on the training model's own weights, given the adapter anew at each call."""
+"""The vLLM engine: an in-process vLLM on the training model's own weights, given the adapter anew after a release."""
 
 import random
-import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
 from fastgrpo.modeling.lora import lora_matrices
 from fastgrpo.patches.vllm.lora import Adapter
 from fastgrpo.patches.vllm.server import Server
 from fastgrpo.patches.wrappers import adaptable_layers
-from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.rollout.rows import Rollout, Row
-from fastgrpo.rollout.types import Group, TokenIds
+from fastgrpo.rollout.engine import Engine
+from fastgrpo.rollout.rows import Row
 
 
-@dataclass
-class VllmEngine:
-    model: PreTrainedModel
-    tokenizer: PreTrainedTokenizerBase
-    max_seq_length: int
+@dataclass(eq=False)
+class VllmEngine(Engine):
+    """vLLM schedules the rows, and its prefix cache shares a group's prompt. Our own rules say where a row ends."""
+
     server: Server
     adapter: Adapter | None = None  # None is the model's own
+    _sent: dict[str, Row] = field(default_factory=dict, init=False)  # by vLLM's id
+    _seeds: random.Random | None = field(default=None, init=False)  # None while vLLM has no adapter from us
 
-    def generate(
-        self, prompts: Sequence[TokenIds], params: SamplingParams, most_rows: int = sys.maxsize
-    ) -> list[Group]:
-        # Unseeded calls differ, and follow `torch.manual_seed`, without drawing from torch's generator.
-        seed = torch.initial_seed()
-        self.server.calls[seed] += 1
-        entropy = random.Random(f"{seed}/{self.server.calls[seed]}").getrandbits(62)
-        rollout = Rollout(prompts, params, self.model, self.tokenizer, self.max_seq_length, entropy)
-        if not prompts:
-            return []
-        requests = [(row.prompt_ids, _keywords(rollout, row)) for row in rollout.rows]
-        adapter = self.adapter or lora_matrices(self.model) or _zero_adapter(self.model)
-        results = []
-        for start in range(0, len(requests), most_rows):
-            part = requests[start : start + most_rows]
-            results += self.server.generate(part, adapter, params.temperature or 1.0, entropy + start)
-        for row, tokens in zip(rollout.rows, results, strict=True):
-            rollout.replay(row, tokens)
-        return rollout.groups()
+    def advance(self, rows: list[Row]) -> None:
+        with self.server.stopped_on_error():
+            if self._seeds is None:
+                self._seeds = random.Random(rows[0].request.seed)
+                self.server.begin(self.adapter or lora_matrices(self.model) or _zero_adapter(self.model))
+            self._abort_all_but(set(rows))
+            sent = set(self._sent.values())
+            for row in [row for row in rows if row not in sent][: (self.max_rows or len(rows)) - len(sent)]:
+                self._sent[self.server.add(row.all_ids, _keywords(row))] = row
+            outputs = self.server.step(rows[0].params.temperature or 1.0, self._seeds.getrandbits(62))
+        for name, tokens, has_ended in outputs:
+            if name in self._sent:
+                row = self._sent.pop(name) if has_ended else self._sent[name]
+                row.extend(tokens)
+                if has_ended and not row.completion:  # vLLM had no room for more.
+                    row.end("length")
+
+    def free_memory(self) -> None:
+        if self._seeds is not None and self.server.is_running:
+            with self.server.stopped_on_error():
+                self._abort_all_but(set())
+                self.server.finish()
+        self._sent, self._seeds = {}, None
+
+    def new_seed(self) -> int:
+        """It differs from call to call and follows `torch.manual_seed`, without drawing from torch's generator."""
+        self.server.calls[seed := torch.initial_seed()] += 1
+        return random.Random(f"{seed}/{self.server.calls[seed]}").getrandbits(62)
+
+    def _abort_all_but(self, wanted: set[Row]) -> None:
+        if names := [name for name, row in self._sent.items() if row not in wanted]:
+            self.server.llm.llm_engine.abort_request(names)
+            self._sent = {name: row for name, row in self._sent.items() if row in wanted}
 
 
 def _zero_adapter(model: PreTrainedModel) -> Adapter:
-    """The base model. Given no adapter at all, some releases go on with the last one's state."""
+    """An adapter that changes nothing. Given no adapter at all, some releases go on using the last one."""
     name, layer = next(iter(adaptable_layers(model).items()))
     return {name: (torch.zeros(1, layer.in_features), torch.zeros(layer.out_features, 1))}
 
 
-def _keywords(rollout: Rollout, row: Row) -> dict[str, Any]:
-    """For vLLM's SamplingParams. Each row is a request, and vLLM's prefix cache shares a group's prompt."""
-    params = rollout.params
+def _keywords(row: Row) -> dict[str, Any]:
+    """For vLLM's SamplingParams."""
+    params = row.params
     return {
         "temperature": 1.0 if params.temperature else 0.0,  # The server has divided the logits already.
         "top_p": params.top_p,
         "top_k": params.top_k or -1,
         "min_p": params.min_p,
         "repetition_penalty": params.repetition_penalty,
-        "max_tokens": row.limit,
+        "max_tokens": row.remaining,
         "ignore_eos": True,  # vLLM's copy of the tokenizer is as it was at the start. Ours may have changed since.
-        "stop_token_ids": [*rollout.eos_ids, *(params.stop_token_ids or ())],
-        "stop": list(params.stop_strings),
-        "detokenize": bool(params.stop_strings),
-        "skip_special_tokens": params.skip_special_tokens,
-        "seed": None if params.seed is None else row.generator.getrandbits(31),
+        "stop_token_ids": [*row.eos_ids, *(params.stop_token_ids or ())],
+        "seed": None if params.seed is None else random.Random(row.request.seed).getrandbits(31) + len(row.token_ids),
     }

@@ -1,9 +1,51 @@
 """From rewards to advantages. NaN means no reward: it is left out of every mean, and its advantage is 0."""
 
+from collections.abc import Callable, Sequence
+from itertools import compress
+
 import torch
 from torch import Tensor
 
+from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards, trajectories_of
+
+AdvantageFunction = Callable[..., Tensor]
+
 _STD_OFFSET = 1e-4
+
+
+def with_advantages(
+    args: GRPOConfig, weights: Tensor, function: AdvantageFunction | None, groups: Sequence[ScoredGroup]
+) -> list[Sample]:
+    """A sample for each trajectory, group after group. `function` is the user's `advantage_func`."""
+    if function is None:
+        rewards = torch.stack([*stacked_rewards(groups)[1].values()], 2)
+        scale, aggregation = args.scale_rewards, args.multi_objective_aggregation
+        advantages = group_advantages(
+            rewards.flatten(0, 1), weights, rewards.shape[1], scale=scale, aggregation=aggregation
+        )
+    else:
+        advantages = _own_advantages(function, groups)
+    samples = []
+    for each, advantage in zip(trajectories_of(groups), advantages.tolist(), strict=True):
+        mask = (False,) * len(each.mask) if each.truncated and args.mask_truncated_completions else each.mask
+        logprobs = each.engine_logprobs and tuple(compress(each.engine_logprobs, mask))
+        samples.append(Sample(each.prompt_ids, each.completion_ids, mask, advantage, logprobs))
+    return samples
+
+
+def _own_advantages(function: AdvantageFunction, groups: Sequence[ScoredGroup]) -> Tensor:
+    rewards, by_name = stacked_rewards(groups)
+    lengths = torch.tensor([[trajectory.scored for trajectory in group.trajectories] for group in groups])
+    result = function(rewards=rewards, rewards_by_name=by_name, lengths=lengths)
+    if not isinstance(result, Tensor) or result.shape != rewards.shape:
+        found = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise ValueError(
+            f"advantage_func returned {found}. Return a tensor in the shape of `rewards`, {tuple(rewards.shape)}."
+        )
+    if result.isinf().any():
+        raise ValueError("advantage_func returned an infinite value. If it divides by a spread, add 1e-4 to that.")
+    return result.flatten().double().nan_to_num(0.0)
 
 
 def total_rewards(rewards: Tensor, weights: Tensor) -> Tensor:
@@ -34,6 +76,6 @@ def nanstd(values: Tensor, dim: int) -> Tensor:
 
 
 def _centred(grouped: Tensor) -> Tensor:
-    """Minus the group's mean. Equal rewards give exactly 0, not a rounding error, so their rows are skipped."""
+    """Subtracts the group's mean. Equal rewards give exactly 0, not a rounding error, so their rows are skipped."""
     centred = grouped - grouped.nanmean(1, keepdim=True)
     return centred.masked_fill(centred.abs() <= 1e-12 * grouped.abs(), 0.0)

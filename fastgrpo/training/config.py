@@ -44,7 +44,7 @@ _AT_LEAST = {
 _ABOVE_ZERO = ("temperature", "delta", "sapo_temperature_pos", "sapo_temperature_neg")
 _SET_BY_THE_TRAINER = {"n", "temperature", "max_tokens", "seed"}
 _SHARDING = (
-    "it needs the same passes on every rank, and this trainer cuts each rank's by its own tokens. For a model too big "
+    "it needs the same micro-batches on every rank, and here each rank makes its own. For a model too big "
     "for one GPU, call fastgrpo.patch() and use TRL's GRPOTrainer with DeepSpeed"
 )
 # Fields of TrainingArguments that this trainer would have to ignore, each with the way out.
@@ -81,7 +81,7 @@ class GRPOConfig(TrainingArguments):
     learning_rate: float = option(1e-6, "The initial learning rate. A LoRA adapter wants 1e-5 to 1e-4.")
     logging_steps: float = option(10, "Log every this many optimizer steps.")
     remove_unused_columns: bool = option(False, "Must stay False.")
-    gradient_checkpointing: bool | None = option(None, "Recompute layers in backward. Unset follows the model.")
+    gradient_checkpointing: bool | None = option(None, "Recompute layers in backward. By default, as set at load.")
     overwrite_output_dir: bool = option(False, "Delete an earlier run's checkpoints in output_dir.")
 
     if not HAS_WARMUP_RATIO:
@@ -92,9 +92,9 @@ class GRPOConfig(TrainingArguments):
     max_prompt_length: int | None = option(None, "Skip prompts of more tokens than this.")
     max_completion_length: int | None = option(512, "The most tokens in a completion.")
     shuffle_dataset: bool = option(True, "Shuffle the training prompts.")
-    generation_batch_size: int | None = option(None, "Completions sampled at once. Unset, one optimizer step's.")
-    steps_per_generation: int | None = option(None, "The same, in units of per_device_train_batch_size.")
-    max_tokens_per_batch: int | None = option(None, "Tokens in one forward pass. Unset follows free memory.")
+    generation_batch_size: int | None = option(None, "Completions sampled at once (default: one optimizer step's).")
+    steps_per_generation: int | None = option(None, "Sets generation_batch_size to this many device batches.")
+    max_tokens_per_batch: int | None = option(None, "Tokens in one forward pass. By default, what fits in memory.")
 
     temperature: float = option(1.0, "The temperature of sampling and of scoring.")
     top_p: float = option(1.0, "Sample from the likeliest tokens that hold this much probability.")
@@ -104,18 +104,20 @@ class GRPOConfig(TrainingArguments):
     generation_kwargs: dict[str, Any] | None = option(None, "More SamplingParams fields, such as stop.")
     vllm_sampling_params: Any = option(None, "A SamplingParams, whose changed fields override those above.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "Keywords for apply_chat_template.")
-    use_vllm: bool = option(False, "Correct by a rollout_func's log-probs too. It does not choose the engine.")
+    use_vllm: bool = option(
+        False, "Also use a rollout_func's log-probs for the correction. It does not choose the engine."
+    )
     vllm_importance_sampling_correction: bool = option(True, "Weight by the trainer's probability over the engine's.")
     vllm_importance_sampling_mode: str = option("token_truncate", "Or token_mask, sequence_truncate, sequence_mask.")
     vllm_importance_sampling_clip_max: float | None = option(3.0, "The highest such weight.")
     vllm_importance_sampling_clip_min: float | None = option(None, "The lowest such weight.")
-    vllm_importance_sampling_cap: float | None = option(None, "TRL's older name for the highest.")
+    vllm_importance_sampling_cap: float | None = option(None, "TRL's older name for the clip_max setting.")
 
     loss_type: str = option("dapo", "grpo, dapo, dr_grpo, bnpo, cispo or sapo.")
     importance_sampling_level: str = option("token", "token, or sequence for GSPO.")
-    num_iterations: int = option(1, "Passes over each generation batch.")
+    num_iterations: int = option(1, "How many times each generation batch is trained on.")
     epsilon: float = option(0.2, "How far the ratio may fall before it is clipped.")
-    epsilon_high: float | None = option(None, "How far it may rise. Unset, epsilon; for cispo the cap itself, 5.")
+    epsilon_high: float | None = option(None, "How far the ratio may rise (default: epsilon). For cispo, its cap (5).")
     delta: float | None = option(None, "A cap on the ratio for negative advantages too.")
     sapo_temperature_pos: float = option(1.0, "The sharpness of sapo's gate for positive advantages.")
     sapo_temperature_neg: float = option(1.05, "The sharpness of sapo's gate for negative advantages.")
@@ -131,7 +133,7 @@ class GRPOConfig(TrainingArguments):
     multi_objective_aggregation: str = option("sum_then_normalize", "Or normalize_then_sum.")
 
     log_completions: bool = option(False, "Print the latest completions with each log.")
-    num_completions_to_print: int | None = option(None, "How many. Unset, all.")
+    num_completions_to_print: int | None = option(None, "How many completions to print (default: all).")
 
     def __new__(cls, *_: Any, **keywords: Any) -> "GRPOConfig":
         known = [field.name for field in dataclasses.fields(cls)]

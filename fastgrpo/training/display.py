@@ -1,60 +1,79 @@
-"""A step's completions, as the progress bar, the report and a dry run show them."""
+"""Describes a batch's completions for the progress bar, the report and a dry run."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from statistics import fmean
 
 from fastgrpo.report.records import Answer, Example, StepSummary, or_none
 from fastgrpo.text import printable, without_tokens
-from fastgrpo.training.types import Experience, Prompt
+from fastgrpo.training.advantages import nanstd
+from fastgrpo.training.types import Prompt, Sample, ScoredGroup, stacked_rewards, trajectories_of
 
 _LONGEST = 4000  # characters of a text that is kept
 
 
-def glance(experience: Experience, group_size: int, step: int, tokens_per_second: float) -> StepSummary:
-    """Its example is the group with the widest spread, which has the most to teach."""
-    rewards = experience.rewards.tolist()
+def step_summary(groups: Sequence[ScoredGroup], step: int, tokens_per_second: float) -> StepSummary:
+    """Its example is the group whose rewards differ most, which has the most to teach."""
 
-    def ends(start: int) -> tuple[int, int]:
-        rewarded = [index for index in range(start, start + group_size) if not math.isnan(rewards[index])] or [start]
-        ranked = sorted(rewarded, key=rewards.__getitem__)
-        return ranked[-1], ranked[0]
+    def ranked(group: ScoredGroup) -> list[tuple[float, int]]:
+        return sorted((r, i) for i, r in enumerate(group.rewards.tolist()) if not math.isnan(r)) or [(0.0, 0)]
 
-    def answer(index: int) -> Answer:
-        by_name = {name: or_none(values[index]) for name, values in experience.rewards_by_name.items()}
-        return Answer(text=_shortened(experience.attempts[index].text), reward=or_none(rewards[index]), rewards=by_name)
-
-    pairs = map(ends, range(0, len(rewards), group_size))
-    best, worst = max(pairs, key=lambda pair: or_none(rewards[pair[0]] - rewards[pair[1]]) or 0)
-    prompt = _shortened(_prompt_text(experience.attempts[best].prompt))
-    example = Example(step=step, prompt=prompt, best=answer(best), worst=answer(worst))
-    length = fmean(attempt.scored for attempt in experience.attempts)
-    return StepSummary(experience.rewards.nanmean().item(), length, tokens_per_second, example)
+    group = max(groups, key=lambda group: ranked(group)[-1][0] - ranked(group)[0][0])
+    best, worst = (_answer(group, ranked(group)[end][1]) for end in (-1, 0))
+    example = Example(step=step, prompt=_shortened(_prompt_text(group.trajectories[0].prompt)), best=best, worst=worst)
+    length = fmean(trajectory.scored for trajectory in trajectories_of(groups))
+    return StepSummary(stacked_rewards(groups)[0].nanmean().item(), length, tokens_per_second, example)
 
 
-def print_completions(experience: Experience, group_size: int, limit: int | None = None) -> None:
-    print(printable("\n".join(_lines(experience, group_size, limit))), flush=True)
+def print_completions(groups: Sequence[ScoredGroup], samples: Sequence[Sample], limit: int | None = None) -> None:
+    """Texts are printed with `repr`, so that a model's text cannot pass for one of our lines."""
+    lines, members = [], [(group, *member) for group in groups for member in enumerate(group.trajectories)]
+    for (group, index, trajectory), sample in zip(members, samples[:limit], strict=False):
+        if index == 0:
+            lines.append(f"\nPrompt: {_prompt_text(trajectory.prompt)!r}")
+            if "answer" in trajectory.prompt.columns:
+                lines.append(f"Answer: {trajectory.prompt.columns['answer']!r}")
+        parts = [f"{name} {values[index]:.3g}" for name, values in group.rewards_by_name.items()]
+        parts += [f"{name} {value!r}" for name, value in group.notes[index].items()]
+        parts += ["truncated"] * trajectory.truncated
+        lines.append(f"  reward {group.rewards[index]:.3g}, advantage {sample.advantage:+.2f} ({', '.join(parts)})")
+        lines.append(f"    {trajectory.text!r}")
+    print(printable("\n".join(lines)), flush=True)
 
 
-def _lines(experience: Experience, group_size: int, limit: int | None) -> Iterator[str]:
-    """With `repr`, so that a model's text cannot pass for one of our lines."""
-    for index, attempt in enumerate(experience.attempts[:limit]):
-        if index % group_size == 0:
-            yield f"\nPrompt: {_prompt_text(attempt.prompt)!r}"
-            if "answer" in attempt.prompt.columns:
-                yield f"Answer: {attempt.prompt.columns['answer']!r}"
-        parts = [f"{name} {values[index]:.3g}" for name, values in experience.rewards_by_name.items()]
-        parts += [f"{name} {value!r}" for name, value in experience.notes[index].items()]
-        parts += ["truncated"] * attempt.truncated
-        advantage = experience.samples[index].advantage
-        yield f"  reward {experience.rewards[index]:.3g}, advantage {advantage:+.2f} ({', '.join(parts)})"
-        yield f"    {attempt.text!r}"
+def why_nothing_is_learned(groups: Sequence[ScoredGroup], samples: Sequence[Sample]) -> str | None:
+    """The likely cause and its fix, or None if some sample has an advantage to learn from."""
+    if any(sample.advantage and sample.scored for sample in samples):
+        return None
+    trajectories, (totals, _) = trajectories_of(groups), stacked_rewards(groups)
+    example = printable(f"One completion was {trajectories[0].text!r:.200}.")
+    if totals.isnan().all():
+        return f"Every reward is None. Check the columns and the text that the reward functions read. {example}"
+    if any(sample.advantage for sample in samples):
+        return "The completions whose rewards differ are masked. Raise max_completion_length, or check env_mask."
+    if all(len({each.completion_ids for each in group.trajectories}) == 1 for group in groups):
+        return (
+            f"The completions in each group are identical. Raise the temperature, or loosen top_k and top_p. {example}"
+        )
+    if (nanstd(totals, 1) > 1e-8).any():
+        return "The rewards differ, but advantage_func gives every completion 0."
+    values = totals[~totals.isnan()].unique()
+    same = f"Every completion gets {values.item():g}." if len(values) == 1 else "The reward depends only on the prompt."
+    if all(trajectory.truncated for trajectory in trajectories):
+        return f"{same} All are cut off at the length limit, so raise max_completion_length. {example}"
+    return f"{same} The task may be too hard or too easy: check the reward function, or give partial credit. {example}"
+
+
+def _answer(group: ScoredGroup, index: int) -> Answer:
+    by_name = {name: or_none(values[index].item()) for name, values in group.rewards_by_name.items()}
+    text = _shortened(group.trajectories[index].text)
+    return Answer(text=text, reward=or_none(group.rewards[index].item()), rewards=by_name)
 
 
 def _prompt_text(prompt: Prompt) -> str:
     if isinstance(prompt.content, str):
         return prompt.content
-    return "\n".join(f"{turn['role']}: {turn.get('content')}" for turn in prompt.content)
+    return "\n".join(f"{message['role']}: {message.get('content')}" for message in prompt.content)
 
 
 def _shortened(text: str) -> str:

@@ -1,7 +1,8 @@
-"""The processes of a run. Each works on whole groups, and then all learn each other's results, or the failure."""
+"""The processes of a run on several GPUs. Each works on whole groups, and all learn each other's results or failure."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +13,6 @@ from fastgrpo.text import printable
 from fastgrpo.training.checkpoint.signals import Signals
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class RankError(RuntimeError):
@@ -35,52 +35,45 @@ class Ranks:
         set_seed(random.Random(f"{seed}/{step}/{self.index}").getrandbits(32))
 
     def share(self, items: Sequence[Item], size: int = 1) -> list[Item]:
-        """This rank's, when blocks of `size` are dealt out in turn."""
+        """This rank's items, when blocks of `size` are dealt out round-robin."""
         return [item for place, item in enumerate(items) if place // size % self.count == self.index]
 
     def joined(self, shares: Sequence[Sequence[Item]], size: int = 1) -> list[Item]:
         """Every rank's `share`, back in order."""
-        hands = [iter(share) for share in shares]
-        return [next(hands[place // size % self.count]) for place in range(sum(map(len, shares)))]
+        remaining = [iter(share) for share in shares]
+        return [next(remaining[place // size % self.count]) for place in range(sum(map(len, shares)))]
 
-    def gather(self, work: Callable[[], Result]) -> list[Result]:
-        """Each rank's result of `work`, which a signal may cut short. If it raises on one rank, this raises on all."""
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block raises on one rank, the others raise too, at their next `gather` or at the block's end."""
+        self._all_failed = False
+        try:
+            yield
+        except BaseException as error:
+            if not self._all_failed:
+                self._exchange((None, printable(f"{type(error).__name__}: {error}")))
+                self._all_failed = True
+            raise
+        self.gather(None)
 
-        def interruptible() -> Result:
-            with self.signals.allowed():
-                return work()
-
-        return self._exchange(interruptible)
-
-    def on_first(self, work: Callable[[], Result]) -> Result:
-        """Do `work` on the first rank alone, to its end. All get its result, or its failure."""
-        results: list[Any] = self._exchange(work if self.is_first else lambda: None)
-        return results[0]
+    def gather(self, value: Item) -> list[Item]:
+        """Every rank's value. Call it inside `together`."""
+        with self.signals.allowed(False):  # An exchange that is cut short would leave the other ranks waiting.
+            values, failures = zip(*self._exchange((value, None)), strict=True)
+            for rank, failure in enumerate(failures):
+                if failure:
+                    self._all_failed = True
+                    raise RankError(f"Rank {rank} stopped the run, with {failure}")
+        return list(values)
 
     def wait_after_failure(self) -> None:
         """A launcher kills every rank when one exits, so none may exit while the first is still saving."""
         if self._all_failed:
             self._all_failed = False
-            self._swap(None)
+            self._exchange(None)
 
-    def _exchange(self, work: Callable[[], Result]) -> list[Result]:
-        if self.count == 1:
-            return [work()]
-        self._all_failed = False
-        try:
-            result = work()
-        except BaseException as error:
-            self._swap((None, printable(f"{type(error).__name__}: {error}")))
-            self._all_failed = True
-            raise
-        results, failures = zip(*self._swap((result, None)), strict=True)
-        for rank, failure in enumerate(failures):
-            if failure:
-                self._all_failed = True
-                raise RankError(f"Rank {rank} stopped the run, with {failure}")
-        return list(results)
-
-    def _swap(self, value: object) -> list[Any]:
-        values: list[Any] = [None] * self.count
-        torch.distributed.all_gather_object(values, value)
+    def _exchange(self, value: object) -> list[Any]:
+        values = [value] * self.count
+        if self.count > 1:
+            torch.distributed.all_gather_object(values, value)
         return values

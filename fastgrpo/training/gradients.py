@@ -1,4 +1,4 @@
-"""Keeps a gradient that is not finite from the weights."""
+"""Skips optimizer steps whose gradient is infinite or NaN, and stops a run in which that keeps happening."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ class GradientGuard:
     _in_a_row: int = 0
 
     def skips(self, model: nn.Module, *, has_scaler: bool) -> bool:
-        """Whether this step is skipped. A loss scaler does that itself, and needs the gradient to know."""
+        """Whether this step is skipped. A loss scaler skips it by itself, so it must see the gradient."""
         norms = [torch.linalg.vector_norm(p.grad, math.inf) for p in model.parameters() if p.grad is not None]
         largest = torch.stack(norms).max().item()
         if math.isfinite(largest):

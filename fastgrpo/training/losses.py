@@ -4,91 +4,132 @@ Every loss type is a weighted sum over tokens, with weights that the whole step 
 does not depend on how the step is cut into micro-batches, or on rows that are skipped because they add nothing.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from fastgrpo.model.scoring import Scores
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.correction import Correction
-from fastgrpo.training.types import Logprobs, Sample, Scores
+from fastgrpo.training.types import Logprobs, Sample
+
+LossFunction = Callable[..., Tensor]
+# What the metrics need of a micro-batch, by name. Each has a value for each sample, or for each token.
+LossStats = dict[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Tally:
-    """What the metrics need of a micro-batch."""
+@dataclass
+class PolicyLoss:
+    args: GRPOConfig
+    loss_func: LossFunction | None = None  # the user's own, in place of the clipped objective
 
-    loss: Tensor
-    sums: dict[str, Tensor]  # over each sample's tokens
-    correction: Correction | None
+    def needs(self, sample: Sample) -> bool:
+        """Whether a sample can have a gradient. If not, it skips the model."""
+        return bool(sample.scored and (sample.advantage or self.args.beta or self.loss_func))
 
-    def on_the_host(self) -> "Tally":
-        correction = self.correction and Correction(*(tensor.cpu() for tensor in vars(self.correction).values()))
-        return Tally(self.loss.cpu(), {name: sums.cpu() for name, sums in self.sums.items()}, correction)
+    def __call__(self, scores: Scores, samples: Sequence[Sample], step: Sequence[Sample]) -> tuple[Tensor, LossStats]:
+        """The part of the loss of `step` that `samples` make up."""
+        args, logprobs = self.args, scores.logprobs
+        lengths = torch.tensor([sample.scored for sample in samples], device=logprobs.device)
+        owner = torch.repeat_interleave(lengths, output_size=len(logprobs))
+
+        def sample_sums(values: Tensor) -> Tensor:
+            return logprobs.new_zeros(len(samples)).index_add(0, owner, values.float())
+
+        def joined(parts: Iterable[Logprobs | None]) -> Tensor | None:
+            values = [value for part in parts for value in part or ()]
+            return logprobs.new_tensor(values) if values else None
+
+        old = joined(sample.old_logprobs for sample in samples)
+        old = logprobs.detach() if old is None else old
+        reference = joined(sample.ref_logprobs for sample in samples)
+        log_ratio = logprobs - old
+        if self.loss_func:
+            objective, clipped = -_own_loss(self.loss_func, samples, logprobs, old, reference), LossStats()
+        else:
+            by_level = (
+                log_ratio if args.importance_sampling_level == "token" else (sample_sums(log_ratio) / lengths)[owner]
+            )
+            advantages = logprobs.new_tensor([sample.advantage for sample in samples])[owner]
+            objective, clipped = _objective(by_level.exp(), advantages, logprobs, args)
+
+        stats = {"tokens": lengths}
+        # The engine and the trainer run different kernels, so even on-policy samples come from a slightly different
+        # model. As in TRL, the bounded ratio of the two probabilities corrects for that.
+        if (sampled := joined(sample.engine_logprobs for sample in samples)) is not None:
+            level, _, treatment = args.vllm_importance_sampling_mode.partition("_")
+            gaps = (old - sampled).nan_to_num(0.0)  # A token for which the engine gave no log-prob has a ratio of 1.
+            raw = (gaps if level == "token" else sample_sums(gaps)).exp()
+            bounded = raw.clamp(args.vllm_importance_sampling_clip_min or 0.0, args.vllm_importance_sampling_clip_max)
+            if treatment == "mask":
+                bounded = raw.masked_fill(bounded != raw, 0.0)
+            if args.vllm_importance_sampling_correction:
+                objective = objective * (bounded if level == "token" else bounded[owner])
+            stats |= {"gaps": old - sampled, "raw_ratio": raw, "bounded_ratio": bounded}
+
+        kl = torch.zeros_like(logprobs) if scores.exact_kl is None else scores.exact_kl
+        if reference is not None:
+            gap = reference - logprobs
+            kl = gap.expm1() - gap
+            if args.use_bias_correction_kl:
+                kl = kl * log_ratio.exp()
+
+        loss = ((args.beta * kl - objective) * logprobs.new_tensor(_token_weights(samples, step, args))[owner]).sum()
+        observed = {"entropy": scores.entropy, "kl": kl.detach(), **clipped}
+        return loss, stats | {name: sample_sums(x) for name, x in observed.items()} | {"loss": loss.detach()[None]}
 
 
-def policy_loss(
-    scores: Scores, samples: Sequence[Sample], step: Sequence[Sample], args: GRPOConfig
-) -> tuple[Tensor, Tally]:
-    """The part of the loss of `step` that `samples` make up."""
-    logprobs = scores.logprobs
-    lengths = torch.tensor([sample.scored for sample in samples], device=logprobs.device)
-    owner = torch.repeat_interleave(lengths, output_size=len(logprobs))
-    advantages = logprobs.new_tensor([sample.advantage for sample in samples])[owner]
-
-    def sample_sums(values: Tensor) -> Tensor:
-        return logprobs.new_zeros(len(samples)).index_add(0, owner, values.float())
-
-    def joined(parts: Iterable[Logprobs | None]) -> Tensor | None:
-        values = [value for part in parts for value in part or ()]
-        return logprobs.new_tensor(values) if values else None
-
-    old = joined(sample.old_logprobs for sample in samples)
-    old = logprobs.detach() if old is None else old
-    log_ratio = logprobs - old
-    ratio = (
-        log_ratio if args.importance_sampling_level == "token" else (sample_sums(log_ratio) / lengths)[owner]
-    ).exp()
-    objective, low, high = _objective(ratio, advantages, logprobs, args)
-
-    correction = None
-    if (sampled := joined(sample.engine_logprobs for sample in samples)) is not None:
-        correction = Correction.of(old - sampled, owner, sample_sums, args)
-        objective = objective * correction.weights
-
-    kl = torch.zeros_like(logprobs) if scores.exact_kl is None else scores.exact_kl
-    if (reference := joined(sample.ref_logprobs for sample in samples)) is not None:
-        gap = reference - logprobs
-        kl = gap.expm1() - gap
-        if args.use_bias_correction_kl:
-            kl = kl * log_ratio.exp()
-
-    loss = ((args.beta * kl - objective) * logprobs.new_tensor(_token_weights(samples, step, args))[owner]).sum()
-    observed = {"entropy": scores.entropy, "kl": kl.detach(), "low": low, "high": high}
-    sums = {name: sample_sums(values) for name, values in observed.items()}
-    return loss, Tally(loss.detach(), sums | {"tokens": lengths}, correction)
-
-
-def _objective(ratio: Tensor, advantages: Tensor, logprobs: Tensor, args: GRPOConfig) -> tuple[Tensor, Tensor, Tensor]:
-    """What each token maximises, and where the ratio was clipped from below and from above."""
+def _objective(
+    ratio: Tensor, advantages: Tensor, logprobs: Tensor, args: GRPOConfig
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """What each token maximises, and where its ratio was clipped from below and from above."""
     upward = args.epsilon if args.epsilon_high is None else args.epsilon_high
-    never = torch.zeros_like(ratio, dtype=torch.bool)
     if args.loss_type == "sapo":
         sharpness = torch.where(advantages > 0, args.sapo_temperature_pos, args.sapo_temperature_neg)
-        return torch.sigmoid(sharpness * (ratio - 1)) * 4 / sharpness * advantages, never, never
+        return torch.sigmoid(sharpness * (ratio - 1)) * 4 / sharpness * advantages, {}
     if args.loss_type == "cispo":
-        return ratio.detach().clamp(max=upward) * advantages * logprobs, never, (ratio > upward) & (advantages > 0)
+        return ratio.detach().clamp(max=upward) * advantages * logprobs, {"high": (ratio > upward) & (advantages > 0)}
 
     clipped = ratio.clamp(1 - args.epsilon, 1 + upward)
     if args.delta is not None:
         ratio = ratio.clamp(max=args.delta)
-    objective = torch.minimum(ratio * advantages, clipped * advantages)
-    return objective, (ratio < 1 - args.epsilon) & (advantages < 0), (ratio > 1 + upward) & (advantages > 0)
+    low, high = (ratio < 1 - args.epsilon) & (advantages < 0), (ratio > 1 + upward) & (advantages > 0)
+    return torch.minimum(ratio * advantages, clipped * advantages), {"low": low, "high": high}
+
+
+def _own_loss(
+    function: LossFunction, samples: Sequence[Sample], logprobs: Tensor, old: Tensor, reference: Tensor | None
+) -> Tensor:
+    """The user's function sees padded rows, [completions, tokens], and its result is made flat again."""
+
+    def padded(values: Tensor) -> Tensor:
+        return pad_sequence(list(values.split([sample.scored for sample in samples])), batch_first=True)
+
+    mask = padded(torch.ones_like(logprobs, dtype=torch.bool))
+    result = function(
+        logprobs=padded(logprobs),
+        old_logprobs=padded(old),
+        ref_logprobs=None if reference is None else padded(reference),
+        advantages=logprobs.new_tensor([[sample.advantage] for sample in samples]),
+        mask=mask,
+    )
+    if not isinstance(result, Tensor) or result.shape != mask.shape:
+        found = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise ValueError(
+            f"loss_func returned {found}. Return a tensor with each token's loss, in the shape of `logprobs`, "
+            f"{tuple(mask.shape)}. The trainer masks and averages it."
+        )
+    if logprobs.requires_grad and not result.requires_grad:
+        raise ValueError(
+            "loss_func returned a loss without a gradient. Compute it from `logprobs`, and do not detach it."
+        )
+    return result[mask]
 
 
 def _token_weights(samples: Sequence[Sample], step: Sequence[Sample], args: GRPOConfig) -> list[float]:
-    """The weight of each token of each of `samples`, which are some of those in `step`."""
+    """For each of `samples`, which are some of those in `step`, the weight of each of its tokens."""
     if args.loss_type in ("grpo", "sapo"):
         return [1 / (len(step) * sample.scored) for sample in samples]
     if args.loss_type == "dr_grpo":

@@ -1,19 +1,16 @@
 """Metrics, under TRL's names where it has them."""
 
 import math
-import time
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
 import torch
-from torch import Tensor
 
-from fastgrpo.model.memory import used_bytes
 from fastgrpo.training.advantages import nanstd
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.losses import Tally
-from fastgrpo.training.types import Attempt, Sample
+from fastgrpo.training.losses import LossStats, PolicyLoss
+from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards, trajectories_of
 
 
 class Metrics:
@@ -34,81 +31,68 @@ class Metrics:
         return means
 
 
-class StepClock:
-    """Where a step's time goes. It starts when it is made."""
-
-    def __init__(self) -> None:
-        self._started = time.perf_counter()
-        self._sampling = self._rewards = 0.0
-
-    def sampled(self, reward_seconds: float) -> None:
-        self._rewards = reward_seconds
-        self._sampling = max(time.perf_counter() - self._started - reward_seconds, 0.0)
-
-    def metrics(self, step: Sequence[Sample], device: torch.device) -> dict[str, float]:
-        whole = time.perf_counter() - self._started
-        return {
-            "step_time": whole,
-            "time/sampling": self._sampling,
-            "time/rewards": self._rewards,
-            "time/update": whole - self._sampling - self._rewards,
-            "tokens_per_second": sum(len(sample.completion_ids) for sample in step) / whole,
-            "memory_gib": used_bytes(device) / 2**30,
-        }
-
-
-def length_metrics(attempts: Sequence[Attempt]) -> dict[str, float]:
-    values = {"completions/clipped_ratio": fmean(attempt.truncated for attempt in attempts)}
+def group_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float]:
+    trajectories, (totals, by_name) = trajectories_of(groups), stacked_rewards(groups)
+    values = {"completions/clipped_ratio": fmean(trajectory.truncated for trajectory in trajectories)}
     for name, lengths in (
-        ("length", [attempt.scored for attempt in attempts]),
-        ("terminated_length", [attempt.scored for attempt in attempts if not attempt.truncated] or [0]),
+        ("length", [each.scored for each in trajectories]),
+        ("terminated_length", [each.scored for each in trajectories if not each.truncated] or [0]),
     ):
-        values |= {
-            f"completions/mean_{name}": fmean(lengths),
-            f"completions/min_{name}": min(lengths),
-            f"completions/max_{name}": max(lengths),
-        }
-    return values
-
-
-def reward_metrics(rewards: Tensor, totals: Tensor, names: Sequence[str], group_size: int) -> dict[str, float]:
-    values = {
+        summary = {"mean": fmean(lengths), "min": min(lengths), "max": max(lengths)}
+        values |= {f"completions/{kind}_{name}": value for kind, value in summary.items()}
+    values |= {
         "reward": totals.nanmean().item(),
-        "reward_std": nanstd(totals, 0).item(),
-        "frac_reward_zero_std": (nanstd(totals.view(-1, group_size), 1).nan_to_num(0.0) < 1e-8).double().mean().item(),
+        "reward_std": nanstd(totals.flatten(), 0).item(),
+        "frac_reward_zero_std": (nanstd(totals, 1).nan_to_num(0.0) < 1e-8).double().mean().item(),
     }
-    for name, column in zip(names, rewards.T, strict=True):
-        values |= {f"rewards/{name}/mean": column.nanmean().item(), f"rewards/{name}/std": nanstd(column, 0).item()}
+    for name, own in by_name.items():
+        values |= {f"rewards/{name}/mean": own.nanmean().item(), f"rewards/{name}/std": nanstd(own.flatten(), 0).item()}
     return values
 
 
-def loss_metrics(step: Sequence[Sample], tallies: Sequence[Tally], args: GRPOConfig) -> dict[str, float]:
-    """A sample that skipped the model is in no tally. It is never clipped, and has no entropy."""
-    sums: dict[str, list[float]] = defaultdict(list)
-    for tally in tallies:
-        for name, column in tally.sums.items():
-            sums[name] += column.tolist()
+def merged(parts: Sequence[LossStats]) -> LossStats:
+    """The statistics of several micro-batches as one, on the CPU."""
+    names = dict.fromkeys(name for part in parts for name in part)
+    return {name: torch.cat([part[name] for part in parts if name in part]).cpu() for name in names}
 
-    values = {}
+
+def loss_metrics(stats: LossStats, step: Sequence[Sample], loss: PolicyLoss) -> dict[str, float]:
+    """A sample that skipped the model is not in `stats`. It counts as never clipped, and has no entropy."""
+    args, sums = loss.args, defaultdict(list, {name: column.tolist() for name, column in stats.items()})
+    values = _sampling_metrics(stats, args) if "gaps" in stats else {}
     if tokens := sum(sums["tokens"]):
         values["entropy"] = sum(sums["entropy"]) / tokens
         if args.beta:
             values["kl"] = sum(sums["kl"]) / tokens
+    if loss.loss_func or args.loss_type == "sapo":
+        return values
 
     shares, means = {}, {}
     for side in ("low", "high"):
-        shares[side] = [count / length for count, length in zip(sums[side], sums["tokens"], strict=True)]
-        shares[side] += [0.0] * (len(step) - len(sums["tokens"]))
+        shares[side] = [count / length for count, length in zip(sums[side], sums["tokens"], strict=False)]
+        shares[side] += [0.0] * (len(step) - len(shares[side]))
         by_token = sum(sums[side]) / max(1, sum(sample.scored for sample in step))
         means[side] = by_token if args.importance_sampling_level == "token" else fmean(shares[side])
     if args.loss_type == "cispo":
-        values["cispo_clip_ratio"] = means["high"]
-    elif args.loss_type != "sapo":
-        values |= {
-            "clip_ratio/low_mean": means["low"],
-            "clip_ratio/high_mean": means["high"],
-            "clip_ratio/region_mean": means["low"] + means["high"],
-            "clip_ratio/low_min": min(shares["low"]),
-            "clip_ratio/high_max": max(shares["high"]),
-        }
-    return values
+        return values | {"cispo_clip_ratio": means["high"]}
+    return values | {
+        "clip_ratio/low_mean": means["low"],
+        "clip_ratio/high_mean": means["high"],
+        "clip_ratio/region_mean": means["low"] + means["high"],
+        "clip_ratio/low_min": min(shares["low"]),
+        "clip_ratio/high_max": max(shares["high"]),
+    }
+
+
+def _sampling_metrics(stats: LossStats, args: GRPOConfig) -> dict[str, float]:
+    """How far the engine's log-probs are from the trainer's."""
+    gaps, raw, bounded = stats["gaps"].abs(), stats["raw_ratio"], stats["bounded_ratio"]
+    values = {
+        "sampling_logp_difference/mean": gaps.nanmean(),
+        "sampling_logp_difference/max": gaps.nan_to_num(0.0).max(),
+    }
+    if args.vllm_importance_sampling_correction:
+        values["frac_modified_importance_sampling_ratio"] = (bounded != raw).float().mean()
+        for name, ratios in (("importance_sampling_ratio", bounded), ("raw_importance_sampling_ratio", raw)):
+            values |= {f"{name}/min": ratios.min(), f"{name}/mean": ratios.mean(), f"{name}/max": ratios.max()}
+    return {f"sampling/{name}": value.item() for name, value in values.items()}

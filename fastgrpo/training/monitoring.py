@@ -1,48 +1,80 @@
-"""Tells the user when the completions teach nothing, and why."""
+"""Watches training: where each step's time goes, what it looked like, and whether anything is being learned."""
 
 import logging
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 
-from fastgrpo.text import printable
-from fastgrpo.training.types import Experience
+import torch
+
+from fastgrpo.model import fast_paths, memory
+from fastgrpo.model.memory.estimate import StepEstimate
+from fastgrpo.model.scoring import Scorer, footprint
+from fastgrpo.report.records import Latest
+from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.display import step_summary, why_nothing_is_learned
+from fastgrpo.training.metrics import Metrics
+from fastgrpo.training.schedule import Schedule
+from fastgrpo.training.types import Sample, ScoredGroup, trajectories_of
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE = 5
+_PATIENCE = 5  # generation batches in a row that teach nothing, before a warning
+_USUAL_PROMPT = 256  # tokens
 
 
-class StallWatch:
-    """Says so, once for each streak, when several generation batches in a row teach nothing."""
+@dataclass
+class Monitor:
+    """For one call of `train`."""
 
-    def __init__(self) -> None:
-        self._streak = 0
+    latest: Latest  # what the progress bar and the report show
+    warns: bool  # True on the first rank only
+    metrics: Metrics = field(default_factory=Metrics)
+    groups: Sequence[ScoredGroup] = ()  # of the latest generation batch
+    samples: Sequence[Sample] = ()
+    new_tokens: int = 0  # that this step sampled, with their prompts
+    _useless_batches: int = 0
 
-    def observe(self, experience: Experience, group_size: int) -> None:
-        self._streak = 0 if teaches(experience) else self._streak + 1
-        if self._streak == _PATIENCE:
+    def start_step(self) -> None:
+        self._started, self._sampling, self._rewards, self.new_tokens = time.perf_counter(), 0.0, 0.0, 0
+
+    def sampled(self, groups: Sequence[ScoredGroup], samples: Sequence[Sample], reward_seconds: float) -> None:
+        self.groups, self.samples, self._rewards = groups, samples, reward_seconds
+        self._sampling = max(time.perf_counter() - self._started - reward_seconds, 0.0)
+        self.new_tokens = sum(len(each.prompt_ids) + each.scored for each in trajectories_of(groups))
+        reason = why_nothing_is_learned(groups, samples)
+        self._useless_batches = self._useless_batches + 1 if reason else 0
+        if self._useless_batches == _PATIENCE and self.warns:
             logger.warning(
                 "fastgrpo: nothing is being learned. GRPO learns from differences in reward within a group, and the "
-                "last %d batches had none to learn from. %s",
-                _PATIENCE, why_not(experience, group_size),
+                "last %d batches had none to learn from. %s", _PATIENCE, reason,
             )  # fmt: skip
 
+    def finish_step(self, number: int, step: Sequence[Sample], device: torch.device) -> None:
+        seconds = time.perf_counter() - self._started
+        speed = sum(len(sample.completion_ids) for sample in step) / seconds
+        self.metrics.add({
+            "step_time": seconds,
+            "time/sampling": self._sampling,
+            "time/rewards": self._rewards,
+            "time/update": seconds - self._sampling - self._rewards,
+            "tokens_per_second": speed,
+            "memory_gib": memory.used_bytes(device) / 2**30,
+        })  # fmt: skip
+        if self.groups:  # A run that resumed inside a generation batch has only its samples.
+            self.latest.summary = step_summary(self.groups, number, speed)
 
-def teaches(experience: Experience) -> bool:
-    return any(sample.advantage and sample.scored for sample in experience.samples)
 
-
-def why_not(experience: Experience, group_size: int) -> str:
-    attempts, totals = experience.attempts, experience.rewards
-    example = printable(f"One completion was {attempts[0].text!r:.200}.")
-    if totals.isnan().all():
-        return f"Every reward is None. Check the columns and the text that the reward functions read. {example}"
-    if any(sample.advantage for sample in experience.samples):
-        return "The completions whose rewards differ are masked. Raise max_completion_length, or check env_mask."
-    if all(a.completion_ids == attempts[i - i % group_size].completion_ids for i, a in enumerate(attempts)):
-        return (
-            f"The completions in each group are identical. Raise the temperature, or loosen top_k and top_p. {example}"
-        )
-    values = totals[~totals.isnan()].unique()
-    same = f"Every completion gets {values.item():g}." if len(values) == 1 else "The reward depends only on the prompt."
-    if all(attempt.truncated for attempt in attempts):
-        return f"{same} All are cut off at the length limit, so raise max_completion_length. {example}"
-    return f"{same} The task may be too hard or too easy: check the reward function, or give partial credit. {example}"
+def memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:
+    """Describes the longest step that the config allows. Each real step is planned again as it comes."""
+    runtime, size = scorer.runtime, schedule.step_size // args.world_size
+    completion = min(args.max_completion_length or runtime.max_seq_length, runtime.max_seq_length - 1)
+    prompt = min(args.max_prompt_length or _USUAL_PROMPT, runtime.max_seq_length - completion)
+    room = memory.cache_bytes(runtime.device, runtime.gpu_memory_utilization)
+    step = StepEstimate(
+        footprint(runtime), scorer.plan(scorer.checkpointing), room, prompt, completion, schedule.group_size,
+        size // schedule.group_size, fast_paths.packs(runtime), scorer.max_tokens,
+    )  # fmt: skip
+    where = f", on each of {args.world_size} ranks" * (args.world_size > 1)
+    title = f"Memory plan for {size} completions of {completion:,} tokens on prompts of {prompt:,}{where}:"
+    return "\n  ".join([title, "Rollouts: in vLLM" if runtime.uses_vllm else step.rollout_line(), step.update_line()])

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +11,8 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.tokens import encode_chat, encode_text
+from fastgrpo.model.prepare import PromptLimit
+from fastgrpo.model.tokens import encode_prompt
 from fastgrpo.training.types import Prompt
 
 logger = logging.getLogger(__name__)
@@ -24,40 +25,20 @@ _MOST_SKIPPED_IN_A_ROW = 10_000
 class PromptRules:
     tokenizer: PreTrainedTokenizerBase | None  # None when a rollout_func does the tokenising
     template_kwargs: Mapping[str, Any]
-    max_tokens: int
-    limit_name: str  # the setting behind max_tokens
-
-    @classmethod
-    def of(
-        cls,
-        runtime: Runtime,
-        template_kwargs: Mapping[str, Any],
-        max_prompt_length: int | None = None,
-        *,
-        tokenise: bool = True,
-    ) -> "PromptRules":
-        limits = [(runtime.max_seq_length - 1, f"max_seq_length={runtime.max_seq_length}")]
-        if max_prompt_length is not None:
-            limits.append((max_prompt_length, f"max_prompt_length={max_prompt_length}"))
-        return cls(runtime.tokenizer if tokenise else None, template_kwargs, *min(limits))
+    limit: PromptLimit
 
     def read(self, row: object, index: int) -> Prompt:
         if not isinstance(row, Mapping) or "prompt" not in row:
             found = f"has the columns {list(row)}" if isinstance(row, Mapping) else f"is a {type(row).__name__}"
             raise ValueError(f"Row {index} of the data set {found}. Each row needs a 'prompt' column.")
         content = row["prompt"]
-        is_chat = isinstance(content, list) and all(isinstance(turn, Mapping) and "role" in turn for turn in content)
+        is_chat = isinstance(content, list) and all(isinstance(each, Mapping) and "role" in each for each in content)
         if not (is_chat or isinstance(content, str)) or not content:
             raise ValueError(
                 f"The prompt in row {index} is {content!r:.80}. "
                 "It must be a non-empty string, or a list of {'role': ..., 'content': ...} messages."
             )
-        if self.tokenizer is None:
-            token_ids: tuple[int, ...] = ()
-        elif isinstance(content, str):
-            token_ids = encode_text(content, self.tokenizer)
-        else:
-            token_ids = encode_chat(content, self.tokenizer, self.template_kwargs)
+        token_ids = () if self.tokenizer is None else encode_prompt(content, self.tokenizer, self.template_kwargs)
         return Prompt(content, token_ids, {name: value for name, value in row.items() if name != "prompt"})
 
 
@@ -78,11 +59,11 @@ class PromptSource:
         self.skipped = 0
 
     def once(self, seed: int | None = None) -> Iterator[Prompt]:
-        """One pass, shuffled if there is a seed and the data set allows it."""
+        """Each prompt once, shuffled if there is a seed and the data set allows it."""
         kept = in_a_row = 0
         for index, row in self._rows(seed):
             prompt = self.rules.read(row, index)
-            if len(prompt.token_ids) <= self.rules.max_tokens:
+            if len(prompt.token_ids) <= self.rules.limit.tokens:
                 kept, in_a_row = kept + 1, 0
                 yield prompt
                 continue
@@ -91,13 +72,17 @@ class PromptSource:
             if in_a_row == _MOST_SKIPPED_IN_A_ROW:
                 break
         if in_a_row and (not kept or in_a_row == _MOST_SKIPPED_IN_A_ROW):
-            raise ValueError(f"No prompt fits {self.rules.limit_name}. Raise that limit, or shorten the prompts.")
+            raise self.rules.limit.nothing_fits()
         if not kept:
             raise ValueError("The data set has no rows. If it is a generator that has run out, pass a list instead.")
 
-    def forever(self, seed: int | None) -> Iterator[Prompt]:
+    def forever(self, seed: int | None, epoch: int) -> Iterator[Prompt]:
+        """An epoch's prompts, and then the data set again and again, each time in a new order."""
         for lap in itertools.count():
-            yield from self.once(None if seed is None else seed + lap)
+            if seed is None or lap == 0 or self.size is None:  # A stream has one endless epoch.
+                yield from self.once(None if seed is None else seed + epoch + lap)
+            else:  # The next seed belongs to the next epoch, which would start with the very same prompts.
+                yield from self.once(random.Random(f"{seed}/{epoch}/{lap}").getrandbits(32))
 
     def _rows(self, seed: int | None) -> Iterable[tuple[int, object]]:
         if self.size is None:
@@ -113,5 +98,10 @@ class PromptSource:
         if self.skipped.bit_count() == 1:  # at 1, 2, 4, 8, ...
             logger.warning(
                 "fastgrpo: skipped row %d, whose prompt of %d tokens is too long for %s (%d skipped so far).",
-                index, len(prompt.token_ids), self.rules.limit_name, self.skipped,
+                index, len(prompt.token_ids), self.rules.limit.setting, self.skipped,
             )  # fmt: skip
+
+
+def in_batches(prompts: Iterator[Prompt], size: int) -> Iterator[list[Prompt]]:
+    while batch := list(itertools.islice(prompts, size)):
+        yield batch

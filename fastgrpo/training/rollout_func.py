@@ -1,84 +1,48 @@
-"""Gets completions for prompts, from the model's engine or from the user's `rollout_func`."""
+"""Calls the user's `rollout_func`, and turns what it returns into trajectories."""
 
 import copy
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.tokens import end_of_turn_id
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import eos_token_ids
-from fastgrpo.training.types import Attempt, Prompt
+from fastgrpo.training.types import Prompt, Trajectory
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
 
-def with_end_of_turn(
-    params: SamplingParams, prompts: Sequence[Prompt], runtime: Runtime, template_kwargs: Mapping[str, Any]
-) -> SamplingParams:
-    """An answer in a chat also ends where the template ends a turn."""
-    if params.ignore_eos or not runtime.tokenizer.chat_template or all(isinstance(p.content, str) for p in prompts):
-        return params
-    token = end_of_turn_id(runtime.tokenizer, template_kwargs)
-    return (
-        params if token is None else dataclasses.replace(params, stop_token_ids=[*(params.stop_token_ids or ()), token])
-    )
+@dataclass
+class RolloutFunction:
+    function: Callable[[list[Any], Any], Mapping[str, Any]]
+    trainer: Any
 
+    def __call__(self, runtime: Runtime, prompts: Sequence[Prompt], params: SamplingParams) -> list[Trajectory]:
+        """As in TRL, the function gets each prompt once for each of its completions, and returns one entry for each."""
+        output = self.function([copy.deepcopy(prompt.content) for prompt in prompts], self.trainer)
+        _check_output(output, len(prompts))
+        extra = {name: values for name, values in output.items() if name not in (*_REQUIRED, "env_mask")}
+        tokenizer = runtime.tokenizer
+        endings = {*eos_token_ids(runtime.model, tokenizer), *(params.stop_token_ids or ()), tokenizer.pad_token_id}
 
-def from_engine(runtime: Runtime, prompts: Sequence[Prompt], params: SamplingParams) -> list[Attempt]:
-    groups = runtime.generate([prompt.token_ids for prompt in prompts], params)
-    return [
-        Attempt(
-            group.prompt_ids,
-            c.token_ids,
-            (True,) * len(c.token_ids),
-            prompt,
-            c.text,
-            c.finish_reason == "length",
-            c.logprobs,
-        )
-        for prompt, group in zip(prompts, groups, strict=True)
-        for c in group.completions
-    ]
-
-
-def from_function(
-    rollout: Callable[[list[Any]], Mapping[str, Any]],
-    runtime: Runtime,
-    prompts: Sequence[Prompt],
-    params: SamplingParams,
-    *,
-    with_logprobs: bool,
-) -> list[Attempt]:
-    """As in TRL, the function gets each prompt once for each of its completions, and returns one entry for each."""
-    repeated = [prompt for prompt in prompts for _ in range(params.n)]
-    output = rollout([copy.deepcopy(prompt.content) for prompt in repeated])
-    _check_output(output, len(repeated))
-    extra = {name: values for name, values in output.items() if name not in (*_REQUIRED, "env_mask")}
-    endings = {
-        *eos_token_ids(runtime.model, runtime.tokenizer),
-        *(params.stop_token_ids or ()),
-        runtime.tokenizer.pad_token_id,
-    }
-
-    attempts = []
-    for index, prompt in enumerate(repeated):
-        prompt_ids, ids = (tuple(map(int, output[name][index])) for name in ("prompt_ids", "completion_ids"))
-        mask = (True,) * len(ids) if output.get("env_mask") is None else tuple(map(bool, output["env_mask"][index]))
-        if not prompt_ids or len(mask) != len(ids) or len(prompt_ids) + len(ids) > runtime.max_seq_length:
-            raise ValueError(
-                f"Entry {index} from rollout_func has {len(prompt_ids)} prompt tokens, {len(ids)} completion tokens "
-                f"and a mask of {len(mask)}. It needs a prompt, a mask as long as the completion, and at most "
-                f"max_seq_length={runtime.max_seq_length} tokens in all."
-            )
-        columns = {name: values[index] if isinstance(values, list) else values for name, values in extra.items()}
-        source = dataclasses.replace(prompt, columns={**prompt.columns, **columns})
-        text = runtime.tokenizer.decode(ids, skip_special_tokens=True)
-        logprobs = _logprobs(output["logprobs"], index, len(ids)) if with_logprobs else None
-        attempts.append(Attempt(prompt_ids, ids, mask, source, text, not ids or ids[-1] not in endings, logprobs))
-    return attempts
+        trajectories = []
+        for index, prompt in enumerate(prompts):
+            prompt_ids, ids = (tuple(map(int, output[name][index])) for name in ("prompt_ids", "completion_ids"))
+            mask = (True,) * len(ids) if output.get("env_mask") is None else tuple(map(bool, output["env_mask"][index]))
+            if not prompt_ids or len(mask) != len(ids) or len(prompt_ids) + len(ids) > runtime.max_seq_length:
+                raise ValueError(
+                    f"Entry {index} from rollout_func has {len(prompt_ids)} prompt tokens, {len(ids)} completion "
+                    f"tokens and a mask of {len(mask)}. It needs a prompt, a mask as long as the completion, and at "
+                    f"most max_seq_length={runtime.max_seq_length} tokens in all."
+                )
+            columns = {name: values[index] if isinstance(values, list) else values for name, values in extra.items()}
+            source = replace(prompt, columns={**prompt.columns, **columns})
+            text, truncated = tokenizer.decode(ids, skip_special_tokens=True), not ids or ids[-1] not in endings
+            logprobs = _logprobs(output["logprobs"], index, len(ids)) if self.trainer.args.use_vllm else None
+            trajectories.append(Trajectory(prompt_ids, ids, mask, source, text, truncated, logprobs))
+        return trajectories
 
 
 def _logprobs(entries: Sequence[Sequence[float | None]] | None, index: int, count: int) -> tuple[float, ...]:

@@ -1,86 +1,97 @@
-"""From prompts to rewarded groups. Each rank samples and rewards its share, and every rank ends with them all."""
+"""`Rollouts`, the one source of scored groups for training, evaluation and dry runs."""
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from transformers import TrainerState
 
+from fastgrpo.model.engines import AutoEngine
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.tokens import end_of_turn_id
 from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.training import rollout_func
-from fastgrpo.training.advantages import group_advantages, total_rewards
-from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.advantages import total_rewards
 from fastgrpo.training.distributed import Ranks
-from fastgrpo.training.metrics import Metrics, length_metrics, reward_metrics
+from fastgrpo.training.episodes import SingleTurn, run_episodes
+from fastgrpo.training.metrics import Metrics, group_metrics
 from fastgrpo.training.rewards.functions import Rewards
-from fastgrpo.training.types import Attempt, Experience, Prompt, Sample
+from fastgrpo.training.rollout_func import RolloutFunction
+from fastgrpo.training.types import Prompt, ScoredGroup, Trajectory
 
 
 @dataclass
-class _Share:
-    """One rank's. A row is an attempt, each function's reward for it, and what they gave to `log_extra`."""
+class _RewardLog:
+    """What reward functions report beside their rewards, through the helpers that TRL gives them."""
 
-    rows: list[tuple[Attempt, list[float], dict[str, Any]]] = field(default_factory=list)
-    logged: list[tuple[str, float]] = field(default_factory=list)
-    reward_seconds: float = 0.0
+    metrics: list[tuple[str, float]] = field(default_factory=list)
+    extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics.append((name, float(value)))
+
+    def log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self.extra[column].extend(values)
 
 
 @dataclass
-class Collector:
+class Rollouts:
+    """Each rank samples and rewards its share of a batch's prompts, and then every rank gets all the groups."""
+
     runtime: Runtime
-    args: GRPOConfig
     rewards: Rewards
-    ranks: Ranks
-    rollout: Callable[[list[Any]], Mapping[str, Any]] | None = None  # in place of the engine
+    template_kwargs: Mapping[str, Any]
+    prompts: Iterator[Sequence[Prompt]] = field(default_factory=lambda: iter(()))  # a batch at a time
+    metrics: Metrics = field(default_factory=Metrics)  # gets each batch's lengths and rewards
+    ranks: Ranks = field(default_factory=Ranks)
+    rollout_func: RolloutFunction | None = None  # in place of the engine
+    reward_seconds: float = 0.0  # that the latest batch spent in reward functions
 
-    def collect(
-        self, prompts: Sequence[Prompt], params: SamplingParams, metrics: Metrics, state: TrainerState
-    ) -> Experience:
-        args, weights = self.args, self.rewards.weights
-        params = rollout_func.with_end_of_turn(params, prompts, self.runtime, args.chat_template_kwargs or {})
-        shares = self.ranks.gather(lambda: self._share(self.ranks.share(prompts), params, state))
-        tried, scores, notes = zip(*self.ranks.joined([share.rows for share in shares], params.n), strict=True)
+    def next_batch(self, params: SamplingParams, state: TrainerState) -> list[ScoredGroup]:
+        """A group of `params.n` trajectories for each prompt of the next batch. Empty once the prompts have run out."""
+        if not (batch := next(self.prompts, None)):
+            return []
+        params, log, scored, seconds = self._ending_with_the_turn(params, batch), _RewardLog(), [], 0.0
+        if own := [prompt for prompt in self.ranks.share(batch) for _ in range(params.n)]:
+            if self.rollout_func:
+                trajectories = self.rollout_func(self.runtime, own, params)
+            else:
+                trajectories = run_episodes(AutoEngine(self.runtime), list(map(SingleTurn, own)), params)
+            helpers = {"trainer_state": state, "log_metric": log.log_metric, "log_extra": log.log_extra}
+            started = time.perf_counter()
+            rewards = self.rewards.score(trajectories, helpers)
+            seconds = time.perf_counter() - started
+            scored = self._grouped(trajectories, rewards, log, params.n)
 
-        rewards = torch.tensor(scores, dtype=torch.float64)
-        totals = total_rewards(rewards, weights)
-        metrics.add(length_metrics(tried) | reward_metrics(rewards, totals, self.rewards.names, params.n), len(tried))
-        for name, value in (entry for share in shares for entry in share.logged):
-            metrics.add({name: value})
+        shares, logged, times = zip(*self.ranks.gather((scored, log.metrics, seconds)), strict=True)
+        groups, self.reward_seconds = self.ranks.joined(shares), max(times)
+        self.metrics.add(group_metrics(groups), len(groups) * params.n)
+        for name, value in (entry for entries in logged for entry in entries):
+            self.metrics.add({name: value})
+        return groups
 
-        advantages = group_advantages(
-            rewards, weights, params.n, scale=args.scale_rewards, aggregation=args.multi_objective_aggregation
-        )
-        samples = [
-            Sample.of(attempt, advantage, masked=attempt.truncated and args.mask_truncated_completions)
-            for attempt, advantage in zip(tried, advantages.tolist(), strict=True)
-        ]
-        by_name = dict(zip(self.rewards.names, rewards.T.tolist(), strict=True))
-        return Experience(tried, totals, by_name, samples, notes, max(share.reward_seconds for share in shares))
+    def _ending_with_the_turn(self, params: SamplingParams, prompts: Sequence[Prompt]) -> SamplingParams:
+        """An answer in a chat also ends at the token with which the chat template ends a turn."""
+        tokenizer = self.runtime.tokenizer
+        if params.ignore_eos or not tokenizer.chat_template or all(isinstance(p.content, str) for p in prompts):
+            return params
+        token = end_of_turn_id(tokenizer, self.template_kwargs)
+        return params if token is None else replace(params, stop_token_ids=[*(params.stop_token_ids or ()), token])
 
-    def _share(self, prompts: list[Prompt], params: SamplingParams, state: TrainerState) -> _Share:
-        share = _Share()
-        if not prompts:  # An evaluation's last batch may not reach every rank.
-            return share
-        if self.rollout is None:
-            tried = rollout_func.from_engine(self.runtime, prompts, params)
-        else:
-            tried = rollout_func.from_function(
-                self.rollout, self.runtime, prompts, params, with_logprobs=self.args.use_vllm
+    def _grouped(
+        self, trajectories: list[Trajectory], rewards: torch.Tensor, log: _RewardLog, size: int
+    ) -> list[ScoredGroup]:
+        totals = total_rewards(rewards, self.rewards.weights)
+        notes = [{name: values[i] for name, values in log.extra.items() if i < len(values)} for i in range(len(totals))]
+        parts = (slice(start, start + size) for start in range(0, len(totals), size))
+        return [
+            ScoredGroup(
+                trajectories[part],
+                totals[part],
+                dict(zip(self.rewards.names, rewards[part].T, strict=True)),
+                notes[part],
             )
-
-        extra: dict[str, list[Any]] = defaultdict(list)
-        helpers = {
-            "trainer_state": state,
-            "log_metric": lambda name, value: share.logged.append((name, float(value))),
-            "log_extra": lambda column, values: extra[column].extend(values),
-        }
-        started = time.perf_counter()
-        scores = self.rewards.score(tried, helpers).tolist()
-        share.reward_seconds = time.perf_counter() - started
-        notes = ({name: values[i] for name, values in extra.items() if i < len(values)} for i in range(len(tried)))
-        share.rows = list(zip(tried, scores, notes, strict=True))
-        return share
+            for part in parts
+        ]

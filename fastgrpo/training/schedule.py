@@ -2,16 +2,10 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
-
-from torch.utils.data import IterableDataset
-from transformers import TrainerState
 
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.prompts import PromptSource
-from fastgrpo.training.types import Sample, Step
+from fastgrpo.training.types import Sample
 
 logger = logging.getLogger(__name__)
 
@@ -44,45 +38,22 @@ class Schedule:
         return cls(args.num_generations, step_size, generation_size, args.num_iterations)
 
     @property
-    def prompts_per_generation(self) -> int:
+    def prompts_per_batch(self) -> int:
         return self.generation_size // self.group_size
 
     @property
-    def turns(self) -> int:
+    def steps_per_batch(self) -> int:
         """The optimizer steps that one generation batch serves. With more than one, training is off-policy."""
         return self.generation_size // self.step_size * self.iterations
 
-    def part(self, samples: list[Sample], turn: int) -> list[Sample]:
-        start = turn * self.step_size % self.generation_size
-        return samples[start : start + self.step_size]
+    def batches_per_epoch(self, rows: int | None) -> int | None:
+        """None for a stream, whose number of rows is not known."""
+        return None if rows is None else max(1, rows // self.prompts_per_batch)
 
-
-@dataclass
-class Steps(IterableDataset[Step]):
-    """One epoch's steps. It always has its full length: later prompts stand in for skipped ones."""
-
-    source: PromptSource
-    schedule: Schedule
-    seed: int | None  # None keeps the data set's order
-    state: Callable[[], TrainerState]
-
-    def __len__(self) -> int:
-        if self.source.size is None:
-            raise TypeError("An iterable data set has no length.")
-        return max(1, self.source.size // self.schedule.prompts_per_generation) * self.schedule.turns
-
-    def __iter__(self) -> Iterator[Step]:
-        state = self.state()
-        if 0 < state.max_steps <= state.global_step:  # Resumed after its last step, `Trainer` would take one more.
-            return iter(())
-        if self.source.size is None:
-            return self._steps(epoch=0)
-        return islice(self._steps(state.global_step // len(self)), len(self))
-
-    def _steps(self, epoch: int) -> Iterator[Step]:
-        prompts = self.source.forever(None if self.seed is None else self.seed + epoch)
-        while batch := list(islice(prompts, self.schedule.prompts_per_generation)):
-            yield from (Step(prompts=batch, turn=turn) for turn in range(self.schedule.turns))
+    def samples_for(self, step: int, batch: list[Sample]) -> list[Sample]:
+        """The part of a generation batch that an optimizer step learns from."""
+        start = step * self.step_size % self.generation_size
+        return batch[start : start + self.step_size]
 
 
 def _round_up(value: int, multiple: int) -> int:

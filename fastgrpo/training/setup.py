@@ -1,4 +1,4 @@
-"""Makes a model and a config ready for each other, and refuses what the trainer cannot run."""
+"""Turns the arguments of our `GRPOTrainer` into a model and a config that `transformers.Trainer` can run."""
 
 import logging
 from typing import Any
@@ -6,18 +6,28 @@ from typing import Any
 import peft
 import torch
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, Trainer
 
+from fastgrpo.model import prepare
 from fastgrpo.model.loading import load
 from fastgrpo.model.methods import attach_methods
-from fastgrpo.model.precision import asked_dtype, default_device, keep_trainable_in_fp32, training_dtype
+from fastgrpo.model.precision import asked_dtype, default_device
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.serving import vllm_engine
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, rebuilt_arguments, use_one_gpu
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.schedule import Schedule
 
 logger = logging.getLogger(__name__)
+
+# What subclasses of TRL's trainer override, and our argument for the same purpose.
+_NEVER_CALLED = {
+    "compute_loss": "loss_func",
+    "_compute_loss": "loss_func",
+    "compute_loss_func": "loss_func",
+    "_generate_and_score_completions": "advantage_func or rollout_func",
+}
 
 
 def prepare_model(
@@ -35,14 +45,10 @@ def prepare_model(
         if isinstance(model, peft.PeftModel):
             raise ValueError("The model already has an adapter. Leave out peft_config to train that one.")
         model = peft.get_peft_model(model, peft_config)
-    runtime = Runtime.of(model, tokenizer)
-    if tokenizer is not None:
-        runtime.tokenizer = tokenizer
-    _check_trainable(model, args)
-    runtime.vllm(training=True)
+    runtime = prepare.runtime_for_trainer(Runtime.of(model, tokenizer), tokenizer, args)
+    prepare.check_trainable(model, args)
+    vllm_engine(runtime, training=True)  # to learn now whether vLLM can serve what is trained
     attach_methods(model)
-
-    keep_trainable_in_fp32(model)
     if args.disable_dropout:
         for module in model.modules():
             if isinstance(module, nn.Dropout):
@@ -52,13 +58,12 @@ def prepare_model(
 
 def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) -> GRPOConfig:
     """The config as `Trainer` must see it: one batch for each optimizer step, in the model's precision."""
-    runtime.dtype = training_dtype(runtime.dtype, args, runtime.model.config)
     if (asked := asked_dtype(args) or runtime.dtype) != runtime.dtype:
         logger.warning("fastgrpo: training computes in %s, and not in %s.", runtime.dtype, asked)
-    if args.use_vllm and runtime.serving is None:
+    if args.use_vllm and not runtime.uses_vllm:
         logger.warning("fastgrpo: use_vllm does not choose the engine. For vLLM, load the model with engine='vllm'.")
 
-    changes: dict[str, Any] = dict.fromkeys(CHECKPOINTING_FIELDS, False)  # `Update` decides for each micro-batch.
+    changes: dict[str, Any] = dict.fromkeys(CHECKPOINTING_FIELDS, False)  # `Scorer` decides for each micro-batch.
     args = rebuilt_arguments(
         args,
         per_device_train_batch_size=schedule.step_size // args.world_size,
@@ -67,29 +72,17 @@ def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) ->
         steps_per_generation=None,
         label_names=[],
         ddp_find_unused_parameters=False,  # The one pass that DDP sees uses them all.
-        fp16=runtime.dtype == torch.float16,
-        bf16=runtime.dtype == torch.bfloat16,
+        **prepare.precision_flags(runtime),
         **changes,
     )
     use_one_gpu(args)
     return args
 
 
-def _check_trainable(model: nn.Module, args: GRPOConfig) -> None:
-    if isinstance(model, peft.PeftModel):
-        config = model.active_peft_config
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise ValueError("Adapters that act on the prompt's tokens are not supported. Use plain LoRA.")
-    elif getattr(model, "is_quantized", False):
-        raise ValueError(
-            "A quantised model cannot be trained whole. Attach an adapter with FastModel.get_peft_model(model), "
-            "or load it with full_finetuning=True."
-        )
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise ValueError("The model has no trainable parameter. Load its adapter with is_trainable=True.")
-    devices = {parameter.device for parameter in model.parameters()}
-    if len(devices) > 1 or (not args.use_cpu and devices - {args.device, torch.device("cpu")}):
-        raise ValueError(
-            f"The model is on {sorted(map(str, devices))}, and this trainer uses {args.device} alone. "
-            "Load it without device_map, and choose the GPU with CUDA_VISIBLE_DEVICES."
-        )
+def refuse_overrides(trainer: Trainer) -> None:
+    for name, argument in _NEVER_CALLED.items():
+        if (vars(trainer).get(name) or getattr(type(trainer), name, None)) is not getattr(Trainer, name, None):
+            raise TypeError(
+                f"{type(trainer).__name__} overrides {name}, which fastgrpo's GRPOTrainer never calls. Pass {argument} "
+                "to the trainer instead (see docs/api.md), or subclass TRL's GRPOTrainer after fastgrpo.patch()."
+            )

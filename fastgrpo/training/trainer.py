@@ -1,49 +1,55 @@
-"""`GRPOTrainer`. transformers runs the loop, the optimizer and callbacks; this gives it steps."""
+"""`GRPOTrainer`. `training_step` is the whole algorithm, and transformers runs the optimizer and the callbacks."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any
 
 import peft
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import is_in_notebook
 
 from fastgrpo.model.memory import resolved_checkpointing
+from fastgrpo.model.prepare import keep_trainable_in_fp32, prompt_limit
 from fastgrpo.model.reference import Reference
+from fastgrpo.model.scoring import Scorer, zero_loss
 from fastgrpo.patches.attributes import replaced
-from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling
+from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling, forward_restored
 from fastgrpo.patches.wrappers import through_wrapper
 from fastgrpo.report.progress import LivePlot, ProgressBar
-from fastgrpo.report.records import StepSummary
+from fastgrpo.report.records import Latest
 from fastgrpo.report.run_logger import RunLogger
-from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training import setup
+from fastgrpo.training.advantages import AdvantageFunction, with_advantages
 from fastgrpo.training.checkpoint.folders import Resume
 from fastgrpo.training.checkpoint.saving import SavingTrainer
-from fastgrpo.training.checkpoint.state import Carried
+from fastgrpo.training.checkpoint.state import ResumeState
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.display import glance, print_completions
+from fastgrpo.training.display import print_completions, why_nothing_is_learned
 from fastgrpo.training.distributed import Ranks
 from fastgrpo.training.gradients import GradientGuard
-from fastgrpo.training.metrics import Metrics, StepClock
-from fastgrpo.training.monitoring import StallWatch, teaches, why_not
-from fastgrpo.training.prompts import PromptRules, PromptSource
+from fastgrpo.training.loaders import PromptLoaders
+from fastgrpo.training.losses import LossFunction, LossStats, PolicyLoss
+from fastgrpo.training.metrics import Metrics, loss_metrics, merged
+from fastgrpo.training.monitoring import Monitor, memory_plan
+from fastgrpo.training.prompts import PromptRules
 from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.rewards.models import Reward, as_functions
-from fastgrpo.training.rollouts import Collector
-from fastgrpo.training.schedule import Schedule, Steps
-from fastgrpo.training.types import Experience, Prompt, Step
-from fastgrpo.training.update import Update
-
-RolloutFunction = Callable[[list[Any], "GRPOTrainer"], Mapping[str, Any]]
+from fastgrpo.training.rollout_func import RolloutFunction
+from fastgrpo.training.rollouts import Rollouts
+from fastgrpo.training.schedule import Schedule
+from fastgrpo.training.types import Prompt, Sample
 
 
-class GRPOTrainer(SavingTrainer):
-    """Trains a model, or its adapter, with GRPO. The arguments mean what they mean in TRL."""
+class GRPOTrainer(PromptLoaders, SavingTrainer):
+    """Trains a model, or its adapter, with GRPO. The arguments that TRL has mean what they mean there.
+
+    `loss_func` and `advantage_func` replace the loss of each token and the advantages. docs/api.md has examples.
+    """
 
     def __init__(
         self,
@@ -58,21 +64,22 @@ class GRPOTrainer(SavingTrainer):
         optimizers: tuple[Any, Any] = (None, None),
         *,
         peft_config: peft.PeftConfig | None = None,
-        rollout_func: RolloutFunction | None = None,
+        rollout_func: Callable[[list[Any], "GRPOTrainer"], Mapping[str, Any]] | None = None,
+        loss_func: LossFunction | None = None,
+        advantage_func: AdvantageFunction | None = None,
     ) -> None:
         args = GRPOConfig(output_dir="trainer_output") if args is None else args
         if not isinstance(args, GRPOConfig):
             raise TypeError(f"args is a {type(args).__module__}.{type(args).__name__}. Pass a fastgrpo.GRPOConfig.")
+        setup.refuse_overrides(self)
         model, runtime = setup.prepare_model(model, processing_class, peft_config, args)
-        checkpointing = resolved_checkpointing(runtime.checkpointing, args.requested_checkpointing)
-        self.rollout_func = rollout_func
-        self._runtime = runtime
+        self.rollout_func, template = rollout_func, args.chat_template_kwargs or {}
         self._schedule = Schedule.of(args)
-        self._rules = PromptRules.of(
-            runtime, args.chat_template_kwargs or {}, args.max_prompt_length, tokenise=rollout_func is None
+        limit = prompt_limit(runtime.max_seq_length, args.max_prompt_length)
+        self._rules = PromptRules(runtime.tokenizer if rollout_func is None else None, template, limit)
+        rewards = Rewards(
+            as_functions(reward_funcs, reward_processing_classes, args.device, template), args.reward_weights
         )
-        functions = as_functions(reward_funcs, reward_processing_classes, args.device, self._rules.template_kwargs)
-        rewards = Rewards(functions, args.reward_weights)
 
         # `Trainer` turns the cache off in the config, which would outlive training and be saved with the model.
         with replaced(runtime.model.config, use_cache=False):
@@ -87,161 +94,184 @@ class GRPOTrainer(SavingTrainer):
             )
         ensure_loss_scaling(self.accelerator)
         self._ranks = Ranks(self.args.process_index, self.args.world_size)
-        rollout = None if rollout_func is None else lambda prompts: rollout_func(prompts, self)
-        self._collector = Collector(runtime, self.args, rewards, self._ranks, rollout)
-        self._update = Update(runtime, self.args, checkpointing, self._ranks)
+        function = None if rollout_func is None else RolloutFunction(rollout_func, self)
+        self._rollouts = Rollouts(runtime, rewards, template, ranks=self._ranks, rollout_func=function)
+        checkpointing = resolved_checkpointing(runtime.checkpointing, args.requested_checkpointing)
+        self._scorer = Scorer(runtime, checkpointing, args.max_tokens_per_batch)
+        self._with_advantages = partial(with_advantages, self.args, rewards.weights, advantage_func)
+        self._policy_loss = PolicyLoss(self.args, loss_func)
+        self._reference = Reference(self.model)
         self._guard = GradientGuard(runtime.dtype)
-        self._carried = Carried()
-        self._metrics = Metrics()
-        self._watch = StallWatch()
-        self._latest: Experience | None = None
-        self._glance: StepSummary | None = None
+        self._resume_state = ResumeState()
 
-        self._recorder = RunLogger(lambda: self._glance)
+        self._monitor = Monitor(latest := Latest(), self._ranks.is_first)
+        self._run_logger = RunLogger(latest)
         # A launcher's processes are not the notebook's kernel, so they print.
-        self._progress = (LivePlot if is_in_notebook() and self._ranks.count == 1 else ProgressBar)(
-            lambda: self._glance
-        )
-        self.add_callback(self._recorder)
+        self._progress = (LivePlot if is_in_notebook() and self._ranks.count == 1 else ProgressBar)(latest)
+        self.add_callback(self._run_logger)
         if drop_progress_bar(self):
             self.add_callback(self._progress)
+
+    def training_step(self, model: nn.Module, inputs: object, num_items_in_batch: object = None) -> Tensor:
+        """Computes the gradient for one optimizer step, and returns the loss."""
+        args, schedule, ranks, number = self.args, self._schedule, self._ranks, self.state.global_step
+        self._start_step(model)
+        with ranks.together(), ranks.signals.allowed():
+            samples = self._resume_state.samples
+            if number % schedule.steps_per_batch == 0 or len(samples) != schedule.generation_size:
+                groups = self._rollouts.next_batch(args.sampling_params(schedule.group_size), self.state)
+                samples = self._with_advantages(groups)
+                self._monitor.sampled(groups, samples, self._rollouts.reward_seconds)
+                samples = self._with_fixed_logprobs(samples, schedule.group_size, reused=schedule.steps_per_batch > 1)
+
+            step = schedule.samples_for(number, samples)
+            for attempt in self._scorer.attempts(self._own(step, schedule.group_size)):
+                with attempt:  # If memory runs out, the next attempt has smaller micro-batches.
+                    stats = []
+                    for batch in attempt.micro_batches:
+                        loss, observed = self._policy_loss(
+                            self._scorer.score(batch, args.temperature, self._kl_to), batch.sequences, step
+                        )
+                        self._backward(loss)
+                        stats.append(observed)
+            total = self._record_loss(stats, step, self._monitor.metrics)
+        self._finish_step(model, samples, step)
+        return torch.tensor(total, device=args.device)
+
+    @property
+    def _kl_to(self) -> Reference | None:
+        """The reference, if the KL is computed over the whole vocabulary."""
+        return self._reference if self.args.beta and self.args.kl_estimator == "exact" else None
+
+    def _start_step(self, model: nn.Module) -> None:
+        self._monitor.start_step()
+        self._ranks.seed(self.args.seed, self.state.global_step)
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):  # Schedule-free optimizers have modes too.
+            self.optimizer.train()
+
+    def _own(self, samples: Sequence[Sample], group_size: int) -> list[Sample]:
+        """The samples that this rank takes through the model."""
+        return list(filter(self._policy_loss.needs, self._ranks.share(samples, group_size)))
+
+    def _with_fixed_logprobs(self, samples: list[Sample], group_size: int, *, reused: bool) -> list[Sample]:
+        """Add the log-probs that later steps cannot compute: the sampling policy's, and the reference's."""
+        args, estimates_kl = self.args, self.args.beta > 0 and self.args.kl_estimator == "k3"
+        if not (reused or estimates_kl):
+            return samples
+        own = self._own(samples, group_size)
+        old = iter(self._scorer.logprobs(own, args.temperature) if reused else ())
+        ref = iter(self._scorer.logprobs(own, args.temperature, self._reference) if estimates_kl else ())
+        share = [
+            replace(each, old_logprobs=next(old, None), ref_logprobs=next(ref, None))
+            if self._policy_loss.needs(each)
+            else each
+            for each in self._ranks.share(samples, group_size)
+        ]
+        return self._ranks.joined(self._ranks.gather(share), group_size)
+
+    def _backward(self, loss: Tensor) -> None:
+        try:
+            self.accelerator.backward(loss * self._ranks.count)  # DDP will divide by the number of ranks.
+        finally:
+            loss.detach_()  # If memory ran out, the graph's activations must not outlive the attempt.
+
+    def _record_loss(self, stats: list[LossStats], step: Sequence[Sample], metrics: Metrics) -> float:
+        """Adds the metrics of all ranks' micro-batches, and returns the step's loss."""
+        everyone = merged(self._ranks.gather(merged(stats)))
+        metrics.add(loss_metrics(everyone, step, self._policy_loss), len(step))
+        return float(everyone["loss"].sum()) if everyone else 0.0
+
+    def _finish_step(self, model: nn.Module, samples: list[Sample], step: list[Sample]) -> None:
+        # Micro-batches bypass DDP, so ranks may have any number of them. One empty pass through it averages their
+        # gradients. It also gives the optimizer a gradient when no sample had one.
+        self._backward(through_wrapper(model, partial(zero_loss, self._scorer.runtime)))
+        with self._ranks.together():
+            is_skipped = self._guard.skips(model, has_scaler=self.accelerator.scaler is not None)
+
+        # Until here, a failure leaves the run as it was after the last step.
+        self._unsaved_step = number = self.state.global_step + 1
+        self.state.num_input_tokens_seen += self._monitor.new_tokens
+        self._resume_state.samples = samples if number % self._schedule.steps_per_batch else []
+        self._resume_state.skipped_steps += is_skipped
+        self._monitor.finish_step(number, step, self._scorer.runtime.device)
 
     def train(self, resume_from_checkpoint: Resume = None, **kwargs: Any) -> TrainOutput:
         """Train, and leave the adapter, or the whole model if there is none, in `output_dir`.
 
         `resume_from_checkpoint` is a checkpoint, a folder of them, or True for `output_dir`.
         """
+        setup.refuse_overrides(self)
         asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         start = self._starting_point(asked)
-        if self.args.beta and self._update.reference is None:
-            self._update.reference = Reference(self.model)
-        self._carried = Carried(self.accelerator.scaler, self._update.reference)
-        self._metrics, self._latest, self._glance = Metrics(), None, None
+        keep_trainable_in_fp32(self.model)
+        if self.args.beta:
+            self._reference.capture()
+        self._resume_state = ResumeState(self.accelerator.scaler, self._reference if self.args.beta else None)
         if start:
-            self._carried.load(start)
+            self._resume_state.load(start)
+        self._monitor = Monitor(self._monitor.latest, self._ranks.is_first)
+        self._monitor.latest.summary = None
+        self._rollouts = replace(self._rollouts, prompts=self._prompt_batches(), metrics=self._monitor.metrics)
         if self._ranks.is_first:
-            print(self._update.described(self._schedule) + f"\nResuming from {start}" * bool(start), flush=True)
-        with self._saving_if_stopped():
+            plan = memory_plan(self._scorer, self._schedule, self.args)
+            print(plan + f"\nResuming from {start}" * bool(start), flush=True)
+        with self._saving_if_stopped(), forward_restored(self.model):
             try:
                 output = super().train(start and str(start), **kwargs)
             finally:
                 self._progress.close()
-                self._recorder.write_report()
-            self._ranks.on_first(self.save_model)
+                self._run_logger.write_report()
+            with self._ranks.together():
+                if self._ranks.is_first:
+                    self.save_model()
         return output
 
     def dry_run(self, groups: int = 3) -> None:
         """Sample a few groups as training would, and print their rewards. Nothing is trained or written."""
-        params = self.args.sampling_params(self._schedule.group_size)
         prompts = list(islice(self._training_prompts().once(), groups))
-        experience = self._collector.collect(prompts, params, Metrics(), self.state)
+        rollouts = replace(self._rollouts, prompts=iter([prompts]), metrics=Metrics())
+        with self._ranks.together():
+            scored = rollouts.next_batch(self.args.sampling_params(self._schedule.group_size), self.state)
+        samples = self._with_advantages(scored)
         if self._ranks.is_first:
-            print_completions(experience, params.n)
-            if not teaches(experience):
-                print(f"\nThese groups would teach nothing. {why_not(experience, params.n)}")
-
-    def training_step(self, model: nn.Module, inputs: Step, num_items_in_batch: object = None) -> Tensor:
-        schedule, carried, clock = self._schedule, self._carried, StepClock()
-        self._ranks.seed(self.args.seed, self.state.global_step)
-        samples, tokens = carried.samples, 0
-        if inputs["turn"] == 0 or len(samples) != schedule.generation_size:
-            params = self.args.sampling_params(schedule.group_size)
-            self._latest = self._collector.collect(inputs["prompts"], params, self._metrics, self.state)
-            clock.sampled(self._latest.reward_seconds)
-            samples = self._update.with_fixed_logprobs(self._latest.samples, params.n, off_policy=schedule.turns > 1)
-            tokens = sum(len(attempt.prompt_ids) + attempt.scored for attempt in self._latest.attempts)
-            if self._ranks.is_first:
-                self._watch.observe(self._latest, schedule.group_size)
-
-        model.train()
-        if callable(getattr(self.optimizer, "train", None)):  # Schedule-free optimizers have modes too.
-            self.optimizer.train()
-        part = schedule.part(samples, inputs["turn"])
-        loss = self._update.run(part, schedule.group_size, self._metrics, self._backward)
-        skips = self._finish_gradient(model)
-
-        # Until here a failure leaves the run as it was after the last step.
-        self._unsaved_step = step = self.state.global_step + 1
-        self.state.num_input_tokens_seen += tokens
-        carried.samples = samples if inputs["turn"] + 1 < schedule.turns else []
-        carried.skipped_steps += skips
-        self._metrics.add(costs := clock.metrics(part, self._runtime.device))
-        if self._latest:
-            self._glance = glance(self._latest, schedule.group_size, step, costs["tokens_per_second"])
-        return torch.tensor(float(loss), device=self.args.device)
-
-    def _backward(self, loss: Tensor) -> None:
-        """The loss is already this rank's part of the whole step's, and DDP will take the mean over ranks."""
-        self.accelerator.backward(loss * self._ranks.count)
-
-    def _finish_gradient(self, model: nn.Module) -> bool:
-        """Returns whether the step is skipped.
-
-        Micro-batches go past DDP, so ranks may have any number of them. This one empty pass through it has it average
-        what they gathered. It also gives the optimizer a gradient when no sample had one.
-        """
-        self._backward(through_wrapper(model, self._runtime.zero_loss))
-        has_scaler = self.accelerator.scaler is not None
-        return self._ranks.gather(lambda: self._guard.skips(model, has_scaler=has_scaler))[0]
-
-    def get_train_dataloader(self) -> DataLoader[Step]:
-        seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
-        steps = Steps(
-            self._training_prompts(),
-            self._schedule,
-            seed if self.args.shuffle_dataset else None,
-            lambda: self.state,
-        )
-        return DataLoader(steps, batch_size=None, collate_fn=dict)
-
-    def _training_prompts(self) -> PromptSource:
-        if self.train_dataset is None:
-            raise ValueError("There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.")
-        return PromptSource(self.train_dataset, self._rules)
-
-    def floating_point_ops(self, inputs: Step) -> int:
-        """`Trainer` would look for `input_ids` in a step, and warn that there are none."""
-        return 0
-
-    def num_examples(self, dataloader: DataLoader[Step]) -> int:
-        return len(dataloader) * self._schedule.step_size
-
-    def get_eval_dataloader(self, eval_dataset: str | Iterable[Any] | None = None) -> list[list[Prompt]]:
-        if eval_dataset is None or isinstance(eval_dataset, str):
-            eval_dataset = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
-        if eval_dataset is None:
-            raise ValueError("There is nothing to evaluate on. Pass eval_dataset, whose rows have a 'prompt' column.")
-        prompts = PromptSource(eval_dataset, self._rules).once()
-        size = -(-self.args.per_device_eval_batch_size // self._eval_params().n) * self._ranks.count
-        return list(iter(lambda: list(islice(prompts, size)), []))
+            print_completions(scored, samples)
+            if reason := why_nothing_is_learned(scored, samples):
+                print(f"\nThese groups would teach nothing. {reason}")
 
     def evaluation_loop(
         self, dataloader: list[list[Prompt]], *_: Any, metric_key_prefix: str = "eval", **__: Any
     ) -> EvalLoopOutput:
-        metrics, params = Metrics(), self._eval_params()
+        """The seed is fixed, so two evaluations differ only by the model, and training's random state is untouched."""
+        args, metrics = self.args, Metrics()
+        params = args.sampling_params(args.num_generations_eval or args.num_generations, seed=args.seed)
+        rollouts = replace(self._rollouts, prompts=iter(dataloader), metrics=metrics)
         self.callback_handler.eval_dataloader = dataloader
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
-        with torch.no_grad(), self._runtime.evaluating():
-            for prompts in dataloader:
-                samples = self._collector.collect(prompts, params, metrics, self.state).samples
-                samples = self._update.with_fixed_logprobs(samples, params.n, off_policy=False)
-                metrics.add({"loss": self._update.run(samples, params.n, metrics, backward=None)}, len(samples))
-                self.control: Any = self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+        with torch.no_grad(), self._scorer.runtime.evaluating(), self._ranks.together(), self._ranks.signals.allowed():
+            while groups := rollouts.next_batch(params, self.state):
+                samples = self._with_advantages(groups)
+                samples = self._with_fixed_logprobs(samples, params.n, reused=False)
+                for attempt in self._scorer.attempts(self._own(samples, params.n)):
+                    with attempt:
+                        stats = [
+                            self._policy_loss(
+                                self._scorer.score(batch, args.temperature, self._kl_to), batch.sequences, samples
+                            )[1]
+                            for batch in attempt.micro_batches
+                        ]
+                metrics.add({"loss": self._record_loss(stats, samples, metrics)}, len(samples))
+                self.control: Any = self.callback_handler.on_prediction_step(args, self.state, self.control)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.pop().items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=sum(map(len, dataloader)))
 
-    def _eval_params(self) -> SamplingParams:
-        """A fixed seed, so that two evaluations differ only by the model, and training's random state is untouched."""
-        return self.args.sampling_params(
-            self.args.num_generations_eval or self.args.num_generations, seed=self.args.seed
-        )
-
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        monitor = self._monitor
         if "loss" in logs or "train_loss" in logs:
-            logs.update(self._metrics.pop(), num_tokens=self.state.num_input_tokens_seen)
-            if self._carried.skipped_steps:
-                logs["skipped_steps"] = self._carried.skipped_steps
-        if "loss" in logs and self.args.log_completions and self._latest and self._ranks.is_first:
-            print_completions(self._latest, self._schedule.group_size, self.args.num_completions_to_print)
+            logs.update(monitor.metrics.pop(), num_tokens=self.state.num_input_tokens_seen)
+            if self._resume_state.skipped_steps:
+                logs["skipped_steps"] = self._resume_state.skipped_steps
+        if "loss" in logs and self.args.log_completions and monitor.groups and self._ranks.is_first:
+            print_completions(monitor.groups, monitor.samples, self.args.num_completions_to_print)
         super().log(logs, *args, **kwargs)

@@ -1,15 +1,18 @@
-"""The records that one step's data flows through. They carry token ids, so nothing is tokenised twice."""
+"""The vocabulary of training: Prompt -> Episode -> Trajectory -> ScoredGroup -> Sample.
+
+The records carry token ids, so nothing is tokenised twice.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
-from typing import Any, TypedDict
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.tokens import Messages
-from fastgrpo.rollout.types import TokenIds
+from fastgrpo.rollout.types import Completion, TokenIds
 
 Logprobs = tuple[float, ...]
 
@@ -23,16 +26,9 @@ class Prompt:
     columns: Mapping[str, Any]
 
 
-class Step(TypedDict):
-    """One item of the data loader, and one optimizer step. `Trainer` wants a dict."""
-
-    prompts: list[Prompt]  # of the whole generation batch
-    turn: int  # how many steps this generation batch has already served
-
-
 @dataclass(frozen=True)
-class Attempt(TokenSequence):
-    """One completion of a prompt, before its reward. `mask` is False on tokens that an environment wrote."""
+class Trajectory(TokenSequence):
+    """A finished episode, before its reward. `mask` is True on the tokens that the model wrote."""
 
     prompt: Prompt
     text: str
@@ -40,38 +36,41 @@ class Attempt(TokenSequence):
     engine_logprobs: Logprobs | None = None  # of each token, if they are to be compared with the trainer's
 
 
+class Episode(Protocol):
+    """One rollout under way. A turn is one message of the model's."""
+
+    @property
+    def prompt(self) -> Prompt: ...
+
+    def after_turn(self, completion: Completion) -> TokenIds | Trajectory:
+        """Returns all the tokens that the model reads before its next turn, or the trajectory if there is none."""
+
+
+@dataclass(frozen=True)
+class ScoredGroup:
+    """One prompt's trajectories and their rewards. NaN stands for a reward of None."""
+
+    trajectories: Sequence[Trajectory]
+    rewards: Tensor  # for each trajectory, the weighted sum over the reward functions
+    rewards_by_name: Mapping[str, Tensor]  # each function's own
+    notes: Sequence[Mapping[str, Any]]  # for each trajectory, what reward functions gave to `log_extra`
+
+
 @dataclass(frozen=True)
 class Sample(TokenSequence):
-    """One completion as the loss sees it. The log-probs are of the scored tokens."""
+    """A trajectory as the loss sees it, with log-probs of the scored tokens only. Checkpoints store these fields."""
 
     advantage: float
     engine_logprobs: Logprobs | None = None
     old_logprobs: Logprobs | None = None  # None while the policy is still the one that sampled it
     ref_logprobs: Logprobs | None = None
 
-    @classmethod
-    def of(cls, attempt: Attempt, advantage: float, *, masked: bool) -> "Sample":
-        mask = (False,) * len(attempt.mask) if masked else attempt.mask
-        logprobs = attempt.engine_logprobs and tuple(compress(attempt.engine_logprobs, mask))
-        return cls(attempt.prompt_ids, attempt.completion_ids, mask, advantage, logprobs)
+
+def trajectories_of(groups: Sequence[ScoredGroup]) -> list[Trajectory]:
+    return [trajectory for group in groups for trajectory in group.trajectories]
 
 
-@dataclass(frozen=True)
-class Experience:
-    """One generation batch. Each sequence has an entry for each completion, group after group."""
-
-    attempts: Sequence[Attempt]
-    rewards: Tensor  # weighted totals
-    rewards_by_name: Mapping[str, Sequence[float]]
-    samples: list[Sample]
-    notes: Sequence[Mapping[str, Any]]  # what reward functions gave to `log_extra`
-    reward_seconds: float
-
-
-@dataclass(frozen=True)
-class Scores:
-    """The policy's view of a micro-batch: one value for each scored token."""
-
-    logprobs: Tensor
-    entropy: Tensor
-    exact_kl: Tensor | None
+def stacked_rewards(groups: Sequence[ScoredGroup]) -> tuple[Tensor, dict[str, Tensor]]:
+    """The total rewards and each function's own, all as [groups, completions]."""
+    by_name = {name: torch.stack([g.rewards_by_name[name] for g in groups]) for name in groups[0].rewards_by_name}
+    return torch.stack([group.rewards for group in groups]), by_name

@@ -1,4 +1,4 @@
-"""What our scoring and engines can do for a TRL trainer. Each function gives the reason why not, or None."""
+"""Whether our scoring and engines can serve a TRL trainer. An obstacle is the reason why they cannot, or None."""
 
 import importlib.util
 from typing import Any
@@ -6,13 +6,14 @@ from typing import Any
 from torch import nn
 from transformers import AutoConfig, PretrainedConfig, ProcessorMixin
 
+from fastgrpo.model.prepare import adapter_reads_prompt
 from fastgrpo.patches import launch
 from fastgrpo.patches.trl import generation, modules, scoring
 from fastgrpo.patches.trl.configs import was_given
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.trl_bridge.sampler import OUR_NAMES, THEIR_NAMES
 
-# A sum over rows, whose weights don't depend on which rows share a micro-batch.
+# In these losses a row's weight does not depend on which rows share its micro-batch.
 _ORDER_FREE_LOSSES = ("grpo", "dapo", "dr_grpo", "cispo", "sapo", "vespo")
 _SERVER_FIELDS = ("vllm_mode", "vllm_server_base_url", "vllm_server_host", "vllm_server_port")
 _ONLY_THEIR_VLLM = ("vllm_guided_decoding_regex", "vllm_structured_outputs_regex")
@@ -38,8 +39,7 @@ def model_obstacle(model: nn.Module | str, processing_class: object, args: Any) 
         return None if config.get_text_config() is config else "it is not a plain text model"
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "the model is spread over several devices"
-    adapter = getattr(model, "active_peft_config", None)
-    if adapter and (adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)):
+    if adapter_reads_prompt(model):
         return "the adapter acts on the prompt's tokens"
     return None
 

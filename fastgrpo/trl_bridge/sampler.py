@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
+from fastgrpo.model import engines
 from fastgrpo.model.methods import PromptInput, complete
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import Messages, encode_chat
@@ -24,7 +25,7 @@ THEIR_NAMES = {"max_new_tokens", "eos_token_id", "pad_token_id", "bos_token_id",
 
 
 @dataclass
-class Sampler:
+class TrlSampler:
     runtime: Runtime
     overrides: Mapping[str, Any]
     exact: bool  # whether TRL will take each completion as it is, and not look for its end
@@ -55,7 +56,7 @@ class Sampler:
         return list(prompts), rows, logprobs, [[[token] for token in row] for row in rows], None
 
     def _complete(self, prompts: list[TokenIds], params: SamplingParams) -> list[Completion]:
-        return [group.completions[0] for group in self.runtime.generate(prompts, params)]
+        return [group[0] for group in engines.generate(self.runtime, prompts, params)]
 
     def _params(self, config: GenerationConfig) -> SamplingParams:
         settings: dict[str, Any] = {

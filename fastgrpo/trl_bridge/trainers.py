@@ -6,27 +6,32 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from accelerate.utils import gather_object
 
+from fastgrpo.model import fast_paths, prepare
 from fastgrpo.model.memory import Checkpointing, resolved_checkpointing
-from fastgrpo.model.partitioned import PartitionedRuntime
-from fastgrpo.model.precision import asked_dtype, keep_trainable_in_fp32, training_dtype
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.serving import DEFAULT_MAX_LORA_RANK, Serving
+from fastgrpo.model.precision import asked_dtype
+from fastgrpo.model.runtime import Runtime, VllmSettings
+from fastgrpo.model.scoring import Scorer
+from fastgrpo.model.serving import vllm_engine
 from fastgrpo.patches.architecture import context_limit
 from fastgrpo.patches.loading import loading_as_we_do
-from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, ensure_loss_scaling, note_batch_size, use_one_gpu
+from fastgrpo.patches.trainer import (
+    CHECKPOINTING_FIELDS,
+    ensure_loss_scaling,
+    forward_restored,
+    note_batch_size,
+    use_one_gpu,
+)
 from fastgrpo.patches.trl import configs, generation, modules, scoring
 from fastgrpo.patches.trl.construction import field_names, weights_left_alone
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.report.run_logger import RunLogger
 from fastgrpo.rollout.params import sampling_overrides
 from fastgrpo.trl_bridge import coverage
-from fastgrpo.trl_bridge.lockstep import LockstepScorer
 from fastgrpo.trl_bridge.prompts import without_long_prompts
-from fastgrpo.trl_bridge.sampler import OUR_NAMES, Sampler, SharedLLM
-from fastgrpo.trl_bridge.scorer import Scorer
+from fastgrpo.trl_bridge.sampler import OUR_NAMES, SharedLLM, TrlSampler
+from fastgrpo.trl_bridge.scorer import LockstepScorer, TrlScorer
 
 logger = logging.getLogger(__name__)
 
@@ -58,16 +63,17 @@ def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> 
             f"args is a {type(args).__module__}.{type(args).__name__}. "
             "Import GRPOConfig and GRPOTrainer from the same place: both from trl, or both from fastgrpo."
         )
-    loaded = Runtime.find(model)
     obstacle = coverage.model_obstacle(model, keywords.get("processing_class"), args)
-    not_sampling = obstacle or coverage.sampling_obstacle(args, is_ours=loaded is not None)
+    not_sampling = obstacle or coverage.sampling_obstacle(args, is_ours=Runtime.find(model) is not None)
     if not_sampling and getattr(args, "vllm_sampling_params", None):
         raise ValueError(f"vllm_sampling_params needs fastgrpo's engines, and {not_sampling}. Leave one of them out.")
 
-    # TRL is to build no engine, and its GenerationConfig is to get no names of vLLM's.
+    # TRL must not start a vLLM of its own, and its GenerationConfig would refuse vLLM's sampling settings.
     theirs = {name: value for name, value in _generation_kwargs(args).items() if name not in OUR_NAMES}
     no_engine = {"use_vllm": False, "vllm_enable_sleep_mode": False, "generation_kwargs": theirs or None}
-    _construct(trainer, keywords | {"args": args}, construct, modules.grpo(), {} if not_sampling else no_engine)
+    loaded = _construct(
+        trainer, keywords | {"args": args}, construct, modules.grpo(), {} if not_sampling else no_engine
+    )
     trainer.add_callback(RunLogger())
     without_long_prompts(trainer, loaded.max_seq_length if loaded else None)
 
@@ -89,32 +95,39 @@ def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> 
 
 def _construct(
     trainer: Any, keywords: dict[str, Any], construct: Construct, module: Any, changes: dict[str, Any]
-) -> None:
-    """Build the trainer on a copy of its config with `changes`. A model of ours adds those that it needs."""
+) -> Runtime | None:
+    """Build the trainer on a copy of its config with `changes`. Returns its runtime, if the model is one of ours."""
     if "tokenizer" in keywords and keywords.get("processing_class") is None:  # its former name
         keywords["processing_class"] = keywords.pop("tokenizer")
     args = keywords["args"]
     if (runtime := Runtime.find(keywords.get("model"))) is None:
         with loading_as_we_do():
             construct(**keywords | {"args": configs.changed(args, changes)})
-        return
+        return None
 
     # Left to itself, TRL would load a tokenizer without the chat template that the user has just set.
     if keywords.get("processing_class") is None:
         keywords["processing_class"] = runtime.tokenizer
-    runtime.tokenizer = getattr(keywords["processing_class"], "tokenizer", keywords["processing_class"])
+    tokenizer = getattr(keywords["processing_class"], "tokenizer", keywords["processing_class"])
+    runtime = prepare.runtime_for_trainer(runtime, tokenizer, args)
     args = configs.changed(args, changes | _following_model(runtime, args))
     use_one_gpu(args)
     with loading_as_we_do(), weights_left_alone(keywords["model"], module):
         construct(**keywords | {"args": args})
-    keep_trainable_in_fp32(trainer.model)
+    trainer.train = partial(_train, trainer)
     ensure_loss_scaling(trainer.accelerator)
+    return runtime
+
+
+def _train(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    prepare.keep_trainable_in_fp32(trainer.model)
+    with forward_restored(trainer.model):
+        return type(trainer).train(trainer, *args, **kwargs)
 
 
 def _following_model(runtime: Runtime, args: Any) -> dict[str, Any]:
     """The precision and the checkpointing that the model was loaded for."""
-    runtime.dtype = training_dtype(runtime.dtype, args, runtime.model.config)
-    changes: dict[str, Any] = {"fp16": runtime.dtype == torch.float16, "bf16": runtime.dtype == torch.bfloat16}
+    changes: dict[str, Any] = prepare.precision_flags(runtime)
     if (checkpointing := _checkpointing(args, runtime)) is not None:
         changes |= dict.fromkeys(CHECKPOINTING_FIELDS, bool(checkpointing))
     # The reentrant kind gives an adapter no gradient unless the embeddings have one.
@@ -122,22 +135,22 @@ def _following_model(runtime: Runtime, args: Any) -> dict[str, Any]:
 
 
 def _checkpointing(args: Any, runtime: Runtime) -> Checkpointing:
-    """The user's choice, in the config or at load. TRL's default is no choice."""
+    """The user's choice, made in the config or at load. A default of TRL's does not count as one."""
     given = (getattr(args, name) for name in CHECKPOINTING_FIELDS if configs.was_given(args, name))
     return resolved_checkpointing(runtime.checkpointing, next(given, None))
 
 
 def _runtime_for(trainer: Any, *, uses_vllm: bool) -> Runtime:
-    """For a model that we didn't load. It stays with the trainer, so the model is left as it was."""
+    """Settings for a model that we didn't load. Only the trainer holds them, so the model is left as it was."""
     base, args = base_model(trainer.model), trainer.args
     is_mixed = trainer.accelerator.native_amp or trainer.is_deepspeed_enabled
     dtype = (asked_dtype(args) if is_mixed else None) or base.dtype
-    kind = PartitionedRuntime if coverage.zero_stage(args) == 3 else Runtime
-    runtime = kind(base, trainer.processing_class, dtype, context_limit(base.config))
+    runtime = Runtime(base, trainer.processing_class, dtype, context_limit(base.config))
+    runtime.partitioned = coverage.zero_stage(args) == 3
     if uses_vllm:
         lengths = (getattr(args, name, None) for name in ("vllm_max_model_length", "vllm_max_model_len"))
         runtime.max_seq_length = next(filter(None, lengths), runtime.max_seq_length)
-        runtime.serving = Serving(required=False, max_lora_rank=DEFAULT_MAX_LORA_RANK)
+        runtime.vllm = VllmSettings()
     return runtime
 
 
@@ -150,21 +163,20 @@ def _attach_scorer(trainer: Any, runtime: Runtime, checkpointing: Checkpointing)
         if stage == 3:
             logger.warning("fastgrpo: the model's own layers run, since ZeRO-3 gathers a weight only for its module.")
         recomputes = any(getattr(trainer.args, name) for name in CHECKPOINTING_FIELDS)
-        scoring.attach(trainer, LockstepScorer(trainer, runtime, recomputes))
+        scoring.attach(trainer, LockstepScorer(trainer, runtime, recomputes).first_call)
         return coverage.order_is_free(trainer)
 
-    scorer, packs = Scorer(trainer, runtime, checkpointing), runtime.packs
-    if works := runtime.proves("scoring for TRL", partial(scorer.check, trainer.model), fallback="TRL's own scoring"):
-        scoring.attach(trainer, scorer)
+    packs = fast_paths.packs(runtime)
+    works = TrlScorer(trainer, runtime, checkpointing).attach_if_correct(trainer.model)
     keeps_groups = works and packs and coverage.order_is_free(trainer)
     # Ranks that took different numbers of micro-batches would wait for each other for ever.
-    if most_tokens := min(gather_object([runtime.plan(checkpointing).most_tokens if keeps_groups else 0])):
+    if most_tokens := min(gather_object([Scorer(runtime).plan(checkpointing).most_tokens if keeps_groups else 0])):
         _one_group_a_batch(trainer, most_tokens, runtime.max_seq_length)
     return keeps_groups
 
 
 def _one_group_a_batch(trainer: Any, most_tokens: int, max_seq_length: int) -> None:
-    """Only rows in one micro-batch share their prompt. So trade accumulation for a batch of one group, if it fits."""
+    """If memory allows, run a prompt's completions together to share it, and lower the accumulation steps to match."""
     args = trainer.args
     factor, rest = divmod(args.num_generations, args.per_device_train_batch_size)
     completion = args.max_completion_length or max_seq_length
@@ -180,16 +192,16 @@ def _one_group_a_batch(trainer: Any, most_tokens: int, max_seq_length: int) -> N
 
 def _attach_sampler(trainer: Any, runtime: Runtime, asked: Any, *, keeps_groups: bool) -> None:
     """`asked` is the user's own config."""
-    if asked.use_vllm and runtime.serving is None:
+    if asked.use_vllm and not runtime.uses_vllm:
         logger.warning("fastgrpo: the built-in engine samples. For vLLM, load the model with engine='vllm'.")
     if asked.use_vllm and not hasattr(asked, "top_k"):
         trainer.generation_config.top_k = None  # transformers' default, which vLLM would not have had
-    runtime.vllm(training=True)
+    vllm_engine(runtime, training=True)
 
     overrides = {name: value for name, value in _generation_kwargs(asked).items() if name in OUR_NAMES}
     overrides |= getattr(asked, "vllm_sampling_params", None) or {}
     exact = generation.takes_exact_completions(trainer)
-    sampler = Sampler(runtime, overrides, exact, must_answer=asked.use_vllm and exact)
+    sampler = TrlSampler(runtime, overrides, exact, must_answer=asked.use_vllm and exact)
     generation.attach(trainer, sampler, keeps_groups=keeps_groups)
     if sampler.must_answer:
         as_vllm = partial(sampler.as_vllm, trainer.generation_config)

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from fastgrpo import SamplingParams
-from fastgrpo.model import memory
+from fastgrpo.model import memory, scoring
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.activations import Keep
 from fastgrpo.modeling.products import Budget, products
 from fastgrpo.patches.dispatch import Watcher, model_tensors
 from fastgrpo.patches.fused_gemm import has_fused_gemm
-from fastgrpo.rollout.rows import Rollout
+from fastgrpo.rollout.rows import Row
 from tests import tiny
 
 PARAMS = SamplingParams(n=8, max_tokens=6, top_k=20, top_p=0.9, min_p=0.01, ignore_eos=True, seed=0)
@@ -84,16 +84,17 @@ def test_an_interrupted_calls_graphs_end_with_it(load, monkeypatch):
     """Ended later, by the garbage collector, they would free the cuBLAS workspace that the next call's graphs use."""
     model, live = load().eval(), set()
     expected = model.fast_generate("a", PARAMS)[0].outputs
-    end, reset = torch.cuda.CUDAGraph.capture_end, torch.cuda.CUDAGraph.reset
+    end, reset, extend = torch.cuda.CUDAGraph.capture_end, torch.cuda.CUDAGraph.reset, Row.extend
 
-    def interrupt(*_):
-        assert live
-        raise KeyboardInterrupt
+    def interrupt(row, tokens):
+        if live:
+            raise KeyboardInterrupt
+        extend(row, tokens)
 
     with monkeypatch.context() as patch:
         patch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda graph: live.add(id(graph)) or end(graph))
         patch.setattr(torch.cuda.CUDAGraph, "reset", lambda graph: live.discard(id(graph)) or reset(graph))
-        patch.setattr(Rollout, "extend", interrupt)
+        patch.setattr(Row, "extend", interrupt)
         with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the last traceback
             model.fast_generate("a", PARAMS)
     assert kept.traceback
@@ -114,8 +115,8 @@ def test_attention_never_goes_to_cudnn(folder_of, name):
 
     def step():
         model.fast_generate("one two", SamplingParams(max_tokens=2))
-        batch = runtime.batch([TokenSequence((5, 6, 7), (8, 9, 10), (True,) * 3)] * 2)
-        runtime.predict(batch.inputs, 1.0, keep=Keep.INPUT).logprobs(batch.targets)[0].sum().backward()
+        batch = tiny.batch(runtime, [TokenSequence((5, 6, 7), (8, 9, 10), (True,) * 3)] * 2)
+        scoring.predict(runtime, batch.inputs, 1.0, keep=Keep.INPUT).logprobs(batch.targets)[0].sum().backward()
 
     step()  # The self-checks run the model's own attention, at a few fixed lengths.
     with Attention():

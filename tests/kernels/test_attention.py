@@ -1,10 +1,12 @@
 """Decode attention and packed attention, against fp64 attention over one sequence at a time."""
 
+import weakref
+
 import pytest
 import torch
 
 from fastgrpo.bench.counter import Counter
-from fastgrpo.kernels import attention, decode_torch, decode_triton
+from fastgrpo.kernels import attention, decode_torch, decode_triton, selfcheck
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
 from fastgrpo.kernels.cards import Card
 from fastgrpo.kernels.selfcheck import SelfCheckError
@@ -147,9 +149,8 @@ def xformers(monkeypatch):
     if DEVICE.type == "cpu":
         monkeypatch.setattr(operators, "memory_efficient_attention", materialised)
     monkeypatch.setattr(attention, "_xformers_applies", lambda device: True)
-    attention._xformers_works.cache_clear()
-    yield operators
-    attention._xformers_works.cache_clear()
+    monkeypatch.setattr(selfcheck, "_results", weakref.WeakKeyDictionary())
+    return operators
 
 
 def test_xformers_takes_the_segments_unpadded(xformers, monkeypatch):

@@ -6,6 +6,7 @@ import torch
 from fastgrpo import SamplingParams
 from fastgrpo.kernels import backends
 from fastgrpo.kernels.selfcheck import SelfCheckError
+from fastgrpo.model import fast_paths
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling import layers, projections
 from tests import tiny
@@ -34,12 +35,12 @@ def test_a_hook_on_a_projection_still_runs(llama):
 
 @pytest.mark.parametrize(("name", "quantised"), [("qwen3", True), ("gemma2", False)])
 @pytest.mark.newest
-def test_a_model_on_the_triton_kernels(folder_of, as_on_a_gpu, name, quantised):
+def test_a_model_on_the_triton_kernels(folder_of, as_on_a_gpu, monkeypatch, name, quantised):
     """Without the model's self-checks, which would take the interpreter minutes."""
     if quantised:
         pytest.importorskip("bitsandbytes")
     model = tiny.load(folder_of(name), load_in_4bit=quantised)
-    Runtime.of(model).proves = lambda *_, **__: True
+    monkeypatch.setattr(fast_paths, "works", lambda *_, **__: True)
     assert_matches_plain(model)
     (output,) = model.eval().fast_generate("one two", SamplingParams(n=2, max_tokens=3, ignore_eos=True))
     for completion in output.outputs:

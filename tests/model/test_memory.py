@@ -6,7 +6,8 @@ import torch
 from fastgrpo.bench.counter import Counter
 from fastgrpo.bench.shapes import config_of
 from fastgrpo.cli import main, plan
-from fastgrpo.model import memory
+from fastgrpo.model import memory, scoring
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
@@ -57,7 +58,7 @@ def test_the_estimate_is_within_15_percent_of_a_real_step(folder_of, tmp_path, n
     trainer = make_trainer(
         model, tmp_path, rewards, rows, optim="adamw_torch", learning_rate=1e-5, beta=0.04, **settings
     )
-    assert Runtime.of(model).engine
+    assert best_engine(Runtime.of(model))
     with Counter("cpu", model_tensors(model)) as counter:
         trainer.train()
     flags = f"--max-seq-length {prompt + completion} --prompt-tokens {prompt} --lora-rank 4 --beta 0.04"
@@ -67,10 +68,10 @@ def test_the_estimate_is_within_15_percent_of_a_real_step(folder_of, tmp_path, n
 
 def peak(model, sequences, keep):
     runtime = Runtime.of(model.train())
-    assert runtime.footprint.lean_layers
-    batch = runtime.batch(sequences)
+    assert scoring.footprint(runtime).lean_layers
+    batch = tiny.batch(runtime, sequences)
     with Counter(DEVICE.type) as counter:
-        runtime.predict(batch.inputs, 1.0, keep=keep).logprobs(batch.targets)[0].sum().backward()
+        scoring.predict(runtime, batch.inputs, 1.0, keep=keep).logprobs(batch.targets)[0].sum().backward()
     return counter.peak_bytes
 
 

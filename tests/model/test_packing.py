@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from fastgrpo.model import packing
+from fastgrpo.model import fast_paths, packing, scoring
 from fastgrpo.model.runtime import Runtime
 from tests import tiny
 
@@ -26,12 +26,17 @@ def test_any_cut_of_any_groups_has_the_plain_logprobs_and_gradient(folder_of, se
         for ids in (tokens() for _ in range(generator.randint(1, 4)))
     ]
     budget = generator.choice([1, 20, 60, 1000])
-    batches = packing.split(sequences, budget, packed=runtime.packs)
-    assert runtime.packs
+    batches = packing.split(sequences, budget, packed=fast_paths.packs(runtime))
+    assert fast_paths.packs(runtime)
     assert [sequence for batch in batches for sequence in batch] == sequences
     assert all(len(batch) == 1 or packing.token_cost(batch, packed=True) <= budget for batch in batches)
 
-    ours = torch.cat([runtime.predict(b.inputs, 1.0).logprobs(b.targets)[0] for b in map(runtime.batch, batches)])
+    ours = torch.cat(
+        [
+            scoring.predict(runtime, b.inputs, 1.0).logprobs(b.targets)[0]
+            for b in (tiny.batch(runtime, part) for part in batches)
+        ]
+    )
     plain = torch.cat([tiny.plain_logprobs(model, e.prompt_ids, e.completion_ids)[list(e.mask)] for e in sequences])
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)
     weights = torch.randn_like(plain)

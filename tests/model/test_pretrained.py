@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from fastgrpo import FastModel, SamplingParams
+from fastgrpo.model import fast_paths, scoring
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.builtin import BuiltinEngine
@@ -18,16 +20,16 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def test_greedy_text_and_scores_are_those_of_transformers(name):
     model = tiny.load(name).eval()
     runtime = Runtime.of(model)
-    assert isinstance(runtime.engine, BuiltinEngine)
-    assert runtime.fuses_head
+    assert isinstance(best_engine(runtime), BuiltinEngine)
+    assert fast_paths.fuses_head(runtime)
     for output in model.fast_generate(["The capital of France is", "1, 2, 3, 4, 5, 6,"], SamplingParams(temperature=0)):
         prompt, ids = tuple(output.prompt_token_ids), tuple(output.outputs[0].token_ids)
         expected = model.generate(
             input_ids=torch.tensor([prompt], device=model.device), max_new_tokens=16, do_sample=False
         )
         assert list(prompt + ids) == expected[0].tolist()
-        batch = runtime.batch([TokenSequence(prompt, ids, (True,) * len(ids))])
-        scored, _ = runtime.predict(batch.inputs, 1.0).logprobs(batch.targets)
+        batch = tiny.batch(runtime, [TokenSequence(prompt, ids, (True,) * len(ids))])
+        scored, _ = scoring.predict(runtime, batch.inputs, 1.0).logprobs(batch.targets)
         torch.testing.assert_close(scored, tiny.plain_logprobs(model, prompt, ids), rtol=0, atol=5e-4)
 
 
@@ -36,7 +38,7 @@ def test_greedy_text_and_scores_are_those_of_transformers(name):
 )
 def test_low_precision_passes_its_self_checks(options):
     model, tokenizer = FastModel.from_pretrained(SMOL, **{"load_in_4bit": False} | options)
-    assert isinstance(Runtime.of(model).engine, BuiltinEngine)
+    assert isinstance(best_engine(Runtime.of(model)), BuiltinEngine)
     (output,) = model.fast_generate("1, 2, 3, 4, 5, 6,", SamplingParams(temperature=0, max_tokens=6))
     assert output.outputs[0].text == " 7, 8,"
     expected = model.generate(**tokenizer(output.prompt, return_tensors="pt").to(model.device), max_new_tokens=6)

@@ -8,7 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fastgrpo.kernels.attention import Segment
 from fastgrpo.kernels.selfcheck import SelfCheckError
-from fastgrpo.model import packing, runtime
+from fastgrpo.model import fast_paths, packing, scoring
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.activations import Keep
@@ -34,9 +35,9 @@ def sequences():
 
 def our_logprobs(model, keep=Keep.ALL):
     ours = Runtime.of(model)
-    batch = ours.batch(sequences())
+    batch = tiny.batch(ours, sequences())
     with ours.autocast():
-        return ours.predict(batch.inputs, 0.8, keep=keep).logprobs(batch.targets)[0]
+        return scoring.predict(ours, batch.inputs, 0.8, keep=keep).logprobs(batch.targets)[0]
 
 
 def assert_matches_plain(model, tolerance=1e-4, keep=Keep.ALL):
@@ -57,8 +58,8 @@ def assert_matches_plain(model, tolerance=1e-4, keep=Keep.ALL):
 @pytest.mark.parametrize("name", tiny.ARCHITECTURES)
 def test_logprobs_and_gradients(folder_of, name, keep):
     model = tiny.load(folder_of(name))
-    assert Runtime.of(model).packs == (name in tiny.PACKED)
-    assert Runtime.of(model).fuses_head
+    assert fast_paths.packs(Runtime.of(model)) == (name in tiny.PACKED)
+    assert fast_paths.fuses_head(Runtime.of(model))
     assert_matches_plain(model, keep=keep)
 
 
@@ -66,15 +67,15 @@ def test_logprobs_and_gradients(folder_of, name, keep):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "mixtral", "gpt2"])
 def test_half_precision_passes_its_self_checks(folder_of, name, dtype):
     model = tiny.load(folder_of(name), dtype=dtype)
-    assert Runtime.of(model).packs
-    assert not isinstance(Runtime.of(model).engine, PaddedEngine)
+    assert fast_paths.packs(Runtime.of(model))
+    assert not isinstance(best_engine(Runtime.of(model)), PaddedEngine)
     errors = our_logprobs(model) - our_logprobs(tiny.load(folder_of(name)))
     assert errors.abs().median() < 8 * torch.finfo(dtype).eps
 
 
 def test_4bit_base(folder_of):
     model = tiny.load(folder_of(), load_in_4bit=True)
-    assert Runtime.of(model).packs
+    assert fast_paths.packs(Runtime.of(model))
     assert_matches_plain(model)
 
 
@@ -90,14 +91,14 @@ def test_4bit_base(folder_of):
 )
 def test_other_adapters(folder_of, lora, fused):
     model = tiny.load(folder_of(), lora)
-    assert Runtime.of(model).fuses_head == fused
+    assert fast_paths.fuses_head(Runtime.of(model)) == fused
     assert_matches_plain(model)
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2"])  # an untied and a tied head
 def test_whole_model(folder_of, name):
     model = tiny.plain(folder_of(name)).to(DEVICE)
-    assert Runtime.of(model, tiny.tokenizer()).fuses_head
+    assert fast_paths.fuses_head(Runtime.of(model, tiny.tokenizer()))
     assert_matches_plain(model)
 
 
@@ -116,13 +117,13 @@ def test_recomputation_happens_only_when_asked_and_replays_dropout(folder_of):
 
 def test_a_prompt_is_run_once_and_no_logits_are_kept(llama):
     ours = Runtime.of(llama)
-    assert ours.packs
-    assert ours.fuses_head
-    assert ours.fuses_layers
+    assert fast_paths.packs(ours)
+    assert fast_paths.fuses_head(ours)
+    assert fast_paths.fuses_layers(ours)
     shapes = []
     for module in (ours.model.model.layers[0].mlp, ours.model.lm_head):
         module.register_forward_hook(lambda _, __, output: shapes.append(output.shape[:2]))
-    ours.predict(ours.batch([TokenSequence(tuple(range(40)), (5, 6, 7), (True,) * 3)] * 8).inputs, 1.0)
+    scoring.predict(ours, tiny.batch(ours, [TokenSequence(tuple(range(40)), (5, 6, 7), (True,) * 3)] * 8).inputs, 1.0)
     assert shapes == [(1, 40 + 8 * 2), (1, 0)]
 
 
@@ -130,17 +131,17 @@ def test_attention_grows_in_step_with_the_group(folder_of):
     ours = Runtime.of(tiny.load(folder_of("gemma2")))  # Its soft cap makes attention plain, countable products.
     costs = []
     for size in (4, 8, 12):
-        batch = ours.batch([TokenSequence(tuple(range(40)), (5,) * 20, (True,) * 20)] * size)
-        assert ours.fuses_head
-        assert ours.fuses_layers
+        batch = tiny.batch(ours, [TokenSequence(tuple(range(40)), (5,) * 20, (True,) * 20)] * size)
+        assert fast_paths.fuses_head(ours)
+        assert fast_paths.fuses_layers(ours)
         with FlopCounterMode(display=False) as counter, torch.no_grad():
-            ours.predict(batch.inputs, 1.0)
+            scoring.predict(ours, batch.inputs, 1.0)
         costs.append(counter.get_total_flops())
     assert costs[2] - costs[1] == costs[1] - costs[0] > 0
 
 
 def test_an_unknown_hybrid_is_caught_and_runs_padded(folder_of, monkeypatch, caplog):
-    monkeypatch.setattr(runtime, "is_plain_attention", lambda model: True)
+    monkeypatch.setattr(fast_paths, "is_plain_attention", lambda model: True)
     for dtype in (torch.float32, torch.bfloat16):
         with pytest.raises(SelfCheckError, match="packed attention on Lfm2ForCausalLM"):
             our_logprobs(tiny.load(folder_of("lfm2"), dtype=dtype))
@@ -175,7 +176,7 @@ def test_an_unknown_step_after_the_head_is_caught(llama, monkeypatch, caplog):
 
 def test_a_window_that_attention_is_not_told_of_runs_padded(llama):
     llama.config.sliding_window = 100
-    assert not Runtime.of(llama).packs
+    assert not fast_paths.packs(Runtime.of(llama))
 
 
 @pytest.mark.parametrize("packed", [True, False])

@@ -4,8 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fastgrpo.kernels.selfcheck import passes, recorded, starts
-from fastgrpo.model import checks
+from fastgrpo.kernels.selfcheck import recorded, try_to_start, verified
+from fastgrpo.model import checks, fast_paths
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.builtin import BuiltinEngine
 from tests import tiny
@@ -27,7 +28,7 @@ def short_of_memory(monkeypatch, times):
 
 def test_a_passing_shortage_of_memory_is_no_failure(llama, monkeypatch, caplog):
     short_of_memory(monkeypatch, 1)
-    assert isinstance(Runtime.of(llama).engine, BuiltinEngine)
+    assert isinstance(best_engine(Runtime.of(llama)), BuiltinEngine)
     assert "self-check" not in caplog.text
 
 
@@ -35,7 +36,7 @@ def test_a_lasting_shortage_is_named_and_not_remembered(llama, monkeypatch):
     short_of_memory(monkeypatch, 2)
     with pytest.raises(MemoryError, match=r"free memory to check the built-in engine's cache.*try again"):
         llama.fast_generate("a")
-    assert isinstance(Runtime.of(llama).engine, BuiltinEngine)
+    assert isinstance(best_engine(Runtime.of(llama)), BuiltinEngine)
 
 
 def test_a_path_that_needs_much_memory_of_its_own_gives_way(monkeypatch):
@@ -43,7 +44,7 @@ def test_a_path_that_needs_much_memory_of_its_own_gives_way(monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory.")
 
     monkeypatch.delenv("FASTGRPO_STRICT")
-    assert not starts("vLLM", start, fallback="the built-in engine")
+    assert not try_to_start("vLLM", start, fallback="the built-in engine")
 
 
 def test_each_precision_is_checked_for_itself(llama):
@@ -51,8 +52,8 @@ def test_each_precision_is_checked_for_itself(llama):
     for dtype in (torch.float32, torch.float32, torch.bfloat16):
         runtime.dtype = dtype if DEVICE.type == "cpu" or dtype == torch.float32 else torch.float16
         with recorded() as verdicts:
-            assert runtime.engine
-            assert runtime.fuses_head
+            assert best_engine(runtime)
+            assert fast_paths.fuses_head(runtime)
         names.append({verdict.name for verdict in verdicts if "Llama" in verdict.name})
     assert len(names[0]) >= 5
     assert names[1:] == [set(), names[0]]
@@ -61,7 +62,7 @@ def test_each_precision_is_checked_for_itself(llama):
 def test_a_padding_token_whose_embedding_is_zero_overflows_no_check(folder_of):
     model = tiny.load(folder_of("lfm2"), dtype=torch.float16)
     assert not model.get_input_embeddings().weight[tiny.PAD].any()
-    assert Runtime.of(model).fuses_layers
+    assert fast_paths.fuses_layers(Runtime.of(model))
 
 
 def allows_tf32():
@@ -93,7 +94,7 @@ def tf32(request):
 
 def test_tf32_is_off_during_a_check_and_on_again_after_it(llama, tf32):
     with RoundsToTf32():
-        assert Runtime.of(llama).engine.fused_dtype == torch.float32
+        assert best_engine(Runtime.of(llama)).fused_dtype == torch.float32
     during = []
-    assert passes("a path", lambda: during.append(allows_tf32()), fallback="its twin")
+    assert verified("a path", lambda: during.append(allows_tf32()), DEVICE, object(), fallback="its twin")
     assert (during, allows_tf32()) == ([False], True)

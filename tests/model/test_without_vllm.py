@@ -7,6 +7,7 @@ import torch
 
 from fastgrpo import FastModel
 from fastgrpo.model import memory
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.builtin import BuiltinEngine
@@ -33,7 +34,7 @@ def test_asking_for_vllm_by_name_fails_before_the_model_loads():
 
 def test_fast_inference_says_so_once_and_takes_the_builtin_engine(folder_of, caplog):
     model = tiny.load(folder_of(), fast_inference=True)
-    assert isinstance(Runtime.of(model).engine, BuiltinEngine)
+    assert isinstance(best_engine(Runtime.of(model)), BuiltinEngine)
     assert caplog.text.count("it is not installed") == 1
 
 

@@ -11,11 +11,14 @@ from fastgrpo import SamplingParams
 from fastgrpo.bench import counting
 from fastgrpo.bench.counter import Counter
 from fastgrpo.bench.decoding import decoding
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.memory import estimate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import Watcher, fused_attention_on_meta, tensors_in
 from fastgrpo.rollout import builtin, graphs
 from fastgrpo.rollout.cache import KVCache
+from fastgrpo.rollout.engine import generate
+from fastgrpo.rollout.scheduler import TOKENS_PER_STEP
 from tests import tiny
 from tests.device import DEVICE
 
@@ -54,10 +57,10 @@ def test_a_recorded_step_gives_the_same_text(folder_of, monkeypatch, name):
 
     prompts = [(5, 6, 7), tuple(range(8, 30)), (9,)]
     params = SamplingParams(n=3, max_tokens=40, stop_token_ids=[5, 9, 13], seed=0, **EVERY_FILTER)
-    engines = [dataclasses.replace(runtime.engine, recorder=r) for r in (None, lambda: nullcontext(record))]
+    engines = [dataclasses.replace(best_engine(runtime), graphs=r) for r in (None, lambda: nullcontext(record))]
     with graphs.cuda_graphs(DEVICE) if DEVICE.type == "cuda" else nullcontext() as captures:
         eager, recorded = (
-            [c.token_ids for group in engine.generate(prompts, params) for c in group.completions] for engine in engines
+            [c.token_ids for group in generate(engine, prompts, params) for c in group] for engine in engines
         )
     assert recorded == eager
     assert len(sizes) == len(set(sizes)) > 1
@@ -71,10 +74,11 @@ def test_on_meta_every_step_is_the_same_and_sorts_nothing(name):
     model = estimate.with_adapter(estimate.hollow_model(tiny.config(name), torch.float16), 4).get_base_model().eval()
     engine, steps = builtin.BuiltinEngine(model, None, 50, lambda: 2**30, torch.float16), []
     params = SamplingParams(**EVERY_FILTER)
-    with torch.no_grad(), fused_attention_on_meta(), decoding(engine, params, 4, 20, 30) as (decoder, _):
+    with torch.no_grad(), fused_attention_on_meta():
+        decoder, _ = decoding(engine, params, 4, 20, 30)
         for _ in range(3):
             with Tape() as tape:
-                decoder.step(4, 50)
+                decoder.decode_token(4, 50)
             steps.append([(call[0].name(), [x.shape for x in tensors_in(call[1:])]) for call in tape.calls])
     assert steps[1] == steps[2]
     assert not [operation for operation, _ in steps[1] if operation.startswith("aten::sort")]
@@ -97,7 +101,7 @@ def test_a_groups_prompt_is_cached_once(llama, monkeypatch):
     layouts = []
     monkeypatch.setattr(builtin, "KVCache", lambda like, layout: layouts.append(layout) or KVCache(like, layout))
     llama.fast_generate("a" * 100, SamplingParams(n=8, max_tokens=10))
-    assert layouts[0].places == 100 + 8 * 10 + layouts[0].spare
+    assert layouts[0].places == 100 + 8 * 10 + TOKENS_PER_STEP
 
 
 @pytest.mark.newest

@@ -7,12 +7,13 @@ import torch
 from fastgrpo import SamplingParams
 from fastgrpo.kernels.selfcheck import SelfCheckError
 from fastgrpo.model import memory
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout import builtin
 from fastgrpo.rollout.builtin import BuiltinEngine
 from fastgrpo.rollout.cache import KVCache
-from fastgrpo.rollout.decoder import STEPS_BETWEEN_LOOKS
 from fastgrpo.rollout.padded import PaddedEngine
+from fastgrpo.rollout.scheduler import TOKENS_PER_STEP
 from tests import tiny
 from tests.device import DEVICE
 
@@ -37,7 +38,8 @@ def by_transformers(model, prompt, **options):
 
 def record_forward_passes(model, monkeypatch):
     """The shape of the input to each later forward pass. CUDA graphs are turned off, since a replay calls no hook."""
-    monkeypatch.setattr(Runtime, "engine", dataclasses.replace(Runtime.of(model).engine, recorder=None))
+    engine = dataclasses.replace(best_engine(Runtime.of(model)), graphs=None)
+    monkeypatch.setattr("fastgrpo.model.engines.best_engine", lambda _: engine)
     shapes = []
     model.get_input_embeddings().register_forward_hook(lambda _, args, __: shapes.append(tuple(args[0].shape)))
     return shapes
@@ -46,7 +48,7 @@ def record_forward_passes(model, monkeypatch):
 @pytest.mark.parametrize("name", tiny.ARCHITECTURES)
 def test_greedy_output_equals_transformers(folder_of, name, monkeypatch):
     model = tiny.load(folder_of(name)).eval()
-    assert isinstance(Runtime.of(model).engine, BuiltinEngine if name in tiny.PACKED else PaddedEngine)
+    assert isinstance(best_engine(Runtime.of(model)), BuiltinEngine if name in tiny.PACKED else PaddedEngine)
     monkeypatch.setattr(builtin, "MAX_ROWS", 3)
     for penalty in (1.0, 1.5):
         expected = [by_transformers(model, prompt, max_new_tokens=24, repetition_penalty=penalty) for prompt in PROMPTS]
@@ -89,7 +91,7 @@ def test_prompts_are_prefilled_once_and_finished_rows_make_room(llama, monkeypat
     assert [shape for shape in shapes if shape[1] > 1] == [(1, sum(map(len, PROMPTS)))]
     rows = [shape[0] for shape in shapes if shape[1] == 1]
     wasted = sum(rows) - sum(length - 1 for length in lengths)
-    assert 0 <= wasted < STEPS_BETWEEN_LOOKS * len(lengths)
+    assert 0 <= wasted < TOKENS_PER_STEP * len(lengths)
     assert max(rows) == 3
     assert len(rows) <= (sum(lengths) + wasted) / 3 + max(lengths)  # The batch stays full until nothing waits.
 
@@ -189,7 +191,9 @@ def test_a_prompt_that_starts_with_bos_gets_no_second_one(llama):
 def test_a_broken_cache_is_caught_and_the_twin_takes_over(llama, folder_of, monkeypatch, caplog):
     expected = token_ids(tiny.load(folder_of()), seed=0)
     load = KVCache.load
-    monkeypatch.setattr(KVCache, "load", lambda cache, states: load(cache, [x.flip(0) * 2 for x in states]))
+    monkeypatch.setattr(
+        KVCache, "load", lambda cache, start, states: load(cache, start, [x.flip(0) * 2 for x in states])
+    )
     with pytest.raises(SelfCheckError, match="built-in engine's cache"):
         token_ids(llama, seed=0)
     monkeypatch.delenv("FASTGRPO_STRICT")

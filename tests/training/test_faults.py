@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from fastgrpo import SamplingParams
+from fastgrpo.model import fast_paths, scoring
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.products import Product
 from tests import tiny
@@ -14,7 +15,8 @@ def checked(model):
     """With its self-checks done, so that they meet no injected fault. A hooked layer decodes by a path of its own."""
     with model.get_base_model().model.layers[0].register_forward_hook(lambda *_: None):
         model.fast_generate("a")
-    assert Runtime.of(model).footprint
+    assert scoring.footprint(Runtime.of(model))
+    fast_paths.packs(Runtime.of(model))
     return model
 
 
@@ -50,7 +52,7 @@ def test_an_update_that_runs_out_of_memory_has_the_same_gradient(folder_of, tmp_
     tight = make_trainer(model, tmp_path, vowels, **settings)
     assert tiny.distance(moved(tight), moved(roomy)) < 1e-4
     assert len(failures) == caplog.text.count("ran out of memory")
-    assert 0 < caplog.text.count("a pass of") < 5
+    assert 0 < caplog.text.count("a micro-batch of") < 5
     for ours, expected in zip(logs(tight), logs(roomy), strict=True):
         assert [ours[key] for key in ("loss", "entropy")] == pytest.approx(
             [expected["loss"], expected["entropy"]], abs=1e-4
@@ -105,7 +107,7 @@ def test_one_sequence_that_cannot_fit_is_named_and_the_run_is_saved(llama, tmp_p
     with pytest.raises(MemoryError, match=r"One sequence alone.*Lower max_completion_length"):
         trainer.train()
     assert (tmp_path / "checkpoint-2").is_dir()
-    assert Runtime.of(llama)._most_rows > 8
+    assert trainer._rollouts.runtime.max_rows is None
 
 
 def test_another_error_is_not_taken_for_a_lack_of_memory(llama, tmp_path):

@@ -9,15 +9,17 @@ import torch
 import transformers
 
 from fastgrpo.training.rewards.functions import RewardError, Rewards
-from fastgrpo.training.types import Attempt, Prompt
+from fastgrpo.training.types import Prompt, Trajectory
 from tests import tiny
 from tests.training.runs import ROWS, logs, make_trainer, vowels
 
-ATTEMPTS = [Attempt((1,), (5,), (True,), Prompt("q", (1,), {"answer": "7"}), text, False) for text in ("a\x1b", "b")]
+TRAJECTORIES = [
+    Trajectory((1,), (5,), (True,), Prompt("q", (1,), {"answer": "7"}), text, False) for text in ("a\x1b", "b")
+]
 
 
 def score(*functions):
-    return Rewards(functions, None).score(ATTEMPTS, {})
+    return Rewards(functions, None).score(TRAJECTORIES, {})
 
 
 @pytest.mark.parametrize(
@@ -57,7 +59,7 @@ def test_an_exception_is_named_with_a_completion():
 
     with pytest.raises(RewardError, match=r"'fails' raised KeyError.*'a\\x1b'"):
         score(fails)
-    attempts = [dataclasses.replace(ATTEMPTS[0], text=text) for text in "abcdezf"]
+    attempts = [dataclasses.replace(TRAJECTORIES[0], text=text) for text in "abcdezf"]
     with pytest.raises(RewardError, match=r"'parses' raised ValueError.*the completion 'z', for the prompt 'q'"):
         Rewards([parses], None).score(attempts, {})
     with pytest.raises(RewardError, match="No one completion makes it fail again"):

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from fastgrpo import FastModel, GRPOConfig, GRPOTrainer, SamplingParams
+from fastgrpo.model import fast_paths
 from fastgrpo.model.precision import has_bf16
-from fastgrpo.model.reference import Reference
 from fastgrpo.model.runtime import Runtime
 from tests import tiny
 from tests.device import DEVICE
@@ -27,9 +27,9 @@ def as_a_stream(rows):
 
 
 def count_layer_calls(model):
-    assert Runtime.of(model).fuses_head
-    assert Runtime.of(model).fuses_layers
-    assert Runtime.of(model).packs
+    assert fast_paths.fuses_head(Runtime.of(model))
+    assert fast_paths.fuses_layers(Runtime.of(model))
+    assert fast_paths.packs(Runtime.of(model))
     tokens = []
     model.get_base_model().model.layers[0].mlp.register_forward_pre_hook(
         lambda _, args: tokens.append(args[0].shape[1])
@@ -97,7 +97,7 @@ def test_exact_kl_has_the_gradient_of_the_textbook_formula(folder_of, tmp_path, 
     reference = copy.deepcopy(model)
     settings = {"beta": 0.7, "kl_estimator": "exact", "temperature": 0.8, "max_steps": 1, "shuffle_dataset": False}
     trainer = make_trainer(model, tmp_path, constant, trainer=FIXED, **settings)
-    trainer._update.reference = Reference(model)
+    trainer._reference.capture()
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * 0.01 * parameter.requires_grad
 
@@ -119,7 +119,7 @@ def test_the_reference_is_the_adapter_as_training_began(llama, tmp_path, estimat
     first, second = logs(trainer)
     assert first["kl"] < 1e-9
     assert second["kl"] > 1e-4
-    assert sum(saved.numel() for saved in trainer._update.reference._saved.values()) == len(tiny.trainable(llama))
+    assert sum(saved.numel() for saved in trainer._reference._saved.values()) == len(tiny.trainable(llama))
 
 
 def test_the_engines_gap_is_logged_with_no_further_forward_pass(llama, tmp_path):

@@ -58,7 +58,7 @@ def unpatched(model, folder, rollouts=None, **settings):
 
     def replay(input_ids, **_):
         torch.randint(2**62, ())  # as the engine did, so that TRL shuffles the same way
-        rows = [torch.tensor(group.completions[0].token_ids) for group in next(waiting)]
+        rows = [torch.tensor(group[0].token_ids) for group in next(waiting)]
         rows = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=tiny.PAD)
         return torch.cat([input_ids, rows.to(input_ids.device)], 1)
 

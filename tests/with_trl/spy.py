@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.model import engines, scoring
 from fastgrpo.modeling.activations import Keep
 
 
@@ -21,19 +21,19 @@ class Work:
 
 
 def watch(monkeypatch):
-    work, generate, predict = Work(), Runtime.generate, Runtime.predict
+    work, generate, predict = Work(), engines.generate, scoring.predict
 
-    def generating(self, prompts, params):
-        work.rollouts.append(generate(self, prompts, params))
+    def generating(runtime, prompts, params):
+        work.rollouts.append(generate(runtime, prompts, params))
         work.params.append(params)
-        work.engines.add(type(self.engine).__name__)
+        work.engines.add(type(engines.best_engine(runtime)).__name__)
         return work.rollouts[-1]
 
-    def predicting(self, inputs, temperature, *, keep=Keep.ALL):
+    def predicting(runtime, inputs, temperature, keep=Keep.ALL):
         if torch.is_grad_enabled():
             work.passes.append((inputs, keep.recomputes))
-        return predict(self, inputs, temperature, keep=keep)
+        return predict(runtime, inputs, temperature, keep)
 
-    monkeypatch.setattr(Runtime, "generate", generating)
-    monkeypatch.setattr(Runtime, "predict", predicting)
+    monkeypatch.setattr(engines, "generate", generating)
+    monkeypatch.setattr(scoring, "predict", predicting)
     return work

@@ -55,7 +55,7 @@ def test_the_configs_sampling_is_followed(llama, tmp_path):
 
 def test_a_stop_string_leaves_no_padding_in_the_loss(llama, tmp_path, work):
     make(llama, tmp_path, vllm_sampling_params=SamplingParams(stop=list("aeiou12345")), max_steps=1).train()
-    (inputs, _), completions = work.passes[0], [group.completions[0] for group in work.rollouts[0]]
+    (inputs, _), completions = work.passes[0], [group[0] for group in work.rollouts[0]]
     stopped = sum(isinstance(completion.stop_reason, str) for completion in completions)
     assert stopped > 3
     assert 0 <= len(inputs.keep) - sum(len(completion.token_ids) for completion in completions) <= stopped

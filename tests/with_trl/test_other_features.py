@@ -9,8 +9,9 @@ import transformers
 from PIL import Image
 
 import fastgrpo
+from fastgrpo.model import engines
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.rollout.types import Completion, Group
+from fastgrpo.rollout.types import Completion
 from tests import bpe, tiny
 from tests.training.runs import logs, moved
 from tests.with_trl.runs import make, need
@@ -30,15 +31,15 @@ def caller(tmp_path, monkeypatch):
     tokenizer.chat_template = qwen3_chat_template
     call = json.dumps({"name": "add", "arguments": {"a": 2, "b": 3}})
     ids = (*tokenizer.encode(f"<tool_call>\n{call}\n</tool_call>"), tokenizer.eos_token_id)
-    generate = Runtime.generate
+    generate = engines.generate
 
-    def scripted(self, prompts, params):
-        groups = generate(self, prompts, params)
+    def scripted(runtime, prompts, params):
+        groups = generate(runtime, prompts, params)
         if "</tool_response>" not in tokenizer.decode(prompts[0]):
-            groups[::2] = [Group(p, (Completion(ids, "", (-5.0,) * len(ids), "stop", None),)) for p in prompts[::2]]
+            groups[::2] = [[Completion(0, ids, "", (-5.0,) * len(ids), "stop", None)] for _ in prompts[::2]]
         return groups
 
-    monkeypatch.setattr(Runtime, "generate", scripted)
+    monkeypatch.setattr(engines, "generate", scripted)
     return model, tokenizer
 
 

@@ -5,6 +5,7 @@ import torch
 import transformers
 
 from fastgrpo import SamplingParams
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu, dtype_keyword
 from fastgrpo.rollout.vllm import VllmEngine
@@ -17,7 +18,7 @@ FILTERED = SamplingParams(n=3, temperature=0.7, top_p=0.9, min_p=0.05, repetitio
 
 
 def server(model):
-    engine = Runtime.of(model).engine
+    engine = best_engine(Runtime.of(model))
     assert isinstance(engine, VllmEngine)
     return engine.server
 

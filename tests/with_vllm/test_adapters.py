@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from fastgrpo import FastModel, SamplingParams
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.vllm import lora
 from fastgrpo.patches.vllm.server import Server
@@ -101,7 +102,7 @@ def test_what_vllm_cannot_serve_is_found_when_the_adapter_is_attached(wide, capl
     model = tiny.load(folder, options, fast_inference=True, max_lora_rank=8).eval()
     assert reason in caplog.text
     assert Server._running is None
-    assert isinstance(Runtime.of(model).engine, BuiltinEngine)
+    assert isinstance(best_engine(Runtime.of(model)), BuiltinEngine)
     assert logprob_error(model, model) < 1e-3
 
 
@@ -111,7 +112,7 @@ def test_what_vllm_cannot_serve_is_found_when_the_adapter_is_attached(wide, capl
 def test_models_that_vllm_cannot_share_take_the_builtin_engine(folder_of, caplog, name, options, reason):
     model, _ = FastModel.from_pretrained(folder_of(name), 128, load_in_4bit=False, fast_inference=True, **options)
     assert reason in caplog.text
-    assert Runtime.of(model).serving is None
+    assert not Runtime.of(model).uses_vllm
 
 
 def test_4_bits_need_the_plugin_only_where_vllm_has_none_of_its_own(wide, monkeypatch):
@@ -173,7 +174,7 @@ def test_auto_survives_an_unknown_vllm(wide, monkeypatch, caplog):
     monkeypatch.delenv("FASTGRPO_STRICT")
     model = tiny.load(wide(), fast_inference=True).eval()
     assert caplog.text.count(message) == 1
-    assert isinstance(Runtime.of(model).engine, BuiltinEngine)
+    assert isinstance(best_engine(Runtime.of(model)), BuiltinEngine)
     assert logprob_error(model, model) < 1e-3
 
 

@@ -9,8 +9,9 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastgrpo import FastModel
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.serving import Serving, VllmError
+from fastgrpo.model.engines import best_engine
+from fastgrpo.model.runtime import Runtime, VllmSettings
+from fastgrpo.model.serving import VllmError
 from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu
 from fastgrpo.patches.vllm import weights
 from fastgrpo.rollout.builtin import BuiltinEngine
@@ -162,7 +163,7 @@ def test_starting_never_holds_a_second_copy(wide, monkeypatch, in_4bit):
     monkeypatch.setattr(weights, "_hollow", hollow_and_start)
     monkeypatch.setattr(weights, "share", lambda *args: (share(*args), peaks.append(meter.peak)))
     monkeypatch.setattr("fastgrpo.model.checks.check_adapters", lambda *_: None)
-    Runtime.of(model).serving = Serving(required=True, max_lora_rank=8)
+    Runtime.of(model).vllm = VllmSettings(required=True, max_lora_rank=8)
     with meter:
         assert_shared(model)
     # From the first of its parameters, since its runner has buffers of a fixed size before that.
@@ -177,7 +178,7 @@ def test_the_shared_model_can_be_saved_and_copied(wide, tmp_path):
     )
     torch.testing.assert_close(saved, original, rtol=0, atol=0)
     twin = copy.deepcopy(model)
-    assert isinstance(Runtime.of(twin).engine, BuiltinEngine)
+    assert isinstance(best_engine(Runtime.of(twin)), BuiltinEngine)
     assert logprob_error(model, twin) < 1e-3
 
 

@@ -13,12 +13,12 @@ from fastgrpo.modeling.activations import Keep
 from fastgrpo.patches import launch
 from fastgrpo.patches.vllm.peak import peak_on
 
-# None follows memory.
+# None chooses by the free memory.
 Checkpointing = bool | Literal["offload"] | None
 
 # The share of free memory that a plan may count on. The rest covers fragmentation and the optimizer's first step.
 USABLE = {"cuda": 0.6, "cpu": 0.4}
-# The tokens in a pass that keep the device busy. Joining groups beyond that only takes memory.
+# The tokens in a micro-batch that keep the device busy. Joining groups beyond that only takes memory.
 _ENOUGH_TOKENS = {"cuda": 8192, "cpu": 2048}
 _FEWEST_TOKENS = 1024
 _TIME = {Keep.ALL: 1.0, Keep.BLOCK_INPUTS: 1.2, Keep.INPUT: 1.7, Keep.INPUT_ON_HOST: 1.7}
@@ -26,7 +26,7 @@ _TIME = {Keep.ALL: 1.0, Keep.BLOCK_INPUTS: 1.2, Keep.INPUT: 1.7, Keep.INPUT_ON_H
 
 @dataclass(frozen=True)
 class UpdatePlan:
-    """`capacities` has the tokens that fit in a pass, for each way that is allowed, from the fastest on."""
+    """`capacities` has the tokens that fit in a micro-batch for each allowed `Keep`, from the fastest on."""
 
     capacities: dict[Keep, int]
     enough_tokens: int
@@ -43,13 +43,13 @@ class UpdatePlan:
         return UpdatePlan({keep: min(most, tokens) for keep, most in self.capacities.items()}, self.enough_tokens)
 
     def keep(self, tokens: int) -> Keep:
-        """The fastest way that fits, or else the leanest."""
+        """The fastest choice of stored activations that fits, or else the one that takes least memory."""
         return next((keep for keep, most in self.capacities.items() if tokens <= most), self.leanest)
 
     def batches(
         self, sequences: Sequence[AnySequence], *, packed: bool, limit: int | None = None
     ) -> list[list[AnySequence]]:
-        """The cut with the least work. Small passes need no recomputation, and large ones repeat fewer prompts.
+        """The fastest split into micro-batches. Small ones need no recomputation, and large ones repeat fewer prompts.
 
         `limit` is the user's own budget of tokens.
         """
@@ -82,7 +82,7 @@ def plan_update(footprint: Footprint, device_type: str, room: int, checkpointing
 
 
 def resolved_checkpointing(at_load: Checkpointing, in_config: bool | None) -> Checkpointing:
-    """A trainer's config wins. Its True does not say where the inputs are kept."""
+    """The trainer's setting wins over the one given at load, except that its True leaves "offload" as it is."""
     return at_load if in_config is None or (in_config and at_load) else in_config
 
 
@@ -122,7 +122,7 @@ def used_bytes(device: torch.device) -> int:
 
 
 def free_share(device: torch.device) -> float:
-    """Of the device's memory, as another library would measure it."""
+    """The share of the device's memory that is free, as vLLM would measure it."""
     if device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)

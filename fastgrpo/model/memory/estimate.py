@@ -14,7 +14,8 @@ from fastgrpo.modeling.activations import Keep
 from fastgrpo.patches.loading import dtype_keyword
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.wrappers import adaptable_layers
-from fastgrpo.rollout.builtin import MAX_ROWS, SAMPLER_BYTES_PER_LOGIT
+from fastgrpo.rollout.builtin import SAMPLER_BYTES_PER_LOGIT
+from fastgrpo.rollout.engine import MAX_ROWS
 
 _NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256  # a weight, its block's scale, and that scale's own
 
@@ -33,7 +34,7 @@ def with_adapter(model: PreTrainedModel, rank: int) -> peft.PeftModel:
 
 
 def standing_bytes(model: nn.Module, *, quantised: bool, has_reference: bool) -> tuple[int, int]:
-    """Of an unquantised model: its frozen weights, and the others in fp32 with their gradients and AdamW's state."""
+    """The bytes of the frozen weights, and of the trained ones in fp32 with their gradients and AdamW's state."""
     matrices = [layer.weight for layer in adaptable_layers(model).values()] if quantised else []
     frozen = sum(p.nbytes for p in model.parameters() if not p.requires_grad)
     frozen -= sum(matrix.nbytes - int(matrix.numel() * _NF4_BYTES) for matrix in matrices)
@@ -62,8 +63,8 @@ class StepEstimate:
         sequences = [TokenSequence(prompt, completion, mask) for prompt in prompts for _ in range(self.group_size)]
         return self.plan.batches(sequences, packed=self.packed, limit=self.token_limit)
 
-    def _pass(self, batch: list[TokenSequence]) -> tuple[int, Keep, int]:
-        """Its tokens, what it keeps, and the prompts' keys that it repeats."""
+    def _sizes(self, batch: list[TokenSequence]) -> tuple[int, Keep, int]:
+        """A micro-batch's tokens, the activations that it stores, and the prompt tokens whose keys it repeats."""
         prompts = len({sequence.prompt_ids for sequence in batch}) if self.packed else len(batch)
         tokens = prompts * self.prompt_tokens + len(batch) * self.completion_tokens
         return (
@@ -74,7 +75,7 @@ class StepEstimate:
 
     @property
     def update_bytes(self) -> int:
-        return max(self.footprint.update(*self._pass(batch)) for batch in self._batches)
+        return max(self.footprint.update(*self._sizes(batch)) for batch in self._batches)
 
     @property
     def rows_at_once(self) -> int:
@@ -92,9 +93,9 @@ class StepEstimate:
         return tokens * self.footprint.cache_token + rows * vocabulary * SAMPLER_BYTES_PER_LOGIT
 
     def update_line(self) -> str:
-        passes = self._batches
-        tokens, keep, _ = self._pass(max(passes, key=len))
-        count = "1 pass" if len(passes) == 1 else f"{len(passes)} passes"
+        batches = self._batches
+        tokens, keep, _ = self._sizes(max(batches, key=len))
+        count = "1 micro-batch" if len(batches) == 1 else f"{len(batches)} micro-batches"
         return f"Update:   {gib(self.update_bytes)}, in {count} of up to {tokens:,} tokens, with layers {keep.value}"
 
     def rollout_line(self) -> str:

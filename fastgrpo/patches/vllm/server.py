@@ -1,11 +1,12 @@
 """One vLLM in this process, from start to shutdown."""
 
 import gc
+import itertools
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any, ClassVar
 
 import torch
@@ -17,12 +18,12 @@ from fastgrpo.patches.vllm.logprobs import at_temperature
 from fastgrpo.patches.vllm.lookup import find
 from fastgrpo.patches.vllm.lora import Adapter, AdapterSlot
 
-# A prompt's tokens, and keywords for vLLM's SamplingParams.
-Request = tuple[Sequence[int], Mapping[str, Any]]
+# A request's id, its new tokens with their log-probs, and whether it has ended.
+Output = tuple[str, list[tuple[int, float]], bool]
 
 
 class Server:
-    """It keeps the shared storage alive, and holds no reference to the trainer's model."""
+    """vLLM on the trainer's weights. It keeps their storage alive, but holds no reference to the trainer's model."""
 
     _running: ClassVar["Server | None"] = None  # vLLM's process groups are global, so a process has one.
 
@@ -40,17 +41,16 @@ class Server:
         self.model: Any = None  # vLLM's own
         self._slot: AdapterSlot | None = None
         self.calls: Counter[int] = Counter()  # under each of torch's seeds
+        self._lora_request: Any = None
+        self._request_ids = itertools.count()
         self._released = False
         self._owns_process_group = not torch.distributed.is_initialized()
         # vLLM reads its config and tokenizer from a folder. With this one it needs no Hub, and finds no weights.
         self._folder = tempfile.TemporaryDirectory(prefix="fastgrpo-vllm-")
-        try:
+        with self.stopped_on_error():
             config.save_pretrained(self._folder.name)
             tokenizer.save_pretrained(self._folder.name)
             self._start(parameters)
-        except BaseException as error:
-            self.stop(after=error)
-            raise
 
     def _start(self, parameters: Mapping[str, nn.Parameter]) -> None:
         def load(model: nn.Module) -> None:
@@ -88,38 +88,48 @@ class Server:
         return Server._running is self
 
     def unshared(self, parameters: Mapping[str, nn.Parameter]) -> list[str]:
-        """The names of those whose storage vLLM's model does not use."""
+        """The names of the parameters whose storage vLLM's model does not use."""
         held = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
         return [name for name, parameter in parameters.items() if parameter.untyped_storage().data_ptr() not in held]
 
-    def generate(
-        self, requests: Sequence[Request], adapter: Adapter, temperature: float, seed: int
-    ) -> list[list[tuple[int, float]]]:
-        """Each request's tokens, with their log-probs at `temperature`."""
-        assert self._slot is not None
-        make_params = find("SamplingParams", "vllm")
-        prompts = [{"prompt_token_ids": list(ids)} for ids, _ in requests]
-        params = [make_params(**keywords, logprobs=0) for _, keywords in requests]
-        first_engine = not hasattr(self.llm.llm_engine, "engine_core")
+    @contextmanager
+    def stopped_on_error(self) -> Iterator[None]:
+        """An error or an interrupt inside vLLM leaves its scheduler in an unknown state, so it must start again."""
         try:
-            self._restore()
-            with (
-                isolation.own_randomness(self.settings.device, seed),
-                at_temperature(self.model, temperature, first_engine=first_engine),
-                torch.autocast(self.settings.device.type, enabled=False),
-            ):
-                results = self.llm.generate(prompts, params, use_tqdm=False, lora_request=self._slot.fill(adapter))
-            if hasattr(self.llm, "reset_prefix_cache"):
-                self.llm.reset_prefix_cache()
-            self._release()
+            yield
         except BaseException as error:
-            self.stop(after=error)  # Interrupted in mid-step, vLLM would go on with the old requests at the next call.
+            self.stop(after=error)
             raise
-        outputs = [result.outputs[0] for result in results]
-        return [
-            [(token, step[token].logprob) for token, step in zip(output.token_ids, output.logprobs, strict=True)]
-            for output in outputs
-        ]
+
+    def begin(self, adapter: Adapter) -> None:
+        """Take the KV cache back, and serve `adapter` until `finish`."""
+        assert self._slot is not None
+        self._restore()
+        self._lora_request = self._slot.fill(adapter)
+
+    def add(self, prompt_ids: Sequence[int], keywords: Mapping[str, Any]) -> str:
+        """Queue a request, with keywords for vLLM's SamplingParams. Returns its id."""
+        new_tokens_only = find("RequestOutputKind", "vllm.sampling_params").DELTA
+        params = find("SamplingParams", "vllm")(**keywords, logprobs=0, detokenize=False, output_kind=new_tokens_only)
+        name, prompt = str(next(self._request_ids)), {"prompt_token_ids": list(prompt_ids)}
+        self.llm.llm_engine.add_request(name, prompt, params, lora_request=self._lora_request)
+        return name
+
+    def step(self, temperature: float, seed: int) -> list[Output]:
+        """One forward pass. The log-probs are at `temperature`, and `seed` serves requests that have none."""
+        with (
+            isolation.own_randomness(self.settings.device, seed),
+            at_temperature(self.model, temperature, first_engine=not hasattr(self.llm.llm_engine, "engine_core")),
+            torch.autocast(self.settings.device.type, enabled=False),
+        ):
+            results = self.llm.llm_engine.step()
+        return [(result.request_id, _new_tokens(result.outputs[0]), result.finished) for result in results]
+
+    def finish(self) -> None:
+        """Forget the cached prompts, which belong to the old adapter, and release the KV cache."""
+        if hasattr(self.llm, "reset_prefix_cache"):
+            self.llm.reset_prefix_cache()
+        self._release()
 
     def _release(self) -> None:
         if self.settings.releases_cache:
@@ -159,3 +169,7 @@ class Server:
         if self.settings.releases_cache:
             cache.drop_pool()
         torch.cuda.empty_cache()
+
+
+def _new_tokens(output: Any) -> list[tuple[int, float]]:
+    return [(token, output.logprobs[index][token].logprob) for index, token in enumerate(output.token_ids)]

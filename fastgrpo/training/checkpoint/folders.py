@@ -46,7 +46,7 @@ class Checkpoints:
         return start
 
     def in_the_way(self, start: Path | None) -> list[Path]:
-        """Those that are not of the run up to `start`. Its own later ones that are damaged get replaced in time."""
+        """The checkpoints that a run from `start` would overwrite. Its own damaged later ones do not count."""
         if start is None or start.parent.resolve() != self.root.resolve():
             return self.all()
         is_ours = (start / MANIFEST).exists()
@@ -72,7 +72,7 @@ class Checkpoints:
             ) from error
 
     def keep_newest(self, count: int, step: int, best: str | None) -> None:
-        """Of those up to `step`. The best one counts as the second newest."""
+        """Delete all but `count` of the checkpoints up to `step`. The newest and the best are always kept."""
         *older, _ = (path for path in self.all() if _step(path) <= step)
         spare = [path for path in older if not (best and path.name == Path(best).name)]
         for path in spare[: max(len(older) + 1 - count, 0)]:
@@ -105,7 +105,7 @@ class Checkpoints:
         for path in reversed(self.all()):
             if (damage := _damage(path)) is None:
                 return path
-            logger.warning("fastgrpo: %s is passed over, since %s.", path, damage)
+            logger.warning("fastgrpo: %s is skipped, since %s.", path, damage)
         raise ValueError(
             f"No checkpoint in {self.root} is known to be whole. If another trainer wrote them, resume from one by "
             "its own path. Otherwise choose another output_dir."

@@ -12,7 +12,7 @@ from fastgrpo.model.export import SHARDS, adapter
 from fastgrpo.patches.trainer import OwnCheckpoints
 from fastgrpo.text import printable
 from fastgrpo.training.checkpoint.folders import Checkpoints, Resume
-from fastgrpo.training.checkpoint.state import Carried
+from fastgrpo.training.checkpoint.state import ResumeState
 from fastgrpo.training.distributed import Ranks
 
 logger = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ logger = logging.getLogger(__name__)
 
 class SavingTrainer(OwnCheckpoints):
     _ranks: Ranks
-    _carried: Carried
-    # The step whose update was last begun, until it is saved. Before `global_step` has reached it, weights are torn.
+    _resume_state: ResumeState
+    # The latest step that is in no checkpoint. While `global_step` is below it, the weights may be half updated.
     _unsaved_step: int | None = None
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -39,16 +39,14 @@ class SavingTrainer(OwnCheckpoints):
 
     def _starting_point(self, resume: Resume) -> Path | None:
         """The checkpoint to resume from, with the folder made ready for the run."""
-
-        def prepare() -> Path | None:
-            checkpoints = self._checkpoints
-            start = checkpoints.starting_point(resume, overwrite=self.args.overwrite_output_dir)
-            for path in checkpoints.in_the_way(start):
-                staging.remove(path)
-            staging.clear_leftovers(checkpoints.root)
-            return start
-
-        return self._ranks.on_first(prepare)
+        start, checkpoints = None, self._checkpoints
+        with self._ranks.together():
+            if self._ranks.is_first:
+                start = checkpoints.starting_point(resume, overwrite=self.args.overwrite_output_dir)
+                for path in checkpoints.in_the_way(start):
+                    staging.remove(path)
+                staging.clear_leftovers(checkpoints.root)
+            return self._ranks.gather(start)[0]
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
@@ -63,7 +61,7 @@ class SavingTrainer(OwnCheckpoints):
                 raise
 
     def _save_last(self) -> None:
-        """No older checkpoint makes way for this one, since what stopped the run may be in its weights."""
+        """No older checkpoint is deleted for this one, since whatever stopped the run may have spoiled its weights."""
         try:
             path = self._write_checkpoint()
         except OSError as error:  # The user needs to see what stopped the run, too.
@@ -72,20 +70,19 @@ class SavingTrainer(OwnCheckpoints):
             logger.warning("fastgrpo: stopped, and saved %s. resume_from_checkpoint=True goes on from it.", path)
 
     def _checkpoint(self) -> None:
-        def save() -> None:
-            self._upload(self._write_checkpoint())
-            if (limit := self.args.save_total_limit or 0) > 0:
-                self._checkpoints.keep_newest(limit, self.state.global_step, self.state.best_model_checkpoint)
-
         self._unsaved_step = None
-        self._ranks.on_first(save)
+        with self._ranks.together():
+            if self._ranks.is_first:
+                self._upload(self._write_checkpoint())
+                if (limit := self.args.save_total_limit or 0) > 0:
+                    self._checkpoints.keep_newest(limit, self.state.global_step, self.state.best_model_checkpoint)
 
     def _write_checkpoint(self) -> Path:
         path = self._checkpoints.path(self.state.global_step)
         with self._checkpoints.writing(self.state.global_step) as folder:
             self._write_model(folder)
             self._write_progress(folder, path)
-            self._carried.save(folder)
+            self._resume_state.save(folder)
         return path
 
     def _write_model(self, folder: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 _DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
-# Seconds within which a second signal is the first again: `timeout` and launchers send one to the whole group too.
+# Two signals within this many seconds count as one, since `timeout` and launchers also signal the process group.
 _ECHO = 1.0
 
 
@@ -32,14 +32,19 @@ class Signals:
             self._raise_received()
 
     @contextmanager
-    def allowed(self) -> Iterator[None]:
-        """For work that can be given up at any point, since it changes no weight."""
-        outer, self._allowed = self._allowed, True
+    def allowed(self, allow: bool = True) -> Iterator[None]:
+        """A signal stops the block at once. Use it for work that changes no weight, and False to pause that."""
+        outer = self._allowed
         try:
-            self._raise_received()
+            self._allow(allow)
             yield
         finally:
-            self._allowed = outer
+            self._allow(outer)
+
+    def _allow(self, allow: bool) -> None:
+        self._allowed = allow
+        if allow:
+            self._raise_received()
 
     def _receive(self, number: int, _: object) -> None:
         if self._received is None:

@@ -1,4 +1,4 @@
-"""What one step hands to the next beside weights and optimizer, and so what a checkpoint must hold as well."""
+"""What a resumed run needs beside the weights and the optimizer's state."""
 
 import json
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _REFERENCE = "fastgrpo_reference.safetensors"
 
 
 @dataclass
-class Carried:
+class ResumeState:
     scaler: torch.amp.GradScaler | None = None
     reference: Reference | None = None
     samples: list[Sample] = field(default_factory=list)  # of a generation batch that has more steps to serve

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fastgrpo.text import printable
-from fastgrpo.training.types import Attempt
+from fastgrpo.training.types import Trajectory
 
 RewardFunction = Callable[..., Any]
 
@@ -39,36 +39,36 @@ class Rewards:
         self.weights = torch.tensor([1.0] * len(functions) if weights is None else weights, dtype=torch.float64)
         self.names = _distinct([_name(function) for function in functions])
 
-    def score(self, attempts: Sequence[Attempt], helpers: Mapping[str, Any]) -> Tensor:
-        """[attempts, functions] in fp64, with NaN where a function gave None. Async functions run side by side."""
-        futures = [_started(function, attempts, helpers) for function in self.functions]
+    def score(self, trajectories: Sequence[Trajectory], helpers: Mapping[str, Any]) -> Tensor:
+        """[trajectories, functions] in fp64, with NaN where a function gave None. Async functions run side by side."""
+        futures = [_started(function, trajectories, helpers) for function in self.functions]
         columns = []
         for name, function, future in zip(self.names, self.functions, futures, strict=True):
             if error := future.exception():
-                advice = _advice(function, attempts, helpers, error)
+                advice = _advice(function, trajectories, helpers, error)
                 message = f"Reward function {name!r} raised {type(error).__name__}: {error}. {advice}"
                 raise RewardError(printable(message)) from error
-            columns.append(_numbers(name, future.result(), len(attempts)))
+            columns.append(_numbers(name, future.result(), len(trajectories)))
         return torch.tensor(columns, dtype=torch.float64).T
 
 
-def _arguments(attempts: Sequence[Attempt]) -> dict[str, Any]:
-    names = dict.fromkeys(name for attempt in attempts for name in attempt.prompt.columns)
-    return {name: [attempt.prompt.columns.get(name) for attempt in attempts] for name in names} | {
-        "prompts": [copy.deepcopy(attempt.prompt.content) for attempt in attempts],
+def _arguments(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
+    names = dict.fromkeys(name for each in trajectories for name in each.prompt.columns)
+    return {name: [each.prompt.columns.get(name) for each in trajectories] for name in names} | {
+        "prompts": [copy.deepcopy(each.prompt.content) for each in trajectories],
         "completions": [
             a.text if isinstance(a.prompt.content, str) else [{"role": "assistant", "content": a.text}]
-            for a in attempts
+            for a in trajectories
         ],
-        "completion_ids": [list(attempt.completion_ids) for attempt in attempts],
+        "completion_ids": [list(each.completion_ids) for each in trajectories],
     }
 
 
-def _started(function: RewardFunction, attempts: Sequence[Attempt], helpers: Mapping[str, Any]) -> Future[Any]:
-    """A plain function has finished by the time this returns."""
+def _started(function: RewardFunction, trajectories: Sequence[Trajectory], helpers: Mapping[str, Any]) -> Future[Any]:
+    """Calls a reward function. An async one goes on running, and a plain one has finished when this returns."""
     future: Future[Any] = Future()
     try:
-        result = function(**_arguments(attempts) | dict(helpers))
+        result = function(**_arguments(trajectories) | dict(helpers))
     except Exception as error:  # noqa: BLE001  (The future hands it on.)
         future.set_exception(error)
         return future
@@ -79,23 +79,23 @@ def _started(function: RewardFunction, attempts: Sequence[Attempt], helpers: Map
 
 
 def _advice(
-    function: RewardFunction, attempts: Sequence[Attempt], helpers: Mapping[str, Any], error: BaseException
+    function: RewardFunction, trajectories: Sequence[Trajectory], helpers: Mapping[str, Any], error: BaseException
 ) -> str:
     """Finds the completion at fault, by calling the function again on halves of the batch."""
     if isinstance(error, TypeError) and re.search(r"unexpected keyword argument|missing \d+ required", str(error)):
-        columns = list(attempts[0].prompt.columns)
+        columns = list(trajectories[0].prompt.columns)
         return f"It is called with keywords, and must accept **kwargs. The data's columns are {columns}."
 
-    def fails(part: Sequence[Attempt]) -> bool:
+    def fails(part: Sequence[Trajectory]) -> bool:
         again = _started(function, part, helpers).exception()
         return type(again) is type(error) and str(again) == str(error)
 
-    while (middle := len(attempts) // 2) and (
-        half := next(filter(fails, (attempts[:middle], attempts[middle:])), None)
+    while (middle := len(trajectories) // 2) and (
+        half := next(filter(fails, (trajectories[:middle], trajectories[middle:])), None)
     ):
-        attempts = half
-    example = f"{attempts[0].text!r:.2000}, for the prompt {attempts[0].prompt.content!r:.300}"
-    if len(attempts) > 1:
+        trajectories = half
+    example = f"{trajectories[0].text!r:.2000}, for the prompt {trajectories[0].prompt.content!r:.300}"
+    if len(trajectories) > 1:
         return f"No one completion makes it fail again. One of them was {example}."
     return f"Make it return a number or None for the completion {example}."
 

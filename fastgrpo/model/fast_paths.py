@@ -1,0 +1,95 @@
+"""Which fast paths a model may take. Each is checked once for a model, a device and a precision."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+from torch import nn
+
+from fastgrpo.kernels.selfcheck import NotNeeded, verified, warn_once
+from fastgrpo.model import checks, memory
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.modeling.foreign import foreign_patches
+from fastgrpo.modeling.forward import is_plain_attention
+from fastgrpo.modeling.llama import llama_parts
+from fastgrpo.modeling.lora import has_live_adapter
+from fastgrpo.rollout import graphs
+from fastgrpo.rollout.builtin import BuiltinEngine
+
+
+def works(runtime: Runtime, path: str, check: Callable[[], object], *key: object, fallback: str) -> bool:
+    """Whether `check` passes on this model. It runs again only for another device, precision or `key`."""
+
+    def run() -> None:
+        with runtime.checking():
+            check()
+
+    name = f"{path} on {type(runtime.model).__name__}"
+    return verified(name, run, runtime.device, runtime.dtype, *key, fallback=fallback, owner=runtime.model)
+
+
+def packs(runtime: Runtime) -> bool:
+    """Whether a group's completions can share one copy of their prompt when they are scored."""
+
+    def check() -> None:
+        _need_plain_attention(runtime)
+        if not runtime.partitioned:  # A backward pass would upset DeepSpeed, so there the caller checks the log-probs.
+            checks.check_packing(runtime.model, runtime.dtype)
+
+    return works(runtime, "packed attention", check, runtime.partitioned, fallback="padded rows")
+
+
+def fuses_head(runtime: Runtime) -> bool:
+    """An adapter may wrap the head at any time, so its type is looked at anew for each call."""
+    check = partial(checks.check_head, runtime.model)
+    is_linear = type(runtime.model.get_output_embeddings()) is nn.Linear
+    return is_linear and works(runtime, "the fused head", check, fallback="the model's own logits")
+
+
+def fuses_layers(runtime: Runtime) -> bool:
+    """Fused layers read their children's weights without calling them, so ZeRO-3 would not gather those weights."""
+    check = partial(checks.check_layers, runtime.model, runtime.dtype)
+    return not runtime.partitioned and works(
+        runtime, "the fused layers", check, has_live_adapter(runtime.model), fallback="the model's own layers"
+    )
+
+
+def builtin_engine(runtime: Runtime) -> BuiltinEngine | None:
+    """The engine with each of its speed-ups that works, or None if it cannot decode this model."""
+    model, has_adapter = runtime.model, has_live_adapter(runtime.model)
+
+    def decodes(path: str, engine: BuiltinEngine, fallback: str) -> bool:
+        def check() -> None:
+            _need_plain_attention(runtime)
+            checks.check_decoding(model, engine, runtime.dtype)
+
+        return works(runtime, path, check, has_adapter, fallback=fallback)
+
+    warn_of_foreign_patches(runtime)
+    cache_bytes = partial(memory.cache_bytes, runtime.device, runtime.gpu_memory_utilization)
+    engine = BuiltinEngine(model, runtime.tokenizer, checks.CONTEXT_NEEDED, cache_bytes)
+    if not decodes("the built-in engine's cache", engine, "transformers' generate"):
+        return None
+    fused = replace(engine, fused_dtype=runtime.dtype)
+    with runtime.evaluating():
+        path = "the fused decode step" if llama_parts(model) else "the general decode step"
+    if fuses_layers(runtime) and decodes(path, fused, "the model's own layers"):
+        engine = fused
+    if runtime.device.type == "cuda":
+        watched = replace(engine, graphs=lambda: nullcontext(graphs.without_waiting))
+        captured = replace(engine, graphs=partial(graphs.cuda_graphs, runtime.device))
+        plain = "decoding without CUDA graphs"
+        if decodes("decoding without waits", watched, plain) and decodes("CUDA graphs", captured, plain):
+            engine = captured
+    return replace(engine, max_seq_length=runtime.max_seq_length)
+
+
+def warn_of_foreign_patches(runtime: Runtime) -> None:
+    for notice in foreign_patches(runtime.model):
+        warn_once(notice)
+
+
+def _need_plain_attention(runtime: Runtime) -> None:
+    if not is_plain_attention(runtime.model):
+        raise NotNeeded("the model mixes tokens by more than plain causal attention")

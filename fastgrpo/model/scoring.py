@@ -1,0 +1,161 @@
+"""Computes the log-probs of completions, in micro-batches that fit in memory. Both trainers score through it."""
+
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, Generic, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastgrpo.kernels.out_of_memory import OutOfMemoryGuard
+from fastgrpo.kernels.torch_settings import without_cudnn_attention
+from fastgrpo.model import fast_paths, memory, packing
+from fastgrpo.model.heads import FusedPrediction, PartitionedPrediction, PlainPrediction, Prediction
+from fastgrpo.model.memory.footprint import Footprint
+from fastgrpo.model.packing import AnySequence, TokenSequence
+from fastgrpo.model.reference import Reference
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.modeling import forward, layers
+from fastgrpo.modeling.activations import Keep
+from fastgrpo.patches.attention import routed_attention
+from fastgrpo.patches.checkpointing import checkpointed
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MicroBatch(Generic[AnySequence]):
+    sequences: Sequence[AnySequence]
+    keep: Keep = Keep.ALL  # which activations are stored for the backward pass
+    can_shrink: bool = False  # whether splitting it, or storing less, would take less memory
+
+
+class Scores(NamedTuple):
+    """One value for each scored token of a micro-batch."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    exact_kl: Tensor | None
+
+
+@dataclass
+class Attempt(OutOfMemoryGuard, Generic[AnySequence]):
+    micro_batches: list[MicroBatch[AnySequence]]
+
+
+@dataclass
+class Scorer:
+    runtime: Runtime
+    checkpointing: memory.Checkpointing = None
+    max_tokens: int | None = None  # in a micro-batch, if the user has set that
+    _token_cap: int = sys.maxsize  # half of the smallest micro-batch that ran out of memory
+    _latest: MicroBatch[Any] | None = None
+
+    def micro_batches(
+        self, sequences: Sequence[AnySequence], *, one_backward: bool = False
+    ) -> list[MicroBatch[AnySequence]]:
+        """With `one_backward`, the caller makes one loss of them all, so all their activations must fit together."""
+        trains, packed = torch.is_grad_enabled(), fast_paths.packs(self.runtime)
+        plan = self.plan(self.checkpointing if trains else True).at_most(self._token_cap)
+        batches = []
+        for part in plan.batches(
+            sequences, packed=packed, limit=self.max_tokens and min(self.max_tokens, self._token_cap)
+        ):
+            keep = plan.keep(packing.token_cost(sequences if one_backward else part, packed=packed))
+            batches.append(MicroBatch(part, keep if trains else Keep.ALL, len(part) > 1 or keep is not plan.leanest))
+        return batches
+
+    def attempts(self, sequences: Sequence[AnySequence]) -> Iterator[Attempt[AnySequence]]:
+        """Score an attempt's micro-batches inside `with attempt:`. If memory runs out, another has smaller ones."""
+        while True:
+            yield (attempt := Attempt(self.micro_batches(sequences)))
+            if not attempt.ran_out():
+                return
+            assert self._latest is not None
+            if torch.is_grad_enabled():  # A backward pass that fails has added part of its gradient.
+                self.runtime.model.zero_grad()
+            if not self._latest.can_shrink:
+                raise MemoryError(self._advice(self._latest))
+            tokens = packing.token_cost(self._latest.sequences, packed=fast_paths.packs(self.runtime))
+            self._token_cap = tokens // 2
+            logger.warning(
+                "fastgrpo: a micro-batch of %d tokens ran out of memory. Trying again with at most %d, "
+                "which gives the same gradient.", tokens, self._token_cap,
+            )  # fmt: skip
+
+    def score(self, batch: MicroBatch[AnySequence], temperature: float, kl_to: Reference | None = None) -> Scores:
+        self._latest, runtime = batch, self.runtime
+        rows = (packing.pack if fast_paths.packs(runtime) else packing.pad)(batch.sequences, runtime.device)
+        reference = None
+        if kl_to is not None:
+            with torch.no_grad(), runtime.evaluating(), kl_to.applied(), runtime.autocast():
+                reference = predict(runtime, rows.inputs, temperature)
+        with runtime.autocast():
+            policy = predict(runtime, rows.inputs, temperature, batch.keep)
+            return Scores(*policy.logprobs(rows.targets), None if reference is None else policy.kl(reference))
+
+    def logprobs(
+        self, sequences: Sequence[TokenSequence], temperature: float, reference: Reference | None = None
+    ) -> list[tuple[float, ...]]:
+        """Each sequence's log-probs as plain numbers, by the model or by its `reference`."""
+        with torch.no_grad(), self.runtime.evaluating(), reference.applied() if reference else nullcontext():
+            for attempt in self.attempts(sequences):
+                with attempt:
+                    parts = [self.score(batch, temperature).logprobs.tolist() for batch in attempt.micro_batches]
+        values = chain.from_iterable(parts)
+        return [tuple(islice(values, sequence.scored)) for sequence in sequences]
+
+    def plan(self, checkpointing: memory.Checkpointing) -> memory.UpdatePlan:
+        device = self.runtime.device
+        return memory.plan_update(footprint(self.runtime), device.type, memory.usable_bytes(device), checkpointing)
+
+    def _advice(self, batch: MicroBatch[Any]) -> str:
+        (sequence,) = batch.sequences
+        can_store_less = self.checkpointing is False or (
+            self.checkpointing is True and self.runtime.device.type == "cuda"
+        )
+        checkpointing = "use_gradient_checkpointing='auto', " * can_store_less
+        return (
+            f"One sequence alone, a prompt of {len(sequence.prompt_ids):,} tokens and a completion of "
+            f"{len(sequence.completion_ids):,}, does not fit in memory for the update. Lower max_completion_length or "
+            f"max_prompt_length, or load with {checkpointing}load_in_4bit=True or a smaller model. "
+            "`fastgrpo plan` says what fits."
+        )
+
+
+def predict(runtime: Runtime, inputs: forward.ModelInput, temperature: float, keep: Keep = Keep.ALL) -> Prediction:
+    """One forward pass, on the fast paths that work. Call it, and the result's methods, under `runtime.autocast`."""
+    fast_paths.warn_of_foreign_patches(runtime)
+    model, fuses_head = runtime.model, fast_paths.fuses_head(runtime)
+    forwards = layers.for_sequences(model, stores=keep is Keep.ALL) if fast_paths.fuses_layers(runtime) else {}
+
+    @contextmanager
+    def while_recomputing() -> Iterator[None]:
+        with routed_attention(model, inputs.attention), layers.swapped(forwards), without_cudnn_attention():
+            yield
+
+    with (
+        checkpointed(model, while_recomputing, recompute=keep.recomputes, on_host=keep is Keep.INPUT_ON_HOST),
+        layers.swapped(forwards),
+        without_cudnn_attention(),
+    ):
+        if not fuses_head:
+            return PlainPrediction.of(forward.logits(model, inputs), temperature)
+        kind = PartitionedPrediction if runtime.partitioned else FusedPrediction
+        return kind.of(model, forward.hidden_states(model, inputs), temperature)
+
+
+def footprint(runtime: Runtime) -> Footprint:
+    lean = fast_paths.fuses_layers(runtime) and layers.has_lean_mlp(runtime.model)
+    on_gpu = runtime.device.type != "cpu"
+    return Footprint(runtime.model.config, runtime.dtype, lean, fast_paths.fuses_head(runtime), uses_triton=on_gpu)
+
+
+def zero_loss(runtime: Runtime) -> Tensor:
+    """For a batch with nothing to learn from. The optimizer, a loss scaler and DDP still need a backward pass."""
+    trained = (parameter for parameter in runtime.model.parameters() if parameter.requires_grad)
+    return sum((parameter.flatten()[:0].sum() for parameter in trained), torch.zeros((), device=runtime.device))

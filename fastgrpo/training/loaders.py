@@ -1,0 +1,76 @@
+"""The data loaders that `transformers.Trainer` expects. `Rollouts` reads the prompts, so training's only counts."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Trainer
+
+from fastgrpo.training.prompts import PromptRules, PromptSource, in_batches
+from fastgrpo.training.schedule import Schedule
+from fastgrpo.training.types import Prompt
+
+
+@dataclass
+class _Placeholders(IterableDataset[dict[str, Any]]):
+    """One empty item for each optimizer step of an epoch."""
+
+    trainer: Trainer
+    length: int | None
+
+    def __len__(self) -> int:
+        if self.length is None:
+            raise TypeError("An iterable data set has no length.")
+        return self.length
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        state = self.trainer.state
+        has_ended = (
+            0 < state.max_steps <= state.global_step
+        )  # Resumed after its last step, `Trainer` would take one more.
+        return islice(({} for _ in count()), 0 if has_ended else self.length)
+
+
+class PromptLoaders(Trainer):
+    _schedule: Schedule
+    _rules: PromptRules
+
+    def get_train_dataloader(self) -> DataLoader[dict[str, Any]]:
+        batches = self._schedule.batches_per_epoch(self._training_prompts().size)
+        return DataLoader(_Placeholders(self, batches and batches * self._schedule.steps_per_batch), batch_size=None)
+
+    def get_eval_dataloader(self, eval_dataset: str | Iterable[Any] | None = None) -> list[list[Prompt]]:
+        if eval_dataset is None or isinstance(eval_dataset, str):
+            eval_dataset = self.eval_dataset if eval_dataset is None else self.eval_dataset[eval_dataset]
+        if eval_dataset is None:
+            raise ValueError("There is nothing to evaluate on. Pass eval_dataset, whose rows have a 'prompt' column.")
+        group_size = self.args.num_generations_eval or self.args.num_generations
+        size = -(-self.args.per_device_eval_batch_size // group_size) * self.args.world_size
+        return list(in_batches(PromptSource(eval_dataset, self._rules).once(), size))
+
+    def floating_point_ops(self, inputs: object) -> int:
+        """`Trainer` would look for `input_ids` in a placeholder, and warn that there are none."""
+        return 0
+
+    def num_examples(self, dataloader: DataLoader[Any]) -> int:
+        return len(dataloader) * self._schedule.step_size
+
+    def _training_prompts(self) -> PromptSource:
+        if self.train_dataset is None:
+            raise ValueError("There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.")
+        return PromptSource(self.train_dataset, self._rules)
+
+    def _prompt_batches(self) -> Iterator[list[Prompt]]:
+        """The generation batches from the current step on. The order follows from the seed, so none is stored.
+
+        An epoch always has its full length, since later prompts stand in for skipped ones.
+        """
+        args, schedule, source = self.args, self._schedule, self._training_prompts()
+        seed = None if not args.shuffle_dataset else args.seed if args.data_seed is None else args.data_seed
+        length, done = schedule.batches_per_epoch(source.size), self.state.global_step // schedule.steps_per_batch
+        first_epoch, skip = divmod(done, length) if length else (0, done)
+        for epoch in count(first_epoch):
+            batches = in_batches(source.forever(seed, epoch), schedule.prompts_per_batch)
+            yield from islice(batches, skip if epoch == first_epoch and not args.ignore_data_skip else 0, length)
