@@ -3,34 +3,23 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    from fastgrpo.data.rows import load_prompts
-    from fastgrpo.diagnosis.report import doctor
-    from fastgrpo.evaluation import evaluate
-    from fastgrpo.fast_model import FastLanguageModel, FastModel
-    from fastgrpo.model.precision import is_bfloat16_supported
-    from fastgrpo.rollout.params import SamplingParams
-    from fastgrpo.training.config import GRPOConfig
-    from fastgrpo.training.trainer import GRPOTrainer
-    from fastgrpo.trl_bridge.patching import PatchFastRL, patch, unpatch
+if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
+    from fastgrpo.data.rows import load_prompts as load_prompts
+    from fastgrpo.diagnosis.report import doctor as doctor
+    from fastgrpo.evaluation import evaluate as evaluate
+    from fastgrpo.fast_model import FastLanguageModel as FastLanguageModel
+    from fastgrpo.fast_model import FastModel as FastModel
+    from fastgrpo.model.precision import is_bfloat16_supported as is_bfloat16_supported
+    from fastgrpo.rollout.params import SamplingParams as SamplingParams
+    from fastgrpo.training.config import GRPOConfig as GRPOConfig
+    from fastgrpo.training.trainer import GRPOTrainer as GRPOTrainer
+    from fastgrpo.trl_bridge.patching import PatchFastRL as PatchFastRL
+    from fastgrpo.trl_bridge.patching import patch as patch
+    from fastgrpo.trl_bridge.patching import unpatch as unpatch
 
 __version__ = "0.1.0"
-__all__ = [
-    "FastLanguageModel",
-    "FastModel",
-    "GRPOConfig",
-    "GRPOTrainer",
-    "PatchFastRL",
-    "SamplingParams",
-    "doctor",
-    "evaluate",
-    "is_bfloat16_supported",
-    "load_prompts",
-    "patch",
-    "unpatch",
-]
 
-_HOMES = {
+_MODULES = {
     "FastLanguageModel": "fastgrpo.fast_model",
     "FastModel": "fastgrpo.fast_model",
     "GRPOConfig": "fastgrpo.training.config",
@@ -44,12 +33,13 @@ _HOMES = {
     "patch": "fastgrpo.trl_bridge.patching",
     "unpatch": "fastgrpo.trl_bridge.patching",
 }
+__all__ = list(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module 'fastgrpo' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

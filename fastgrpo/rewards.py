@@ -10,7 +10,7 @@ from typing import Any
 
 __all__ = ["answer_match", "length_penalty", "tag_format"]
 
-# Seconds that one expression may take. A model can write a tower of powers.
+# Seconds allowed for one expression. A model can write one that never finishes, such as 9^9^9^9.
 _MATH_TIMEOUT = 5
 _NUMBER = re.compile(r"\d+(?:(?:[.,]|\{,\}|,?\\[!,])\d+)*")
 
@@ -18,9 +18,9 @@ _NUMBER = re.compile(r"\d+(?:(?:[.,]|\{,\}|,?\\[!,])\d+)*")
 def answer_match(completions: Sequence[Any], answer: Sequence[Any], **_: Any) -> list[float | None]:
     """1 if the completion's final answer equals the `answer` column, else 0. None where that column is empty.
 
-    The final answer is the text in the last `<answer>` tags, or after the last `####`, or else all of it; the same
-    goes for the column. math-verify compares them as mathematics, so 1/2 is 0.5. Words are compared as text.
-    A whole number must be worked out: `59 + 63` is no answer for 122, or a model would learn to repeat the question.
+    The final answer is the text in the last `<answer>` tags, or after the last `####`, or else the whole text. The
+    column is read the same way. math-verify compares the two, so 1/2 equals 0.5. Words are compared as text.
+    An integer must be worked out: `59 + 63` does not match 122, or a model would learn to repeat the question.
     """
     return [
         None if truth is None or not str(truth).strip() else float(_same(_final(str(truth)), _final(_text(completion))))

@@ -1,4 +1,4 @@
-"""Writes files so that a crash, a kill or a full disk leaves the earlier ones whole."""
+"""Writes files atomically, so that a crash, a kill or a full disk leaves the earlier versions intact."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ def scratch(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged(folder: Path, replacing: str = "") -> Iterator[Path]:
-    """A place to write. Its files move to `folder` only once they are all whole, and others like `replacing` go."""
+    """Yields a folder whose files move to `folder` on success. Older files that match `replacing` are deleted."""
     with scratch(folder) as stage:
         yield stage
         files = flushed(stage)
@@ -33,7 +33,7 @@ def staged(folder: Path, replacing: str = "") -> Iterator[Path]:
 
 
 def flushed(folder: Path) -> list[Path]:
-    """The files under `folder`, relative to it, once they are on the disk."""
+    """Syncs the files under `folder` to disk, and returns their paths relative to it."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in files:
         with path.open("r+b") as file:
@@ -42,12 +42,12 @@ def flushed(folder: Path) -> list[Path]:
 
 
 def remove(path: Path) -> None:
-    """Delete a folder, if it is there, without ever leaving a part of it under its name."""
+    """Deletes a folder if it exists. It is renamed first, so a crash leaves no half-deleted folder under its name."""
     with scratch(path.parent) as trash, suppress(FileNotFoundError):
         path.rename(trash / path.name)
 
 
 def clear_leftovers(folder: Path) -> None:
-    """Of a process that was killed while it wrote."""
+    """Deletes the temporary folders left by a process that was killed while writing."""
     for path in folder.glob(f"{_PREFIX}*"):
         shutil.rmtree(path, ignore_errors=True)

@@ -6,7 +6,7 @@ _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 
 
 def printable(text: str) -> str:
-    """Neither control characters nor a Hub token may reach a terminal or a report."""
+    """Escapes control characters and hides Hub tokens, for text that goes to a terminal or a report."""
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in without_tokens(text))
 
 

@@ -1,1 +1,1 @@
-"""The benchmark: fastgrpo and its peers do the same work, each in a process of its own."""
+"""The benchmark: fastgrpo and its peers (TRL, Unsloth and others) do the same work in separate processes."""

@@ -1,7 +1,7 @@
 """The same work, done with fastgrpo, with TRL, with Liger or Unsloth behind TRL, and with transformers and PEFT alone.
 
 An `update` is one optimizer step on fixed rollouts. A `rollout` samples every row to a fixed length. A `step` does
-both, and scores the reference for a KL.
+both, and also runs the reference model for the KL penalty.
 """
 
 import importlib
@@ -33,7 +33,7 @@ BETA = 0.04
 
 @dataclass(frozen=True)
 class Setting:
-    """fastgrpo chooses its own micro-batches."""
+    """What one trial runs. fastgrpo's trainer ignores `micro_batch`, because it sizes its own."""
 
     part: str
     contender: str
@@ -93,7 +93,7 @@ def with_trl(work: Work, setting: Setting, meter: Meter, output_dir: str, model:
 
 
 def with_unsloth(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
-    """`trial.py` has imported it before transformers, as it asks."""
+    """Unsloth must be imported before transformers, which `trial.py` has done."""
     loader = importlib.import_module("unsloth").FastLanguageModel
     model, _ = loader.from_pretrained(
         work.adapter, use_gradient_checkpointing=setting.checkpointing, load_in_4bit=setting.bits == 4
@@ -164,7 +164,7 @@ def _dtype(work: Work) -> torch.dtype:
 
 
 def _plain_model(work: Work, bits: int) -> peft.PeftModel:
-    """Without the Hub's kernels, so that the benchmark needs no network."""
+    """Loads with transformers and PEFT alone. Hub kernels are off, so that the benchmark needs no network."""
     dtype, device = _dtype(work), default_device()
     options = dtype_keyword(dtype) | ({"quantization_config": nf4_config(dtype)} if bits == 4 else {})
     base = transformers.AutoModelForCausalLM.from_pretrained(

@@ -1,4 +1,4 @@
-"""Counts what torch is asked to do on one device: arithmetic, launches, bytes moved, and the peak of live tensors."""
+"""Counts the FLOPs, kernel launches, bytes moved and peak tensor memory of torch's operations on one device."""
 
 import math
 import weakref
@@ -26,7 +26,7 @@ class Launch(NamedTuple):
 
 
 class Counter(Watcher):
-    """`existing` are the tensors that were there before the block, and count towards its peak.
+    """Counts the work in a `with` block. `existing` tensors were allocated before it, and count towards the peak.
 
     A launch is counted as if it read each input from memory once, and wrote each output once. Triton's launches are
     seen only on the `meta` device.
@@ -37,7 +37,7 @@ class Counter(Watcher):
         self.live_bytes = self.peak_bytes = 0
         self._device, self._exits = device, ExitStack()
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self.note(existing)
+        self._track(existing)
         self.restart()
 
     def __enter__(self) -> "Counter":
@@ -69,7 +69,7 @@ class Counter(Watcher):
 
     @property
     def needed_bytes(self) -> int:
-        """What was used of the tensors that were alive at the start, each counted once. No kernel could move less."""
+        """The bytes used of the tensors that were alive at the start, each counted once: a lower bound on traffic."""
         return sum(self._needed.values())
 
     def observe(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
@@ -87,9 +87,9 @@ class Counter(Watcher):
             extra = _dequantised_bytes(*args[:5]) if name == "gemm_4bit" else 0
             is_half = all(x.dtype != torch.float32 for x in inputs[:2])
             self.launched.append(Launch(self._move(moved) + extra, _flops(operation, args, kwargs, result), is_half))
-        self.note(outputs)
+        self._track(outputs)
 
-    def note(self, tensors: Iterable[Tensor]) -> None:
+    def _track(self, tensors: Iterable[Tensor]) -> None:
         for storage in (tensor.untyped_storage() for tensor in tensors):
             if storage not in self._storages:
                 self._storages.add(storage)
@@ -103,7 +103,7 @@ class Counter(Watcher):
     def _move(self, tensors: Iterable[Tensor]) -> int:
         total = 0
         for x in tensors:
-            size = x.itemsize * math.prod(length for length, step in zip(x.shape, x.stride(), strict=True) if step)
+            size = x.itemsize * math.prod(length for length, stride in zip(x.shape, x.stride(), strict=True) if stride)
             if (key := id(x.untyped_storage())) in self._needed:
                 self._needed[key] = max(self._needed[key], size)
             total += size

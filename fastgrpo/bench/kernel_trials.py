@@ -1,4 +1,4 @@
-"""Each kernel, forward and backward, beside the plain torch that a model would run, and beside Liger's."""
+"""Checks and times each kernel, forward and backward, against plain torch and against Liger's."""
 
 import importlib
 import importlib.util
@@ -22,7 +22,7 @@ from fastgrpo.patches.architecture import head_size
 
 TOKENS = 1024
 _REPEATS = 3
-Ways = dict[str, Callable[..., Tensor]]
+Functions = dict[str, Callable[..., Tensor]]  # each library's implementation of one kernel
 
 
 class ParityError(RuntimeError):
@@ -30,18 +30,18 @@ class ParityError(RuntimeError):
 
 
 def measure(config: PretrainedConfig, device: torch.device, dtype: torch.dtype) -> list[dict[str, Any]]:
-    """Raises before it times a kernel whose values or gradients are wrong."""
+    """Times each kernel. Raises `ParityError` first if its values or gradients differ from plain torch's."""
     rows = []
-    for kernel, inputs, ways in _kernels(config.get_text_config(), device, dtype):
-        expected = _results(ways["torch"], inputs)
-        for contender, way in ways.items():
-            pairs = zip(_results(way, inputs), expected, strict=True)
+    for kernel, inputs, functions in _kernels(config.get_text_config(), device, dtype):
+        expected = _results(functions["torch"], inputs)
+        for contender, function in functions.items():
+            pairs = zip(_results(function, inputs), expected, strict=True)
             difference = max(((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in pairs)
             if contender == "fastgrpo" and not difference < max(1e-3, 16 * torch.finfo(dtype).eps):
                 raise ParityError(f"{kernel} differs from plain torch by {difference:.1e}. Run `fastgrpo doctor`.")
             with Counter(device.type) as counter:
-                _results(way, inputs, keep=False)
-            seconds = median_seconds(partial(_results, way, inputs, keep=False), _REPEATS)
+                _results(function, inputs, keep=False)
+            seconds = median_seconds(partial(_results, function, inputs, keep=False), _REPEATS)
             rows.append(
                 {"kernel": kernel, "contender": contender, "seconds": seconds}
                 | {"peak_bytes": counter.peak_bytes, "difference": difference}
@@ -49,14 +49,14 @@ def measure(config: PretrainedConfig, device: torch.device, dtype: torch.dtype) 
     return rows
 
 
-def _results(way: Callable[..., Tensor], inputs: Sequence[Tensor], *, keep: bool = True) -> list[Tensor]:
-    output = way(*inputs)
+def _results(function: Callable[..., Tensor], inputs: Sequence[Tensor], *, keep: bool = True) -> list[Tensor]:
+    output = function(*inputs)
     trained = [x for x in inputs if x.requires_grad]
     gradients = torch.autograd.grad(output, trained, output.detach().cos()) if trained else ()
     return [x.detach().float() for x in (output, *gradients)] if keep else []
 
 
-def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, list[Tensor], Ways]]:
+def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, list[Tensor], Functions]]:
     generator = torch.Generator(device).manual_seed(0)
     width, inner = config.hidden_size, getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     heads = config.num_attention_heads
@@ -64,13 +64,13 @@ def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[
     has_liger = device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
     liger: Any = importlib.import_module("liger_kernel.transformers.functional") if has_liger else None
 
-    def draw(*shape: int, scale: float = 1.0) -> Tensor:
+    def randn(*shape: int, scale: float = 1.0) -> Tensor:
         return torch.randn(shape, generator=generator, device=device, dtype=dtype) * scale
 
     def trained(*shape: int) -> Tensor:
-        return draw(*shape).requires_grad_()
+        return randn(*shape).requires_grad_()
 
-    head, reference = draw(config.vocab_size, width, scale=width**-0.5), draw(TOKENS, width)
+    head, reference = randn(config.vocab_size, width, scale=width**-0.5), randn(TOKENS, width)
     targets = torch.randint(config.vocab_size, (TOKENS,), generator=generator, device=device)
 
     def log_softmax(hidden: Tensor) -> Tensor:
@@ -85,22 +85,22 @@ def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[
         "torch": lambda x: F.kl_div(log_softmax(reference), log_softmax(x), reduction="none", log_target=True).sum(1),
     }  # fmt: skip
 
-    gain = draw(width)
+    gain = randn(width)
     yield "RMSNorm", [trained(TOKENS, width)], {
         "fastgrpo": lambda x: layers.rms_norm(x, gain, 1e-6),
         "torch": lambda x: gain * (x.float() * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(dtype),
         **({"liger": lambda x: liger.liger_rms_norm(x, gain, 1e-6)} if liger else {}),
     }  # fmt: skip
 
-    angles = draw(1, TOKENS, size // 2).repeat(1, 1, 2)
+    angles = randn(1, TOKENS, size // 2).repeat(1, 1, 2)
     cos, sin = angles.cos(), angles.sin()
 
-    def turned(x: Tensor) -> Tensor:
+    def rotated(x: Tensor) -> Tensor:
         return x * cos + torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1) * sin
 
     yield "RoPE", [trained(1, TOKENS, count, size) for count in (heads, key_heads)], {
         "fastgrpo": lambda q, k: torch.cat(layers.rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin), 1),
-        "torch": lambda q, k: torch.cat([turned(q.transpose(1, 2)), turned(k.transpose(1, 2))], 1),
+        "torch": lambda q, k: torch.cat([rotated(q.transpose(1, 2)), rotated(k.transpose(1, 2))], 1),
     }  # fmt: skip
     yield "SwiGLU", [trained(TOKENS, inner), trained(TOKENS, inner)], {
         "fastgrpo": lambda g, u: layers.glu(g, u, gelu=False),
@@ -108,8 +108,8 @@ def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[
     }  # fmt: skip
 
     shapes = [(inner, width), (inner, width), (width, inner)]
-    weights = [draw(*shape, scale=shape[1] ** -0.5) for shape in shapes]
-    adapters = [draw(*s, scale=0.1 * s[1] ** -0.5).requires_grad_() for n, k in shapes for s in ((RANK, k), (n, RANK))]
+    weights = [randn(*shape, scale=shape[1] ** -0.5) for shape in shapes]
+    adapters = [randn(*s, scale=0.1 * s[1] ** -0.5).requires_grad_() for n, k in shapes for s in ((RANK, k), (n, RANK))]
     gate, up, down = (
         Projection(weight.detach, None, len(weight), a, b, 1.0)
         for weight, a, b in zip(weights, adapters[::2], adapters[1::2], strict=True)
@@ -122,27 +122,27 @@ def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[
         "fastgrpo": lambda x, *_: lora_mlp(x, gate, up, down, gelu=False),
         "torch": lambda x, *_: plain(2, F.silu(plain(0, x)) * plain(1, x)),
     }  # fmt: skip
-    yield _decode_attention(draw, heads, key_heads, size)
+    yield _decode_attention(randn, heads, key_heads, size)
 
     sampler, filters = sampling_code(device, dtype), sampling_torch.Filters(top_p=0.9)
     uniforms = torch.linspace(0.1, 0.9, GROUP_SIZE, dtype=torch.float64, device=device)
-    yield "sampler with top-p", [draw(GROUP_SIZE, config.vocab_size, scale=6)], {
+    yield "sampler with top-p", [randn(GROUP_SIZE, config.vocab_size, scale=6)], {
         "fastgrpo": lambda logits: sampler.sample(logits, filters, uniforms, None)[1],
         "torch": lambda logits: sampling_torch.sample(logits, filters, uniforms, None)[1],
     }  # fmt: skip
 
 
 def _decode_attention(
-    draw: Callable[..., Tensor], heads: int, key_heads: int, size: int
-) -> tuple[str, list[Tensor], Ways]:
-    """Half of each row is the group's prompt. Plain torch has a copy of it for each."""
+    randn: Callable[..., Tensor], heads: int, key_heads: int, size: int
+) -> tuple[str, list[Tensor], Functions]:
+    """Half of each sequence is the group's prompt. Our kernel shares it, and plain torch gets a copy per sequence."""
     half, options = TOKENS // 2, AttentionOptions(size**-0.5)
-    cache = draw(2, (GROUP_SIZE + 1) * half, key_heads, size)
+    cache = randn(2, (GROUP_SIZE + 1) * half, key_heads, size)
     prompt, own = cache[:, None, :half], cache[:, half:].unflatten(1, (GROUP_SIZE, half))
     keys, values = torch.cat([prompt.expand_as(own), own], 2).transpose(2, 3).contiguous()
     rows = torch.tensor([[0, half, (row + 1) * half, TOKENS - 1] for row in range(GROUP_SIZE)], device=cache.device)
     rows, code, (key, value) = rows.T.contiguous(), decode_code(cache.device, cache.dtype), own[:, :, -1].clone()
-    return "decode attention", [draw(GROUP_SIZE, heads, size)], {
+    return "decode attention", [randn(GROUP_SIZE, heads, size)], {
         "fastgrpo": lambda q: code.decode_attention(q, key, value, *cache, rows, TOKENS, options),
         "torch": lambda q: F.scaled_dot_product_attention(q[:, :, None], keys, values, enable_gqa=True)[:, :, 0],
     }  # fmt: skip

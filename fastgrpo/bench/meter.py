@@ -1,4 +1,4 @@
-"""Measures a contender's steps, in one way for all of them."""
+"""Measures time and memory in the same way for every library."""
 
 import statistics
 import sys
@@ -14,14 +14,14 @@ from transformers import TrainerCallback
 
 @dataclass(eq=False)
 class Meter(TrainerCallback):
-    """The first of `steps` is the warm-up, and supplies the gradient."""
+    """Times each of `steps`. The first is a warm-up, whose gradient is kept to compare the libraries."""
 
     steps: int
     seconds: list[float] = field(default_factory=list)
     gradient: Tensor | None = None
 
     def repeat(self, step: Callable[[], object]) -> None:
-        """For a contender that has no trainer to call this."""
+        """Runs and times `step`, where there is no trainer to invoke the callbacks."""
         for _ in range(self.steps):
             self.on_step_begin()
             step()
@@ -39,7 +39,7 @@ class Meter(TrainerCallback):
 
 
 def peak_bytes() -> int:
-    """Of tensors on the GPU, or with no GPU of the whole process."""
+    """The peak memory of tensors on the GPU or, with no GPU, of the whole process."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
     if sys.platform == "win32":

@@ -1,4 +1,4 @@
-"""The benchmark's record, and the record as Markdown tables."""
+"""Builds the record that is saved as results.json, and formats it as Markdown tables."""
 
 import os
 import platform
@@ -32,14 +32,10 @@ def timed(work: Work, trials: Sequence[Trial]) -> dict[str, Any]:
 
     def distance(trial: Trial) -> float | None:
         ours = gradients.get(Setting("update", "fastgrpo", rows=trial.setting.rows, bits=trial.setting.bits))
-        if (
-            trial.setting.part != "update"
-            or ours is None
-            or trial.gradient is None
-            or trial.gradient.shape != ours.shape
-        ):
+        theirs = trial.gradient
+        if trial.setting.part != "update" or ours is None or theirs is None or theirs.shape != ours.shape:
             return None
-        return ((ours - trial.gradient).norm() / trial.gradient.norm()).item()
+        return ((ours - theirs).norm() / theirs.norm()).item()
 
     return {
         "prompt_tokens": len(work.prompt_ids),
@@ -69,87 +65,59 @@ def markdown(record: dict[str, Any]) -> str:
     ]
     if counted := record.get("counted"):
         rows = (
-            [
-                c["part"],
-                c["work"],
-                c["contender"],
-                c["checkpointing"],
-                f"{c['flops'] / 1e12:,.3f}",
-                f"{c['launches']:,}",
-                "" if c["moved_bytes"] is None else _gb(c["moved_bytes"]),
-                _gib(c["peak_bytes"]),
-            ]
+            f"{c['part']} | {c['work']} | {c['contender']} | {c['checkpointing']} | {c['flops'] / 1e12:,.3f} | "
+            f"{c['launches']:,} | {_gb(c['moved_bytes'])} | {_gib(c['peak_bytes'])}"
             for c in counted
         )
-        numbers = ["TFLOP", "Launches", "GB moved", "Peak GiB"]
-        blocks.append(_table(["Part", "Work", "With", "Checkpointing"], numbers, rows))
+        blocks.append(_table("Part | Work | With | Checkpointing", "TFLOP | Launches | GB moved | Peak GiB", rows))
     if modelled := record.get("modelled"):
         blocks += _modelled(modelled)
     if kernels := record.get("kernels"):
         rows = (
-            [
-                k["kernel"],
-                k["contender"],
-                f"{1e3 * k['seconds']:,.2f}",
-                f"{k['peak_bytes'] / 2**20:.1f}",
-                f"{k['difference']:.0e}",
-            ]
+            f"{k['kernel']} | {k['contender']} | {1e3 * k['seconds']:,.2f} | {k['peak_bytes'] / 2**20:.1f} | "
+            f"{k['difference']:.0e}"
             for k in kernels
         )
-        blocks.append(f"## Kernels\n\nForward and backward, on {TOKENS:,} tokens. Decoding's kernels take one group.")
-        blocks.append(_table(["Kernel", "With"], ["Milliseconds", "Peak MiB", "Distance from torch"], rows))
+        blocks.append(f"## Kernels\n\nForward and backward, on {TOKENS:,} tokens. Decode kernels run on one group.")
+        blocks.append(_table("Kernel | With", "Milliseconds | Peak MiB | Distance from torch", rows))
     if record.get("decode"):
         blocks += _decode(record["decode"], record["rates"])
-    contests: dict[tuple[str, int, int], list[dict[str, Any]]] = {}
+    tables: dict[tuple[str, int, int], list[dict[str, Any]]] = {}
     for trial in sorted(record.get("trials", ()), key=lambda t: ("update", "rollout", "step").index(t["part"])):
-        contests.setdefault((trial["part"], trial["rows"], trial["bits"]), []).append(trial)
-    for contest, trials in contests.items():
-        blocks += [_title(*contest, record), _trial_table(trials), *_comparisons(trials)]
+        tables.setdefault((trial["part"], trial["rows"], trial["bits"]), []).append(trial)
+    for key, trials in tables.items():
+        blocks += [_title(*key, record), _trial_table(trials), *_comparisons(trials)]
     return "\n\n".join([*blocks, *record.get("failures", ())]) + "\n"
 
 
 def _modelled(cases: Sequence[dict[str, Any]]) -> list[str]:
-    sizes, times = (
-        ("moved_bytes", "least_bytes_in_use", "least_bytes_as_stored"),
-        ("modelled_seconds", "roofline_seconds"),
-    )
+    numbers = "Bits | Rows | Launches | GB moved | Least, as used | Least, as stored | Modelled ms | Roofline ms"
     rows = (
-        [c["card"], *(str(c[key]) for key in ("bits", "rows", "launches"))]
-        + [_gb(c[key]) for key in sizes]
-        + [f"{1e3 * c[key]:.1f}" for key in times]
+        f"{c['card']} | {c['bits']} | {c['rows']} | {c['launches']} | {_gb(c['moved_bytes'])} | "
+        f"{_gb(c['least_bytes_in_use'])} | {_gb(c['least_bytes_as_stored'])} | "
+        f"{1e3 * c['modelled_seconds']:.1f} | {1e3 * c['roofline_seconds']:.1f}"
         for c in cases
     )
-    numbers = [
-        "Bits",
-        "Rows",
-        "Launches",
-        "GB moved",
-        "Least, as used",
-        "Least, as stored",
-        "Modelled ms",
-        "Roofline ms",
-    ]
     return [
         "## The decode step on each card: a model, not a measurement",
-        "Qwen2.5-1.5B at a context of 640 tokens. The least is the weights and the cache, each read once: in the form "
-        "in which the step uses the weights, and in the form in which they are stored. The roofline is for the latter. "
+        "Qwen2.5-1.5B at a context of 640 tokens. The Least columns are the GB needed to read the weights and the KV "
+        "cache once, with the weights as decoding uses them or as they are stored. The roofline is for the latter. "
         f"The model gives each launch {LAUNCH_SECONDS * 1e6:.0f} microseconds, plus its bytes or its arithmetic at the "
         "card's peak rate. A real card will be slower.",
-        _table(["Card"], numbers, rows),
+        _table("Card", numbers, rows),
     ]
 
 
 def _decode(cases: Sequence[dict[str, Any]], rates: dict[str, float]) -> list[str]:
     rows = (
-        [_weights(c["bits"]), "yes" if c["graphs"] else "no", str(c["rows"])]
-        + [f"{1e3 * c[key]:.3g}" for key in ("seconds", "roofline_seconds")]
-        + [f"{c['seconds'] / c['roofline_seconds']:.2f}"]
+        f"{_weights(c['bits'])} | {'yes' if c['graphs'] else 'no'} | {c['rows']} | {1e3 * c['seconds']:.3g} | "
+        f"{1e3 * c['roofline_seconds']:.3g} | {c['seconds'] / c['roofline_seconds']:.2f}"
         for c in cases
     )
     return [
         f"## The decode step\n\nAt a context of {cases[0]['context']:,} tokens. The roofline is for the weights as "
         f"stored, at the {rates['bytes'] / 1e9:,.0f} GB/s and {rates['flops'] / 1e12:.3g} TFLOP/s measured here.",
-        _table(["Weights", "CUDA graphs"], ["Rows", "Milliseconds", "Roofline", "Times the roofline"], rows),
+        _table("Weights | CUDA graphs", "Rows | Milliseconds | Roofline | Times the roofline", rows),
     ]
 
 
@@ -172,11 +140,11 @@ def _title(part: str, rows: int, bits: int, record: dict[str, Any]) -> str:
 def _trial_table(trials: Sequence[dict[str, Any]]) -> str:
     has_gradients = trials[0]["part"] == "update"
     rows = (
-        [t["contender"], t["setting"], f"{t['seconds']:.3g}", _gib(t["peak_bytes"])]
-        + [f"{t['gradient_difference']:.0e}" if t["gradient_difference"] else ""] * has_gradients
+        f"{t['contender']} | {t['setting']} | {t['seconds']:.3g} | {_gib(t['peak_bytes'])}"
+        + (f" | {t['gradient_difference']:.0e}" if t["gradient_difference"] else " | ") * has_gradients
         for t in trials
     )
-    return _table(["With", "Setting"], ["Seconds", "Peak GiB", *["Gradient's distance"] * has_gradients], rows)
+    return _table("With | Setting", "Seconds | Peak GiB" + " | Gradient's distance" * has_gradients, rows)
 
 
 def _comparisons(trials: Sequence[dict[str, Any]]) -> Iterable[str]:
@@ -191,14 +159,14 @@ def _comparisons(trials: Sequence[dict[str, Any]]) -> Iterable[str]:
             )
 
 
-def _table(words: Sequence[str], numbers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = "|" + "---|" * len(words) + "--:|" * len(numbers)
-    header, *body = (f"| {' | '.join(row)} |" for row in ([*words, *numbers], *rows))
-    return "\n".join([header, rule, *body])
+def _table(left: str, right: str, rows: Iterable[str]) -> str:
+    """`left` and `right` are the headings of the left-aligned and the right-aligned columns."""
+    rule = "|" + "---|" * len(left.split("|")) + "--:|" * len(right.split("|"))
+    return "\n".join([f"| {left} | {right} |", rule, *(f"| {row} |" for row in rows)])
 
 
-def _gb(size: int) -> str:
-    return f"{size / 1e9:,.2f}"
+def _gb(size: int | None) -> str:
+    return "" if size is None else f"{size / 1e9:,.2f}"
 
 
 def _gib(size: int) -> str:

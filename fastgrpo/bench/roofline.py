@@ -1,4 +1,4 @@
-"""The least time that a decode step could take on a card, and a model of the time that its launches would take."""
+"""The roofline (the lower bound on a decode step's time on a GPU), and a model of its kernel launches' time."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -15,10 +15,10 @@ LAUNCH_SECONDS = 2e-6  # assumed for each kernel in a CUDA graph, besides its wo
 
 
 class Rates(NamedTuple):
-    """Each is for one second."""
+    """A GPU's peak rates, per second."""
 
     bytes: float
-    flops: float  # of products in the model's precision
+    flops: float  # of matrix products in the model's precision
     plain_flops: float  # without tensor cores
 
 
@@ -31,17 +31,17 @@ CARDS = {
 }
 
 
-class Least(NamedTuple):
+class Bound(NamedTuple):
     bytes: int
     flops: int
 
     def seconds(self, rates: Rates) -> float:
-        """The roofline."""
+        """The roofline: the time for the bytes or for the FLOPs, whichever is longer."""
         return max(self.bytes / rates.bytes, self.flops / rates.flops)
 
 
-def least(model: Any, dtype: torch.dtype, rows: int, prompts: int, prompt_length: int, own_length: int) -> Least:
-    """A step reads each weight once as it is stored, the adapter in `dtype`, and each cached token once."""
+def least(model: Any, dtype: torch.dtype, rows: int, prompts: int, prompt_length: int, own_length: int) -> Bound:
+    """Decoding a token reads each weight once as it is stored, the adapter in `dtype`, and each cached token once."""
     embeddings, config = model.get_input_embeddings().weight, model.config.get_text_config()
     weights = [p for p in model.parameters() if p is not embeddings or p is model.get_output_embeddings().weight]
     size = sum(
@@ -50,7 +50,7 @@ def least(model: Any, dtype: torch.dtype, rows: int, prompts: int, prompt_length
     products = sum(getattr(p, "quant_state", p).shape.numel() for p in weights if p.ndim > 1)
     cached = (prompts * prompt_length + rows * own_length) * Footprint(config, dtype).cache_token
     attention = 2 * config.num_hidden_layers * config.num_attention_heads * head_size(config)
-    return Least(size + cached, 2 * rows * (products + attention * (prompt_length + own_length)))
+    return Bound(size + cached, 2 * rows * (products + attention * (prompt_length + own_length)))
 
 
 def modelled_seconds(launches: Iterable[Launch], rates: Rates) -> float:

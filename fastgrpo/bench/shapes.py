@@ -1,4 +1,4 @@
-"""Real models' shapes, for random weights or none. The numbers are those of their published configs."""
+"""The published sizes of real models, for building them with random weights or on the meta device."""
 
 from typing import Any
 

@@ -14,7 +14,7 @@ from fastgrpo.bench.work import GROUP_SIZE, Work
 
 # What each peer must have installed. Liger and Unsloth train through TRL, and only on a GPU.
 PEERS = {"transformers": (), "trl": ("trl",), "liger": ("trl", "liger_kernel"), "unsloth": ("trl", "unsloth")}
-_SAMPLERS = ("transformers", "unsloth")  # The others sample with transformers' `generate`.
+_SAMPLERS = ("transformers", "unsloth")  # The other peers' rollouts are just transformers' `generate`.
 _CLEARLY_SLOWER = 1.1
 
 
@@ -23,7 +23,7 @@ def missing_package(peer: str) -> str | None:
 
 
 @dataclass
-class Tournament:
+class Sweep:
     work: Work
     folder: Path
     steps: int
@@ -38,9 +38,9 @@ class Tournament:
         micro_batches: Sequence[int],
         sizes: Sequence[tuple[int, int]] = ((GROUP_SIZE, 16),),
     ) -> None:
-        """`micro_batches` start with the likeliest best, and each of `sizes` is a number of rows and of bits.
+        """Runs the trials. List the most promising of `micro_batches` first. Each of `sizes` is (rows, bits).
 
-        What is least needed comes last, in case time runs out, and runs only at the first size.
+        The least important trials run last, in case time runs out, and only at the first size.
         """
         makers = [partial(Setting, rows=rows, bits=bits) for rows, bits in sizes]
         fitting = [list(dict.fromkeys(min(size, rows) for size in micro_batches)) for rows, _ in sizes]
@@ -58,7 +58,7 @@ class Tournament:
         for part in parts:
             self._try(setting(part, "fastgrpo"), is_ours=True)
         for peer in peers:
-            # The micro-batch that updates fastest also steps fastest, since rollouts don't depend on it.
+            # Rollouts don't depend on the micro-batch, so the best size for the update is best for a whole step too.
             searched = next((part for part in ("update", "step") if part in parts), None)
             best = self._search(setting(searched, peer), micro_batches) if searched else None
             if best and searched == "update" and "step" in parts:
@@ -83,7 +83,7 @@ class Tournament:
         name = f"{setting.contender}'s {setting.part} of {size} ({setting})"
         left = None if self.deadline is None else self.deadline - time.monotonic()
         if left is not None and left <= 0:
-            self.failures.append(f"{name} was not run, for want of time.")
+            self.failures.append(f"{name} was not run, because time ran out. Raise --minutes.")
             return None
         print(f"Timing {name}", file=sys.stderr, flush=True)
         try:

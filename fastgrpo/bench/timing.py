@@ -1,5 +1,6 @@
-"""Runs the benchmark's timed parts in turn, within its time limit, and goes on past any that fails."""
+"""Runs the benchmark's timed parts within the time limit. If one part fails, the others still run."""
 
+import argparse
 import gc
 import itertools
 import os
@@ -7,9 +8,8 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,7 +21,7 @@ from fastgrpo.bench import decoding, kernel_trials, results, work
 from fastgrpo.bench.contenders import fast_model
 from fastgrpo.bench.roofline import Rates
 from fastgrpo.bench.shapes import SHAPES, config_of
-from fastgrpo.bench.sweep import Tournament
+from fastgrpo.bench.sweep import Sweep
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.text import printable
@@ -30,25 +30,8 @@ _WITH_PEERS = ("update", "rollout", "step")
 PARTS = ("kernels", "decode", *_WITH_PEERS)
 
 
-@dataclass(frozen=True)
-class Options:
-    """The flags of `fastgrpo bench`, whose help describes them."""
-
-    parts: Sequence[str]
-    model: str
-    data: str | None
-    prompt_tokens: int
-    completion_tokens: int | None
-    rows: Sequence[int]
-    bits: Sequence[int]
-    peers: Sequence[str]
-    micro_batches: Sequence[int]
-    steps: int
-    minutes: float | None
-
-
-def measure(options: Options, record: dict[str, Any]) -> None:
-    """Adds each result to `record` as it comes, so that the caller has them even after Ctrl-C."""
+def measure(options: argparse.Namespace, record: dict[str, Any]) -> None:
+    """`options` are the flags of `fastgrpo bench`. Results go into `record` at once, so Ctrl-C loses none."""
     device, model = default_device(), options.model
     deadline = time.monotonic() + 60 * options.minutes if options.minutes else None
     config = config_of(model) if model in SHAPES else AutoConfig.from_pretrained(model)
@@ -58,31 +41,31 @@ def measure(options: Options, record: dict[str, Any]) -> None:
         if set(options.parts) != {"kernels"}:
             task = work.prepare(Path(folder), model, options.data, options.prompt_tokens, options.completion_tokens)
         record |= {"model": f"Random weights in {model}'s shape" if model in SHAPES else model, "failures": failures}
-        if "kernels" in options.parts or device.type == "cuda":  # On a GPU, the kernels are proved before all else.
+        if "kernels" in options.parts or device.type == "cuda":  # On a GPU, always check the kernels first.
             print("Checking and timing the kernels", file=sys.stderr, flush=True)
-            with _noting_failure("kernels", failures):
+            with _recording_failure("kernels", failures):
                 record["kernels"] = kernel_trials.measure(config, device, dtype)
         if "decode" in options.parts:
-            with _noting_failure("decode step", failures):
+            with _recording_failure("decode step", failures):
                 rates = decoding.measured_rates(device, dtype)
                 record |= {"rates": rates._asdict(), "decode": []}
                 for bits in options.bits:
-                    with _noting_failure(f"decode step in {bits} bits", failures):
+                    with _recording_failure(f"decode step in {bits} bits", failures):
                         record["decode"].extend(_decode_steps(task, rates, bits, options, deadline))
         if parts := [part for part in _WITH_PEERS if part in options.parts]:
-            contest = Tournament(task, Path(folder), options.steps, deadline, failures=failures)
-            # A GPU likes large batches, and a CPU small ones.
+            sweep = Sweep(task, Path(folder), options.steps, deadline, failures=failures)
+            # Large batches are usually fastest on a GPU, and small ones on a CPU.
             micro_batches = sorted(options.micro_batches, reverse=device.type == "cuda")
             try:
-                contest.run(parts, options.peers, micro_batches, list(itertools.product(options.rows, options.bits)))
+                sweep.run(parts, options.peers, micro_batches, list(itertools.product(options.rows, options.bits)))
             finally:
-                record |= results.timed(task, contest.trials)
+                record |= results.timed(task, sweep.trials)
 
 
 def _decode_steps(
-    task: work.Work, rates: Rates, bits: int, options: Options, deadline: float | None
+    task: work.Work, rates: Rates, bits: int, options: argparse.Namespace, deadline: float | None
 ) -> Iterator[dict[str, Any]]:
-    """Halfway through the completions. As in a trial, a failed self-check is an error, so no fallback is timed."""
+    """Times decoding halfway through a completion. A failed self-check raises, so that no fallback is timed."""
     runtime, lengths = None, (len(task.prompt_ids), max(2, task.new_tokens // 2))
     for rows in options.rows:
         if deadline is not None and time.monotonic() > deadline:
@@ -95,13 +78,13 @@ def _decode_steps(
 
 
 @contextmanager
-def _noting_failure(part: str, failures: list[str]) -> Iterator[None]:
-    """Afterwards the part's memory is given back, for the trials' processes."""
+def _recording_failure(part: str, failures: list[str]) -> Iterator[None]:
+    """Adds an error in the block to `failures`. Then frees GPU memory, which the trials' subprocesses need."""
     try:
         yield
     except Exception as error:  # noqa: BLE001  (It is reported, and sets the exit status.)
         print(printable(traceback.format_exc()), file=sys.stderr)
         failures.append(f"fastgrpo's {part} failed with {type(error).__name__}: {error}")
     gc.collect()
-    with suppress(RuntimeError):  # An error on the GPU outlasts the call that caused it.
+    with suppress(RuntimeError):  # After a CUDA error, every later CUDA call raises too.
         torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""One contender at one setting, in a fresh process, so that nothing that it patches or caches reaches another."""
+"""Runs one library at one setting in a fresh process, so that its patches and caches cannot affect another trial."""
 
 import dataclasses
 import json
@@ -30,12 +30,12 @@ class Trial:
 
 
 class TrialError(RuntimeError):
-    """The contender did not finish, for want of memory perhaps."""
+    """The trial did not finish, for example because it ran out of memory."""
 
 
 def run_trial(work: Work, setting: Setting, steps: int, folder: Path, *, timeout: float | None, strict: bool) -> Trial:
-    """With `strict`, a fast path that fails its self-check ends the trial, and is not timed as its twin."""
-    work.save(folder / "work.json")
+    """With `strict`, a fast path that fails its self-check ends the trial, so that its fallback is not timed."""
+    (folder / "work.json").write_text(json.dumps(dataclasses.asdict(work)))
     code = "import unsloth; " * (setting.contender == "unsloth") + f"import {__name__} as trial; trial.main()"
     command = [sys.executable, "-c", code, str(folder), json.dumps(dataclasses.asdict(setting)), str(steps)]
     environment = os.environ | ({"FASTGRPO_STRICT": "1"} if strict else {})
@@ -44,7 +44,7 @@ def run_trial(work: Work, setting: Setting, steps: int, folder: Path, *, timeout
             command, env=environment, timeout=timeout, capture_output=True, text=True, errors="replace", check=False
         )
     except subprocess.TimeoutExpired:
-        raise TrialError("was ended, for want of time.") from None
+        raise TrialError("was stopped, because time ran out. Raise --minutes.") from None
     if process.returncode:
         last_line = process.stderr.strip().rpartition("\n")[2]
         raise TrialError(f"ended with status {process.returncode}: {last_line}")
@@ -53,5 +53,6 @@ def run_trial(work: Work, setting: Setting, steps: int, folder: Path, *, timeout
 
 def main() -> None:
     folder, setting, meter = Path(sys.argv[1]), Setting(**json.loads(sys.argv[2])), Meter(int(sys.argv[3]) + 1)
-    CONTENDERS[setting.contender](Work.load(folder / "work.json"), setting, meter, str(folder / "output"))
+    work = Work(**json.loads((folder / "work.json").read_text()))
+    CONTENDERS[setting.contender](work, setting, meter, str(folder / "output"))
     torch.save((meter.seconds[1:], peak_bytes(), meter.gradient), folder / "result.pt")

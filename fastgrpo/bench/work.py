@@ -1,7 +1,5 @@
 """The work that every contender gets: a model, a starting adapter, a prompt, and one group of fixed rollouts."""
 
-import dataclasses
-import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,20 +32,13 @@ class Work:
 
     @property
     def rewards(self) -> list[float]:
-        """None is the mean, so that no contender can skip a row."""
+        """No reward equals the group's mean, so no advantage is zero and no library can skip a row."""
         return [float(index % 2) for index in range(len(self.completion_ids))]
 
     def prompts(self, rows: int) -> list[list[int]]:
-        """One for each group. They are rotations of the first, so they are equally long and share no prefix."""
+        """One prompt per group. Each is a rotation of the first, so they are equally long and share no prefix."""
         shifts = (group % len(self.prompt_ids) for group in range(rows // GROUP_SIZE))
         return [self.prompt_ids[shift:] + self.prompt_ids[:shift] for shift in shifts]
-
-    def save(self, path: Path) -> None:
-        path.write_text(json.dumps(dataclasses.asdict(self)))
-
-    @classmethod
-    def load(cls, path: Path) -> "Work":
-        return cls(**json.loads(path.read_text()))
 
 
 def prepare(
@@ -55,9 +46,7 @@ def prepare(
 ) -> Work:
     """A `model` that names a shape gets random weights. With no `data`, the tokens are random."""
     if data and model in SHAPES:
-        raise ValueError(
-            "--data needs a real --model, whose tokenizer turns the text into tokens. Give both, or neither."
-        )
+        raise ValueError("--data needs a real --model, whose tokenizer encodes the text. Give both, or neither.")
     model = _save_random_model(folder / "model", model) if model in SHAPES else model
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, **without_mistral_format())
     prompt, completions = (
@@ -84,7 +73,7 @@ def _save_random_model(folder: Path, shape: str) -> str:
 
 
 def _save_adapter(folder: Path, model: str) -> str:
-    """Its B matrices are not zero, so that every matrix has a gradient to compare."""
+    """Saves an adapter whose B matrices are not zero, so that every matrix has a gradient to compare."""
     base = transformers.AutoModelForCausalLM.from_pretrained(
         model, **without_hub_kernels(**dtype_keyword(torch.bfloat16))
     )

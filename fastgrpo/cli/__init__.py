@@ -14,7 +14,7 @@ _COMMANDS = {
     "export": "write a trained adapter as a merged model, or as GGUF files",
     "doctor": "check that training works here, and say what to install if not",
     "plan": "say what fits on a GPU, and the longest context, without downloading weights",
-    "bench": "time fastgrpo beside TRL and plain transformers, on the same work",
+    "bench": "time fastgrpo, TRL and plain transformers on the same work",
 }
 
 
@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"fastgrpo {__version__}")
-    parser.add_argument("--traceback", action="store_true", help="show where an error came from")
+    parser.add_argument("--traceback", action="store_true", help="show the full traceback of an error")
     parser.add_argument("command", nargs="?", choices=_COMMANDS, help="one of the commands below")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="see `fastgrpo COMMAND --help`")
     args = parser.parse_args(argv)

@@ -1,4 +1,4 @@
-"""`fastgrpo doctor`."""
+"""`fastgrpo doctor`: checks that training works on this machine."""
 
 import argparse
 import json

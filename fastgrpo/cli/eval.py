@@ -1,13 +1,12 @@
-"""`fastgrpo eval`."""
+"""`fastgrpo eval`: scores a model on held-out prompts, with and without its adapter."""
 
 import argparse
 import dataclasses
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from fastgrpo.cli import prompts, trained
-from fastgrpo.cli.numbers import whole
+from fastgrpo.cli.numbers import positive_int
 from fastgrpo.cli.reward_names import find_reward
 from fastgrpo.cli.settings import json_object
 from fastgrpo.data import demo
@@ -16,7 +15,7 @@ from fastgrpo.evaluation import evaluate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.report.records import or_none
 
-_HANDED_ON = (
+_EVALUATE_OPTIONS = (
     "num_generations", "max_completion_length", "temperature", "pass_reward", "reward_weights", "generation_kwargs",
     "chat_template_kwargs", "seed",
 )  # fmt: skip
@@ -28,31 +27,31 @@ def run(argv: Sequence[str]) -> None:
     rows = Rows.of(demo.rows()[1]) if args.data is None else prompts.read(args.data, args.split, args, rewards)
     model = trained.load(args, max_seq_length=args.max_seq_length)
     rows = prompts.for_model(rows[: args.limit], args, Runtime.of(model).tokenizer)
-    settings = {name: value for name in _HANDED_ON if (value := getattr(args, name)) is not None}
+    settings = {name: value for name in _EVALUATE_OPTIONS if (value := getattr(args, name)) is not None}
     result = evaluate(model, rewards, rows, **settings)
     plain = dataclasses.asdict(result, dict_factory=lambda pairs: {name: or_none(value) for name, value in pairs})
     print(json.dumps(plain, indent=2) if args.json else result)
 
 
-def _parse(argv: Sequence[str]) -> Any:
+def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="fastgrpo eval", description="Mean reward and pass@k on held-out prompts, without the adapter and with it."
     )
     trained.add_flags(parser)
     add = parser.add_argument
     add("--data", help="a file or a Hub data set, as for train (default: the demo's held-out prompts)")
-    add("--split", default="test", help="of a Hub data set (default: test)")
-    add("--limit", type=whole, metavar="N", help="take only the first N prompts")
-    add("--reward", nargs="+", action="extend", help="as for train; the first decides what passes")
+    add("--split", default="test", help="which split of a Hub data set to use (default: test)")
+    add("--limit", type=positive_int, metavar="N", help="take only the first N prompts")
+    add("--reward", nargs="+", action="extend", help="as for train; pass@k uses the first one")
     add("--reward-weights", nargs="+", type=float, metavar="X")
-    add("--pass-reward", type=float, metavar="X", help="the least that passes (default: 1)")
+    add("--pass-reward", type=float, metavar="X", help="the lowest reward that counts as a pass (default: 1)")
     add("--prompt-column", metavar="NAME")
     add("--answer-column", metavar="NAME")
-    add("--system-prompt", metavar="TEXT", help="give the one that the model was trained with")
-    add("--no-chat", dest="chat", action="store_false", help="send plain prompts as they are")
-    add("--num-generations", type=whole, metavar="N", help="completions for each prompt (default: 4)")
-    add("--max-completion-length", type=whole, metavar="N", help="default: 512")
-    add("--max-seq-length", type=whole, default=2048, metavar="N", help="default: 2048")
+    add("--system-prompt", metavar="TEXT", help="give the system prompt that the model was trained with")
+    add("--no-chat", dest="chat", action="store_false", help="do not apply the chat template to plain prompts")
+    add("--num-generations", type=positive_int, metavar="N", help="completions for each prompt (default: 4)")
+    add("--max-completion-length", type=positive_int, metavar="N", help="default: 512")
+    add("--max-seq-length", type=positive_int, default=2048, metavar="N", help="default: 2048")
     add("--temperature", type=float, metavar="X", help="default: 1; 0 is greedy")
     add("--generation-kwargs", type=json_object, metavar="JSON", help="more SamplingParams fields, such as stop")
     add("--chat-template-kwargs", type=json_object, metavar="JSON")

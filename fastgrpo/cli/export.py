@@ -1,4 +1,4 @@
-"""`fastgrpo export`."""
+"""`fastgrpo export`: saves or uploads a trained adapter, as a merged model or as GGUF files."""
 
 import argparse
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from fastgrpo.model import export
 from fastgrpo.model.export import gguf_file
 from fastgrpo.text import printable
 
-_FOLDER_FORMS = ("merged_16bit", "merged_4bit", "lora")
+_SAVE_METHODS = ("merged_16bit", "merged_4bit", "lora")
 
 
 def run(argv: Sequence[str]) -> None:
     args = _parse(argv)
-    is_gguf = args.to[0] not in _FOLDER_FORMS
+    is_gguf = args.to[0] not in _SAVE_METHODS
     model = trained.load(args)
     if args.push_to_hub:
         private = args.private or None
@@ -38,17 +38,17 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         description="Write a trained adapter as a merged model or as GGUF files, and check them.",
     )
     trained.add_flags(parser)
-    forms = "merged_16bit (default), merged_4bit or lora; or any of GGUF's, such as q8_0, f16 and q4_k_m"
+    forms = "merged_16bit (default), merged_4bit or lora; or GGUF quantisation methods, such as q8_0, f16 and q4_k_m"
     parser.add_argument("--to", nargs="+", default=["merged_16bit"], metavar="FORM", help=forms)
     where = parser.add_mutually_exclusive_group(required=True)
     where.add_argument("--output-dir", metavar="FOLDER", help="where to write")
-    where.add_argument("--push-to-hub", metavar="YOU/NAME", help="a repository, reached with HF_TOKEN or your login")
+    where.add_argument("--push-to-hub", metavar="YOU/NAME", help="a Hub repository; needs HF_TOKEN or a saved login")
     parser.add_argument("--private", action="store_true", help="make a new repository private")
     args = parser.parse_args(argv)
 
-    if not (len(args.to) == 1 and args.to[0] in _FOLDER_FORMS):
+    if not (len(args.to) == 1 and args.to[0] in _SAVE_METHODS):
         try:
             gguf_file.checked_methods(args.to)
         except ValueError as error:
-            raise ValueError(f"--to takes one of {', '.join(_FOLDER_FORMS)}, or GGUF's methods. {error}") from None
+            raise ValueError(f"--to takes one of {', '.join(_SAVE_METHODS)}, or GGUF methods. {error}") from None
     return args

@@ -1,4 +1,4 @@
-"""`fastgrpo plan`."""
+"""`fastgrpo plan`: estimates a run's GPU memory from the model's config alone."""
 
 import argparse
 import dataclasses
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from transformers import AutoConfig, PretrainedConfig
 
-from fastgrpo.cli.numbers import positive, whole
+from fastgrpo.cli.numbers import positive_float, positive_int
 from fastgrpo.model import memory
 from fastgrpo.model.loading import check_name
 from fastgrpo.model.memory import estimate
@@ -20,8 +20,8 @@ from fastgrpo.modeling.layers import has_lean_mlp
 from fastgrpo.patches.architecture import context_limit
 from fastgrpo.text import printable
 
-_CUDA_CONTEXT = 2**29
-_FULLEST = 0.9  # of the rest of a device, before fragmentation ends a run
+_CUDA_CONTEXT_BYTES = 2**29
+_MAX_FILL = 0.9  # If a step fills more of the free memory than this, fragmentation makes the run fail.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Forecast:
     weights: int
     training: int  # the adapter, its gradients and the optimizer
     step: StepEstimate
-    free: int  # beside those two
+    free: int  # what is left after `weights` and `training`
     longest_context: int
     context_limit: int
 
@@ -40,7 +40,7 @@ class Forecast:
 
     @property
     def fits(self) -> bool:
-        return self.peak - self.weights - self.training <= _FULLEST * self.free
+        return self.peak - self.weights - self.training <= _MAX_FILL * self.free
 
 
 def run(argv: Sequence[str]) -> int:
@@ -55,10 +55,10 @@ def run(argv: Sequence[str]) -> int:
         f"Peak:     {gib(result.peak)}. " + ("That fits." if result.fits else "That does not fit."),
     ]
     if longest:
-        limit = "the model's own limit" if longest == result.context_limit else "a sequence at a time"
+        limit = "the model's own limit" if longest == result.context_limit else "running one sequence at a time"
         lines.append(f"Longest context: {longest:,} tokens, {limit}")
     if longest and step.plan.keep(longest) is Keep.INPUT_ON_HOST:
-        lines[-1] += f", with {gib(longest * step.footprint.host_token)} pinned on the host"
+        lines[-1] += f", with {gib(longest * step.footprint.host_token)} of pinned CPU memory"
     if not result.fits:
         lines.append("Lower --max-seq-length." if longest else "Choose a smaller model, 4 bits or a lower --lora-rank.")
     print(printable("\n".join(lines)))
@@ -71,12 +71,11 @@ def forecast(args: argparse.Namespace) -> Forecast:
     device, dtype, total = _machine(args, config)
     on_gpu = device.type == "cuda"
     quantised = hasattr(config, "quantization_config") or (on_gpu if args.load_in_4bit is None else args.load_in_4bit)
+    quantised = quantised and not args.full_finetuning
     model = estimate.hollow_model(config, dtype)
     if not args.full_finetuning:
         model = estimate.with_adapter(model, args.lora_rank).get_base_model()
-    weights, training = estimate.standing_bytes(
-        model, quantised=quantised and not args.full_finetuning, has_reference=args.beta > 0
-    )
+    weights, training = estimate.standing_bytes(model, quantised=quantised, has_reference=args.beta > 0)
 
     free = max(total - weights - training, 0)
     room = int(free * memory.USABLE[device.type])
@@ -84,33 +83,24 @@ def forecast(args: argparse.Namespace) -> Forecast:
     checkpointing = checkpointing_setting({"on": True, "off": False}.get(args.checkpointing, args.checkpointing))
     plan = memory.plan_update(footprint, device.type, room, checkpointing)
 
-    length = min(args.max_seq_length, context_limit(config))
+    limit = context_limit(config)
+    length = min(args.max_seq_length, limit)
     prompt = min(args.prompt_tokens or length // 4, length - 1)
     step = StepEstimate(footprint, plan, room, max(prompt, 1), length - prompt, args.num_generations)
-    fullest = int(_FULLEST * free)
-    longest = min(footprint.most_tokens(fullest, plan.leanest), fullest // footprint.cache_token)
-    name = (
-        f"{args.model} in {'4 bits' if quantised and not args.full_finetuning else str(dtype).removeprefix('torch.')}"
-    )
-    return Forecast(
-        name, weights, training, step, free, min(longest // 256 * 256, context_limit(config)), context_limit(config)
-    )
+    budget = int(_MAX_FILL * free)
+    longest = min(footprint.most_tokens(budget, plan.leanest), budget // footprint.cache_token)
+    name = f"{args.model} in {'4 bits' if quantised else str(dtype).removeprefix('torch.')}"
+    return Forecast(name, weights, training, step, free, min(longest // 256 * 256, limit), limit)
 
 
 def _machine(args: argparse.Namespace, config: PretrainedConfig) -> tuple[torch.device, torch.dtype, int]:
-    """The device, the precision on it, and its free bytes."""
-    if args.gpu_memory:  # A GPU that is only described is taken to have bf16, or else to need as much in fp16.
-        return (
-            torch.device("cuda"),
-            getattr(torch, args.dtype or "bfloat16"),
-            int(args.gpu_memory * 2**30) - _CUDA_CONTEXT,
-        )
+    """Returns the device to plan for, the dtype to use on it, and its free bytes."""
+    if args.gpu_memory:  # Assume that this GPU has bf16. If it has only fp16, the sizes are the same.
+        free = int(args.gpu_memory * 2**30) - _CUDA_CONTEXT_BYTES
+        return torch.device("cuda"), getattr(torch, args.dtype or "bfloat16"), free
     device = default_device()
-    return (
-        device,
-        choose_dtype(args.dtype, device, config),
-        int(memory.usable_bytes(device) / memory.USABLE[device.type]),
-    )
+    free = int(memory.usable_bytes(device) / memory.USABLE[device.type])
+    return device, choose_dtype(args.dtype, device, config), free
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -121,15 +111,15 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", required=True, help="a Hub name or a folder")
-    add("--gpu-memory", type=positive, metavar="GIB", help="plan for a GPU of this size (default: this machine)")
-    add("--max-seq-length", type=whole, default=2048, help="a prompt and its completion together (default: 2048)")
-    add("--prompt-tokens", type=whole, help="how many of those are the prompt (default: a quarter)")
-    add("--num-generations", type=whole, default=8, help="completions for a prompt (default: 8)")
+    add("--gpu-memory", type=positive_float, metavar="GIB", help="plan for a GPU of this size (default: this machine)")
+    add("--max-seq-length", type=positive_int, default=2048, help="tokens in prompt plus completion (default: 2048)")
+    add("--prompt-tokens", type=positive_int, help="how many of those are the prompt (default: a quarter)")
+    add("--num-generations", type=positive_int, default=8, help="completions for a prompt (default: 8)")
     add("--load-in-4bit", action=argparse.BooleanOptionalAction, help="default: on a GPU only")
-    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: follows the device")
-    add("--lora-rank", type=whole, default=16, help="default: 16")
-    add("--full-finetuning", action="store_true", help="train every weight, and no adapter")
-    add("--beta", type=float, default=0.0, help="above 0, the KL's reference is kept too")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: chosen for the device")
+    add("--lora-rank", type=positive_int, default=16, help="default: 16")
+    add("--full-finetuning", action="store_true", help="train all weights instead of an adapter")
+    add("--beta", type=float, default=0.0, help="the KL coefficient; above 0, the reference weights take memory too")
     add("--checkpointing", choices=["auto", "off", "on", "offload"], default="auto")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
     return parser.parse_args(argv)

@@ -1,21 +1,16 @@
-"""From the flags that name data to rows."""
+"""Loads the prompts for `train` and `eval`, and formats them for the model."""
 
+import argparse
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from fastgrpo.cli.settings import Job
 from fastgrpo.data.rows import Rows, load_prompts
 from fastgrpo.rewards import answer_match
 
-
-class Flags(Protocol):
-    model: str
-    data: str | None
-    prompt_column: str | None
-    answer_column: str | None
-    system_prompt: str | None
-    chat: bool
+Flags = Job | argparse.Namespace  # from `train` or from `eval`
 
 
 def read(source: str, split: str, flags: Flags, rewards: Sequence[Callable[..., Any]]) -> Rows:

@@ -1,4 +1,4 @@
-"""From a `--reward` to a function."""
+"""Finds the function that a `--reward` flag names."""
 
 import importlib.util
 import sys
@@ -27,7 +27,7 @@ def find_reward(name: str) -> Callable[..., Any]:
 
 @cache
 def _run_file(path: Path) -> ModuleType:
-    """Once for all of its functions. As in a script, its neighbours can be imported."""
+    """Imports the file once, however many rewards it holds. Like a script, it can import the files beside it."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no reward file at {path}. Check the path.")
     spec = importlib.util.spec_from_file_location(f"fastgrpo_reward_{path.stem}", path)

@@ -25,12 +25,12 @@ else:
 
 @dataclass
 class Job:
-    """What to train, and on what. How to train is a `GRPOConfig`."""
+    """The model, data and rewards of a run. The training hyperparameters are in `GRPOConfig`."""
 
     config: str | None = option(None, "A YAML or TOML file of these settings. Flags override it.")
     dry_run: bool = option(False, "Only sample a few groups, and show their rewards.")
     model: str = option(demo.MODEL, "A Hub name or a folder, with a model or an adapter.")
-    data: str | None = option(None, "A JSONL, JSON, CSV, TSV or Parquet file, or a Hub NAME[:SUBSET]. Unset, a demo.")
+    data: str | None = option(None, "A JSONL, JSON, CSV, TSV or Parquet file, or a Hub NAME[:SUBSET]. Omit for a demo.")
     eval_data: str | None = option(None, "Held-out prompts, scored before and after training.")
     reward: list[str] | None = option(None, "Any of answer_match (default), tag_format, length_penalty, FILE.py:FUNC.")
     split: str = option("train", "The split of a Hub data set to train on.")
@@ -40,16 +40,14 @@ class Job:
     system_prompt: str | None = option(None, "A system message for each prompt that has none.")
     chat: bool = option(True, "Send plain prompts as chat messages, if the model has a chat template.")
     max_seq_length: int = option(2048, "The most tokens in a prompt and its completion together.")
-    load_in_4bit: bool | None = option(None, "Quantise the base model. Unset, on a GPU only.")
-    engine: Literal["builtin", "vllm", "auto"] = option(
-        "builtin", "builtin, vllm, or auto, which takes vLLM where it can serve the model."
-    )
+    load_in_4bit: bool | None = option(None, "Load the base model in 4 bits. Default: only on a GPU.")
+    engine: Literal["builtin", "vllm", "auto"] = option("builtin", "builtin, vllm, or auto (vLLM if it can be used).")
     gpu_memory_utilization: float | None = option(None, "The share of the GPU that the KV cache may fill up to.")
-    offload: bool = option(False, "Always recompute layers from the host's memory. Otherwise only if memory is short.")
-    dtype: str | None = option(None, "float32, float16 or bfloat16. Unset follows the device.")
-    full_finetuning: bool = option(False, "Train every weight, and no adapter.")
+    offload: bool = option(False, "Always offload activations to the CPU, not only when GPU memory is short.")
+    dtype: str | None = option(None, "float32, float16 or bfloat16. Default: chosen for the device.")
+    full_finetuning: bool = option(False, "Train all weights instead of an adapter.")
     lora_rank: int = option(16, "The rank of a new adapter.")
-    lora_alpha: float | None = option(None, "Its scale is this over the rank. Unset, the rank.")
+    lora_alpha: float | None = option(None, "The adapter is scaled by alpha / rank. Default: the rank.")
     trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
     allow_pickle: bool = option(False, "Load weights from a .bin file, which can run code.")
 
@@ -86,7 +84,7 @@ def parse(argv: Sequence[str]) -> tuple[Job, GRPOConfig]:
 
 
 class _Parser(HfArgumentParser):
-    """Reports only the flags that were given, so that they can be laid over a file's."""
+    """Returns only the flags that were given, so that defaults do not override the settings file."""
 
     def add_argument(self, *flags: str, **options: Any) -> argparse.Action:
         name = options.get("dest", flags[0].lstrip("-"))
@@ -102,7 +100,7 @@ class _Parser(HfArgumentParser):
         if "action" not in options:
             options["metavar"] = "X"
         if name == "resume_from_checkpoint":
-            description = "Go on from the newest whole checkpoint in --output-dir, or from the one named."
+            description = "Resume from the newest complete checkpoint in --output-dir, or from the one named."
         if options.get("type") is string_to_bool or name == "resume_from_checkpoint":
             options |= {"nargs": "?", "const": True}
         if name in ("generation_kwargs", "chat_template_kwargs", "vllm_sampling_params"):
@@ -138,7 +136,7 @@ def _parse_flags(argv: Sequence[str], source: str) -> dict[str, Any]:
 
 
 def _file_flags(path: Path) -> Iterator[str]:
-    """The file as flags, so that one parser checks both. YAML would otherwise give 1e-5 as a string."""
+    """Converts the file to flags, so that one parser checks and converts both. YAML alone reads 1e-5 as a string."""
     for key, value in _read(path).items():
         name = str(key).replace("-", "_")
         if name not in _FIELDS - {"config"}:

@@ -1,4 +1,4 @@
-"""`fastgrpo train`."""
+"""`fastgrpo train`: loads the data and the model, trains, and scores held-out prompts before and after."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ from fastgrpo.training.trainer import GRPOTrainer
 
 
 def run(argv: Sequence[str]) -> None:
-    # All that can be checked without the model is checked before it loads.
+    # Check the settings, rewards and data first, because the model is slow to load.
     job, config = settings.parse(argv)
     rewards = [find_reward(name) for name in job.reward or ["answer_match"]]
     train_rows, held_out = _rows(job, rewards)
@@ -65,11 +65,10 @@ def run(argv: Sequence[str]) -> None:
 
 def _rows(job: Job, rewards: list[Callable[..., Any]]) -> tuple[Rows, Rows]:
     """The training rows, and the held-out ones."""
-    train_rows, held_out = (
-        map(Rows.of, demo.rows())
-        if job.data is None
-        else (prompts.read(job.data, job.split, job, rewards), Rows.of([]))
-    )
+    if job.data is None:
+        train_rows, held_out = map(Rows.of, demo.rows())
+    else:
+        train_rows, held_out = prompts.read(job.data, job.split, job, rewards), Rows.of([])
     return train_rows, held_out if job.eval_data is None else prompts.read(job.eval_data, job.eval_split, job, rewards)
 
 

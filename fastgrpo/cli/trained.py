@@ -1,4 +1,4 @@
-"""Loads what a run left behind, on its base as that was in training."""
+"""Loads a trained model for `eval` and `export`, with the base model quantised as it was in training."""
 
 import argparse
 from pathlib import Path
@@ -13,9 +13,9 @@ from fastgrpo.model.export.adapter import base_bits
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a run's output folder, a checkpoint, or any adapter or model")
-    add("--load-in-4bit", action=argparse.BooleanOptionalAction, help="default: as the base was in training")
-    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: follows the device")
-    add("--cpu", action="store_true", help="leave the GPU alone")
+    add("--load-in-4bit", action=argparse.BooleanOptionalAction, help="default: the same as in training")
+    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: chosen for the device")
+    add("--cpu", action="store_true", help="run on the CPU even if there is a GPU")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
     add("--allow-pickle", action="store_true", help="load weights from a .bin file, which can run code")
 

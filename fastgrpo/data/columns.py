@@ -1,4 +1,4 @@
-"""Finds a record's prompt and answer, and refuses a record in which they are bad or in doubt."""
+"""Finds a record's prompt and answer columns, and rejects a record in which they are invalid or ambiguous."""
 
 import json
 import re
@@ -7,22 +7,22 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fastgrpo.data.json_records import MOST_LEVELS, TOO_DEEP
-from fastgrpo.data.lines import MOST_CHARACTERS, TOO_LONG
+from fastgrpo.data.json_records import MAX_DEPTH, TOO_DEEP
+from fastgrpo.data.lines import MAX_CHARACTERS, TOO_LONG
 
 Row = dict[str, Any]
 
-_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
 class Column:
-    names: tuple[str, ...]  # The first is taken whatever else there is.
+    names: tuple[str, ...]  # A column with the first name wins over the others.
     flag: str
     is_required: bool
 
     def matches(self, columns: Iterable[str]) -> list[str]:
-        """Whatever their case."""
+        """The columns that have one of these names, ignoring case and surrounding spaces."""
         names = [name.casefold() for name in self.names]
         return [column for column in columns if column.strip().casefold() in names]
 
@@ -60,26 +60,26 @@ class Columns:
             raise ValueError(f'found {record!r:.60}. Each record must be an object, like {{"prompt": "..."}}.')
         if all(map(_is_blank, record.values())):
             return None
-        if _size(record, MOST_LEVELS) > MOST_CHARACTERS:
+        if _size(record, MAX_DEPTH) > MAX_CHARACTERS:
             raise ValueError(TOO_LONG)
         prompt, answer = self.prompt.find(record), self.answer.find(record)
         assert prompt is not None
-        row = {**record, "prompt": _prompt(record[prompt], may_be_begun=prompt != "messages")}
+        row = {**record, "prompt": _prompt(record[prompt], allow_prefill=prompt != "messages")}
         return row if answer is None else row | {"answer": record[answer]}
 
 
-def _prompt(value: Any, *, may_be_begun: bool) -> Any:
+def _prompt(value: Any, *, allow_prefill: bool) -> Any:
     if isinstance(value, str) and value.lstrip().startswith("["):  # A table holds a conversation as JSON.
         with suppress(ValueError, RecursionError):
             value = parsed if _is_chat(parsed := json.loads(value)) else value
     if _is_blank(value) or not (isinstance(value, str) or _is_chat(value)):
         raise ValueError(f"the prompt is {value!r:.60}. It must be text, or a list of messages with role and content.")
     texts = [value] if isinstance(value, str) else [str(message["content"]) for message in value]
-    if any(map(_HALF_A_CHARACTER.search, texts)):
+    if any(map(_SURROGATE.search, texts)):
         raise ValueError("the prompt has half of a character, such as an emoji that was cut in two. Remove that.")
-    if not (isinstance(value, str) or may_be_begun) and value[-1]["role"] == "assistant":
+    if not (isinstance(value, str) or allow_prefill) and value[-1]["role"] == "assistant":
         raise ValueError(
-            "the messages end with the assistant's answer, which the model would read. "
+            "the messages end with the assistant's answer, so the model would see it in the prompt. "
             "Move it to an 'answer' column, or name another column with --prompt-column."
         )
     return value
@@ -98,7 +98,7 @@ def _is_blank(value: object) -> bool:
 
 
 def _size(value: object, levels: int) -> int:
-    """In characters, about."""
+    """The approximate size in characters. Raises if the value is nested more than `levels` deep."""
     if isinstance(value, str):
         return len(value)
     if not isinstance(value, dict | list | tuple):

@@ -9,7 +9,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DESCRIPTION = "the demo task (which of three numbers is the largest?)"
 SETTINGS: dict[str, Any] = {
     "system_prompt": "Answer briefly.",
-    "load_in_4bit": False,  # Four bits cost so small a model much of what it knows.
+    "load_in_4bit": False,  # A model this small loses much of its accuracy in 4 bits.
     "max_steps": 50,
     "per_device_train_batch_size": 32,
     "max_completion_length": 16,

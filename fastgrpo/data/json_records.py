@@ -1,4 +1,4 @@
-"""Reads one list of JSON records, or one record after another, holding no more than one in memory."""
+"""Streams the records of a JSON list or of a JSONL file, holding one record in memory at a time."""
 
 import json
 import re
@@ -8,23 +8,23 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.data.lines import MOST_CHARACTERS, TOO_LONG, pieces
+from fastgrpo.data.lines import MAX_CHARACTERS, TOO_LONG, chunks
 
-MOST_LEVELS = 32
-TOO_DEEP = f"this row is nested more than {MOST_LEVELS} levels deep. Flatten it."
+MAX_DEPTH = 32
+TOO_DEEP = f"this row is nested more than {MAX_DEPTH} levels deep. Flatten it."
 
-_BETWEEN = re.compile(r"[\s,\ufeff]*")  # Files that were joined keep their byte-order marks.
+_SEPARATORS = re.compile(r"[\s,\ufeff]*")  # Concatenated files keep their byte-order marks.
 _LONGEST_WORD = len("-Infinity")
 
 
 def read(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each record with its place."""
+    """Yields each record with its location, for error messages."""
     # pandas writes a missing value as NaN.
     decoder = json.JSONDecoder(object_pairs_hook=_object, parse_constant=lambda _: None)
-    source, text, at, line = pieces(path), "", 0, 1
+    source, text, at, line = chunks(path), "", 0, 1
     item = None  # the count of records so far, inside a list
     while True:
-        start = _BETWEEN.match(text, at).end()  # type: ignore[union-attr]
+        start = _SEPARATORS.match(text, at).end()  # type: ignore[union-attr]
         line, at = line + text.count("\n", at, start), start
         if at == len(text):
             text, at = next(source, ""), 0
@@ -38,20 +38,19 @@ def read(path: Path) -> Iterator[tuple[str, Any]]:
                 record, end = decoder.raw_decode(text, at)
             except json.JSONDecodeError as error:
                 wants_more = error.msg.startswith("Unterminated") or error.pos >= len(text) - _LONGEST_WORD
-                if wants_more and len(text) - at > MOST_CHARACTERS:
+                if wants_more and len(text) - at > MAX_CHARACTERS:
                     raise ValueError(f"{place}: {TOO_LONG}") from None
-                # As many lines again, so that a record of many lines is parsed only a few times.
+                # Double the number of lines, so that a record of many lines is parsed only a few times.
                 if not (wants_more and (more := _more(source, 1 + text.count("\n", at)))):
-                    raise ValueError(
-                        f"{place}: this record is not valid JSON ({error.msg}). Fix or remove it."
-                    ) from None
+                    problem = f"this record is not valid JSON ({error.msg})"
+                    raise ValueError(f"{place}: {problem}. Fix or remove it.") from None
                 text, at = text[at:] + more, 0
                 continue
             except RecursionError:
                 raise ValueError(f"{place}: {TOO_DEEP}") from None
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
-            if end - at > MOST_CHARACTERS:
+            if end - at > MAX_CHARACTERS:
                 raise ValueError(f"{place}: {TOO_LONG}")
             yield place, record
             line, at, item = line + text.count("\n", at, end), end, None if item is None else item + 1
@@ -63,8 +62,8 @@ def read(path: Path) -> Iterator[tuple[str, Any]]:
 
 def _more(source: Iterator[str], count: int) -> str:
     more = ""
-    for piece in islice(source, count):
-        if len(more := more + piece) > MOST_CHARACTERS:
+    for chunk in islice(source, count):
+        if len(more := more + chunk) > MAX_CHARACTERS:
             break
     return more
 

@@ -1,4 +1,4 @@
-"""From a file or a Hub data set to rows whose prompt is in `prompt`, and whose answer, if any, is in `answer`."""
+"""Loads a file or a Hub data set as rows that have a `prompt` and, if the data has one, an `answer`."""
 
 import os
 import pickle
@@ -37,7 +37,7 @@ def load_prompts(
 
 @dataclass(frozen=True, repr=False)
 class Rows(Sequence[Row]):
-    """Rows that wait in a temporary file, so that their number costs no memory."""
+    """A sequence of rows kept in a temporary file, so that a large data set takes no memory."""
 
     _fetch: Callable[[int], Row]
     _numbers: range
@@ -58,15 +58,14 @@ class Rows(Sequence[Row]):
         return len(self._numbers)
 
     def __getitem__(self, index: Any) -> Any:
-        return (
-            Rows(self._fetch, self._numbers[index]) if isinstance(index, slice) else self._fetch(self._numbers[index])
-        )
+        selected = self._numbers[index]
+        return Rows(self._fetch, selected) if isinstance(index, slice) else self._fetch(selected)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} rows>"
 
     def as_chat(self, system_prompt: str | None = None) -> "Rows":
-        """Each plain prompt as a user's message. A conversation that has its own system message keeps it."""
+        """Wraps each plain prompt in a user message, and adds `system_prompt` where there is no system message."""
 
         def fetch(number: int) -> Row:
             row = self._fetch(number)

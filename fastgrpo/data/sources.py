@@ -7,7 +7,7 @@ from typing import Any
 
 from fastgrpo.data import json_records, tables
 
-# Where a record stands, such as "data.csv, line 3", and the record.
+# A record's location, such as "data.csv, line 3", and the record.
 Record = tuple[str, Any]
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
@@ -41,7 +41,7 @@ def _parquet(path: Path) -> Iterator[Record]:
             rows = (row for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False) for row in batch.to_pylist())
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{path} is not a whole Parquet file ({error}). Export it again.") from None
+        raise ValueError(f"{path} is not a valid Parquet file ({error}). Export it again.") from None
 
 
 def _data_set(source: str, split: str, is_header: tables.IsHeader) -> Iterator[Record]:
@@ -58,7 +58,7 @@ def _data_set(source: str, split: str, is_header: tables.IsHeader) -> Iterator[R
 
 
 def _opened(source: str, split: str) -> tuple[list[tuple[Path, str]], Any]:
-    """The split's text files with their suffixes, or else its rows. `datasets` would read 007 in a table as 7."""
+    """Returns the split's text files and suffixes, or else its rows. We parse text: `datasets` would read 007 as 7."""
     import datasets
 
     folder = Path(source).expanduser()
@@ -68,11 +68,10 @@ def _opened(source: str, split: str) -> tuple[list[tuple[Path, str]], Any]:
         return [], datasets.load_from_disk(str(folder))
 
     name, subset = (str(folder), "") if folder.is_dir() else source.partition(":")[::2]
-    # The releases that can run a data set's own script would offer to.
+    # Older releases of `datasets` would offer to run the data set's own script, so refuse in advance.
     runs_scripts = "trust_remote_code" in inspect.signature(datasets.load_dataset_builder).parameters
-    builder = datasets.load_dataset_builder(
-        name, subset or None, **{"trust_remote_code": False} if runs_scripts else {}
-    )
+    options = {"trust_remote_code": False} if runs_scripts else {}
+    builder = datasets.load_dataset_builder(name, subset or None, **options)
     addresses = list((builder.config.data_files or {}).get(split, ()))
     suffixes = [PurePosixPath(address).suffix.lower() for address in addresses]
     if addresses and set(suffixes) <= set(_TEXT) and not getattr(builder.config, "field", None):

@@ -1,11 +1,11 @@
-"""Reads the rows of a CSV or TSV file, a row at a time. Every cell stays the text that it is."""
+"""Reads the rows of a CSV or TSV file, a row at a time. Every cell stays a string."""
 
 import csv
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from fastgrpo.data.lines import MOST_CHARACTERS, TOO_LONG, pieces
+from fastgrpo.data.lines import MAX_CHARACTERS, TOO_LONG, chunks
 
 IsHeader = Callable[[list[str]], bool]
 
@@ -13,8 +13,8 @@ _LINES_BEFORE_HEADER = 20
 
 
 def read(path: Path, delimiters: str, is_header: IsHeader) -> Iterator[tuple[str, dict[str, str]]]:
-    """Each row with its place. `is_header` knows the column names, which finds the delimiter and skips any title."""
-    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    """Yields each row with its location. `is_header` spots the header, to find the delimiter and skip any title."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_CHARACTERS))
     skipped, delimiter, spaced = _find_header(path, delimiters, is_header)
     lines = _Lines(path)
     reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -32,7 +32,7 @@ def read(path: Path, delimiters: str, is_header: IsHeader) -> Iterator[tuple[str
             header = _names(cells)
             if repeated := {name for name in header if name and header.count(name) > 1}:
                 raise ValueError(f"{place}: two columns are named {repeated.pop()!r}. Rename one.")
-        elif any(map(str.strip, cells)) and _names(cells) != header:  # Files that were joined repeat it.
+        elif any(map(str.strip, cells)) and _names(cells) != header:  # Concatenated files repeat the header.
             if any(map(str.strip, cells[len(header) :] + header[len(cells) :])):
                 raise ValueError(
                     f"{place}: {len(cells)} cells under {len(header)} columns. "
@@ -42,20 +42,20 @@ def read(path: Path, delimiters: str, is_header: IsHeader) -> Iterator[tuple[str
 
 
 class _Lines:
-    """Whole lines, and an error as soon as those of one row are too long."""
+    """Iterates over a file's lines, and raises as soon as the lines of one row exceed the size limit."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self.begin_row(1)
 
     def begin_row(self, line: int) -> None:
-        self.place, self._room = f"{self._path}, line {line}", MOST_CHARACTERS
+        self.place, self._remaining = f"{self._path}, line {line}", MAX_CHARACTERS
 
     def __iter__(self) -> Iterator[str]:
         line = ""
-        for piece in pieces(self._path):
-            line, self._room = line + piece, self._room - len(piece)
-            if self._room < 0:
+        for chunk in chunks(self._path):
+            line, self._remaining = line + chunk, self._remaining - len(chunk)
+            if self._remaining < 0:
                 raise ValueError(f"{self.place}: {TOO_LONG}")
             if line[-1] == "\n":
                 yield line
@@ -69,9 +69,9 @@ def _names(cells: list[str]) -> list[str]:
 
 
 def _find_header(path: Path, delimiters: str, is_header: IsHeader) -> tuple[int, str, bool]:
-    """The lines before the header, the delimiter, and whether a space is part of that, as in `a, b`.
+    """Returns the number of lines before the header, the delimiter, and whether a space follows it, as in `a, b`.
 
-    With no header in sight, the first line is taken for it.
+    If no line looks like a header, the first line is used.
     """
     lines = _Lines(path)
     for number, line in enumerate(islice(lines, _LINES_BEFORE_HEADER)):

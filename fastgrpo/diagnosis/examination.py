@@ -1,4 +1,4 @@
-"""The doctor's subprocess. It appends each finding to a file as it is made, since a bad kernel can end the process."""
+"""The doctor's subprocess. It writes each finding to a file at once, because a bad kernel can crash the process."""
 
 import dataclasses
 import json
@@ -13,7 +13,7 @@ Emit = Callable[[str, dict[str, Any]], None]
 
 
 def examine(emit: Emit) -> None:
-    """Each import is made late, so that one that fails is a finding."""
+    """Runs the checks. Imports are inside the stages, so that a broken library is reported like any other failure."""
     with _stage(emit, "reading the GPU"):
         from fastgrpo.diagnosis.hardware import describe
 
@@ -32,7 +32,7 @@ def examine(emit: Emit) -> None:
         from fastgrpo.kernels.selfcheck import recorded
 
         trials.save_model(folder)
-        for verdict in trials.absent_paths(machine):
+        for verdict in trials.unavailable_paths(machine):
             emit("checks", verdict._asdict())
         for name, trial, is_needed in trials.planned(machine):
             emit("stage", {"name": name})

@@ -1,4 +1,4 @@
-"""Asks torch, the driver and vLLM's files what they are made for. This initialises CUDA."""
+"""Finds the GPU, and the GPU architectures that torch and vLLM were built for. This initialises CUDA."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Mixes of a GPU and libraries that are known not to work, each with the line that fixes it. Imports no torch."""
+"""Combinations of GPU and libraries that are known to fail, and the command that fixes each. Imports no torch."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +33,7 @@ class Problem:
 def problems(machine: Machine) -> Iterator[Problem]:
     versions, capability = machine.versions, machine.capability
     has_vllm = versions.get("vllm") is not None
+    no_code = f"has no code for this GPU (sm_{capability})"
     if machine.driver_gpu and not machine.gpu:
         cause = f"needs a driver for CUDA {machine.torch_cuda}" if machine.torch_cuda else "is a build for CPUs"
         yield Problem(
@@ -44,24 +45,13 @@ def problems(machine: Machine) -> Iterator[Problem]:
         newest = max(_number(name) for name in machine.torch_architectures)
         fix = "pip install --upgrade torch" if capability > newest else _VOLTA_VLLM if has_vllm else _VOLTA
         fix = "pip install torch==2.5.1" if capability < 70 else fix
-        yield Problem(
-            f"torch {versions['torch']} has no code for this GPU (sm_{capability}).", fix, stops_training=True
-        )
-    if (
-        capability
-        and machine.vllm_architectures
-        and not _covers(map("sm_{}".format, machine.vllm_architectures), capability)
-    ):
-        is_too_new = capability < min(machine.vllm_architectures)
-        yield Problem(
-            f"vLLM {versions['vllm']} has no code for this GPU (sm_{capability}), so the built-in engine would sample.",
-            "pip install --upgrade vllm"
-            if not is_too_new
-            else _VOLTA_VLLM
-            if capability >= 70
-            else "pip uninstall vllm",
-            stops_training=False,
-        )
+        yield Problem(f"torch {versions['torch']} {no_code}.", fix, stops_training=True)
+    vllm_built_for = machine.vllm_architectures
+    if capability and vllm_built_for and not _covers([f"sm_{number}" for number in vllm_built_for], capability):
+        downgrade = _VOLTA_VLLM if capability >= 70 else "pip uninstall vllm"
+        fix = downgrade if capability < min(vllm_built_for) else "pip install --upgrade vllm"
+        cause = f"vLLM {versions['vllm']} {no_code}, so the built-in engine would sample."
+        yield Problem(cause, fix, stops_training=False)
     elif has_vllm and not machine.vllm_has_4bit:
         yield Problem(
             f"vLLM {versions['vllm']} needs a plugin for 4-bit weights, so the built-in engine would sample from them.",
@@ -80,7 +70,7 @@ def problems(machine: Machine) -> Iterator[Problem]:
         yield Problem(cause, 'pip install "pyarrow<21"', stops_training=False)
 
 
-def _covers(architectures: Iterator[str] | Sequence[str], capability: int) -> bool:
+def _covers(architectures: Sequence[str], capability: int) -> bool:
     """Machine code runs on later GPUs of its own generation, and PTX on any later GPU."""
     return any(
         _number(name) <= capability and (name.startswith("compute") or _number(name) // 10 == capability // 10)

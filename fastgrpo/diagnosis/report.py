@@ -1,4 +1,4 @@
-"""Runs the examination, and puts its findings into words. Imports no torch, so the caller's CUDA is left alone."""
+"""Runs the checks in a subprocess and formats the findings. Imports no torch, so the caller's CUDA is untouched."""
 
 import dataclasses
 import json
@@ -28,7 +28,7 @@ class Report(dict[str, Any]):
         return self["ok"]
 
     def _ipython_display_(self) -> None:
-        """`doctor` has printed it already."""
+        """Stops a notebook from showing the report again after `doctor` has printed it."""
 
 
 def doctor() -> Report:
@@ -63,7 +63,7 @@ def examine() -> Report:
         detail = next((error["detail"] for error in section("error")), ending)
         training.append({"name": stage, "status": "failed", "detail": detail, "stops_training": True})
 
-    # Each trial proves the same paths again. A failure in any is the one to show.
+    # Every trial repeats the same self-checks. Show each once, as failed if it failed in any trial.
     checks = {check["name"]: check for check in sorted(section("checks"), key=lambda c: c["status"] == "failed")}
     gpu = {"name": machine.gpu, "capability": machine.capability, "bytes": machine.gpu_bytes}
     return Report(
@@ -96,7 +96,7 @@ def as_text(report: Report) -> str:
 
 def _run_examination() -> tuple[list[Any], str]:
     """The findings, and how the subprocess ended."""
-    # It is one process, whatever launched the caller. A notebook may have put this package on its path by hand.
+    # Drop the launcher's variables, to run as a single process. Pass on sys.path, which a notebook may have changed.
     launcher = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "ACCELERATE_", "OMPI_", "PMI_")
     environment = {name: value for name, value in os.environ.items() if not name.startswith(launcher)}
     environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -21,7 +21,7 @@ _STEPS = 2
 
 
 def save_model(folder: str) -> None:
-    """Its heads are as wide as vLLM's attention needs."""
+    """Saves a tiny random Llama and a tokenizer. The attention heads are wide enough for vLLM's kernels."""
     config = transformers.LlamaConfig(
         vocab_size=len(_TOKENS), hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4,
         num_key_value_heads=2, max_position_embeddings=128, initializer_range=0.06,
@@ -39,10 +39,10 @@ def save_model(folder: str) -> None:
     ).save_pretrained(folder)
 
 
-def absent_paths(machine: Machine) -> Iterator[Verdict]:
+def unavailable_paths(machine: Machine) -> Iterator[Verdict]:
     """The fast paths whose self-checks will not run."""
     if (machine.capability or 0) < 70 or not machine.versions["triton"]:
-        yield Verdict("the Triton kernels", "not needed", "they take Triton, and a GPU from sm_70")
+        yield Verdict("the Triton kernels", "not needed", "they need Triton and a GPU of sm_70 or newer")
     if not machine.versions["vllm"]:
         yield Verdict("vLLM", "not needed", "it is not installed")
 
@@ -53,11 +53,11 @@ def planned(machine: Machine) -> Iterator[tuple[str, Callable[[str], str], bool]
     train = partial(_train, quantised=quantised)
     ours = partial(train, library="fastgrpo", engine="builtin")
     yield "fastgrpo's trainer", ours, True
-    if quantised:  # PEFT and our layers take other paths for a plain layer, and those can fail on their own.
+    if quantised:  # Unquantised layers run different code, in PEFT and in fastgrpo, which can fail separately.
         yield "fastgrpo's trainer on unquantised weights", partial(ours, quantised=False), True
     if machine.versions["trl"]:
         yield "TRL's trainer", partial(train, library="trl", engine="builtin"), True
-    if machine.versions["vllm"]:  # Last, since it is the likeliest to end the process.
+    if machine.versions["vllm"]:  # Last, since it is the likeliest to crash the process.
         yield "fastgrpo's trainer with vLLM", partial(train, library="fastgrpo", engine="vllm"), False
 
 
@@ -77,10 +77,9 @@ def _train(folder: str, *, library: str, engine: Any, quantised: bool) -> str:
     )  # fmt: skip
     rows = datasets.Dataset.from_list([{"prompt": f"{number} + 1 ="} for number in range(8)])
     trainer = module.GRPOTrainer(model, reward, args, rows, processing_class=tokenizer)
-    if scaler := trainer.accelerator.scaler:  # From its default, it would spend both steps on finding a scale.
-        trainer.accelerator.scaler = torch.amp.GradScaler(
-            trainer.args.device.type, init_scale=min(scaler.get_scale(), 64)
-        )
+    if scaler := trainer.accelerator.scaler:  # At the default loss scale, both steps would overflow and be skipped.
+        scale = min(scaler.get_scale(), 64)
+        trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type, init_scale=scale)
     trainer.train()
 
     if not all(parameter.isfinite().all() for parameter in trained):

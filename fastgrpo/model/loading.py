@@ -1,4 +1,4 @@
-"""From a Hub name or a folder to a model on one device, in the precision that the device wants."""
+"""Loads a model from the Hub or a folder onto one device, in a dtype that suits the device."""
 
 import importlib.util
 import logging
@@ -81,14 +81,14 @@ def load(
 
     limit = context_limit(model.config)
     if max_seq_length is not None and max_seq_length > limit:
-        logger.warning("fastgrpo: %s has %d positions, so that is its max_seq_length.", name, limit)
+        logger.warning("fastgrpo: %s supports only %d tokens, so max_seq_length is lowered to that.", name, limit)
     Runtime(model, tokenizer, dtype, min(max_seq_length or limit, limit)).attach()
     return PeftModel.from_pretrained(model, name, is_trainable=True, **location) if is_adapter else model
 
 
 @contextmanager
 def only_safetensors(name: str, way_out: str) -> Iterator[None]:
-    """Says why the block looked for nothing else."""
+    """If the block finds no safetensors file, explains why .bin files are refused. `way_out` ends the message."""
     try:
         yield
     except OSError as error:

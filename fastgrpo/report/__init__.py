@@ -1,1 +1,1 @@
-"""Ways to watch a run: a progress bar, a live plot, and the files in its folder. They know metrics by TRL's names."""
+"""Ways to watch a run: a progress bar, a live plot, and the files in its folder. Metrics have TRL's names."""

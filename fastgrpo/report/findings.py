@@ -1,4 +1,4 @@
-"""Reads a run's curves as an experienced eye would: is it learning, and has one of the usual things gone wrong?"""
+"""Checks a run's metrics: is the reward rising, and is there a sign of one of the common problems?"""
 
 import math
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from fastgrpo.report.records import History, points
 
-# With fewer logs, a run has no start and end to compare.
-_FEWEST = 8
+# With fewer log entries than this, the start and the end of a run are not compared.
+_MIN_LOGS = 8
 
 
 class Finding(NamedTuple):
@@ -28,14 +28,14 @@ def verdict(history: History) -> str:
 
 
 def findings(history: History) -> Iterator[Finding]:
-    if (flat := _lately(history, "frac_reward_zero_std")) > 0.8:
+    if (flat := _recent_mean(history, "frac_reward_zero_std")) > 0.8:
         yield Finding(
             "No spread in rewards",
             f"Lately, in {flat:.0%} of groups every completion got the same reward, and such a group teaches nothing. "
             "If the reward is high, the task is solved and needs harder prompts. If not, check the reward functions "
             "with a dry run, give partial credit, or raise the temperature or num_generations.",
         )
-    if (cut := _lately(history, "completions/clipped_ratio")) > 0.5:
+    if (cut := _recent_mean(history, "completions/clipped_ratio")) > 0.5:
         yield Finding(
             "Most completions are truncated",
             f"Lately {cut:.0%} hit the length limit, so the rewards judge unfinished text. Raise "
@@ -67,9 +67,9 @@ def _ends(history: History, name: str) -> tuple[list[float], list[float]]:
     """The first and the last quarter of the values."""
     values = [value for _, value in points(history, name)]
     size = len(values) // 4
-    return (values[:size], values[-size:]) if len(values) >= _FEWEST else ([], [])
+    return (values[:size], values[-size:]) if len(values) >= _MIN_LOGS else ([], [])
 
 
-def _lately(history: History, name: str) -> float:
+def _recent_mean(history: History, name: str) -> float:
     values = [value for _, value in points(history, name)]
     return fmean(values[-max(len(values) // 4, 3) :]) if values else 0.0

@@ -22,7 +22,7 @@ STYLE = """
 """
 
 _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 170, 52, 14, 10, 22
-_MOST_POINTS = 400
+_MAX_POINTS = 400
 
 
 def escaped(text: object) -> str:
@@ -30,8 +30,8 @@ def escaped(text: object) -> str:
 
 
 def chart(title: str, series: Mapping[str, Points], width: int = 360) -> str:
-    """Lines over the steps. A long one is drawn faint, under its moving average. With no points, nothing."""
-    series = {name: _thinned(points) for name, points in series.items() if points}
+    """An SVG line chart by step, or '' if there are no points. A long series is drawn with its moving average."""
+    series = {name: _downsampled(points) for name, points in series.items() if points}
     if not series:
         return ""
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
@@ -96,13 +96,13 @@ def _ticks(low: float, high: float) -> list[float]:
     return [gap * count for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
 
-def _thinned(points: Points) -> Points:
-    size = math.ceil(len(points) / _MOST_POINTS)
+def _downsampled(points: Points) -> Points:
+    size = math.ceil(len(points) / _MAX_POINTS)
     parts = (points[start : start + size] for start in range(0, len(points), size))
     return [(part[-1][0], fmean(value for _, value in part)) for part in parts]
 
 
 def _smoothed(points: Points) -> Points:
-    reach = max(len(points) // 20, 1)
+    radius = max(len(points) // 20, 1)
     values = [value for _, value in points]
-    return [(step, fmean(values[max(i - reach, 0) : i + reach + 1])) for i, (step, _) in enumerate(points)]
+    return [(step, fmean(values[max(i - radius, 0) : i + radius + 1])) for i, (step, _) in enumerate(points)]

@@ -1,4 +1,4 @@
-"""report.html: one file that works offline."""
+"""Builds report.html, a single file that works offline."""
 
 import re
 from collections.abc import Sequence
@@ -68,7 +68,7 @@ def page(name: str, steps: int, history: History, examples: Sequence[Example]) -
         if key.startswith("rewards/") and not key.endswith("/std")
     }
     body = [f'<p class="finding"><b>{escaped(title)}.</b> {escaped(advice)}</p>' for title, advice in findings(history)]
-    body = body or ["<p>None of the usual problems shows.</p>"]
+    body = body or ["<p>None of the usual problems was found.</p>"]
     body += ["<h2>Rewards</h2>", charts(rewards), "<h2>Training</h2>", charts(_CHARTS), f"<p>{escaped(_LOSS)}</p>"]
     body += ["<h2>Time and memory</h2>", _time_shares(history), charts(_COSTS)]
     if examples:
@@ -85,7 +85,7 @@ def page(name: str, steps: int, history: History, examples: Sequence[Example]) -
 
 
 def _held_out(key: str) -> str:
-    """The label for eval_reward, or with several data sets eval_NAME_reward. Other keys have none."""
+    """The chart label for `eval_reward` or, with several data sets, `eval_NAME_reward`. Empty for other keys."""
     found = re.fullmatch("eval_(?:([^/]+)_)?reward", key)
     return (found[1] or "held out") if found else ""
 

@@ -70,16 +70,18 @@ def test_a_peer_steps_at_its_fastest_setting_and_time_runs_out(monkeypatch, tmp_
         return Trial(setting, [{4: 2.0, 2: 3.0}.get(setting.micro_batch, 1.0)], 0, None)
 
     monkeypatch.setattr(sweep, "run_trial", trial)
-    contest = sweep.Tournament(None, tmp_path, 1, None)
+    contest = sweep.Sweep(None, tmp_path, 1, None)
     contest.run(["update", "step"], ["trl"], [8, 4, 2, 1])
     theirs = [(t.setting.part, t.setting.micro_batch) for t in contest.trials if t.setting.contender == "trl"]
     assert theirs == [("update", 4), ("update", 2), ("step", 4)]
     assert contest.failures == ["trl's update of 8 rows (micro-batch 8) ran out of memory"]
 
-    late = sweep.Tournament(None, tmp_path, 1, time.monotonic())
+    late = sweep.Sweep(None, tmp_path, 1, time.monotonic())
     late.run(["rollout"], [], [1])
     assert late.trials == []
-    assert late.failures == ["fastgrpo's rollout of 8 rows (defaults) was not run, for want of time."]
+    assert late.failures == [
+        "fastgrpo's rollout of 8 rows (defaults) was not run, because time ran out. Raise --minutes."
+    ]
 
 
 @pytest.mark.newest

@@ -134,7 +134,7 @@ def test_named_columns_and_the_others_are_kept(tmp_path):
         ("a.jsonl", '{"question": "a", "question": "b"}', "line 1: the key 'question' is there twice"),
         ("a.jsonl", '{"question": "cut \\ud83d"}', "line 1: the prompt has half of a character"),
         ("a.jsonl", JSONL.encode("utf-16-le"), "line 1: this is not UTF-8"),
-        ("a.jsonl", JSONL.encode("utf-16")[:-1], "not whole UTF-16"),
+        ("a.jsonl", JSONL.encode("utf-16")[:-1], "not valid UTF-16"),
         (
             "a.csv",
             "instruction,input\nGreet,\nAdd,2 and 3\n",
@@ -155,7 +155,7 @@ def test_named_columns_and_the_others_are_kept(tmp_path):
         ("a.csv", CSV + "```\n", "line 5: 1 cells under 2 columns"),
         ("a.csv", CSV + '"open,4\n', "line 5: unexpected end of data"),
         ("a.csv", "question,question\na,b\n", "two columns are named 'question'"),
-        ("a.parquet", "PAR1", "not a whole Parquet file"),
+        ("a.parquet", "PAR1", "not a valid Parquet file"),
         ("a.xlsx", "PK", "Save it as one of"),
     ],
     ids=lambda value: str(value)[-20:],

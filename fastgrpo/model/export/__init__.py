@@ -1,4 +1,4 @@
-"""Unsloth's ways to save a model. None changes the live model, and each reads back what it wrote."""
+"""Saves and uploads models, with Unsloth's API. No export changes the live model, and each checks what it wrote."""
 
 import fnmatch
 import logging
@@ -30,8 +30,8 @@ SHARDS = "model*.safetensors*"
 MERGED_BITS = {"merged_16bit": 16, "merged_4bit": 4, "merged_4bit_forced": 4}
 
 
-def _by_the_first_rank(export: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
-    """A script calls an export on every rank or on the first alone, so the others can neither write nor wait."""
+def _on_rank_zero(export: Callable[Arguments, Result]) -> Callable[Arguments, Result | None]:
+    """Runs the export on rank 0 only. Other ranks don't wait for it, since a script may call it on rank 0 alone."""
 
     @wraps(export)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
@@ -45,7 +45,7 @@ def save_lora(model: nn.Module, save_directory: Folder) -> None:
     save_pretrained_merged(model, save_directory, save_method="lora")
 
 
-@_by_the_first_rank
+@_on_rank_zero
 def save_pretrained_merged(
     model: nn.Module,
     save_directory: Folder,
@@ -67,7 +67,7 @@ def save_pretrained_merged(
         (tokenizer or runtime.tokenizer).save_pretrained(stage)
 
 
-@_by_the_first_rank
+@_on_rank_zero
 def save_pretrained_gguf(
     model: nn.Module,
     save_directory: Folder,
@@ -90,7 +90,7 @@ def save_pretrained_gguf(
         return []
 
 
-@_by_the_first_rank
+@_on_rank_zero
 def push_to_hub_merged(
     model: nn.Module,
     repo_id: str,
@@ -106,7 +106,7 @@ def push_to_hub_merged(
         save_pretrained_merged(model, folder, tokenizer, save_method)
 
 
-@_by_the_first_rank
+@_on_rank_zero
 def push_to_hub_gguf(
     model: nn.Module,
     repo_id: str,
@@ -145,7 +145,7 @@ def _check_kind(place: str, files: Sequence[str], *, is_adapter: bool) -> None:
     if fnmatch.filter(files, SHARDS if is_adapter else "adapter_config.json"):
         raise ValueError(
             f"{place} already holds {'a model' if is_adapter else 'an adapter'}. With both in one place, "
-            "transformers would add the adapter to weights that may have it already. Choose another."
+            "transformers would add the adapter to weights that may have it already. Save it somewhere else."
         )
 
 
@@ -153,7 +153,7 @@ def _check_kind(place: str, files: Sequence[str], *, is_adapter: bool) -> None:
 def _uploaded(
     repo_id: str, token: str | bool | None, private: bool | None, message: str, save_method: str | None = None
 ) -> Iterator[Path]:
-    """A folder to fill. `save_method` is None for GGUF files, which can stand beside anything."""
+    """Yields a folder that is then uploaded. `save_method` is None for GGUF files, which conflict with nothing."""
     api = HfApi(token=None if token == "" else token)
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id  # A bad token fails before the work.
     if save_method:

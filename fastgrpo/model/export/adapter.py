@@ -1,4 +1,4 @@
-"""The adapter alone, in PEFT's format."""
+"""Saves the adapter alone, in PEFT's format."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from torch import nn
 
 from fastgrpo.model.export.verify import ExportError
 
-_NOTE = "fastgrpo_adapter.json"
+_METADATA = "fastgrpo_adapter.json"
 _FORMAT = 1
 
 
@@ -26,20 +26,20 @@ def write(model: nn.Module, folder: Path) -> None:
     written = load_file(folder / "adapter_model.safetensors")
     for key, tensor in get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False).items():
         if key not in written or not torch.equal(written[key], tensor.cpu()):
-            raise ExportError(f"{key} was not written as it is, or is not finite. Nothing was saved.")
+            raise ExportError(f"{key} contains NaN, or was written incorrectly. Nothing was saved.")
 
 
 def note_base(model: nn.Module, folder: Path) -> None:
-    """An adapter learns on its base as that was rounded, and PEFT's files don't say how that was."""
+    """Records how the base model was quantised. The adapter was trained against that, and PEFT does not save it."""
     bits = next((bits for bits in (4, 8) if getattr(model, f"is_loaded_in_{bits}bit", False)), None)
-    (folder / _NOTE).write_text(json.dumps({"format": _FORMAT, "base_bits": bits}))
+    (folder / _METADATA).write_text(json.dumps({"format": _FORMAT, "base_bits": bits}))
 
 
 def base_bits(folder: Path) -> int | None:
     """4 or 8 for an adapter that is known to have learned on a quantised base."""
     try:
-        return json.loads((folder / _NOTE).read_bytes())["base_bits"]
+        return json.loads((folder / _METADATA).read_bytes())["base_bits"]
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, LookupError, TypeError):
-        raise ValueError(f"{folder / _NOTE} is damaged. Delete it, and say by --load-in-4bit how to load.") from None
+        raise ValueError(f"{folder / _METADATA} is damaged. Delete it, and pass --[no-]load-in-4bit.") from None

@@ -1,4 +1,4 @@
-"""A merged model in llama.cpp's format, through the `gguf` package and, for K-quants, `llama-quantize`."""
+"""Writes a merged model in llama.cpp's format, with the `gguf` package and, for K-quants, `llama-quantize`."""
 
 import importlib.util
 import shutil
@@ -21,20 +21,20 @@ from fastgrpo.model.tokens import end_of_turn_id
 from fastgrpo.patches.architecture import head_size, rotary_settings
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_WRITTEN_HERE = ("f16", "q8_0")
-# Each method's rounding error, with room to spare.
-_ERRORS = {"f16": 1e-3, "q8_0": 0.02, "q6_k": 0.1, "q5_k_m": 0.15, "q5_k_s": 0.15, "q5_0": 0.15}
-_ERRORS |= {"q4_k_m": 0.25, "q4_k_s": 0.25, "q4_0": 0.25, "q3_k_m": 0.4, "q2_k": 0.6}
+_BUILT_IN = ("f16", "q8_0")
+# The relative rounding error allowed for each method, with a margin.
+_TOLERANCES = {"f16": 1e-3, "q8_0": 0.02, "q6_k": 0.1, "q5_k_m": 0.15, "q5_k_s": 0.15, "q5_0": 0.15}
+_TOLERANCES |= {"q4_k_m": 0.25, "q4_k_s": 0.25, "q4_0": 0.25, "q3_k_m": 0.4, "q2_k": 0.6}
 _BLOCK = 32
 
 
 def checked_methods(asked: str | Sequence[str]) -> list[str]:
     methods = list(dict.fromkeys(str(method).lower() for method in ([asked] if isinstance(asked, str) else asked)))
-    if not methods or not set(methods) <= _ERRORS.keys():
-        raise ValueError(f"quantization_method={asked!r} is not known. Choose from {', '.join(_ERRORS)}.")
+    if not methods or not set(methods) <= _TOLERANCES.keys():
+        raise ValueError(f"quantization_method={asked!r} is not known. Choose from {', '.join(_TOLERANCES)}.")
     if importlib.util.find_spec("gguf") is None:
         raise ImportError("Writing GGUF needs the gguf package. Run `pip install gguf`.")
-    if (others := [method for method in methods if method not in _WRITTEN_HERE]) and not shutil.which("llama-quantize"):
+    if (others := [method for method in methods if method not in _BUILT_IN]) and not shutil.which("llama-quantize"):
         raise FileNotFoundError(
             f"{others[0]} needs llama.cpp's llama-quantize, which is not on the PATH. "
             "Install llama.cpp, or pass quantization_method='q8_0' or 'f16'."
@@ -45,7 +45,7 @@ def checked_methods(asked: str | Sequence[str]) -> list[str]:
 def write(runtime: Runtime, tokenizer: PreTrainedTokenizerBase, folder: Path, methods: Sequence[str]) -> list[str]:
     """Returns the files' names."""
     paths = {method: folder / f"model.{method.upper()}.gguf" for method in [*methods, "f16"]}
-    sources = {method: method if method in _WRITTEN_HERE else "f16" for method in methods}
+    sources = {method: method if method in _BUILT_IN else "f16" for method in methods}
     verifier = {source: _write(runtime, tokenizer, paths[source], source) for source in dict.fromkeys(sources.values())}
     for method, source in sources.items():
         if method != source:
@@ -61,7 +61,7 @@ def _write(runtime: Runtime, tokenizer: PreTrainedTokenizerBase, path: Path, met
 
     config = runtime.model.config
     if (architecture := _ARCHITECTURES.get(config.model_type)) is None:
-        raise Unsupported(f"we write only {', '.join(_ARCHITECTURES)}, and this is {config.model_type}")
+        raise Unsupported(f"it is a {config.model_type} model, and only {', '.join(_ARCHITECTURES)} are supported")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     writer, verifier = gguf.GGUFWriter(path, architecture), Verifier(hasattr(runtime.model, "peft_config"))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{method.upper()}"])
@@ -71,17 +71,16 @@ def _write(runtime: Runtime, tokenizer: PreTrainedTokenizerBase, path: Path, met
     if tokenizer.chat_template and (end := end_of_turn_id(tokenizer, {})) is not None:
         writer.add_eot_token_id(end)
 
-    # The header comes first and lists every tensor, so they wait on disk, and beside the file: /tmp may be memory.
-    with tempfile.TemporaryFile(dir=path.parent) as waiting:
-        writer.use_temp_file, writer.temp_file = True, waiting
+    # The header lists every tensor, so tensors go to a temporary file first. It is not in /tmp, which may be RAM.
+    with tempfile.TemporaryFile(dir=path.parent) as spool:
+        writer.use_temp_file, writer.temp_file = True, spool
         _add_rotary(writer, runtime, architecture)
         for weight in MergedWeights(runtime):
             if (name := names.get_name(weight.name, try_suffixes=(".weight", ".bias"))) is None:
-                raise Unsupported(f"we have no name for its {weight.name}")
+                raise Unsupported(f"GGUF has no known name for its tensor {weight.name}")
             value = _layout(name, weight.value, config, architecture).float().cpu()
-            verifier.note(
-                name, value, None if weight.before is None else _layout(name, weight.before, config, architecture)
-            )
+            before = None if weight.before is None else _layout(name, weight.before, config, architecture)
+            verifier.record(name, value, before)
             kind = "f32" if value.ndim == 1 else method if value.shape[1] % _BLOCK == 0 else "f16"
             raw = gguf.GGMLQuantizationType[kind.upper()]
             writer.add_tensor(name, gguf.quantize(value.contiguous().numpy(), raw), raw_dtype=raw)
@@ -124,7 +123,7 @@ def _add_rotary(writer: Any, runtime: Runtime, architecture: str) -> None:
         if length := settings.get("original_max_position_embeddings"):
             writer.add_rope_scaling_orig_ctx_len(length)
     elif kind != "default":
-        raise Unsupported(f"we don't write its {kind} rotary scaling")
+        raise Unsupported(f"its {kind} RoPE scaling is not supported")
 
 
 def _layout(name: str, tensor: Tensor, config: PretrainedConfig, architecture: str) -> Tensor:
@@ -138,7 +137,7 @@ def _quantise(source: Path, target: Path, method: str) -> None:
     command = ["llama-quantize", str(source.resolve()), str(target.resolve()), method]
     process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if process.returncode:
-        raise ExportError(f"llama-quantize failed: {process.stderr.strip()[-300:]!r}. Try q8_0, which needs none.")
+        raise ExportError(f"llama-quantize failed: {process.stderr.strip()[-300:]!r}. Try q8_0, which doesn't use it.")
 
 
 def _check(verifier: Verifier, path: Path, method: str) -> None:
@@ -149,4 +148,4 @@ def _check(verifier: Verifier, path: Path, method: str) -> None:
     def read(name: str) -> Tensor:
         return torch.from_numpy(np.array(gguf.dequantize(tensors[name].data[:ROWS], tensors[name].tensor_type)))
 
-    verifier.check(read, method, _ERRORS[method])
+    verifier.check(read, method, _TOLERANCES[method])

@@ -1,4 +1,4 @@
-"""A tokenizer as llama.cpp describes one."""
+"""Writes a tokenizer into a GGUF file's metadata."""
 
 import json
 from typing import Any
@@ -8,8 +8,8 @@ from transformers import PreTrainedTokenizerBase
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-# llama.cpp knows each way of splitting text by a name.
-_SPLITS = {
+# llama.cpp's name for each pre-tokenizer.
+_PRE_TOKENIZERS = {
     ("ByteLevel",): "gpt-2",
     ("Digits", "ByteLevel"): "smollm",
     (_WORDS + r"\p{N}" + _REST,): "qwen2",
@@ -19,17 +19,15 @@ _SPLITS = {
 
 
 class Unsupported(Exception):
-    """llama.cpp's own converter may know this model."""
+    """fastgrpo cannot write this model as GGUF, though llama.cpp's own converter may be able to."""
 
 
 def add_vocabulary(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
     """`size` is the number of embeddings, which may exceed the number of tokens."""
     from gguf import TokenType
 
-    if (
-        not tokenizer.is_fast
-        or (description := json.loads(tokenizer.backend_tokenizer.to_str()))["model"]["type"] != "BPE"
-    ):
+    description = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else None
+    if description is None or description["model"]["type"] != "BPE":
         raise Unsupported("its tokenizer is not BPE")
     texts = {index: text for text, index in tokenizer.get_vocab().items()}
     added = tokenizer.added_tokens_decoder
@@ -48,14 +46,14 @@ def add_vocabulary(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -
     writer.add_token_list(tokens)
     writer.add_token_types([kind(index) for index in range(size)])
     if is_sentencepiece:
-        # It joins the pair whose result scores highest, where we would join the pair of the earliest merge.
+        # llama.cpp merges the pair with the highest score first, so earlier BPE merges get higher scores.
         ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
         writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_split_name(description["pre_tokenizer"]))
+        writer.add_tokenizer_pre(_pre_tokenizer_name(description["pre_tokenizer"]))
         writer.add_token_merges([" ".join(merge) for merge in merges])
 
     for role in ("bos", "eos", "unk", "pad"):
@@ -66,10 +64,10 @@ def add_vocabulary(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -
         writer.add_chat_template(tokenizer.get_chat_template())
 
 
-def _split_name(pre_tokenizer: dict[str, Any] | None) -> str:
-    steps = (pre_tokenizer or {}).get("pretokenizers", [pre_tokenizer] if pre_tokenizer else [])
-    splitting = (step for step in steps if step.get("use_regex", True))
-    key = tuple(step.get("pattern", {}).get("Regex", step["type"]) for step in splitting)
-    if key not in _SPLITS or any(step.get("add_prefix_space") for step in steps):
-        raise Unsupported("its tokenizer splits text in a way that we have no name for")
-    return _SPLITS[key]
+def _pre_tokenizer_name(pre_tokenizer: dict[str, Any] | None) -> str:
+    stages = (pre_tokenizer or {}).get("pretokenizers", [pre_tokenizer] if pre_tokenizer else [])
+    splitting = (stage for stage in stages if stage.get("use_regex", True))
+    key = tuple(stage.get("pattern", {}).get("Regex", stage["type"]) for stage in splitting)
+    if key not in _PRE_TOKENIZERS or any(stage.get("add_prefix_space") for stage in stages):
+        raise Unsupported("its pre-tokenizer is not one that fastgrpo can name for llama.cpp")
+    return _PRE_TOKENIZERS[key]

@@ -23,17 +23,17 @@ _NF4_ERROR = 0.2
 def write(runtime: Runtime, folder: Path, bits: int, max_shard_size: int | str) -> None:
     model, weights = runtime.model, MergedWeights(runtime)
     config, verifier = weights.config, Verifier(hasattr(model, "peft_config"))
-    # fp16 has three more bits for the adapter's change, where the model is known to fit its range.
+    # Prefer fp16 if the model fits its range: three more mantissa bits keep more of the adapter's change.
     dtype = torch.bfloat16 if runtime.dtype == torch.bfloat16 or overflows_in_fp16(config) else torch.float16
 
     def stored(weight: Weight) -> dict[str, Tensor]:
         value, before = weight.value, weight.before
-        if bits == 4 and weight.quantisable:
-            if weight.transposed:
-                value, before = value.T, None if before is None else before.T
-            verifier.note(weight.name, value, before)
+        quantise = bits == 4 and weight.quantisable
+        if quantise and weight.transposed:
+            value, before = value.T, None if before is None else before.T
+        verifier.record(weight.name, value, before)
+        if quantise:
             return _quantised(weight.name, value.to(dtype).contiguous())
-        verifier.note(weight.name, value, before)
         return {weight.name: value.to(dtype) if value.is_floating_point() else value}
 
     files = _write_shards(map(stored, weights), folder, convert_file_size_to_int(max_shard_size))

@@ -25,7 +25,7 @@ def plain_tensor(layer: Any, name: str) -> Tensor:
         return tensor.detach()
     if hasattr(tensor, "quant_state"):
         return importlib.import_module("bitsandbytes.functional").dequantize_4bit(tensor.data, tensor.quant_state)
-    scales = layer.state.SCB if tensor.SCB is None else tensor.SCB  # It moves at the first use.
+    scales = layer.state.SCB if tensor.SCB is None else tensor.SCB  # The first forward pass moves SCB to the state.
     return tensor.data * scales[:, None] / 127
 
 

@@ -1,4 +1,4 @@
-"""A model's tensors with the adapter merged in, one at a time, as a checkpoint of the plain model has them.
+"""Yields a model's tensors one at a time, with the adapter merged in, named as in a checkpoint of the plain model.
 
 A quantised base is dequantised, so the result is the policy that was trained, rounding errors of the base included.
 """
@@ -39,33 +39,33 @@ class MergedWeights:
         self.config.get_text_config().use_cache = True  # Trainers turn it off.
 
         head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-        # An adapter on either one unties them.
+        # An adapter on the output head or on the embeddings unties the two.
         self.is_tied = all(merging.base_layer(end) is end for end in (head, embeddings)) and (
             head.weight.data_ptr() == embeddings.weight.data_ptr()
         )
         self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = self.is_tied
         with torch.device("meta"):
-            self._skeleton = type(model)(copy.deepcopy(self.config))
+            self._meta_model = type(model)(copy.deepcopy(self.config))
 
     def __iter__(self) -> Iterator[Weight]:
-        head = self._skeleton.get_output_embeddings()
-        for name, shell in self._skeleton.state_dict().items():
+        head = self._meta_model.get_output_embeddings()
+        for name, expected in self._meta_model.state_dict().items():
             path, _, leaf = name.rpartition(".")
-            kind, module = self._skeleton.get_submodule(path), self._runtime.model.get_submodule(path)
+            kind, module = self._meta_model.get_submodule(path), self._runtime.model.get_submodule(path)
             if kind is head and leaf == "weight" and self.is_tied:
                 continue
             is_matrix = leaf == "weight" and isinstance(kind, nn.Linear | Conv1D)
             base, merged = self._merged(name, module, leaf, is_matrix)
             if is_matrix and isinstance(kind, Conv1D) and merging.is_quantised(module):
                 base, merged = base.T, None if merged is None else merged.T
-            if base.shape != shell.shape:
+            if base.shape != expected.shape:
                 raise ValueError(f"{name} is quantised in a way that cannot be merged. Use save_lora.")
 
             quantisable = is_matrix and kind is not head
             if getattr(self._runtime.model, "is_quantized", False):
                 quantisable = quantisable and merging.is_quantised(module)
-            before = {} if merged is None else checkpoint_tensors(self._skeleton, name, base)
-            for key, value in checkpoint_tensors(self._skeleton, name, base if merged is None else merged).items():
+            before = {} if merged is None else checkpoint_tensors(self._meta_model, name, base)
+            for key, value in checkpoint_tensors(self._meta_model, name, base if merged is None else merged).items():
                 yield Weight(key, value, before.get(key), quantisable, isinstance(kind, Conv1D))
 
     @torch.no_grad()
@@ -78,17 +78,17 @@ class MergedWeights:
         if merged is not None and not merged.isfinite().all():
             raise ExportError(f"The adapter on {name} is not finite. Export an earlier checkpoint.")
         if merged is not None and is_matrix:
-            self._probe(name, module, merged.T if isinstance(layer, Conv1D) else merged)
+            self._check_output(name, module, merged.T if isinstance(layer, Conv1D) else merged)
         return base, merged
 
-    def _probe(self, name: str, module: nn.Module, matrix: Tensor) -> None:
-        """The matrix does what the live layer does. A variant of LoRA that we don't know would not."""
+    def _check_output(self, name: str, module: nn.Module, matrix: Tensor) -> None:
+        """Checks that the merged matrix gives the live layer's output, which an unknown variant of LoRA would not."""
         runtime = self._runtime
         inputs = torch.randn(_PROBES, matrix.shape[1], generator=torch.Generator().manual_seed(0))
         inputs = inputs.to(matrix.device, runtime.dtype)
         with runtime.evaluating(), runtime.autocast():
             live = module(torch.cat([inputs, torch.zeros_like(inputs[:1])])).float()
         expected = inputs.float() @ matrix.T
-        step = rounding_step(runtime.model, runtime.dtype)
-        if not (live[:-1] - live[-1] - expected).norm() <= max(4 * step, 1e-3) * live.norm():  # 1e-3 allows for TF32
-            raise ExportError(f"The adapter on {name} does more than add to the weight. Use save_lora.")
+        rounding = rounding_step(runtime.model, runtime.dtype)
+        if not (live[:-1] - live[-1] - expected).norm() <= max(4 * rounding, 1e-3) * live.norm():  # 1e-3 is for TF32
+            raise ExportError(f"The adapter on {name} is a variant of LoRA that cannot be merged. Use save_lora.")

@@ -1,5 +1,6 @@
-"""What a model's tensors take, in bytes, worked out from its shape. The tests hold it to within 15% of a real step."""
+"""Estimates a model's memory use in bytes from its config. Tests check that it is within 15% of a real step."""
 
+from bisect import bisect_right
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +19,7 @@ class Footprint:
     dtype: torch.dtype
     lean_layers: bool = True  # whether our LoRA layers run, which keep only their inputs
     fused_head: bool = True
-    uses_triton: bool = True  # The kernels' torch twins make intermediates of their own.
+    uses_triton: bool = True  # The kernels' torch fallbacks allocate extra intermediates.
 
     @property
     def cache_token(self) -> int:
@@ -26,13 +27,13 @@ class Footprint:
 
     @property
     def host_token(self) -> int:
-        """What offloading keeps on the host."""
+        """The bytes per token that offloading keeps in CPU memory."""
         return self._text.num_hidden_layers * self._text.hidden_size * self.dtype.itemsize
 
     def update(self, tokens: int, keep: Keep, repeated: int = 0) -> int:
         """The peak of one forward and backward pass, above the weights.
 
-        `repeated` is the prompts' keys that attention gathers again. `token_cost` has them in its tokens already.
+        `repeated` counts prompt tokens whose keys attention gathers again. Omit it if `tokens` came from `token_cost`.
         """
         config, size = self._text, self.dtype.itemsize
         state, layer = config.hidden_size * size, self._layer_token
@@ -58,15 +59,12 @@ class Footprint:
         return tokens * kept + stored + max(at_the_head, in_a_layer + again * (1 + keep.recomputes))
 
     def most_tokens(self, room: int, keep: Keep) -> int:
-        """The largest pass that fits in `room`."""
-        tokens = 0
-        for bit in reversed(range(24)):
-            tokens += (1 << bit) * (self.update(tokens + (1 << bit), keep) <= room)
-        return tokens
+        """The most tokens whose forward and backward pass fits in `room` bytes."""
+        return bisect_right(range(1, 2**24), room, key=lambda tokens: self.update(tokens, keep))
 
     @property
     def _layer_token(self) -> int:
-        """What one layer stores: the inputs of two norms and two blocks, and attention's inputs and result twice."""
+        """A layer's bytes per token: the inputs of 2 norms and 2 blocks, and attention's inputs and result twice."""
         config = self._text
         values = 4 * config.hidden_size + 5 * self._query_width
         if config.model_type.startswith(("qwen3", "gemma3", "olmo2")):  # They norm queries and keys.
@@ -87,9 +85,8 @@ class Footprint:
 
     @property
     def _key_width(self) -> int:
-        return (getattr(self._text, "num_key_value_heads", None) or self._text.num_attention_heads) * head_size(
-            self._text
-        )
+        heads = getattr(self._text, "num_key_value_heads", None) or self._text.num_attention_heads
+        return heads * head_size(self._text)
 
     @property
     def _inner_width(self) -> int:
