@@ -67,7 +67,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         default=peers if on_gpu else [peer for peer in peers if peer in ("transformers", "trl")],
         help="the libraries to compare with (default: all that run here)",
     )
-    add_ints("--rows", choices=[*sizes[3:], 256], help="completions per step (default: 8; with --count, 8 32 128)")
+    add_ints(
+        "--rows",
+        choices=[*sizes[3:], 256],
+        help="completions per step, 8 per prompt (default: 8; with --count, 8 32 128)",
+    )
     add_ints("--bits", choices=(16, 4), help="4 for NF4 weights, 16 for unquantised (default: 16; with --count, both)")
     add_ints(
         "--micro-batches",

@@ -42,4 +42,6 @@ def base_bits(folder: Path) -> int | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     except (ValueError, LookupError, TypeError):
-        raise ValueError(f"{folder / _METADATA} is damaged. Delete it, and pass --[no-]load-in-4bit.") from None
+        raise ValueError(
+            f"{folder / _METADATA} is damaged. Delete it, and pass --load-in-4bit or --no-load-in-4bit."
+        ) from None
