@@ -15,21 +15,21 @@ class Card(NamedTuple):
 
 
 T4 = Card((7, 5), 40)
-_described: ContextVar[Card] = ContextVar("fastgrpo_card", default=T4)
+_simulated: ContextVar[Card] = ContextVar("fastgrpo_card", default=T4)
 
 
 def card_of(device: torch.device) -> Card:
     """A device that is no GPU is taken for the described card, which is a T4 unless `standing_for` names another."""
-    return _real_card(device) if device.type == "cuda" else _described.get()
+    return _real_card(device) if device.type == "cuda" else _simulated.get()
 
 
 @contextmanager
 def standing_for(card: Card) -> Iterator[None]:
-    token = _described.set(card)
+    token = _simulated.set(card)
     try:
         yield
     finally:
-        _described.reset(token)
+        _simulated.reset(token)
 
 
 @functools.cache

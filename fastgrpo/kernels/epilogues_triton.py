@@ -15,7 +15,7 @@ _ROWS, _COLUMNS = 8, 256  # of one program of `gated_kernel`, whose rows share e
 
 
 @triton.jit
-def _share(low_ptr: tl.tensor, b_ptr: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _lora_term(low_ptr: tl.tensor, b_ptr: tl.tensor, inside: tl.tensor) -> tl.tensor:
     """What one rank adds."""
     return tl.load(low_ptr).to(tl.float32) * tl.load(b_ptr, mask=inside, other=0.0).to(tl.float32)
 
@@ -37,10 +37,10 @@ def _summed(
     total = tl.load(base_ptr + row * base_stride + column, mask=inside, other=0.0).to(tl.float32)
     low_ptr, b_ptr = low_ptr + row * low_stride, b_ptr + column
     for first in range(0, RANK - RANK % 8, 8):  # Eight at a time, whose loads do not wait for each other.
-        for step in tl.static_range(8):
-            total += _share(low_ptr + first + step, b_ptr + (first + step) * WIDTH, inside)
+        for index in tl.static_range(8):
+            total += _lora_term(low_ptr + first + index, b_ptr + (first + index) * WIDTH, inside)
     for rank in tl.static_range(RANK - RANK % 8, RANK):
-        total += _share(low_ptr + rank, b_ptr + rank * WIDTH, inside)
+        total += _lora_term(low_ptr + rank, b_ptr + rank * WIDTH, inside)
     return total
 
 
@@ -124,7 +124,7 @@ def _finish_head(
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
     NORMS: tl.constexpr,
-    TURNS: tl.constexpr,
+    ROTATES: tl.constexpr,
 ) -> None:
     row, half = tl.program_id(0), tl.arange(0, 2)[:, None]
     within = half * (SIZE // 2) + tl.arange(0, BLOCK)[None, :]  # the head's two halves, one above the other
@@ -133,7 +133,7 @@ def _finish_head(
     if NORMS:
         weight = tl.load(weight_ptr + within, mask=inside, other=0.0).to(tl.float32) + offset
         x = x * (1.0 / tl.sqrt(tl.sum(tl.sum(x * x, 1)) / SIZE + eps)) * weight
-    if TURNS:
+    if ROTATES:
         cos = tl.load(cos_ptr + row * SIZE + within, mask=inside, other=0.0).to(tl.float32)
         sin = tl.load(sin_ptr + row * SIZE + within, mask=inside, other=0.0).to(tl.float32)
         first, second = tl.sum(tl.where(half == 0, x, 0.0), 0), tl.sum(tl.where(half == 1, x, 0.0), 0)

@@ -14,18 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastgrpo.kernels.backends import Backend, choose_backend
-from fastgrpo.kernels.tiling import (
-    HeadGradient,
-    Tiling,
-    check_head,
-    head_gradients,
-    hidden_gradient,
-    log_shares,
-    needs_gradient,
-    plan_tiles,
-    product_dtype,
-    without_autocast,
-)
+from fastgrpo.kernels.tiling import HeadGradient, Tiling, check_head, head_gradients, log_shares, plan_tiles
+from fastgrpo.kernels.torch_settings import needs_gradient, product_dtype, without_autocast
 from fastgrpo.kernels.transform import FLOOR, ROW_SUM, Transform
 
 
@@ -112,15 +102,14 @@ class _RunningKL:
     def add_tile(self, tile: _Tile, tiling: Tiling, weight: Tensor, columns: slice) -> None:
         log_old, log_new = log_shares(self.log_mass, tile.log_mass)
         old, new = log_old.exp(), log_new.exp()
-        step = tile.mean_gap - self.mean_gap
-        self.kl = torch.logaddexp(log_old + self.kl + new * step, log_new + tile.kl - old * step)
-        self.mean_gap += new * step
+        delta = tile.mean_gap - self.mean_gap
+        self.kl = torch.logaddexp(log_old + self.kl + new * delta, log_new + tile.kl - old * delta)
+        self.mean_gap += new * delta
         self.log_mass = torch.logaddexp(self.log_mass, tile.log_mass)
         if tile.backward:
             probs, centred = tile.backward
-            keep, gain, within, between = torch.stack([old, new, new * tile.spread, old * new * step]).float()[
-                ..., None
-            ]
+            factors = torch.stack([old, new, new * tile.spread, old * new * delta])
+            keep, gain, within, between = factors.float()[..., None]
             self.covariance.mul_(keep).addcmul_(tiling.project(centred, weight, columns), within)
             shift = tiling.project(probs, weight, columns).sub_(self.mean_weight)
             self.covariance.addcmul_(shift, between)
@@ -136,7 +125,7 @@ class _ChunkedKL(torch.autograd.Function):
         kl = hidden.new_empty(len(hidden), dtype=torch.float32)
         jacobian = hidden.new_empty(hidden.shape, dtype=torch.float32) if backward else None
         # A trainable head's backward pass needs each row's normaliser and mean gap.
-        notes = kl.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
+        row_stats = kl.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
 
         for rows in tiling.rows(hidden):
             running = _RunningKL(hidden[rows])
@@ -145,28 +134,27 @@ class _ChunkedKL(torch.autograd.Function):
             kl[rows] = running.kl.clamp(min=0.0)
             if jacobian is not None:
                 jacobian[rows] = running.covariance.mul_(tiling.transform.gain / ROW_SUM)
-            if notes is not None:
-                notes[rows] = torch.stack([running.log_mass, running.mean_gap], dim=1)
+            if row_stats is not None:
+                row_stats[rows] = torch.stack([running.log_mass, running.mean_gap], dim=1)
 
         ctx.tiling = tiling
-        ctx.save_for_backward(*operands, jacobian, notes)
+        ctx.save_for_backward(*operands, jacobian, row_stats)
         return kl
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        *tensors, jacobian, notes = ctx.saved_tensors
+        *tensors, jacobian, row_stats = ctx.saved_tensors
         operands = _Operands(*tensors)
         hidden, weight, bias = operands[:3]
         tiling: Tiling = ctx.tiling
 
         def add_tile(total: HeadGradient, rows: slice, columns: slice) -> None:
-            log_mass, mean_gap = notes[rows].unbind(1)
+            log_mass, mean_gap = row_stats[rows].unbind(1)
             tile = operands.tile(tiling, rows, columns, backward=True)
             probs, centred = tile.backward
             factors = upstream[rows] * (tile.log_mass - log_mass).exp() * (tiling.transform.gain / ROW_SUM)
             total.add_tile(centred, factors * tile.spread, hidden[rows])
             total.add_tile(probs, factors * (tile.mean_gap - mean_gap), hidden[rows])
 
-        of_hidden = None if jacobian is None else hidden_gradient(upstream, jacobian, hidden)
-        return of_hidden, *head_gradients(tiling, hidden, weight, bias, add_tile), *[None] * 5
+        return *head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile), *[None] * 5

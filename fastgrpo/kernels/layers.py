@@ -9,7 +9,7 @@ from torch.autograd.function import once_differentiable
 
 from fastgrpo.kernels import layers_torch
 from fastgrpo.kernels.backends import layer_code
-from fastgrpo.kernels.tiling import needs_gradient
+from fastgrpo.kernels.torch_settings import needs_gradient
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float = 0.0) -> Tensor:
@@ -25,7 +25,7 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
     code = layer_code(query.device, query.dtype)
     if needs_gradient(query, key):
         return _Rope.apply(code, query, key, cos, sin)
-    return _turned(code, query, key, cos, sin, backward=False)
+    return _rotate(code, query, key, cos, sin, backward=False)
 
 
 def glu(gate: Tensor, up: Tensor, *, gelu: bool) -> Tensor:
@@ -44,17 +44,12 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), of_weight = ctx.saved_tensors, None
+        (x, weight), grad_weight = ctx.saved_tensors, None
         if ctx.needs_input_grad[2]:
             products = x * layers_torch.inverse_rms(x.float(), ctx.eps) * upstream
-            of_weight = products.reshape(-1, len(weight)).sum(0).to(weight.dtype)
-        return (
-            None,
-            ctx.code.rms_norm_backward(upstream.contiguous(), x, weight, ctx.eps, ctx.offset),
-            of_weight,
-            None,
-            None,
-        )
+            grad_weight = products.reshape(-1, len(weight)).sum(0).to(weight.dtype)
+        grad_x = ctx.code.rms_norm_backward(upstream.contiguous(), x, weight, ctx.eps, ctx.offset)
+        return None, grad_x, grad_weight, None, None
 
 
 class _Rope(torch.autograd.Function):
@@ -64,16 +59,16 @@ class _Rope(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.code = code
         ctx.save_for_backward(cos, sin)
-        return _turned(code, query, key, cos, sin, backward=False)
+        return _rotate(code, query, key, cos, sin, backward=False)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, of_query: Tensor, of_key: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_query: Tensor, grad_key: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return None, *_turned(ctx.code, of_query, of_key, cos, sin, backward=True), None, None
+        return None, *_rotate(ctx.code, grad_query, grad_key, cos, sin, backward=True), None, None
 
 
-def _turned(
+def _rotate(
     code: ModuleType, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, backward: bool
 ) -> tuple[Tensor, Tensor]:
     """A projection's output is contiguous by token already, so nothing is copied."""

@@ -22,14 +22,14 @@ class FourBit(NamedTuple):
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """`x / rms(x) * (offset + weight)`, for contiguous rows."""
-    wide = x.float()
-    return (wide * inverse_rms(wide, eps)).mul_(weight.float() + offset if offset else weight).to(x.dtype)
+    x32 = x.float()
+    return (x32 * inverse_rms(x32, eps)).mul_(weight.float() + offset if offset else weight).to(x.dtype)
 
 
 def rms_norm_backward(upstream: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     scale = inverse_rms(x.float(), eps)
-    unit, pull = x * scale, upstream * (weight.float() + offset)
-    return pull.addcmul_(unit, (pull * unit).mean(-1, keepdim=True), value=-1).mul_(scale).to(x.dtype)
+    unit, grad = x * scale, upstream * (weight.float() + offset)
+    return grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(scale).to(x.dtype)
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -41,13 +41,13 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -
     (sin_1, sin_2), cos = sin.float()[:, None].chunk(2, -1), cos.float()[:, None]
     into_1, into_2 = (sin_2, -sin_1) if backward else (-sin_1, sin_2)
 
-    def turned(x: Tensor) -> Tensor:
+    def rotate(x: Tensor) -> Tensor:
         result, (first, second) = x * cos, x.chunk(2, -1)
         result[..., : first.shape[-1]].addcmul_(second, into_1)
         result[..., first.shape[-1] :].addcmul_(first, into_2)
         return result.to(x.dtype)
 
-    return turned(query), turned(key)
+    return rotate(query), rotate(key)
 
 
 def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
@@ -57,13 +57,13 @@ def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
 
 def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> None:
     """In place: `upstream` becomes the forward result, and `gate` and `up` their own gradients."""
-    wide, pull = gate.float(), upstream.float() * up
-    active = _activated(wide, gelu)
+    x32, grad = gate.float(), upstream.float() * up
+    active = _activated(x32, gelu)
     aten = torch.ops.aten
-    gate.copy_(aten.gelu_backward(pull, wide, approximate="tanh") if gelu else aten.silu_backward(pull, wide))
-    torch.mul(active, upstream, out=pull)
+    gate.copy_(aten.gelu_backward(grad, x32, approximate="tanh") if gelu else aten.silu_backward(grad, x32))
+    torch.mul(active, upstream, out=grad)
     upstream.copy_(active.mul_(up))
-    up.copy_(pull)
+    up.copy_(grad)
 
 
 def block_scales(weight: FourBit) -> Tensor:

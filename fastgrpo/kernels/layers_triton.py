@@ -38,15 +38,15 @@ def rms_norm_kernel(
     scale = 1.0 / tl.sqrt(tl.sum(x * x, 1)[:, None] / WIDTH + eps)
     unit = x * scale
     if BACKWARD:
-        pull = tl.load(upstream_ptr + places, mask=inside, other=0.0).to(tl.float32) * weight
-        result = (pull - unit * (tl.sum(pull * unit, 1)[:, None] / WIDTH)) * scale
+        grad = tl.load(upstream_ptr + places, mask=inside, other=0.0).to(tl.float32) * weight
+        result = (grad - unit * (tl.sum(grad * unit, 1)[:, None] / WIDTH)) * scale
     else:
         result = unit * weight
     tl.store(out_ptr + places, result, mask=inside)
 
 
 @triton.jit
-def _turn(
+def _rotate(
     x_ptr: tl.tensor,
     out_ptr: tl.tensor,
     cos_1: tl.tensor,
@@ -91,8 +91,8 @@ def rope_kernel(
         into_1, into_2 = sin_2, -sin_1
     else:
         into_1, into_2 = -sin_1, sin_2
-    _turn(query_ptr, new_query_ptr, cos_1, cos_2, into_1, into_2, HEADS, HALF, BLOCK)
-    _turn(key_ptr, new_key_ptr, cos_1, cos_2, into_1, into_2, KEY_HEADS, HALF, BLOCK)
+    _rotate(query_ptr, new_query_ptr, cos_1, cos_2, into_1, into_2, HEADS, HALF, BLOCK)
+    _rotate(key_ptr, new_key_ptr, cos_1, cos_2, into_1, into_2, KEY_HEADS, HALF, BLOCK)
 
 
 @triton.jit
@@ -161,15 +161,11 @@ def dequantise(weight: FourBit, out: Tensor) -> None:
     )  # fmt: skip
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    return _rms_norm(None, x, weight, eps, offset)
-
-
 def rms_norm_backward(upstream: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-    return _rms_norm(upstream, x, weight, eps, offset)
+    return rms_norm(x, weight, eps, offset, upstream)
 
 
-def _rms_norm(upstream: Tensor | None, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, upstream: Tensor | None = None) -> Tensor:
     out, width = torch.empty_like(x), x.shape[-1]
     block = triton.next_power_of_2(width)
     rows, at_once = x.numel() // width, max(1, _ELEMENTS // block)

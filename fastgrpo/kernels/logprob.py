@@ -14,18 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastgrpo.kernels.backends import Backend, choose_backend
-from fastgrpo.kernels.tiling import (
-    HeadGradient,
-    Tiling,
-    check_head,
-    head_gradients,
-    hidden_gradient,
-    log_shares,
-    needs_gradient,
-    plan_tiles,
-    product_dtype,
-    without_autocast,
-)
+from fastgrpo.kernels.tiling import HeadGradient, Tiling, check_head, head_gradients, log_shares, plan_tiles
+from fastgrpo.kernels.torch_settings import needs_gradient, product_dtype, without_autocast
 from fastgrpo.kernels.transform import FLOOR, ROW_SUM, Transform
 
 
@@ -97,7 +87,7 @@ class _FusedLogprob(torch.autograd.Function):
         logprob, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         jacobian = hidden.new_empty(hidden.shape, dtype=torch.float32) if backward else None
         # A trainable head's backward pass needs each row's normaliser and its derivative by the target's raw logit.
-        notes = logprob.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
+        row_stats = logprob.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
 
         for rows in tiling.rows(hidden):
             softmax = _RunningSoftmax(hidden[rows], targets[rows], tiling, backward)
@@ -107,36 +97,35 @@ class _FusedLogprob(torch.autograd.Function):
             log_rest, logprob[rows] = softmax.join(target_logit, 0.0)
             entropy[rows] = softmax.entropy
 
-            pull = log_rest.exp() * tiling.transform.gain
+            scale = log_rest.exp() * tiling.transform.gain
             if jacobian is not None and softmax.mean_weight is not None:
                 own = weight[softmax.targets] * target_slope.float()[:, None]
-                jacobian[rows] = own.sub_(softmax.mean_weight, alpha=1 / ROW_SUM).mul_(pull.float()[:, None])
-            if notes is not None:
-                notes[rows] = torch.stack([softmax.log_mass, pull * target_slope], dim=1)
+                jacobian[rows] = own.sub_(softmax.mean_weight, alpha=1 / ROW_SUM).mul_(scale.float()[:, None])
+            if row_stats is not None:
+                row_stats[rows] = torch.stack([softmax.log_mass, scale * target_slope], dim=1)
 
         ctx.tiling = tiling
-        ctx.save_for_backward(hidden, weight, bias, targets, jacobian, notes)
+        ctx.save_for_backward(hidden, weight, bias, targets, jacobian, row_stats)
         ctx.mark_non_differentiable(entropy)
         return logprob, entropy
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, jacobian, notes = ctx.saved_tensors
+        hidden, weight, bias, targets, jacobian, row_stats = ctx.saved_tensors
         tiling: Tiling = ctx.tiling
 
         def add_tile(total: HeadGradient, rows: slice, columns: slice) -> None:
-            log_mass, target_pull = notes[rows].unbind(1)
+            log_mass, target_grad = row_stats[rows].unbind(1)
             local_targets = targets[rows].long() - columns.start
             summary, (probs,) = tiling.backend.logprob_tile(
                 tiling.logits(hidden[rows], weight, bias, columns), local_targets, tiling.transform, tiling.dtype
             )
             share = (summary[:, 0] - log_mass).exp()
             total.add_tile(probs, upstream[rows] * share * (-tiling.transform.gain / ROW_SUM), hidden[rows])
-            total.add_columns(local_targets, upstream[rows] * target_pull, hidden[rows])
+            total.add_columns(local_targets, upstream[rows] * target_grad, hidden[rows])
 
-        of_hidden = None if jacobian is None else hidden_gradient(upstream, jacobian, hidden)
-        return of_hidden, *head_gradients(tiling, hidden, weight, bias, add_tile), None, None, None
+        return *head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile), None, None, None
 
 
 def _check_targets(targets: Tensor, hidden: Tensor, vocabulary: int) -> None:

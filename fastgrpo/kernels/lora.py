@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastgrpo.kernels.backends import layer_code
-from fastgrpo.kernels.tiling import compute_dtype, without_autocast
+from fastgrpo.kernels.torch_settings import product_dtype, without_autocast
 
 # In one intermediate of the MLP. That is over a thousand rows of an 8B model, which hides its dequantisation.
 SLICE_ELEMENTS = 2**24
@@ -31,8 +31,7 @@ class Projection:
 
 
 def lora_linear(x: Tensor, projection: Projection) -> Tensor:
-    dtype = compute_dtype(x)
-    return _Linear.apply(x.to(dtype), projection, projection.a, projection.b)
+    return _Linear.apply(x.to(product_dtype(x)), projection, projection.a, projection.b)
 
 
 def lora_mlp(
@@ -40,10 +39,10 @@ def lora_mlp(
 ) -> Tensor:
     """`down(activation(gate(x)) * up(x))`. With `stores` it keeps the inner products too, for a faster backward."""
     adapters = (gate.a, gate.b, up.a, up.b, down.a, down.b)
-    return _Mlp.apply(x.to(compute_dtype(x)), (gate, up, down), gelu, stores and torch.is_grad_enabled(), *adapters)
+    return _Mlp.apply(x.to(product_dtype(x)), (gate, up, down), gelu, stores and torch.is_grad_enabled(), *adapters)
 
 
-class _Pass:
+class _CastProjection:
     """One projection during one forward or backward call, with its adapter in that call's precision."""
 
     def __init__(self, projection: Projection, a: Tensor | None, b: Tensor | None, dtype: torch.dtype) -> None:
@@ -84,19 +83,19 @@ class _Linear(torch.autograd.Function):
         ctx.save_for_backward(None if a is None else x, a, b)
         out = x.new_empty(*x.shape[:-1], projection.outputs)
         with without_autocast(x):
-            _Pass(projection, a, b, x.dtype).forward(_rows(x), _rows(out))
+            _CastProjection(projection, a, b, x.dtype).forward(_rows(x), _rows(out))
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, a, b = ctx.saved_tensors
-        layer, rows = _Pass(ctx.projection, a, b, upstream.dtype), _rows(upstream)
+        layer, rows = _CastProjection(ctx.projection, a, b, upstream.dtype), _rows(upstream)
         with without_autocast(upstream):
             if any(ctx.needs_input_grad[2:]):
                 layer.add_adapter_gradients(rows, _rows(x))
-            of_x = layer.input_gradient(rows).unflatten(0, upstream.shape[:-1]) if ctx.needs_input_grad[0] else None
-        return of_x, None, *layer.gradients
+            grad_x = layer.input_gradient(rows).unflatten(0, upstream.shape[:-1]) if ctx.needs_input_grad[0] else None
+        return grad_x, None, *layer.gradients
 
 
 class _Mlp(torch.autograd.Function):
@@ -106,7 +105,7 @@ class _Mlp(torch.autograd.Function):
     ) -> Tensor:
         ctx.projections, ctx.gelu = projections, gelu
         stored: list[Tensor] = []
-        gate, up, down = _passes(projections, adapters, x.dtype)
+        gate, up, down = _cast_projections(projections, adapters, x.dtype)
         code, out = layer_code(x.device, x.dtype), x.new_empty(*x.shape[:-1], projections[2].outputs)
         with without_autocast(x):
             for inputs, outputs in _slices(projections[0].outputs, x, out):
@@ -121,26 +120,26 @@ class _Mlp(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
-        (gate, up, down), stored = _passes(ctx.projections, saved[:6], x.dtype), saved[6:]
-        code, of_x = layer_code(x.device, x.dtype), x.new_zeros(x.shape)
+        (gate, up, down), stored = _cast_projections(ctx.projections, saved[:6], x.dtype), saved[6:]
+        code, grad_x = layer_code(x.device, x.dtype), x.new_zeros(x.shape)
 
-        def add_slice(inputs: Tensor, pull: Tensor, of_inputs: Tensor) -> None:
-            of_gate, of_up = (stored.pop(0).clone() if stored else layer.forward(inputs) for layer in (gate, up))
-            hidden = down.input_gradient(pull)
-            code.glu_backward_(hidden, of_gate, of_up, ctx.gelu)  # Now each is what its name says.
-            down.add_adapter_gradients(pull, hidden)
-            for layer, gradient in ((gate, of_gate), (up, of_up)):
+        def add_slice(inputs: Tensor, grad_out: Tensor, grad_inputs: Tensor) -> None:
+            grad_gate, grad_up = (stored.pop(0).clone() if stored else layer.forward(inputs) for layer in (gate, up))
+            hidden = down.input_gradient(grad_out)
+            code.glu_backward_(hidden, grad_gate, grad_up, ctx.gelu)  # Now each is what its name says.
+            down.add_adapter_gradients(grad_out, hidden)
+            for layer, gradient in ((gate, grad_gate), (up, grad_up)):
                 layer.add_adapter_gradients(gradient, inputs)
-                layer.input_gradient(gradient, onto=of_inputs)
+                layer.input_gradient(gradient, onto=grad_inputs)
 
         with without_autocast(x):
-            for parts in _slices(ctx.projections[0].outputs, x, upstream, of_x):
+            for parts in _slices(ctx.projections[0].outputs, x, upstream, grad_x):
                 add_slice(*parts)
-        return of_x, None, None, None, *gate.gradients, *up.gradients, *down.gradients
+        return grad_x, None, None, None, *gate.gradients, *up.gradients, *down.gradients
 
 
-def _passes(projections: tuple[Projection, ...], adapters: Any, dtype: torch.dtype) -> list[_Pass]:
-    return [_Pass(p, a, b, dtype) for p, a, b in zip(projections, adapters[::2], adapters[1::2], strict=True)]
+def _cast_projections(projections: tuple[Projection, ...], adapters: Any, dtype: torch.dtype) -> list[_CastProjection]:
+    return [_CastProjection(*parts, dtype) for parts in zip(projections, adapters[::2], adapters[1::2], strict=True)]
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """Tiny inputs for the kernels' self-checks. Each function runs one module of a pair, and returns all that it wrote."""
 
 from collections.abc import Callable
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -24,8 +25,7 @@ def tiles(code: ModuleType, device: torch.device, dtype: torch.dtype, softcap: f
     return results
 
 
-def capped_tiles(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    return tiles(code, device, dtype, softcap=8.0)
+capped_tiles = partial(tiles, softcap=8.0)
 
 
 def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -110,7 +110,7 @@ def _highest_floor(
 
 
 @triton.jit
-def _inverted(weights: tl.tensor, uniform: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _inverse_cdf(weights: tl.tensor, uniform: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The entry at which the cumulative distribution passes `uniform`, and how far into that entry this happens."""
     index, wide = tl.arange(0, SIZE), weights.to(tl.float64)  # In fp32 a running sum would lose the rare tokens.
     cumulative, target = tl.cumsum(wide, 0), uniform * tl.sum(wide)
@@ -183,10 +183,10 @@ def draw_kernel(
         scores = _scores(logits_ptr, seen_ptr, chosen, temperature, penalty, VOCABULARY, CHUNK, PENALISES)
         place = tl.min(tl.where(scores == peak, tl.arange(0, CHUNK), CHUNK - 1))
     else:
-        chosen, rest = _inverted(masses, tl.load(uniforms_ptr + row), BLOCK)
+        chosen, rest = _inverse_cdf(masses, tl.load(uniforms_ptr + row), BLOCK)
         scores = _scores(logits_ptr, seen_ptr, chosen, temperature, penalty, VOCABULARY, CHUNK, PENALISES)
         weights = tl.exp(scores - peak)
-        place, rest = _inverted(tl.where(weights >= floor, weights, 0.0), rest, CHUNK)
+        place, rest = _inverse_cdf(tl.where(weights >= floor, weights, 0.0), rest, CHUNK)
     token = tl.minimum(chosen * CHUNK + place, VOCABULARY - 1)
 
     peaks = tl.load(summary_ptr + index, mask=index < CHUNKS, other=LOWEST)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgrpo.kernels.matmul import matmul, widens_operands
+from fastgrpo.kernels.torch_settings import without_autocast
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 
 # The promise is 128 MiB; the rest is left for the allocator's rounding.
@@ -58,29 +59,6 @@ def plan_tiles(
     return Tiling(_aligned((SCRATCH_BYTES - width * column_bytes) // row_bytes), width, dtype, transform, backend)
 
 
-def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """Autocast's dtype where it is on, as for a linear layer, and otherwise the wider of the two."""
-    return _autocast_dtype(hidden) or torch.promote_types(hidden.dtype, weight.dtype)
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    return _autocast_dtype(x) or x.dtype
-
-
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if is_on else None
-
-
-def without_autocast(tensor: Tensor) -> torch.autocast:
-    """The tiles choose their own precision."""
-    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
-
-
 def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> None:
     if hidden.ndim != 2 or weight.ndim != 2 or hidden.shape[1] != weight.shape[1] or len(weight) == 0:
         raise ValueError(
@@ -102,11 +80,6 @@ def log_shares(log_mass_a: Tensor, log_mass_b: Tensor) -> tuple[Tensor, Tensor]:
     """The log of the share that each of two parts of a softmax has in their union."""
     gap = log_mass_a - log_mass_b
     return F.logsigmoid(gap), F.logsigmoid(-gap)
-
-
-def hidden_gradient(upstream: Tensor, jacobian: Tensor, hidden: Tensor) -> Tensor:
-    """The whole backward pass of a frozen head. The upstream gradient joins in fp32, so it cannot underflow early."""
-    return torch.mul(jacobian, upstream[:, None], out=torch.empty_like(jacobian, dtype=hidden.dtype))
 
 
 class HeadGradient:
@@ -133,16 +106,21 @@ class HeadGradient:
 
 def head_gradients(
     tiling: Tiling,
+    upstream: Tensor,
+    jacobian: Tensor | None,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     add_tile: Callable[[HeadGradient, slice, slice], None],
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of a trainable weight and bias. `add_tile(total, rows, columns)` recomputes one tile's part."""
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of `hidden`, `weight` and `bias`. If the head trains, `add_tile` recomputes each tile's part."""
+    hidden_gradient = None if jacobian is None else torch.empty_like(jacobian, dtype=hidden.dtype)
+    if jacobian is not None:  # The product is taken in fp32, so that the gradient cannot underflow early.
+        torch.mul(jacobian, upstream[:, None], out=hidden_gradient)
     weight_gradient = torch.empty_like(weight) if weight.requires_grad else None
     bias_gradient = torch.empty_like(bias) if bias is not None and bias.requires_grad else None
     if weight_gradient is None and bias_gradient is None:
-        return None, None
+        return hidden_gradient, None, None
     with without_autocast(hidden):
         for columns in tiling.columns(weight):
             total = HeadGradient(weight[columns])
@@ -152,7 +130,7 @@ def head_gradients(
                 weight_gradient[columns] = total.weight
             if bias_gradient is not None:
                 bias_gradient[columns] = total.bias
-    return weight_gradient, bias_gradient
+    return hidden_gradient, weight_gradient, bias_gradient
 
 
 def _slices(length: int, size: int) -> Iterator[slice]:

@@ -4,6 +4,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
+from torch import Tensor
+
+
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def product_dtype(x: Tensor, weight: Tensor | None = None) -> torch.dtype:
+    """The dtype to multiply in: autocast's if that is on, as for a linear layer, or else the wider of the inputs'."""
+    if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
+        return torch.get_autocast_dtype(x.device.type)
+    return x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype)
+
+
+def without_autocast(tensor: Tensor) -> torch.autocast:
+    """Turn autocast off on this tensor's device, because the kernels choose their own precision."""
+    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
 
 
 @contextmanager

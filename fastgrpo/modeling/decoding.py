@@ -31,13 +31,12 @@ def decode_forward(model: PreTrainedModel, options: Sequence[AttentionOptions], 
     forwards = layers.for_decoding(model, budget.dtype)
     for layer, product in zip(quantised, products([[layer] for layer in quantised], budget), strict=True):
         forwards[layer] = partial(_only_output, product)
-    return partial(_through_the_model, model, forwards)
 
+    def logits(inputs: forward.ModelInput) -> Tensor:
+        with layers.swapped(forwards):  # The model's own forward pass, with our kernels in the modules that we know.
+            return forward.logits(model, inputs)
 
-def _through_the_model(model: PreTrainedModel, forwards: layers.Forwards, inputs: forward.ModelInput) -> Tensor:
-    """For any model: its own forward pass, with our kernels behind the modules that we recognise."""
-    with layers.swapped(forwards):
-        return forward.logits(model, inputs)
+    return logits
 
 
 def _only_output(product: Product, x: Tensor) -> Tensor:

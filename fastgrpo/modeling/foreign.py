@@ -19,12 +19,12 @@ _BYPASSED = ("Linear", "Linear4bit", "SiLU", "SiLUActivation", "GELUTanh")
 
 def foreign_patches(model: Any) -> list[str]:
     """One sentence for each kind of patch that costs a fast path."""
-    decodes_whole = is_llama_like(model)  # Then decoding calls none of the layers.
+    uses_our_decoder = is_llama_like(model)  # Then decoding calls none of the layers.
     ends = (*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules())
     found: dict[str, list[str]] = defaultdict(list)
     for name, module in model.named_modules():
         kind = type(module).__name__
-        is_bypassed = kind.endswith(_BYPASSED + (*_REPLACED, "DecoderLayer") * decodes_whole)
+        is_bypassed = kind.endswith(_BYPASSED + (*_REPLACED, "DecoderLayer") * uses_our_decoder)
         if (is_bypassed or kind.endswith(_REPLACED)) and module not in ends:
             if patch := _replacement(module, model):
                 found[patch].append(name)
@@ -44,18 +44,18 @@ def _notice(names: list[str], patch: str) -> str:
 def _replacement(module: nn.Module, model: Any) -> str | None:
     kind = type(module)
     if "forward" in vars(module):
-        return f"a forward method from {_home(vars(module)['forward'])}"
+        return f"a forward method from {_package_of(vars(module)['forward'])}"
     if not type(model).__module__.startswith("transformers."):  # A model with code of its own has patched nothing.
         return None
-    if _home(kind) not in _LIBRARIES and not isinstance(module, nn.Linear):
-        return f"a class from {_home(kind)}"
+    if _package_of(kind) not in _LIBRARIES and not isinstance(module, nn.Linear):
+        return f"a class from {_package_of(kind)}"
     rotation = getattr(sys.modules.get(kind.__module__), layers.ROTATION, None)
     rotation = getattr(rotation, "forward", rotation)
     if kind.__name__.endswith("Attention") and rotation and not layers.has_plain_rotation(module):
-        return None if _home(rotation) in _LIBRARIES else f"a rotary embedding from {_home(rotation)}"
+        return None if _package_of(rotation) in _LIBRARIES else f"a rotary embedding from {_package_of(rotation)}"
     return None
 
 
-def _home(code: Any) -> str:
+def _package_of(code: Any) -> str:
     """The package that a class, a function or a partial call comes from."""
     return str(getattr(getattr(code, "func", code), "__module__", "another library")).partition(".")[0]

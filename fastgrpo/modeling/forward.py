@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.patches.attention import MASKS_EVERY_ATTENTION, Attention, UnsupportedAttention, routed_attention
@@ -88,9 +88,6 @@ def is_plain_attention(model: PreTrainedModel) -> bool:
     except UnsupportedAttention:
         return False
     # A model that puts its window only in the mask would pass a self-check shorter than the window.
-    slides = "sliding_attention" in kinds if kinds else _has_window(config)
+    has_window = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
+    slides = "sliding_attention" in kinds if kinds else has_window
     return bool(windows) and (any(windows) or not slides)
-
-
-def _has_window(config: PretrainedConfig) -> bool:
-    return bool(getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True))

@@ -105,14 +105,14 @@ def _gated(module: Any, gelu: Any, x: Tensor) -> Tensor:
     return module.down_proj(layers.glu(module.gate_proj(x), module.up_proj(x), gelu=gelu))
 
 
-def _attention(module: nn.Module, home: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _attention(module: nn.Module, source: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The rotation is a function of the model's module, so it is ours only while this layer runs."""
-    theirs = getattr(home, ROTATION)
-    setattr(home, ROTATION, partial(_rotation, theirs))
+    theirs = getattr(source, ROTATION)
+    setattr(source, ROTATION, partial(_rotation, theirs))
     try:
         return type(module).forward(module, *args, **kwargs)
     finally:
-        setattr(home, ROTATION, theirs)
+        setattr(source, ROTATION, theirs)
 
 
 def _rotation(
@@ -141,19 +141,19 @@ def _probe_norm(module: Any, eps: float) -> float | None:
     if len(inspect.signature(type(module).forward).parameters) != 2 or len(list(module.parameters())) != 1:
         return None
     x, weight = _probe(2, len(module.weight))
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _parameters={"weight": weight})
-    result = type(module).forward(twin, x[None] * eps**0.5)
+    clone = object.__new__(type(module))
+    vars(clone).update(vars(module), _parameters={"weight": weight})
+    result = type(module).forward(clone, x[None] * eps**0.5)
     candidates = {offset: layers_torch.rms_norm(x[None] * eps**0.5, weight, eps, offset) for offset in (0.0, 1.0)}
-    return next((offset for offset, ours in candidates.items() if _same(result, ours)), None)
+    return next((offset for offset, ours in candidates.items() if _is_close(result, ours)), None)
 
 
 def has_plain_rotation(attention: nn.Module) -> bool:
-    return _turns_halves(getattr(sys.modules.get(type(attention).__module__), ROTATION, None))
+    return _rotates_halves(getattr(sys.modules.get(type(attention).__module__), ROTATION, None))
 
 
 @functools.cache
-def _turns_halves(rotation: Any) -> bool:
+def _rotates_halves(rotation: Any) -> bool:
     if rotation is None:
         return False
     query, key, (cos, sin) = _probe(3, 3, 2, 8)[0], _probe(3, 1, 8), _probe(2, 3, 8)
@@ -162,11 +162,8 @@ def _turns_halves(rotation: Any) -> bool:
     except (RuntimeError, TypeError, IndexError, ValueError):  # It takes other arguments.
         return False
     ours = layers_torch.rope(query, key, cos, sin, backward=False)
-    return (
-        isinstance(theirs, tuple)
-        and len(theirs) == 2
-        and all(_same(a[0].transpose(0, 1), b) for a, b in zip(theirs, ours, strict=True))
-    )
+    is_pair = isinstance(theirs, tuple) and len(theirs) == 2
+    return is_pair and all(_is_close(a[0].transpose(0, 1), b) for a, b in zip(theirs, ours, strict=True))
 
 
 def is_gelu(module: Any) -> Any:
@@ -175,7 +172,7 @@ def is_gelu(module: Any) -> Any:
         x = _probe(64) * 3
         result = module.act_fn.forward(x.clone())
         matches = {False: F.silu(x), True: F.gelu(x, approximate="tanh")}
-        _activations[kind] = next((gelu for gelu, ours in matches.items() if _same(result, ours)), None)
+        _activations[kind] = next((gelu for gelu, ours in matches.items() if _is_close(result, ours)), None)
     return _activations[kind] if is_untouched(module.act_fn) else None
 
 
@@ -186,5 +183,5 @@ def _probe(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), device="cpu")
 
 
-def _same(theirs: Tensor, ours: Tensor) -> bool:
+def _is_close(theirs: Tensor, ours: Tensor) -> bool:
     return theirs.shape == ours.shape and torch.allclose(theirs.float(), ours, rtol=1e-5, atol=1e-5)

@@ -39,7 +39,7 @@ class LlamaParts(NamedTuple):
     head: nn.Module
 
 
-class _Unlike(Exception):
+class _NotPlainLlama(Exception):
     """Something in the model does more than Llama does, or someone would notice if it were not called."""
 
 
@@ -52,17 +52,17 @@ def llama_parts(model: Any) -> LlamaParts | None:
     if not is_llama_like(model):
         return None
     try:
-        body = _own(model.model, model)
+        body = _unmodified(model.model, model)
         read = [_layer(layer, model) for layer in body.layers]
         return LlamaParts(body.embed_tokens, body.rotary_emb, read, _norm(body.norm), model.lm_head)
-    except _Unlike:
+    except _NotPlainLlama:
         return None
 
 
 def _layer(layer: Any, model: Any) -> LayerParts:
-    attention, mlp = _own(_own(layer, model).self_attn, model), _own(layer.mlp, model)
+    attention, mlp = _unmodified(_unmodified(layer, model).self_attn, model), _unmodified(layer.mlp, model)
     if (gelu := layers.is_gelu(mlp)) is None or not layers.has_plain_rotation(attention):
-        raise _Unlike
+        raise _NotPlainLlama
     return LayerParts(
         attention_norm=_norm(layer.input_layernorm),
         qkv=[_linear(linear) for linear in (attention.q_proj, attention.k_proj, attention.v_proj)],
@@ -76,19 +76,19 @@ def _layer(layer: Any, model: Any) -> LayerParts:
     )
 
 
-def _own(module: Any, model: Any) -> Any:
+def _unmodified(module: Any, model: Any) -> Any:
     if type(module).__module__ != type(model).__module__ or not is_untouched(module):
-        raise _Unlike
+        raise _NotPlainLlama
     return module
 
 
 def _norm(module: Any) -> Norm:
     if not is_untouched(module) or (settings := layers.norm_settings(module)) is None:
-        raise _Unlike
+        raise _NotPlainLlama
     return Norm(module.weight, *settings)
 
 
 def _linear(module: Any) -> Linear:
     if not is_untouched(module) or (parts := base_and_adapter(module)) is None:
-        raise _Unlike
+        raise _NotPlainLlama
     return Linear(*parts)

@@ -8,7 +8,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
 
-_VISITOR = "fastgrpo_request"
+_TEMPORARY_ADAPTER = "fastgrpo_request"
 
 
 @contextmanager
@@ -27,13 +27,13 @@ def saved_adapter(model: nn.Module, path: str) -> Iterator[None]:
     """Puts the adapter saved in `path` in place of the model's own, if it has one."""
     with _same_trainable_parameters(model), ExitStack() as stack:
         if isinstance(model, PeftModel):
-            model.load_adapter(path, adapter_name=_VISITOR)
-            stack.callback(model.delete_adapter, _VISITOR)
+            model.load_adapter(path, adapter_name=_TEMPORARY_ADAPTER)
+            stack.callback(model.delete_adapter, _TEMPORARY_ADAPTER)
             stack.callback(model.set_adapter, model.active_adapter)
-            model.set_adapter(_VISITOR)
+            model.set_adapter(_TEMPORARY_ADAPTER)
         else:
             stack.callback(vars(model).pop, "peft_config", None)
-            stack.callback(PeftModel.from_pretrained(model, path, adapter_name=_VISITOR).unload)
+            stack.callback(PeftModel.from_pretrained(model, path, adapter_name=_TEMPORARY_ADAPTER).unload)
         yield
 
 

@@ -19,11 +19,11 @@ from fastgrpo.patches.attributes import replaced
 def has_fused_gemm(device: torch.device, dtype: torch.dtype, rows: int, outputs: int, inputs: int, block: int) -> bool:
     """For `rows` inputs, and a weight of [outputs, inputs] that has one scale for each `block` of values."""
     is_gpu = device.type in ("cuda", "meta")
-    return is_gpu and inputs % block == 0 and _asked(card_of(device), device.index or 0, dtype, rows, outputs, inputs)
+    return is_gpu and inputs % block == 0 and _fuses(card_of(device), device.index or 0, dtype, rows, outputs, inputs)
 
 
 @functools.cache
-def _asked(card: Card, index: int, dtype: torch.dtype, rows: int, outputs: int, inputs: int) -> bool:
+def _fuses(card: Card, index: int, dtype: torch.dtype, rows: int, outputs: int, inputs: int) -> bool:
     if (backend := _cuda_backend()) is None:
         return False
     rule: Callable[..., bool] = inspect.unwrap(backend._gemm_4bit_use_custom_fn)  # past its cache, which has no card

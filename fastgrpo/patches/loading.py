@@ -63,11 +63,8 @@ def _loading_with(owner: type, complete: Callable[..., dict[str, Any]]) -> Abstr
 def bitsandbytes_allowed_on_a_cpu() -> AbstractContextManager[None]:
     """Older transformers allows that only beside Intel's extension, which bitsandbytes no longer needs."""
     integration = importlib.import_module("transformers.integrations.bitsandbytes")
-    return (
-        replaced(integration, is_ipex_available=lambda: True)
-        if "is_ipex_available" in vars(integration)
-        else nullcontext()
-    )
+    needs_ipex = "is_ipex_available" in vars(integration)
+    return replaced(integration, is_ipex_available=lambda: True) if needs_ipex else nullcontext()
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
@@ -84,10 +81,10 @@ def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
 
 def silence_8bit_casts() -> None:
     """Outside fp16, bitsandbytes warns of a cast at every 8-bit product, hundreds of times for each token."""
-    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_news)
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_a_cast_warning)
 
 
-def _is_news(record: logging.LogRecord) -> bool:
+def _is_not_a_cast_warning(record: logging.LogRecord) -> bool:
     return "inputs will be cast" not in str(record.msg)
 
 

@@ -3,9 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
 
-from fastgrpo.kernels.selfcheck import NotNeeded, Verdict, judge
-
-__all__ = ["NotNeeded", "Patch", "PatchSet"]
+from fastgrpo.kernels.selfcheck import Verdict, judge
 
 # Entering it applies the patch, or raises NotNeeded. Leaving it undoes the patch.
 Patch = Callable[[], AbstractContextManager[object]]

@@ -19,12 +19,12 @@ _KEEP_NAMES = ("logits_to_keep", "num_logits_to_keep")
 
 
 def base_model(model: nn.Module) -> PreTrainedModel:
-    while (inner := _inside(model)) is not model:
+    while (inner := _unwrap_once(model)) is not model:
         model = inner
     return model
 
 
-def _inside(model: nn.Module) -> nn.Module:
+def _unwrap_once(model: nn.Module) -> nn.Module:
     if isinstance(model, PeftModel):
         return model.get_base_model()
     return model._modules.get("_orig_mod") or extract_model_from_parallel(model)

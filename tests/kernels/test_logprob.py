@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from fastgrpo.kernels import fused_logprob, matmul, tiling
+from fastgrpo.kernels import fused_logprob, matmul, torch_settings
 from tests.device import DEVICE
 from tests.kernels.reference import (
     DTYPES,
@@ -156,7 +156,7 @@ def test_autocast_sets_the_precision_of_the_products(backend):
         logprob, _ = fused_logprob(hidden, weight, targets, backend=backend)
     expected = log_softmax(hidden.half().double(), weight.half().double()).gather(1, targets[:, None])[:, 0]
     torch.testing.assert_close(logprob.double(), expected, rtol=1e-5, atol=0)
-    assert tiling.product_dtype(hidden, weight.half()) == torch.float32
+    assert torch_settings.product_dtype(hidden, weight.half()) == torch.float32
 
 
 @pytest.mark.parametrize(

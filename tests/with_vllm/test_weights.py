@@ -150,7 +150,7 @@ def test_starting_never_holds_a_second_copy(wide, monkeypatch, in_4bit):
         parameter.data = parameter.data.clone()  # Each in its own storage, and not in the mapped file.
     meter, peaks, share = PeakBytes(model.parameters()), [], weights.share
     one_copy = meter.peak
-    starts, hollow = [], weights._hollow
+    starts, hollow = [], weights._drop_storage
 
     def hollow_and_start(*args):
         if not starts:
@@ -159,7 +159,7 @@ def test_starting_never_holds_a_second_copy(wide, monkeypatch, in_4bit):
             starts.append(meter.peak)
         hollow(*args)
 
-    monkeypatch.setattr(weights, "_hollow", hollow_and_start)
+    monkeypatch.setattr(weights, "_drop_storage", hollow_and_start)
     monkeypatch.setattr(weights, "share", lambda *args: (share(*args), peaks.append(meter.peak)))
     monkeypatch.setattr("fastgrpo.model.checks.check_adapters", lambda *_: None)
     Runtime.of(model).serving = Serving(required=True, max_lora_rank=8)

@@ -67,14 +67,14 @@ def _build(config: Any, keywords: dict[str, Any], construct: Callable[..., None]
     keywords.setdefault("output_dir", "trainer_output")  # Older transformers has no default.
     if "warmup_ratio" not in field_names(config) and "warmup_ratio" in keywords:
         keywords["warmup_steps"] = warmup_steps(keywords.get("warmup_steps", 0), keywords.pop("warmup_ratio"))
-    keywords = keywords | _possible_precision(config, keywords)
+    keywords = keywords | _supported_precision(config, keywords)
     launch.prepare(on_cpu=bool(keywords.get("use_cpu")))
     construct(**keywords)
     setattr(config, _GIVEN, given)
     keep_tokens_out_of_pickles(config)
 
 
-def _possible_precision(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
+def _supported_precision(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """TRL reads an unset `bf16` as True, and transformers then refuses a device that has none."""
     if keywords.get("use_cpu") or has_no_accelerator():
         return {"use_cpu": True, "bf16": bool(keywords.get("bf16")), "dataloader_pin_memory": False}

@@ -5,7 +5,7 @@ path, and the one call is answered by an engine of ours.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ from fastgrpo.patches.trl import modules
 
 _STATE = "_fastgrpo_generation"
 _TURN = "_generate_single_turn"
+_PLAIN_ARGUMENTS = {"input_ids", "attention_mask", "generation_config"}
 _SHUFFLES = ("shuffle_tensor_dict", "shuffle_sequence_dict", "permute_sequence_dict")
 
 
@@ -43,12 +44,10 @@ class _State:
 
 @contextmanager
 def seam() -> Iterator[None]:
-    modules.need_seams()
+    modules.skip_on_first_release()
     owner = modules.grpo().GRPOTrainer
-    with ExitStack() as stack:
-        stack.enter_context(wrapped(owner, "_prepare_inputs", _prepare_inputs))
-        if hasattr(owner, _TURN):
-            stack.enter_context(wrapped(owner, _TURN, _single_turn))
+    single_turn = wrapped(owner, _TURN, _single_turn) if hasattr(owner, _TURN) else nullcontext()
+    with wrapped(owner, "_prepare_inputs", _prepare_inputs), single_turn:
         yield
 
 
@@ -71,13 +70,13 @@ def stand_in_for_vllm(trainer: Any, llm: Any, generate: Callable[..., Any], max_
     trainer.use_vllm = trainer.args.use_vllm = True
     trainer.vllm_mode, trainer._last_loaded_step = "colocate", -1
     llm.llm_engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=max_tokens))
-    trainer.llm, trainer._move_model_to_vllm = llm, _nothing
+    trainer.llm, trainer._move_model_to_vllm = llm, _noop
     trainer.vllm_generation = SimpleNamespace(
-        llm=llm, generate=generate, sync_weights=_nothing, structured_outputs_regex=None
+        llm=llm, generate=generate, sync_weights=_noop, structured_outputs_regex=None
     )
 
 
-def _nothing() -> None:
+def _noop() -> None:
     pass
 
 
@@ -85,14 +84,14 @@ def _prepare_inputs(original: Callable[..., Any], trainer: Any, /, *args: Any, *
     state = getattr(trainer, _STATE, None) or _State()
     with ExitStack() as stack:
         if state.sampler:
-            stack.enter_context(_answering(trainer, state))
+            stack.enter_context(_generate_replaced(trainer, state))
         if state.keeps_groups:
             names = [name for name in _SHUFFLES if hasattr(modules.grpo(), name)]
             stack.enter_context(replaced(modules.grpo(), **dict.fromkeys(names, lambda batch, *_: batch)))
         return original(trainer, *args, **kwargs)
 
 
-def _answering(trainer: Any, state: _State) -> AbstractContextManager[None]:
+def _generate_replaced(trainer: Any, state: _State) -> AbstractContextManager[None]:
     policy = trainer.accelerator.unwrap_model(trainer.model)
     return replaced(policy, generate=partial(_generate, policy.generate, trainer, state))
 
@@ -100,11 +99,7 @@ def _answering(trainer: Any, state: _State) -> AbstractContextManager[None]:
 def _generate(original: Callable[..., Any], trainer: Any, state: _State, /, *args: Any, **kwargs: Any) -> Any:
     """A reward function or a tool may call `generate` too. Only TRL's own call has the trainer's config."""
     given = dict(zip(["input_ids"], args, strict=False)) | kwargs
-    is_plain = given.keys() - {"disable_compile", "token_type_ids"} == {
-        "input_ids",
-        "attention_mask",
-        "generation_config",
-    }
+    is_plain = given.keys() - {"disable_compile", "token_type_ids"} == _PLAIN_ARGUMENTS
     if state.sampler and is_plain and given["generation_config"] is trainer.generation_config:
         state.latest = state.sampler(given["input_ids"], given["attention_mask"], trainer.generation_config)
         if state.latest:
@@ -117,7 +112,7 @@ def _single_turn(original: Callable[..., Any], trainer: Any, /, *args: Any, **kw
     if state is None or state.sampler is None:
         return original(trainer, *args, **kwargs)
     state.latest = None
-    with replaced(trainer, use_vllm=False), _answering(trainer, state):
+    with replaced(trainer, use_vllm=False), _generate_replaced(trainer, state):
         result = list(original(trainer, *args, **kwargs))
     if latest := getattr(trainer, _STATE).latest:
         # The tuple's length varies by release. The absent log-probs are its first None, and follow the completions.

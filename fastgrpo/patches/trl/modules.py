@@ -8,16 +8,15 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from types import ModuleType
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 from transformers import PretrainedConfig, PreTrainedModel, Trainer, trainer_utils
 
+from fastgrpo.kernels.selfcheck import NotNeeded
 from fastgrpo.patches.attributes import replaced
-from fastgrpo.patches.registry import NotNeeded
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,7 @@ def is_first_release() -> bool:
     return not grpo().GRPOTrainer.prediction_step.__module__.startswith("trl.")
 
 
-def need_seams() -> None:
+def skip_on_first_release() -> None:
     if is_first_release():
         raise NotNeeded("this release has no seam for it")
 
@@ -72,9 +71,7 @@ def unusable_vllm_hidden() -> Iterator[None]:
         cause = error
     else:
         raise NotNeeded("TRL can import this vLLM")
-    with ExitStack() as stack:
-        for module in _imported("is_vllm_available"):
-            stack.enter_context(replaced(module, is_vllm_available=lambda *_, **__: False))
+    with _replaced_in_trl("is_vllm_available", lambda *_, **__: False):
         grpo()
     logger.warning("fastgrpo: TRL cannot import this vLLM (%s), so only fastgrpo's engines can serve it.", cause)
     yield
@@ -97,9 +94,7 @@ def seed_worker_bound() -> Iterator[None]:
     if "rank" not in inspect.signature(trainer_utils.seed_worker).parameters:
         raise NotNeeded("seed_worker takes one argument")
     _try_online_dpo()
-    with ExitStack() as stack:
-        for module in _imported("seed_worker"):
-            stack.enter_context(replaced(module, seed_worker=seed_worker))
+    with _replaced_in_trl("seed_worker", seed_worker):
         yield
 
 
@@ -114,16 +109,17 @@ def seed_worker(worker_id: int, num_workers: int | None = None, rank: int | None
 def _try_online_dpo() -> None:
     """It needs packages of its own in some releases. Whoever cannot import it needs no patch for it."""
     for name in _ONLINE_DPO:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                importlib.import_module(name)
-        except (ImportError, RuntimeError):
-            continue
-        return
+        with suppress(ImportError, RuntimeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            importlib.import_module(name)
+            return
 
 
-def _imported(attribute: str) -> list[ModuleType]:
-    """TRL's modules that hold their own reference to `attribute`."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("trl.") and module]
-    return [module for module in modules if attribute in vars(module)]
+@contextmanager
+def _replaced_in_trl(attribute: str, value: object) -> Iterator[None]:
+    """Replace `attribute` in each of TRL's imported modules that holds its own reference to it."""
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("trl.") and module and attribute in vars(module):
+                stack.enter_context(replaced(module, **{attribute: value}))
+        yield

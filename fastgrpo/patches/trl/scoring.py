@@ -23,7 +23,7 @@ class Scorer(Protocol):
 
 @contextmanager
 def seam() -> Iterator[None]:
-    modules.need_seams()
+    modules.skip_on_first_release()
     owner = modules.grpo().GRPOTrainer
     with wrapped(owner, _method_name(owner), _score):
         yield
@@ -63,9 +63,8 @@ def _score(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: 
     signature = inspect.signature(original)
     given = signature.bind(trainer, *args, **kwargs).arguments
     # Images, a sampling mask, a router's loss, and whatever a later release adds.
-    wants_more = any(
-        value is not None and value is not False for name, value in given.items() if name not in _UNDERSTOOD
-    )
+    others = (value for name, value in given.items() if name not in _UNDERSTOOD)
+    wants_more = any(value is not None and value is not False for value in others)
     scores = None
     if (scorer := getattr(trainer, _SCORER, None)) and not wants_more:
         scores = scorer(given["model"], given["input_ids"], given["attention_mask"], given["logits_to_keep"])

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from fastgrpo.kernels.selfcheck import NotNeeded
 from fastgrpo.patches.attributes import replaced
-from fastgrpo.patches.registry import NotNeeded
 from fastgrpo.patches.trl import modules
 
 _OLD_NAME, _NEW_NAME = "_register_hooks_recursively", "_register_deepspeed_module"

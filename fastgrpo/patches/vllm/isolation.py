@@ -54,24 +54,24 @@ def on_device(device: torch.device) -> AbstractContextManager[None]:
 
 def apart_from_other_ranks() -> AbstractContextManager[None]:
     """Inside the block vLLM sees a world of one. So it waits for no other rank, and leaves the run's group alive."""
-    theirs = torch.distributed
-    rank, new_group, reduce = theirs.get_rank(), theirs.new_group, theirs.all_reduce
+    dist = torch.distributed
+    rank, new_group, reduce = dist.get_rank(), dist.new_group, dist.all_reduce
 
     def or_alone(function: Callable[..., Any], result: object) -> Callable[..., Any]:
         return lambda group=None, **options: result if group is None else function(group, **options)
 
-    def all_reduce(tensor: torch.Tensor, op: Any = theirs.ReduceOp.SUM, group: Any = None, **options: Any) -> Any:
+    def all_reduce(tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, **options: Any) -> Any:
         return None if group is None else reduce(tensor, op, group, **options)
 
     def own_group(ranks: object = None, **options: Any) -> Any:
         return new_group([rank], use_local_synchronization=True, **options)
 
     return replaced(
-        theirs,
-        get_rank=or_alone(theirs.get_rank, 0),
-        get_world_size=or_alone(theirs.get_world_size, 1),
-        barrier=or_alone(theirs.barrier, None),
-        destroy_process_group=or_alone(theirs.destroy_process_group, None),
+        dist,
+        get_rank=or_alone(dist.get_rank, 0),
+        get_world_size=or_alone(dist.get_world_size, 1),
+        barrier=or_alone(dist.barrier, None),
+        destroy_process_group=or_alone(dist.destroy_process_group, None),
         all_reduce=all_reduce,
         new_group=own_group,
     )

@@ -14,6 +14,7 @@ from fastgrpo.patches.vllm.lookup import engine_arguments, has_module, installed
 RANKS = (8, 16, 32, 64, 128, 256)
 MAX_ROWS = 128
 PLUGIN = "vllm-bnb-plugin"
+_PLUGIN_MODULE = PLUGIN.replace("-", "_")
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,13 @@ def prepare_environment() -> None:
     # FlashInfer builds its sampler with nvcc as the engine starts. That fails without a CUDA toolkit that suits torch.
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     _allow_pinned_memory_under_wsl()
-    if _has_plugin() and _has_own_bitsandbytes():
+    if has_module(_PLUGIN_MODULE) and _has_own_bitsandbytes():
         # The plugin is written for the releases that have none, and crashes the others.
         others = (
             point.name
             for distribution in metadata.distributions()
             for point in distribution.entry_points
-            if point.group.startswith("vllm.") and not point.value.startswith(PLUGIN.replace("-", "_"))
+            if point.group.startswith("vllm.") and not point.value.startswith(_PLUGIN_MODULE)
         )
         os.environ.setdefault("VLLM_PLUGINS", ",".join(others))
 
@@ -67,7 +68,7 @@ def _allow_pinned_memory_under_wsl() -> None:
 
 
 def has_bitsandbytes() -> bool:
-    return _has_own_bitsandbytes() or _has_plugin()
+    return _has_own_bitsandbytes() or has_module(_PLUGIN_MODULE)
 
 
 def old_gpu_attention() -> str:
@@ -79,7 +80,7 @@ def old_gpu_attention() -> str:
 def environment(settings: Settings) -> dict[str, str]:
     """Defaults, for the choices that this release takes only from the environment."""
     variables = {}
-    if settings.before_ampere and _has_first_engine():
+    if settings.before_ampere and _has_v0_engine():
         variables["VLLM_USE_V1"] = "0"
     if settings.before_ampere and "attention_backend" not in engine_arguments():
         variables["VLLM_ATTENTION_BACKEND"] = old_gpu_attention()
@@ -92,7 +93,7 @@ def arguments(settings: Settings) -> dict[str, Any]:
     on_cpu = settings.capability is None
     block_size = 32 if on_cpu and "attention_backend" in known else 16
     # The first engine runs below sm_80, and may run anywhere in the releases before `logprobs_mode`.
-    first_engine = _has_first_engine() and (settings.before_ampere or "logprobs_mode" not in known)
+    uses_v0 = _has_v0_engine() and (settings.before_ampere or "logprobs_mode" not in known)
     wanted = {
         "dtype": str(settings.dtype).removeprefix("torch."),
         "load_format": "bitsandbytes" if settings.quantised else "dummy",
@@ -102,7 +103,7 @@ def arguments(settings: Settings) -> dict[str, Any]:
         "enable_lora": True,
         "max_lora_rank": next(rank for rank in RANKS if rank >= settings.max_lora_rank),
         # There a cached prefix takes a Triton kernel that needs sm_80, and rules out sliding windows.
-        "enable_prefix_caching": not first_engine,
+        "enable_prefix_caching": not uses_v0,
         "block_size": block_size,
         "num_gpu_blocks_override": -(-settings.cache_tokens // block_size) + 1,  # vLLM keeps one block for itself.
         # The cache's size is fixed above. This has only to pass vLLM's check that so much is free.
@@ -111,7 +112,7 @@ def arguments(settings: Settings) -> dict[str, Any]:
         "disable_log_stats": True,
         "seed": 0,
     }
-    if settings.before_ampere and _has_first_engine():
+    if settings.before_ampere and _has_v0_engine():
         wanted["enable_chunked_prefill"] = False  # It takes the same kernel.
     where_known: dict[str, Any] = {
         "kv_cache_memory_bytes": settings.cache_bytes + 2 * block_size * settings.cache_bytes // settings.cache_tokens,
@@ -124,15 +125,10 @@ def arguments(settings: Settings) -> dict[str, Any]:
     return wanted | {name: value for name, value in where_known.items() if name in known}
 
 
-def _has_first_engine() -> bool:
-    """vLLM's V0."""
+def _has_v0_engine() -> bool:
     return has_module("vllm.worker.model_runner")
 
 
 def _has_own_bitsandbytes() -> bool:
     """Looked for on disk, since importing vLLM may already load its plugins."""
     return installed("vllm", "model_executor/layers/quantization/bitsandbytes.py").exists()
-
-
-def _has_plugin() -> bool:
-    return has_module(PLUGIN.replace("-", "_"))

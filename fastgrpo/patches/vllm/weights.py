@@ -29,15 +29,15 @@ def loading_by(load: Callable[[nn.Module], None], load_format: str) -> Iterator[
     owner, name = (loader, method) if method else (sys.modules[loader.__module__], "initialize_dummy_weights")
 
     def load_weights(*args: object, **kwargs: object) -> None:
-        hollowing.close()
+        no_storage.close()
         load(next(value for value in (*args, *kwargs.values()) if isinstance(value, nn.Module)))
 
-    with ExitStack() as hollowing, replaced(owner, **{name: load_weights}):
-        hollowing.enter_context(nn.modules.module.register_module_parameter_registration_hook(_hollow))
+    with ExitStack() as no_storage, replaced(owner, **{name: load_weights}):
+        no_storage.enter_context(nn.modules.module.register_module_parameter_registration_hook(_drop_storage))
         yield
 
 
-def _hollow(_: nn.Module, __: str, parameter: nn.Parameter | None) -> None:
+def _drop_storage(_: nn.Module, __: str, parameter: nn.Parameter | None) -> None:
     if parameter is not None and parameter.dim() > 1:
         parameter.data = parameter.data.new_empty(()).expand(parameter.shape)
 
