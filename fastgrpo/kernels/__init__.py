@@ -1,4 +1,4 @@
-"""Tensors in, tensors out. The head's kernels never hold logits for the whole vocabulary."""
+"""Functions on tensors alone. The log-prob and KL kernels never hold the logits of the whole vocabulary."""
 
 from fastgrpo.kernels.kl import chunked_kl
 from fastgrpo.kernels.logprob import fused_logprob

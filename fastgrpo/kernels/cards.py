@@ -1,4 +1,4 @@
-"""What the kernels need to know about a GPU. On the `meta` device, a described card stands in for a real one."""
+"""Tells the kernels which GPU they run on. On the `meta` device, where work is only counted, the GPU is simulated."""
 
 import functools
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ _simulated: ContextVar[Card] = ContextVar("fastgrpo_card", default=T4)
 
 
 def card_of(device: torch.device) -> Card:
-    """A device that is no GPU is taken for the described card, which is a T4 unless `standing_for` names another."""
+    """The properties of a CUDA device. Any other device counts as a T4, unless `standing_for` names another GPU."""
     return _real_card(device) if device.type == "cuda" else _simulated.get()
 
 

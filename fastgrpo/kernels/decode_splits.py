@@ -1,15 +1,15 @@
-"""The first launch of decode attention, written once for tensor cores and once for GPUs on which Triton has none.
+"""The first launch of decode attention, in two versions: with tensor cores, and for GPUs where Triton cannot use them.
 
-Each program attends over one split of the earlier tokens, for all the query heads of one key head. For each query it
-writes a weighted mean of the values, and the logarithm of the weights' sum, into a slot of that split. Neighbouring
-rows form a tile, and go through a prompt that they share in one program, so that it is fetched from memory once.
+Each program attends over one split (a range) of the earlier tokens, for all the query heads of one key head. For each
+query it writes the weighted mean of the values and the log of the weights' sum. Neighbouring rows form a tile, and one
+program handles a prompt that they share, so that the prompt is read from memory only once.
 """
 
 import triton
 import triton.language as tl
 
 NOTHING = tl.constexpr(-1e30)
-LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are kept to base 2, which is the exponential that a GPU has.
+LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are in base 2, because a GPU's native exponential is exp2.
 
 
 @triton.jit
@@ -122,9 +122,9 @@ def dots_kernel(
     HEADS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """On tensor cores. The first half of the splits are of the prompt, and the second half of the row's own tokens.
+    """On tensor cores. The first half of the splits cover the prompt, and the second half cover the completion.
 
-    In a tile, the first row that has a prompt attends over it for all the rows that have it.
+    When several rows of a tile share a prompt, the first of them attends over it on behalf of them all.
     """
     row = tl.program_id(0)
     key_head, first_member = tl.program_id(1) % KEY_HEADS, tl.program_id(1) // KEY_HEADS * HEADS
@@ -145,7 +145,7 @@ def dots_kernel(
                 KEY_HEADS, SIZE, CAPPED, BLOCK, ROWS * HEADS, TOKENS,
             )  # fmt: skip
     else:
-        position, member = tl.load(rows_ptr + 3 * field_stride + row), tl.arange(0, 16)  # `tl.dot` takes no fewer.
+        position, member = tl.load(rows_ptr + 3 * field_stride + row), tl.arange(0, 16)  # `tl.dot` needs 16 or more.
         first = tl.zeros((16,), tl.int64) + tl.maximum(position - window + 1, prompt_length)
         _attend_by_dots(
             query_ptr, keys_ptr, values_ptr, means_ptr, masses_ptr,
@@ -177,7 +177,7 @@ def _attend_by_dots(
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Each query sees the positions from its `first` to `end`, which lie `offset` places further on in the cache."""
+    """Each query attends to the positions from its `first` to `end`. A position plus `offset` is its cache slot."""
     column, splits = tl.arange(0, BLOCK)[None, :], tl.num_programs(2) // 2
     first, end = tl.minimum(first, end).to(tl.int32), end.to(tl.int32)
     span = tl.cdiv(end - tl.min(first), splits * TOKENS) * TOKENS
@@ -193,7 +193,7 @@ def _attend_by_dots(
         inside = (seen < stop)[:, None] & (column < SIZE)
         keys = tl.load(keys_ptr + place + within, mask=inside, other=0.0)
         values = tl.load(values_ptr + place + within, mask=inside, other=0.0)
-        # Loaded before the loop, a tile's queries would stay in every warp's registers, and spill.
+        # If the queries were loaded before the loop, they would stay in every warp's registers and cause spills.
         query = tl.load(query_ptr + head[:, None] * SIZE + column, mask=is_real[:, None] & (column < SIZE), other=0.0)
 
         scores = scaled(tl.dot(query, tl.trans(keys)), scale, softcap, CAPPED)

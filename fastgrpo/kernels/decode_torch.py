@@ -1,4 +1,4 @@
-"""Attention for one new token a row, in torch: the twin of `decode_triton`. It gathers what that reads in place."""
+"""Attention for one new token per row, in torch. It copies the keys and values that `decode_triton` reads in place."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, rows: Tensor, longest: int,
     options: AttentionOptions,
 ) -> Tensor:  # fmt: skip
-    """Store each row's new `key` and `value` in the cache, and attend over its prompt and its own tokens.
+    """Store each row's new `key` and `value` in the KV cache, and attend over its prompt and its completion so far.
 
-    `query`, `key` and `value` are [rows, heads, size], and the cache's `keys` and `values` [places, heads, size].
-    `rows` is [4, rows]: the first place of the row's prompt, which its group shares, the prompt's length, the first
-    place of the row's own tokens, and the new token's position. No position reaches `longest`.
+    `query`, `key` and `value` are [rows, heads, size], and the cache's `keys` and `values` are [slots, heads, size].
+    `rows` is [4, rows]: the first slot of the prompt (which a group shares), the prompt's length, the first slot of the
+    completion, and the new token's position. Every position is less than `longest`.
     """
     prompt_start, prompt_length, own_start, position = rows[:, :, None]
     own_offset = own_start - prompt_length

@@ -1,8 +1,8 @@
-"""Attention for one new token a row, in two launches. `decode_torch` says what it takes and returns.
+"""Attention for one new token per row, in two launches. `decode_torch` documents the arguments and the result.
 
 The first launch, in `decode_splits`, cuts each row's earlier tokens into splits, so that a small batch still fills the
-GPU. The second joins the splits, adds the new token and stores it. Lengths come from memory, so one CUDA graph serves
-every step.
+GPU. The second merges the splits, attends to the new token and caches it. The kernels read the lengths from a tensor,
+so one CUDA graph can be replayed for every token.
 """
 
 import torch
@@ -15,8 +15,8 @@ from fastgrpo.kernels.cards import card_of
 from fastgrpo.kernels.decode_splits import NOTHING, dots_kernel, scaled, sums_kernel
 from fastgrpo.kernels.launching import Cost, launch
 
-_ROWS = 8  # in a tile, which is the usual size of a group
-_MOST_HEADS, _MOST_COLUMNS = 8, 1024  # of a row's queries, in one program. More would not fit in registers.
+_ROWS = 8  # rows in a tile, chosen to match the usual number of completions for a prompt
+_MOST_HEADS, _MOST_COLUMNS = 8, 1024  # per row in one program. More query values would not fit in registers.
 _MOST_SLOTS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 4
 _FEWEST_TOKENS = 16  # in a split of the longest row. Shorter splits would cost more to join than to compute.
@@ -74,7 +74,7 @@ def decode_attention(
 ) -> Tensor:  # fmt: skip
     (count, heads, size), key_heads, card = query.shape, key.shape[1], card_of(query.device)
     group, block = heads // key_heads, max(16, triton.next_power_of_2(size))
-    on_tensor_cores = card.capability >= (8, 0) and query.dtype != torch.float32  # They would round fp32 to TF32.
+    on_tensor_cores = card.capability >= (8, 0) and query.dtype != torch.float32  # They round fp32 to TF32.
     at_once = min(triton.next_power_of_2(group), _MOST_HEADS, max(1, _MOST_COLUMNS // block))
     if on_tensor_cores:
         at_once = max(at_once, 16 // _ROWS)  # `tl.dot` takes no fewer than 16 queries.

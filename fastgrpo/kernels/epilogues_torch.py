@@ -1,6 +1,6 @@
-"""What follows a decode step's matrix products, in torch: the twins of `epilogues_triton`.
+"""The work that follows each matrix product in decoding, in torch. `epilogues_triton` must give the same results.
 
-Each function first adds the adapter's share to the products that it is given, so that takes no launch of its own.
+Each function first adds the LoRA term to the products that it is given, so LoRA's B needs no kernel launch of its own.
 """
 
 from typing import NamedTuple
@@ -20,7 +20,7 @@ class Projected(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """RMSNorm, with `offset + weight` for its gain."""
+    """The parameters of an RMSNorm, which multiplies its normalised input by `offset + weight`."""
 
     weight: Tensor
     eps: float
@@ -28,7 +28,7 @@ class Norm(NamedTuple):
 
 
 def add_and_norm(residual: Tensor, update: Projected, norm: Norm) -> tuple[Tensor, Tensor]:
-    """The residual stream with a block's output added, and the next block's input."""
+    """Add a block's output to the residual stream. Returns that sum, and its norm, which is the next block's input."""
     residual = (residual + _summed(update)).to(residual.dtype)
     return residual, layers_torch.rms_norm(residual, *norm)
 
@@ -40,9 +40,9 @@ def gated(gate: Projected, up: Projected, gelu: bool) -> Tensor:
 def rotated(
     query: Projected, key: Projected, value: Projected, cos: Tensor, sin: Tensor, norms: tuple[Norm, Norm] | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Attention's inputs, each [rows, heads, size]. `cos` and `sin` are [rows, size].
+    """Returns the rotated queries and keys, and the values, each [rows, heads, size]. `cos` and `sin` are [rows, size].
 
-    `norms` are for each head of the queries and of the keys, before the rotation, as in Qwen3.
+    If `norms` are given, they normalise each query head and each key head before the rotation, as Qwen3 does.
     """
     queries, keys, values = (_summed(x).unflatten(1, (-1, cos.shape[1])) for x in (query, key, value))
     if norms:
@@ -52,6 +52,6 @@ def rotated(
 
 
 def _summed(x: Projected) -> Tensor:
-    """In fp32, and always a new tensor."""
+    """`base + low @ b`, as a new fp32 tensor."""
     total = x.base.to(torch.float32, copy=True)
     return total if x.low is None or x.b is None else total.addmm_(x.low.float(), x.b.float())

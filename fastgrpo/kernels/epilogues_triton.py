@@ -1,4 +1,4 @@
-"""What follows a decode step's matrix products, each in one launch. `epilogues_torch` has their twins."""
+"""The work that follows each matrix product in decoding, one launch each. `epilogues_torch` is the reference."""
 
 from typing import Any
 
@@ -16,7 +16,6 @@ _ROWS, _COLUMNS = 8, 256  # of one program of `gated_kernel`, whose rows share e
 
 @triton.jit
 def _lora_term(low_ptr: tl.tensor, b_ptr: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """What one rank adds."""
     return tl.load(low_ptr).to(tl.float32) * tl.load(b_ptr, mask=inside, other=0.0).to(tl.float32)
 
 
@@ -33,10 +32,10 @@ def _summed(
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
 ) -> tl.tensor:
-    """`base + low @ b` at these rows and columns, in fp32. Every row must exist, and columns must where `inside`."""
+    """`base + low @ b` at these rows and columns, in fp32. Every row must be valid, and `inside` masks the columns."""
     total = tl.load(base_ptr + row * base_stride + column, mask=inside, other=0.0).to(tl.float32)
     low_ptr, b_ptr = low_ptr + row * low_stride, b_ptr + column
-    for first in range(0, RANK - RANK % 8, 8):  # Eight at a time, whose loads do not wait for each other.
+    for first in range(0, RANK - RANK % 8, 8):  # Unrolled by eight, so that the loads overlap.
         for index in tl.static_range(8):
             total += _lora_term(low_ptr + first + index, b_ptr + (first + index) * WIDTH, inside)
     for rank in tl.static_range(RANK - RANK % 8, RANK):
@@ -238,7 +237,7 @@ def rotated(
 
 
 def _arguments(x: Projected) -> tuple[Any, ...]:
-    """With no adapter, the base stands in for the pointers that are never read."""
+    """The kernel's arguments for `x`. Without an adapter, `base` fills in for the two pointers that are never read."""
     low, b = (x.base, x.base) if x.low is None or x.b is None else (x.low, x.b)
     return x.base, low, b, x.base.stride(0), low.stride(0)
 

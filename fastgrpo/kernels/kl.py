@@ -1,10 +1,10 @@
-"""The exact KL divergence over the whole vocabulary, straight from two sets of hidden states.
+"""Computes the exact KL divergence over the whole vocabulary from the policy's and the reference's hidden states.
 
 With d the policy's logit minus the reference's, KL = log E[exp(E[d] - d)], and its derivative by the hidden state is
 the covariance of d with the head's rows. Both are merged tile by tile, as Welford's method merges a variance.
 
-A policy starts at its reference, where subtracting two rounded logits leaves mostly noise. So d comes from the
-difference of the hidden states, and nothing that is summed afterwards cancels.
+Early in training the two models are nearly equal, so subtracting their rounded logits would leave mostly noise. d is
+therefore computed from the difference of the hidden states, and no later sum cancels.
 """
 
 from typing import Any, NamedTuple
@@ -55,7 +55,7 @@ def chunked_kl(
 
 
 class _Tile(NamedTuple):
-    """The softmax over one tile's columns: four fp64 values a row, and the backward tiles of `tiles_torch.kl_tile`."""
+    """One tile's softmax: four fp64 statistics for each row, and the backward tiles of `tiles_torch.kl_tile`."""
 
     log_mass: Tensor
     mean_gap: Tensor

@@ -1,4 +1,4 @@
-"""Launches a Triton kernel, or on the `meta` device tells whoever is counting what the launch would cost."""
+"""Launches a Triton kernel. On the `meta` device it reports the launch's cost to the benchmark's counter instead."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 class Cost(NamedTuple):
-    # A tensor stands here once for each time that it is read or written. By default each argument does, once.
+    # Lists a tensor once for each time that it is read or written. If empty, each tensor argument counts once.
     moved: Sequence[Tensor] = ()
     flops: int = 0  # of matrix products alone
     on_tensor_cores: bool = False
@@ -23,7 +23,7 @@ _listener: ContextVar[Callable[[Cost], None]] = ContextVar("fastgrpo_launches", 
 def launch(
     kernel: Any, grid: tuple[int, ...], output: Tensor, *args: object, cost: Cost | None = None, **options: object
 ) -> None:
-    """`output` is a tensor that the kernel writes. `cost` is used only for counting."""
+    """Run `kernel` on the device of `output`, a tensor that it writes. `cost` is used only on the `meta` device."""
     if output.is_meta:
         cost, arguments = cost or Cost(), {id(x): x for x in args if isinstance(x, Tensor)}
         _listener.get()(cost._replace(moved=cost.moved or list(arguments.values())))

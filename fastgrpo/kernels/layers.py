@@ -1,4 +1,4 @@
-"""RMSNorm, RoPE and gated activations for autograd. Each keeps only its inputs for backward, or less."""
+"""RMSNorm, RoPE and gated activations with autograd support. Each saves at most its inputs for the backward pass."""
 
 from types import ModuleType
 from typing import Any
@@ -71,7 +71,7 @@ class _Rope(torch.autograd.Function):
 def _rotate(
     code: ModuleType, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *, backward: bool
 ) -> tuple[Tensor, Tensor]:
-    """A projection's output is contiguous by token already, so nothing is copied."""
+    """Apply RoPE to token-major views. A linear layer's output already has that layout, so nothing is copied."""
     batch, _, tokens, _ = query.shape
     heads = (x.transpose(1, 2).contiguous().flatten(0, 1) for x in (query, key))
     angles = (x.expand(batch, -1, -1).contiguous().flatten(0, 1) for x in (cos, sin))

@@ -1,4 +1,4 @@
-"""A transformer layer's row-wise work in torch: the twins of `layers_triton`. The arithmetic is in fp32."""
+"""RMSNorm, RoPE, SwiGLU, GeGLU and dequantisation in torch, in fp32. `layers_triton` must give the same results."""
 
 from typing import Any, NamedTuple
 
@@ -10,13 +10,13 @@ from torch import Tensor
 class FourBit(NamedTuple):
     """A flat weight as bitsandbytes stores it. With `outer_scales`, the scales are quantised too, to a byte each."""
 
-    packed: Tensor  # two weights a byte, the first in the high half
-    values: Tensor  # of the 16 codes
+    packed: Tensor  # two weights in each byte, the first in the high half
+    values: Tensor  # what each of the 16 codes stands for
     block: int
     scales: Tensor
     outer_block: int = 1
     outer_scales: Tensor | None = None
-    scale_values: Any = None  # of the 256 codes
+    scale_values: Any = None  # what each of the scales' 256 codes stands for
     scale_offset: Any = None
 
 
@@ -37,7 +37,7 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
-    """Turn each head's two halves. `query` and `key` are [tokens, heads, size], and `cos` and `sin` [tokens, size]."""
+    """Apply RoPE. `query` and `key` are [tokens, heads, size], and `cos` and `sin` are [tokens, size]."""
     (sin_1, sin_2), cos = sin.float()[:, None].chunk(2, -1), cos.float()[:, None]
     into_1, into_2 = (sin_2, -sin_1) if backward else (-sin_1, sin_2)
 
@@ -56,7 +56,7 @@ def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
 
 
 def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> None:
-    """In place: `upstream` becomes the forward result, and `gate` and `up` their own gradients."""
+    """Overwrite `gate` and `up` with their gradients, and `upstream` with the result of the forward pass."""
     x32, grad = gate.float(), upstream.float() * up
     active = _activated(x32, gelu)
     aten = torch.ops.aten
@@ -67,7 +67,7 @@ def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> Non
 
 
 def block_scales(weight: FourBit) -> Tensor:
-    """In fp32, however they are stored."""
+    """The scale of each block in fp32, dequantised if the scales are stored quantised."""
     if weight.outer_scales is None:
         return weight.scales
     outer = weight.outer_scales.repeat_interleave(weight.outer_block)[: len(weight.scales)]
@@ -76,7 +76,7 @@ def block_scales(weight: FourBit) -> Tensor:
 
 def dequantise(weight: FourBit, out: Tensor) -> None:
     scales = block_scales(weight)
-    pairs = torch.cartesian_prod(weight.values, weight.values)  # for each byte
+    pairs = torch.cartesian_prod(weight.values, weight.values)  # the two weights that each byte stands for
     blocks = pairs.index_select(0, weight.packed.int()).view(len(scales), weight.block)
     out.view_as(blocks).copy_(blocks.mul_(scales[:, None]))
 

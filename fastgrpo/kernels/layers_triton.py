@@ -1,4 +1,4 @@
-"""RMSNorm, RoPE, SwiGLU, GeGLU and dequantisation in Triton, each one launch. `layers_torch` has their twins."""
+"""RMSNorm, RoPE, SwiGLU, GeGLU and dequantisation in Triton, one launch each. `layers_torch` is the reference."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from torch import Tensor
 from fastgrpo.kernels.launching import launch
 from fastgrpo.kernels.layers_torch import FourBit
 
-_ELEMENTS = 2048  # for one program, where a row is shorter
+_ELEMENTS = 2048  # that one program handles, unless a single row is longer
 HEADS_AT_ONCE = tl.constexpr(8)
 GELU_SLOPE = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi), since 1 + tanh(x) = 2 * sigmoid(2x)
 GELU_CUBIC = tl.constexpr(0.044715)

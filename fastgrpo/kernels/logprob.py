@@ -1,10 +1,10 @@
-"""The log-prob and entropy of sampled tokens, straight from hidden states.
+"""Computes the log-prob and entropy of sampled tokens from hidden states, one tile of the vocabulary at a time.
 
-With a frozen head, the derivative of a token's log-prob is one hidden-sized vector. The forward pass builds it tile
-by tile, so forward and backward together take two head-sized products and recompute nothing.
+With a frozen head, the derivative of a token's log-prob is one hidden-sized vector. The forward pass builds it tile by
+tile, so forward and backward together multiply by the head twice and recompute nothing.
 
-The target stays out of the running softmax and joins last. The textbook `W[y] - softmax @ W` cancels when the model
-is confident, and in half precision loses all of that gradient; `(1 - p) * (W[y] - mean of the rest)` does not.
+The target token is left out of the running softmax and added last. The textbook gradient `W[y] - softmax @ W` cancels
+when the model is confident, and half precision then loses all of it. `(1 - p) * (W[y] - mean of the rest)` does not.
 """
 
 from typing import Any
@@ -54,7 +54,7 @@ class _RunningSoftmax:
         self.hidden, self.targets, self.tiling = hidden, targets.long(), tiling
         self.log_mass = torch.full(targets.shape, FLOOR, dtype=torch.float64, device=hidden.device)
         self.entropy = torch.zeros_like(self.log_mass)
-        self.target = self.log_mass.new_zeros(len(targets), 2)  # its logit and slope
+        self.target = self.log_mass.new_zeros(len(targets), 2)  # the target's logit, and the soft cap's slope there
         self.mean_weight = hidden.new_zeros(hidden.shape, dtype=torch.float32) if backward else None  # times ROW_SUM
 
     def add_tile(self, weight: Tensor, bias: Tensor | None, columns: slice) -> None:
@@ -72,7 +72,7 @@ class _RunningSoftmax:
             self.mean_weight.lerp_(tiling.project(tiles[0], weight, columns), log_share.exp().float()[:, None])
 
     def join(self, log_mass: Tensor, entropy: Tensor | float) -> tuple[Tensor, Tensor]:
-        """Take in another part of the vocabulary. Returns the log shares of what was there and of the new part."""
+        """Merge in another part of the vocabulary. Returns the log of the old and the new part's share of the total."""
         old, new = log_shares(self.log_mass, log_mass)
         self.entropy = old.exp() * (self.entropy - old) + new.exp() * (entropy - new)
         self.log_mass = torch.logaddexp(self.log_mass, log_mass)

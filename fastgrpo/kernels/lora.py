@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 from fastgrpo.kernels.backends import layer_code
 from fastgrpo.kernels.torch_settings import product_dtype, without_autocast
 
-# In one intermediate of the MLP. That is over a thousand rows of an 8B model, which hides its dequantisation.
+# The size of one slice's intermediate tensor. For an 8B model that is over 1,000 rows, enough to amortise dequantising.
 SLICE_ELEMENTS = 2**24
 
 
@@ -22,7 +22,7 @@ SLICE_ELEMENTS = 2**24
 class Projection:
     """`x @ weight().T + bias + scale * x @ a.T @ b.T`."""
 
-    weight: Callable[[], Tensor]  # frozen. What it returns may be overwritten by any projection's next call.
+    weight: Callable[[], Tensor]  # Returns the frozen weight, in a buffer that any projection may overwrite next.
     bias: Tensor | None
     outputs: int
     a: Tensor | None = None
@@ -37,13 +37,13 @@ def lora_linear(x: Tensor, projection: Projection) -> Tensor:
 def lora_mlp(
     x: Tensor, gate: Projection, up: Projection, down: Projection, *, gelu: bool, stores: bool = False
 ) -> Tensor:
-    """`down(activation(gate(x)) * up(x))`. With `stores` it keeps the inner products too, for a faster backward."""
+    """`down(activation(gate(x)) * up(x))`. `stores` also saves `gate(x)` and `up(x)`, for a faster backward."""
     adapters = (gate.a, gate.b, up.a, up.b, down.a, down.b)
     return _Mlp.apply(x.to(product_dtype(x)), (gate, up, down), gelu, stores and torch.is_grad_enabled(), *adapters)
 
 
 class _CastProjection:
-    """One projection during one forward or backward call, with its adapter in that call's precision."""
+    """A projection for one forward or backward call, with its LoRA matrices cast to that call's dtype."""
 
     def __init__(self, projection: Projection, a: Tensor | None, b: Tensor | None, dtype: torch.dtype) -> None:
         self._projection, self._dtype = projection, dtype
@@ -126,7 +126,8 @@ class _Mlp(torch.autograd.Function):
         def add_slice(inputs: Tensor, grad_out: Tensor, grad_inputs: Tensor) -> None:
             grad_gate, grad_up = (stored.pop(0).clone() if stored else layer.forward(inputs) for layer in (gate, up))
             hidden = down.input_gradient(grad_out)
-            code.glu_backward_(hidden, grad_gate, grad_up, ctx.gelu)  # Now each is what its name says.
+            # This overwrites gate(x) and up(x) with their gradients, and the gradient of `hidden` with its value.
+            code.glu_backward_(hidden, grad_gate, grad_up, ctx.gelu)
             down.add_adapter_gradients(grad_out, hidden)
             for layer, gradient in ((gate, grad_gate), (up, grad_up)):
                 layer.add_adapter_gradients(gradient, inputs)
@@ -147,6 +148,6 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _slices(width: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Of equal size, so that no last slice is too short to be worth its launches."""
+    """Split the rows into slices of about equal size, so that the last one is not too small to be efficient."""
     count = -(-len(_rows(tensors[0])) * width // SLICE_ELEMENTS)
     return zip(*(_rows(tensor).chunk(max(count, 1)) for tensor in tensors), strict=True)

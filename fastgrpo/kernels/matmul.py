@@ -9,8 +9,8 @@ from torch import Tensor
 def matmul(a: Tensor, b: Tensor, *, may_round: bool = True) -> Tensor:
     """`a @ b` in fp32.
 
-    Where cuBLAS cannot write fp32, a half product is rounded to half, since fp32 operands would leave the tensor
-    cores idle. `may_round=False` pays that price, for a product that might overflow.
+    Where cuBLAS cannot write fp32, a product of half-precision matrices is rounded to half, because fp32 operands would
+    leave the tensor cores idle. `may_round=False` uses fp32 operands anyway, for a product that might overflow.
     """
     if a.dtype != torch.float32 and has_fp32_output(a.device, a.dtype):
         return torch.mm(a, b, out_dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Tiny inputs for the kernels' self-checks. Each function runs one module of a pair, and returns all that it wrote."""
+"""Tiny inputs for the self-checks. Each function runs `code`, a Triton or a torch module, and returns every output."""
 
 from collections.abc import Callable
 from functools import partial
@@ -46,7 +46,7 @@ def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[T
 
 
 def decode(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """Two rows that share a prompt, and one that has its own."""
+    """The first two rows share a prompt, and the third has its own."""
     draw, results = _source(device, dtype), []
     rows = torch.tensor([[0, 0, 40], [40, 40, 3], [50, 60, 70], [47, 40, 9]], device=device)
     for options in (AttentionOptions(0.2), AttentionOptions(0.2, window=12, softcap=2.0)):
@@ -71,7 +71,7 @@ def epilogues(code: ModuleType, device: torch.device, dtype: torch.dtype) -> lis
 
 
 def sampling(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """A vocabulary of two chunks, and a row that lands in each."""
+    """The vocabulary spans two chunks, and the two rows draw their tokens from different chunks."""
     (logits, marks), results = _source(device, dtype)(2, 2, 6000), []
     uniforms = torch.tensor([0.3, 0.9], dtype=torch.float64, device=device)
     for filters, seen in ((Filters(), None), (Filters(0.7, 40, 0.8, 0.01, 1.3), marks > 0)):

@@ -1,4 +1,4 @@
-"""From logits to tokens in torch, with fixed shapes, no wait for the host, and no sort: the twin of `sampling_triton`.
+"""Samples tokens in torch, with fixed shapes, no host synchronisation and no sort. `sampling_triton` must agree.
 
 A token is drawn by inverting the cumulative distribution at one uniform number, which each row takes from its own
 generator. So a seed gives the same text whatever else is in the batch.
@@ -9,12 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-# A probability's bits, read as an integer, rise with it and stay below 2**30.
+# Read as an integer, the bits of an fp32 probability sort in the same order as its value, and stay below 2**30.
 PROBABILITY_BITS = 30
 
 
 class Filters(NamedTuple):
-    """They mean what they mean in `SamplingParams`."""
+    """The fields of `SamplingParams` that change the distribution that a token is drawn from."""
 
     temperature: float = 1.0
     top_k: int = 0
@@ -44,7 +44,7 @@ def sample(logits: Tensor, filters: Filters, uniforms: Tensor, seen: Tensor | No
 
 
 def _filtered(probs: Tensor, filters: Filters) -> Tensor:
-    """After top-k, top-p and min-p, in that order. Each is a floor, so tokens that tie are kept or dropped together."""
+    """Apply top-k, top-p and min-p in that order. Each is a threshold, so tied tokens are kept or dropped together."""
     likeliest = probs
     if 0 < filters.top_k < probs.shape[1]:
         likeliest = probs.topk(filters.top_k, sorted=False).values
@@ -57,7 +57,7 @@ def _filtered(probs: Tensor, filters: Filters) -> Tensor:
 
 
 def _nucleus_floor(probs: Tensor, top_p: float) -> Tensor:
-    """The highest floor that leaves `top_p` of the mass on or above it, found one bit at a time."""
+    """The highest threshold that keeps at least `top_p` of the probability mass, found one bit at a time."""
     wanted = top_p * probs.sum(1, keepdim=True)
     floor = torch.zeros_like(wanted, dtype=torch.int32)
     for bit in reversed(range(PROBABILITY_BITS)):

@@ -1,10 +1,10 @@
-"""From logits to tokens in two launches, whatever the filters. `sampling_torch` says what it takes and returns.
+"""Samples tokens in two kernel launches, whatever the filters. `sampling_torch` documents the arguments and results.
 
-The first launch cuts the vocabulary into chunks, and finds each chunk's highest score and its mass. The second has one
-program for each row. It picks a chunk by its mass, and then a token inside it, so without filters it reads one chunk.
+The first launch cuts the vocabulary into chunks, and finds each chunk's highest score and probability mass. The second
+has one program per row, which picks a chunk by its mass and then a token in it. Without filters it reads one chunk.
 
-Top-k, top-p and min-p are each a floor on a token's weight, which is its probability over the likeliest token's. The
-second launch searches for the floor two bits at a time, and skips the chunks that lie wholly below it.
+Top-k, top-p and min-p each set a floor (a threshold) on a token's weight: its probability divided by the likeliest
+token's. The second launch finds the floor two bits at a time, and skips the chunks that lie wholly below it.
 """
 
 import torch
@@ -18,7 +18,7 @@ from fastgrpo.kernels.sampling_torch import PROBABILITY_BITS, Filters
 _CHUNK = 4096
 BITS_AT_ONCE, CANDIDATES = tl.constexpr(2), tl.constexpr(4)  # With three bits at once, registers would spill.
 FIRST_SHIFT = tl.constexpr(PROBABILITY_BITS - BITS_AT_ONCE.value)
-LOWEST = tl.constexpr(-3e38)  # A chunk of nothing but -inf has this for its peak, and so a mass of zero.
+LOWEST = tl.constexpr(-3e38)  # Replaces the maximum of a chunk that is all -inf, so that its mass is zero.
 
 
 @triton.jit
@@ -60,7 +60,7 @@ def chunks_kernel(
     CHUNKS: tl.constexpr,
     PENALISES: tl.constexpr,
 ) -> None:
-    """The summary is [rows, 4, chunks]: the peaks and the masses, and then the same after the penalty."""
+    """Write a [rows, 4, chunks] summary: each chunk's maximum and mass, before and after the repetition penalty."""
     row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
     logits_ptr, seen_ptr = logits_ptr + row * row_stride, seen_ptr + row * VOCABULARY
     summary_ptr += row * 4 * CHUNKS + chunk
@@ -87,9 +87,9 @@ def _highest_floor(
     PENALISES: tl.constexpr,
     COUNTS: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor that leaves `wanted` of the mass on or above it, or with COUNTS that many tokens.
+    """Find the highest floor that keeps a mass of `wanted` (top-p), or with COUNTS that many tokens (top-k).
 
-    It is at least `known`, the floor of the filters that came before.
+    The result is at least `known`, the floor that the earlier filters set.
     """
     bits, shift = tl.zeros((), tl.int32), tl.full((), FIRST_SHIFT, tl.int32)
     while shift >= 0:
@@ -212,7 +212,7 @@ def sample(logits: Tensor, filters: Filters, uniforms: Tensor, seen: Tensor | No
     # A floor is some token's weight, so that weight must round in the same way wherever it is computed.
     shape |= {"enable_fp_fusion": False}
     launch(chunks_kernel, (rows, chunks), summary, *inputs, *numbers, **shape, num_warps=8)
-    # It is counted as if no chunk could be skipped, which holds only for a nearly flat distribution.
+    # The cost assumes that no chunk is skipped, which is true only for a nearly uniform distribution.
     readings = (top_k + top_p) * PROBABILITY_BITS // BITS_AT_ONCE.value + (top_k and top_p) + has_floor
     launch(
         draw_kernel, (rows,), tokens,

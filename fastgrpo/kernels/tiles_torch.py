@@ -1,7 +1,7 @@
-"""The row-wise work on one tile of logits, in torch: the twin, and the specification, of `tiles_triton`.
+"""The row-wise work on one tile of logits, in torch. `tiles_triton` must give the same results.
 
-Each function summarises the softmax over the tile's columns alone. It takes fp32 tiles, which it may overwrite.
-Given a `dtype` it also returns the backward pass's tiles in it, ready to be multiplied by the head's weight.
+Each function summarises the softmax over the tile's columns alone. It takes fp32 tiles, which it may overwrite. Given a
+`dtype`, it also returns the tiles that the backward pass multiplies by the head's weight, in that dtype.
 """
 
 import torch
@@ -17,9 +17,9 @@ KL_TILES = 9
 def logprob_tile(
     logits: Tensor, targets: Tensor, transform: Transform, dtype: torch.dtype | None
 ) -> tuple[Tensor, list[Tensor]]:
-    """Summarise each row without its target, which is a column of this tile or out of its range.
+    """Summarise each row's softmax without its target token, whose column may lie outside this tile.
 
-    Returns [rows, 4]: the log of the mass, the entropy, and the target's logit and slope (0 if it is elsewhere).
+    Returns [rows, 4]: the logsumexp, the entropy, and the target's logit and soft-cap slope (0 if it is outside).
     The backward tile is `ROW_SUM * p * slope`.
     """
     z, slope = _transformed(logits, transform)
@@ -44,8 +44,8 @@ def kl_tile(
     """Summarise each row's divergence from a reference whose raw logits are `logits - gaps`.
 
     With d the gap after the transform, and c = d - E[d], the KL is log E[exp(-c)]. Returns [rows, 6]:
-    the log of the mass; E[d] in two parts, the likeliest token's d and the rest; the KL, good when it is large;
-    exp(KL) - 1, good when it is small; and E|c|. The backward tiles are `ROW_SUM * slope` times p and p c / E|c|.
+    the logsumexp; E[d] in two parts, the likeliest token's d and the rest; the KL, accurate when it is large;
+    exp(KL) - 1, accurate when it is small; and E|c|. The backward tiles are `ROW_SUM * slope` times p and p c / E|c|.
     """
     gaps.mul_(transform.inner)
     if transform.softcap is not None:

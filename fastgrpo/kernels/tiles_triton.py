@@ -1,7 +1,7 @@
 """The row-wise work on one tile of logits, in Triton. `tiles_torch` says what each function returns.
 
-One program reads one row once, and writes its summary and its backward tiles. There is no `tl.dot`, which has no
-tensor cores on T4 and V100, and no loop. Offsets are within a tile, so 32 bits hold them whatever the tensors' size.
+One program reads one row once, and writes its summary and its backward tiles. It has no loop, and no `tl.dot`, which
+cannot use a T4's or V100's tensor cores. Offsets are within a tile, so they fit in 32 bits whatever the tensors' size.
 """
 
 import torch

@@ -12,7 +12,7 @@ from fastgrpo.kernels.matmul import matmul, widens_operands
 from fastgrpo.kernels.torch_settings import without_autocast
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 
-# The promise is 128 MiB; the rest is left for the allocator's rounding.
+# The documented limit is 128 MiB. The difference is left for the allocator's rounding.
 SCRATCH_BYTES = 120 * 2**20
 _WEIGHT_TILE_BYTES = 48 * 2**20
 _HIDDEN_SIZED_BUFFERS = 7
@@ -21,7 +21,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class Tiling:
-    """How one call works through the head: the tile's shape, the precision of its products, and its row-wise code."""
+    """The plan for one call: the tile's shape, the dtype of its products, and the Triton or torch module to use."""
 
     height: int
     width: int
@@ -48,7 +48,7 @@ class Tiling:
 def plan_tiles(
     weights: list[Tensor], dtype: torch.dtype, transform: Transform, backend: ModuleType, *, tiles: int, trains: bool
 ) -> Tiling:
-    """The largest tile that fits, when `tiles` fp32 tiles are alive at once and the head `trains` or is frozen."""
+    """Choose the largest tile that fits if `tiles` fp32 tiles exist at once. `trains` says whether the head trains."""
     widens = widens_operands(weights[0].device, dtype)
     copied = widens or any(weight.dtype != dtype or not weight.is_contiguous() for weight in weights)
     vector_bytes = 4 * max(1, *(weight.shape[1] for weight in weights))
@@ -72,12 +72,12 @@ def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str 
             raise TypeError(f"{prefix}{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16.")
         if tensor is not None and tensor.device != hidden.device:
             raise ValueError(
-                f"{prefix}{name} is on {tensor.device}. Move it to {hidden.device}, beside the hidden states."
+                f"{prefix}{name} is on {tensor.device}. Move it to {hidden.device}, where {prefix}hidden is."
             )
 
 
 def log_shares(log_mass_a: Tensor, log_mass_b: Tensor) -> tuple[Tensor, Tensor]:
-    """The log of the share that each of two parts of a softmax has in their union."""
+    """Given the logsumexp of two parts of a softmax, returns the log of each part's share of their total."""
     gap = log_mass_a - log_mass_b
     return F.logsigmoid(gap), F.logsigmoid(-gap)
 

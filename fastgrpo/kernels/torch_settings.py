@@ -1,4 +1,4 @@
-"""Two of torch's global settings, changed for the length of a block."""
+"""Reads torch's autograd and autocast state, and changes its global settings inside a `with` block."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -25,7 +25,7 @@ def without_autocast(tensor: Tensor) -> torch.autocast:
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """On an H100, SDPA prefers cuDNN, which builds a new plan for each new length. Our lengths change all the time."""
+    """Keep SDPA off cuDNN, which it prefers on an H100. cuDNN plans anew for each length, and our lengths vary."""
     cuda = torch.backends.cuda
     was_enabled = cuda.cudnn_sdp_enabled()
     cuda.enable_cudnn_sdp(False)
@@ -37,9 +37,9 @@ def without_cudnn_attention() -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Inside the block, products of fp32 matrices keep all their bits. TF32 keeps as few as fp16 does.
+    """Multiply fp32 matrices in full precision inside the block. TF32 has only the precision of fp16.
 
-    torch has an older and a newer way to ask for TF32, and refuses to read the older once the two disagree.
+    torch has an older and a newer setting for TF32, and raises on reading the older one if the two disagree.
     """
     backends = (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
     newer = [(backend, getattr(backend, "fp32_precision", None)) for backend in backends]

@@ -1,4 +1,4 @@
-"""What happens to a logit between the head's product and the softmax, and the constants that both backends share."""
+"""The scale, soft cap and temperature applied to logits, and the constants that the Triton and torch code share."""
 
 import math
 from dataclasses import dataclass
@@ -6,14 +6,14 @@ from dataclasses import dataclass
 # Stands in for minus infinity, so that an absent token gives 0 * FLOOR and never 0 * inf.
 FLOOR = -1e30
 
-# A tile's row of probabilities is scaled to sum to this before it is rounded to half precision.
-# Unscaled, small probabilities underflow in fp16; scaled by a fixed factor, a flat row overflows.
+# Each row of a tile's probabilities is scaled to this sum before it is rounded to half precision. Unscaled, small
+# probabilities would underflow in fp16. With a fixed factor, a nearly uniform row would overflow.
 ROW_SUM = 1024.0
 
 # The widest vocabulary tile. One Triton program holds a tile's row in registers.
 TILE_WIDTH = 8192
 
-# Below this size a difference of logits goes through a series, because exp(-x) - 1 + x would cancel.
+# For a difference of logits below this, exp(-x) - 1 + x would cancel, so its Taylor series is used.
 SERIES_LIMIT = 0.25
 
 

@@ -1,1 +1,1 @@
-"""Our own forward pass over a transformers model's modules, for one new token a row."""
+"""Runs a transformers model's forward pass with fastgrpo's kernels, for scoring and for decoding."""

@@ -7,7 +7,7 @@ class Keep(enum.Enum):
     """What is kept of each layer. The values finish the memory plan's sentence, as in "with layers stored"."""
 
     ALL = "stored"
-    BLOCK_INPUTS = "stored, but for the inside of their MLPs"
+    BLOCK_INPUTS = "stored, except for their MLPs' intermediates"
     INPUT = "recomputed"
     INPUT_ON_HOST = "recomputed from the host's memory"
 

@@ -1,6 +1,6 @@
-"""The forward pass of a decode step: logits for one new token a row, in as few launches as the model allows.
+"""The forward pass for decoding: it computes the logits of one new token per row in as few launches as possible.
 
-Either form holds a copy of the adapter as it is now, so it serves one rollout.
+The function that `decode_forward` returns holds a copy of the current adapter, so it is valid for one rollout only.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ Logits = Callable[[forward.ModelInput], Tensor]
 
 
 def decode_forward(model: PreTrainedModel, options: Sequence[AttentionOptions], budget: Budget) -> Logits:
-    """`options` are what each layer asked of its attention when the prompts were run."""
+    """Build the forward function. `options` holds the attention options that each layer used during prefill."""
     if parts := llama_parts(model):
         return _LlamaDecoder(parts, options, budget)
     quantised = [module for module in model.modules() if is_4bit(module) and is_untouched(module)]
@@ -44,7 +44,7 @@ def _only_output(product: Product, x: Tensor) -> Tensor:
 
 
 class _Projections:
-    """Linear layers that get the same input. One product serves all their adapters' A, and B is left to an epilogue."""
+    """Linear layers that share an input. One product applies all their LoRA A matrices. The next kernel applies B."""
 
     def __init__(self, linears: Sequence[Linear], bases: Sequence[Product], dtype: torch.dtype) -> None:
         self._bases, self._dtype = bases, dtype
@@ -74,9 +74,9 @@ class _Layer(NamedTuple):
 
 
 class _LlamaDecoder:
-    """For a model that is laid out as Llama is. A layer takes 15 launches: 9 products, 4 epilogues and attention's 2.
+    """Decodes a Llama-like model in 15 launches per layer: 9 matrix products, 4 epilogues and 2 for attention.
 
-    The query, key and value weights are joined, since the last two are too small to keep a GPU busy by themselves.
+    The query, key and value weights are concatenated, since the last two alone are too small to keep a GPU busy.
     """
 
     def __init__(self, parts: LlamaParts, options: Sequence[AttentionOptions], budget: Budget) -> None:

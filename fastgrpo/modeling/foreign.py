@@ -1,4 +1,4 @@
-"""Finds the layers that someone else has patched. Their code must still run, so our kernels step aside there."""
+"""Finds the layers that another library or the user has patched. The patch must run, so our kernels skip them."""
 
 import sys
 from collections import defaultdict
@@ -11,15 +11,15 @@ from fastgrpo.modeling.llama import is_llama_like
 from fastgrpo.patches.architecture import has_hooks
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
-# The ends of class names. We replace the `forward` of the first kind, which leaves its hooks working, and we do not
-# call the second kind at all.
+# Suffixes of class names. We replace the `forward` of a _REPLACED module, so its hooks still run. We never call a
+# _BYPASSED module, so its hooks would not.
 _REPLACED = ("RMSNorm", "MLP", "Attention")
 _BYPASSED = ("Linear", "Linear4bit", "SiLU", "SiLUActivation", "GELUTanh")
 
 
 def foreign_patches(model: Any) -> list[str]:
-    """One sentence for each kind of patch that costs a fast path."""
-    uses_our_decoder = is_llama_like(model)  # Then decoding calls none of the layers.
+    """One warning for each kind of patch that keeps our kernels from being used."""
+    uses_our_decoder = is_llama_like(model)  # Our decoder calls none of the model's layers.
     ends = (*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules())
     found: dict[str, list[str]] = defaultdict(list)
     for name, module in model.named_modules():
@@ -45,7 +45,7 @@ def _replacement(module: nn.Module, model: Any) -> str | None:
     kind = type(module)
     if "forward" in vars(module):
         return f"a forward method from {_package_of(vars(module)['forward'])}"
-    if not type(model).__module__.startswith("transformers."):  # A model with code of its own has patched nothing.
+    if not type(model).__module__.startswith("transformers."):  # A custom model's own classes are not patches.
         return None
     if _package_of(kind) not in _LIBRARIES and not isinstance(module, nn.Linear):
         return f"a class from {_package_of(kind)}"

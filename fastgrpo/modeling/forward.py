@@ -1,6 +1,6 @@
-"""Runs a transformers model's own forward pass, with its head applied at chosen places or not at all.
+"""Runs a transformers model's own forward pass, with the LM head applied only at chosen positions, or not at all.
 
-A hook on the output embeddings does it, so it needs no `logits_to_keep` and no knowledge of the model's inner layout.
+A hook on the head selects the positions, so this needs no `logits_to_keep` and no knowledge of the model's layout.
 """
 
 from dataclasses import dataclass
@@ -15,12 +15,12 @@ from fastgrpo.patches.attention import MASKS_EVERY_ATTENTION, Attention, Unsuppo
 
 @dataclass(frozen=True)
 class ModelInput:
-    """A packed row with its `attention`, or right-padded rows for the model's own."""
+    """Either one packed row with our `attention` function, or right-padded rows for the model's own attention."""
 
     input_ids: Tensor
     position_ids: Tensor | None = None
     attention: Attention | None = None
-    # The places whose next token is wanted, counted through the flattened rows. None means all.
+    # The positions at which to predict the next token, as indices into the flattened rows. None means all.
     keep: Tensor | None = None
 
     def kept(self, states: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ class ModelInput:
 
 
 def hidden_states(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
-    """What the head would be given, [kept places, hidden size]. No logit is computed."""
+    """The input of the LM head, [kept positions, hidden size]. No logits are computed."""
     captured: list[Tensor] = []
 
     def capture(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
@@ -43,7 +43,7 @@ def hidden_states(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
 
 
 def logits(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
-    """The model's own logits, [kept places, vocabulary]."""
+    """The model's own logits, [kept positions, vocabulary]."""
     narrowed = False
 
     def narrow(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
@@ -59,14 +59,14 @@ def logits(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
 def _call(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
     keywords = {} if inputs.position_ids is None else {"position_ids": inputs.position_ids}
     if inputs.attention and keywords and MASKS_EVERY_ATTENTION:
-        # A mask that is ready made is handed on as it is, and our attention never reads it.
+        # Given a 4D mask, transformers does not build one of its own. Our attention never reads this one.
         keywords["attention_mask"] = inputs.input_ids.new_zeros(len(inputs.input_ids), 1, 1, 1, dtype=model.dtype)
     with routed_attention(model, inputs.attention):
         return model(input_ids=inputs.input_ids, use_cache=False, **keywords).logits
 
 
 def is_plain_attention(model: PreTrainedModel) -> bool:
-    """Whether tokens meet only in causal attention that we can route. If not, the model is known not to pack."""
+    """Whether the model mixes tokens only through causal attention that we can replace. Packing requires that."""
     config = model.config.get_text_config()
     kinds = set(getattr(config, "layer_types", None) or ())
     if (

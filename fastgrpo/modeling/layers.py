@@ -1,7 +1,7 @@
-"""Puts our kernels behind a model's norms, rotary embeddings, MLPs and adapted layers, for the length of a block.
+"""Swaps our kernels into a model's norms, rotary embeddings, MLPs and LoRA layers, inside a `with` block.
 
-A norm, a rotation or an activation is recognised by what it does to a probe. A module that is not recognised, or whose
-`forward` someone else has replaced, runs as it is. `foreign.py` says when that costs speed.
+A norm, rotation or activation is recognised by comparing its output with ours on a small random input, the probe. A
+module that differs, or whose `forward` another library has replaced, runs unchanged. `foreign.py` warns of the latter.
 """
 
 import functools
@@ -22,7 +22,7 @@ from fastgrpo.modeling.projections import Projections, decode_forwards, is_untou
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
-# These are down(activation(gate(x)) * up(x)) and no more. A probe could miss another's clamp.
+# These MLPs compute exactly down(activation(gate(x)) * up(x)). They are listed because a probe could miss a clamp.
 _GATED = {
     f"{family}MLP"
     for family in ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Granite", "SmolLM3")
@@ -45,7 +45,7 @@ def swapped(forwards: Forwards) -> Iterator[None]:
 
 
 def for_sequences(model: nn.Module, *, stores: bool = False) -> Forwards:
-    """For many tokens at once, with or without a gradient. Call it in the mode in which the model will run."""
+    """The forwards to swap in for whole sequences. Call it in the train mode and grad mode that the model will use."""
     forwards, projections = _row_wise(model), Projections(model)
     head = model.get_output_embeddings()  # type: ignore[operator]
     for module in _outside_adapters(model):
@@ -60,14 +60,14 @@ def for_sequences(model: nn.Module, *, stores: bool = False) -> Forwards:
 
 
 def has_lean_mlp(model: nn.Module) -> bool:
-    """Whether, in training, the MLPs will keep only their inputs."""
+    """Whether training will use the fused MLP, which saves only its input for the backward pass."""
     drops = any(getattr(m, "p", 0) for name, m in model.named_modules() if "lora_dropout" in name)
     with torch.enable_grad():
         return not drops and any(getattr(f, "func", None) is lora_mlp for f in for_sequences(model).values())
 
 
 def for_decoding(model: nn.Module, dtype: torch.dtype) -> Forwards:
-    """For one token a row, in as few launches as may be. It holds a copy of the adapter as it is now."""
+    """The forwards to swap in for decoding one token per row. They hold a copy of the current adapter."""
     forwards = _row_wise(model)
     for parent in _outside_adapters(model):
         children = dict(parent.named_children())
@@ -106,7 +106,7 @@ def _gated(module: Any, gelu: Any, x: Tensor) -> Tensor:
 
 
 def _attention(module: nn.Module, source: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The rotation is a function of the model's module, so it is ours only while this layer runs."""
+    """Run an attention layer with our RoPE. transformers calls a module-level function, so that is replaced."""
     theirs = getattr(source, ROTATION)
     setattr(source, ROTATION, partial(_rotation, theirs))
     try:
@@ -124,7 +124,7 @@ def _rotation(
 
 
 def norm_settings(module: Any) -> tuple[float, float] | None:
-    """Epsilon, and what is added to the weight."""
+    """An RMSNorm's epsilon and the offset that it adds to its weight, or None if our kernel cannot replace it."""
     eps, weight = getattr(module, "variance_epsilon", getattr(module, "eps", None)), getattr(module, "weight", None)
     if not isinstance(eps, float) or weight is None or weight.ndim != 1 or len(weight) > _WIDEST_NORM:
         return None

@@ -1,4 +1,4 @@
-"""Reads a model of Llama's layout as its weights and norms, where nothing else happens between them."""
+"""Extracts the weights and norms of a Llama-like model, if it does nothing that our own decoder would leave out."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from fastgrpo.kernels.epilogues_torch import Norm
 from fastgrpo.modeling import layers
 from fastgrpo.modeling.projections import base_and_adapter, is_untouched
 
-# transformers' own models of these families, which scale and cap nothing. A probe could miss another's clamp.
+# In transformers, these families apply no extra scale or cap. They are listed because a probe could miss a clamp.
 _FAMILIES = ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")
 
 
@@ -30,7 +30,7 @@ class LayerParts(NamedTuple):
 
 
 class LlamaParts(NamedTuple):
-    """The three modules are called as they are, so they may have an adapter or a hook."""
+    """`embeddings`, `rotary` and `head` are called as usual, so they may have an adapter or a hook."""
 
     embeddings: nn.Module
     rotary: nn.Module
@@ -40,7 +40,7 @@ class LlamaParts(NamedTuple):
 
 
 class _NotPlainLlama(Exception):
-    """Something in the model does more than Llama does, or someone would notice if it were not called."""
+    """A module does more than Llama's does, or has a hook or a replaced `forward` that our decoder would skip."""
 
 
 def is_llama_like(model: Any) -> bool:

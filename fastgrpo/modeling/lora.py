@@ -1,4 +1,4 @@
-"""Reads a model as base weights plus plain LoRA, which is all that vLLM can serve."""
+"""Inspects a model's LoRA adapters. vLLM can serve only base weights plus plain LoRA."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 
 def lora_matrices(model: nn.Module) -> dict[str, tuple[Tensor, Tensor]]:
-    """For each adapted layer, A and the scaled B. Several active adapters make one of their summed rank."""
+    """A and the scaled B of each LoRA layer. Several active adapters are concatenated into one of a higher rank."""
     matrices = {}
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer) and (active := active_adapters(layer)) and not layer.disable_adapters:
@@ -33,7 +33,7 @@ def has_live_adapter(model: nn.Module) -> bool:
 
 @contextmanager
 def lively_adapter(model: nn.Module, strength: float) -> Iterator[None]:
-    """Inside the block, B is random. A fresh adapter's is zero, and would hide any mistake in applying it."""
+    """Make LoRA's B random inside the block. A new adapter's B is zero, which would hide a bug in applying it."""
     generator = torch.Generator().manual_seed(0)
     with ExitStack() as stack:
         for layer in (layer for layer in model.modules() if isinstance(layer, LoraLayer)):

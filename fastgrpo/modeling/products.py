@@ -1,8 +1,8 @@
-"""A decode step's products with the base weights, arranged so that no weight is dequantised at every token.
+"""Multiplies by the base weights during decoding, in ways that avoid dequantising a weight for every token.
 
 A 4-bit weight goes through bitsandbytes' fused kernel at the batch sizes for which it has one. For the other sizes it
 is dequantised once, into a copy that lasts for one rollout. Layers that share an input can be joined into one product,
-which takes a copy too. Copies are made only while there is room, and the model's own weights are only ever read.
+which also needs a copy. Copies are made only while they fit in memory, and the model's own weights never change.
 """
 
 import importlib
@@ -24,8 +24,8 @@ from fastgrpo.patches.fused_gemm import has_fused_gemm
 @dataclass(frozen=True)
 class Budget:
     dtype: torch.dtype
-    batch_sizes: Sequence[int]  # that the rollout may run at
-    room: int  # bytes for the copies
+    batch_sizes: Sequence[int]  # every batch size that the rollout may use
+    room: int  # the bytes available for copies of weights
 
 
 class Product:
@@ -40,7 +40,7 @@ class Product:
         self._bias: Tensor | None = None
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
-        """Each layer's output."""
+        """Returns one output for each layer."""
         x = x.to(self._dtype)
         is_fused = self.is_fused(x.numel() // self._inputs)
         if self._dense is not None and not (is_fused and (self._packed or len(self._layers) == 1)):
@@ -61,7 +61,7 @@ class Product:
         return bool(self._states) and self._dense is None and not self.is_fused(rows)
 
     def make_copies(self, batch_sizes: Sequence[int], room: int) -> int:
-        """Make those copies that help and fit. Returns the room that is left."""
+        """Make the copies of the weights that would save time and fit in `room` bytes. Returns the bytes left."""
         weights, joins = sum(self._widths) * self._inputs, len(self._layers) > 1
         fused = [self.is_fused(rows) for rows in batch_sizes]
         if (joins or self._states) and not all(fused) and weights * self._dtype.itemsize <= room:
@@ -86,7 +86,7 @@ class Product:
         return copy
 
     def _packed_copy(self) -> tuple[Tensor, Any]:
-        """Each layer has quantised its scales in its own way, so the joined scales are in fp32."""
+        """Concatenate the 4-bit weights. The scales become fp32, because each layer quantised its own differently."""
         parts, first = [four_bit(layer.weight) for layer in self._layers], self._states[0]
         state = type(first)(
             absmax=torch.cat([block_scales(part) for part in parts]),
@@ -100,13 +100,13 @@ class Product:
 
 
 def products(families: Sequence[Sequence[Any]], budget: Budget) -> list[Product]:
-    """One for each family of layers. Those that the full batch would dequantise get their copies first."""
+    """One `Product` per list of layers. Those that would be dequantised at the largest batch get their copies first."""
     made, room, full = [Product(layers, budget.dtype) for layers in families], budget.room, max(budget.batch_sizes)
     for product in sorted(made, key=lambda product: not product.dequantises(full)):
         room = product.make_copies(budget.batch_sizes, room)
     if any(product.dequantises(full) for product in made):
         warn_once(
-            "there is no room to keep all the 4-bit weights dequantised while sampling, so some are dequantised at "
-            "every token, which is slower. Shorter completions, a smaller model or more free memory would help."
+            "there is too little memory to keep all the 4-bit weights dequantised while sampling, so some are "
+            "dequantised at every token, which is slower. Use shorter completions or a smaller model, or free memory."
         )
     return made

@@ -1,4 +1,4 @@
-"""Reads PEFT's and bitsandbytes' linear layers as a frozen weight and a plain LoRA, where that is all they are."""
+"""Extracts the frozen weight and the LoRA matrices from PEFT's and bitsandbytes' linear layers, for our kernels."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -15,19 +15,19 @@ from fastgrpo.kernels.lora import Projection
 from fastgrpo.modeling.lora import active_adapters
 from fastgrpo.patches.architecture import has_hooks
 
-# A model's buffer lives for as long as any pass, or any pass's graph, needs it.
+# Each model has one buffer to dequantise into. It is freed once no forward pass or autograd graph refers to it.
 _buffers: weakref.WeakValueDictionary[tuple[int, torch.dtype], Tensor] = weakref.WeakValueDictionary()
 
 
 class Projections:
-    """Of one model, as it is now."""
+    """Makes a `Projection` from each of a model's linear layers. The 4-bit ones share a buffer to dequantise into."""
 
     def __init__(self, model: Any) -> None:
         states = [layer.weight.quant_state for layer in model.modules() if is_4bit(layer)]
         self._key, self._largest = id(model), max((state.shape.numel() for state in states), default=0)
 
     def of(self, layer: Any) -> Projection | None:
-        """None for a layer that trains its own weight, or has anything more to it."""
+        """Returns None if the layer trains its base weight, or is more than a linear layer with plain LoRA."""
         if (parts := base_and_adapter(layer)) is None:
             return None
         base, adapter = parts
@@ -44,14 +44,14 @@ class Projections:
 
 
 def base_and_adapter(layer: Any) -> tuple[Any, Any] | None:
-    """A plain or 4-bit linear layer, and what `plain_lora` gives for its adapter. None for anything else."""
+    """The plain or 4-bit base layer and the result of `plain_lora`, or None for any other kind of layer."""
     base, adapter = (layer.base_layer, plain_lora(layer)) if isinstance(layer, LoraLayer) else (layer, ())
     is_plain = adapter is not None and (type(base) is nn.Linear or is_4bit(base)) and is_untouched(base)
     return (base, adapter) if is_plain else None
 
 
 def plain_lora(layer: Any) -> tuple[Tensor, Tensor, float] | tuple[()] | None:
-    """A, B and the scale; nothing if no adapter is on; or None if the layer does more than add B A x."""
+    """Returns (A, B, scale), or () if no adapter is active, or None if the layer does more than add B A x."""
     if not type(layer).__name__.startswith("Linear") or layer.merged or not is_untouched(layer.base_layer):
         return None
     active = [] if layer.disable_adapters else active_adapters(layer)
@@ -65,14 +65,14 @@ def plain_lora(layer: Any) -> tuple[Tensor, Tensor, float] | tuple[()] | None:
 
 
 def is_untouched(*modules: nn.Module) -> bool:
-    """Whether nobody would notice if these modules were not called."""
+    """Whether these modules have no hook and no replaced `forward`, so that it is safe not to call them."""
     return not any("forward" in vars(module) or has_hooks(module) for module in modules)
 
 
 def decode_forwards(siblings: Sequence[Any], dtype: torch.dtype) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """For adapted layers that get the same input: one product for all their A, and one for each B.
+    """Forwards for LoRA layers that share an input: one product applies all their A, and one each B.
 
-    The base layers run as they are, so their weights are never touched.
+    The base layers are called as usual, so their weights are neither copied nor changed.
     """
     adapters = {layer: adapter for layer in siblings if isinstance(layer, LoraLayer) and (adapter := plain_lora(layer))}
     if not adapters:
@@ -109,7 +109,7 @@ def four_bit(weight: Any) -> FourBit:
 
 
 def _dequantised(weight: Any, buffer: Tensor) -> Tensor:
-    """bitsandbytes takes three launches for this, and cannot write into a buffer on every device."""
+    """Dequantise into `buffer` in one launch. bitsandbytes takes three, and on some devices cannot use a buffer."""
     out = buffer[: weight.quant_state.shape.numel()]
     layer_code(buffer.device, buffer.dtype).dequantise(four_bit(weight), out)
     return out.view(weight.quant_state.shape)

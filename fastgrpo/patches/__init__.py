@@ -1,5 +1,5 @@
-"""Every use of another library's private names, and every shim for its drift.
+"""All code that uses another library's private names, or that bridges the differences between its releases.
 
-A patch finds what it needs by looking at the installed code, never at a version number. It changes one instance,
-and where it can, only for the length of one call. Those on TRL's classes stay until `registry.py` undoes them.
+A patch finds what it needs by inspecting the installed code, never a version number. It changes one instance, and if
+possible only for one call. The patches on TRL's classes stay until `registry.py` undoes them.
 """

@@ -1,4 +1,4 @@
-"""Switches PEFT's adapters for the length of a block, and leaves the same parameters trainable."""
+"""Disables or swaps PEFT's adapters inside a `with` block, without changing which parameters are trainable."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +13,7 @@ _TEMPORARY_ADAPTER = "fastgrpo_request"
 
 @contextmanager
 def adapters_disabled(model: nn.Module) -> Iterator[None]:
-    """Works on the layers, so it needs no handle on the `PeftModel` around `model`."""
+    """Disable the adapters on each layer directly, so that the `PeftModel` around `model` is not needed."""
     with _same_trainable_parameters(model), ExitStack() as stack:
         for layer in model.modules():
             if isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper) and not layer.disable_adapters:
@@ -24,7 +24,7 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def saved_adapter(model: nn.Module, path: str) -> Iterator[None]:
-    """Puts the adapter saved in `path` in place of the model's own, if it has one."""
+    """Inside the block, use the adapter saved in `path` in place of any adapter that the model has."""
     with _same_trainable_parameters(model), ExitStack() as stack:
         if isinstance(model, PeftModel):
             model.load_adapter(path, adapter_name=_TEMPORARY_ADAPTER)
@@ -39,7 +39,7 @@ def saved_adapter(model: nn.Module, path: str) -> Iterator[None]:
 
 @contextmanager
 def _same_trainable_parameters(model: nn.Module) -> Iterator[None]:
-    """PEFT changes `requires_grad` whenever it switches an adapter."""
+    """Restore each `requires_grad` after the block, because PEFT changes them whenever it switches an adapter."""
     flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
     try:
         yield

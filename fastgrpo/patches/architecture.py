@@ -1,4 +1,4 @@
-"""Facts about a transformers model that no stable public name gives."""
+"""Reads facts about a transformers model for which transformers has no stable public API."""
 
 import importlib.util
 from typing import Any
@@ -20,7 +20,7 @@ def head_size(config: PretrainedConfig) -> int:
 
 
 def embedding_shape(model: PreTrainedModel) -> torch.Size:
-    """ZeRO-3 leaves an empty tensor in a weight's place."""
+    """The full shape of the embeddings, even under ZeRO-3, which replaces each weight with an empty tensor."""
     weight = model.get_input_embeddings().weight
     return getattr(weight, "ds_shape", weight.shape)
 
@@ -34,12 +34,12 @@ def overflows_in_fp16(config: PretrainedConfig) -> bool:
 
 
 def context_limit(config: PretrainedConfig) -> int:
-    """The model's positions. One that has no such limit gets a million."""
+    """The longest sequence that the model supports, or about a million tokens if its config sets no limit."""
     return getattr(config.get_text_config(), "max_position_embeddings", None) or 2**20
 
 
 def checkpoint_tensors(skeleton: PreTrainedModel, name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """As checkpoints have it. transformers 5 renames and fuses some tensors as it loads them."""
+    """Convert a tensor to its names and layout in a checkpoint. transformers 5 renames and fuses some on loading."""
     if importlib.util.find_spec("transformers.core_model_loading") is None:
         return {name: tensor}
     return importlib.import_module("transformers.core_model_loading").revert_weight_conversion(skeleton, {name: tensor})
@@ -55,6 +55,6 @@ def rotary_settings(model: PreTrainedModel) -> tuple[dict[str, Any], Tensor]:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """transformers leaves hooks of its own once it has been asked for hidden states. They are idle in our passes."""
+    """Whether `module` has a forward hook. transformers' own output-capturing hooks are ignored: we never use them."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)

@@ -1,7 +1,7 @@
-"""Sends a transformers model's attention to a function of ours, for the length of one call.
+"""Makes a transformers model call our attention function inside a `with` block.
 
-Needs transformers' attention interface. The function travels in a context variable, not in keyword arguments, which
-some models and some releases drop on the way to the layer.
+It relies on transformers' attention interface. The function is passed in a context variable, because some models and
+some releases drop keyword arguments on the way to the layer.
 """
 
 import importlib.util
@@ -17,7 +17,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.patches.attributes import replaced
 
-# Query, key and value, each [batch, heads, tokens, size], to [batch, tokens, heads, size].
+# Takes query, key and value, each [batch, heads, tokens, size], and returns [batch, tokens, heads, size].
 Attention = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 
 # Older transformers builds a mask over the whole row for an attention function that it does not know.

@@ -1,4 +1,4 @@
-"""The undoable change that the other patches are made of."""
+"""Replaces attributes and wraps methods temporarily. The other patches are built from these helpers."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from typing import Any
 
 @contextmanager
 def replaced(target: object, **values: object) -> Iterator[None]:
-    """Set attributes on `target` for the length of the block. One that it only inherited is inherited again after."""
+    """Set attributes on `target` inside the block. Afterwards, an attribute that was inherited is inherited again."""
     with ExitStack() as stack:
         for name, value in values.items():
             if name in vars(target):
@@ -23,7 +23,7 @@ def replaced(target: object, **values: object) -> Iterator[None]:
 
 
 def wrapped(owner: type, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
-    """For the length of the block, a call of the method becomes `around(method, self, ...)`. Its signature stays."""
+    """Inside the block, calling the method calls `around(method, self, ...)`. The method keeps its signature."""
     method = getattr(owner, name)
 
     @wraps(method)

@@ -1,7 +1,7 @@
-"""Decides gradient checkpointing for one forward pass, whatever the model is set to.
+"""Turns gradient checkpointing on or off for one forward pass, whatever the model's own setting.
 
-Needs transformers' `gradient_checkpointing` flags and the `_gradient_checkpointing_func` beside each. A recomputed
-layer runs long after the forward call has ended, so it has to enter that call's patches again.
+It relies on transformers' `gradient_checkpointing` and `_gradient_checkpointing_func` attributes. A layer is recomputed
+after the forward call has returned, so that call's patches have to be applied again.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,7 +22,7 @@ def checkpointed(
 ) -> Iterator[None]:
     """With `recompute`, backward runs each layer again under `patches()`. `on_host` keeps its input in CPU memory."""
     offload = Offload(model.device) if on_host and offload_works(model.device) else None
-    # ZeRO-3 lets go of a recomputed layer's frozen weights until backward needs them, which changes their shapes.
+    # ZeRO-3 frees a recomputed layer's frozen weights until backward needs them, which would fail torch's shape check.
     check = "none" if hasattr(next(model.parameters()), "ds_id") else "default"
 
     def run_layer(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -45,7 +45,7 @@ def checkpointed(
 
 
 def enable_input_require_grads(model: PreTrainedModel) -> None:
-    """In place of transformers' own, which adds one more hook at each call, of a kind that cannot be pickled."""
+    """Replaces transformers' method of this name, which adds another unpicklable hook each time it is called."""
     embeddings = model.get_input_embeddings()
     if _require_grad not in embeddings._forward_hooks.values():
         model._require_grads_hook = embeddings.register_forward_hook(_require_grad)

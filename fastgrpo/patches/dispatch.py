@@ -46,14 +46,14 @@ def fused_attention_on_meta() -> AbstractContextManager[None]:
 
 
 def _efficient_attention(query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object) -> Tensor:
-    """Masks are left out, since they change no shape. Grouped heads are read in place, as a GPU from sm_80 does."""
+    """Masks are ignored, since they change no shape. Shared key heads are not repeated, as on sm_80 and later."""
     grouped = query.unflatten(1, (key.shape[1], -1)).flatten(2, 3) if key.shape[1] != query.shape[1] else query
     output = torch.ops.aten._scaled_dot_product_efficient_attention(grouped, key, value, None, True)[0]
     return output if grouped is query else output.unflatten(2, (-1, query.shape[2])).flatten(1, 2)
 
 
 def quantise_on_meta(model: Any, dtype: torch.dtype) -> None:
-    """Give a hollow model the 4-bit layers that transformers would load it with."""
+    """Give a model on the `meta` device the 4-bit layers that transformers would load it with."""
     bitsandbytes = importlib.import_module("bitsandbytes")
     for name, layer in list(model.named_modules()):
         if type(layer) is nn.Linear and layer is not model.get_output_embeddings():
@@ -74,6 +74,6 @@ def model_tensors(model: nn.Module) -> list[Tensor]:
 
 
 def stored_tensors(parameter: Tensor) -> list[Tensor]:
-    """With the scales of a 4-bit weight, which are neither parameters nor buffers."""
+    """The parameter and, if it is 4-bit, its scales, which torch lists neither as parameters nor as buffers."""
     state = getattr(parameter, "quant_state", None)
     return [parameter, *(level.absmax for level in (state, getattr(state, "state2", None)) if level is not None)]

@@ -1,4 +1,4 @@
-"""Waits for another library to be imported, so that a program that never uses it never pays for it."""
+"""Runs a callback once another library is imported, so that a program that never uses it need not import it."""
 
 import importlib.util
 import sys
@@ -26,7 +26,7 @@ class AfterImport:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, *args: Any) -> ModuleSpec | None:
-        """Python's import system asks this. So do libraries that only look, which must leave it armed."""
+        """Python calls this on import. Libraries also call it to look for the package, and that must not disarm it."""
         if name != self._name:
             return None
         finders = (finder for finder in sys.meta_path if finder is not self)

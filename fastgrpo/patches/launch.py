@@ -1,4 +1,4 @@
-"""What torchrun, accelerate, DeepSpeed and mpirun tell a process about the others."""
+"""Reads this process's rank and the world size, as torchrun, accelerate, DeepSpeed or mpirun set them."""
 
 import os
 
@@ -9,14 +9,14 @@ _OPEN_MPI = {"RANK": "RANK", "SIZE": "WORLD_SIZE", "LOCAL_RANK": "LOCAL_RANK", "
 
 
 def prepare(*, on_cpu: bool) -> None:
-    """Call it before accelerate looks at the environment."""
+    """Set the environment variables that accelerate needs. Call it before accelerate reads them."""
     if world_size() > 1 and on_cpu:
         # accelerate would choose "cpu:0", and torch moves a model from "cpu" to there by copying it.
         os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
 
 
 def _adopt_mpi_ranks() -> None:
-    """accelerate reads mpirun's variables only on a CPU. On GPUs each process would train alone, on the first one."""
+    """Copy mpirun's variables to torchrun's names. Otherwise, on GPUs, every process would train alone on GPU 0."""
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) == 1 or "WORLD_SIZE" in os.environ:
         return
     os.environ.update({name: os.environ[f"OMPI_COMM_WORLD_{theirs}"] for theirs, name in _OPEN_MPI.items()})
@@ -34,7 +34,7 @@ def world_size() -> int:
 
 
 def local_size() -> int:
-    """The processes on this machine."""
+    """The number of processes on this machine."""
     return _variable("LOCAL_WORLD_SIZE", 1)
 
 
@@ -50,7 +50,7 @@ def join_the_others(device: torch.device) -> None:
 
 
 def asked_sharding() -> str | None:
-    """What `accelerate launch` has been told to use."""
+    """Returns "DeepSpeed" or "FSDP" if `accelerate launch` was configured to use it, and otherwise None."""
     names = ("DeepSpeed", "FSDP")
     return next((n for n in names if os.environ.get(f"ACCELERATE_USE_{n.upper()}", "").lower() in ("true", "1")), None)
 

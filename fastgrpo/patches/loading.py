@@ -1,4 +1,4 @@
-"""Shims for loading a model."""
+"""Works around differences between releases of transformers and bitsandbytes when a model is loaded."""
 
 import importlib
 import inspect
@@ -45,7 +45,7 @@ def without_mistral_format(**keywords: Any) -> dict[str, Any]:
 
 @contextmanager
 def loading_as_we_do() -> Iterator[None]:
-    """Inside the block, another library that loads a model or a tokenizer gets the two defaults above."""
+    """Inside the block, every `from_pretrained` call gets `without_hub_kernels` or `without_mistral_format`."""
     with _loading_with(PreTrainedModel, without_hub_kernels), _loading_with(AutoTokenizer, without_mistral_format):
         yield
 
@@ -61,14 +61,14 @@ def _loading_with(owner: type, complete: Callable[..., dict[str, Any]]) -> Abstr
 
 
 def bitsandbytes_allowed_on_a_cpu() -> AbstractContextManager[None]:
-    """Older transformers allows that only beside Intel's extension, which bitsandbytes no longer needs."""
+    """Older transformers allows bitsandbytes on a CPU only with Intel's IPEX, which bitsandbytes no longer needs."""
     integration = importlib.import_module("transformers.integrations.bitsandbytes")
     needs_ipex = "is_ipex_available" in vars(integration)
     return replaced(integration, is_ipex_available=lambda: True) if needs_ipex else nullcontext()
 
 
 def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
-    """A quantised checkpoint keeps the dtype of the GPU that it was made for, whatever dtype was asked for."""
+    """Make a quantised model compute in `dtype`. Its checkpoint sets a dtype, which overrides the one asked for."""
     for module in model.modules():
         if hasattr(module, "compute_dtype"):
             vars(module)["compute_dtype"] = dtype
@@ -89,7 +89,7 @@ def _is_not_a_cast_warning(record: logging.LogRecord) -> bool:
 
 
 def keep_4bit_layout(model: nn.Module) -> None:
-    """On a CPU with AVX512-BF16, bitsandbytes repacks a weight in evaluation mode, and its gradients are then wrong."""
+    """Stop bitsandbytes from repacking weights in eval mode on AVX512-BF16 CPUs, which makes their gradients wrong."""
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.__dict__["support_avx512bf16_for_cpu"] = False

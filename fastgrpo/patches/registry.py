@@ -1,4 +1,4 @@
-"""Named patches that outlast a call: each applies once, says how that went, and can be undone."""
+"""Keeps the patches that stay in place between calls. Each is applied once, records its outcome, and can be undone."""
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack
@@ -16,7 +16,7 @@ class PatchSet:
         self.verdicts: dict[str, Verdict] = {}
 
     def apply(self) -> None:
-        """A patch that fails is left out, like a fast path that fails its self-check."""
+        """Apply the patches not yet tried. One that fails is skipped with a warning, as after a failed self-check."""
         for name, patch in self._patches.items():
             if name not in self.verdicts:
 

@@ -1,4 +1,4 @@
-"""Reaches a transformers model through PEFT, DDP, DeepSpeed and `torch.compile`."""
+"""Finds the transformers model inside the wrappers of PEFT, DDP, DeepSpeed and `torch.compile`."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ def _unwrap_once(model: nn.Module) -> nn.Module:
 
 
 def through_wrapper(model: nn.Module, work: Callable[[], Result]) -> Result:
-    """Do `work` as if it were the model's forward pass. DDP and DeepSpeed share gradients only after their own."""
+    """Run `work` as the model's forward pass. DDP and DeepSpeed sync gradients only after their own `forward` ran."""
     if not isinstance(model, DistributedDataParallel) and type(model).__name__ != "DeepSpeedEngine":
         return work()
     with ExitStack() as stack:
@@ -46,10 +46,10 @@ def through_wrapper(model: nn.Module, work: Callable[[], Result]) -> Result:
 
 @contextmanager
 def logits_to_keep_understood(model: nn.Module) -> Iterator[None]:
-    """Inside the block, that keyword reaches the base model under the name that it has there, or not at all.
+    """Inside the block, `logits_to_keep` is renamed to what the base model calls it, or dropped if it has none.
 
-    A wrapper's `forward` takes any keyword, so only the base model's tells. One that doesn't know the name raises,
-    or swallows it and computes the logits of every place.
+    A wrapper's `forward` takes any keyword, so only the base model's signature shows the name. Given another name, a
+    model either raises, or ignores it and computes the logits of every position.
     """
     base = base_model(model)
     known = [name for name in _KEEP_NAMES if name in inspect.signature(type(base).forward).parameters]
@@ -64,13 +64,13 @@ def logits_to_keep_understood(model: nn.Module) -> Iterator[None]:
 
 
 def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """Under the names that they had before PEFT wrapped their layers. A tied weight has both of its names."""
+    """The base parameters, named as they were before PEFT wrapped their layers. A tied weight is under both names."""
     named = model.named_parameters(remove_duplicate=False)
     return {name.replace(".base_layer.", "."): parameter for name, parameter in named if ".lora_" not in name}
 
 
 def adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Linear]:
-    """The base model's linear layers below the head, under their own names."""
+    """The base model's linear layers, except the LM head, named as they were before PEFT wrapped them."""
     return {
         name.removesuffix(".base_layer"): layer
         for name, layer in model.named_modules()

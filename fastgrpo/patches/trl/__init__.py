@@ -1,1 +1,1 @@
-"""The seams of TRL's trainers, and the shims for its drift from 0.15 on. Only `modules.py` imports TRL."""
+"""Hooks into TRL's trainers, and bridges TRL's releases from 0.15 on. Only `modules.py` imports TRL."""

@@ -1,4 +1,4 @@
-"""Lets TRL's configs take what Unsloth's notebooks give them, on any device and any release."""
+"""Makes TRL's configs accept the arguments that Unsloth's notebooks pass, on any device and in any TRL release."""
 
 import dataclasses
 import logging
@@ -44,7 +44,7 @@ def sft_spelling(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 def changed(config: Any, changes: dict[str, Any]) -> Any:
-    """A copy with those of `changes` that this release has fields for, if they change anything."""
+    """Copy `config` with `changes`, skipping fields that this release lacks. If nothing changes, return `config`."""
     changes = {name: value for name, value in changes.items() if name in field_names(config)}
     if all(getattr(config, name) == value for name, value in changes.items()):
         return config
@@ -75,7 +75,7 @@ def _build(config: Any, keywords: dict[str, Any], construct: Callable[..., None]
 
 
 def _supported_precision(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """TRL reads an unset `bf16` as True, and transformers then refuses a device that has none."""
+    """Choose a precision that the device has. TRL defaults to bf16, and transformers raises if the device lacks it."""
     if keywords.get("use_cpu") or has_no_accelerator():
         return {"use_cpu": True, "bf16": bool(keywords.get("bf16")), "dataloader_pin_memory": False}
     wants_bf16 = keywords.get("bf16", type(config).bf16) is not False
@@ -85,8 +85,8 @@ def _supported_precision(config: Any, keywords: dict[str, Any]) -> dict[str, Any
 
 
 def _whole_groups(config: Any, keywords: dict[str, Any]) -> dict[str, int]:
-    """Notebooks ask for a batch of 1 and a group of 8, which TRL refuses."""
-    if modules.is_first_release():  # There a batch counts prompts.
+    """Make the batch a multiple of `num_generations`. Notebooks ask for a batch of 1 with 8, which TRL refuses."""
+    if modules.is_first_release():  # In TRL 0.14, the batch size counts prompts, not completions.
         return {}
     names = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations")
     batch, accumulation, group = (keywords.get(name, getattr(type(config), name)) for name in names)
@@ -97,7 +97,8 @@ def _whole_groups(config: Any, keywords: dict[str, Any]) -> dict[str, int]:
         return {}
     groups = -(-batch * accumulation // group)
     logger.warning(
-        "fastgrpo: TRL takes whole groups of %d, so a batch of %d with accumulation %d becomes one of %d with %d.",
+        "fastgrpo: TRL needs a batch that is a multiple of num_generations=%d, so per_device_train_batch_size=%d and "
+        "gradient_accumulation_steps=%d are changed to %d and %d.",
         group, batch, accumulation, group, groups,
     )  # fmt: skip
     return {"per_device_train_batch_size": group, "gradient_accumulation_steps": groups}

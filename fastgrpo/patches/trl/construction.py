@@ -1,4 +1,4 @@
-"""Stands around the constructors of TRL's configs and trainers, and keeps the latter from harming a model."""
+"""Wraps the constructors of TRL's configs and trainers, and undoes the harm that a trainer's does to the model."""
 
 import dataclasses
 import inspect
@@ -13,7 +13,7 @@ from torch import nn
 from fastgrpo.patches.attributes import replaced, wrapped
 from fastgrpo.patches.wrappers import base_model
 
-# Given the new object, its arguments by name, and the constructor, which it calls with those or others.
+# Takes the new object, its arguments by name, and the original constructor, which it calls with any arguments it likes.
 Constructor = Callable[[Any, dict[str, Any], Callable[..., None]], None]
 
 
@@ -22,7 +22,7 @@ def constructed_by(owner: type, construct: Constructor) -> AbstractContextManage
         _, *names = inspect.signature(original).parameters
         positional = dict(zip(names, args, strict=False))
         if len(positional) < len(args) or positional.keys() & kwargs.keys():
-            return original(self, *args, **kwargs)  # Python's own error says it best.
+            return original(self, *args, **kwargs)  # The arguments are wrong, so let Python raise its usual error.
         return construct(self, positional | kwargs, partial(original, self))
 
     return wrapped(owner, "__init__", around)
@@ -36,8 +36,8 @@ def field_names(config: Any) -> set[str]:
 def weights_left_alone(model: nn.Module, trainer_module: Any) -> Iterator[None]:
     """Undoes what a trainer's constructor does to a model that is ready to train.
 
-    On a quantised base, releases cast the adapter to bf16, which a loss scaler refuses and in which small updates
-    vanish. Others freeze it, and widen the weights that vLLM shares.
+    On a quantised base model, some releases cast the adapter to bf16, which a loss scaler refuses and in which small
+    updates vanish. Others freeze the adapter, and upcast the weights that vLLM shares.
     """
     before = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
     with ExitStack() as stack:
@@ -55,13 +55,13 @@ def weights_left_alone(model: nn.Module, trainer_module: Any) -> Iterator[None]:
 def _unless_adapted(prepare: Callable[..., nn.Module], model: Any, peft_config: object, args: Any) -> Any:
     if peft_config is not None:
         return prepare(model, peft_config, args)
-    if args.gradient_checkpointing:  # After sampling, these releases switch to the reentrant kind, which needs this.
+    if args.gradient_checkpointing:  # These releases use reentrant checkpointing after sampling, which needs this.
         model.enable_input_require_grads()
     return model
 
 
 class _OwnForward(partial[Any]):
-    """TRL's `forward` closes over the model, so a deep copy would run the first model's weights. It gets none."""
+    """Keeps TRL's `forward` out of deep copies. It closes over the model, so a copy would run the old weights."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.args[0], "forward")

@@ -1,7 +1,7 @@
-"""The seams at which TRL's `GRPOTrainer` gets its completions, and deals them out to micro-batches.
+"""Hooks into the places where TRL's `GRPOTrainer` generates completions and splits them into micro-batches.
 
-Every release can sample with `model.generate`, while its vLLM code changes monthly. So TRL is always sent down that
-path, and the one call is answered by an engine of ours.
+Every release can sample with `model.generate`, while its vLLM code changes monthly. So TRL is always made to call
+`generate`, and one of fastgrpo's engines answers that call.
 """
 
 from collections.abc import Callable, Iterator
@@ -56,7 +56,7 @@ def is_applied() -> bool:
 
 
 def takes_exact_completions(trainer: Any) -> bool:
-    """If not, it finds each completion's end by its EOS, and has no use for the engine's log-probs."""
+    """Whether TRL can take token ids from us. If not, it cuts each completion at EOS and needs no engine log-probs."""
     return hasattr(trainer, _TURN)
 
 
@@ -65,7 +65,7 @@ def attach(trainer: Any, sampler: Sampler | None, *, keeps_groups: bool) -> None
 
 
 def stand_in_for_vllm(trainer: Any, llm: Any, generate: Callable[..., Any], max_tokens: int) -> None:
-    """Make a trainer that was built without vLLM act as if it had one, whose weights are always in step."""
+    """Make a trainer that was built without vLLM act as if it had a vLLM whose weights are always up to date."""
     getattr(trainer, _STATE).stands_in_for_vllm = True
     trainer.use_vllm = trainer.args.use_vllm = True
     trainer.vllm_mode, trainer._last_loaded_step = "colocate", -1
@@ -115,7 +115,7 @@ def _single_turn(original: Callable[..., Any], trainer: Any, /, *args: Any, **kw
     with replaced(trainer, use_vllm=False), _generate_replaced(trainer, state):
         result = list(original(trainer, *args, **kwargs))
     if latest := getattr(trainer, _STATE).latest:
-        # The tuple's length varies by release. The absent log-probs are its first None, and follow the completions.
+        # The tuple's length varies by release. Its first None stands for the log-probs, and follows the completions.
         place = next(index for index, value in enumerate(result) if value is None)
         result[place - 1] = latest.token_ids
         if state.stands_in_for_vllm:

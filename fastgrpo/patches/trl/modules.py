@@ -41,7 +41,7 @@ def is_first_release() -> bool:
 
 def skip_on_first_release() -> None:
     if is_first_release():
-        raise NotNeeded("this release has no seam for it")
+        raise NotNeeded("TRL 0.14 has no method that this patch could wrap")
 
 
 def sft() -> Any:
@@ -50,18 +50,18 @@ def sft() -> Any:
 
 @contextmanager
 def package_flags() -> Iterator[None]:
-    """transformers 5 answers "is it installed?" with a pair, which older TRL takes for a yes whatever it holds."""
+    """Fix older TRL's `*_available` flags. transformers 5 returns a tuple for each, which TRL always reads as true."""
     utilities = load("trl.import_utils")
     pairs = {name: v for name, v in vars(utilities).items() if name.endswith("_available") and isinstance(v, tuple)}
     if not pairs:
-        raise NotNeeded("TRL reads them rightly")
+        raise NotNeeded("TRL reads the package flags correctly")
     with replaced(utilities, **{name: pair[0] for name, pair in pairs.items()}):
         yield
 
 
 @contextmanager
 def unusable_vllm_hidden() -> Iterator[None]:
-    """TRL's trainer imports names from any vLLM that is installed, and cannot be imported if one has moved."""
+    """Hide vLLM from TRL if TRL's trainer fails to import because a name that it takes from vLLM has moved."""
     utilities = load("trl.import_utils")
     if not utilities.is_vllm_available():
         raise NotNeeded("vLLM is not installed")
@@ -73,7 +73,7 @@ def unusable_vllm_hidden() -> Iterator[None]:
         raise NotNeeded("TRL can import this vLLM")
     with _replaced_in_trl("is_vllm_available", lambda *_, **__: False):
         grpo()
-    logger.warning("fastgrpo: TRL cannot import this vLLM (%s), so only fastgrpo's engines can serve it.", cause)
+    logger.warning("fastgrpo: TRL cannot import this vLLM (%s), so it can sample only through fastgrpo.", cause)
     yield
 
 
@@ -82,7 +82,7 @@ def removed_attributes() -> Iterator[None]:
     """Older TRL uses a model's `warnings_issued` and a trainer's `use_apex`, which transformers 5 has removed."""
     load("trl")
     if hasattr(PreTrainedModel(PretrainedConfig()), "warnings_issued"):
-        raise NotNeeded("transformers still has them")
+        raise NotNeeded("transformers still has these attributes")
     with replaced(PreTrainedModel, warnings_issued={}), replaced(Trainer, use_apex=False):
         yield
 
@@ -107,7 +107,7 @@ def seed_worker(worker_id: int, num_workers: int | None = None, rank: int | None
 
 
 def _try_online_dpo() -> None:
-    """It needs packages of its own in some releases. Whoever cannot import it needs no patch for it."""
+    """Import TRL's online DPO trainer so that it gets patched. If its extra packages are missing, it is not in use."""
     for name in _ONLINE_DPO:
         with suppress(ImportError, RuntimeError), warnings.catch_warnings():
             warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""The seam at which TRL's `GRPOTrainer` turns padded rows into log-probs."""
+"""Hooks into the method with which TRL's `GRPOTrainer` computes the log-probs of padded rows."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ def attach(trainer: Any, scorer: Scorer | None) -> None:
 
 
 def logprobs(trainer: Any, scorer: Scorer | None, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> Tensor:
-    """Through the trainer's own method, with `scorer` behind it or without."""
+    """Call the trainer's own log-prob method, backed by `scorer`, or by TRL's code if that is None."""
     with replaced(trainer, **{_SCORER: scorer}):
         result = getattr(trainer, _method_name(type(trainer)))(model, ids, mask, width)
     return result if isinstance(result, Tensor) else result[0]
@@ -46,7 +46,7 @@ def is_applied() -> bool:
 
 
 def has_own_loss(trainer: Any) -> bool:
-    """Whether a subclass has changed what is done with the scores."""
+    """Whether a subclass overrides one of the methods that use the log-probs."""
     owner = modules.grpo().GRPOTrainer
     names = ("compute_loss", "_compute_loss", "_prepare_inputs", "_generate_and_score_completions")
     return any(getattr(type(trainer), name, None) is not getattr(owner, name, None) for name in names)
@@ -62,7 +62,7 @@ def _method_name(owner: type) -> str:
 def _score(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     signature = inspect.signature(original)
     given = signature.bind(trainer, *args, **kwargs).arguments
-    # Images, a sampling mask, a router's loss, and whatever a later release adds.
+    # TRL's own code handles any other argument: images, a sampling mask, a router's loss, or one from a later release.
     others = (value for name, value in given.items() if name not in _UNDERSTOOD)
     wants_more = any(value is not None and value is not False for value in others)
     scores = None

@@ -1,4 +1,4 @@
-"""Shims for the first TRL with GRPO, under DeepSpeed's ZeRO-3. Each is found to be needed by trying TRL's own code."""
+"""Makes TRL 0.14 work under DeepSpeed's ZeRO-3. Each patch tests TRL's own code to see whether it is needed."""
 
 import importlib
 import sys
@@ -19,9 +19,9 @@ _OLD_NAME, _NEW_NAME = "_register_hooks_recursively", "_register_deepspeed_modul
 
 @contextmanager
 def evaluation_step() -> Iterator[None]:
-    """Without one, `Trainer` looks for labels in a list of prompts: 'list' object has no attribute 'get'."""
+    """Add a `prediction_step`. `Trainer`'s looks for labels in the prompts: 'list' object has no attribute 'get'."""
     if not modules.is_first_release():
-        raise NotNeeded("GRPOTrainer has one")
+        raise NotNeeded("GRPOTrainer has its own prediction_step")
 
     def prediction_step(trainer: Any, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> tuple[Any, None, None]:
         with torch.no_grad(), trainer.compute_loss_context_manager():
@@ -33,10 +33,10 @@ def evaluation_step() -> Iterator[None]:
 
 @contextmanager
 def hooks_of_a_bare_model() -> Iterator[None]:
-    """Evaluation hands TRL the model in place of its engine: 'Qwen2ForCausalLM' object has no attribute 'optimizer'."""
+    """Skip TRL's ZeRO hooks for the bare model that evaluation passes, which has no attribute 'optimizer'."""
     utilities = modules.load("trl.models.utils")
     if not _lacks(lambda: utilities.remove_hooks(nn.Module()), "optimizer"):
-        raise NotNeeded("TRL allows for it")
+        raise NotNeeded("TRL handles a model that has no DeepSpeed engine")
 
     def for_engines(theirs: Callable[[Any], None]) -> Callable[[Any], None]:
         return lambda model: theirs(model) if hasattr(model, "optimizer") else None
@@ -48,12 +48,12 @@ def hooks_of_a_bare_model() -> Iterator[None]:
 @contextmanager
 def renamed_hook_method() -> Iterator[None]:
     utilities = modules.load("trl.models.utils")
-    if "deepspeed" not in sys.modules:  # The releases that use the old name import it at once.
+    if "deepspeed" not in sys.modules:  # The releases that use the old name import DeepSpeed eagerly.
         raise NotNeeded("DeepSpeed is not in use")
     owner = importlib.import_module("deepspeed.runtime.zero.parameter_offload").DeepSpeedZeRoOffload
     renamed = SimpleNamespace(optimizer=SimpleNamespace(module=None, **{_NEW_NAME: lambda _: None}))
     if hasattr(owner, _OLD_NAME) or not _lacks(lambda: utilities.add_hooks(renamed), _OLD_NAME):
-        raise NotNeeded("TRL and DeepSpeed agree on its name")
+        raise NotNeeded("TRL and DeepSpeed agree on the method's name")
     with replaced(owner, **{_OLD_NAME: getattr(owner, _NEW_NAME)}):
         yield
 

@@ -1,6 +1,6 @@
-"""Releases vLLM's KV cache between rollouts, and nothing else.
+"""Frees vLLM's KV cache between rollouts, while the weights stay on the GPU.
 
-vLLM's sleep unmaps all that its own memory pool holds, weights included. So the weights are kept out of that pool.
+vLLM's sleep mode unmaps everything in its memory pool, so the weights have to be kept out of that pool.
 """
 
 import gc
@@ -25,13 +25,13 @@ def can_release(device: torch.device) -> bool:
         and "enable_sleep_mode" in engine_arguments()
         and "expandable_segments:True" not in allocator_settings
         and _from_cumem("cumem_available")
-        and not _allocations()  # The pool serves one engine, and an earlier one may not have left it.
+        and not _allocations()  # The pool serves one engine, and an earlier engine may still hold memory in it.
     )
 
 
 @contextmanager
 def only_the_cache_pooled() -> Iterator[None]:
-    """Start vLLM inside the block."""
+    """Start vLLM inside the block, so that it allocates only the KV cache from its memory pool."""
     allocator = _from_cumem("CuMemAllocator")
     use_memory_pool = allocator.use_memory_pool
 
@@ -45,20 +45,20 @@ def only_the_cache_pooled() -> Iterator[None]:
 
 
 def release(llm: Any, device: torch.device) -> None:
-    """`release_kv_cache_memory` would say it better, but refuses an in-process engine that has just generated."""
+    """Free the cache by sleeping. vLLM's `release_kv_cache_memory` refuses an in-process engine that has just run."""
     wait_for_the_last_step(device)
     llm.sleep(level=1)
     _count_as_released(device, sum(allocation.handle[1] for allocation in _allocations().values()))
 
 
 def restore(llm: Any, device: torch.device) -> None:
-    torch.cuda.empty_cache()  # The pool cannot use what torch keeps from the update.
+    torch.cuda.empty_cache()  # vLLM's pool cannot use the memory that torch has cached during training.
     _count_as_released(device, 0)
     llm.wake_up()
 
 
 def wait_for_the_last_step(device: torch.device) -> None:
-    """vLLM launches a step ahead of the one that it reports, and some releases unmap the cache without waiting."""
+    """Wait for the GPU. vLLM runs one engine step ahead, and some releases unmap the cache without waiting for it."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -69,7 +69,7 @@ def _count_as_released(device: torch.device, size: int) -> None:
 
 
 def drop_pool() -> None:
-    """Call it once the engine's tensors are gone. A pool keeps their memory for as long as it lives."""
+    """Free vLLM's memory pool, once the engine's tensors are gone. Until then, the pool keeps their memory."""
     allocator = _from_cumem("CuMemAllocator").instance
     if allocator is None:
         return

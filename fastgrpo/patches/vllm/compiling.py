@@ -1,4 +1,4 @@
-"""Lets one start of vLLM find what an earlier one compiled."""
+"""Lets vLLM reuse the code that it compiled in an earlier run."""
 
 import copy
 import hashlib
@@ -15,13 +15,13 @@ from fastgrpo.patches.vllm.options import Settings
 
 @contextmanager
 def with_a_lasting_key(folder: str, settings: Settings) -> Iterator[None]:
-    """Start vLLM on `folder` inside the block.
+    """Keep the key of vLLM's compile cache the same from run to run. Start vLLM on `folder` inside the block.
 
-    The key of its compile cache includes the folder's name, which is random, and in some releases the KV cache's size,
-    which follows the free memory. Neither changes the compiled code, so both are hidden while the key is computed.
+    The key includes the folder's name, which is random, and in some releases the KV cache's size, which depends on the
+    free memory. Neither changes the compiled code, so both are hidden while the key is computed.
     """
     config = hashlib.sha256(Path(folder, "config.json").read_bytes()).hexdigest()
-    # Every rank's vLLM takes itself for rank 0. Ranks would write the same files, with code for different GPUs.
+    # Every rank's vLLM thinks that it is rank 0. Without the rank here, all would write code for their GPU to one file.
     name = f"fastgrpo/{config}/{settings.device}/{settings.capability}/{launch.rank()}"
 
     def of_the_model(key: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:

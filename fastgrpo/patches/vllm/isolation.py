@@ -1,4 +1,4 @@
-"""Keeps what vLLM does to the whole process from reaching the trainer."""
+"""Stops vLLM's changes to process-wide state, such as seeds and process groups, from affecting the trainer."""
 
 import gc
 import logging
@@ -18,7 +18,7 @@ from fastgrpo.patches.vllm.lookup import find, imported_modules
 
 @contextmanager
 def own_randomness(device: torch.device, seed: int) -> Iterator[None]:
-    """vLLM reseeds the global generators when it starts, and draws from them when it samples."""
+    """Restore the global random generators after the block. vLLM reseeds them at start, and samples from them."""
     states = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
@@ -42,7 +42,7 @@ def with_real_stdout() -> AbstractContextManager[object]:
 
 
 def on_device(device: torch.device) -> AbstractContextManager[None]:
-    """vLLM's executor takes the GPU's number from its config, which has no argument for one."""
+    """Make vLLM use `device`. Its executor reads the GPU's index from a config field that no argument sets."""
 
     def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         config = original(*args, **kwargs)
@@ -53,7 +53,7 @@ def on_device(device: torch.device) -> AbstractContextManager[None]:
 
 
 def apart_from_other_ranks() -> AbstractContextManager[None]:
-    """Inside the block vLLM sees a world of one. So it waits for no other rank, and leaves the run's group alive."""
+    """Show vLLM a world size of 1, so that it waits for no other rank and does not destroy our process group."""
     dist = torch.distributed
     rank, new_group, reduce = dist.get_rank(), dist.new_group, dist.all_reduce
 
@@ -78,7 +78,7 @@ def apart_from_other_ranks() -> AbstractContextManager[None]:
 
 
 def excuse_process_group() -> None:
-    """transformers takes vLLM's process group of one for a failed launch of several, and advises on it."""
+    """Hide the warning that transformers logs when it mistakes vLLM's one-process group for a failed launch."""
     logging.getLogger("transformers.training_args").addFilter(_is_not_about_our_group)
 
 
@@ -88,22 +88,22 @@ def _is_not_about_our_group(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def process_settings_kept() -> Iterator[None]:
-    """Start vLLM inside the block."""
+    """Start vLLM inside the block. Afterwards, the environment and torch's settings are put back as they were."""
     variables = dict(os.environ)
     threads, set_threads = torch.get_num_threads(), torch.set_num_threads
     precision = torch.get_float32_matmul_precision()
     try:
         yield
     finally:
-        # accelerate would read a rank there as a sign of several processes.
+        # If a rank stayed in the environment, accelerate would take this for a distributed run.
         for name in [name for name in os.environ if name not in variables and not name.startswith("VLLM_")]:
             del os.environ[name]
         os.environ.update(variables)
-        torch.set_num_threads = set_threads  # Its CPU worker replaces the function.
+        torch.set_num_threads = set_threads  # vLLM's CPU worker replaces the function.
         set_threads(threads)
         if torch.get_float32_matmul_precision() != precision:
             torch.set_float32_matmul_precision(precision)
-        gc.unfreeze()  # It freezes every live object, and a frozen model is never collected.
+        gc.unfreeze()  # vLLM freezes every live object, and a frozen model is never collected.
         _forget_tracebacks()
 
 

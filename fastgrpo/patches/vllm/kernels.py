@@ -1,4 +1,4 @@
-"""Whether this vLLM's kernels can run on a GPU of a given architecture. It needs no GPU to find out.
+"""Checks, without needing a GPU, whether the installed vLLM's kernels can run on a given GPU architecture.
 
 vLLM's LoRA and attention kernels use `tl.dot`, on which Triton's compiler can abort the process below sm_80. So a
 subprocess calls vLLM's own launchers, with Triton made to compile for that architecture and launch nothing.
@@ -40,7 +40,7 @@ def obstacle(capability: int) -> str | None:
 
 
 def built_architectures() -> set[int]:
-    """Of vLLM's compiled operators, as Triton's copy of cuobjdump lists them."""
+    """The architectures that vLLM's CUDA operators were compiled for, as Triton's copy of cuobjdump lists them."""
     tool = installed("triton", "backends/nvidia/bin/cuobjdump")
     libraries = installed("vllm").glob("_C*.so")
     if not tool.exists():
@@ -52,7 +52,7 @@ def built_architectures() -> set[int]:
 
 
 def _compile_only(capability: int) -> list[Any]:
-    """From now on a launch compiles. Returns the list to which each compiled kernel is added."""
+    """Make Triton compile kernels without launching them. Returns the list that collects the compiled kernels."""
     import triton
     from triton.backends import backends
     from triton.backends.compiler import GPUTarget
@@ -68,12 +68,12 @@ def _compile_only(capability: int) -> list[Any]:
 
 
 def _lora(operation: str, tokens: int) -> None:
-    """A rank-16 adapter on a 1,536-wide layer. Releases take their arguments from one vocabulary."""
+    """Launch a LoRA kernel for rank 16 and width 1,536. Each release takes a subset of the keywords below."""
     width, rank = 1536, 16
     a, b, wide = (torch.zeros(shape).half() for shape in ((1, 1, rank, width), (1, 1, width, rank), (tokens, width)))
     narrow = torch.zeros(tokens, rank)
     ops = "vllm.lora.ops.triton_ops"
-    if has_module(ops):  # Since then, a launch serves all the slices of a fused layer.
+    if has_module(ops):  # In these releases, one launch handles all the slices of a fused layer.
         a, b, narrow = [a], [b], narrow[None]  # type: ignore[assignment]
     if has_module(f"{ops}.lora_{operation}_op"):
         launcher = find(f"_lora_{operation}", f"{ops}.lora_{operation}_op")
@@ -110,7 +110,7 @@ def _main(capability: int) -> None:
         launches["attention"] = _attention
     for name, launch in launches.items():
         print(_MARK + name, flush=True)
-        for tokens in (8, 256):  # vLLM takes other tiles for small batches.
+        for tokens in (8, 256):  # vLLM uses other tile sizes for small batches.
             compiled.clear()
             launch(tokens)
             needed = max(kernel.metadata.shared for kernel in compiled)

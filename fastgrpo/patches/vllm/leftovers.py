@@ -9,7 +9,7 @@ from fastgrpo.patches.vllm.lookup import find, imported_modules
 
 
 def clear_frames(error: BaseException | None) -> None:
-    """A traceback holds the variables of each call that failed, and through those the engine and its KV cache."""
+    """Clear the local variables in an error's tracebacks, which would keep the engine and its KV cache alive."""
     waiting, seen = [error], set()
     while waiting:
         if (error := waiting.pop()) is not None and id(error) not in seen:
@@ -19,7 +19,7 @@ def clear_frames(error: BaseException | None) -> None:
 
 
 def empty(model: nn.Module) -> None:
-    """vLLM's global caches and its compiler keep hold of modules, so each is made to let go of its tensors."""
+    """Remove the tensors from vLLM's modules, because its global caches and its compiler keep the modules alive."""
     for module in list(model.modules()):
         module._parameters.clear()
         for name in [name for name in vars(module) if re.search("lora|punica|kv_cache$|cpu_linear", name)]:
@@ -27,7 +27,7 @@ def empty(model: nn.Module) -> None:
 
 
 def clear_globals() -> None:
-    """vLLM expects one engine in a process's life, so the next engine would inherit all this."""
+    """Reset vLLM's global caches. It expects one engine per process, so the next engine would inherit them."""
     for module in imported_modules():
         for name, value in list(vars(module).items()):
             # The LoRA kernels remember strides by a buffer's address, where the next engine may have another shape.

@@ -1,4 +1,4 @@
-"""Finds out what the installed vLLM has."""
+"""Looks up the modules, names and arguments that the installed release of vLLM has."""
 
 import dataclasses
 import importlib
@@ -15,17 +15,16 @@ from typing import Any
 def has_module(name: str) -> bool:
     try:
         return importlib.util.find_spec(name) is not None
-    except ModuleNotFoundError:  # of a parent
+    except ModuleNotFoundError:  # A parent package is missing.
         return False
 
 
 def imported_modules() -> list[ModuleType]:
-    """Those of vLLM's modules that this process has imported."""
     return [module for name, module in list(sys.modules.items()) if name.startswith("vllm") and module]
 
 
 def installed(package: str, path: str = "") -> Path:
-    """A file of an installed package, which is not imported."""
+    """The path of a file in an installed package, found without importing the package."""
     return Path(str(metadata.distribution(package).locate_file(package))) / path
 
 

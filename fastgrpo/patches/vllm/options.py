@@ -1,4 +1,4 @@
-"""The arguments and environment variables with which this vLLM runs on this device."""
+"""Chooses the arguments and environment variables that suit the installed vLLM and the device."""
 
 import os
 import sys
@@ -19,7 +19,7 @@ _PLUGIN_MODULE = PLUGIN.replace("-", "_")
 
 @dataclass(frozen=True)
 class Settings:
-    """What is asked of vLLM, whatever its release."""
+    """What fastgrpo needs from vLLM, in terms that do not depend on the release."""
 
     device: torch.device
     capability: tuple[int, int] | None  # None on a CPU
@@ -39,7 +39,7 @@ class Settings:
 
 
 def prepare_environment() -> None:
-    """Call it before vLLM is imported."""
+    """Set vLLM's environment variables. Call it before vLLM is imported."""
     os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights can be shared only within a process.
     for name, value in {"LOGGING_LEVEL": "ERROR", "NO_USAGE_STATS": "1", "HOST_IP": "127.0.0.1"}.items():
         os.environ.setdefault(f"VLLM_{name}", value)
@@ -47,7 +47,7 @@ def prepare_environment() -> None:
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     _allow_pinned_memory_under_wsl()
     if has_module(_PLUGIN_MODULE) and _has_own_bitsandbytes():
-        # The plugin is written for the releases that have none, and crashes the others.
+        # The plugin is for releases without built-in bitsandbytes support. It crashes the others, so it is left out.
         others = (
             point.name
             for distribution in metadata.distributions()
@@ -78,7 +78,7 @@ def old_gpu_attention() -> str:
 
 
 def environment(settings: Settings) -> dict[str, str]:
-    """Defaults, for the choices that this release takes only from the environment."""
+    """Default environment variables, for the options that this release does not take as arguments."""
     variables = {}
     if settings.before_ampere and _has_v0_engine():
         variables["VLLM_USE_V1"] = "0"
@@ -92,7 +92,7 @@ def arguments(settings: Settings) -> dict[str, Any]:
     known = engine_arguments()
     on_cpu = settings.capability is None
     block_size = 32 if on_cpu and "attention_backend" in known else 16
-    # The first engine runs below sm_80, and may run anywhere in the releases before `logprobs_mode`.
+    # vLLM uses its V0 engine below sm_80, and may use it on any device in the releases before `logprobs_mode`.
     uses_v0 = _has_v0_engine() and (settings.before_ampere or "logprobs_mode" not in known)
     wanted = {
         "dtype": str(settings.dtype).removeprefix("torch."),
@@ -102,18 +102,18 @@ def arguments(settings: Settings) -> dict[str, Any]:
         "max_num_seqs": MAX_ROWS,
         "enable_lora": True,
         "max_lora_rank": next(rank for rank in RANKS if rank >= settings.max_lora_rank),
-        # There a cached prefix takes a Triton kernel that needs sm_80, and rules out sliding windows.
+        # In V0, prefix caching uses a Triton kernel that needs sm_80, and does not work with sliding windows.
         "enable_prefix_caching": not uses_v0,
         "block_size": block_size,
         "num_gpu_blocks_override": -(-settings.cache_tokens // block_size) + 1,  # vLLM keeps one block for itself.
-        # The cache's size is fixed above. This has only to pass vLLM's check that so much is free.
+        # The line above sets the cache's size. This value only has to pass vLLM's check for free memory.
         "gpu_memory_utilization": 0.95 * settings.free_share,
         "enforce_eager": not settings.cuda_graphs,
         "disable_log_stats": True,
         "seed": 0,
     }
     if settings.before_ampere and _has_v0_engine():
-        wanted["enable_chunked_prefill"] = False  # It takes the same kernel.
+        wanted["enable_chunked_prefill"] = False  # It uses the same Triton kernel as prefix caching.
     where_known: dict[str, Any] = {
         "kv_cache_memory_bytes": settings.cache_bytes + 2 * block_size * settings.cache_bytes // settings.cache_tokens,
         "disable_hybrid_kv_cache_manager": True,  # so that a block holds its tokens for every layer
@@ -130,5 +130,5 @@ def _has_v0_engine() -> bool:
 
 
 def _has_own_bitsandbytes() -> bool:
-    """Looked for on disk, since importing vLLM may already load its plugins."""
+    """Whether vLLM has built-in bitsandbytes support. This looks on disk, as importing vLLM may load its plugins."""
     return installed("vllm", "model_executor/layers/quantization/bitsandbytes.py").exists()

@@ -1,6 +1,6 @@
-"""The peak of a GPU's memory, without vLLM's KV cache while that is released.
+"""Tracks a GPU's peak memory use, not counting vLLM's KV cache while the cache is released.
 
-vLLM unmaps the cache behind torch's back, so torch goes on counting it. Resetting torch's peak at each release would
+vLLM unmaps the cache without telling torch, so torch goes on counting it. Resetting torch's peak at each release would
 be simpler, but the user and the benchmark read that peak too.
 """
 
@@ -18,11 +18,11 @@ class Peak:
     _peak: int = 0
 
     def read(self) -> int:
-        """In bytes. It starts again when torch's peak is reset."""
+        """Returns the peak in bytes. It is reset whenever torch's own peak is reset."""
         torchs_peak = torch.cuda.max_memory_allocated(self.index)
         if torchs_peak < self._torchs_peak:
             self._peak = 0
-        # A peak that has not moved was reached before the last reading, perhaps with another share of it released.
+        # An unchanged peak dates from before the last reading, when a different amount may have been released.
         counted = torch.cuda.memory_allocated(self.index) if torchs_peak == self._torchs_peak else torchs_peak
         self._torchs_peak, self._peak = torchs_peak, max(self._peak, counted - self._released)
         return self._peak

@@ -1,7 +1,8 @@
-"""Gives vLLM the trainer's weights in place of a checkpoint.
+"""Makes vLLM share the trainer's weights instead of loading a checkpoint.
 
-vLLM builds its model with hollow matrices, and each then points at the trainer's storage. Where vLLM fuses layers or
-pads a vocabulary, the parts move into a new tensor, a layer at a time, and the trainer's parameters become its slices.
+vLLM builds its model with matrices that have no memory, and each is then pointed at the trainer's tensor. Where vLLM
+fuses layers or pads a vocabulary, the parts are copied into a new tensor, one layer at a time, and the trainer's
+parameters become views of it.
 """
 
 import inspect
@@ -45,7 +46,7 @@ def _drop_storage(_: nn.Module, __: str, parameter: nn.Parameter | None) -> None
 @torch.inference_mode(False)
 @torch.no_grad()
 def share(ours: Mapping[str, nn.Parameter], model: nn.Module) -> None:
-    """`ours` are the trainer's base parameters by name, and `model` is vLLM's. Names match, so classes don't matter."""
+    """Point vLLM's `model` at `ours`, the trainer's base parameters. They are matched by name, not by layer class."""
     fused: dict[str, list[str]] = getattr(model, "packed_modules_mapping", {})
     unused = {id(parameter): name for name, parameter in ours.items()}
     for name, theirs in model.named_parameters():
@@ -53,13 +54,13 @@ def share(ours: Mapping[str, nn.Parameter], model: nn.Module) -> None:
         parent, _, layer = path.rpartition(".")
         names = [name] if name in ours else [f"{parent}.{part}.{kind}" for part in fused.get(layer, [layer])]
         if not all(part in ours for part in names):
-            raise ValueError(f"its model has a weight {name}, which transformers' has not")
+            raise ValueError(f"its model has a weight {name}, which the transformers model lacks")
         if name in ours and len(getattr(model.get_submodule(path), "output_sizes", ())) > 1:
             # A layer that transformers has fused already. Without this entry, vLLM silently gives it no adapter.
             fused.setdefault(layer, [layer])
         parts = [ours[part] for part in names]
         if any(hasattr(part, "quant_state") != hasattr(theirs, "pack_factor") for part in parts):
-            raise ValueError(f"{name} is quantised in only one of its model and transformers'")
+            raise ValueError(f"its model and the transformers model disagree on whether {name} is quantised")
         if hasattr(theirs, "pack_factor"):
             _share_4bit(parts, theirs, model.get_submodule(path).quant_method)
         else:
@@ -84,7 +85,7 @@ def _share(parts: list[nn.Parameter], theirs: Tensor, shape: torch.Size) -> None
 
 
 def _share_4bit(parts: list[Any], theirs: Any, method: Any) -> None:
-    """A 4-bit layer is one column of bytes. The scales are the trainer's own objects, still doubly quantised."""
+    """Share a 4-bit weight, which is one column of bytes. vLLM gets the trainer's doubly quantised scales as is."""
     offsets = list(itertools.accumulate(map(len, parts), initial=0))
     _share(parts, theirs, torch.Size((offsets[-1], 1)))
     theirs.bnb_quant_state = {index: part.quant_state for index, part in enumerate(parts)}
@@ -93,7 +94,7 @@ def _share_4bit(parts: list[Any], theirs: Any, method: Any) -> None:
 
 
 def multiply_in_own_dtype(method: Any, width: int) -> None:
-    """vLLM casts the input of a 4-bit layer to bf16, which a T4 or V100 lacks. The trainer makes no such cast."""
+    """Stop vLLM from casting a 4-bit layer's input to bf16, which a T4 or V100 lacks. The trainer does not cast."""
     # Where vLLM has registered an operator, its compiler needs the product to go through that.
     multiply = getattr(inspect.getmodule(method), "apply_bnb_4bit", _multiply)
     method._apply_4bit_weight = partial(_apply_4bit, multiply, width)
