@@ -16,7 +16,7 @@ from fastgrpo.kernels.backends import epilogue_code
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers import rms_norm
 from fastgrpo.modeling import forward, layers
-from fastgrpo.modeling.llama import Linear, LlamaParts, llama_parts
+from fastgrpo.modeling.llama import LayerParts, Linear, LlamaParts, llama_parts
 from fastgrpo.modeling.products import Budget, Product, products
 from fastgrpo.modeling.projections import is_4bit, is_untouched
 
@@ -66,10 +66,8 @@ class _Layer(NamedTuple):
     out: _Projections
     gate_up: _Projections
     down: _Projections
-    head_norms: tuple[Norm, Norm] | None
-    mlp_norm: Norm
+    parts: LayerParts
     next_norm: Norm  # the next layer's first, or the model's last
-    gelu: bool
     options: AttentionOptions
 
 
@@ -96,7 +94,7 @@ class _LlamaDecoder:
         self._layers = [
             _Layer(
                 projections(layer.qkv), projections([layer.out]), projections([layer.gate], [layer.up]),
-                projections([layer.down]), layer.head_norms, layer.mlp_norm, next_norm, layer.gelu, asked,
+                projections([layer.down]), layer, next_norm, asked,
             )
             for layer, next_norm, asked in zip(parts.layers, next_norms, options, strict=True)
         ]  # fmt: skip
@@ -110,9 +108,9 @@ class _LlamaDecoder:
         residual = embedded[:, 0]
         x = rms_norm(residual, *parts.layers[0].attention_norm)
         for layer in self._layers:
-            query, key, value = (y[:, :, None] for y in code.rotated(*layer.qkv(x), cos, sin, layer.head_norms))
+            query, key, value = (y[:, :, None] for y in code.rotated(*layer.qkv(x), cos, sin, layer.parts.head_norms))
             attended = attention(query, key, value, layer.options).flatten(1)
-            residual, x = code.add_and_norm(residual, *layer.out(attended), layer.mlp_norm)
-            hidden = code.gated(*layer.gate_up(x), layer.gelu)
+            residual, x = code.add_and_norm(residual, *layer.out(attended), layer.parts.mlp_norm)
+            hidden = code.gated(*layer.gate_up(x), layer.parts.gelu)
             residual, x = code.add_and_norm(residual, *layer.down(hidden), layer.next_norm)
         return parts.head(x)

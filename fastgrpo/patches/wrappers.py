@@ -1,8 +1,8 @@
 """Finds the transformers model inside the wrappers of PEFT, DDP, DeepSpeed and `torch.compile`."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, TypeVar
 
 from accelerate.utils import extract_model_from_parallel
@@ -44,8 +44,7 @@ def through_wrapper(model: nn.Module, work: Callable[[], Result]) -> Result:
         return model(None)
 
 
-@contextmanager
-def logits_to_keep_understood(model: nn.Module) -> Iterator[None]:
+def logits_to_keep_understood(model: nn.Module) -> AbstractContextManager[None]:
     """Inside the block, `logits_to_keep` is renamed to what the base model calls it, or dropped if it has none.
 
     A wrapper's `forward` takes any keyword, so only the base model's signature shows the name. Given another name, a
@@ -59,8 +58,7 @@ def logits_to_keep_understood(model: nn.Module) -> Iterator[None]:
         given = [kwargs.pop(name) for name in _KEEP_NAMES if name in kwargs]
         return inner(*args, **kwargs, **dict(zip(known[:1], given, strict=False)))
 
-    with replaced(base, forward=forward):  # PEFT calls `forward` itself, so a hook would not run.
-        yield
+    return replaced(base, forward=forward)  # PEFT calls `forward` itself, so a hook would not run.
 
 
 def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -8,7 +8,7 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -48,15 +48,13 @@ def sft() -> Any:
     return load("trl.trainer.sft_trainer")
 
 
-@contextmanager
-def package_flags() -> Iterator[None]:
+def package_flags() -> AbstractContextManager[None]:
     """Fix older TRL's `*_available` flags. transformers 5 returns a tuple for each, which TRL always reads as true."""
     utilities = load("trl.import_utils")
     pairs = {name: v for name, v in vars(utilities).items() if name.endswith("_available") and isinstance(v, tuple)}
     if not pairs:
         raise NotNeeded("TRL reads the package flags correctly")
-    with replaced(utilities, **{name: pair[0] for name, pair in pairs.items()}):
-        yield
+    return replaced(utilities, **{name: pair[0] for name, pair in pairs.items()})
 
 
 @contextmanager
@@ -87,15 +85,13 @@ def removed_attributes() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def seed_worker_bound() -> Iterator[None]:
+def seed_worker_bound() -> AbstractContextManager[None]:
     """transformers 4.52 gave `seed_worker` two more arguments, and some of TRL's data loaders pass neither."""
     grpo()
     if "rank" not in inspect.signature(trainer_utils.seed_worker).parameters:
         raise NotNeeded("seed_worker takes one argument")
     _try_online_dpo()
-    with _replaced_in_trl("seed_worker", seed_worker):
-        yield
+    return _replaced_in_trl("seed_worker", seed_worker)
 
 
 def seed_worker(worker_id: int, num_workers: int | None = None, rank: int | None = None) -> None:

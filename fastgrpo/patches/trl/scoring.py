@@ -1,8 +1,8 @@
 """Hooks into the method with which TRL's `GRPOTrainer` computes the log-probs of padded rows."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -21,12 +21,10 @@ class Scorer(Protocol):
         """The log-probs and entropies of each row's last `width` tokens, or None to leave them to TRL."""
 
 
-@contextmanager
-def seam() -> Iterator[None]:
+def seam() -> AbstractContextManager[None]:
     modules.skip_on_first_release()
     owner = modules.grpo().GRPOTrainer
-    with wrapped(owner, _method_name(owner), _score):
-        yield
+    return wrapped(owner, _method_name(owner), _score)
 
 
 def attach(trainer: Any, scorer: Scorer | None) -> None:

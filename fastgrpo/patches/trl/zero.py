@@ -2,8 +2,8 @@
 
 import importlib
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,8 +17,7 @@ from fastgrpo.patches.trl import modules
 _OLD_NAME, _NEW_NAME = "_register_hooks_recursively", "_register_deepspeed_module"
 
 
-@contextmanager
-def evaluation_step() -> Iterator[None]:
+def evaluation_step() -> AbstractContextManager[None]:
     """Add a `prediction_step`. `Trainer`'s looks for labels in the prompts: 'list' object has no attribute 'get'."""
     if not modules.is_first_release():
         raise NotNeeded("GRPOTrainer has its own prediction_step")
@@ -27,12 +26,10 @@ def evaluation_step() -> Iterator[None]:
         with torch.no_grad(), trainer.compute_loss_context_manager():
             return trainer.compute_loss(model, inputs).mean(), None, None
 
-    with replaced(modules.grpo().GRPOTrainer, prediction_step=prediction_step):
-        yield
+    return replaced(modules.grpo().GRPOTrainer, prediction_step=prediction_step)
 
 
-@contextmanager
-def hooks_of_a_bare_model() -> Iterator[None]:
+def hooks_of_a_bare_model() -> AbstractContextManager[None]:
     """Skip TRL's ZeRO hooks for the bare model that evaluation passes, which has no attribute 'optimizer'."""
     utilities = modules.load("trl.models.utils")
     if not _lacks(lambda: utilities.remove_hooks(nn.Module()), "optimizer"):
@@ -41,12 +38,11 @@ def hooks_of_a_bare_model() -> Iterator[None]:
     def for_engines(theirs: Callable[[Any], None]) -> Callable[[Any], None]:
         return lambda model: theirs(model) if hasattr(model, "optimizer") else None
 
-    with replaced(utilities, **{name: for_engines(getattr(utilities, name)) for name in ("remove_hooks", "add_hooks")}):
-        yield
+    guarded = {name: for_engines(getattr(utilities, name)) for name in ("remove_hooks", "add_hooks")}
+    return replaced(utilities, **guarded)
 
 
-@contextmanager
-def renamed_hook_method() -> Iterator[None]:
+def renamed_hook_method() -> AbstractContextManager[None]:
     utilities = modules.load("trl.models.utils")
     if "deepspeed" not in sys.modules:  # The releases that use the old name import DeepSpeed eagerly.
         raise NotNeeded("DeepSpeed is not in use")
@@ -54,8 +50,7 @@ def renamed_hook_method() -> Iterator[None]:
     renamed = SimpleNamespace(optimizer=SimpleNamespace(module=None, **{_NEW_NAME: lambda _: None}))
     if hasattr(owner, _OLD_NAME) or not _lacks(lambda: utilities.add_hooks(renamed), _OLD_NAME):
         raise NotNeeded("TRL and DeepSpeed agree on the method's name")
-    with replaced(owner, **{_OLD_NAME: getattr(owner, _NEW_NAME)}):
-        yield
+    return replaced(owner, **{_OLD_NAME: getattr(owner, _NEW_NAME)})
 
 
 def _lacks(call: Callable[[], object], attribute: str) -> bool:
