@@ -1,4 +1,4 @@
-"""A transformer layer's row-wise work in torch: the twins of `layers_triton`. The arithmetic is in fp32."""
+"""RMSNorm, RoPE, SwiGLU, GeGLU and dequantisation in torch, in fp32. `layers_triton` must give the same results."""
 
 from typing import Any, NamedTuple
 
@@ -10,26 +10,26 @@ from torch import Tensor
 class FourBit(NamedTuple):
     """A flat weight as bitsandbytes stores it. With `outer_scales`, the scales are quantised too, to a byte each."""
 
-    packed: Tensor  # two weights a byte, the first in the high half
-    values: Tensor  # of the 16 codes
+    packed: Tensor  # two weights in each byte, the first in the high half
+    values: Tensor  # what each of the 16 codes stands for
     block: int
     scales: Tensor
     outer_block: int = 1
     outer_scales: Tensor | None = None
-    scale_values: Any = None  # of the 256 codes
+    scale_values: Any = None  # what each of the scales' 256 codes stands for
     scale_offset: Any = None
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """`x / rms(x) * (offset + weight)`, for contiguous rows."""
-    wide = x.float()
-    return (wide * inverse_rms(wide, eps)).mul_(weight.float() + offset if offset else weight).to(x.dtype)
+    x32 = x.float()
+    return (x32 * inverse_rms(x32, eps)).mul_(weight.float() + offset if offset else weight).to(x.dtype)
 
 
 def rms_norm_backward(upstream: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     scale = inverse_rms(x.float(), eps)
-    unit, pull = x * scale, upstream * (weight.float() + offset)
-    return pull.addcmul_(unit, (pull * unit).mean(-1, keepdim=True), value=-1).mul_(scale).to(x.dtype)
+    unit, grad = x * scale, upstream * (weight.float() + offset)
+    return grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(scale).to(x.dtype)
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -37,17 +37,17 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
 
 
 def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
-    """Turn each head's two halves. `query` and `key` are [tokens, heads, size], and `cos` and `sin` [tokens, size]."""
+    """Apply RoPE. `query` and `key` are [tokens, heads, size], and `cos` and `sin` are [tokens, size]."""
     (sin_1, sin_2), cos = sin.float()[:, None].chunk(2, -1), cos.float()[:, None]
     into_1, into_2 = (sin_2, -sin_1) if backward else (-sin_1, sin_2)
 
-    def turned(x: Tensor) -> Tensor:
+    def rotate(x: Tensor) -> Tensor:
         result, (first, second) = x * cos, x.chunk(2, -1)
         result[..., : first.shape[-1]].addcmul_(second, into_1)
         result[..., first.shape[-1] :].addcmul_(first, into_2)
         return result.to(x.dtype)
 
-    return turned(query), turned(key)
+    return rotate(query), rotate(key)
 
 
 def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
@@ -56,18 +56,18 @@ def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
 
 
 def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> None:
-    """In place: `upstream` becomes the forward result, and `gate` and `up` their own gradients."""
-    wide, pull = gate.float(), upstream.float() * up
-    active = _activated(wide, gelu)
+    """Overwrite `gate` and `up` with their gradients, and `upstream` with the result of the forward pass."""
+    x32, grad = gate.float(), upstream.float() * up
+    active = _activated(x32, gelu)
     aten = torch.ops.aten
-    gate.copy_(aten.gelu_backward(pull, wide, approximate="tanh") if gelu else aten.silu_backward(pull, wide))
-    torch.mul(active, upstream, out=pull)
+    gate.copy_(aten.gelu_backward(grad, x32, approximate="tanh") if gelu else aten.silu_backward(grad, x32))
+    torch.mul(active, upstream, out=grad)
     upstream.copy_(active.mul_(up))
-    up.copy_(pull)
+    up.copy_(grad)
 
 
 def block_scales(weight: FourBit) -> Tensor:
-    """In fp32, however they are stored."""
+    """The scale of each block in fp32, dequantised if the scales are stored quantised."""
     if weight.outer_scales is None:
         return weight.scales
     outer = weight.outer_scales.repeat_interleave(weight.outer_block)[: len(weight.scales)]
@@ -76,7 +76,7 @@ def block_scales(weight: FourBit) -> Tensor:
 
 def dequantise(weight: FourBit, out: Tensor) -> None:
     scales = block_scales(weight)
-    pairs = torch.cartesian_prod(weight.values, weight.values)  # for each byte
+    pairs = torch.cartesian_prod(weight.values, weight.values)  # the two weights that each byte stands for
     blocks = pairs.index_select(0, weight.packed.int()).view(len(scales), weight.block)
     out.view_as(blocks).copy_(blocks.mul_(scales[:, None]))
 

@@ -1,10 +1,10 @@
-"""The log-prob and entropy of sampled tokens, straight from hidden states.
+"""Computes the log-prob and entropy of sampled tokens from hidden states, one tile of the vocabulary at a time.
 
-With a frozen head, the derivative of a token's log-prob is one hidden-sized vector. The forward pass builds it tile
-by tile, so forward and backward together take two head-sized products and recompute nothing.
+With a frozen head, the derivative of a token's log-prob is one hidden-sized vector. The forward pass builds it tile by
+tile, so forward and backward together multiply by the head twice and recompute nothing.
 
-The target stays out of the running softmax and joins last. The textbook `W[y] - softmax @ W` cancels when the model
-is confident, and in half precision loses all of that gradient; `(1 - p) * (W[y] - mean of the rest)` does not.
+The target token is left out of the running softmax and added last. The textbook gradient `W[y] - softmax @ W` cancels
+when the model is confident, and half precision then loses all of it. `(1 - p) * (W[y] - mean of the rest)` does not.
 """
 
 from typing import Any
@@ -14,18 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastgrpo.kernels.backends import Backend, choose_backend
-from fastgrpo.kernels.tiling import (
-    HeadGradient,
-    Tiling,
-    check_head,
-    head_gradients,
-    hidden_gradient,
-    log_shares,
-    needs_gradient,
-    plan_tiles,
-    product_dtype,
-    without_autocast,
-)
+from fastgrpo.kernels.tiling import HeadGradient, Tiling, check_head, head_gradients, log_shares, plan_tiles
+from fastgrpo.kernels.torch_settings import needs_gradient, product_dtype, without_autocast
 from fastgrpo.kernels.transform import FLOOR, ROW_SUM, Transform
 
 
@@ -64,7 +54,7 @@ class _RunningSoftmax:
         self.hidden, self.targets, self.tiling = hidden, targets.long(), tiling
         self.log_mass = torch.full(targets.shape, FLOOR, dtype=torch.float64, device=hidden.device)
         self.entropy = torch.zeros_like(self.log_mass)
-        self.target = self.log_mass.new_zeros(len(targets), 2)  # its logit and slope
+        self.target = self.log_mass.new_zeros(len(targets), 2)  # the target's logit, and the soft cap's slope there
         self.mean_weight = hidden.new_zeros(hidden.shape, dtype=torch.float32) if backward else None  # times ROW_SUM
 
     def add_tile(self, weight: Tensor, bias: Tensor | None, columns: slice) -> None:
@@ -82,7 +72,7 @@ class _RunningSoftmax:
             self.mean_weight.lerp_(tiling.project(tiles[0], weight, columns), log_share.exp().float()[:, None])
 
     def join(self, log_mass: Tensor, entropy: Tensor | float) -> tuple[Tensor, Tensor]:
-        """Take in another part of the vocabulary. Returns the log shares of what was there and of the new part."""
+        """Merge in another part of the vocabulary. Returns the log of the old and the new part's share of the total."""
         old, new = log_shares(self.log_mass, log_mass)
         self.entropy = old.exp() * (self.entropy - old) + new.exp() * (entropy - new)
         self.log_mass = torch.logaddexp(self.log_mass, log_mass)
@@ -97,7 +87,7 @@ class _FusedLogprob(torch.autograd.Function):
         logprob, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         jacobian = hidden.new_empty(hidden.shape, dtype=torch.float32) if backward else None
         # A trainable head's backward pass needs each row's normaliser and its derivative by the target's raw logit.
-        notes = logprob.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
+        row_stats = logprob.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
 
         for rows in tiling.rows(hidden):
             softmax = _RunningSoftmax(hidden[rows], targets[rows], tiling, backward)
@@ -107,36 +97,35 @@ class _FusedLogprob(torch.autograd.Function):
             log_rest, logprob[rows] = softmax.join(target_logit, 0.0)
             entropy[rows] = softmax.entropy
 
-            pull = log_rest.exp() * tiling.transform.gain
+            scale = log_rest.exp() * tiling.transform.gain
             if jacobian is not None and softmax.mean_weight is not None:
                 own = weight[softmax.targets] * target_slope.float()[:, None]
-                jacobian[rows] = own.sub_(softmax.mean_weight, alpha=1 / ROW_SUM).mul_(pull.float()[:, None])
-            if notes is not None:
-                notes[rows] = torch.stack([softmax.log_mass, pull * target_slope], dim=1)
+                jacobian[rows] = own.sub_(softmax.mean_weight, alpha=1 / ROW_SUM).mul_(scale.float()[:, None])
+            if row_stats is not None:
+                row_stats[rows] = torch.stack([softmax.log_mass, scale * target_slope], dim=1)
 
         ctx.tiling = tiling
-        ctx.save_for_backward(hidden, weight, bias, targets, jacobian, notes)
+        ctx.save_for_backward(hidden, weight, bias, targets, jacobian, row_stats)
         ctx.mark_non_differentiable(entropy)
         return logprob, entropy
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, jacobian, notes = ctx.saved_tensors
+        hidden, weight, bias, targets, jacobian, row_stats = ctx.saved_tensors
         tiling: Tiling = ctx.tiling
 
         def add_tile(total: HeadGradient, rows: slice, columns: slice) -> None:
-            log_mass, target_pull = notes[rows].unbind(1)
+            log_mass, target_grad = row_stats[rows].unbind(1)
             local_targets = targets[rows].long() - columns.start
             summary, (probs,) = tiling.backend.logprob_tile(
                 tiling.logits(hidden[rows], weight, bias, columns), local_targets, tiling.transform, tiling.dtype
             )
             share = (summary[:, 0] - log_mass).exp()
             total.add_tile(probs, upstream[rows] * share * (-tiling.transform.gain / ROW_SUM), hidden[rows])
-            total.add_columns(local_targets, upstream[rows] * target_pull, hidden[rows])
+            total.add_columns(local_targets, upstream[rows] * target_grad, hidden[rows])
 
-        of_hidden = None if jacobian is None else hidden_gradient(upstream, jacobian, hidden)
-        return of_hidden, *head_gradients(tiling, hidden, weight, bias, add_tile), None, None, None
+        return *head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile), None, None, None
 
 
 def _check_targets(targets: Tensor, hidden: Tensor, vocabulary: int) -> None:

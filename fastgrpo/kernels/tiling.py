@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastgrpo.kernels.matmul import matmul, widens_operands
+from fastgrpo.kernels.torch_settings import without_autocast
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 
-# The promise is 128 MiB; the rest is left for the allocator's rounding.
+# The documented limit is 128 MiB. The difference is left for the allocator's rounding.
 SCRATCH_BYTES = 120 * 2**20
 _WEIGHT_TILE_BYTES = 48 * 2**20
 _HIDDEN_SIZED_BUFFERS = 7
@@ -20,7 +21,7 @@ _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 @dataclass(frozen=True)
 class Tiling:
-    """How one call works through the head: the tile's shape, the precision of its products, and its row-wise code."""
+    """The plan for one call: the tile's shape, the dtype of its products, and the Triton or torch module to use."""
 
     height: int
     width: int
@@ -47,7 +48,7 @@ class Tiling:
 def plan_tiles(
     weights: list[Tensor], dtype: torch.dtype, transform: Transform, backend: ModuleType, *, tiles: int, trains: bool
 ) -> Tiling:
-    """The largest tile that fits, when `tiles` fp32 tiles are alive at once and the head `trains` or is frozen."""
+    """Choose the largest tile that fits if `tiles` fp32 tiles exist at once. `trains` says whether the head trains."""
     widens = widens_operands(weights[0].device, dtype)
     copied = widens or any(weight.dtype != dtype or not weight.is_contiguous() for weight in weights)
     vector_bytes = 4 * max(1, *(weight.shape[1] for weight in weights))
@@ -56,29 +57,6 @@ def plan_tiles(
     width = min(TILE_WIDTH, _aligned(_WEIGHT_TILE_BYTES // max(column_bytes, 1)), len(weights[0]))
     row_bytes = 4 * width * tiles + vector_bytes * _HIDDEN_SIZED_BUFFERS + 512
     return Tiling(_aligned((SCRATCH_BYTES - width * column_bytes) // row_bytes), width, dtype, transform, backend)
-
-
-def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
-    """Autocast's dtype where it is on, as for a linear layer, and otherwise the wider of the two."""
-    return _autocast_dtype(hidden) or torch.promote_types(hidden.dtype, weight.dtype)
-
-
-def compute_dtype(x: Tensor) -> torch.dtype:
-    return _autocast_dtype(x) or x.dtype
-
-
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type)
-    return torch.get_autocast_dtype(x.device.type) if is_on else None
-
-
-def without_autocast(tensor: Tensor) -> torch.autocast:
-    """The tiles choose their own precision."""
-    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> None:
@@ -94,19 +72,14 @@ def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str 
             raise TypeError(f"{prefix}{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16.")
         if tensor is not None and tensor.device != hidden.device:
             raise ValueError(
-                f"{prefix}{name} is on {tensor.device}. Move it to {hidden.device}, beside the hidden states."
+                f"{prefix}{name} is on {tensor.device}. Move it to {hidden.device}, where {prefix}hidden is."
             )
 
 
 def log_shares(log_mass_a: Tensor, log_mass_b: Tensor) -> tuple[Tensor, Tensor]:
-    """The log of the share that each of two parts of a softmax has in their union."""
+    """Given the logsumexp of two parts of a softmax, returns the log of each part's share of their total."""
     gap = log_mass_a - log_mass_b
     return F.logsigmoid(gap), F.logsigmoid(-gap)
-
-
-def hidden_gradient(upstream: Tensor, jacobian: Tensor, hidden: Tensor) -> Tensor:
-    """The whole backward pass of a frozen head. The upstream gradient joins in fp32, so it cannot underflow early."""
-    return torch.mul(jacobian, upstream[:, None], out=torch.empty_like(jacobian, dtype=hidden.dtype))
 
 
 class HeadGradient:
@@ -133,16 +106,21 @@ class HeadGradient:
 
 def head_gradients(
     tiling: Tiling,
+    upstream: Tensor,
+    jacobian: Tensor | None,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     add_tile: Callable[[HeadGradient, slice, slice], None],
-) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of a trainable weight and bias. `add_tile(total, rows, columns)` recomputes one tile's part."""
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of `hidden`, `weight` and `bias`. If the head trains, `add_tile` recomputes each tile's part."""
+    hidden_gradient = None if jacobian is None else torch.empty_like(jacobian, dtype=hidden.dtype)
+    if jacobian is not None:  # The product is taken in fp32, so that the gradient cannot underflow early.
+        torch.mul(jacobian, upstream[:, None], out=hidden_gradient)
     weight_gradient = torch.empty_like(weight) if weight.requires_grad else None
     bias_gradient = torch.empty_like(bias) if bias is not None and bias.requires_grad else None
     if weight_gradient is None and bias_gradient is None:
-        return None, None
+        return hidden_gradient, None, None
     with without_autocast(hidden):
         for columns in tiling.columns(weight):
             total = HeadGradient(weight[columns])
@@ -152,7 +130,7 @@ def head_gradients(
                 weight_gradient[columns] = total.weight
             if bias_gradient is not None:
                 bias_gradient[columns] = total.bias
-    return weight_gradient, bias_gradient
+    return hidden_gradient, weight_gradient, bias_gradient
 
 
 def _slices(length: int, size: int) -> Iterator[slice]:

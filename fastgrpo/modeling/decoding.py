@@ -1,6 +1,6 @@
-"""The forward pass of a decode step: logits for one new token a row, in as few launches as the model allows.
+"""The forward pass for decoding: it computes the logits of one new token per row in as few launches as possible.
 
-Either form holds a copy of the adapter as it is now, so it serves one rollout.
+The function that `decode_forward` returns holds a copy of the current adapter, so it is valid for one rollout only.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +16,7 @@ from fastgrpo.kernels.backends import epilogue_code
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers import rms_norm
 from fastgrpo.modeling import forward, layers
-from fastgrpo.modeling.llama import Linear, LlamaParts, llama_parts
+from fastgrpo.modeling.llama import LayerParts, Linear, LlamaParts, llama_parts
 from fastgrpo.modeling.products import Budget, Product, products
 from fastgrpo.modeling.projections import is_4bit, is_untouched
 
@@ -24,20 +24,19 @@ Logits = Callable[[forward.ModelInput], Tensor]
 
 
 def decode_forward(model: PreTrainedModel, options: Sequence[AttentionOptions], budget: Budget) -> Logits:
-    """`options` are what each layer asked of its attention when the prompts were run."""
+    """Build the forward function. `options` holds the attention options that each layer used during prefill."""
     if parts := llama_parts(model):
         return _LlamaDecoder(parts, options, budget)
     quantised = [module for module in model.modules() if is_4bit(module) and is_untouched(module)]
     forwards = layers.for_decoding(model, budget.dtype)
     for layer, product in zip(quantised, products([[layer] for layer in quantised], budget), strict=True):
         forwards[layer] = partial(_only_output, product)
-    return partial(_through_the_model, model, forwards)
 
+    def logits(inputs: forward.ModelInput) -> Tensor:
+        with layers.swapped(forwards):  # The model's own forward pass, with our kernels in the modules that we know.
+            return forward.logits(model, inputs)
 
-def _through_the_model(model: PreTrainedModel, forwards: layers.Forwards, inputs: forward.ModelInput) -> Tensor:
-    """For any model: its own forward pass, with our kernels behind the modules that we recognise."""
-    with layers.swapped(forwards):
-        return forward.logits(model, inputs)
+    return logits
 
 
 def _only_output(product: Product, x: Tensor) -> Tensor:
@@ -45,7 +44,7 @@ def _only_output(product: Product, x: Tensor) -> Tensor:
 
 
 class _Projections:
-    """Linear layers that get the same input. One product serves all their adapters' A, and B is left to an epilogue."""
+    """Linear layers that share an input. One product applies all their LoRA A matrices. The next kernel applies B."""
 
     def __init__(self, linears: Sequence[Linear], bases: Sequence[Product], dtype: torch.dtype) -> None:
         self._bases, self._dtype = bases, dtype
@@ -67,17 +66,15 @@ class _Layer(NamedTuple):
     out: _Projections
     gate_up: _Projections
     down: _Projections
-    head_norms: tuple[Norm, Norm] | None
-    mlp_norm: Norm
+    parts: LayerParts
     next_norm: Norm  # the next layer's first, or the model's last
-    gelu: bool
     options: AttentionOptions
 
 
 class _LlamaDecoder:
-    """For a model that is laid out as Llama is. A layer takes 15 launches: 9 products, 4 epilogues and attention's 2.
+    """Decodes a Llama-like model in 15 launches per layer: 9 matrix products, 4 epilogues and 2 for attention.
 
-    The query, key and value weights are joined, since the last two are too small to keep a GPU busy by themselves.
+    The query, key and value weights are concatenated, since the last two alone are too small to keep a GPU busy.
     """
 
     def __init__(self, parts: LlamaParts, options: Sequence[AttentionOptions], budget: Budget) -> None:
@@ -97,7 +94,7 @@ class _LlamaDecoder:
         self._layers = [
             _Layer(
                 projections(layer.qkv), projections([layer.out]), projections([layer.gate], [layer.up]),
-                projections([layer.down]), layer.head_norms, layer.mlp_norm, next_norm, layer.gelu, asked,
+                projections([layer.down]), layer, next_norm, asked,
             )
             for layer, next_norm, asked in zip(parts.layers, next_norms, options, strict=True)
         ]  # fmt: skip
@@ -111,9 +108,9 @@ class _LlamaDecoder:
         residual = embedded[:, 0]
         x = rms_norm(residual, *parts.layers[0].attention_norm)
         for layer in self._layers:
-            query, key, value = (y[:, :, None] for y in code.rotated(*layer.qkv(x), cos, sin, layer.head_norms))
+            query, key, value = (y[:, :, None] for y in code.rotated(*layer.qkv(x), cos, sin, layer.parts.head_norms))
             attended = attention(query, key, value, layer.options).flatten(1)
-            residual, x = code.add_and_norm(residual, *layer.out(attended), layer.mlp_norm)
-            hidden = code.gated(*layer.gate_up(x), layer.gelu)
+            residual, x = code.add_and_norm(residual, *layer.out(attended), layer.parts.mlp_norm)
+            hidden = code.gated(*layer.gate_up(x), layer.parts.gelu)
             residual, x = code.add_and_norm(residual, *layer.down(hidden), layer.next_norm)
         return parts.head(x)

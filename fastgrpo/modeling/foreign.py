@@ -1,4 +1,4 @@
-"""Finds the layers that someone else has patched. Their code must still run, so our kernels step aside there."""
+"""Finds the layers that another library or the user has patched. The patch must run, so our kernels skip them."""
 
 import sys
 from collections import defaultdict
@@ -11,20 +11,20 @@ from fastgrpo.modeling.llama import is_llama_like
 from fastgrpo.patches.architecture import has_hooks
 
 _LIBRARIES = ("torch", "transformers", "peft", "bitsandbytes")
-# The ends of class names. We replace the `forward` of the first kind, which leaves its hooks working, and we do not
-# call the second kind at all.
+# Suffixes of class names. We replace the `forward` of a _REPLACED module, so its hooks still run. We never call a
+# _BYPASSED module, so its hooks would not.
 _REPLACED = ("RMSNorm", "MLP", "Attention")
 _BYPASSED = ("Linear", "Linear4bit", "SiLU", "SiLUActivation", "GELUTanh")
 
 
 def foreign_patches(model: Any) -> list[str]:
-    """One sentence for each kind of patch that costs a fast path."""
-    decodes_whole = is_llama_like(model)  # Then decoding calls none of the layers.
+    """One warning for each kind of patch that keeps our kernels from being used."""
+    uses_our_decoder = is_llama_like(model)  # Our decoder calls none of the model's layers.
     ends = (*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules())
     found: dict[str, list[str]] = defaultdict(list)
     for name, module in model.named_modules():
         kind = type(module).__name__
-        is_bypassed = kind.endswith(_BYPASSED + (*_REPLACED, "DecoderLayer") * decodes_whole)
+        is_bypassed = kind.endswith(_BYPASSED + (*_REPLACED, "DecoderLayer") * uses_our_decoder)
         if (is_bypassed or kind.endswith(_REPLACED)) and module not in ends:
             if patch := _replacement(module, model):
                 found[patch].append(name)
@@ -44,18 +44,18 @@ def _notice(names: list[str], patch: str) -> str:
 def _replacement(module: nn.Module, model: Any) -> str | None:
     kind = type(module)
     if "forward" in vars(module):
-        return f"a forward method from {_home(vars(module)['forward'])}"
-    if not type(model).__module__.startswith("transformers."):  # A model with code of its own has patched nothing.
+        return f"a forward method from {_package_of(vars(module)['forward'])}"
+    if not type(model).__module__.startswith("transformers."):  # A custom model's own classes are not patches.
         return None
-    if _home(kind) not in _LIBRARIES and not isinstance(module, nn.Linear):
-        return f"a class from {_home(kind)}"
+    if _package_of(kind) not in _LIBRARIES and not isinstance(module, nn.Linear):
+        return f"a class from {_package_of(kind)}"
     rotation = getattr(sys.modules.get(kind.__module__), layers.ROTATION, None)
     rotation = getattr(rotation, "forward", rotation)
     if kind.__name__.endswith("Attention") and rotation and not layers.has_plain_rotation(module):
-        return None if _home(rotation) in _LIBRARIES else f"a rotary embedding from {_home(rotation)}"
+        return None if _package_of(rotation) in _LIBRARIES else f"a rotary embedding from {_package_of(rotation)}"
     return None
 
 
-def _home(code: Any) -> str:
+def _package_of(code: Any) -> str:
     """The package that a class, a function or a partial call comes from."""
     return str(getattr(getattr(code, "func", code), "__module__", "another library")).partition(".")[0]

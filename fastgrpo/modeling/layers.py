@@ -1,7 +1,7 @@
-"""Puts our kernels behind a model's norms, rotary embeddings, MLPs and adapted layers, for the length of a block.
+"""Swaps our kernels into a model's norms, rotary embeddings, MLPs and LoRA layers, inside a `with` block.
 
-A norm, a rotation or an activation is recognised by what it does to a probe. A module that is not recognised, or whose
-`forward` someone else has replaced, runs as it is. `foreign.py` says when that costs speed.
+A norm, rotation or activation is recognised by comparing its output with ours on a small random input, the probe. A
+module that differs, or whose `forward` another library has replaced, runs unchanged. `foreign.py` warns of the latter.
 """
 
 import functools
@@ -22,7 +22,7 @@ from fastgrpo.modeling.projections import Projections, decode_forwards, is_untou
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
-# These are down(activation(gate(x)) * up(x)) and no more. A probe could miss another's clamp.
+# These MLPs compute exactly down(activation(gate(x)) * up(x)). They are listed because a probe could miss a clamp.
 _GATED = {
     f"{family}MLP"
     for family in ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Granite", "SmolLM3")
@@ -45,7 +45,7 @@ def swapped(forwards: Forwards) -> Iterator[None]:
 
 
 def for_sequences(model: nn.Module, *, stores: bool = False) -> Forwards:
-    """For many tokens at once, with or without a gradient. Call it in the mode in which the model will run."""
+    """The forwards to swap in for whole sequences. Call it in the train mode and grad mode that the model will use."""
     forwards, projections = _row_wise(model), Projections(model)
     head = model.get_output_embeddings()  # type: ignore[operator]
     for module in _outside_adapters(model):
@@ -60,14 +60,14 @@ def for_sequences(model: nn.Module, *, stores: bool = False) -> Forwards:
 
 
 def has_lean_mlp(model: nn.Module) -> bool:
-    """Whether, in training, the MLPs will keep only their inputs."""
+    """Whether training will use the fused MLP, which saves only its input for the backward pass."""
     drops = any(getattr(m, "p", 0) for name, m in model.named_modules() if "lora_dropout" in name)
     with torch.enable_grad():
         return not drops and any(getattr(f, "func", None) is lora_mlp for f in for_sequences(model).values())
 
 
 def for_decoding(model: nn.Module, dtype: torch.dtype) -> Forwards:
-    """For one token a row, in as few launches as may be. It holds a copy of the adapter as it is now."""
+    """The forwards to swap in for decoding one token per row. They hold a copy of the current adapter."""
     forwards = _row_wise(model)
     for parent in _outside_adapters(model):
         children = dict(parent.named_children())
@@ -105,14 +105,14 @@ def _gated(module: Any, gelu: Any, x: Tensor) -> Tensor:
     return module.down_proj(layers.glu(module.gate_proj(x), module.up_proj(x), gelu=gelu))
 
 
-def _attention(module: nn.Module, home: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The rotation is a function of the model's module, so it is ours only while this layer runs."""
-    theirs = getattr(home, ROTATION)
-    setattr(home, ROTATION, partial(_rotation, theirs))
+def _attention(module: nn.Module, source: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run an attention layer with our RoPE. transformers calls a module-level function, so that is replaced."""
+    theirs = getattr(source, ROTATION)
+    setattr(source, ROTATION, partial(_rotation, theirs))
     try:
         return type(module).forward(module, *args, **kwargs)
     finally:
-        setattr(home, ROTATION, theirs)
+        setattr(source, ROTATION, theirs)
 
 
 def _rotation(
@@ -124,7 +124,7 @@ def _rotation(
 
 
 def norm_settings(module: Any) -> tuple[float, float] | None:
-    """Epsilon, and what is added to the weight."""
+    """An RMSNorm's epsilon and the offset that it adds to its weight, or None if our kernel cannot replace it."""
     eps, weight = getattr(module, "variance_epsilon", getattr(module, "eps", None)), getattr(module, "weight", None)
     if not isinstance(eps, float) or weight is None or weight.ndim != 1 or len(weight) > _WIDEST_NORM:
         return None
@@ -141,19 +141,19 @@ def _probe_norm(module: Any, eps: float) -> float | None:
     if len(inspect.signature(type(module).forward).parameters) != 2 or len(list(module.parameters())) != 1:
         return None
     x, weight = _probe(2, len(module.weight))
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _parameters={"weight": weight})
-    result = type(module).forward(twin, x[None] * eps**0.5)
+    clone = object.__new__(type(module))
+    vars(clone).update(vars(module), _parameters={"weight": weight})
+    result = type(module).forward(clone, x[None] * eps**0.5)
     candidates = {offset: layers_torch.rms_norm(x[None] * eps**0.5, weight, eps, offset) for offset in (0.0, 1.0)}
-    return next((offset for offset, ours in candidates.items() if _same(result, ours)), None)
+    return next((offset for offset, ours in candidates.items() if _is_close(result, ours)), None)
 
 
 def has_plain_rotation(attention: nn.Module) -> bool:
-    return _turns_halves(getattr(sys.modules.get(type(attention).__module__), ROTATION, None))
+    return _rotates_halves(getattr(sys.modules.get(type(attention).__module__), ROTATION, None))
 
 
 @functools.cache
-def _turns_halves(rotation: Any) -> bool:
+def _rotates_halves(rotation: Any) -> bool:
     if rotation is None:
         return False
     query, key, (cos, sin) = _probe(3, 3, 2, 8)[0], _probe(3, 1, 8), _probe(2, 3, 8)
@@ -162,11 +162,8 @@ def _turns_halves(rotation: Any) -> bool:
     except (RuntimeError, TypeError, IndexError, ValueError):  # It takes other arguments.
         return False
     ours = layers_torch.rope(query, key, cos, sin, backward=False)
-    return (
-        isinstance(theirs, tuple)
-        and len(theirs) == 2
-        and all(_same(a[0].transpose(0, 1), b) for a, b in zip(theirs, ours, strict=True))
-    )
+    is_pair = isinstance(theirs, tuple) and len(theirs) == 2
+    return is_pair and all(_is_close(a[0].transpose(0, 1), b) for a, b in zip(theirs, ours, strict=True))
 
 
 def is_gelu(module: Any) -> Any:
@@ -175,7 +172,7 @@ def is_gelu(module: Any) -> Any:
         x = _probe(64) * 3
         result = module.act_fn.forward(x.clone())
         matches = {False: F.silu(x), True: F.gelu(x, approximate="tanh")}
-        _activations[kind] = next((gelu for gelu, ours in matches.items() if _same(result, ours)), None)
+        _activations[kind] = next((gelu for gelu, ours in matches.items() if _is_close(result, ours)), None)
     return _activations[kind] if is_untouched(module.act_fn) else None
 
 
@@ -186,5 +183,5 @@ def _probe(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)), device="cpu")
 
 
-def _same(theirs: Tensor, ours: Tensor) -> bool:
+def _is_close(theirs: Tensor, ours: Tensor) -> bool:
     return theirs.shape == ours.shape and torch.allclose(theirs.float(), ours, rtol=1e-5, atol=1e-5)

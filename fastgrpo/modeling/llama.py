@@ -1,4 +1,4 @@
-"""Reads a model of Llama's layout as its weights and norms, where nothing else happens between them."""
+"""Extracts the weights and norms of a Llama-like model, if it does nothing that our own decoder would leave out."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from fastgrpo.kernels.epilogues_torch import Norm
 from fastgrpo.modeling import layers
 from fastgrpo.modeling.projections import base_and_adapter, is_untouched
 
-# transformers' own models of these families, which scale and cap nothing. A probe could miss another's clamp.
+# In transformers, these families apply no extra scale or cap. They are listed because a probe could miss a clamp.
 _FAMILIES = ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")
 
 
@@ -30,7 +30,7 @@ class LayerParts(NamedTuple):
 
 
 class LlamaParts(NamedTuple):
-    """The three modules are called as they are, so they may have an adapter or a hook."""
+    """`embeddings`, `rotary` and `head` are called as usual, so they may have an adapter or a hook."""
 
     embeddings: nn.Module
     rotary: nn.Module
@@ -39,8 +39,8 @@ class LlamaParts(NamedTuple):
     head: nn.Module
 
 
-class _Unlike(Exception):
-    """Something in the model does more than Llama does, or someone would notice if it were not called."""
+class _NotPlainLlama(Exception):
+    """A module does more than Llama's does, or has a hook or a replaced `forward` that our decoder would skip."""
 
 
 def is_llama_like(model: Any) -> bool:
@@ -52,17 +52,17 @@ def llama_parts(model: Any) -> LlamaParts | None:
     if not is_llama_like(model):
         return None
     try:
-        body = _own(model.model, model)
+        body = _unmodified(model.model, model)
         read = [_layer(layer, model) for layer in body.layers]
         return LlamaParts(body.embed_tokens, body.rotary_emb, read, _norm(body.norm), model.lm_head)
-    except _Unlike:
+    except _NotPlainLlama:
         return None
 
 
 def _layer(layer: Any, model: Any) -> LayerParts:
-    attention, mlp = _own(_own(layer, model).self_attn, model), _own(layer.mlp, model)
+    attention, mlp = _unmodified(_unmodified(layer, model).self_attn, model), _unmodified(layer.mlp, model)
     if (gelu := layers.is_gelu(mlp)) is None or not layers.has_plain_rotation(attention):
-        raise _Unlike
+        raise _NotPlainLlama
     return LayerParts(
         attention_norm=_norm(layer.input_layernorm),
         qkv=[_linear(linear) for linear in (attention.q_proj, attention.k_proj, attention.v_proj)],
@@ -76,19 +76,19 @@ def _layer(layer: Any, model: Any) -> LayerParts:
     )
 
 
-def _own(module: Any, model: Any) -> Any:
+def _unmodified(module: Any, model: Any) -> Any:
     if type(module).__module__ != type(model).__module__ or not is_untouched(module):
-        raise _Unlike
+        raise _NotPlainLlama
     return module
 
 
 def _norm(module: Any) -> Norm:
     if not is_untouched(module) or (settings := layers.norm_settings(module)) is None:
-        raise _Unlike
+        raise _NotPlainLlama
     return Norm(module.weight, *settings)
 
 
 def _linear(module: Any) -> Linear:
     if not is_untouched(module) or (parts := base_and_adapter(module)) is None:
-        raise _Unlike
+        raise _NotPlainLlama
     return Linear(*parts)

@@ -1,11 +1,11 @@
-"""The seams at which TRL's `GRPOTrainer` gets its completions, and deals them out to micro-batches.
+"""Hooks into the places where TRL's `GRPOTrainer` generates completions and splits them into micro-batches.
 
-Every release can sample with `model.generate`, while its vLLM code changes monthly. So TRL is always sent down that
-path, and the one call is answered by an engine of ours.
+Every release can sample with `model.generate`, while its vLLM code changes monthly. So TRL is always made to call
+`generate`, and one of fastgrpo's engines answers that call.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -19,6 +19,7 @@ from fastgrpo.patches.trl import modules
 
 _STATE = "_fastgrpo_generation"
 _TURN = "_generate_single_turn"
+_PLAIN_ARGUMENTS = {"input_ids", "attention_mask", "generation_config"}
 _SHUFFLES = ("shuffle_tensor_dict", "shuffle_sequence_dict", "permute_sequence_dict")
 
 
@@ -43,12 +44,10 @@ class _State:
 
 @contextmanager
 def seam() -> Iterator[None]:
-    modules.need_seams()
+    modules.skip_on_first_release()
     owner = modules.grpo().GRPOTrainer
-    with ExitStack() as stack:
-        stack.enter_context(wrapped(owner, "_prepare_inputs", _prepare_inputs))
-        if hasattr(owner, _TURN):
-            stack.enter_context(wrapped(owner, _TURN, _single_turn))
+    single_turn = wrapped(owner, _TURN, _single_turn) if hasattr(owner, _TURN) else nullcontext()
+    with wrapped(owner, "_prepare_inputs", _prepare_inputs), single_turn:
         yield
 
 
@@ -57,7 +56,7 @@ def is_applied() -> bool:
 
 
 def takes_exact_completions(trainer: Any) -> bool:
-    """If not, it finds each completion's end by its EOS, and has no use for the engine's log-probs."""
+    """Whether TRL can take token ids from us. If not, it cuts each completion at EOS and needs no engine log-probs."""
     return hasattr(trainer, _TURN)
 
 
@@ -66,18 +65,18 @@ def attach(trainer: Any, sampler: Sampler | None, *, keeps_groups: bool) -> None
 
 
 def stand_in_for_vllm(trainer: Any, llm: Any, generate: Callable[..., Any], max_tokens: int) -> None:
-    """Make a trainer that was built without vLLM act as if it had one, whose weights are always in step."""
+    """Make a trainer that was built without vLLM act as if it had a vLLM whose weights are always up to date."""
     getattr(trainer, _STATE).stands_in_for_vllm = True
     trainer.use_vllm = trainer.args.use_vllm = True
     trainer.vllm_mode, trainer._last_loaded_step = "colocate", -1
     llm.llm_engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=max_tokens))
-    trainer.llm, trainer._move_model_to_vllm = llm, _nothing
+    trainer.llm, trainer._move_model_to_vllm = llm, _noop
     trainer.vllm_generation = SimpleNamespace(
-        llm=llm, generate=generate, sync_weights=_nothing, structured_outputs_regex=None
+        llm=llm, generate=generate, sync_weights=_noop, structured_outputs_regex=None
     )
 
 
-def _nothing() -> None:
+def _noop() -> None:
     pass
 
 
@@ -85,14 +84,14 @@ def _prepare_inputs(original: Callable[..., Any], trainer: Any, /, *args: Any, *
     state = getattr(trainer, _STATE, None) or _State()
     with ExitStack() as stack:
         if state.sampler:
-            stack.enter_context(_answering(trainer, state))
+            stack.enter_context(_generate_replaced(trainer, state))
         if state.keeps_groups:
             names = [name for name in _SHUFFLES if hasattr(modules.grpo(), name)]
             stack.enter_context(replaced(modules.grpo(), **dict.fromkeys(names, lambda batch, *_: batch)))
         return original(trainer, *args, **kwargs)
 
 
-def _answering(trainer: Any, state: _State) -> AbstractContextManager[None]:
+def _generate_replaced(trainer: Any, state: _State) -> AbstractContextManager[None]:
     policy = trainer.accelerator.unwrap_model(trainer.model)
     return replaced(policy, generate=partial(_generate, policy.generate, trainer, state))
 
@@ -100,11 +99,7 @@ def _answering(trainer: Any, state: _State) -> AbstractContextManager[None]:
 def _generate(original: Callable[..., Any], trainer: Any, state: _State, /, *args: Any, **kwargs: Any) -> Any:
     """A reward function or a tool may call `generate` too. Only TRL's own call has the trainer's config."""
     given = dict(zip(["input_ids"], args, strict=False)) | kwargs
-    is_plain = given.keys() - {"disable_compile", "token_type_ids"} == {
-        "input_ids",
-        "attention_mask",
-        "generation_config",
-    }
+    is_plain = given.keys() - {"disable_compile", "token_type_ids"} == _PLAIN_ARGUMENTS
     if state.sampler and is_plain and given["generation_config"] is trainer.generation_config:
         state.latest = state.sampler(given["input_ids"], given["attention_mask"], trainer.generation_config)
         if state.latest:
@@ -117,10 +112,10 @@ def _single_turn(original: Callable[..., Any], trainer: Any, /, *args: Any, **kw
     if state is None or state.sampler is None:
         return original(trainer, *args, **kwargs)
     state.latest = None
-    with replaced(trainer, use_vllm=False), _answering(trainer, state):
+    with replaced(trainer, use_vllm=False), _generate_replaced(trainer, state):
         result = list(original(trainer, *args, **kwargs))
     if latest := getattr(trainer, _STATE).latest:
-        # The tuple's length varies by release. The absent log-probs are its first None, and follow the completions.
+        # The tuple's length varies by release. Its first None stands for the log-probs, and follows the completions.
         place = next(index for index, value in enumerate(result) if value is None)
         result[place - 1] = latest.token_ids
         if state.stands_in_for_vllm:

@@ -8,16 +8,15 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from types import ModuleType
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch.utils.data import get_worker_info
 from transformers import PretrainedConfig, PreTrainedModel, Trainer, trainer_utils
 
+from fastgrpo.kernels.selfcheck import NotNeeded
 from fastgrpo.patches.attributes import replaced
-from fastgrpo.patches.registry import NotNeeded
 
 logger = logging.getLogger(__name__)
 
@@ -40,29 +39,27 @@ def is_first_release() -> bool:
     return not grpo().GRPOTrainer.prediction_step.__module__.startswith("trl.")
 
 
-def need_seams() -> None:
+def skip_on_first_release() -> None:
     if is_first_release():
-        raise NotNeeded("this release has no seam for it")
+        raise NotNeeded("TRL 0.14 has no method that this patch could wrap")
 
 
 def sft() -> Any:
     return load("trl.trainer.sft_trainer")
 
 
-@contextmanager
-def package_flags() -> Iterator[None]:
-    """transformers 5 answers "is it installed?" with a pair, which older TRL takes for a yes whatever it holds."""
+def package_flags() -> AbstractContextManager[None]:
+    """Fix older TRL's `*_available` flags. transformers 5 returns a tuple for each, which TRL always reads as true."""
     utilities = load("trl.import_utils")
     pairs = {name: v for name, v in vars(utilities).items() if name.endswith("_available") and isinstance(v, tuple)}
     if not pairs:
-        raise NotNeeded("TRL reads them rightly")
-    with replaced(utilities, **{name: pair[0] for name, pair in pairs.items()}):
-        yield
+        raise NotNeeded("TRL reads the package flags correctly")
+    return replaced(utilities, **{name: pair[0] for name, pair in pairs.items()})
 
 
 @contextmanager
 def unusable_vllm_hidden() -> Iterator[None]:
-    """TRL's trainer imports names from any vLLM that is installed, and cannot be imported if one has moved."""
+    """Hide vLLM from TRL if TRL's trainer fails to import because a name that it takes from vLLM has moved."""
     utilities = load("trl.import_utils")
     if not utilities.is_vllm_available():
         raise NotNeeded("vLLM is not installed")
@@ -72,11 +69,9 @@ def unusable_vllm_hidden() -> Iterator[None]:
         cause = error
     else:
         raise NotNeeded("TRL can import this vLLM")
-    with ExitStack() as stack:
-        for module in _imported("is_vllm_available"):
-            stack.enter_context(replaced(module, is_vllm_available=lambda *_, **__: False))
+    with _replaced_in_trl("is_vllm_available", lambda *_, **__: False):
         grpo()
-    logger.warning("fastgrpo: TRL cannot import this vLLM (%s), so only fastgrpo's engines can serve it.", cause)
+    logger.warning("fastgrpo: TRL cannot import this vLLM (%s), so it can sample only through fastgrpo.", cause)
     yield
 
 
@@ -85,22 +80,18 @@ def removed_attributes() -> Iterator[None]:
     """Older TRL uses a model's `warnings_issued` and a trainer's `use_apex`, which transformers 5 has removed."""
     load("trl")
     if hasattr(PreTrainedModel(PretrainedConfig()), "warnings_issued"):
-        raise NotNeeded("transformers still has them")
+        raise NotNeeded("transformers still has these attributes")
     with replaced(PreTrainedModel, warnings_issued={}), replaced(Trainer, use_apex=False):
         yield
 
 
-@contextmanager
-def seed_worker_bound() -> Iterator[None]:
+def seed_worker_bound() -> AbstractContextManager[None]:
     """transformers 4.52 gave `seed_worker` two more arguments, and some of TRL's data loaders pass neither."""
     grpo()
     if "rank" not in inspect.signature(trainer_utils.seed_worker).parameters:
         raise NotNeeded("seed_worker takes one argument")
     _try_online_dpo()
-    with ExitStack() as stack:
-        for module in _imported("seed_worker"):
-            stack.enter_context(replaced(module, seed_worker=seed_worker))
-        yield
+    return _replaced_in_trl("seed_worker", seed_worker)
 
 
 def seed_worker(worker_id: int, num_workers: int | None = None, rank: int | None = None) -> None:
@@ -112,18 +103,19 @@ def seed_worker(worker_id: int, num_workers: int | None = None, rank: int | None
 
 
 def _try_online_dpo() -> None:
-    """It needs packages of its own in some releases. Whoever cannot import it needs no patch for it."""
+    """Import TRL's online DPO trainer so that it gets patched. If its extra packages are missing, it is not in use."""
     for name in _ONLINE_DPO:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                importlib.import_module(name)
-        except (ImportError, RuntimeError):
-            continue
-        return
+        with suppress(ImportError, RuntimeError), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            importlib.import_module(name)
+            return
 
 
-def _imported(attribute: str) -> list[ModuleType]:
-    """TRL's modules that hold their own reference to `attribute`."""
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith("trl.") and module]
-    return [module for module in modules if attribute in vars(module)]
+@contextmanager
+def _replaced_in_trl(attribute: str, value: object) -> Iterator[None]:
+    """Replace `attribute` in each of TRL's imported modules that holds its own reference to it."""
+    with ExitStack() as stack:
+        for name, module in list(sys.modules.items()):
+            if name.startswith("trl.") and module and attribute in vars(module):
+                stack.enter_context(replaced(module, **{attribute: value}))
+        yield

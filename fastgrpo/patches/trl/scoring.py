@@ -1,8 +1,8 @@
-"""The seam at which TRL's `GRPOTrainer` turns padded rows into log-probs."""
+"""Hooks into the method with which TRL's `GRPOTrainer` computes the log-probs of padded rows."""
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -21,12 +21,10 @@ class Scorer(Protocol):
         """The log-probs and entropies of each row's last `width` tokens, or None to leave them to TRL."""
 
 
-@contextmanager
-def seam() -> Iterator[None]:
-    modules.need_seams()
+def seam() -> AbstractContextManager[None]:
+    modules.skip_on_first_release()
     owner = modules.grpo().GRPOTrainer
-    with wrapped(owner, _method_name(owner), _score):
-        yield
+    return wrapped(owner, _method_name(owner), _score)
 
 
 def attach(trainer: Any, scorer: Scorer | None) -> None:
@@ -34,7 +32,7 @@ def attach(trainer: Any, scorer: Scorer | None) -> None:
 
 
 def logprobs(trainer: Any, scorer: Scorer | None, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> Tensor:
-    """Through the trainer's own method, with `scorer` behind it or without."""
+    """Call the trainer's own log-prob method, backed by `scorer`, or by TRL's code if that is None."""
     with replaced(trainer, **{_SCORER: scorer}):
         result = getattr(trainer, _method_name(type(trainer)))(model, ids, mask, width)
     return result if isinstance(result, Tensor) else result[0]
@@ -46,7 +44,7 @@ def is_applied() -> bool:
 
 
 def has_own_loss(trainer: Any) -> bool:
-    """Whether a subclass has changed what is done with the scores."""
+    """Whether a subclass overrides one of the methods that use the log-probs."""
     owner = modules.grpo().GRPOTrainer
     names = ("compute_loss", "_compute_loss", "_prepare_inputs", "_generate_and_score_completions")
     return any(getattr(type(trainer), name, None) is not getattr(owner, name, None) for name in names)
@@ -62,10 +60,9 @@ def _method_name(owner: type) -> str:
 def _score(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     signature = inspect.signature(original)
     given = signature.bind(trainer, *args, **kwargs).arguments
-    # Images, a sampling mask, a router's loss, and whatever a later release adds.
-    wants_more = any(
-        value is not None and value is not False for name, value in given.items() if name not in _UNDERSTOOD
-    )
+    # TRL's own code handles any other argument: images, a sampling mask, a router's loss, or one from a later release.
+    others = (value for name, value in given.items() if name not in _UNDERSTOOD)
+    wants_more = any(value is not None and value is not False for value in others)
     scores = None
     if (scorer := getattr(trainer, _SCORER, None)) and not wants_more:
         scores = scorer(given["model"], given["input_ids"], given["attention_mask"], given["logits_to_keep"])
