@@ -74,6 +74,25 @@ def test_a_real_model_in_each_precision(tmp_path, caplog):
     assert errors[1] < 1  # Four bits move so small a model a long way, but it is nearer than the base model is.
     assert "fastgrpo" not in caplog.text
 
+    # That much rounding would hide a fault in the logits, so transformers reads the 4-bit file's weights back.
+    assert gguf.GGUFReader(paths[1]).get_field("general.file_type").contents() == gguf.LlamaFileType.MOSTLY_Q4_K_M
+    stored = tiny.plain(paths[1].parent, gguf_file=paths[1].name, dtype=torch.float32).requires_grad_(False)
+    layers = {name: layer for name, layer in model.get_base_model().named_modules() if hasattr(layer, "lora_A")}
+    assert len(layers) == 30 * 7
+    for name, layer in layers.items():
+        base, change = layer.base_layer.weight.detach().cpu(), layer.get_delta_weight("default").detach().cpu()
+        weight = stored.get_submodule(name).weight
+        assert tiny.distance(weight, base + change) < 0.1, name
+        # Rounding errors cancel along the adapter's change, so the weight must hold all of that change.
+        assert ((weight - base) * change).sum() / change.square().sum() == pytest.approx(1, abs=0.02), name
+
+    # llama.cpp differs from transformers on those weights only in that it rounds activations, as it does for q8_0.
+    ids, logits = llama_cpp(paths[1], PROMPT, tmp_path)
+    expected = stored(torch.tensor([ids])).logits[0, -1]
+    with torch.no_grad(), model.disable_adapter():
+        untrained = model(torch.tensor([ids], device=model.device)).logits[0, -1].cpu()
+    assert (logits - expected).norm() / (untrained - expected).norm() < 0.15
+
 
 def test_other_architectures_get_the_merged_folder_and_the_command(folder_of, tmp_path, caplog):
     assert tiny.load(folder_of("gemma2")).save_pretrained_gguf(tmp_path / "my model") == []

@@ -1,14 +1,16 @@
 import json
 import random
+import time
 from html.parser import HTMLParser
 
 import pytest
+from transformers import TrainerCallback
 
 from fastgrpo.report import markup
 from fastgrpo.report.findings import findings, verdict
 from fastgrpo.training.reward_calls import RewardError
 from tests import tiny
-from tests.training.runs import RESUMABLE, ROWS, Spy, logs, make_trainer, vowels
+from tests.training.runs import RESUMABLE, ROWS, Spy, fixed_rollouts, logs, make_trainer, vowels
 
 HOSTILE = '</pre><script>alert(1)</script><img src="x" onerror="alert(1)">\x1b[2J{step}'
 
@@ -65,6 +67,53 @@ def test_a_run_leaves_its_metrics_and_a_report(llama, tmp_path):
         assert example["best"]["reward"] == max(rewards)
         assert example["worst"]["text"] == call["completions"][rewards.index(min(rewards))]
         assert example["best"]["text"] in page.text
+
+
+def test_each_part_of_a_step_is_charged_its_own_time(llama, tmp_path):
+    """A part lasts at least as long as its own work, and no second is charged to two parts.
+
+    The bounds come from the test's own clock, so they hold on a machine of any speed.
+    """
+    steps = []
+
+    def work(part):
+        times = steps[-1].setdefault(part, [])
+        times.append(time.perf_counter())
+        time.sleep(0.05)
+        times.append(time.perf_counter())
+
+    class Edges(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            steps.append({"began": time.perf_counter()})
+
+        def on_pre_optimizer_step(self, *_, **__):
+            steps[-1]["ended"] = time.perf_counter()
+
+    def rollouts(prompts, trainer):
+        work("sampling")
+        return fixed_rollouts(prompts, trainer)
+
+    def reward(completions, **_):
+        work("rewards")
+        return vowels(completions)
+
+    def forward(*_):
+        if steps and "rewards" in steps[-1]:  # Both the reference's pass and the policy's belong to the update.
+            work("update")
+
+    llama.get_input_embeddings().register_forward_pre_hook(forward)
+    trainer = make_trainer(
+        llama, tmp_path, reward, trainer={"rollout_func": rollouts, "callbacks": [Edges()]}, beta=0.1
+    )
+    trainer.train()
+
+    assert len(steps) == 2
+    for entry, times in zip(logs(trainer), steps, strict=True):
+        for part in ("sampling", "rewards", "update"):
+            assert entry[f"time/{part}"] >= times[part][-1] - times[part][0], part
+        before_update = entry["time/sampling"] + entry["time/rewards"]
+        assert before_update <= times["update"][0] - times["began"]
+        assert before_update + entry["time/update"] <= times["ended"] - times["began"]
 
 
 def test_text_stays_text(llama, tmp_path, capsys):

@@ -107,4 +107,5 @@ def test_a_full_size_decode_step_counts_the_same_arithmetic_in_fewer_launches():
         ours, plain = counting.decode_step(job), counting.plain_decode_step(job)
     assert ours.flops == pytest.approx(plain.flops, rel=0.02)
     assert ours.flops == pytest.approx(2 * 8 * (134.5e6 + 4.88e6), rel=0.01)
-    assert ours.launches < plain.launches
+    # Each of the 30 layers takes 15 launches, and the rest of the step about 20. One more in each layer is too many.
+    assert ours.launches < 30 * 16 < plain.launches
