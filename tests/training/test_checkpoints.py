@@ -96,7 +96,7 @@ def test_the_newest_whole_checkpoint_is_taken(run, tmp_path, caplog, capsys, dam
         with pytest.raises(ValueError, match=r"checkpoint-4 is damaged: optimizer\.pt"):
             run(resume=file.parent)
     assert same_weights(run(resume_from_checkpoint="true"), unbroken)
-    assert "checkpoint-4 is passed over" in caplog.text
+    assert "checkpoint-4 is skipped" in caplog.text
     assert f"Resuming from {tmp_path}/out/checkpoint-3" in capsys.readouterr().out
 
 

@@ -11,6 +11,7 @@ from fastgrpo.modeling.activations import Keep
 @dataclass
 class Work:
     rollouts: list = field(default_factory=list)
+    prompts: list = field(default_factory=list)
     params: list = field(default_factory=list)
     engines: set = field(default_factory=set)
     passes: list = field(default_factory=list)  # with a gradient, each as its inputs and whether it recomputes
@@ -25,6 +26,7 @@ def watch(monkeypatch):
 
     def generating(runtime, prompts, params):
         work.rollouts.append(generate(runtime, prompts, params))
+        work.prompts += prompts
         work.params.append(params)
         work.engines.add(type(engines.best_engine(runtime)).__name__)
         return work.rollouts[-1]

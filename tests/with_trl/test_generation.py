@@ -108,7 +108,7 @@ def test_a_long_prompt_does_not_end_the_run(folder_of, tmp_path, work, caplog, l
     rows = [*ROWS[:3], {"prompt": "x" * 50, "answer": 0}]
     trainer = make(model, tmp_path, rows, use_vllm=True, **settings)
     trainer.train()
-    assert max(len(group.prompt_ids) for groups in work.rollouts for group in groups) <= 30
+    assert max(map(len, work.prompts)) <= 30
     trl_cuts = limit == "max_prompt_length" and limit in trl().GRPOConfig.__dataclass_fields__
     assert trl_cuts or f"skipped 1 of 4 prompts, too long for {limit}" in caplog.text
 
