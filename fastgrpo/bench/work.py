@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from fastgrpo.bench.shapes import SHAPES, config_of
 from fastgrpo.data.rows import load_prompts
 from fastgrpo.model.precision import choose_dtype, default_device
-from fastgrpo.model.tokens import encode_chat, encode_text
+from fastgrpo.model.tokens import encode
 from fastgrpo.patches.loading import dtype_keyword, without_hub_kernels, without_mistral_format
 from fastgrpo.patches.torchao import ignore_old_torchao
 
@@ -103,9 +103,9 @@ def _real_rollouts(
     """The prompt whose length is nearest to the target, and the first answers whose lengths are in range."""
     rows = load_prompts(data)
     if tokenizer.chat_template:
-        prompts = [encode_chat(row["prompt"], tokenizer, {}) for row in rows.as_chat()]
+        prompts = [encode(row["prompt"], tokenizer, {}) for row in rows.as_chat()]
     else:
-        prompts = [encode_text(str(row["prompt"]), tokenizer) for row in rows]
+        prompts = [encode(str(row["prompt"]), tokenizer, {}) for row in rows]
     answers = (tokenizer.encode(str(row.get("answer", "")), add_special_tokens=False) for row in rows)
     completions = [[*ids, tokenizer.eos_token_id] for ids in answers if _SHORTEST <= len(ids) + 1 <= _LONGEST]
     if len(completions) < GROUP_SIZE:

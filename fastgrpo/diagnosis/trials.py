@@ -14,7 +14,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from fastgrpo.diagnosis.known_issues import Machine
 from fastgrpo.fast_model import FastModel
 from fastgrpo.kernels.selfcheck import Verdict
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.precision import asked_dtype
 
 _TOKENS = ["<pad>", "</s>", *string.ascii_lowercase, *string.digits, *" .,:+=?!-*/()[]<>#$%&@^_~|"]
 _STEPS = 2
@@ -86,5 +86,5 @@ def _train(folder: str, *, library: str, engine: Any, quantised: bool) -> str:
         raise FloatingPointError("the adapter is no longer finite")
     if all(map(torch.equal, trained, before)):
         raise RuntimeError("the adapter did not change")
-    precision = str(Runtime.of(model).dtype).removeprefix("torch.")
+    precision = str(asked_dtype(trainer.args) or torch.float32).removeprefix("torch.")
     return f"{trainer.state.global_step} steps in {precision}" + ", on 4-bit weights" * quantised

@@ -40,17 +40,9 @@ class Evaluation:
     def __repr__(self) -> str:
         columns = {"base": self.base, "adapter": self.adapter, "change": self.change}
         table = [["", *self.base]]
-        table += [
-            [
-                title,
-                *(
-                    estimate.shown(share=name.startswith("pass@"), signed=title == "change")
-                    for name, estimate in found.items()
-                ),
-            ]
-            for title, found in columns.items()
-            if found
-        ]
+        for title, found in columns.items():
+            cells = [one.shown(share=name.startswith("pass@"), signed=title == "change") for name, one in found.items()]
+            table += [[title, *cells]] if cells else []
         padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in table]
         title = f"{self.prompts:,} prompts, {self.num_generations} completions each, with 95% intervals"
         return printable("\n".join([title, *("   ".join(row).rstrip() for row in zip(*padded, strict=True))]))

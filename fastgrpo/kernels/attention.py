@@ -176,9 +176,8 @@ def _xformers_applies(device: torch.device) -> bool:
 
 def _xformers_works(device: torch.device, dtype: torch.dtype, size: int, value_size: int) -> bool:
     def check() -> None:
-        packed = PackedAttention(
-            [Segment(range(5)), Segment(range(5, 9), range(5)), Segment(range(9, 11), range(5))], device
-        )
+        segments = [Segment(range(5)), Segment(range(5, 9), range(5)), Segment(range(9, 11), range(5))]
+        packed = PackedAttention(segments, device)
         generator = torch.Generator().manual_seed(0)
         shapes = [(1, 4, 11, size), (1, 2, 11, size), (1, 2, 11, value_size), (1, 11, 4, value_size)]
         # The check may run inside a recomputed layer, whose hooks must not see its tensors.

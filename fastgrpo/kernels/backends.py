@@ -22,9 +22,8 @@ def choose_backend(backend: Backend, device: torch.device, dtype: torch.dtype, t
     if backend == "torch":
         return _module("tiles", "torch")
     if backend == "auto":
-        return _checked_module(
-            "tiles", "head kernel", probes.capped_tiles if transform.softcap else probes.tiles, device, dtype
-        )
+        probe = probes.capped_tiles if transform.softcap else probes.tiles
+        return _checked_module("tiles", "head kernel", probe, device, dtype)
     if backend != "triton":
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}.")
     if importlib.util.find_spec("triton") is None:
@@ -35,22 +34,6 @@ def choose_backend(backend: Backend, device: torch.device, dtype: torch.dtype, t
             "Pass backend='auto', or start Python with TRITON_INTERPRET=1."
         )
     return _module("tiles", "triton")
-
-
-def layer_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _checked_module("layers", "layer kernels", probes.layers, device, dtype)
-
-
-def decode_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _checked_module("decode", "decode attention", probes.decode, device, dtype)
-
-
-def epilogue_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _checked_module("epilogues", "decode epilogues", probes.epilogues, device, dtype)
-
-
-def sampling_code(device: torch.device, dtype: torch.dtype) -> ModuleType:
-    return _checked_module("sampling", "sampler", probes.sampling, device, dtype)
 
 
 @functools.cache
@@ -79,3 +62,10 @@ def _checked_module(
     path = f"the Triton {title} for {dtype}"
     usable = _triton_applies(device) and verified(path, check, device, probe, fallback="plain torch")
     return _module(family, "triton" if usable else "torch")
+
+
+# Each takes a device and a dtype, and returns the module to use.
+layer_code = functools.partial(_checked_module, "layers", "layer kernels", probes.layers)
+decode_code = functools.partial(_checked_module, "decode", "decode attention", probes.decode)
+epilogue_code = functools.partial(_checked_module, "epilogues", "decode epilogues", probes.epilogues)
+sampling_code = functools.partial(_checked_module, "sampling", "sampler", probes.sampling)

@@ -70,9 +70,8 @@ def _check_training(
     sequences = [TokenSequence(prompt, draw(length), (True,) * length) for prompt in prompts for length in lengths]
     with torch.enable_grad():
         result = fast(sequences)
-        padded, jittered = (
-            _score(model, pad(sequences, model.device), step) for step in (0.0, rounding_step(model, dtype))
-        )
+        batch = pad(sequences, model.device)
+        padded, jittered = (_score(model, batch, jitter) for jitter in (0.0, rounding_step(model, dtype)))
     for name, *results in zip(("log-probs", "gradients"), result, padded, jittered, strict=True):
         _compare(name, *results)
 
@@ -91,9 +90,8 @@ def check_engine(
         n=_COMPLETIONS, max_tokens=_COMPLETION_LENGTH, temperature=_TEMPERATURE, top_p=0.8, ignore_eos=True, seed=0
     )
     prompts = [draw(length) for length in prompt_lengths]
-    pairs = [
-        (prompt, c) for prompt, group in zip(prompts, generate(engine, prompts, params), strict=True) for c in group
-    ]
+    groups = zip(prompts, generate(engine, prompts, params), strict=True)
+    pairs = [(prompt, completion) for prompt, group in groups for completion in group]
     batch = pad([TokenSequence(prompt, c.token_ids, (True,) * len(c.token_ids)) for prompt, c in pairs], model.device)
     reported = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs], device=model.device)
     _compare(name, reported, *(_score(model, batch, step)[0] for step in (0.0, rounding_step(model, dtype))))

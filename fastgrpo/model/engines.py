@@ -53,12 +53,9 @@ class AutoEngine(Engine):
         if self._inner is None:
             self._inner = best_engine(self._runtime)  # vLLM stops at an error, and starts again here.
             self._inner.max_rows = self._runtime.max_rows
-            for setting in (
-                self._runtime.evaluating(),
-                self._runtime.autocast(keep_casts=True),
-                without_cudnn_attention(),
-            ):
-                self._cleanup.enter_context(setting)
+            self._cleanup.enter_context(self._runtime.evaluating())
+            self._cleanup.enter_context(self._runtime.autocast(keep_casts=True))
+            self._cleanup.enter_context(without_cudnn_attention())
             self._cleanup.callback(self._inner.free_memory)
         return self._inner
 

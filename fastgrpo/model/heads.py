@@ -1,6 +1,7 @@
 """A model's predictions of some next tokens: as hidden states for the fused kernels, or as plain logits."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,29 +32,17 @@ class FusedPrediction:
 
     def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The targets' log-probs, and the entropies."""
-        return fused_logprob(
-            self.hidden,
-            self.weight,
-            targets,
-            bias=self.bias,
-            logit_scale=self.logit_scale,
-            softcap=self.softcap,
-            temperature=self.temperature,
-        )
+        return fused_logprob(self.hidden, self.weight, targets, **self._options)
 
     def kl(self, reference: "Prediction") -> Tensor:
         assert isinstance(reference, FusedPrediction)
-        return chunked_kl(
-            self.hidden,
-            reference.hidden,
-            self.weight,
-            bias=self.bias,
-            logit_scale=self.logit_scale,
-            softcap=self.softcap,
-            temperature=self.temperature,
-            ref_weight=None if reference.weight.data_ptr() == self.weight.data_ptr() else reference.weight,
-            ref_bias=reference.bias,
-        )
+        is_shared = reference.weight.data_ptr() == self.weight.data_ptr()
+        theirs: dict[str, Any] = {"ref_weight": None if is_shared else reference.weight, "ref_bias": reference.bias}
+        return chunked_kl(self.hidden, reference.hidden, self.weight, **self._options | theirs)
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("bias", "logit_scale", "softcap", "temperature")}
 
 
 @dataclass(frozen=True)

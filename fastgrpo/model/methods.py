@@ -15,7 +15,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from fastgrpo.model import engines, export
 from fastgrpo.model.memory import Checkpointing
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.tokens import encode_text
+from fastgrpo.model.tokens import encode
 from fastgrpo.patches.adapters import adapters_disabled, saved_adapter
 from fastgrpo.patches.checkpointing import enable_input_require_grads
 from fastgrpo.patches.wrappers import base_model
@@ -129,7 +129,7 @@ def _adapter(model: nn.Module, request: object) -> AbstractContextManager[None]:
 
 def _token_ids(prompt: object, tokenizer: PreTrainedTokenizerBase) -> TokenIds:
     if isinstance(prompt, str):
-        return encode_text(prompt, tokenizer)
+        return encode(prompt, tokenizer, {})
     if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
         return tuple(map(int, prompt["prompt_token_ids"]))
     raise TypeError(

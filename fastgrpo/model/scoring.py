@@ -55,17 +55,13 @@ class Scorer:
     _token_cap: int = sys.maxsize  # half of the smallest micro-batch that ran out of memory
     _latest: MicroBatch[Any] | None = None
 
-    def micro_batches(
-        self, sequences: Sequence[AnySequence], *, one_backward: bool = False
-    ) -> list[MicroBatch[AnySequence]]:
-        """With `one_backward`, the caller makes one loss of them all, so all their activations must fit together."""
-        trains, packed = torch.is_grad_enabled(), fast_paths.packs(self.runtime)
+    def micro_batches(self, sequences: Sequence[AnySequence], at_once: bool = False) -> list[MicroBatch[AnySequence]]:
+        """With `at_once`, the caller makes one loss of them all, so all their activations must fit together."""
+        trains, packed, batches = torch.is_grad_enabled(), fast_paths.packs(self.runtime), []
         plan = self.plan(self.checkpointing if trains else True).at_most(self._token_cap)
-        batches = []
-        for part in plan.batches(
-            sequences, packed=packed, limit=self.max_tokens and min(self.max_tokens, self._token_cap)
-        ):
-            keep = plan.keep(packing.token_cost(sequences if one_backward else part, packed=packed))
+        limit = self.max_tokens and min(self.max_tokens, self._token_cap)
+        for part in plan.batches(sequences, packed=packed, limit=limit):
+            keep = plan.keep(packing.token_cost(sequences if at_once else part, packed=packed))
             batches.append(MicroBatch(part, keep if trains else Keep.ALL, len(part) > 1 or keep is not plan.leanest))
         return batches
 
@@ -115,10 +111,8 @@ class Scorer:
 
     def _advice(self, batch: MicroBatch[Any]) -> str:
         (sequence,) = batch.sequences
-        can_store_less = self.checkpointing is False or (
-            self.checkpointing is True and self.runtime.device.type == "cuda"
-        )
-        checkpointing = "use_gradient_checkpointing='auto', " * can_store_less
+        could_offload = self.checkpointing is True and self.runtime.device.type == "cuda"
+        checkpointing = "use_gradient_checkpointing='auto', " * (could_offload or self.checkpointing is False)
         return (
             f"One sequence alone, a prompt of {len(sequence.prompt_ids):,} tokens and a completion of "
             f"{len(sequence.completion_ids):,}, does not fit in memory for the update. Lower max_completion_length or "

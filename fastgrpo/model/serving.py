@@ -67,11 +67,9 @@ def vllm_engine(runtime: Runtime, *, training: bool = False) -> VllmEngine | Non
         vllm.enabled = False
         if server is not None:
             server.stop()
-    return (
-        VllmEngine(runtime.model, runtime.tokenizer, runtime.max_seq_length, _servers[vllm][0])
-        if vllm.enabled
-        else None
-    )
+    if not vllm.enabled:
+        return None
+    return VllmEngine(runtime.model, runtime.tokenizer, runtime.max_seq_length, _servers[vllm][0])
 
 
 def _obstacle(runtime: Runtime, vllm: VllmSettings, training: bool) -> str | None:
@@ -96,11 +94,9 @@ def _obstacle(runtime: Runtime, vllm: VllmSettings, training: bool) -> str | Non
 def _start(runtime: Runtime, vllm: VllmSettings) -> None:
     Server.stop_running()
     launch.join_the_others(runtime.device)
-    with_graphs = partial(_start_checked, runtime, vllm, cuda_graphs=True)
+    with_graphs, on_gpu = partial(_start_checked, runtime, vllm, cuda_graphs=True), runtime.device.type == "cuda"
     try:
-        if not (
-            runtime.device.type == "cuda" and try_to_start("vLLM with CUDA graphs", with_graphs, fallback="eager mode")
-        ):
+        if not (on_gpu and try_to_start("vLLM with CUDA graphs", with_graphs, fallback="eager mode")):
             _start_checked(runtime, vllm, cuda_graphs=False)
     except MemoryError as error:
         raise VllmError(f"vLLM does not fit: {error}.") from None
@@ -123,9 +119,8 @@ def _start_checked(runtime: Runtime, vllm: VllmSettings, *, cuda_graphs: bool) -
         if copied := server.unshared(parameters):
             raise ValueError(f"it made a copy of {copied[0]}")
         with runtime.checking(), adapters_disabled(model):
-            checks.check_adapters(
-                model, VllmEngine(model, runtime.tokenizer, settings.max_tokens, server), runtime.dtype
-            )
+            engine = VllmEngine(model, runtime.tokenizer, settings.max_tokens, server)
+            checks.check_adapters(model, engine, runtime.dtype)
     _servers[vllm] = server, _addresses(runtime)
     weakref.finalize(vllm, server.stop)
 
@@ -151,11 +146,7 @@ def _lasting_obstacle(runtime: Runtime) -> str | None:
         return "only 4-bit bitsandbytes weights and unquantised ones can be shared. Load one of those"
     if capability is not None and runtime.dtype == torch.float32:
         return "its LoRA kernels need 16 bits, and the model computes in float32"
-    if (
-        capability is not None
-        and capability < (8, 0)
-        and (obstacle := kernels.obstacle(10 * capability[0] + capability[1]))
-    ):
+    if capability and capability < (8, 0) and (obstacle := kernels.obstacle(10 * capability[0] + capability[1])):
         return f'{obstacle}. Run `pip install ".[volta]"` in the fastgrpo folder for a release that runs on this GPU'
     return None
 
@@ -164,10 +155,8 @@ def _settings(runtime: Runtime, max_lora_rank: int, cuda_graphs: bool) -> option
     device, config = runtime.device, runtime.model.config
     max_tokens = min(max(runtime.max_seq_length, checks.ADAPTER_CONTEXT_NEEDED), context_limit(config))
     releases = cache.can_release(device)
-    footprint = Footprint(config, runtime.dtype)
-    tokens = memory.lasting_cache_tokens(
-        footprint, device, max_tokens, runtime.gpu_memory_utilization, released=releases
-    )
+    footprint, share = Footprint(config, runtime.dtype), runtime.gpu_memory_utilization
+    tokens = memory.lasting_cache_tokens(footprint, device, max_tokens, share, released=releases)
     tokens = min(tokens, options.MAX_ROWS * max_tokens)
     return options.Settings(
         device=device,

@@ -10,29 +10,18 @@ from fastgrpo.rollout.types import TokenIds
 Messages = Sequence[Mapping[str, Any]]
 
 
-def encode_text(text: str, tokenizer: PreTrainedTokenizerBase) -> TokenIds:
-    """Text that a chat template has already opened with BOS does not get a second one."""
-    has_bos = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-    return tuple(tokenizer.encode(text, add_special_tokens=not has_bos))
-
-
-def encode_chat(messages: Messages, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> TokenIds:
-    """The conversation, up to where the assistant's next turn begins."""
+def encode(prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> TokenIds:
+    """A conversation is encoded up to where the assistant's next turn begins."""
+    if isinstance(prompt, str):  # Text that a chat template has already opened with BOS gets no second one.
+        has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
+        return tuple(tokenizer.encode(prompt, add_special_tokens=not has_bos))
     if not tokenizer.chat_template and "chat_template" not in template_kwargs:
         raise ValueError(
             "The prompts are chat messages, and this tokenizer has no chat template. "
             "Use an instruction-tuned model, set tokenizer.chat_template, or give the prompts as strings."
         )
-    text = tokenizer.apply_chat_template(messages, tokenize=False, **{"add_generation_prompt": True, **template_kwargs})
+    text = tokenizer.apply_chat_template(prompt, tokenize=False, **{"add_generation_prompt": True, **template_kwargs})
     return tuple(tokenizer.encode(text, add_special_tokens=False))
-
-
-def encode_prompt(
-    prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]
-) -> TokenIds:
-    return (
-        encode_text(prompt, tokenizer) if isinstance(prompt, str) else encode_chat(prompt, tokenizer, template_kwargs)
-    )
 
 
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> int | None:

@@ -36,8 +36,8 @@ def hidden_states(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
         captured.append(inputs.kept(args[0]))
         return args[0][..., :0, :]
 
-    with model.get_output_embeddings().register_forward_pre_hook(capture):
-        _call(model, inputs)
+    with model.get_output_embeddings().register_forward_pre_hook(capture), routed_attention(model, inputs.attention):
+        model(**_keywords(model, inputs))
     (states,) = captured
     return states
 
@@ -51,18 +51,17 @@ def logits(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
         narrowed = True
         return inputs.kept(args[0])[None]
 
-    with model.get_output_embeddings().register_forward_pre_hook(narrow):
-        result = _call(model, inputs)
+    with model.get_output_embeddings().register_forward_pre_hook(narrow), routed_attention(model, inputs.attention):
+        result = model(**_keywords(model, inputs)).logits
     return result[0] if narrowed else inputs.kept(result)
 
 
-def _call(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
+def _keywords(model: PreTrainedModel, inputs: ModelInput) -> dict[str, object]:
     keywords = {} if inputs.position_ids is None else {"position_ids": inputs.position_ids}
     if inputs.attention and keywords and MASKS_EVERY_ATTENTION:
         # Given a 4D mask, transformers does not build one of its own. Our attention never reads this one.
         keywords["attention_mask"] = inputs.input_ids.new_zeros(len(inputs.input_ids), 1, 1, 1, dtype=model.dtype)
-    with routed_attention(model, inputs.attention):
-        return model(input_ids=inputs.input_ids, use_cache=False, **keywords).logits
+    return {"input_ids": inputs.input_ids, "use_cache": False, **keywords}
 
 
 def is_plain_attention(model: PreTrainedModel) -> bool:

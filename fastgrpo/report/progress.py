@@ -8,7 +8,7 @@ from tqdm import tqdm
 from transformers import TrainerCallback, TrainerState
 
 from fastgrpo.report import markup
-from fastgrpo.report.records import Latest, StepSummary, points
+from fastgrpo.report.records import StepSummary, points
 
 _SECONDS_BETWEEN_DRAWINGS = 1.0
 
@@ -20,9 +20,8 @@ def _status(summary: StepSummary) -> str:
 class ProgressBar(TrainerCallback):
     """One line with the reward. It replaces transformers' bar, which prints every metric at every log."""
 
-    def __init__(self, latest: Latest) -> None:
-        self._latest = latest
-        self._bar: tqdm | None = None
+    latest: StepSummary | None = None  # set by the trainer
+    _bar: tqdm | None = None
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
         if state.is_world_process_zero:
@@ -31,7 +30,7 @@ class ProgressBar(TrainerCallback):
 
     def on_step_end(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
         if self._bar is not None:
-            if summary := self._latest.summary:
+            if summary := self.latest:
                 self._bar.set_postfix_str(_status(summary), refresh=False)
             self._bar.update(state.global_step - self._bar.n)
 
@@ -48,9 +47,8 @@ class ProgressBar(TrainerCallback):
 class LivePlot(TrainerCallback):
     """One output of the cell, drawn again as steps finish. It needs no widget, so it works in any front end."""
 
-    def __init__(self, latest: Latest) -> None:
-        self._latest = latest
-        self._output: Any = None
+    latest: StepSummary | None = None  # set by the trainer
+    _output: Any = None
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
         from IPython.display import display
@@ -61,7 +59,7 @@ class LivePlot(TrainerCallback):
         self._output = display(self._drawing(), raw=True, display_id=True)
 
     def on_step_end(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
-        if (summary := self._latest.summary) and math.isfinite(summary.reward):
+        if (summary := self.latest) and math.isfinite(summary.reward):
             self._rewards.append((state.global_step, summary.reward))
         if time.monotonic() > self._drawn + _SECONDS_BETWEEN_DRAWINGS:
             self._drawn = time.monotonic()
@@ -73,7 +71,7 @@ class LivePlot(TrainerCallback):
             self._output = None
 
     def _drawing(self) -> dict[str, str]:
-        state, summary = self._state, self._latest.summary
+        state, summary = self._state, self.latest
         status = f"Step {state.global_step} of {state.max_steps}"
         if summary and (done := state.global_step - self._first_step):
             left = (time.monotonic() - self._started) / done * (state.max_steps - state.global_step)

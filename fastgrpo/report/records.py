@@ -35,13 +35,6 @@ class StepSummary:
     example: Example
 
 
-@dataclass
-class Latest:
-    """The trainer puts each step's summary here, and its callbacks read it."""
-
-    summary: StepSummary | None = None
-
-
 def points(history: History, name: str) -> list[tuple[float, float]]:
     found = ((entry["step"], entry.get(name)) for entry in history)
     return [(step, value) for step, value in found if isinstance(value, int | float) and math.isfinite(value)]

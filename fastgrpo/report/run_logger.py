@@ -11,7 +11,7 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from fastgrpo.report.page import page
-from fastgrpo.report.records import Example, Latest, or_none
+from fastgrpo.report.records import Example, StepSummary, or_none
 from fastgrpo.staging import staged
 from fastgrpo.text import printable
 
@@ -24,8 +24,8 @@ _SECONDS_BETWEEN_REPORTS = 30
 class RunLogger(TrainerCallback):
     """It touches no file until training begins, and no failure of its own stops the run."""
 
-    def __init__(self, latest: Latest | None = None) -> None:
-        self._latest = latest or Latest()
+    def __init__(self) -> None:
+        self.latest: StepSummary | None = None  # set by our trainer
         self._folder: Path | None = None
         self._steps = 0
         self._history: list[Mapping[str, Any]] = []
@@ -53,7 +53,7 @@ class RunLogger(TrainerCallback):
             return
         with self._harmless():
             _append(self._folder / METRICS, [entry])
-            if "loss" in logs and (summary := self._latest.summary) and summary.example not in self._examples[-1:]:
+            if "loss" in logs and (summary := self.latest) and summary.example not in self._examples[-1:]:
                 self._examples.append(summary.example)
                 _append(self._folder / SAMPLES, [summary.example])
         if "loss" not in logs or time.monotonic() > self._reported + _SECONDS_BETWEEN_REPORTS:

@@ -77,10 +77,8 @@ class BuiltinEngine(Engine):
         example = self._prefilled[rows[0].prefix]
         # One row at a time is the last resort after running out of memory, so then no weights are copied either.
         room = 0 if self.max_rows == 1 else self.cache_bytes()
-        place_bytes, slot_bytes = (
-            sum(x[0].nbytes for x in example.states),
-            len(example.logits) * SAMPLER_BYTES_PER_LOGIT,
-        )
+        place_bytes = sum(x[0].nbytes for x in example.states)
+        slot_bytes = len(example.logits) * SAMPLER_BYTES_PER_LOGIT
         layout = plan_layout(rows, self.max_rows or MAX_ROWS, room, place_bytes, slot_bytes)
         return Scheduler(layout, rows), self.decoder(layout, rows[0].params, example, room)
 
@@ -126,7 +124,5 @@ class BuiltinEngine(Engine):
         )
         with layers.swapped(layers.for_sequences(self.model) if self.fused_dtype else {}):
             logits = forward.logits(self.model, inputs)
-        return [
-            Prefilled([x[span.start : span.stop] for x in states], row, asked)
-            for span, row in zip(spans, logits, strict=True)
-        ]
+        by_prompt = ([x[span.start : span.stop] for x in states] for span in spans)
+        return [Prefilled(own, row, asked) for own, row in zip(by_prompt, logits, strict=True)]

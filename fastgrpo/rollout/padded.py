@@ -7,11 +7,7 @@ from itertools import takewhile
 
 import torch
 from torch import Tensor
-from transformers import (
-    GenerationConfig,
-    LogitsProcessorList,
-    StoppingCriteriaList,
-)
+from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.rollout.engine import Engine
@@ -38,13 +34,12 @@ class PaddedEngine(Engine):
         def finished(*_: Tensor, **__: object) -> Tensor:
             return torch.tensor([row.completion is not None for row in rows], device=device)
 
+        ids = torch.tensor([(pad,) * (width - row.length) + row.all_ids for row in rows], device=device)
         # The checkpoint's own generation settings would change the logits before we saw them.
         with replaced(self.model, generation_config=GenerationConfig(pad_token_id=pad)):
             self.model.generate(
-                input_ids=torch.tensor([(pad,) * (width - row.length) + row.all_ids for row in rows], device=device),
-                attention_mask=torch.tensor(
-                    [[0] * (width - row.length) + [1] * row.length for row in rows], device=device
-                ),
+                input_ids=ids,
+                attention_mask=ids.new_tensor([[0] * (width - row.length) + [1] * row.length for row in rows]),
                 max_new_tokens=max(row.remaining for row in rows),
                 use_cache=True,
                 logits_processor=LogitsProcessorList([choose]),

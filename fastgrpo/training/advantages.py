@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards, trajectories_of
+from fastgrpo.training.types import Sample, ScoredGroup, check_shape, stacked_rewards, trajectories_of
 
 AdvantageFunction = Callable[..., Tensor]
 
@@ -19,11 +19,9 @@ def with_advantages(
 ) -> list[Sample]:
     """A sample for each trajectory, group after group. `function` is the user's `advantage_func`."""
     if function is None:
-        rewards = torch.stack([*stacked_rewards(groups)[1].values()], 2)
-        scale, aggregation = args.scale_rewards, args.multi_objective_aggregation
-        advantages = group_advantages(
-            rewards.flatten(0, 1), weights, rewards.shape[1], scale=scale, aggregation=aggregation
-        )
+        rewards = torch.stack([*stacked_rewards(groups)[1].values()], 2).flatten(0, 1)
+        size, aggregation = len(groups[0].rewards), args.multi_objective_aggregation
+        advantages = group_advantages(rewards, weights, size, scale=args.scale_rewards, aggregation=aggregation)
     else:
         advantages = _own_advantages(function, groups)
     samples = []
@@ -38,11 +36,7 @@ def _own_advantages(function: AdvantageFunction, groups: Sequence[ScoredGroup]) 
     rewards, by_name = stacked_rewards(groups)
     lengths = torch.tensor([[trajectory.scored for trajectory in group.trajectories] for group in groups])
     result = function(rewards=rewards, rewards_by_name=by_name, lengths=lengths)
-    if not isinstance(result, Tensor) or result.shape != rewards.shape:
-        found = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-        raise ValueError(
-            f"advantage_func returned {found}. Return a tensor in the shape of `rewards`, {tuple(rewards.shape)}."
-        )
+    check_shape("advantage_func", result, "rewards", rewards)
     if result.isinf().any():
         raise ValueError("advantage_func returned an infinite value. If it divides by a spread, add 1e-4 to that.")
     return result.flatten().double().nan_to_num(0.0)

@@ -104,9 +104,7 @@ class GRPOConfig(TrainingArguments):
     generation_kwargs: dict[str, Any] | None = option(None, "More SamplingParams fields, such as stop.")
     vllm_sampling_params: Any = option(None, "A SamplingParams, whose changed fields override those above.")
     chat_template_kwargs: dict[str, Any] | None = option(None, "Keywords for apply_chat_template.")
-    use_vllm: bool = option(
-        False, "Also use a rollout_func's log-probs for the correction. It does not choose the engine."
-    )
+    use_vllm: bool = option(False, "Use a rollout_func's log-probs in the correction. It chooses no engine.")
     vllm_importance_sampling_correction: bool = option(True, "Weight by the trainer's probability over the engine's.")
     vllm_importance_sampling_mode: str = option("token_truncate", "Or token_mask, sequence_truncate, sequence_mask.")
     vllm_importance_sampling_clip_max: float | None = option(3.0, "The highest such weight.")

@@ -52,9 +52,7 @@ def why_nothing_is_learned(groups: Sequence[ScoredGroup], samples: Sequence[Samp
     if any(sample.advantage for sample in samples):
         return "The completions whose rewards differ are masked. Raise max_completion_length, or check env_mask."
     if all(len({each.completion_ids for each in group.trajectories}) == 1 for group in groups):
-        return (
-            f"The completions in each group are identical. Raise the temperature, or loosen top_k and top_p. {example}"
-        )
+        return f"The completions in each group are identical. Raise temperature, top_k or top_p. {example}"
     if (nanstd(totals, 1) > 1e-8).any():
         return "The rewards differ, but advantage_func gives every completion 0."
     values = totals[~totals.isnan()].unique()

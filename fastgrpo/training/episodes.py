@@ -16,11 +16,8 @@ class SingleTurn:
     prompt: Prompt
 
     def after_turn(self, completion: Completion) -> Trajectory:
-        ids, truncated = completion.token_ids, completion.finish_reason == "length"
-        mask = (True,) * len(ids)
-        return Trajectory(
-            self.prompt.token_ids, ids, mask, self.prompt, completion.text, truncated, completion.logprobs
-        )
+        prompt, ids, cut = self.prompt, completion.token_ids, completion.finish_reason == "length"
+        return Trajectory(prompt.token_ids, ids, (True,) * len(ids), prompt, completion.text, cut, completion.logprobs)
 
 
 def run_episodes(engine: Engine, episodes: Sequence[Episode], params: SamplingParams) -> list[Trajectory]:

@@ -27,9 +27,8 @@ class _Placeholders(IterableDataset[dict[str, Any]]):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         state = self.trainer.state
-        has_ended = (
-            0 < state.max_steps <= state.global_step
-        )  # Resumed after its last step, `Trainer` would take one more.
+        # Resumed after its last step, `Trainer` would take one more.
+        has_ended = 0 < state.max_steps <= state.global_step
         return islice(({} for _ in count()), 0 if has_ended else self.length)
 
 

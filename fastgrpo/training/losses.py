@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from fastgrpo.model.scoring import Scores
+from fastgrpo.model.scoring import MicroBatch, Scores
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.types import Logprobs, Sample
+from fastgrpo.training.types import Logprobs, Sample, check_shape
 
 LossFunction = Callable[..., Tensor]
 # What the metrics need of a micro-batch, by name. Each has a value for each sample, or for each token.
@@ -29,9 +29,9 @@ class PolicyLoss:
         """Whether a sample can have a gradient. If not, it skips the model."""
         return bool(sample.scored and (sample.advantage or self.args.beta or self.loss_func))
 
-    def __call__(self, scores: Scores, samples: Sequence[Sample], step: Sequence[Sample]) -> tuple[Tensor, LossStats]:
-        """The part of the loss of `step` that `samples` make up."""
-        args, logprobs = self.args, scores.logprobs
+    def __call__(self, scores: Scores, batch: MicroBatch[Sample], step: Sequence[Sample]) -> tuple[Tensor, LossStats]:
+        """The part of the loss of `step` that `batch` makes up."""
+        args, logprobs, samples = self.args, scores.logprobs, batch.sequences
         lengths = torch.tensor([sample.scored for sample in samples], device=logprobs.device)
         owner = torch.repeat_interleave(lengths, output_size=len(logprobs))
 
@@ -49,11 +49,10 @@ class PolicyLoss:
         if self.loss_func:
             objective, clipped = -_own_loss(self.loss_func, samples, logprobs, old, reference), LossStats()
         else:
-            by_level = (
-                log_ratio if args.importance_sampling_level == "token" else (sample_sums(log_ratio) / lengths)[owner]
-            )
+            by_token = args.importance_sampling_level == "token"
+            ratio = (log_ratio if by_token else (sample_sums(log_ratio) / lengths)[owner]).exp()
             advantages = logprobs.new_tensor([sample.advantage for sample in samples])[owner]
-            objective, clipped = _objective(by_level.exp(), advantages, logprobs, args)
+            objective, clipped = _objective(ratio, advantages, logprobs, args)
 
         stats = {"tokens": lengths}
         # The engine and the trainer run different kernels, so even on-policy samples come from a slightly different
@@ -81,9 +80,7 @@ class PolicyLoss:
         return loss, stats | {name: sample_sums(x) for name, x in observed.items()} | {"loss": loss.detach()[None]}
 
 
-def _objective(
-    ratio: Tensor, advantages: Tensor, logprobs: Tensor, args: GRPOConfig
-) -> tuple[Tensor, dict[str, Tensor]]:
+def _objective(ratio: Tensor, advantages: Tensor, logprobs: Tensor, args: GRPOConfig) -> tuple[Tensor, LossStats]:
     """What each token maximises, and where its ratio was clipped from below and from above."""
     upward = args.epsilon if args.epsilon_high is None else args.epsilon_high
     if args.loss_type == "sapo":
@@ -115,16 +112,9 @@ def _own_loss(
         advantages=logprobs.new_tensor([[sample.advantage] for sample in samples]),
         mask=mask,
     )
-    if not isinstance(result, Tensor) or result.shape != mask.shape:
-        found = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-        raise ValueError(
-            f"loss_func returned {found}. Return a tensor with each token's loss, in the shape of `logprobs`, "
-            f"{tuple(mask.shape)}. The trainer masks and averages it."
-        )
+    check_shape("loss_func", result, "logprobs", mask)
     if logprobs.requires_grad and not result.requires_grad:
-        raise ValueError(
-            "loss_func returned a loss without a gradient. Compute it from `logprobs`, and do not detach it."
-        )
+        raise ValueError("loss_func's result has no gradient. Compute it from `logprobs`, and do not detach it.")
     return result[mask]
 
 

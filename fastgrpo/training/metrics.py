@@ -87,10 +87,8 @@ def loss_metrics(stats: LossStats, step: Sequence[Sample], loss: PolicyLoss) -> 
 def _sampling_metrics(stats: LossStats, args: GRPOConfig) -> dict[str, float]:
     """How far the engine's log-probs are from the trainer's."""
     gaps, raw, bounded = stats["gaps"].abs(), stats["raw_ratio"], stats["bounded_ratio"]
-    values = {
-        "sampling_logp_difference/mean": gaps.nanmean(),
-        "sampling_logp_difference/max": gaps.nan_to_num(0.0).max(),
-    }
+    name = "sampling_logp_difference"
+    values = {f"{name}/mean": gaps.nanmean(), f"{name}/max": gaps.nan_to_num(0.0).max()}
     if args.vllm_importance_sampling_correction:
         values["frac_modified_importance_sampling_ratio"] = (bounded != raw).float().mean()
         for name, ratios in (("importance_sampling_ratio", bounded), ("raw_importance_sampling_ratio", raw)):

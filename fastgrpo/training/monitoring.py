@@ -10,7 +10,7 @@ import torch
 from fastgrpo.model import fast_paths, memory
 from fastgrpo.model.memory.estimate import StepEstimate
 from fastgrpo.model.scoring import Scorer, footprint
-from fastgrpo.report.records import Latest
+from fastgrpo.report.records import StepSummary
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import step_summary, why_nothing_is_learned
 from fastgrpo.training.metrics import Metrics
@@ -27,7 +27,6 @@ _USUAL_PROMPT = 256  # tokens
 class Monitor:
     """For one call of `train`."""
 
-    latest: Latest  # what the progress bar and the report show
     warns: bool  # True on the first rank only
     metrics: Metrics = field(default_factory=Metrics)
     groups: Sequence[ScoredGroup] = ()  # of the latest generation batch
@@ -50,7 +49,8 @@ class Monitor:
                 "last %d batches had none to learn from. %s", _PATIENCE, reason,
             )  # fmt: skip
 
-    def finish_step(self, number: int, step: Sequence[Sample], device: torch.device) -> None:
+    def finish_step(self, number: int, step: Sequence[Sample], device: torch.device) -> StepSummary | None:
+        """There is no summary if the run resumed inside a generation batch, of which it has only the samples."""
         seconds = time.perf_counter() - self._started
         speed = sum(len(sample.completion_ids) for sample in step) / seconds
         self.metrics.add({
@@ -61,8 +61,7 @@ class Monitor:
             "tokens_per_second": speed,
             "memory_gib": memory.used_bytes(device) / 2**30,
         })  # fmt: skip
-        if self.groups:  # A run that resumed inside a generation batch has only its samples.
-            self.latest.summary = step_summary(self.groups, number, speed)
+        return step_summary(self.groups, number, speed) if self.groups else None
 
 
 def memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:

@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.model.prepare import PromptLimit
-from fastgrpo.model.tokens import encode_prompt
+from fastgrpo.model.tokens import encode
 from fastgrpo.training.types import Prompt
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class PromptRules:
                 f"The prompt in row {index} is {content!r:.80}. "
                 "It must be a non-empty string, or a list of {'role': ..., 'content': ...} messages."
             )
-        token_ids = () if self.tokenizer is None else encode_prompt(content, self.tokenizer, self.template_kwargs)
+        token_ids = () if self.tokenizer is None else encode(content, self.tokenizer, self.template_kwargs)
         return Prompt(content, token_ids, {name: value for name, value in row.items() if name != "prompt"})
 
 
@@ -52,10 +52,8 @@ class PromptSource:
                 "or a list of dicts."
             )
         self.dataset, self.rules = dataset, rules
-        indexed = (
-            isinstance(dataset, Sized) and hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
-        )
-        self.size = len(dataset) if indexed else None
+        is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+        self.size = len(dataset) if is_indexed and not isinstance(dataset, IterableDataset) else None
         self.skipped = 0
 
     def once(self, seed: int | None = None) -> Iterator[Prompt]:

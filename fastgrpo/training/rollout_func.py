@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from fastgrpo.model.runtime import Runtime
@@ -14,35 +14,32 @@ from fastgrpo.training.types import Prompt, Trajectory
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
 
-@dataclass
-class RolloutFunction:
-    function: Callable[[list[Any], Any], Mapping[str, Any]]
-    trainer: Any
+def call_rollout_func(
+    function: Callable[..., Any], trainer: Any, runtime: Runtime, prompts: Sequence[Prompt], params: SamplingParams
+) -> list[Trajectory]:
+    """As in TRL, the function gets each prompt once for each of its completions, and returns one entry for each."""
+    output = function([copy.deepcopy(prompt.content) for prompt in prompts], trainer)
+    _check_output(output, len(prompts))
+    extra = {name: values for name, values in output.items() if name not in (*_REQUIRED, "env_mask")}
+    tokenizer = runtime.tokenizer
+    endings = {*eos_token_ids(runtime.model, tokenizer), *(params.stop_token_ids or ()), tokenizer.pad_token_id}
 
-    def __call__(self, runtime: Runtime, prompts: Sequence[Prompt], params: SamplingParams) -> list[Trajectory]:
-        """As in TRL, the function gets each prompt once for each of its completions, and returns one entry for each."""
-        output = self.function([copy.deepcopy(prompt.content) for prompt in prompts], self.trainer)
-        _check_output(output, len(prompts))
-        extra = {name: values for name, values in output.items() if name not in (*_REQUIRED, "env_mask")}
-        tokenizer = runtime.tokenizer
-        endings = {*eos_token_ids(runtime.model, tokenizer), *(params.stop_token_ids or ()), tokenizer.pad_token_id}
-
-        trajectories = []
-        for index, prompt in enumerate(prompts):
-            prompt_ids, ids = (tuple(map(int, output[name][index])) for name in ("prompt_ids", "completion_ids"))
-            mask = (True,) * len(ids) if output.get("env_mask") is None else tuple(map(bool, output["env_mask"][index]))
-            if not prompt_ids or len(mask) != len(ids) or len(prompt_ids) + len(ids) > runtime.max_seq_length:
-                raise ValueError(
-                    f"Entry {index} from rollout_func has {len(prompt_ids)} prompt tokens, {len(ids)} completion "
-                    f"tokens and a mask of {len(mask)}. It needs a prompt, a mask as long as the completion, and at "
-                    f"most max_seq_length={runtime.max_seq_length} tokens in all."
-                )
-            columns = {name: values[index] if isinstance(values, list) else values for name, values in extra.items()}
-            source = replace(prompt, columns={**prompt.columns, **columns})
-            text, truncated = tokenizer.decode(ids, skip_special_tokens=True), not ids or ids[-1] not in endings
-            logprobs = _logprobs(output["logprobs"], index, len(ids)) if self.trainer.args.use_vllm else None
-            trajectories.append(Trajectory(prompt_ids, ids, mask, source, text, truncated, logprobs))
-        return trajectories
+    trajectories = []
+    for index, prompt in enumerate(prompts):
+        prompt_ids, ids = (tuple(map(int, output[name][index])) for name in ("prompt_ids", "completion_ids"))
+        mask = (True,) * len(ids) if output.get("env_mask") is None else tuple(map(bool, output["env_mask"][index]))
+        if not prompt_ids or len(mask) != len(ids) or len(prompt_ids) + len(ids) > runtime.max_seq_length:
+            raise ValueError(
+                f"Entry {index} from rollout_func has {len(prompt_ids)} prompt tokens, {len(ids)} completion "
+                f"tokens and a mask of {len(mask)}. It needs a prompt, a mask as long as the completion, and at "
+                f"most max_seq_length={runtime.max_seq_length} tokens in all."
+            )
+        columns = {name: values[index] if isinstance(values, list) else values for name, values in extra.items()}
+        source = replace(prompt, columns={**prompt.columns, **columns})
+        text, truncated = tokenizer.decode(ids, skip_special_tokens=True), not ids or ids[-1] not in endings
+        logprobs = _logprobs(output["logprobs"], index, len(ids)) if trainer.args.use_vllm else None
+        trajectories.append(Trajectory(prompt_ids, ids, mask, source, text, truncated, logprobs))
+    return trajectories
 
 
 def _logprobs(entries: Sequence[Sequence[float | None]] | None, index: int, count: int) -> tuple[float, ...]:

@@ -2,11 +2,12 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
-import torch
+from torch import Tensor
 from transformers import TrainerState
 
 from fastgrpo.model.engines import AutoEngine
@@ -18,22 +19,7 @@ from fastgrpo.training.distributed import Ranks
 from fastgrpo.training.episodes import SingleTurn, run_episodes
 from fastgrpo.training.metrics import Metrics, group_metrics
 from fastgrpo.training.rewards.functions import Rewards
-from fastgrpo.training.rollout_func import RolloutFunction
 from fastgrpo.training.types import Prompt, ScoredGroup, Trajectory
-
-
-@dataclass
-class _RewardLog:
-    """What reward functions report beside their rewards, through the helpers that TRL gives them."""
-
-    metrics: list[tuple[str, float]] = field(default_factory=list)
-    extra: dict[str, list[Any]] = field(default_factory=lambda: defaultdict(list))
-
-    def log_metric(self, name: str, value: float) -> None:
-        self.metrics.append((name, float(value)))
-
-    def log_extra(self, column: str, values: Sequence[Any]) -> None:
-        self.extra[column].extend(values)
 
 
 @dataclass
@@ -46,29 +32,36 @@ class Rollouts:
     prompts: Iterator[Sequence[Prompt]] = field(default_factory=lambda: iter(()))  # a batch at a time
     metrics: Metrics = field(default_factory=Metrics)  # gets each batch's lengths and rewards
     ranks: Ranks = field(default_factory=Ranks)
-    rollout_func: RolloutFunction | None = None  # in place of the engine
+    rollout_func: Callable[..., list[Trajectory]] | None = None  # in place of the engine
     reward_seconds: float = 0.0  # that the latest batch spent in reward functions
 
     def next_batch(self, params: SamplingParams, state: TrainerState) -> list[ScoredGroup]:
         """A group of `params.n` trajectories for each prompt of the next batch. Empty once the prompts have run out."""
         if not (batch := next(self.prompts, None)):
             return []
-        params, log, scored, seconds = self._ending_with_the_turn(params, batch), _RewardLog(), [], 0.0
-        if own := [prompt for prompt in self.ranks.share(batch) for _ in range(params.n)]:
-            if self.rollout_func:
-                trajectories = self.rollout_func(self.runtime, own, params)
-            else:
-                trajectories = run_episodes(AutoEngine(self.runtime), list(map(SingleTurn, own)), params)
-            helpers = {"trainer_state": state, "log_metric": log.log_metric, "log_extra": log.log_extra}
-            started = time.perf_counter()
-            rewards = self.rewards.score(trajectories, helpers)
-            seconds = time.perf_counter() - started
-            scored = self._grouped(trajectories, rewards, log, params.n)
+        params = self._ending_with_the_turn(params, batch)
+        own = [prompt for prompt in self.ranks.share(batch) for _ in range(params.n)]
+        if not own:  # An evaluation's last batch may not reach every rank.
+            trajectories = []
+        elif self.rollout_func:
+            trajectories = self.rollout_func(self.runtime, own, params)
+        else:
+            trajectories = run_episodes(AutoEngine(self.runtime), list(map(SingleTurn, own)), params)
 
-        shares, logged, times = zip(*self.ranks.gather((scored, log.metrics, seconds)), strict=True)
-        groups, self.reward_seconds = self.ranks.joined(shares), max(times)
+        logged: list[tuple[str, float]] = []
+        extra: dict[str, list[Any]] = defaultdict(list)
+        helpers = {  # as TRL gives them to reward functions
+            "trainer_state": state,
+            "log_metric": lambda name, value: logged.append((name, float(value))),
+            "log_extra": lambda column, values: extra[column].extend(values),
+        }
+        started = time.perf_counter()
+        share = self._grouped(trajectories, self.rewards.score(trajectories, helpers), extra, params.n) if own else []
+        shares, logs, seconds = zip(*self.ranks.gather((share, logged, time.perf_counter() - started)), strict=True)
+
+        groups, self.reward_seconds = self.ranks.joined(shares), max(seconds)
         self.metrics.add(group_metrics(groups), len(groups) * params.n)
-        for name, value in (entry for entries in logged for entry in entries):
+        for name, value in chain.from_iterable(logs):
             self.metrics.add({name: value})
         return groups
 
@@ -80,18 +73,10 @@ class Rollouts:
         token = end_of_turn_id(tokenizer, self.template_kwargs)
         return params if token is None else replace(params, stop_token_ids=[*(params.stop_token_ids or ()), token])
 
-    def _grouped(
-        self, trajectories: list[Trajectory], rewards: torch.Tensor, log: _RewardLog, size: int
-    ) -> list[ScoredGroup]:
-        totals = total_rewards(rewards, self.rewards.weights)
-        notes = [{name: values[i] for name, values in log.extra.items() if i < len(values)} for i in range(len(totals))]
-        parts = (slice(start, start + size) for start in range(0, len(totals), size))
-        return [
-            ScoredGroup(
-                trajectories[part],
-                totals[part],
-                dict(zip(self.rewards.names, rewards[part].T, strict=True)),
-                notes[part],
-            )
-            for part in parts
-        ]
+    def _grouped(self, ended: list[Trajectory], rewards: Tensor, extra: dict[str, Any], size: int) -> list[ScoredGroup]:
+        totals, groups = total_rewards(rewards, self.rewards.weights), []
+        notes = [{name: values[i] for name, values in extra.items() if i < len(values)} for i in range(len(ended))]
+        for part in (slice(start, start + size) for start in range(0, len(ended), size)):
+            by_name = dict(zip(self.rewards.names, rewards[part].T, strict=True))
+            groups.append(ScoredGroup(ended[part], totals[part], by_name, notes[part]))
+        return groups

@@ -21,7 +21,6 @@ from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling, forward_restored
 from fastgrpo.patches.wrappers import through_wrapper
 from fastgrpo.report.progress import LivePlot, ProgressBar
-from fastgrpo.report.records import Latest
 from fastgrpo.report.run_logger import RunLogger
 from fastgrpo.training import setup
 from fastgrpo.training.advantages import AdvantageFunction, with_advantages
@@ -39,7 +38,7 @@ from fastgrpo.training.monitoring import Monitor, memory_plan
 from fastgrpo.training.prompts import PromptRules
 from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.rewards.models import Reward, as_functions
-from fastgrpo.training.rollout_func import RolloutFunction
+from fastgrpo.training.rollout_func import call_rollout_func
 from fastgrpo.training.rollouts import Rollouts
 from fastgrpo.training.schedule import Schedule
 from fastgrpo.training.types import Prompt, Sample
@@ -77,9 +76,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._schedule = Schedule.of(args)
         limit = prompt_limit(runtime.max_seq_length, args.max_prompt_length)
         self._rules = PromptRules(runtime.tokenizer if rollout_func is None else None, template, limit)
-        rewards = Rewards(
-            as_functions(reward_funcs, reward_processing_classes, args.device, template), args.reward_weights
-        )
+        functions = as_functions(reward_funcs, reward_processing_classes, args.device, template)
+        rewards = Rewards(functions, args.reward_weights)
 
         # `Trainer` turns the cache off in the config, which would outlive training and be saved with the model.
         with replaced(runtime.model.config, use_cache=False):
@@ -94,29 +92,29 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
             )
         ensure_loss_scaling(self.accelerator)
         self._ranks = Ranks(self.args.process_index, self.args.world_size)
-        function = None if rollout_func is None else RolloutFunction(rollout_func, self)
+        function = None if rollout_func is None else partial(call_rollout_func, rollout_func, self)
         self._rollouts = Rollouts(runtime, rewards, template, ranks=self._ranks, rollout_func=function)
         checkpointing = resolved_checkpointing(runtime.checkpointing, args.requested_checkpointing)
         self._scorer = Scorer(runtime, checkpointing, args.max_tokens_per_batch)
         self._with_advantages = partial(with_advantages, self.args, rewards.weights, advantage_func)
-        self._policy_loss = PolicyLoss(self.args, loss_func)
+        self._loss = PolicyLoss(self.args, loss_func)
         self._reference = Reference(self.model)
         self._guard = GradientGuard(runtime.dtype)
         self._resume_state = ResumeState()
 
-        self._monitor = Monitor(latest := Latest(), self._ranks.is_first)
-        self._run_logger = RunLogger(latest)
+        self._monitor = Monitor(self._ranks.is_first)
+        self._run_logger = RunLogger()
         # A launcher's processes are not the notebook's kernel, so they print.
-        self._progress = (LivePlot if is_in_notebook() and self._ranks.count == 1 else ProgressBar)(latest)
+        self._progress = (LivePlot if is_in_notebook() and self._ranks.count == 1 else ProgressBar)()
         self.add_callback(self._run_logger)
         if drop_progress_bar(self):
             self.add_callback(self._progress)
 
     def training_step(self, model: nn.Module, inputs: object, num_items_in_batch: object = None) -> Tensor:
         """Computes the gradient for one optimizer step, and returns the loss."""
-        args, schedule, ranks, number = self.args, self._schedule, self._ranks, self.state.global_step
+        args, schedule, scorer, number = self.args, self._schedule, self._scorer, self.state.global_step
         self._start_step(model)
-        with ranks.together(), ranks.signals.allowed():
+        with self._ranks.together(), self._ranks.signals.allowed():
             samples = self._resume_state.samples
             if number % schedule.steps_per_batch == 0 or len(samples) != schedule.generation_size:
                 groups = self._rollouts.next_batch(args.sampling_params(schedule.group_size), self.state)
@@ -125,13 +123,11 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
                 samples = self._with_fixed_logprobs(samples, schedule.group_size, reused=schedule.steps_per_batch > 1)
 
             step = schedule.samples_for(number, samples)
-            for attempt in self._scorer.attempts(self._own(step, schedule.group_size)):
+            for attempt in scorer.attempts(self._own(step, schedule.group_size)):
                 with attempt:  # If memory runs out, the next attempt has smaller micro-batches.
                     stats = []
                     for batch in attempt.micro_batches:
-                        loss, observed = self._policy_loss(
-                            self._scorer.score(batch, args.temperature, self._kl_to), batch.sequences, step
-                        )
+                        loss, observed = self._loss(scorer.score(batch, args.temperature, self._kl_to), batch, step)
                         self._backward(loss)
                         stats.append(observed)
             total = self._record_loss(stats, step, self._monitor.metrics)
@@ -152,22 +148,19 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
 
     def _own(self, samples: Sequence[Sample], group_size: int) -> list[Sample]:
         """The samples that this rank takes through the model."""
-        return list(filter(self._policy_loss.needs, self._ranks.share(samples, group_size)))
+        return list(filter(self._loss.needs, self._ranks.share(samples, group_size)))
 
     def _with_fixed_logprobs(self, samples: list[Sample], group_size: int, *, reused: bool) -> list[Sample]:
         """Add the log-probs that later steps cannot compute: the sampling policy's, and the reference's."""
         args, estimates_kl = self.args, self.args.beta > 0 and self.args.kl_estimator == "k3"
         if not (reused or estimates_kl):
             return samples
-        own = self._own(samples, group_size)
+        own, share = self._own(samples, group_size), self._ranks.share(samples, group_size)
         old = iter(self._scorer.logprobs(own, args.temperature) if reused else ())
         ref = iter(self._scorer.logprobs(own, args.temperature, self._reference) if estimates_kl else ())
-        share = [
-            replace(each, old_logprobs=next(old, None), ref_logprobs=next(ref, None))
-            if self._policy_loss.needs(each)
-            else each
-            for each in self._ranks.share(samples, group_size)
-        ]
+        for index, sample in enumerate(share):
+            if self._loss.needs(sample):
+                share[index] = replace(sample, old_logprobs=next(old, None), ref_logprobs=next(ref, None))
         return self._ranks.joined(self._ranks.gather(share), group_size)
 
     def _backward(self, loss: Tensor) -> None:
@@ -179,7 +172,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
     def _record_loss(self, stats: list[LossStats], step: Sequence[Sample], metrics: Metrics) -> float:
         """Adds the metrics of all ranks' micro-batches, and returns the step's loss."""
         everyone = merged(self._ranks.gather(merged(stats)))
-        metrics.add(loss_metrics(everyone, step, self._policy_loss), len(step))
+        metrics.add(loss_metrics(everyone, step, self._loss), len(step))
         return float(everyone["loss"].sum()) if everyone else 0.0
 
     def _finish_step(self, model: nn.Module, samples: list[Sample], step: list[Sample]) -> None:
@@ -194,7 +187,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self.state.num_input_tokens_seen += self._monitor.new_tokens
         self._resume_state.samples = samples if number % self._schedule.steps_per_batch else []
         self._resume_state.skipped_steps += is_skipped
-        self._monitor.finish_step(number, step, self._scorer.runtime.device)
+        summary = self._monitor.finish_step(number, step, self._scorer.runtime.device)
+        self._progress.latest = self._run_logger.latest = summary
 
     def train(self, resume_from_checkpoint: Resume = None, **kwargs: Any) -> TrainOutput:
         """Train, and leave the adapter, or the whole model if there is none, in `output_dir`.
@@ -210,8 +204,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._resume_state = ResumeState(self.accelerator.scaler, self._reference if self.args.beta else None)
         if start:
             self._resume_state.load(start)
-        self._monitor = Monitor(self._monitor.latest, self._ranks.is_first)
-        self._monitor.latest.summary = None
+        self._monitor = Monitor(self._ranks.is_first)
+        self._progress.latest = self._run_logger.latest = None
         self._rollouts = replace(self._rollouts, prompts=self._prompt_batches(), metrics=self._monitor.metrics)
         if self._ranks.is_first:
             plan = memory_plan(self._scorer, self._schedule, self.args)
@@ -251,16 +245,13 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
             self.optimizer.eval()
         with torch.no_grad(), self._scorer.runtime.evaluating(), self._ranks.together(), self._ranks.signals.allowed():
             while groups := rollouts.next_batch(params, self.state):
-                samples = self._with_advantages(groups)
-                samples = self._with_fixed_logprobs(samples, params.n, reused=False)
+                samples = self._with_fixed_logprobs(self._with_advantages(groups), params.n, reused=False)
                 for attempt in self._scorer.attempts(self._own(samples, params.n)):
                     with attempt:
-                        stats = [
-                            self._policy_loss(
-                                self._scorer.score(batch, args.temperature, self._kl_to), batch.sequences, samples
-                            )[1]
-                            for batch in attempt.micro_batches
-                        ]
+                        stats = []
+                        for batch in attempt.micro_batches:
+                            scores = self._scorer.score(batch, args.temperature, self._kl_to)
+                            stats.append(self._loss(scores, batch, samples)[1])
                 metrics.add({"loss": self._record_loss(stats, samples, metrics)}, len(samples))
                 self.control: Any = self.callback_handler.on_prediction_step(args, self.state, self.control)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.pop().items()}

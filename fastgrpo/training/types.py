@@ -74,3 +74,10 @@ def stacked_rewards(groups: Sequence[ScoredGroup]) -> tuple[Tensor, dict[str, Te
     """The total rewards and each function's own, all as [groups, completions]."""
     by_name = {name: torch.stack([g.rewards_by_name[name] for g in groups]) for name in groups[0].rewards_by_name}
     return torch.stack([group.rewards for group in groups]), by_name
+
+
+def check_shape(function: str, result: object, argument: str, like: Tensor) -> None:
+    """A user's function must return one value for each value of its `argument`."""
+    if not isinstance(result, Tensor) or result.shape != like.shape:
+        found = f"the shape {tuple(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
+        raise ValueError(f"{function} returned {found}. Return a tensor shaped like `{argument}`, {tuple(like.shape)}.")

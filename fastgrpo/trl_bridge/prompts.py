@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 from fastgrpo.model.prepare import PromptLimit, prompt_limit
-from fastgrpo.model.tokens import encode_prompt
+from fastgrpo.model.tokens import encode
 from fastgrpo.patches.trl.construction import field_names
 
 logger = logging.getLogger(__name__)
@@ -17,15 +17,14 @@ def without_long_prompts(trainer: Any, max_seq_length: int | None) -> None:
     args = trainer.args
     own_limit = getattr(args, "max_prompt_length", None)
     limit = prompt_limit(max_seq_length or sys.maxsize, own_limit)
-    if (own_limit is None and max_seq_length is None) or (
-        limit.tokens == own_limit and "max_prompt_length" in field_names(args)
-    ):
+    trl_truncates = limit.tokens == own_limit and "max_prompt_length" in field_names(args)
+    if trl_truncates or (own_limit is None and max_seq_length is None):
         return
     tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
     template_kwargs = getattr(args, "chat_template_kwargs", None) or {}
 
     def fits(prompt: Any) -> bool:
-        return len(encode_prompt(prompt, tokenizer, template_kwargs)) <= limit.tokens
+        return len(encode(prompt, tokenizer, template_kwargs)) <= limit.tokens
 
     trainer.train_dataset = _filtered(trainer.train_dataset, fits, limit)
     trainer.eval_dataset = _filtered(trainer.eval_dataset, fits, limit)
@@ -47,7 +46,6 @@ def _filtered(dataset: Any, fits: Callable[[Any], bool], limit: PromptLimit) -> 
         return dataset
     if not kept:
         raise limit.nothing_fits()
-    logger.warning(
-        "fastgrpo: skipped %d of %d prompts, too long for %s.", len(rows) - len(kept), len(rows), limit.setting
-    )
+    skipped = len(rows) - len(kept)
+    logger.warning("fastgrpo: skipped %d of %d prompts, too long for %s.", skipped, len(rows), limit.setting)
     return [rows[index] for index in kept] if columns is None else dataset.select(kept)  # type: ignore[attr-defined]

@@ -13,7 +13,7 @@ from transformers import GenerationConfig
 from fastgrpo.model import engines
 from fastgrpo.model.methods import PromptInput, complete
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.tokens import Messages, encode_chat
+from fastgrpo.model.tokens import Messages, encode
 from fastgrpo.patches.trl.generation import Sampled
 from fastgrpo.rollout.outputs import RequestOutput
 from fastgrpo.rollout.params import SamplingParams
@@ -97,5 +97,5 @@ class SharedLLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         chats: Sequence[Messages] = [messages] if isinstance(messages[0], Mapping) else messages
-        prompts = (encode_chat(chat, self.runtime.tokenizer, chat_template_kwargs or {}) for chat in chats)
+        prompts = (encode(chat, self.runtime.tokenizer, chat_template_kwargs or {}) for chat in chats)
         return complete(self.runtime, [{"prompt_token_ids": ids} for ids in prompts], sampling_params)

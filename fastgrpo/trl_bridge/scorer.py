@@ -65,7 +65,7 @@ class TrlScorer:
         if not sequences:
             return zero_loss(runtime).expand(0), torch.zeros(0, device=runtime.device)
         scorer = Scorer(runtime, self.checkpointing)
-        parts = [scorer.score(batch, self._temperature) for batch in scorer.micro_batches(sequences, one_backward=True)]
+        parts = [scorer.score(batch, self._temperature) for batch in scorer.micro_batches(sequences, at_once=True)]
         return torch.cat([part.logprobs for part in parts]), torch.cat([part.entropy for part in parts])
 
     @property

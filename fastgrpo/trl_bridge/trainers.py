@@ -14,15 +14,9 @@ from fastgrpo.model.precision import asked_dtype
 from fastgrpo.model.runtime import Runtime, VllmSettings
 from fastgrpo.model.scoring import Scorer
 from fastgrpo.model.serving import vllm_engine
+from fastgrpo.patches import trainer as shims
 from fastgrpo.patches.architecture import context_limit
 from fastgrpo.patches.loading import loading_as_we_do
-from fastgrpo.patches.trainer import (
-    CHECKPOINTING_FIELDS,
-    ensure_loss_scaling,
-    forward_restored,
-    note_batch_size,
-    use_one_gpu,
-)
 from fastgrpo.patches.trl import configs, generation, modules, scoring
 from fastgrpo.patches.trl.construction import field_names, weights_left_alone
 from fastgrpo.patches.wrappers import base_model
@@ -71,9 +65,8 @@ def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> 
     # TRL must not start a vLLM of its own, and its GenerationConfig would refuse vLLM's sampling settings.
     theirs = {name: value for name, value in _generation_kwargs(args).items() if name not in OUR_NAMES}
     no_engine = {"use_vllm": False, "vllm_enable_sleep_mode": False, "generation_kwargs": theirs or None}
-    loaded = _construct(
-        trainer, keywords | {"args": args}, construct, modules.grpo(), {} if not_sampling else no_engine
-    )
+    changes = {} if not_sampling else no_engine
+    loaded = _construct(trainer, keywords | {"args": args}, construct, modules.grpo(), changes)
     trainer.add_callback(RunLogger())
     without_long_prompts(trainer, loaded.max_seq_length if loaded else None)
 
@@ -111,17 +104,17 @@ def _construct(
     tokenizer = getattr(keywords["processing_class"], "tokenizer", keywords["processing_class"])
     runtime = prepare.runtime_for_trainer(runtime, tokenizer, args)
     args = configs.changed(args, changes | _following_model(runtime, args))
-    use_one_gpu(args)
+    shims.use_one_gpu(args)
     with loading_as_we_do(), weights_left_alone(keywords["model"], module):
         construct(**keywords | {"args": args})
     trainer.train = partial(_train, trainer)
-    ensure_loss_scaling(trainer.accelerator)
+    shims.ensure_loss_scaling(trainer.accelerator)
     return runtime
 
 
 def _train(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     prepare.keep_trainable_in_fp32(trainer.model)
-    with forward_restored(trainer.model):
+    with shims.forward_restored(trainer.model):
         return type(trainer).train(trainer, *args, **kwargs)
 
 
@@ -129,14 +122,14 @@ def _following_model(runtime: Runtime, args: Any) -> dict[str, Any]:
     """The precision and the checkpointing that the model was loaded for."""
     changes: dict[str, Any] = prepare.precision_flags(runtime)
     if (checkpointing := _checkpointing(args, runtime)) is not None:
-        changes |= dict.fromkeys(CHECKPOINTING_FIELDS, bool(checkpointing))
+        changes |= dict.fromkeys(shims.CHECKPOINTING_FIELDS, bool(checkpointing))
     # The reentrant kind gives an adapter no gradient unless the embeddings have one.
     return changes | {"gradient_checkpointing_kwargs": args.gradient_checkpointing_kwargs or {"use_reentrant": False}}
 
 
 def _checkpointing(args: Any, runtime: Runtime) -> Checkpointing:
     """The user's choice, made in the config or at load. A default of TRL's does not count as one."""
-    given = (getattr(args, name) for name in CHECKPOINTING_FIELDS if configs.was_given(args, name))
+    given = (getattr(args, name) for name in shims.CHECKPOINTING_FIELDS if configs.was_given(args, name))
     return resolved_checkpointing(runtime.checkpointing, next(given, None))
 
 
@@ -162,7 +155,7 @@ def _attach_scorer(trainer: Any, runtime: Runtime, checkpointing: Checkpointing)
     if (stage := coverage.zero_stage(trainer.args)) is not None:
         if stage == 3:
             logger.warning("fastgrpo: the model's own layers run, since ZeRO-3 gathers a weight only for its module.")
-        recomputes = any(getattr(trainer.args, name) for name in CHECKPOINTING_FIELDS)
+        recomputes = any(getattr(trainer.args, name) for name in shims.CHECKPOINTING_FIELDS)
         scoring.attach(trainer, LockstepScorer(trainer, runtime, recomputes).first_call)
         return coverage.order_is_free(trainer)
 
@@ -187,7 +180,7 @@ def _one_group_a_batch(trainer: Any, most_tokens: int, max_seq_length: int) -> N
         args.per_device_train_batch_size *= factor
         args.gradient_accumulation_steps //= factor
         args.steps_per_generation //= factor
-        note_batch_size(trainer)
+        shims.note_batch_size(trainer)
 
 
 def _attach_sampler(trainer: Any, runtime: Runtime, asked: Any, *, keeps_groups: bool) -> None:

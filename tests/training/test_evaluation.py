@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 import statistics
@@ -61,3 +62,14 @@ def test_the_intervals():
     values = torch.randn(400, dtype=torch.float64) * 3 + 1
     found = intervals.mean(values)
     assert found.high - found.low == pytest.approx(2 * 1.96 * values.std().item() / 20, rel=0.1)
+
+
+def test_the_given_tokenizer_is_used_and_the_model_keeps_its_own(llama):
+    other, spy = copy.deepcopy(tiny.tokenizer()), Spy()
+    other.chat_template = "{{ 'zzz' }}"
+    rows = [{"prompt": [{"role": "user", "content": "a"}]}]
+    expected = llama.fast_generate("zzz", fastgrpo.SamplingParams(n=4, max_tokens=9, seed=0))[0].outputs
+    fastgrpo.evaluate(llama, spy, rows, max_completion_length=9, processing_class=other)
+    assert spy.calls[-1]["completion_ids"] == [completion.token_ids for completion in expected]
+    fastgrpo.evaluate(llama, spy, rows, max_completion_length=9)
+    assert spy.calls[-1]["completion_ids"] != [completion.token_ids for completion in expected]

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fastgrpo.model import engines, scoring
+from fastgrpo.model import scoring
+from fastgrpo.model.engines import AutoEngine
 from fastgrpo.modeling.activations import Keep
 
 
@@ -22,20 +23,26 @@ class Work:
 
 
 def watch(monkeypatch):
-    work, generate, predict = Work(), engines.generate, scoring.predict
+    work, requests, step, predict = Work(), AutoEngine.requests, AutoEngine.step, scoring.predict
 
-    def generating(runtime, prompts, params):
-        work.rollouts.append(generate(runtime, prompts, params))
+    def requesting(engine, prompts, params):
+        work.rollouts.append([[] for _ in prompts])
         work.prompts += prompts
         work.params.append(params)
-        work.engines.add(type(engines.best_engine(runtime)).__name__)
-        return work.rollouts[-1]
+        work.engines.add(type(engine._inner_engine()).__name__)
+        return requests(engine, prompts, params)
+
+    def stepping(engine):
+        for completion in (ended := step(engine)):
+            work.rollouts[-1][completion.request_id // work.params[-1].n].append(completion)
+        return ended
 
     def predicting(runtime, inputs, temperature, keep=Keep.ALL):
         if torch.is_grad_enabled():
             work.passes.append((inputs, keep.recomputes))
         return predict(runtime, inputs, temperature, keep)
 
-    monkeypatch.setattr(engines, "generate", generating)
+    monkeypatch.setattr(AutoEngine, "requests", requesting)
+    monkeypatch.setattr(AutoEngine, "step", stepping)
     monkeypatch.setattr(scoring, "predict", predicting)
     return work

@@ -7,9 +7,11 @@ import transformers
 
 import fastgrpo
 from fastgrpo.kernels.selfcheck import SelfCheckError
+from fastgrpo.model.precision import has_bf16
 from fastgrpo.patches.trl import modules
 from fastgrpo.trl_bridge.patching import PATCHES
 from tests import tiny
+from tests.device import DEVICE
 from tests.training.runs import SETTINGS, moved
 from tests.with_trl.runs import make, plain_model, trl
 
@@ -141,3 +143,17 @@ def test_sft_takes_the_keywords_of_its_first_releases(llama, tmp_path):
     )
     assert len(next(iter(trainer.get_train_dataloader()))["input_ids"][0]) == 9
     assert moved(trainer).any()
+
+
+@pytest.mark.skipif(not has_bf16(DEVICE), reason="this GPU has no bfloat16")
+def test_the_trainers_precision_does_not_become_the_models(llama, tmp_path):
+    def outputs():
+        sampled = llama.fast_generate("one two", fastgrpo.SamplingParams(max_tokens=4, seed=0))[0].outputs[0]
+        return sampled.cumulative_logprob, llama(torch.tensor([[5, 6, 7]], device=DEVICE)).logits.tolist()
+
+    before = outputs()
+    trainer = make(llama, tmp_path, bf16=True, learning_rate=0.0, max_steps=1)
+    assert trainer.args.bf16
+    assert outputs() == before
+    trainer.train()
+    assert outputs() == before

@@ -9,9 +9,12 @@ from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
 
 from fastgrpo import FastModel
 from fastgrpo.model import checks
+from fastgrpo.model.engines import best_engine
+from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.lora import lora_matrices
 from fastgrpo.patches.vllm import lora, options
 from tests import tiny
+from tests.rollout.contract import PROMISES
 from tests.with_vllm.checks import assert_shared, logprob_error, server
 
 
@@ -86,3 +89,9 @@ def test_the_shim_checks_the_rank(manager, wide):
     adapter = lora_matrices(tiny.load(wide(), {"rank_pattern": {"k_proj": 9}}).get_base_model())
     with pytest.raises(ValueError, match="rank 9 is greater than max_lora_rank 8"):
         lora.AdapterSlot(manager, wide()).fill(adapter)
+
+
+def test_the_engine_keeps_the_promises_of_the_others(without_lora):
+    model = without_lora(load_in_4bit=False)
+    for promise in PROMISES:
+        promise(model, best_engine(Runtime.of(model)))

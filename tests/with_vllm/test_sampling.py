@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from fastgrpo import SamplingParams
+from fastgrpo.model.engines import best_engine
+from fastgrpo.model.runtime import Runtime
 from tests import tiny
+from tests.rollout.contract import PROMISES
 from tests.training.runs import logs, make_trainer, vowels
 from tests.with_vllm.checks import PROMPTS, assert_shared, server
 
@@ -78,3 +81,9 @@ def test_grpo_learns_and_logs_no_gap_under_top_p_and_min_p(wide, tmp_path, in_4b
     assert max(step["sampling/sampling_logp_difference/max"] for step in steps) < 1e-3
     assert all(step["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-3) for step in steps)
     assert_shared(model)
+
+
+def test_the_engine_keeps_the_promises_of_the_others(served):
+    for promise in PROMISES:  # in one test, since vLLM is slow to start
+        promise(served, best_engine(Runtime.of(served)))
+        assert not server(served).llm.llm_engine.has_unfinished_requests()

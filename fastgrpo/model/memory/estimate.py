@@ -67,11 +67,8 @@ class StepEstimate:
         """A micro-batch's tokens, the activations that it stores, and the prompt tokens whose keys it repeats."""
         prompts = len({sequence.prompt_ids for sequence in batch}) if self.packed else len(batch)
         tokens = prompts * self.prompt_tokens + len(batch) * self.completion_tokens
-        return (
-            tokens,
-            self.plan.keep(token_cost(batch, packed=self.packed)),
-            len(batch) * self.prompt_tokens * self.packed,
-        )
+        keep = self.plan.keep(token_cost(batch, packed=self.packed))
+        return tokens, keep, len(batch) * self.prompt_tokens * self.packed
 
     @property
     def update_bytes(self) -> int:

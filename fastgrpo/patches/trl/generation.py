@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import GenerationConfig
@@ -29,9 +29,8 @@ class Sampled(NamedTuple):
     logprobs: list[list[float]]
 
 
-class Sampler(Protocol):
-    def __call__(self, ids: Tensor, mask: Tensor, config: GenerationConfig) -> Sampled | None:
-        """Completions of left-padded prompts, or None to leave them to TRL."""
+# Completes left-padded prompts, given their ids and mask, or returns None to leave them to TRL.
+Sampler = Callable[[Tensor, Tensor, GenerationConfig], Sampled | None]
 
 
 @dataclass

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -14,11 +14,9 @@ from fastgrpo.patches.wrappers import logits_to_keep_understood
 _METHODS = ("_get_per_token_logps_and_entropies", "_get_per_token_logps")
 _UNDERSTOOD = {"self", "model", "input_ids", "attention_mask", "logits_to_keep", "batch_size", "compute_entropy"}
 _SCORER = "_fastgrpo_scorer"
-
-
-class Scorer(Protocol):
-    def __call__(self, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> tuple[Tensor, Tensor] | None:
-        """The log-probs and entropies of each row's last `width` tokens, or None to leave them to TRL."""
+# Takes a model, padded ids, their mask and a width. Returns the log-probs and entropies of each row's last `width`
+# tokens, or None to leave them to TRL.
+ScoreRows = Callable[[nn.Module, Tensor, Tensor, int], tuple[Tensor, Tensor] | None]
 
 
 def seam() -> AbstractContextManager[None]:
@@ -27,11 +25,11 @@ def seam() -> AbstractContextManager[None]:
     return wrapped(owner, _method_name(owner), _score)
 
 
-def attach(trainer: Any, scorer: Scorer | None) -> None:
+def attach(trainer: Any, scorer: ScoreRows | None) -> None:
     setattr(trainer, _SCORER, scorer)
 
 
-def logprobs(trainer: Any, scorer: Scorer | None, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> Tensor:
+def logprobs(trainer: Any, scorer: ScoreRows | None, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> Tensor:
     """Call the trainer's own log-prob method, backed by `scorer`, or by TRL's code if that is None."""
     with replaced(trainer, **{_SCORER: scorer}):
         result = getattr(trainer, _method_name(type(trainer)))(model, ids, mask, width)

@@ -1,0 +1,168 @@
+"""The shape of a step, and what building or running a trainer must leave as it was."""
+
+import inspect
+import weakref
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastgrpo
+from fastgrpo import FastModel, SamplingParams
+from fastgrpo.model.engines import AutoEngine
+from fastgrpo.model.precision import has_bf16
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.training.episodes import run_episodes
+from fastgrpo.training.types import Prompt, Trajectory
+from tests import tiny
+from tests.device import DEVICE
+from tests.training.runs import ROWS, Spy, fixed_rollouts, make_trainer, moved, vowels
+
+FIXED = {"rollout_func": fixed_rollouts}
+SOURCE = str(Path(fastgrpo.__file__).parent)
+needs_bf16 = pytest.mark.skipif(not has_bf16(DEVICE), reason="this GPU has no bfloat16")
+
+
+def calls_since_the_step_began():
+    names = [frame.function for frame in inspect.stack(0) if frame.filename.startswith(SOURCE)]
+    # Before Python 3.12 a comprehension has a frame of its own.
+    return [name for name in names[names.index("training_step") :: -1] if not name.startswith("<")]
+
+
+def test_each_stage_of_a_step_is_at_most_four_calls_deep(llama, tmp_path, monkeypatch):
+    paths = {}
+
+    def noting(stage, function):
+        def call(*args, **kwargs):
+            paths[stage] = calls_since_the_step_began()
+            return function(*args, **kwargs)
+
+        return call
+
+    own = {
+        "advantage_func": noting("advantages", lambda rewards, **_: rewards),
+        "loss_func": noting("loss", lambda logprobs, **_: -logprobs),
+    }
+    trainer = make_trainer(llama, tmp_path, noting("rewards", vowels), trainer=own, max_steps=1)
+    monkeypatch.setattr(AutoEngine, "step", noting("engine", AutoEngine.step))
+    monkeypatch.setattr(trainer.accelerator, "backward", noting("backward", trainer.accelerator.backward))
+    note_model = noting("model", lambda: None)
+    llama.get_input_embeddings().register_forward_hook(lambda *_: note_model() if trainer.is_in_train else None)
+    trainer.train()
+    assert len(paths) == 6
+    assert {stage: path for stage, path in paths.items() if len(path) > 4} == {}
+
+
+@dataclass
+class TwoTurns:
+    """After the first turn, the environment writes two tokens."""
+
+    prompt: Prompt
+    ids: tuple = ()
+    mask: tuple = ()
+    logprobs: list = field(default_factory=list)
+
+    def after_turn(self, completion):
+        is_first = not self.ids
+        self.ids += completion.token_ids + (5, 6) * is_first
+        self.mask += (True,) * len(completion.token_ids) + (False, False) * is_first
+        self.logprobs += completion.logprobs
+        if is_first:
+            return self.prompt.token_ids + self.ids
+        return Trajectory(self.prompt.token_ids, self.ids, self.mask, self.prompt, "", False)
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2"])
+def test_an_episode_can_take_several_turns(folder_of, name):
+    model = tiny.load(folder_of(name)).eval()
+    episodes = [TwoTurns(Prompt("", ids, {})) for ids in [(7, 8, 9)] * 3 + [(10,)] * 3]
+    params = SamplingParams(n=3, max_tokens=20, stop_token_ids=range(5, 40, 5), temperature=1.5, seed=0)
+    trajectories = run_episodes(AutoEngine(Runtime.of(model)), episodes, params)
+    assert len({trajectory.mask.index(False) for trajectory in trajectories}) > 2
+    for episode, trajectory in zip(episodes, trajectories, strict=True):
+        expected = tiny.plain_logprobs(model, episode.prompt.token_ids, trajectory.completion_ids, 1.5).detach().cpu()
+        torch.testing.assert_close(torch.tensor(episode.logprobs), expected[list(trajectory.mask)], rtol=0, atol=1e-4)
+
+
+def test_a_failed_backward_pass_is_freed_before_the_next_attempt(llama, tmp_path, monkeypatch):
+    trainer, markers = make_trainer(llama, tmp_path, vowels, trainer=FIXED, max_steps=1), []
+    backward, micro_batches = trainer.accelerator.backward, trainer._scorer.micro_batches
+
+    def failing(loss):
+        if markers:
+            return backward(loss)
+        loss.grad_fn.next_functions[0][0].metadata["marker"] = marker = torch.zeros(1)
+        markers.append(weakref.ref(marker))
+        raise torch.OutOfMemoryError
+
+    def planning(sequences):
+        assert [marker() for marker in markers] == [None] * len(markers)
+        return micro_batches(sequences)
+
+    monkeypatch.setattr(trainer.accelerator, "backward", failing)
+    monkeypatch.setattr(trainer._scorer, "micro_batches", planning)
+    assert moved(trainer).norm() > 0
+    assert markers
+
+
+@needs_bf16
+@pytest.mark.parametrize("whole", [False, True], ids=["adapter", "whole-model"])
+def test_a_trainers_precision_does_not_become_the_models(folder_of, tmp_path, whole):
+    def outputs():
+        sampled = model.fast_generate("one two", SamplingParams(max_tokens=4, seed=0))[0].outputs[0]
+        return sampled.cumulative_logprob, model(torch.tensor([[5, 6, 7]], device=DEVICE)).logits.tolist()
+
+    model = (
+        FastModel.from_pretrained(folder_of(), 128, "float32", full_finetuning=True)[0]
+        if whole
+        else tiny.load(folder_of())
+    )
+    before, seen = outputs(), set()
+    trainer = make_trainer(model, tmp_path, vowels, bf16=True, learning_rate=0.0, max_steps=1)
+    assert outputs() == before
+    with model.get_input_embeddings().register_forward_hook(
+        lambda *_: seen.add(torch.is_autocast_enabled(DEVICE.type))
+    ):
+        trainer.train()
+    assert seen == {True}
+    assert outputs() == before
+    assert not make_trainer(model, tmp_path).args.bf16
+
+
+@needs_bf16
+def test_weights_in_half_precision_stay_so_until_training_begins(folder_of, tmp_path):
+    model, _ = FastModel.from_pretrained(folder_of(), 128, "bfloat16", full_finetuning=True)
+    trainer = make_trainer(model, tmp_path, vowels, max_steps=1)
+    trainer.dry_run()
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.bfloat16}
+    trainer.train()
+    assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
+
+
+def test_prompts_that_stand_in_for_skipped_ones_do_not_open_the_next_epoch_too(llama, tmp_path):
+    rows = [{"prompt": "x" * (50 if index % 2 else 3), "answer": index} for index in range(24)]
+    spy = Spy()
+    settings = {"max_prompt_length": 10, "max_completion_length": 1, "per_device_train_batch_size": 48, "max_steps": 4}
+    make_trainer(llama, tmp_path, spy, rows, **settings).train()
+    # Half of the rows are skipped, so each epoch of two steps goes through the others twice.
+    orders = [tuple(call["answer"][::4]) for call in spy.calls]
+    assert {tuple(sorted(order)) for order in orders} == {tuple(range(0, 24, 2))}
+    assert len(set(orders)) == 4
+
+
+@pytest.mark.parametrize("ignore_data_skip", [False, True])
+@pytest.mark.parametrize("stream", [False, True], ids=["list", "stream"])
+def test_a_resumed_run_finds_its_place_in_the_prompts(folder_of, tmp_path, stream, ignore_data_skip):
+    def answers(folder, resume=None, **settings):
+        spy, rows = Spy(), ROWS[:6]
+        rows = (rows[index % 6] for index in range(99)) if stream else rows
+        settings |= {"max_steps": 14, "num_iterations": 2, "save_strategy": "steps", "save_steps": 9}
+        make_trainer(tiny.load(folder_of()), tmp_path / folder, spy, rows, FIXED, **settings).train(resume)
+        return [call["answer"][::4] for call in spy.calls]
+
+    unbroken = answers("unbroken")  # An epoch has three batches, and step 9 is inside the fifth batch.
+    resumed = answers("resumed", tmp_path / "unbroken/checkpoint-9", ignore_data_skip=ignore_data_skip)
+    first = (0 if stream else 3) if ignore_data_skip else 5
+    assert resumed[0] == unbroken[first]
+    assert ignore_data_skip or resumed == unbroken[5:]
