@@ -1,1 +1,1 @@
-"""Engines, which turn prompts into groups of sampled completions."""
+"""The engines that sample completions. `engine.py` has the interface that they share."""

@@ -35,7 +35,7 @@ def exact(query, key, value, options):
 
 @pytest.fixture(params=["torch", "sums", "dots"])
 def code(request, monkeypatch):
-    """The twin, and the kernels for a card without tensor cores and with them."""
+    """The torch version, and the kernels for a card without tensor cores and with them."""
     if request.param == "dots" and DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("Triton has no tensor cores on this GPU")
     card = Card((9, 0) if request.param == "dots" else (7, 5), 40)

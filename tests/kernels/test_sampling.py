@@ -1,4 +1,4 @@
-"""The sampler's kernels and their twin, against transformers' filters and an inversion in fp64."""
+"""The sampler's kernels and their torch version, against transformers' filters and an inversion in fp64."""
 
 import math
 

@@ -29,7 +29,7 @@ def test_auto_takes_triton_and_leaves_the_random_state(dtype, softcap):
 
 
 @pytest.mark.usefixtures("broken_kernel")
-def test_the_twin_takes_over_with_one_warning(monkeypatch, caplog):
+def test_the_torch_version_takes_over_with_one_warning(monkeypatch, caplog):
     monkeypatch.delenv("FASTGRPO_STRICT")
     hidden, weight, targets = random(2, 8), random(50, 8), torch.tensor([3, 3], device=DEVICE)
     for _ in range(2):

@@ -1,12 +1,14 @@
 """The examples in the README and the docs run, and their links lead somewhere."""
 
+import copy
 import re
 from pathlib import Path
 
 import pytest
 
-from tests import bpe
-from tests.training.runs import make_trainer
+from fastgrpo import GRPOTrainer
+from tests import bpe, tiny
+from tests.training.runs import ROWS, make_trainer, moved, vowels
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,6 +38,21 @@ def test_the_reward_example(llama, tmp_path):
     completions = [chat("assistant", text) for text in ("Oslo", "It is oslo.", "Rome", "Rome")]
     assert reward(completions, city=["Oslo"] * 3 + [""]) == [1.0, 0.5, 0.0, None]
     make_trainer(llama, tmp_path, reward, [{"prompt": chat("user", "where?"), "city": "a"}]).train()
+
+
+def test_the_example_of_an_own_loss(llama, tmp_path):
+    """On-policy, leave-one-out REINFORCE has the gradient of unscaled GRPO, times n / (n - 1)."""
+    section = (ROOT / "docs/api.md").read_text().partition("### Your own loss")[2]
+    default = make_trainer(copy.deepcopy(llama), tmp_path, vowels, max_steps=1, scale_rewards="none")
+    names = {
+        "GRPOTrainer": GRPOTrainer,
+        "model": llama,
+        "reward_funcs": vowels,
+        "args": default.args,
+        "train_dataset": ROWS,
+    }
+    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
+    assert tiny.distance(moved(names["trainer"]), moved(default) * 4 / 3) < 1e-4
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

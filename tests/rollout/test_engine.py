@@ -18,7 +18,7 @@ from tests import tiny
 from tests.device import DEVICE
 
 PROMPTS = ["what is 12 + 30?", "a", "the quick brown fox jumps over the lazy dog", "count: 1 2 3"]
-ENGINES = pytest.mark.parametrize("name", ["llama", "lfm2"])  # one for the built-in engine and one for its twin
+ENGINES = pytest.mark.parametrize("name", ["llama", "lfm2"])  # one for the built-in engine and one for the padded one
 
 
 def completions(model, prompts=PROMPTS, **params):
@@ -188,7 +188,7 @@ def test_a_prompt_that_starts_with_bos_gets_no_second_one(llama):
     assert [output.prompt_token_ids for output in llama.fast_generate(["a", "<s>a"])] == [[tiny.BOS, 4]] * 2
 
 
-def test_a_broken_cache_is_caught_and_the_twin_takes_over(llama, folder_of, monkeypatch, caplog):
+def test_a_broken_cache_is_caught_and_the_padded_engine_takes_over(llama, folder_of, monkeypatch, caplog):
     expected = token_ids(tiny.load(folder_of()), seed=0)
     load = KVCache.load
     monkeypatch.setattr(

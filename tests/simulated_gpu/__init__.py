@@ -4,7 +4,7 @@
     python -m tests.simulated_gpu 75 -m fastgrpo doctor
 
 The number is a compute capability from `cards.py`. With SIMULATED_TRITON=1 our Triton kernels run in Triton's
-interpreter. Otherwise their torch twins run, which is much faster. Child processes inherit both settings.
+interpreter. Otherwise their torch versions run, which is much faster. Child processes inherit both settings.
 
 Tensors stay on the CPU. Their storage is marked as being on the GPU, and `.device` then says cuda:0. The simulator
 raises where a card would: on a mix of devices, on a generator of the other device, on `.numpy()`, and on a wait for

@@ -156,7 +156,7 @@ def test_prompts_that_stand_in_for_skipped_ones_do_not_open_the_next_epoch_too(l
 def test_a_resumed_run_finds_its_place_in_the_prompts(folder_of, tmp_path, stream, ignore_data_skip):
     def answers(folder, resume=None, **settings):
         spy, rows = Spy(), ROWS[:6]
-        rows = (rows[index % 6] for index in range(99)) if stream else rows
+        rows = (ROWS[index % 6] for index in range(99)) if stream else rows
         settings |= {"max_steps": 14, "num_iterations": 2, "save_strategy": "steps", "save_steps": 9}
         make_trainer(tiny.load(folder_of()), tmp_path / folder, spy, rows, FIXED, **settings).train(resume)
         return [call["answer"][::4] for call in spy.calls]
