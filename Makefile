@@ -18,8 +18,7 @@ export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 demo: .venv/.ready
 	$(BIN)/fastgrpo train --overwrite-output-dir
 
-test: newest triton-3.6 simulated package-wheel
-	$(MAKE) matrix-vllm-0.6.6 matrix-vllm-0.35.0
+test: newest triton-3.6 simulated package-wheel matrix-vllm-0.6.6 matrix-vllm-0.35.0
 
 newest: .venv/.ready $(LLAMA_CPP)
 	$(call RECORDED,.venv)
