@@ -145,7 +145,7 @@ def test_precision_follows_the_gpu(monkeypatch, caplog, capability, name, reques
 def test_max_seq_length_stops_at_the_models_positions(folder_of, caplog):
     model, _ = FastModel.from_pretrained(folder_of("gpt2"), 4096, load_in_4bit=False)
     assert Runtime.of(model).max_seq_length == 128
-    assert "128 positions" in caplog.text
+    assert "supports only 128 tokens" in caplog.text
 
 
 @pytest.mark.parametrize(

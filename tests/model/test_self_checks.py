@@ -54,6 +54,7 @@ def test_each_precision_is_checked_for_itself(llama):
         with recorded() as verdicts:
             assert best_engine(runtime)
             assert fast_paths.fuses_head(runtime)
+            assert fast_paths.packs(runtime)
         names.append({verdict.name for verdict in verdicts if "Llama" in verdict.name})
     assert len(names[0]) >= 5
     assert names[1:] == [set(), names[0]]
