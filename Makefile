@@ -18,7 +18,7 @@ export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 demo: .venv/.ready
 	$(BIN)/fastgrpo train --overwrite-output-dir
 
-test: newest triton-3.6 simulated package-wheel matrix-vllm-0.6.6 matrix-vllm-0.35.0
+test: newest simulated package-wheel matrix-vllm-0.6.6 matrix-vllm-0.35.0
 
 newest: .venv/.ready $(LLAMA_CPP)
 	$(call RECORDED,.venv)
@@ -106,7 +106,7 @@ deepspeed-0.20.3 = deepspeed==0.20.3 trl==1.20.0
 # 0.19.1 has bitsandbytes built in, and gets the plugin to show that it does no harm.
 WITH_PLUGIN = 0.19.1 0.35.0
 
-matrix: newest $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) \
+matrix: newest triton-3.6 $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) \
 		$(DEEPSPEEDS:%=matrix-deepspeed-%) package-sdist package-git wheels-work extras
 	$(MAKE) docs/compatibility.md
 
