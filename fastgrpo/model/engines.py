@@ -42,6 +42,9 @@ class AutoEngine(Engine):
         if guard.ran_out():
             self._restart_with_fewer_rows(rows)
 
+    def pause(self) -> None:
+        self.release()
+
     def free_memory(self) -> None:
         self._inner = None
         self._cleanup.close()

@@ -46,6 +46,18 @@ class Engine(AbstractContextManager["Engine"]):
         """Drop a request, if it has not ended yet. Its place goes to another at the next step."""
         self.rows.pop(request_id, None)
 
+    def pause(self) -> None:
+        """Let other code use the model until the next step. The cache stays."""
+
+    def weights_changed(self) -> None:
+        """Use the model's new weights from the next step on. Unfinished requests go on from the tokens they have."""
+        self.release()
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that `release` would give back."""
+        return 0
+
     def release(self) -> None:
         """Give the cache's memory back. Unfinished requests keep their tokens, which the next step prefills again."""
         self.free_memory()
