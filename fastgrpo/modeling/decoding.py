@@ -1,14 +1,17 @@
 """The forward pass for decoding: it computes the logits of one new token per row in as few launches as possible.
 
-The function that `decode_forward` returns holds a copy of the current adapter, so it is valid for one rollout only.
+It holds copies of the adapter and of some base weights. `refresh` rewrites them in place after training has changed
+the model, so that the CUDA graphs that read them stay valid.
 """
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastgrpo.kernels.attention import AttentionOptions
@@ -17,30 +20,94 @@ from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers import rms_norm
 from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.llama import LayerParts, Linear, LlamaParts, llama_parts
-from fastgrpo.modeling.products import Budget, Product, products
-from fastgrpo.modeling.projections import is_4bit, is_untouched
+from fastgrpo.modeling.products import Budget, JoinedAdapters, Product, products
+from fastgrpo.modeling.projections import is_4bit, is_untouched, plain_lora
+from fastgrpo.patches.fingerprint import fingerprint
 
 Logits = Callable[[forward.ModelInput], Tensor]
 
 
-def decode_forward(model: PreTrainedModel, options: Sequence[AttentionOptions], budget: Budget) -> Logits:
+class DecodeForward(ABC):
+    """Computes logits from `copies` of weights. `called` are the other parameters that a matrix product may read."""
+
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        dtype: torch.dtype,
+        copies: Sequence[Product | JoinedAdapters],
+        called: Iterable[Tensor],
+    ) -> None:
+        self._model, self._dtype, self._copies, self._fingerprint = model, dtype, copies, fingerprint(model)
+        copied = {id(x) for copy in copies for x in copy.copied}
+        # Autocast caches its casts of trainable fp32 weights. A graph would read them after the block has freed them.
+        self._reads_cached_casts = dtype != torch.float32 and any(
+            x.requires_grad and x.dtype == torch.float32 and id(x) not in copied for x in called
+        )
+
+    @abstractmethod
+    def __call__(self, inputs: forward.ModelInput) -> Tensor:
+        """The logits of each row's next token, [rows, vocabulary]."""
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the copies take."""
+        return sum(copy.nbytes for copy in self._copies)
+
+    @torch.no_grad()
+    def refresh(self) -> bool:
+        """Rewrite in place the copies of what training changes. If that is not enough, return False: build anew."""
+        if self._reads_cached_casts or fingerprint(self._model) != self._fingerprint:
+            return False
+        for copy in self._copies:
+            copy.refresh()
+        return True
+
+
+def decode_forward(model: PreTrainedModel, options: Sequence[AttentionOptions], budget: Budget) -> DecodeForward:
     """Build the forward function. `options` holds the attention options that each layer used during prefill."""
-    if parts := llama_parts(model):
-        return _LlamaDecoder(parts, options, budget)
-    quantised = [module for module in model.modules() if is_4bit(module) and is_untouched(module)]
-    forwards = layers.for_decoding(model, budget.dtype)
-    for layer, product in zip(quantised, products([[layer] for layer in quantised], budget), strict=True):
-        forwards[layer] = partial(_only_output, product)
+    with torch.inference_mode(False), torch.no_grad():  # A copy made in inference mode is read-only outside it.
+        parts = llama_parts(model)
+        return _LlamaDecoder(model, parts, options, budget) if parts else _GeneralDecoder(model, budget)
 
-    def logits(inputs: forward.ModelInput) -> Tensor:
-        with layers.swapped(forwards):  # The model's own forward pass, with our kernels in the modules that we know.
-            return forward.logits(model, inputs)
 
-    return logits
+class _GeneralDecoder(DecodeForward):
+    """The model's own forward pass, with our kernels in the modules that we know."""
+
+    def __init__(self, model: PreTrainedModel, budget: Budget) -> None:
+        self._forwards = layers.row_wise(model)
+        quantised = [module for module in model.modules() if is_4bit(module) and is_untouched(module)]
+        bases, joined = products([[layer] for layer in quantised], budget), []
+        for layer, product in zip(quantised, bases, strict=True):
+            self._forwards[layer] = partial(_only_output, product)
+        for family in layers.families(model):
+            if adapters := {x: adapter for x in family if isinstance(x, LoraLayer) and (adapter := plain_lora(x))}:
+                joined.append(JoinedAdapters(list(adapters.values()), budget.dtype))
+                self._forwards |= _lora_forwards(list(adapters), joined[-1])
+        super().__init__(model, budget.dtype, [*bases, *joined], model.parameters())
+
+    def __call__(self, inputs: forward.ModelInput) -> Tensor:
+        with layers.swapped(self._forwards):
+            return forward.logits(self._model, inputs)
 
 
 def _only_output(product: Product, x: Tensor) -> Tensor:
     return product(x)[0].to(x.dtype)
+
+
+def _lora_forwards(siblings: Sequence[Any], adapters: JoinedAdapters) -> layers.Forwards:
+    """Forwards for LoRA layers that share an input. Their base layers are called as usual."""
+    latest: list[Tensor] = []  # an input, and its product with each A
+
+    def adapted(index: int, b: Tensor, x: Tensor) -> Tensor:
+        if not latest or latest[0] is not x:
+            latest[:] = x, *adapters(x.reshape(-1, x.shape[-1]))
+        out = siblings[index].base_layer(x).to(b.dtype)
+        out.view(-1, out.shape[-1]).addmm_(latest[1 + index], b)
+        if index == len(siblings) - 1:
+            latest.clear()
+        return out
+
+    return {siblings[index]: partial(adapted, index, b) for index, b in enumerate(adapters.b) if b is not None}
 
 
 class _Projections:
@@ -49,16 +116,14 @@ class _Projections:
     def __init__(self, linears: Sequence[Linear], bases: Sequence[Product], dtype: torch.dtype) -> None:
         self._bases, self._dtype = bases, dtype
         adapters = [linear.adapter for linear in linears]
-        self._a = torch.cat([x[0] for x in adapters if x]).to(dtype).T if any(adapters) else None
-        self._ranks = [len(x[0]) if x else 0 for x in adapters]
-        self._b = [(x[1] * x[2]).to(dtype).T.contiguous() if x else None for x in adapters]
+        self.adapters = JoinedAdapters(adapters, dtype) if any(adapters) else None
 
     def __call__(self, x: Tensor) -> list[Projected]:
         x = x.to(self._dtype)
         outputs = [output for product in self._bases for output in product(x)]
-        if self._a is None:
+        if self.adapters is None:
             return [Projected(output) for output in outputs]
-        return [Projected(*parts) for parts in zip(outputs, (x @ self._a).split(self._ranks, 1), self._b, strict=True)]
+        return [Projected(*parts) for parts in zip(outputs, self.adapters(x), self.adapters.b, strict=True)]
 
 
 class _Layer(NamedTuple):
@@ -71,20 +136,24 @@ class _Layer(NamedTuple):
     options: AttentionOptions
 
 
-class _LlamaDecoder:
+class _LlamaDecoder(DecodeForward):
     """Decodes a Llama-like model in 15 launches per layer: 9 matrix products, 4 epilogues and 2 for attention.
 
     The query, key and value weights are concatenated, since the last two alone are too small to keep a GPU busy.
     """
 
-    def __init__(self, parts: LlamaParts, options: Sequence[AttentionOptions], budget: Budget) -> None:
-        self._parts, self._dtype = parts, budget.dtype
+    def __init__(
+        self, model: PreTrainedModel, parts: LlamaParts, options: Sequence[AttentionOptions], budget: Budget
+    ) -> None:
         families = [
             [linear.base for linear in family]
             for layer in parts.layers
             for family in (layer.qkv, [layer.out], [layer.gate], [layer.up], [layer.down])
         ]
-        bases = iter(products(families, budget))
+        has_plain_head = type(parts.head) is nn.Linear and is_untouched(parts.head)
+        made = products([*families, [parts.head]] if has_plain_head else families, budget)
+        self._parts, bases = parts, iter(made)
+        self._head = (lambda x: made[-1](x)[0]) if has_plain_head else parts.head
 
         def projections(*families: Sequence[Linear]) -> _Projections:
             linears = [linear for family in families for linear in family]
@@ -98,6 +167,11 @@ class _LlamaDecoder:
             )
             for layer, next_norm, asked in zip(parts.layers, next_norms, options, strict=True)
         ]  # fmt: skip
+        joined = [x.adapters for layer in self._layers for x in layer[:4] if x.adapters]
+        called = [parts.head, *(base for family in families for base in family)]
+        if type(parts.embeddings) is not nn.Embedding:
+            called.append(parts.embeddings)
+        super().__init__(model, budget.dtype, [*made, *joined], (x for module in called for x in module.parameters()))
 
     def __call__(self, inputs: forward.ModelInput) -> Tensor:
         parts, attention = self._parts, inputs.attention
@@ -113,4 +187,4 @@ class _LlamaDecoder:
             residual, x = code.add_and_norm(residual, *layer.out(attended), layer.parts.mlp_norm)
             hidden = code.gated(*layer.gate_up(x), layer.parts.gelu)
             residual, x = code.add_and_norm(residual, *layer.down(hidden), layer.next_norm)
-        return parts.head(x)
+        return self._head(x)

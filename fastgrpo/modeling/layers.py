@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from fastgrpo.kernels import layers, layers_torch
 from fastgrpo.kernels.lora import lora_linear, lora_mlp
-from fastgrpo.modeling.projections import Projections, decode_forwards, is_untouched
+from fastgrpo.modeling.projections import Projections, is_untouched
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
@@ -46,7 +46,7 @@ def swapped(forwards: Forwards) -> Iterator[None]:
 
 def for_sequences(model: nn.Module, *, stores: bool = False) -> Forwards:
     """The forwards to swap in for whole sequences. Call it in the train mode and grad mode that the model will use."""
-    forwards, projections = _row_wise(model), Projections(model)
+    forwards, projections = row_wise(model), Projections(model)
     head = model.get_output_embeddings()  # type: ignore[operator]
     for module in _outside_adapters(model):
         if module in forwards and type(module).__name__ in _GATED:
@@ -66,15 +66,12 @@ def has_lean_mlp(model: nn.Module) -> bool:
         return not drops and any(getattr(f, "func", None) is lora_mlp for f in for_sequences(model).values())
 
 
-def for_decoding(model: nn.Module, dtype: torch.dtype) -> Forwards:
-    """The forwards to swap in for decoding one token per row. They hold a copy of the current adapter."""
-    forwards = _row_wise(model)
+def families(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """The model's modules, in lists of those that take the same input."""
     for parent in _outside_adapters(model):
         children = dict(parent.named_children())
-        families = [[children.pop(name) for name in names if name in children] for names in _SIBLINGS]
-        for family in (*families, *([child] for child in children.values())):
-            forwards |= decode_forwards(family, dtype)
-    return forwards
+        yield from ([children.pop(name) for name in names if name in children] for names in _SIBLINGS)
+        yield from ([child] for child in children.values())
 
 
 def _outside_adapters(module: nn.Module) -> Iterator[nn.Module]:
@@ -84,7 +81,8 @@ def _outside_adapters(module: nn.Module) -> Iterator[nn.Module]:
             yield from _outside_adapters(child)
 
 
-def _row_wise(model: nn.Module) -> Forwards:
+def row_wise(model: nn.Module) -> Forwards:
+    """The forwards of the norms, the gates and the rotations, which hold no weights of their own."""
     forwards: Forwards = {}
     for module in _outside_adapters(model):
         name = type(module).__name__

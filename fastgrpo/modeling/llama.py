@@ -2,11 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from fastgrpo.kernels.epilogues_torch import Norm
 from fastgrpo.modeling import layers
-from fastgrpo.modeling.projections import base_and_adapter, is_untouched
+from fastgrpo.modeling.projections import Adapter, base_and_adapter, is_untouched
 
 # In transformers, these families apply no extra scale or cap. They are listed because a probe could miss a clamp.
 _FAMILIES = ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")
@@ -14,7 +14,7 @@ _FAMILIES = ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")
 
 class Linear(NamedTuple):
     base: nn.Module
-    adapter: tuple[Tensor, Tensor, float] | tuple[()]  # A, B and the scale
+    adapter: Adapter
 
 
 class LayerParts(NamedTuple):

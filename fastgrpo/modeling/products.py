@@ -1,8 +1,8 @@
-"""Multiplies by the base weights during decoding, in ways that avoid dequantising a weight for every token.
+"""Multiplies by the weights during decoding, from copies that are quicker to use than the model's own.
 
 A 4-bit weight goes through bitsandbytes' fused kernel at the batch sizes for which it has one. For the other sizes it
-is dequantised once, into a copy that lasts for one rollout. Layers that share an input can be joined into one product,
-which also needs a copy. Copies are made only while they fit in memory, and the model's own weights never change.
+is dequantised once, into a copy. Joining layers that share an input into one product needs a copy too, and so does
+casting a weight. Base weights are copied only while they fit in memory, and the model's own weights never change.
 """
 
 import importlib
@@ -17,7 +17,7 @@ from torch import Tensor
 from fastgrpo.kernels.backends import layer_code
 from fastgrpo.kernels.layers_torch import block_scales
 from fastgrpo.kernels.selfcheck import warn_once
-from fastgrpo.modeling.projections import four_bit, is_4bit
+from fastgrpo.modeling.projections import Adapter, four_bit, is_4bit
 from fastgrpo.patches.fused_gemm import has_fused_gemm
 
 
@@ -26,6 +26,35 @@ class Budget:
     dtype: torch.dtype
     batch_sizes: Sequence[int]  # every batch size that the rollout may use
     room: int  # the bytes available for copies of weights
+
+
+class JoinedAdapters:
+    """Copies of the adapters of layers that share an input, so that one product applies all their A matrices."""
+
+    def __init__(self, adapters: Sequence[Adapter], dtype: torch.dtype) -> None:
+        self._adapters, self._ranks = adapters, [len(x[0]) if x else 0 for x in adapters]
+        first = next(x[0] for x in adapters if x)
+        self._a = first.new_empty(sum(self._ranks), first.shape[1], dtype=dtype)
+        self.b = [x[1].new_empty(x[1].T.shape, dtype=dtype) if x else None for x in adapters]  # scaled
+        self.refresh()
+
+    def __call__(self, x: Tensor) -> Sequence[Tensor]:
+        """`x` times each layer's A, [rows, rank]."""
+        return (x.to(self._a.dtype) @ self._a.T).split(self._ranks, 1)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self._a, *self.b) if x is not None)
+
+    @property
+    def copied(self) -> list[Tensor]:
+        return [matrix for x in self._adapters if x for matrix in x[:2]]
+
+    def refresh(self) -> None:
+        for adapter, a, b in zip(self._adapters, self._a.split(self._ranks), self.b, strict=True):
+            if adapter and b is not None:
+                a.copy_(adapter[0])
+                b.copy_(adapter[1].T * adapter[2])
 
 
 class Product:
@@ -50,6 +79,23 @@ class Product:
             return multiply(x, self._packed[0].t(), self._packed[1], bias=self._bias).split(self._widths, -1)
         return [type(layer).forward(layer, x).to(self._dtype) for layer in self._layers]
 
+    @property
+    def nbytes(self) -> int:
+        packed = (self._packed[0], self._packed[1].absmax) if self._packed else ()
+        return sum(x.nbytes for x in (self._dense, self._bias, *packed) if x is not None)
+
+    @property
+    def copied(self) -> list[Tensor]:
+        """The parameters that a call never reads."""
+        return [] if self._dense is None else [x for layer in self._layers for x in layer.parameters()]
+
+    def refresh(self) -> None:
+        """Write the trainable weights and biases into their copies again."""
+        for name, copy in (("weight", self._dense), ("bias", self._bias)):
+            for layer, part in zip(self._layers, () if copy is None else copy.split(self._widths), strict=False):
+                if (source := getattr(layer, name)) is not None and source.requires_grad:
+                    part.copy_(source)
+
     def is_fused(self, rows: int) -> bool:
         """Whether bitsandbytes would take all the layers in one launch, without dequantising them."""
         formats = {(state.quant_type, state.blocksize) for state in self._states}
@@ -64,7 +110,8 @@ class Product:
         """Make the copies of the weights that would save time and fit in `room` bytes. Returns the bytes left."""
         weights, joins = sum(self._widths) * self._inputs, len(self._layers) > 1
         fused = [self.is_fused(rows) for rows in batch_sizes]
-        if (joins or self._states) and not all(fused) and weights * self._dtype.itemsize <= room:
+        converts = any(layer.weight.dtype != self._dtype for layer in self._layers)
+        if (joins or converts or self._states) and not all(fused) and weights * self._dtype.itemsize <= room:
             self._dense = self._dense_copy()
             room -= self._dense.nbytes
         if joins and any(fused) and (size := weights // 2 + 4 * weights // self._states[0].blocksize) <= room:

@@ -1,7 +1,6 @@
 """Extracts the frozen weight and the LoRA matrices from PEFT's and bitsandbytes' linear layers, for our kernels."""
 
 import weakref
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,8 @@ from fastgrpo.kernels.layers_torch import FourBit
 from fastgrpo.kernels.lora import Projection
 from fastgrpo.modeling.lora import active_adapters
 from fastgrpo.patches.architecture import has_hooks
+
+Adapter = tuple[Tensor, Tensor, float] | tuple[()]  # A, B and the scale, if the layer has an adapter
 
 # Each model has one buffer to dequantise into. It is freed once no forward pass or autograd graph refers to it.
 _buffers: weakref.WeakValueDictionary[tuple[int, torch.dtype], Tensor] = weakref.WeakValueDictionary()
@@ -50,7 +51,7 @@ def base_and_adapter(layer: Any) -> tuple[Any, Any] | None:
     return (base, adapter) if is_plain else None
 
 
-def plain_lora(layer: Any) -> tuple[Tensor, Tensor, float] | tuple[()] | None:
+def plain_lora(layer: Any) -> Adapter | None:
     """Returns (A, B, scale), or () if no adapter is active, or None if the layer does more than add B A x."""
     if not type(layer).__name__.startswith("Linear") or layer.merged or not is_untouched(layer.base_layer):
         return None
@@ -67,32 +68,6 @@ def plain_lora(layer: Any) -> tuple[Tensor, Tensor, float] | tuple[()] | None:
 def is_untouched(*modules: nn.Module) -> bool:
     """Whether these modules have no hook and no replaced `forward`, so that it is safe not to call them."""
     return not any("forward" in vars(module) or has_hooks(module) for module in modules)
-
-
-def decode_forwards(siblings: Sequence[Any], dtype: torch.dtype) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """Forwards for LoRA layers that share an input: one product applies all their A, and one each B.
-
-    The base layers are called as usual, so their weights are neither copied nor changed.
-    """
-    adapters = {layer: adapter for layer in siblings if isinstance(layer, LoraLayer) and (adapter := plain_lora(layer))}
-    if not adapters:
-        return {}
-    joined_a = torch.cat([a.detach() for a, _, _ in adapters.values()]).to(dtype).T
-    latest: list[Tensor] = []  # an input, and its product with every A
-
-    def forward(layer: Any, columns: slice, b: Tensor, scale: float, x: Tensor) -> Tensor:
-        if not latest or latest[0] is not x:
-            latest[:] = x, x.reshape(-1, x.shape[-1]).to(dtype) @ joined_a
-        out = layer.base_layer(x).to(dtype)
-        out.view(-1, out.shape[-1]).addmm_(latest[1][:, columns], b, alpha=scale)
-        if columns.stop == joined_a.shape[1]:
-            latest.clear()
-        return out
-
-    forwards, start = {}, 0
-    for layer, (a, b, scale) in adapters.items():
-        forwards[layer] = partial(forward, layer, slice(start, start := start + len(a)), b.detach().to(dtype).T, scale)
-    return dict(forwards)
 
 
 def is_4bit(layer: nn.Module) -> bool:

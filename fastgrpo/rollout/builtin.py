@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
 from fastgrpo.modeling import forward, layers
-from fastgrpo.modeling.decoding import decode_forward
+from fastgrpo.modeling.decoding import Logits, decode_forward
 from fastgrpo.modeling.products import Budget
 from fastgrpo.rollout.cache import KVCache, States
 from fastgrpo.rollout.decoder import Decoder, captured_size
@@ -88,7 +88,7 @@ class BuiltinEngine(Engine):
         if self.fused_dtype:
             sizes = sorted({captured_size(rows, layout.slots) for rows in range(1, layout.slots + 1)})
             left = room - cache.nbytes - layout.slots * vocabulary * SAMPLER_BYTES_PER_LOGIT
-            logits = decode_forward(self.model, example.options, Budget(self.fused_dtype, sizes, left))
+            logits: Logits = decode_forward(self.model, example.options, Budget(self.fused_dtype, sizes, left))
         else:
             logits = partial(forward.logits, self.model)
         capture = self._cleanup.enter_context(self.graphs()) if self.graphs else None

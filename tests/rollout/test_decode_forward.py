@@ -1,4 +1,4 @@
-"""Which models decode on our own layers, and which copies of their weights a rollout keeps."""
+"""Which models decode on our own layers, which copies of their weights they keep, and how those are refreshed."""
 
 import pytest
 import torch
@@ -7,8 +7,11 @@ from fastgrpo import FastModel, SamplingParams
 from fastgrpo.bench.counter import Counter
 from fastgrpo.kernels.selfcheck import warn_once
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.modeling import forward
+from fastgrpo.modeling.decoding import decode_forward
 from fastgrpo.modeling.llama import llama_parts
 from fastgrpo.modeling.products import Budget, products
+from fastgrpo.patches.dispatch import Watcher, tensors_in
 from fastgrpo.patches.wrappers import adaptable_layers
 from tests import tiny
 from tests.device import DEVICE
@@ -81,3 +84,115 @@ def test_copies_are_made_while_there_is_room(folder_of, caplog, room, dequantise
         for product, layer in zip(made, layers, strict=True):
             x = torch.randn(600, layer.in_features, device=DEVICE)
             torch.testing.assert_close(product(x)[0], layer(x), rtol=1e-4, atol=1e-4)
+
+
+class FirstTokens(Watcher):
+    """Decodes the first token of three rows, and notes the memory that is read without having been written."""
+
+    def __init__(self, model, room=2**30):
+        super().__init__()
+        self.runtime, self.ids, options = Runtime.of(model.eval()), torch.tensor([[5], [9], [7]], device=DEVICE), []
+        with torch.no_grad(), self.runtime.autocast(keep_casts=True):
+            forward.logits(self.runtime.model, self.inputs(options))
+            self.forward = decode_forward(self.runtime.model, options, Budget(self.runtime.dtype, [3], room))
+
+    def inputs(self, asked):
+        def attention(query, key, value, options):
+            asked.append(options)
+            return value.repeat_interleave(query.shape[1] // value.shape[1], 1).transpose(1, 2)
+
+        return forward.ModelInput(self.ids, torch.zeros_like(self.ids), attention)
+
+    def observe(self, operation, args, kwargs, result):
+        for storage in (x.untyped_storage() for x in tensors_in(args) if x.is_floating_point() and x.ndim):
+            if storage.data_ptr() not in self.written:
+                self.read[storage.data_ptr()] = storage
+        self.written |= {x.untyped_storage().data_ptr() for x in tensors_in(result)} - set(self.read)
+
+    @torch.no_grad()
+    def error(self):
+        self.read, self.written = {}, set()
+        with self.runtime.autocast(keep_casts=True):
+            with self:
+                actual = self.forward(self.inputs([]))
+            return tiny.distance(actual.float(), self.runtime.model(self.ids).logits[:, 0].float())
+
+
+def fully_trained(folder, dtype):
+    options = {"load_in_4bit": False, "full_finetuning": True}
+    return FastModel.from_pretrained(folder, 128, dtype, **options)[0].float()  # as the trainer leaves it
+
+
+@pytest.mark.parametrize(
+    ("load", "tolerance"),
+    [
+        (lambda folder_of: tiny.load(folder_of()), 1e-5),
+        (lambda folder_of: tiny.load(folder_of("qwen2"), {"bias": "all"}), 1e-5),
+        (lambda folder_of: tiny.load(folder_of(), load_in_4bit=True), 1e-4),
+        (lambda folder_of: tiny.load(folder_of(), dtype=torch.float16), 1e-2),
+        (lambda folder_of: tiny.load(folder_of("gemma")), 1e-5),
+        (lambda folder_of: tiny.load(folder_of("phi3"), dtype=torch.float16), 1e-2),
+        (lambda folder_of: fully_trained(folder_of("qwen2"), torch.float32), 1e-5),
+        (lambda folder_of: fully_trained(folder_of("qwen2"), torch.float16), 1e-2),
+    ],
+    ids=["LoRA", "biases", "4-bit", "half", "general", "general in half", "full", "full in half"],
+)
+def test_a_refresh_brings_the_new_weights_to_the_same_addresses(folder_of, load, tolerance):
+    model = load(folder_of)
+    step = FirstTokens(model)
+    assert step.error() < tolerance
+    before = step.read
+    own = {x.untyped_storage().data_ptr() for x in (*model.parameters(), *model.buffers())}
+    assert 0.9 < step.forward.nbytes / sum(x.nbytes() for at, x in before.items() if at not in own) <= 1
+
+    for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
+        parameter.grad = torch.randn_like(parameter)
+    torch.optim.SGD(model.parameters(), lr=0.05).step()
+    assert step.error() > 0.05
+    assert step.forward.refresh()
+    assert step.error() < tolerance
+    assert step.read.keys() == before.keys()
+
+
+def test_a_refresh_does_not_copy_frozen_weights_again(folder_of):
+    model, moved = tiny.load(folder_of()), {}
+    for step in (FirstTokens(model), FirstTokens(model, room=0)):
+        with Counter(DEVICE.type) as counter:
+            assert step.forward.refresh()
+        moved[step.forward.nbytes] = counter.moved_bytes
+    with_copies, without = moved.values()
+    assert with_copies == without > 0
+
+
+def another_adapter(model, _):
+    model.add_adapter("other", model.peft_config["default"])
+    model.set_adapter("other")
+
+
+CHANGES = {
+    "another adapter": another_adapter,
+    "disabled": lambda model, _: model.disable_adapter_layers(),
+    "merged": lambda model, _: model.merge_adapter(),
+    "rescaled": lambda _, layer: layer.scale_layer(2),
+    "hooked": lambda _, layer: layer.register_forward_hook(lambda *call: 2 * call[2]),
+    "moved": lambda model, _: model.double().float(),
+    "replaced": lambda _, layer: setattr(layer.base_layer.weight, "data", 2 * layer.base_layer.weight),
+    "overwritten": lambda _, layer: layer.base_layer.weight.mul_(2),
+    "resized": lambda model, _: model.resize_token_embeddings(64, mean_resizing=False),
+}
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma"])
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_refresh_refuses_a_model_that_has_changed_in_another_way(folder_of, name, change):
+    model = tiny.load(folder_of(name))
+    step = FirstTokens(model)
+    with torch.no_grad():
+        CHANGES[change](model, model.get_base_model().model.layers[1].self_attn.v_proj)
+    assert not step.forward.refresh()
+    assert FirstTokens(model).error() < 1e-5
+
+
+@pytest.mark.parametrize(("name", "room"), [("llama", 0), ("phi3", 2**30)])
+def test_a_refresh_refuses_to_outlive_the_casts_that_autocast_keeps(folder_of, name, room):
+    assert not FirstTokens(fully_trained(folder_of(name), torch.float16), room).forward.refresh()
