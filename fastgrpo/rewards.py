@@ -3,12 +3,15 @@
 Their options are keyword arguments: set them with `functools.partial`.
 """
 
+import asyncio
+import inspect
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-__all__ = ["answer_match", "length_penalty", "tag_format"]
+__all__ = ["answer_match", "in_background", "length_penalty", "tag_format"]
 
 # Seconds allowed for one expression. A model can write one that never finishes, such as 9^9^9^9.
 _MATH_TIMEOUT = 5
@@ -47,6 +50,25 @@ def length_penalty(
     if not 0 <= free_tokens < max_tokens:
         raise ValueError(f"free_tokens={free_tokens} must be at least 0 and below max_tokens={max_tokens}")
     return [max(-1.0, min(0.0, (free_tokens - len(ids)) / (max_tokens - free_tokens))) for ids in completion_ids]
+
+
+def in_background(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a slow reward function judge each group as soon as it ends, while the other groups are still sampled.
+
+    The function then gets one group at a time, and several calls may run at once. A plain function runs in threads.
+    """
+    if not callable(function):
+        raise TypeError(f"in_background got {function!r:.80}. Pass a reward function, as in in_background(judge).")
+    return InBackground(function)
+
+
+@dataclass(frozen=True)
+class InBackground:
+    func: Callable[..., Any]
+
+    async def __call__(self, **arguments: Any) -> Any:
+        result = await asyncio.to_thread(self.func, **arguments)
+        return await result if inspect.isawaitable(result) else result
 
 
 def _text(completion: Any) -> str:

@@ -16,6 +16,7 @@ from transformers.hf_argparser import string_to_bool
 
 from fastgrpo.data import demo
 from fastgrpo.training.config import GRPOConfig, option
+from fastgrpo.training.recipes import RECIPES
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -73,12 +74,13 @@ def parse(argv: Sequence[str]) -> tuple[Job, GRPOConfig]:
     given = _parse_flags(argv, "fastgrpo train")
     if path := given.get("config"):
         given = _parse_flags(list(_file_flags(Path(path))), f"fastgrpo train: {path}".replace("%", "%%")) | given
-    settings: dict[str, Any] = (
+    defaults: dict[str, Any] = (
         _DEFAULTS
         | ({} if given.get("full_finetuning") else _ADAPTER_DEFAULTS)
         | (demo.SETTINGS if given.get("data") is None else {})
-        | given
     )
+    recipe = RECIPES.get((defaults | given).get("recipe", "trl"), {})
+    settings = {name: value for name, value in defaults.items() if name not in recipe} | given
     job = Job(**{name: settings.pop(name) for name in _JOB_FIELDS & settings.keys()})
     return job, GRPOConfig(**settings)
 

@@ -20,10 +20,10 @@ from fastgrpo.rollout.engine import MAX_ROWS
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.text import printable
 from fastgrpo.training.config import extra_sampling
+from fastgrpo.training.groups import GroupRunner
 from fastgrpo.training.prompts import PromptRules, PromptSource, in_batches
 from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.rewards.models import Reward, as_functions
-from fastgrpo.training.rollouts import Rollouts
 from fastgrpo.training.types import ScoredGroup, stacked_rewards
 
 
@@ -83,10 +83,10 @@ def evaluate(
     prompts = list(PromptSource(dataset, rules).once())
 
     def by_prompt(title: str) -> dict[str, Tensor]:
-        rollouts = Rollouts(runtime, rewards, template, in_batches(iter(prompts), max(MAX_ROWS // params.n, 1)))
-        groups: list[ScoredGroup] = []
-        with tqdm(total=len(prompts), desc=title, unit="prompt", leave=False, delay=2) as bar:
-            while batch := rollouts.next_batch(params, TrainerState()):
+        batches, groups = in_batches(iter(prompts), max(MAX_ROWS // params.n, 1)), list[ScoredGroup]()
+        bar = tqdm(total=len(prompts), desc=title, unit="prompt", leave=False, delay=2)
+        with bar, GroupRunner(runtime, rewards, template) as runner:
+            for batch in runner.each_batch(batches, params, TrainerState()):
                 groups += batch
                 bar.update(len(batch))
         totals, by_name = stacked_rewards(groups)

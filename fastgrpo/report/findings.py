@@ -50,7 +50,8 @@ def findings(history: History) -> Iterator[Finding]:
             "epsilon_high or beta.",
         )
     first, last = _ends(history, "sampling/sampling_logp_difference/mean")
-    if first and fmean(last) > max(2 * fmean(first), 0.02):
+    # Stale completions have a gap of their own, which the trainer keeps within bounds.
+    if first and fmean(last) > max(2 * fmean(first), 0.02) and not _recent_mean(history, "staleness"):
         yield Finding(
             "The gap between engine and trainer is growing",
             f"Their log-probs differed by {fmean(first):.2g} a token, and now by {fmean(last):.2g}. Runs often "

@@ -14,10 +14,12 @@ from fastgrpo.model.precision import default_device, has_bf16
 from fastgrpo.patches import launch
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, HAS_WARMUP_RATIO, keep_tokens_out_of_pickles, warmup_steps
 from fastgrpo.rollout.params import SamplingParams, sampling_overrides
+from fastgrpo.training.recipes import RECIPES
 
 logger = logging.getLogger(__name__)
 
 _CHOICES = {
+    "recipe": tuple(RECIPES),
     "loss_type": ("grpo", "dapo", "dr_grpo", "bnpo", "cispo", "sapo"),
     "importance_sampling_level": ("token", "sequence"),
     "scale_rewards": ("group", "batch", "none"),
@@ -37,10 +39,14 @@ _AT_LEAST = {
     "max_prompt_length": 1,
     "max_completion_length": 1,
     "max_tokens_per_batch": 1,
+    "max_staleness": 0,
+    "flat_group_retries": 0,
+    "probe_generations": 2,
     "beta": 0,
     "epsilon": 0,
     "epsilon_high": 0,
 }
+_WHOLE_NUMBERS = ("max_staleness", "flat_group_retries", "probe_generations")
 _ABOVE_ZERO = ("temperature", "delta", "sapo_temperature_pos", "sapo_temperature_neg")
 _SET_BY_THE_TRAINER = {"n", "temperature", "max_tokens", "seed"}
 _SHARDING = (
@@ -133,16 +139,29 @@ class GRPOConfig(TrainingArguments):
     log_completions: bool = option(False, "Print the latest completions with each log.")
     num_completions_to_print: int | None = option(None, "How many completions to print (default: all).")
 
-    def __new__(cls, *_: Any, **keywords: Any) -> "GRPOConfig":
+    recipe: str = option("trl", "trl, or fast for the settings that learned soonest. Those that you give win.")
+    max_staleness: int = option(0, "Sample ahead, and train on completions that were begun up to this many steps ago.")
+    flat_group_retries: int = option(0, "How many other prompts may be tried for a group whose rewards are all equal.")
+    probe_generations: int | None = option(None, "Sample this many first, and the rest only if their rewards differ.")
+    skip_flat_prompts: bool = option(False, "Come back less often to prompts whose rewards were all equal.")
+
+    def __new__(cls, *positional: Any, **keywords: Any) -> "GRPOConfig":
         known = [field.name for field in dataclasses.fields(cls)]
         for name in keywords:
             if name not in known:
                 similar = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
                 advice = f"Did you mean {similar[0]!r}? If not, leave it out." if similar else "Leave it out."
                 raise TypeError(f"fastgrpo's GRPOConfig does not implement {name!r}. {advice}")
-        return super().__new__(cls)
+        config = super().__new__(cls)
+        # A dataclass cannot tell a default from the same value given by the user, so that is noted here.
+        given, recipe = {*keywords, *known[: len(positional)]}, RECIPES.get(keywords.get("recipe", cls.recipe), ())
+        config._from_recipe = {name for name in recipe if name not in given}
+        return config
 
     def __post_init__(self) -> None:
+        self._from_recipe: set[str]
+        for name in self._from_recipe:
+            setattr(self, name, RECIPES[self.recipe][name])
         if isinstance(self.scale_rewards, bool):
             self.scale_rewards = "group" if self.scale_rewards else "none"
         if self.epsilon_high is None and self.loss_type == "cispo":
@@ -170,6 +189,10 @@ class GRPOConfig(TrainingArguments):
         self.sampling_params(self.num_generations)
 
     @property
+    def has_recipes_learning_rate(self) -> bool:
+        return "learning_rate" in self._from_recipe and self.learning_rate == RECIPES[self.recipe]["learning_rate"]
+
+    @property
     def requested_checkpointing(self) -> bool | None:
         values = (getattr(self, name) for name in CHECKPOINTING_FIELDS)
         return next((value for value in values if value is not None), None)
@@ -192,6 +215,9 @@ class GRPOConfig(TrainingArguments):
                 raise ValueError(
                     f"{name}={getattr(self, name)!r} is not implemented. Choose from {', '.join(choices)}."
                 )
+        for name in _WHOLE_NUMBERS:
+            if not isinstance(value := getattr(self, name), int) and (value is not None or name != "probe_generations"):
+                raise ValueError(f"{name}={value!r} is not a whole number. Give one, such as {name}=4.")
         for name, lowest in _AT_LEAST.items():
             if (value := getattr(self, name)) is not None and not value >= lowest:
                 raise ValueError(f"{name}={value!r} is too small. It must be at least {lowest}.")
@@ -206,6 +232,11 @@ class GRPOConfig(TrainingArguments):
         low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max
         if high is not None and not high > (low or 0):
             raise ValueError(f"vllm_importance_sampling_clip_max={high!r} must be above clip_min, and above 0.")
+        if self.max_staleness and not self.vllm_importance_sampling_correction:
+            raise ValueError(
+                f"max_staleness={self.max_staleness} trains on completions from older weights, which needs "
+                "vllm_importance_sampling_correction. Leave that True, or set max_staleness=0."
+            )
         if self.generation_batch_size and self.steps_per_generation:
             raise ValueError("generation_batch_size and steps_per_generation say the same thing. Set only one of them.")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:

@@ -12,7 +12,7 @@ from fastgrpo.training.types import Prompt, Sample, ScoredGroup, stacked_rewards
 _LONGEST = 4000  # characters of a text that is kept
 
 
-def step_summary(groups: Sequence[ScoredGroup], step: int, tokens_per_second: float) -> StepSummary:
+def step_summary(groups: Sequence[ScoredGroup], reward: float, step: int, tokens_per_second: float) -> StepSummary:
     """Its example is the group whose rewards differ most, which has the most to teach."""
 
     def ranked(group: ScoredGroup) -> list[tuple[float, int]]:
@@ -22,7 +22,7 @@ def step_summary(groups: Sequence[ScoredGroup], step: int, tokens_per_second: fl
     best, worst = (_answer(group, ranked(group)[end][1]) for end in (-1, 0))
     example = Example(step=step, prompt=_shortened(_prompt_text(group.trajectories[0].prompt)), best=best, worst=worst)
     length = fmean(trajectory.scored for trajectory in trajectories_of(groups))
-    return StepSummary(stacked_rewards(groups)[0].nanmean().item(), length, tokens_per_second, example)
+    return StepSummary(reward, length, tokens_per_second, example)
 
 
 def print_completions(groups: Sequence[ScoredGroup], samples: Sequence[Sample], limit: int | None = None) -> None:

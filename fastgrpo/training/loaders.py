@@ -1,5 +1,6 @@
 """The data loaders that `transformers.Trainer` expects. `Rollouts` reads the prompts, so training's only counts."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count, islice
@@ -8,6 +9,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
+from fastgrpo.training.prompt_queue import PromptQueue
 from fastgrpo.training.prompts import PromptRules, PromptSource, in_batches
 from fastgrpo.training.schedule import Schedule
 from fastgrpo.training.types import Prompt
@@ -61,15 +63,21 @@ class PromptLoaders(Trainer):
             raise ValueError("There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.")
         return PromptSource(self.train_dataset, self._rules)
 
-    def _prompt_batches(self) -> Iterator[list[Prompt]]:
-        """The generation batches from the current step on. The order follows from the seed, so none is stored.
-
-        An epoch always has its full length, since later prompts stand in for skipped ones.
-        """
+    def _prompt_queue(self, first_step: int) -> PromptQueue:
+        """The queue as it is at `first_step` if no prompt was replaced. A checkpoint's own state may then be loaded."""
         args, schedule, source = self.args, self._schedule, self._training_prompts()
         seed = None if not args.shuffle_dataset else args.seed if args.data_seed is None else args.data_seed
-        length, done = schedule.batches_per_epoch(source.size), self.state.global_step // schedule.steps_per_batch
-        first_epoch, skip = divmod(done, length) if length else (0, done)
-        for epoch in count(first_epoch):
-            batches = in_batches(source.forever(seed, epoch), schedule.prompts_per_batch)
-            yield from islice(batches, skip if epoch == first_epoch and not args.ignore_data_skip else 0, length)
+        batches = schedule.batches_per_epoch(source.size)
+        length = batches and batches * schedule.prompts_per_batch
+
+        def prompts_from(position: int) -> Iterator[Prompt]:
+            """An epoch always has its full length, since later prompts stand in for those that are too long."""
+            first_epoch, skip = divmod(position, length) if length else (0, position)
+            for epoch in count(first_epoch):
+                yield from islice(source.forever(seed, epoch), skip if epoch == first_epoch else 0, length)
+
+        started = math.ceil(first_step / schedule.steps_per_batch)  # The checkpoint has a half-used batch's samples.
+        if args.ignore_data_skip:
+            started = started // batches * batches if batches else 0
+        position = started * schedule.prompts_per_batch
+        return PromptQueue(prompts_from, position, args.seed if args.skip_flat_prompts else None)

@@ -54,9 +54,9 @@ class PolicyLoss:
             advantages = logprobs.new_tensor([sample.advantage for sample in samples])[owner]
             objective, clipped = _objective(ratio, advantages, logprobs, args)
 
-        stats = {"tokens": lengths}
+        stats, correction = {"tokens": lengths}, torch.ones_like(logprobs)
         # The engine and the trainer run different kernels, so even on-policy samples come from a slightly different
-        # model. As in TRL, the bounded ratio of the two probabilities corrects for that.
+        # model, and stale ones come from older weights. The bounded ratio of the two probabilities corrects for both.
         if (sampled := joined(sample.engine_logprobs for sample in samples)) is not None:
             level, _, treatment = args.vllm_importance_sampling_mode.partition("_")
             gaps = (old - sampled).nan_to_num(0.0)  # A token for which the engine gave no log-prob has a ratio of 1.
@@ -65,7 +65,7 @@ class PolicyLoss:
             if treatment == "mask":
                 bounded = raw.masked_fill(bounded != raw, 0.0)
             if args.vllm_importance_sampling_correction:
-                objective = objective * (bounded if level == "token" else bounded[owner])
+                correction = bounded if level == "token" else bounded[owner]
             stats |= {"gaps": old - sampled, "raw_ratio": raw, "bounded_ratio": bounded}
 
         kl = torch.zeros_like(logprobs) if scores.exact_kl is None else scores.exact_kl
@@ -73,9 +73,10 @@ class PolicyLoss:
             gap = reference - logprobs
             kl = gap.expm1() - gap
             if args.use_bias_correction_kl:
-                kl = kl * log_ratio.exp()
+                kl = kl * log_ratio.exp() * (correction if args.max_staleness else 1)  # TRL leaves the KL uncorrected.
 
-        loss = ((args.beta * kl - objective) * logprobs.new_tensor(_token_weights(samples, step, args))[owner]).sum()
+        weights = logprobs.new_tensor(_token_weights(samples, step, args))[owner]
+        loss = ((args.beta * kl - objective * correction) * weights).sum()
         observed = {"entropy": scores.entropy, "kl": kl.detach(), **clipped}
         return loss, stats | {name: sample_sums(x) for name, x in observed.items()} | {"loss": loss.detach()[None]}
 

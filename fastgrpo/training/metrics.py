@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 
 import torch
@@ -24,6 +24,10 @@ class Metrics:
             if not math.isnan(value):
                 self._sums[name][0] += float(value) * weight
                 self._sums[name][1] += weight
+
+    def add_each(self, values: Iterable[tuple[str, float]]) -> None:
+        for name, value in values:
+            self.add({name: value})
 
     def pop(self) -> dict[str, float]:
         means = {name: total / weight for name, (total, weight) in self._sums.items()}
@@ -48,6 +52,19 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float]:
     for name, own in by_name.items():
         values |= {f"rewards/{name}/mean": own.nanmean().item(), f"rewards/{name}/std": nanstd(own.flatten(), 0).item()}
     return values
+
+
+def mean_rewards(group: ScoredGroup) -> dict[str, float]:
+    """Under the names that `group_metrics` gives them."""
+    named = {"reward": group.rewards} | {f"rewards/{name}/mean": own for name, own in group.rewards_by_name.items()}
+    return {name: rewards.nanmean().item() for name, rewards in named.items()}
+
+
+def nanmeans(records: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    metrics = Metrics()
+    for record in records:
+        metrics.add(record)
+    return metrics.pop()
 
 
 def merged(parts: Sequence[LossStats]) -> LossStats:
@@ -89,6 +106,8 @@ def _sampling_metrics(stats: LossStats, args: GRPOConfig) -> dict[str, float]:
     gaps, raw, bounded = stats["gaps"].abs(), stats["raw_ratio"], stats["bounded_ratio"]
     name = "sampling_logp_difference"
     values = {f"{name}/mean": gaps.nanmean(), f"{name}/max": gaps.nan_to_num(0.0).max()}
+    if args.max_staleness:
+        values["drift"] = gaps.square().nanmean()
     if args.vllm_importance_sampling_correction:
         values["frac_modified_importance_sampling_ratio"] = (bounded != raw).float().mean()
         for name, ratios in (("importance_sampling_ratio", bounded), ("raw_importance_sampling_ratio", raw)):

@@ -1,6 +1,7 @@
 """Watches training: where each step's time goes, what it looked like, and whether anything is being learned."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,12 +15,14 @@ from fastgrpo.report.records import StepSummary
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import step_summary, why_nothing_is_learned
 from fastgrpo.training.metrics import Metrics
+from fastgrpo.training.rollouts import Batch
 from fastgrpo.training.schedule import Schedule
 from fastgrpo.training.types import Sample, ScoredGroup, trajectories_of
 
 logger = logging.getLogger(__name__)
 
 _PATIENCE = 5  # generation batches in a row that teach nothing, before a warning
+_MOST_FLAT_GROUPS = 128  # in a row, before a run that replaces them ends
 _USUAL_PROMPT = 256  # tokens
 
 
@@ -33,21 +36,36 @@ class Monitor:
     samples: Sequence[Sample] = ()
     new_tokens: int = 0  # that this step sampled, with their prompts
     _useless_batches: int = 0
+    _useless_groups: int = 0
 
     def start_step(self) -> None:
         self._started, self._sampling, self._rewards, self.new_tokens = time.perf_counter(), 0.0, 0.0, 0
 
-    def sampled(self, groups: Sequence[ScoredGroup], samples: Sequence[Sample], reward_seconds: float) -> None:
-        self.groups, self.samples, self._rewards = groups, samples, reward_seconds
-        self._sampling = max(time.perf_counter() - self._started - reward_seconds, 0.0)
-        self.new_tokens = sum(len(each.prompt_ids) + each.scored for each in trajectories_of(groups))
-        reason = why_nothing_is_learned(groups, samples)
-        self._useless_batches = self._useless_batches + 1 if reason else 0
+    def sampled(self, batch: Batch, samples: Sequence[Sample]) -> None:
+        self.groups, self.samples, self._rewards = batch.groups, samples, batch.reward_seconds
+        self._sampling = max(time.perf_counter() - self._started - self._rewards, 0.0)
+        self._reward = batch.metrics.get("reward", math.nan)
+        self.new_tokens = sum(len(each.prompt_ids) + each.scored for each in trajectories_of(batch.tried))
+        self.metrics.add(batch.metrics, len(samples))
+        self.metrics.add_each(batch.logged)
+        self._reason = why_nothing_is_learned(batch.groups, samples)
+        self._useless_batches = self._useless_batches + 1 if self._reason else 0
+        self._useless_groups = self._useless_groups + len(batch.tried) if self._reason else 0
         if self._useless_batches == _PATIENCE and self.warns:
             logger.warning(
                 "fastgrpo: nothing is being learned. GRPO learns from differences in reward within a group, and the "
-                "last %d batches had none to learn from. %s", _PATIENCE, reason,
+                "last %d batches had none to learn from. %s", _PATIENCE, self._reason,
             )  # fmt: skip
+
+    def gives_up(self) -> bool:
+        """Whether the search for prompts that teach has failed for so long that the run should end. If so, says why."""
+        is_hopeless = self._useless_batches >= _PATIENCE and self._useless_groups >= _MOST_FLAT_GROUPS
+        if is_hopeless and self.warns:
+            logger.warning(
+                "fastgrpo: training ends early, since none of the last %d prompts had anything to teach. %s "
+                "To train on all the same, set flat_group_retries=0.", self._useless_groups, self._reason,
+            )  # fmt: skip
+        return is_hopeless
 
     def finish_step(self, number: int, step: Sequence[Sample], device: torch.device) -> StepSummary | None:
         """There is no summary if the run resumed inside a generation batch, of which it has only the samples."""
@@ -61,7 +79,7 @@ class Monitor:
             "tokens_per_second": speed,
             "memory_gib": memory.used_bytes(device) / 2**30,
         })  # fmt: skip
-        return step_summary(self.groups, number, speed) if self.groups else None
+        return step_summary(self.groups, self._reward, number, speed) if self.groups else None
 
 
 def memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:

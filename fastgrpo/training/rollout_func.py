@@ -24,7 +24,7 @@ def call_rollout_func(
     tokenizer = runtime.tokenizer
     endings = {*eos_token_ids(runtime.model, tokenizer), *(params.stop_token_ids or ()), tokenizer.pad_token_id}
 
-    trajectories = []
+    trajectories, is_corrected = [], trainer.args.use_vllm or trainer.args.max_staleness
     for index, prompt in enumerate(prompts):
         prompt_ids, ids = (tuple(map(int, output[name][index])) for name in ("prompt_ids", "completion_ids"))
         mask = (True,) * len(ids) if output.get("env_mask") is None else tuple(map(bool, output["env_mask"][index]))
@@ -37,7 +37,7 @@ def call_rollout_func(
         columns = {name: values[index] if isinstance(values, list) else values for name, values in extra.items()}
         source = replace(prompt, columns={**prompt.columns, **columns})
         text, truncated = tokenizer.decode(ids, skip_special_tokens=True), not ids or ids[-1] not in endings
-        logprobs = _logprobs(output["logprobs"], index, len(ids)) if trainer.args.use_vllm else None
+        logprobs = _logprobs(output["logprobs"], index, len(ids)) if is_corrected else None
         trajectories.append(Trajectory(prompt_ids, ids, mask, source, text, truncated, logprobs))
     return trajectories
 
@@ -46,7 +46,7 @@ def _logprobs(entries: Sequence[Sequence[float | None]] | None, index: int, coun
     if entries is None or len(entries[index]) != count:
         raise ValueError(
             f"Entry {index} from rollout_func needs a log-prob, or None, for each of its {count} completion tokens. "
-            "Return those, or set use_vllm=False, which leaves them unread."
+            "Return those, or set use_vllm=False and max_staleness=0, which leaves them unread."
         )
     return tuple(math.nan if value is None else float(value) for value in entries[index])
 

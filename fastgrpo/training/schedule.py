@@ -16,6 +16,7 @@ class Schedule:
     step_size: int  # completions in an optimizer step, over all ranks
     generation_size: int  # completions sampled at once, a multiple of step_size
     iterations: int
+    max_staleness: int
 
     @classmethod
     def of(cls, args: GRPOConfig) -> "Schedule":
@@ -35,7 +36,7 @@ class Schedule:
                 "fastgrpo: a generation batch takes whole steps of %d, so its %d completions are rounded up to %d.",
                 step_size, sampled, generation_size,
             )  # fmt: skip
-        return cls(args.num_generations, step_size, generation_size, args.num_iterations)
+        return cls(args.num_generations, step_size, generation_size, args.num_iterations, args.max_staleness)
 
     @property
     def prompts_per_batch(self) -> int:
@@ -45,6 +46,11 @@ class Schedule:
     def steps_per_batch(self) -> int:
         """The optimizer steps that one generation batch serves. With more than one, training is off-policy."""
         return self.generation_size // self.step_size * self.iterations
+
+    @property
+    def batches_ahead(self) -> int:
+        """The most generation batches that may be sampled early. Even their last steps stay within `max_staleness`."""
+        return max((self.max_staleness + 1) // self.steps_per_batch - 1, 0)
 
     def batches_per_epoch(self, rows: int | None) -> int | None:
         """None for a stream, whose number of rows is not known."""

@@ -14,6 +14,7 @@ from fastgrpo.model.methods import attach_methods
 from fastgrpo.model.precision import asked_dtype, default_device
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.serving import vllm_engine
+from fastgrpo.modeling.lora import has_live_adapter
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, rebuilt_arguments, use_one_gpu
 from fastgrpo.training.config import GRPOConfig
@@ -64,6 +65,8 @@ def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) ->
         logger.warning("fastgrpo: use_vllm does not choose the engine. For vLLM, load the model with engine='vllm'.")
 
     changes: dict[str, Any] = dict.fromkeys(CHECKPOINTING_FIELDS, False)  # `Scorer` decides for each micro-batch.
+    if args.has_recipes_learning_rate and not has_live_adapter(runtime.model):
+        changes["learning_rate"] = GRPOConfig.learning_rate  # The recipe's is for an adapter, and would ruin a model.
     args = rebuilt_arguments(
         args,
         per_device_train_batch_size=schedule.step_size // args.world_size,

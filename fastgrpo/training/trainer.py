@@ -1,9 +1,9 @@
 """`GRPOTrainer`. `training_step` is the whole algorithm, and transformers runs the optimizer and the callbacks."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import peft
@@ -22,18 +22,20 @@ from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling, for
 from fastgrpo.patches.wrappers import through_wrapper
 from fastgrpo.report.progress import LivePlot, ProgressBar
 from fastgrpo.report.run_logger import RunLogger
-from fastgrpo.training import setup
+from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.training import recipes, setup
 from fastgrpo.training.advantages import AdvantageFunction, with_advantages
-from fastgrpo.training.checkpoint.folders import Resume
+from fastgrpo.training.checkpoint.folders import Resume, first_step
 from fastgrpo.training.checkpoint.saving import SavingTrainer
 from fastgrpo.training.checkpoint.state import ResumeState
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import print_completions, why_nothing_is_learned
 from fastgrpo.training.distributed import Ranks
 from fastgrpo.training.gradients import GradientGuard
+from fastgrpo.training.groups import GroupRunner
 from fastgrpo.training.loaders import PromptLoaders
 from fastgrpo.training.losses import LossFunction, LossStats, PolicyLoss
-from fastgrpo.training.metrics import Metrics, loss_metrics, merged
+from fastgrpo.training.metrics import Metrics, group_metrics, loss_metrics, merged
 from fastgrpo.training.monitoring import Monitor, memory_plan
 from fastgrpo.training.prompts import PromptRules
 from fastgrpo.training.rewards.functions import Rewards
@@ -41,7 +43,7 @@ from fastgrpo.training.rewards.models import Reward, as_functions
 from fastgrpo.training.rollout_func import call_rollout_func
 from fastgrpo.training.rollouts import Rollouts
 from fastgrpo.training.schedule import Schedule
-from fastgrpo.training.types import Prompt, Sample
+from fastgrpo.training.types import Prompt, Sample, ScoredGroup
 
 
 class GRPOTrainer(PromptLoaders, SavingTrainer):
@@ -49,6 +51,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
 
     `loss_func` and `advantage_func` replace the loss of each token and the advantages. docs/api.md has examples.
     """
+
+    _rollouts: Rollouts  # made anew by each call of `train`
 
     def __init__(
         self,
@@ -93,14 +97,13 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         ensure_loss_scaling(self.accelerator)
         self._ranks = Ranks(self.args.process_index, self.args.world_size)
         function = None if rollout_func is None else partial(call_rollout_func, rollout_func, self)
-        self._rollouts = Rollouts(runtime, rewards, template, ranks=self._ranks, rollout_func=function)
+        self._new_runner = partial(GroupRunner, runtime, rewards, template, function)
         checkpointing = resolved_checkpointing(runtime.checkpointing, args.requested_checkpointing)
         self._scorer = Scorer(runtime, checkpointing, args.max_tokens_per_batch)
         self._with_advantages = partial(with_advantages, self.args, rewards.weights, advantage_func)
         self._loss = PolicyLoss(self.args, loss_func)
         self._reference = Reference(self.model)
         self._guard = GradientGuard(runtime.dtype)
-        self._resume_state = ResumeState()
 
         self._monitor = Monitor(self._ranks.is_first)
         self._run_logger = RunLogger()
@@ -117,9 +120,9 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         with self._ranks.together(), self._ranks.signals.allowed():
             samples = self._resume_state.samples
             if number % schedule.steps_per_batch == 0 or len(samples) != schedule.generation_size:
-                groups = self._rollouts.next_batch(args.sampling_params(schedule.group_size), self.state)
-                samples = self._with_advantages(groups)
-                self._monitor.sampled(groups, samples, self._rollouts.reward_seconds)
+                sampled = self._rollouts.next_batch(args.sampling_params(schedule.group_size), self.state)
+                samples = self._with_advantages(sampled.groups)
+                self._monitor.sampled(sampled, samples)
                 samples = self._with_fixed_logprobs(samples, schedule.group_size, reused=schedule.steps_per_batch > 1)
 
             step = schedule.samples_for(number, samples)
@@ -130,8 +133,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
                         loss, observed = self._loss(scorer.score(batch, args.temperature, self._kl_to), batch, step)
                         self._backward(loss)
                         stats.append(observed)
-            total = self._record_loss(stats, step, self._monitor.metrics)
-        self._finish_step(model, samples, step)
+            total, drift = self._record_loss(stats, step, self._monitor.metrics)
+        self._finish_step(model, samples, step, drift)
         return torch.tensor(total, device=args.device)
 
     @property
@@ -169,13 +172,13 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         finally:
             loss.detach_()  # If memory ran out, the graph's activations must not outlive the attempt.
 
-    def _record_loss(self, stats: list[LossStats], step: Sequence[Sample], metrics: Metrics) -> float:
-        """Adds the metrics of all ranks' micro-batches, and returns the step's loss."""
+    def _record_loss(self, stats: list[LossStats], step: list[Sample], metrics: Metrics) -> tuple[float, float | None]:
+        """Adds the metrics of all ranks' micro-batches. Returns the step's loss, and its drift if that is measured."""
         everyone = merged(self._ranks.gather(merged(stats)))
-        metrics.add(loss_metrics(everyone, step, self._loss), len(step))
-        return float(everyone["loss"].sum()) if everyone else 0.0
+        metrics.add(values := loss_metrics(everyone, step, self._loss), len(step))
+        return float(everyone["loss"].sum()) if everyone else 0.0, values.get("sampling/drift")
 
-    def _finish_step(self, model: nn.Module, samples: list[Sample], step: list[Sample]) -> None:
+    def _finish_step(self, model: nn.Module, samples: list[Sample], step: list[Sample], drift: float | None) -> None:
         # Micro-batches bypass DDP, so ranks may have any number of them. One empty pass through it averages their
         # gradients. It also gives the optimizer a gradient when no sample had one.
         self._backward(through_wrapper(model, partial(zero_loss, self._scorer.runtime)))
@@ -187,6 +190,9 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self.state.num_input_tokens_seen += self._monitor.new_tokens
         self._resume_state.samples = samples if number % self._schedule.steps_per_batch else []
         self._resume_state.skipped_steps += is_skipped
+        self._rollouts.finish_step(drift)
+        if self.args.flat_group_retries and self._monitor.gives_up():
+            self.control.should_training_stop = True
         summary = self._monitor.finish_step(number, step, self._scorer.runtime.device)
         self._progress.latest = self._run_logger.latest = summary
 
@@ -201,18 +207,21 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         keep_trainable_in_fp32(self.model)
         if self.args.beta:
             self._reference.capture()
-        self._resume_state = ResumeState(self.accelerator.scaler, self._reference if self.args.beta else None)
+        reference = self._reference if self.args.beta else None
+        self._resume_state = ResumeState(self._prompt_queue(first_step(start)), self.accelerator.scaler, reference)
         if start:
-            self._resume_state.load(start)
+            self._resume_state.load(start, with_queue=not self.args.ignore_data_skip)
+        runner = self._new_runner(samples_ahead=self._schedule.batches_ahead > 0)
+        self._rollouts = Rollouts(runner, self._resume_state.queue, self.args, self._schedule, self._ranks)
         self._monitor = Monitor(self._ranks.is_first)
         self._progress.latest = self._run_logger.latest = None
-        self._rollouts = replace(self._rollouts, prompts=self._prompt_batches(), metrics=self._monitor.metrics)
         if self._ranks.is_first:
-            plan = memory_plan(self._scorer, self._schedule, self.args)
-            print(plan + f"\nResuming from {start}" * bool(start), flush=True)
+            lines = [recipes.describe(vars(self.args)), memory_plan(self._scorer, self._schedule, self.args)]
+            print("\n".join(lines) + f"\nResuming from {start}" * bool(start), flush=True)
         with self._saving_if_stopped(), forward_restored(self.model):
             try:
-                output = super().train(start and str(start), **kwargs)
+                with runner:
+                    output = super().train(start and str(start), **kwargs)
             finally:
                 self._progress.close()
                 self._run_logger.write_report()
@@ -224,9 +233,9 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
     def dry_run(self, groups: int = 3) -> None:
         """Sample a few groups as training would, and print their rewards. Nothing is trained or written."""
         prompts = list(islice(self._training_prompts().once(), groups))
-        rollouts = replace(self._rollouts, prompts=iter([prompts]), metrics=Metrics())
+        params = self.args.sampling_params(self._schedule.group_size)
         with self._ranks.together():
-            scored = rollouts.next_batch(self.args.sampling_params(self._schedule.group_size), self.state)
+            (scored,) = self._scored([prompts], params, Metrics())
         samples = self._with_advantages(scored)
         if self._ranks.is_first:
             print_completions(scored, samples)
@@ -239,12 +248,11 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         """The seed is fixed, so two evaluations differ only by the model, and training's random state is untouched."""
         args, metrics = self.args, Metrics()
         params = args.sampling_params(args.num_generations_eval or args.num_generations, seed=args.seed)
-        rollouts = replace(self._rollouts, prompts=iter(dataloader), metrics=metrics)
         self.callback_handler.eval_dataloader = dataloader
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
         with torch.no_grad(), self._scorer.runtime.evaluating(), self._ranks.together(), self._ranks.signals.allowed():
-            while groups := rollouts.next_batch(params, self.state):
+            for groups in self._scored(dataloader, params, metrics):
                 samples = self._with_fixed_logprobs(self._with_advantages(groups), params.n, reused=False)
                 for attempt in self._scorer.attempts(self._own(samples, params.n)):
                     with attempt:
@@ -252,10 +260,22 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
                         for batch in attempt.micro_batches:
                             scores = self._scorer.score(batch, args.temperature, self._kl_to)
                             stats.append(self._loss(scores, batch, samples)[1])
-                metrics.add({"loss": self._record_loss(stats, samples, metrics)}, len(samples))
+                metrics.add({"loss": self._record_loss(stats, samples, metrics)[0]}, len(samples))
                 self.control: Any = self.callback_handler.on_prediction_step(args, self.state, self.control)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.pop().items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=sum(map(len, dataloader)))
+
+    def _scored(
+        self, batches: list[list[Prompt]], params: SamplingParams, metrics: Metrics
+    ) -> Iterator[list[ScoredGroup]]:
+        """A group for every prompt, sampled with the weights as they are. Each rank samples its share."""
+        with self._new_runner() as runner:
+            for share in runner.each_batch(map(self._ranks.share, batches), params, self.state):
+                shares, logged = zip(*self._ranks.gather((share, runner.pop_logged())), strict=True)
+                groups = self._ranks.joined(shares)
+                metrics.add(group_metrics(groups), len(groups) * params.n)
+                metrics.add_each(chain(*logged))
+                yield groups
 
     def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
         monitor = self._monitor

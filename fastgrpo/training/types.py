@@ -55,6 +55,18 @@ class ScoredGroup:
     rewards_by_name: Mapping[str, Tensor]  # each function's own
     notes: Sequence[Mapping[str, Any]]  # for each trajectory, what reward functions gave to `log_extra`
 
+    def resized(self, size: int) -> "ScoredGroup":
+        """The first `size` trajectories. A smaller group repeats its own."""
+        order = [place % len(self.trajectories) for place in range(size)]
+        by_name = {name: rewards[order] for name, rewards in self.rewards_by_name.items()}
+        trajectories, notes = [self.trajectories[i] for i in order], [self.notes[i] for i in order]
+        return ScoredGroup(trajectories, self.rewards[order], by_name, notes)
+
+    def joined(self, other: "ScoredGroup") -> "ScoredGroup":
+        trajectories, rewards = [*self.trajectories, *other.trajectories], torch.cat([self.rewards, other.rewards])
+        by_name = {name: torch.cat([own, other.rewards_by_name[name]]) for name, own in self.rewards_by_name.items()}
+        return ScoredGroup(trajectories, rewards, by_name, [*self.notes, *other.notes])
+
 
 @dataclass(frozen=True)
 class Sample(TokenSequence):

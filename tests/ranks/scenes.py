@@ -9,7 +9,20 @@ import torch
 
 from fastgrpo import FastModel
 from tests import tiny
-from tests.training.runs import RESUMABLE, ROWS, Spy, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
+from tests.training.runs import (
+    RESUMABLE,
+    ROWS,
+    Spy,
+    Trained,
+    checksum,
+    fixed_rollouts,
+    logs,
+    make_trainer,
+    moved,
+    numbered,
+    row,
+    vowels,
+)
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 RANK = int(os.environ.get("RANK", 0))
@@ -68,6 +81,22 @@ def failure(source, folder, fault):
         return f"{type(error).__name__}: {error}"
 
 
+def ahead(source, folder, resume=None):
+    """The rows that were sampled on this rank, and those that all ranks trained on."""
+    spy, trained = Spy(flat_on_odd_rows), Trained()
+    settings = RESUMABLE | {"max_staleness": 2, "flat_group_retries": 20, "max_steps": 5, "shuffle_dataset": False}
+    rows = [entry | {"answer": entry["answer"] + entry["answer"] // 2} for entry in numbered(90)]  # 0, 1, 3, 4, 6, ...
+    trainer = make_trainer(tiny.load(source), folder, [spy, row], rows, {"advantage_func": trained}, **settings)
+    trainer.train(resume)
+    sampled = {number for call in spy.calls for number in call["answer"]}
+    return {
+        "sampled": sampled,
+        "trained": trained.rows,
+        "weights": tiny.trainable(trainer.model),
+        "logs": logs(trainer),
+    }
+
+
 def main(source, folder):
     results = {name: update(name, source, folder) for name in UPDATES}
     model, results["completions"] = sampled(source, folder / "unbroken")
@@ -77,6 +106,8 @@ def main(source, folder):
     results["raised"] = failure(source, folder / "raised", lambda: {}["the key"])
     results["signalled"] = failure(source, folder / "signalled", lambda: signal.raise_signal(signal.SIGTERM))
     results["after-failure"] = tiny.trainable(sampled(source, folder / "raised", resume=True)[0])
+    results["ahead"] = ahead(source, folder / "ahead")
+    results["ahead-resumed"] = ahead(source, folder / "ahead-resumed", folder / "ahead/checkpoint-3")
     torch.save(results, folder / f"{RANK}.pt")
 
 

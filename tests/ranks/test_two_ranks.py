@@ -38,6 +38,14 @@ def test_two_ranks_train_as_one_process_does(folder_of, tmp_path):
     assert torch.equal(first["resumed"], first["unbroken"])
     assert torch.equal(second["after-failure"], first["unbroken"])
 
+    ahead, resumed = first["ahead"], first["ahead-resumed"]
+    assert torch.equal(ahead["weights"], second["ahead"]["weights"])
+    assert not ahead["sampled"] & second["ahead"]["sampled"]
+    assert max(entry["staleness/max"] for entry in ahead["logs"]) in (1, 2)
+    rows = [number for batch in ahead["trained"][:3] + resumed["trained"] for number in batch]
+    assert len(set(rows)) == len(rows) == 20
+    assert not any(number % 2 for number in rows)
+
     trained, _ = FastModel.from_pretrained(tmp_path / "unbroken", load_in_4bit=False, device_map="cpu")
     assert torch.equal(tiny.trainable(trained), first["unbroken"])
     merged, ids = (

@@ -77,3 +77,24 @@ def moved(trainer, **arguments):
 
 def logs(trainer):
     return [entry for entry in trainer.state.log_history if "loss" in entry]
+
+
+def row(answer, **_):
+    """A reward that is equal within a group, and tells `Trained` which row the group came from."""
+    return answer
+
+
+class Trained:
+    """An `advantage_func` that keeps the rows and the rewards of each batch. `row` must be among the rewards."""
+
+    def __init__(self):
+        self.rows, self.rewards = [], []
+
+    def __call__(self, rewards, rewards_by_name, **_):
+        self.rows.append(rewards_by_name["row"][:, 0].long().tolist())
+        self.rewards.append(rewards)
+        return rewards - rewards.mean(1, keepdim=True)
+
+
+def numbered(count):
+    return [{"prompt": f"question {index}:", "answer": index} for index in range(count)]

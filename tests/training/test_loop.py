@@ -13,7 +13,7 @@ from fastgrpo import FastModel, SamplingParams
 from fastgrpo.model.engines import AutoEngine
 from fastgrpo.model.precision import has_bf16
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.training.episodes import run_episodes
+from fastgrpo.training.episodes import Episodes
 from fastgrpo.training.types import Prompt, Trajectory
 from tests import tiny
 from tests.device import DEVICE
@@ -78,7 +78,13 @@ def test_an_episode_can_take_several_turns(folder_of, name):
     model = tiny.load(folder_of(name)).eval()
     episodes = [TwoTurns(Prompt("", ids, {})) for ids in [(7, 8, 9)] * 3 + [(10,)] * 3]
     params = SamplingParams(n=3, max_tokens=20, stop_token_ids=range(5, 40, 5), temperature=1.5, seed=0)
-    trajectories = run_episodes(AutoEngine(Runtime.of(model)), episodes, params)
+    with AutoEngine(Runtime.of(model)) as engine:
+        running = Episodes(engine)
+        groups = running.start(episodes, params)
+        while engine.rows:
+            for completion in engine.step():
+                running.after_turn(completion)
+    trajectories = groups[0] + groups[1]
     assert len({trajectory.mask.index(False) for trajectory in trajectories}) > 2
     for episode, trajectory in zip(episodes, trajectories, strict=True):
         expected = tiny.plain_logprobs(model, episode.prompt.token_ids, trajectory.completion_ids, 1.5).detach().cpu()

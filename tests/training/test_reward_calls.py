@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from fastgrpo.training.rewards.functions import RewardError, Rewards
+from fastgrpo.training.rewards.functions import RewardCall, RewardError, Rewards
 from fastgrpo.training.types import Prompt, Trajectory
 from tests import tiny
 from tests.training.runs import ROWS, logs, make_trainer, vowels
@@ -18,8 +18,10 @@ TRAJECTORIES = [
 ]
 
 
-def score(*functions):
-    return Rewards(functions, None).score(TRAJECTORIES, {})
+def score(*functions, trajectories=TRAJECTORIES):
+    rewards = Rewards(functions, None)
+    calls = [RewardCall(rewards, name, trajectories, {}) for name in rewards.names]
+    return torch.stack([call.rewards for call in calls], 1)
 
 
 @pytest.mark.parametrize(
@@ -61,7 +63,7 @@ def test_an_exception_is_named_with_a_completion():
         score(fails)
     attempts = [dataclasses.replace(TRAJECTORIES[0], text=text) for text in "abcdezf"]
     with pytest.raises(RewardError, match=r"'parses' raised ValueError.*the completion 'z', for the prompt 'q'"):
-        Rewards([parses], None).score(attempts, {})
+        score(parses, trajectories=attempts)
     with pytest.raises(RewardError, match="No one completion makes it fail again"):
         score(needs_both)
     with pytest.raises(RewardError, match=r"must accept \*\*kwargs.*\['answer'\]"):

@@ -14,7 +14,7 @@ from fastgrpo import staging
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "fastgrpo_checkpoint.json"
 
 Resume = str | os.PathLike[str] | bool | None
@@ -110,6 +110,11 @@ class Checkpoints:
             f"No checkpoint in {self.root} is known to be whole. If another trainer wrote them, resume from one by "
             "its own path. Otherwise choose another output_dir."
         )
+
+
+def first_step(checkpoint: Path | None) -> int:
+    """The number of steps that a run from `checkpoint` has behind it."""
+    return json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"] if checkpoint else 0
 
 
 def _step(path: Path) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from fastgrpo.model.reference import Reference
+from fastgrpo.training.prompt_queue import PromptQueue
 from fastgrpo.training.types import Sample
 
 _STATE = "fastgrpo_state.json"
@@ -16,6 +17,7 @@ _REFERENCE = "fastgrpo_reference.safetensors"
 
 @dataclass
 class ResumeState:
+    queue: PromptQueue
     scaler: torch.amp.GradScaler | None = None
     reference: Reference | None = None
     samples: list[Sample] = field(default_factory=list)  # of a generation batch that has more steps to serve
@@ -26,12 +28,13 @@ class ResumeState:
             "scaler": self.scaler.state_dict() if self.scaler else None,
             "samples": [vars(sample) for sample in self.samples],
             "skipped_steps": self.skipped_steps,
+            "queue": self.queue.state_dict(),
         }
         (folder / _STATE).write_text(json.dumps(state))
         if self.reference:
             self.reference.save(folder / _REFERENCE)
 
-    def load(self, folder: Path) -> None:
+    def load(self, folder: Path, *, with_queue: bool) -> None:
         """Another trainer's checkpoint has none of this."""
         if self.reference and (folder / _REFERENCE).exists():
             self.reference.load(folder / _REFERENCE)
@@ -40,6 +43,8 @@ class ResumeState:
         state = json.loads((folder / _STATE).read_text())
         if self.scaler and state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
+        if with_queue and "queue" in state:  # In format 1, the place in the prompts follows from the step's number.
+            self.queue.load_state_dict(state["queue"])
         self.skipped_steps = state["skipped_steps"]
         self.samples = [Sample(**_with_tuples(fields)) for fields in state["samples"]]
 

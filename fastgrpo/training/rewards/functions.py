@@ -8,6 +8,7 @@ import itertools
 import math
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
@@ -15,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastgrpo.kernels.out_of_memory import is_out_of_memory
+from fastgrpo.rewards import InBackground
 from fastgrpo.text import printable
 from fastgrpo.training.types import Trajectory
 
@@ -35,21 +38,78 @@ class Rewards:
             raise ValueError(
                 f"reward_weights has {len(weights)} values for {len(functions)} reward functions. Give one each."
             )
-        self.functions = functions
         self.weights = torch.tensor([1.0] * len(functions) if weights is None else weights, dtype=torch.float64)
         self.names = _distinct([_name(function) for function in functions])
+        self.functions = dict(zip(self.names, functions, strict=True))
 
-    def score(self, trajectories: Sequence[Trajectory], helpers: Mapping[str, Any]) -> Tensor:
-        """[trajectories, functions] in fp64, with NaN where a function gave None. Async functions run side by side."""
-        futures = [_started(function, trajectories, helpers) for function in self.functions]
-        columns = []
-        for name, function, future in zip(self.names, self.functions, futures, strict=True):
-            if error := future.exception():
-                advice = _advice(function, trajectories, helpers, error)
-                message = f"Reward function {name!r} raised {type(error).__name__}: {error}. {advice}"
-                raise RewardError(printable(message)) from error
-            columns.append(_numbers(name, future.result(), len(trajectories)))
-        return torch.tensor(columns, dtype=torch.float64).T
+    def in_background(self, *, all_async: bool) -> list[str]:
+        """The names of the functions that get each group as soon as it has been sampled."""
+        inner = {name: _without_partial(function) for name, function in self.functions.items()}
+        return [name for name, f in inner.items() if isinstance(f, InBackground) or (all_async and _is_async(f))]
+
+
+class RewardCall:
+    """One reward function on one batch. An async function goes on running, and a plain one has finished at once."""
+
+    def __init__(
+        self, rewards: Rewards, name: str, trajectories: Sequence[Trajectory], helpers: Mapping[str, Any]
+    ) -> None:
+        self.name, self._trajectories = name, trajectories
+        self._extra: dict[str, list[Any]] = defaultdict(list)
+        self._again = functools.partial(RewardCall, rewards, name, helpers=helpers)
+        self.future: Future[Any] = Future()
+        helpers = {**helpers, "log_extra": functools.partial(_log_extra, self._extra)}
+        try:
+            result = rewards.functions[name](**_arguments(trajectories) | helpers)
+        except Exception as error:  # noqa: BLE001  (The future hands it on.)
+            self.future.set_exception(error)
+            return
+        if inspect.isawaitable(result):
+            self.future = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
+        else:
+            self.future.set_result(result)
+
+    @property
+    def ran_out_of_memory(self) -> bool:
+        return self.future.done() and (error := self.future.exception()) is not None and is_out_of_memory(error)
+
+    @functools.cached_property
+    def rewards(self) -> Tensor:
+        """One for each trajectory, in fp64, with NaN where the function gave None. It waits for the function."""
+        if error := self.future.exception():
+            message = f"Reward function {self.name!r} raised {type(error).__name__}: {error}. {self._advice(error)}"
+            raise RewardError(printable(message)) from error
+        return torch.tensor(_numbers(self.name, self.future.result(), len(self._trajectories)), dtype=torch.float64)
+
+    @functools.cached_property
+    def notes(self) -> list[dict[str, Any]]:
+        """For each trajectory, what the function gave to `log_extra`. Read it after `rewards`."""
+        columns = self._extra.items()
+        return [{name: x[i] for name, x in columns if i < len(x)} for i in range(len(self._trajectories))]
+
+    def _advice(self, error: BaseException) -> str:
+        """Finds the completion at fault, by calling the function again on halves of the batch."""
+        trajectories = self._trajectories
+        if isinstance(error, TypeError) and re.search(r"unexpected keyword argument|missing \d+ required", str(error)):
+            columns = list(trajectories[0].prompt.columns)
+            return f"It is called with keywords, and must accept **kwargs. The data's columns are {columns}."
+
+        def fails(part: Sequence[Trajectory]) -> bool:
+            again = self._again(part).future.exception()
+            return type(again) is type(error) and str(again) == str(error)
+
+        while (middle := len(trajectories) // 2) and (
+            half := next(filter(fails, (trajectories[:middle], trajectories[middle:])), None)
+        ):
+            trajectories = half
+        example = f"{trajectories[0].text!r:.2000}, for the prompt {trajectories[0].prompt.content!r:.300}"
+        if len(trajectories) > 1:
+            return f"No one completion makes it fail again. One of them was {example}."
+        return f"Make it return a number or None for the completion {example}."
+
+
+def _log_extra(columns: dict[str, list[Any]], column: str, values: Sequence[Any]) -> None:
+    columns[column].extend(values)
 
 
 def _arguments(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
@@ -62,42 +122,6 @@ def _arguments(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
         ],
         "completion_ids": [list(each.completion_ids) for each in trajectories],
     }
-
-
-def _started(function: RewardFunction, trajectories: Sequence[Trajectory], helpers: Mapping[str, Any]) -> Future[Any]:
-    """Calls a reward function. An async one goes on running, and a plain one has finished when this returns."""
-    future: Future[Any] = Future()
-    try:
-        result = function(**_arguments(trajectories) | dict(helpers))
-    except Exception as error:  # noqa: BLE001  (The future hands it on.)
-        future.set_exception(error)
-        return future
-    if inspect.isawaitable(result):
-        return asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
-    future.set_result(result)
-    return future
-
-
-def _advice(
-    function: RewardFunction, trajectories: Sequence[Trajectory], helpers: Mapping[str, Any], error: BaseException
-) -> str:
-    """Finds the completion at fault, by calling the function again on halves of the batch."""
-    if isinstance(error, TypeError) and re.search(r"unexpected keyword argument|missing \d+ required", str(error)):
-        columns = list(trajectories[0].prompt.columns)
-        return f"It is called with keywords, and must accept **kwargs. The data's columns are {columns}."
-
-    def fails(part: Sequence[Trajectory]) -> bool:
-        again = _started(function, part, helpers).exception()
-        return type(again) is type(error) and str(again) == str(error)
-
-    while (middle := len(trajectories) // 2) and (
-        half := next(filter(fails, (trajectories[:middle], trajectories[middle:])), None)
-    ):
-        trajectories = half
-    example = f"{trajectories[0].text!r:.2000}, for the prompt {trajectories[0].prompt.content!r:.300}"
-    if len(trajectories) > 1:
-        return f"No one completion makes it fail again. One of them was {example}."
-    return f"Make it return a number or None for the completion {example}."
 
 
 def _numbers(name: str, result: Any, count: int) -> list[float]:
@@ -126,8 +150,16 @@ def _event_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
+def _without_partial(function: RewardFunction) -> RewardFunction:
+    return _without_partial(function.func) if isinstance(function, functools.partial) else function
+
+
+def _is_async(function: RewardFunction) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
 def _name(function: RewardFunction) -> str:
-    if isinstance(function, functools.partial) and not hasattr(function, "__name__"):
+    if isinstance(function, functools.partial | InBackground) and not hasattr(function, "__name__"):
         return _name(function.func)
     return getattr(function, "__name__", type(function).__name__)
 

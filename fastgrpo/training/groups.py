@@ -1,0 +1,172 @@
+"""Takes groups from their prompts, through the engine and the reward functions, to `ScoredGroup`s."""
+
+import gc
+import time
+from collections import ChainMap, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent import futures
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from transformers import TrainerState
+
+from fastgrpo.model.engines import AutoEngine
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.tokens import end_of_turn_id
+from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.training.advantages import total_rewards
+from fastgrpo.training.episodes import Episodes, SingleTurn, Unfinished
+from fastgrpo.training.rewards.functions import RewardCall, Rewards
+from fastgrpo.training.types import Prompt, ScoredGroup, Trajectory
+
+
+@dataclass(eq=False)
+class PendingGroup:
+    episodes: Unfinished
+    # For each reward function that has been called, the call and this group's part of its batch.
+    calls: dict[str, tuple[RewardCall, slice]] = field(default_factory=dict)
+
+    @property
+    def is_sampled(self) -> bool:
+        return all(self.episodes)
+
+    @property
+    def trajectories(self) -> list[Trajectory]:
+        return list(filter(None, self.episodes))
+
+
+@dataclass(eq=False)
+class GroupRunner(AbstractContextManager["GroupRunner"]):
+    """The groups under way on one rank. The caller decides when to sample, to score and to wait."""
+
+    runtime: Runtime
+    rewards: Rewards
+    template_kwargs: Mapping[str, Any]
+    rollout_func: Callable[..., list[Trajectory]] | None = None  # in place of the engine
+    samples_ahead: bool = False  # If so, async reward functions also get each group as soon as it ends.
+
+    def __post_init__(self) -> None:
+        self.engine = AutoEngine(self.runtime)
+        self.sampling: list[PendingGroup] = []
+        self.unscored: list[PendingGroup] = []  # the groups, sampled or not, that a reward function has yet to get
+        self.reward_seconds = 0.0  # so far, in which this thread ran reward functions or waited for them
+        self._episodes = Episodes(self.engine)
+        self._logged: deque[tuple[str, float]] = deque()  # Reward functions add to it from other threads.
+        self._running: set[futures.Future[Any]] = set()
+
+    def __exit__(self, *_: object) -> None:
+        for future in self._running:
+            future.cancel()
+        self.engine.release()
+
+    def start(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[PendingGroup]:
+        """A group of `params.n` episodes for each prompt."""
+        if not prompts:
+            return []
+        params, repeated = self._ending_with_the_turn(params, prompts), [p for p in prompts for _ in range(params.n)]
+        if self.rollout_func:
+            ended: Unfinished = [*self.rollout_func(self.runtime, repeated, params)]
+            started = [ended[first : first + params.n] for first in range(0, len(ended), params.n)]
+        else:
+            started = self._episodes.start(list(map(SingleTurn, repeated)), params)
+        groups = list(map(PendingGroup, started))
+        self.sampling += groups
+        self.unscored += groups
+        return groups
+
+    def sample(self, state: TrainerState) -> None:
+        """One step of the engine. Each group that it ends goes to the reward functions that run in the background."""
+        for completion in self.engine.step():
+            self._episodes.after_turn(completion)
+        for group in [group for group in self.sampling if group.is_sampled]:
+            self.sampling.remove(group)
+            for name in self.rewards.in_background(all_async=self.samples_ahead):
+                self._attach(RewardCall(self.rewards, name, group.trajectories, self._helpers(state)), [group])
+            if len(group.calls) == len(self.rewards.names):
+                self.unscored.remove(group)
+
+    @property
+    def scorable(self) -> list[PendingGroup]:
+        return [group for group in self.unscored if group not in self.sampling]
+
+    def score(self, state: TrainerState) -> None:
+        """Give all the sampled groups, as one batch, to each reward function that has not had them yet."""
+        if not (groups := self.scorable):
+            return
+        self.engine.pause()
+        self.unscored = [group for group in self.unscored if group in self.sampling]
+        trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        with self._timing_rewards():
+            for name in [name for name in self.rewards.names if name not in groups[0].calls]:
+                call = RewardCall(self.rewards, name, trajectories, self._helpers(state))
+                if call.ran_out_of_memory and self.engine.held_bytes:  # A reward model needs the KV cache's memory.
+                    del call
+                    gc.collect()
+                    self.engine.release()
+                    call = RewardCall(self.rewards, name, trajectories, self._helpers(state))
+                self._attach(call, groups)
+
+    def wait(self) -> None:
+        """Until one of the reward functions that are running returns."""
+        with self._timing_rewards():
+            self._running = futures.wait(self._running, return_when=futures.FIRST_COMPLETED).not_done
+
+    def is_scored(self, group: PendingGroup) -> bool:
+        return len(group.calls) == len(self.rewards.names) and all(c.future.done() for c, _ in group.calls.values())
+
+    def result(self, group: PendingGroup) -> ScoredGroup:
+        """Waits for the reward functions that have the group, and raises `RewardError` if one of them failed."""
+        calls = {name: group.calls[name] for name in self.rewards.names}
+        with self._timing_rewards():
+            by_name = {name: call.rewards[part] for name, (call, part) in calls.items()}
+        self._running -= {call.future for call, _ in calls.values()}
+        notes = [dict(ChainMap(*each)) for each in zip(*(c.notes[part] for c, part in calls.values()), strict=True)]
+        totals = total_rewards(torch.stack([*by_name.values()], 1), self.rewards.weights)
+        return ScoredGroup(group.trajectories, totals, by_name, notes)
+
+    def pop_logged(self) -> list[tuple[str, float]]:
+        """What the reward functions have given to `log_metric` since the last call."""
+        return [self._logged.popleft() for _ in range(len(self._logged))]
+
+    def each_batch(
+        self, batches: Iterable[Sequence[Prompt]], params: SamplingParams, state: TrainerState
+    ) -> Iterator[list[ScoredGroup]]:
+        """For weights that do not change. While async reward functions judge one batch, the next is sampled."""
+        judged: list[PendingGroup] | None = None
+        for prompts in batches:
+            groups = self.start(prompts, params)
+            while self.sampling:
+                self.sample(state)
+            self.engine.pause()
+            if judged is not None:
+                yield list(map(self.result, judged))
+            self.score(state)
+            judged = groups
+        if judged is not None:
+            yield list(map(self.result, judged))
+
+    def _attach(self, call: RewardCall, groups: Sequence[PendingGroup]) -> None:
+        self._running.add(call.future)
+        stop = 0
+        for group in groups:
+            group.calls[call.name] = call, slice(stop, stop := stop + len(group.episodes))
+
+    def _helpers(self, state: TrainerState) -> dict[str, Any]:
+        """As TRL gives them to reward functions."""
+        return {"trainer_state": state, "log_metric": lambda name, value: self._logged.append((name, float(value)))}
+
+    @contextmanager
+    def _timing_rewards(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.reward_seconds += time.perf_counter() - started
+
+    def _ending_with_the_turn(self, params: SamplingParams, prompts: Sequence[Prompt]) -> SamplingParams:
+        """An answer in a chat also ends at the token with which the chat template ends a turn."""
+        tokenizer = self.runtime.tokenizer
+        if params.ignore_eos or not tokenizer.chat_template or all(isinstance(p.content, str) for p in prompts):
+            return params
+        token = end_of_turn_id(tokenizer, self.template_kwargs)
+        return params if token is None else replace(params, stop_token_ids=[*(params.stop_token_ids or ()), token])
