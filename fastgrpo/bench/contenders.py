@@ -6,7 +6,7 @@ both, and also runs the reference model for the KL penalty.
 
 import importlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -65,31 +65,34 @@ def with_fastgrpo(work: Work, setting: Setting, meter: Meter, output_dir: str) -
         **_config(work, setting, meter, output_dir, {"ignore_eos": True}),
     )
     rows = _rows(work, setting, tokenizer)
-    return GRPOTrainer(model, args=args, train_dataset=rows, **_arguments(work, setting, tokenizer, meter)).train()
+    return GRPOTrainer(model, args=args, train_dataset=rows, **_arguments(work, setting, meter)).train()
 
 
 def with_trl(work: Work, setting: Setting, meter: Meter, output_dir: str, model: Any = None, **options: Any) -> None:
-    os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1")
-    import datasets
-    import trl
-
     is_patched = setting.contender == "patched trl"
     if is_patched:
         patch()
     full_length: dict[str, Any] = {"ignore_eos": True} if is_patched else {"min_new_tokens": work.new_tokens}
-    args = trl.GRPOConfig(
-        per_device_train_batch_size=setting.micro_batch,
-        gradient_accumulation_steps=setting.rows // setting.micro_batch,
-        gradient_checkpointing=setting.checkpointing,
-        bf16=_dtype(work) == torch.bfloat16,
-        fp16=_dtype(work) == torch.float16,
-        **_config(work, setting, meter, output_dir, full_length),
+    config = _config(work, setting, meter, output_dir, full_length) | {
+        "per_device_train_batch_size": setting.micro_batch,
+        "gradient_accumulation_steps": setting.rows // setting.micro_batch,
+        "gradient_checkpointing": setting.checkpointing,
         **options,
-    )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model, **without_mistral_format())
-    rows = datasets.Dataset.from_list(_rows(work, setting, tokenizer) * meter.steps)
-    arguments = _arguments(work, setting, tokenizer, meter)
-    trl.GRPOTrainer(model or _plain_model(work, setting.bits), args=args, train_dataset=rows, **arguments).train()
+    }
+    model = model or plain_model(work.model, work.adapter, setting.bits)
+    rows = _rows(work, setting, _tokenizer(work.model)) * meter.steps
+    trl_trainer(work.model, model, config, rows, **_arguments(work, setting, meter)).train()
+
+
+def trl_trainer(name: str, model: Any, config: dict[str, Any], rows: Sequence[Any], **arguments: Any) -> Any:
+    """TRL's trainer, with the tokenizer and the precision of the base model `name`."""
+    os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1")
+    import datasets
+    import trl
+
+    dtype, dataset = _dtype(name), datasets.Dataset.from_list(rows)
+    args = trl.GRPOConfig(**{"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16} | config)
+    return trl.GRPOTrainer(model, args=args, train_dataset=dataset, processing_class=_tokenizer(name), **arguments)
 
 
 def with_unsloth(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
@@ -106,7 +109,8 @@ def with_unsloth(work: Work, setting: Setting, meter: Meter, output_dir: str) ->
 
 def with_transformers(work: Work, setting: Setting, meter: Meter, _: str) -> None:
     """On policy the ratio is 1, so the dapo loss has the gradient of the advantage-weighted mean log-prob."""
-    model, dtype, device, start = _plain_model(work, setting.bits), _dtype(work), default_device(), len(work.prompt_ids)
+    model = plain_model(work.model, work.adapter, setting.bits)
+    dtype, device, start = _dtype(work.model), default_device(), len(work.prompt_ids)
     if setting.part == "rollout":
         return meter.repeat(lambda: _generated(model, work, setting.rows))
     if setting.checkpointing:
@@ -159,20 +163,24 @@ CONTENDERS: dict[str, Callable[[Work, Setting, Meter, str], None]] = {
 }
 
 
-def _dtype(work: Work) -> torch.dtype:
-    return choose_dtype(None, default_device(), transformers.AutoConfig.from_pretrained(work.model))
+def _tokenizer(model: str) -> Any:
+    return transformers.AutoTokenizer.from_pretrained(model, **without_mistral_format())
 
 
-def _plain_model(work: Work, bits: int) -> peft.PeftModel:
+def _dtype(model: str) -> torch.dtype:
+    return choose_dtype(None, default_device(), transformers.AutoConfig.from_pretrained(model))
+
+
+def plain_model(model: str, adapter: str, bits: int = 16) -> peft.PeftModel:
     """Loads with transformers and PEFT alone. Hub kernels are off, so that the benchmark needs no network."""
-    dtype, device = _dtype(work), default_device()
+    dtype, device = _dtype(model), default_device()
     options = dtype_keyword(dtype) | ({"quantization_config": nf4_config(dtype)} if bits == 4 else {})
     base = transformers.AutoModelForCausalLM.from_pretrained(
-        work.model, device_map={"": device}, **without_hub_kernels(**options)
+        model, device_map={"": device}, **without_hub_kernels(**options)
     )
     keep_4bit_layout(base)
     ignore_old_torchao()
-    return peft.PeftModel.from_pretrained(base, work.adapter, is_trainable=True)
+    return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
 
 
 def _rows(work: Work, setting: Setting, tokenizer: Any) -> list[dict[str, str]]:
@@ -188,20 +196,23 @@ def _generated(model: Any, work: Work, rows: int) -> Tensor:
 
 def _config(work: Work, setting: Setting, meter: Meter, output_dir: str, full_length: dict[str, Any]) -> dict[str, Any]:
     sampled = {"beta": BETA, "max_completion_length": work.new_tokens, "generation_kwargs": full_length}
+    steps = {"max_steps": meter.steps, "learning_rate": _LEARNING_RATE}
+    return shared_config(output_dir) | steps | (sampled if setting.part == "step" else {})
+
+
+def shared_config(output_dir: str) -> dict[str, Any]:
     return {
         "output_dir": output_dir,
         "num_generations": GROUP_SIZE,
         "shuffle_dataset": False,
-        "max_steps": meter.steps,
-        "learning_rate": _LEARNING_RATE,
         "use_cpu": default_device().type == "cpu",
         "save_strategy": "no",
         "report_to": "none",
         "disable_tqdm": True,
-    } | (sampled if setting.part == "step" else {})
+    }
 
 
-def _arguments(work: Work, setting: Setting, tokenizer: Any, meter: Meter) -> dict[str, Any]:
+def _arguments(work: Work, setting: Setting, meter: Meter) -> dict[str, Any]:
     groups = work.prompts(setting.rows)
 
     def rollouts(_: list[str], __: object) -> dict[str, Any]:
@@ -217,4 +228,4 @@ def _arguments(work: Work, setting: Setting, tokenizer: Any, meter: Meter) -> di
         return work.rewards * len(groups)
 
     fixed = {"rollout_func": rollouts} if setting.part == "update" else {}
-    return {"reward_funcs": reward, "processing_class": tokenizer, "callbacks": [meter], **fixed}
+    return {"reward_funcs": reward, "callbacks": [meter], **fixed}

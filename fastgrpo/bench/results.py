@@ -1,7 +1,10 @@
 """Builds the record that is saved as results.json, and formats it as Markdown tables."""
 
+import json
+import math
 import os
 import platform
+import statistics
 from collections.abc import Iterable, Sequence
 from importlib import metadata
 from typing import Any
@@ -87,6 +90,10 @@ def markdown(record: dict[str, Any]) -> str:
         tables.setdefault((trial["part"], trial["rows"], trial["bits"]), []).append(trial)
     for key, trials in tables.items():
         blocks += [_title(*key, record), _trial_table(trials), *_comparisons(trials)]
+    for task in dict.fromkeys(run["arguments"]["task"] for run in record.get("learning", ())):
+        blocks += _learning([run for run in record["learning"] if run["arguments"]["task"] == task])
+    if runs := record.get("ahead"):
+        blocks += _ahead(runs)
     return "\n\n".join([*blocks, *record.get("failures", ())]) + "\n"
 
 
@@ -109,16 +116,71 @@ def _modelled(cases: Sequence[dict[str, Any]]) -> list[str]:
 
 
 def _decode(cases: Sequence[dict[str, Any]], rates: dict[str, float]) -> list[str]:
+    has_products = all("products_seconds" in case for case in cases)
     rows = (
         f"{_weights(c['bits'])} | {'yes' if c['graphs'] else 'no'} | {c['rows']} | {1e3 * c['seconds']:.3g} | "
         f"{1e3 * c['roofline_seconds']:.3g} | {c['seconds'] / c['roofline_seconds']:.2f}"
+        + (f" | {1e3 * c['products_seconds']:.3g} | {c['seconds'] / c['products_seconds']:.2f}" if has_products else "")
         for c in cases
     )
+    products = " | Matrix products alone | Times the products" * has_products
     return [
         f"## The decode step\n\nAt a context of {cases[0]['context']:,} tokens. The roofline is for the weights as "
         f"stored, at the {rates['bytes'] / 1e9:,.0f} GB/s and {rates['flops'] / 1e12:.3g} TFLOP/s measured here.",
-        _table("Weights | CUDA graphs", "Rows | Milliseconds | Roofline | Times the roofline", rows),
+        _table("Weights | CUDA graphs", "Rows | Milliseconds | Roofline | Times the roofline" + products, rows),
     ]
+
+
+def _learning(runs: Sequence[dict[str, Any]]) -> list[str]:
+    """A run that failed counts as slower than any other."""
+    by_row: dict[str, list[dict[str, Any]]] = {}
+    for run in runs:
+        by_row.setdefault(_row_name(run), []).append(run)
+    medians = {
+        name: statistics.median(run["seconds"] if run.get("reached") else math.inf for run in own)
+        for name, own in by_row.items()
+    }
+    best = min((median for name, median in medians.items() if name.startswith("trl")), default=math.inf)
+
+    def row(name: str) -> str:
+        own, median = by_row[name], medians[name]
+        times = ", ".join(f"{run['seconds']:.1f} ({run['steps']})" if run.get("reached") else "failed" for run in own)
+        failed = f"{sum(not run.get('reached') for run in own)} of {len(own)}"
+        ratio = f"{best / median:.2f}" if max(best, median) < math.inf else ""
+        return f"{name} | {times} | {f'{median:.1f}' if median < math.inf else 'failed'} | {failed} | {ratio}"
+
+    task, target, steps = (runs[0]["arguments"][name] for name in ("task", "target", "steps"))
+    left, right = "With | Settings | Seconds (steps) for each seed", "Median | Failed | Times sooner than TRL's best"
+    return [
+        f"## Learning: {task}\n\nThe training time to a held-out score of {target:.0%}, within {steps} steps.",
+        _table(left, right, map(row, by_row)),
+    ]
+
+
+def _ahead(runs: Sequence[dict[str, Any]]) -> list[str]:
+    finished = [run for run in runs if "error" not in run]
+    speeds = [run["trained_tokens"] / run["seconds"] for run in finished if run["arguments"]["contender"] == "trl"]
+
+    def row(run: dict[str, Any]) -> str:
+        if "error" in run:
+            return f"{_row_name(run)} | failed | | | |"
+        speed = run["trained_tokens"] / run["seconds"]
+        return (
+            f"{_row_name(run)} | {run['seconds']:.1f} | {run['trained_tokens']:,} | {speed:,.1f} | "
+            f"{run['waiting_seconds'] / run['seconds']:.0%} | {f'{speed / max(speeds):.2f}' if speeds else ''}"
+        )
+
+    steps, tokens, judge = (runs[0]["arguments"][name] for name in ("steps", "max_tokens", "judge_seconds"))
+    numbers = "Seconds | Trained tokens | Tokens a second | Waiting for rewards | Times TRL's best"
+    return [
+        f"## Sampling ahead\n\n{steps} steps of {GROUP_SIZE} completions of up to {tokens} tokens."
+        + (f" The judge takes {judge:g} s." if judge else ""),
+        _table("With | Settings", numbers, map(row, runs)),
+    ]
+
+
+def _row_name(run: dict[str, Any]) -> str:
+    return f"{run['arguments']['contender']} | `{json.dumps(run['arguments']['settings'])}`"
 
 
 def _weights(bits: int) -> str:

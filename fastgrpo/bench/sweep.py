@@ -2,11 +2,9 @@
 
 import importlib.util
 import sys
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
 from fastgrpo.bench.contenders import Setting
 from fastgrpo.bench.trial import Trial, TrialError, run_trial
@@ -25,7 +23,6 @@ def missing_package(peer: str) -> str | None:
 @dataclass
 class Sweep:
     work: Work
-    folder: Path
     steps: int
     deadline: float | None  # on `time.monotonic`
     trials: list[Trial] = field(default_factory=list)
@@ -60,13 +57,13 @@ class Sweep:
         for peer in peers:
             # Rollouts don't depend on the micro-batch, so the best size for the update is best for a whole step too.
             searched = next((part for part in ("update", "step") if part in parts), None)
-            best = self._search(setting(searched, peer), micro_batches) if searched else None
+            best = self.search(setting(searched, peer), micro_batches) if searched else None
             if best and searched == "update" and "step" in parts:
                 self._try(replace(best, part="step"))
             if "rollout" in parts and peer in _SAMPLERS:
                 self._try(setting("rollout", peer))
 
-    def _search(self, setting: Setting, micro_batches: Sequence[int]) -> Setting | None:
+    def search(self, setting: Setting, micro_batches: Sequence[int]) -> Setting | None:
         """Checkpointing only adds work, so it is tried only if nothing fits without it."""
         finished: list[Trial] = []
         for size in micro_batches:
@@ -81,13 +78,9 @@ class Sweep:
     def _try(self, setting: Setting, *, is_ours: bool = False) -> Trial | None:
         size = f"{setting.rows} rows" + " in 4 bits" * (setting.bits == 4)
         name = f"{setting.contender}'s {setting.part} of {size} ({setting})"
-        left = None if self.deadline is None else self.deadline - time.monotonic()
-        if left is not None and left <= 0:
-            self.failures.append(f"{name} was not run, because time ran out. Raise --minutes.")
-            return None
         print(f"Timing {name}", file=sys.stderr, flush=True)
         try:
-            self.trials.append(run_trial(self.work, setting, self.steps, self.folder, timeout=left, strict=is_ours))
+            self.trials.append(run_trial(self.work, setting, self.steps, self.deadline, strict=is_ours))
         except TrialError as error:
             self.failures.append(f"{name} {error}")
             return None

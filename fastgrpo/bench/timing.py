@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from unittest import mock
 import torch
 from transformers import AutoConfig
 
-from fastgrpo.bench import decoding, kernel_trials, results, work
+from fastgrpo.bench import comparison, decoding, kernel_trials, results, work
 from fastgrpo.bench.contenders import fast_model
 from fastgrpo.bench.roofline import Rates
 from fastgrpo.bench.shapes import SHAPES, config_of
@@ -27,18 +27,23 @@ from fastgrpo.model.runtime import Runtime
 from fastgrpo.text import printable
 
 _WITH_PEERS = ("update", "rollout", "step")
-PARTS = ("kernels", "decode", *_WITH_PEERS)
+DEFAULT_PARTS = ("kernels", "decode", *_WITH_PEERS)
+PARTS = (*DEFAULT_PARTS, *comparison.PARTS)
+_STEPS = 3
 
 
-def measure(options: argparse.Namespace, record: dict[str, Any]) -> None:
-    """`options` are the flags of `fastgrpo bench`. Results go into `record` at once, so Ctrl-C loses none."""
+def measure(options: argparse.Namespace, record: dict[str, Any], save: Callable[[], object]) -> None:
+    """`options` are the flags of `fastgrpo bench`. Results go into `record` at once, so Ctrl-C loses none.
+
+    `save` is called after each training run, since those take long.
+    """
     device, model = default_device(), options.model
     deadline = time.monotonic() + 60 * options.minutes if options.minutes else None
     config = config_of(model) if model in SHAPES else AutoConfig.from_pretrained(model)
     dtype, failures = choose_dtype(None, device, config), list[str]()
 
     with tempfile.TemporaryDirectory(prefix="fastgrpo-bench-") as folder:
-        if set(options.parts) != {"kernels"}:
+        if set(options.parts) & {"decode", *_WITH_PEERS}:
             task = work.prepare(Path(folder), model, options.data, options.prompt_tokens, options.completion_tokens)
         record |= {"model": f"Random weights in {model}'s shape" if model in SHAPES else model, "failures": failures}
         if "kernels" in options.parts or device.type == "cuda":  # On a GPU, always check the kernels first.
@@ -53,13 +58,18 @@ def measure(options: argparse.Namespace, record: dict[str, Any]) -> None:
                     with _recording_failure(f"decode step in {bits} bits", failures):
                         record["decode"].extend(_decode_steps(task, rates, bits, options, deadline))
         if parts := [part for part in _WITH_PEERS if part in options.parts]:
-            sweep = Sweep(task, Path(folder), options.steps, deadline, failures=failures)
+            sweep = Sweep(task, options.steps or _STEPS, deadline, failures=failures)
             # Large batches are usually fastest on a GPU, and small ones on a CPU.
-            micro_batches = sorted(options.micro_batches, reverse=device.type == "cuda")
+            sizes = options.micro_batches or [2**power for power in range(8 if device.type == "cuda" else 4)]
+            micro_batches = sorted(sizes, reverse=device.type == "cuda")
             try:
                 sweep.run(parts, options.peers, micro_batches, list(itertools.product(options.rows, options.bits)))
             finally:
                 record |= results.timed(task, sweep.trials)
+        for part in [part for part in comparison.PARTS if part in options.parts]:
+            for run in comparison.Comparison(options, Path(folder), deadline, failures).runs(part):
+                record.setdefault(part, []).append(run)
+                save()
 
 
 def _decode_steps(
@@ -73,7 +83,7 @@ def _decode_steps(
         print(f"Timing fastgrpo's decode step of {rows} rows in {bits} bits", file=sys.stderr, flush=True)
         with mock.patch.dict(os.environ, FASTGRPO_STRICT="1"):
             runtime = runtime or Runtime.of(fast_model(task, bits)[0])
-            measured = decoding.measure(runtime, rates, rows, *lengths, options.steps)
+            measured = decoding.measure(runtime, rates, rows, *lengths, options.steps or _STEPS)
         yield {"bits": bits, "rows": rows} | measured
 
 

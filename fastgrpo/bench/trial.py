@@ -1,13 +1,18 @@
 """Runs one library at one setting in a fresh process, so that its patches and caches cannot affect another trial."""
 
 import dataclasses
+import importlib
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,26 +38,46 @@ class TrialError(RuntimeError):
     """The trial did not finish, for example because it ran out of memory."""
 
 
-def run_trial(work: Work, setting: Setting, steps: int, folder: Path, *, timeout: float | None, strict: bool) -> Trial:
-    """With `strict`, a fast path that fails its self-check ends the trial, so that its fallback is not timed."""
-    (folder / "work.json").write_text(json.dumps(dataclasses.asdict(work)))
-    code = "import unsloth; " * (setting.contender == "unsloth") + f"import {__name__} as trial; trial.main()"
-    command = [sys.executable, "-c", code, str(folder), json.dumps(dataclasses.asdict(setting)), str(steps)]
-    environment = os.environ | ({"FASTGRPO_STRICT": "1"} if strict else {})
-    try:
-        process = subprocess.run(
-            command, env=environment, timeout=timeout, capture_output=True, text=True, errors="replace", check=False
-        )
-    except subprocess.TimeoutExpired:
-        raise TrialError("was stopped, because time ran out. Raise --minutes.") from None
-    if process.returncode:
-        last_line = process.stderr.strip().rpartition("\n")[2]
-        raise TrialError(f"ended with status {process.returncode}: {last_line}")
-    return Trial(setting, *torch.load(folder / "result.pt", weights_only=True))
+def run_trial(work: Work, setting: Setting, steps: int, deadline: float | None, *, strict: bool) -> Trial:
+    arguments = {"work": dataclasses.asdict(work), "setting": dataclasses.asdict(setting), "steps": steps}
+    prelude = "import unsloth; " * (setting.contender == "unsloth")
+    return Trial(setting, *in_own_process(_measure, arguments, deadline, strict=strict, prelude=prelude))
 
 
-def main() -> None:
-    folder, setting, meter = Path(sys.argv[1]), Setting(**json.loads(sys.argv[2])), Meter(int(sys.argv[3]) + 1)
-    work = Work(**json.loads((folder / "work.json").read_text()))
-    CONTENDERS[setting.contender](work, setting, meter, str(folder / "output"))
-    torch.save((meter.seconds[1:], peak_bytes(), meter.gradient), folder / "result.pt")
+def _measure(work: dict[str, Any], setting: dict[str, Any], steps: int) -> tuple[list[float], int, Tensor | None]:
+    meter = Meter(steps + 1)
+    with tempfile.TemporaryDirectory() as output_dir:
+        CONTENDERS[setting["contender"]](Work(**work), Setting(**setting), meter, output_dir)
+    return meter.seconds[1:], peak_bytes(), meter.gradient
+
+
+def in_own_process(
+    function: Callable[..., Any], arguments: dict[str, Any], deadline: float | None, *, strict: bool, prelude: str = ""
+) -> Any:
+    """Calls `function` in a new process, which is ended at `deadline`, a time on `time.monotonic`.
+
+    With `strict`, a fast path that fails its self-check ends the process, so that its fallback is not timed.
+    """
+    timeout = None if deadline is None else deadline - time.monotonic()
+    if timeout is not None and timeout <= 0:
+        raise TrialError("was not run, because time ran out. Raise --minutes.")
+    with tempfile.TemporaryDirectory(prefix="fastgrpo-bench-") as folder:
+        (Path(folder) / "call.json").write_text(json.dumps([function.__module__, function.__name__, arguments]))
+        command = [sys.executable, "-c", f"{prelude}import {__name__} as trial; trial.main({folder!r})"]
+        # Its temporary files go into our folder, so that they are removed even if it is killed.
+        environment = os.environ | {"TMPDIR": folder} | ({"FASTGRPO_STRICT": "1"} if strict else {})
+        try:
+            process = subprocess.run(
+                command, env=environment, timeout=timeout, capture_output=True, text=True, errors="replace", check=False
+            )
+        except subprocess.TimeoutExpired:
+            raise TrialError("was stopped, because time ran out. Raise --minutes.") from None
+        if process.returncode:
+            last_line = process.stderr.strip().rpartition("\n")[2]
+            raise TrialError(f"ended with status {process.returncode}: {last_line}")
+        return torch.load(Path(folder) / "result.pt", weights_only=True)
+
+
+def main(folder: str) -> None:
+    module, name, arguments = json.loads((Path(folder) / "call.json").read_text())
+    torch.save(getattr(importlib.import_module(module), name)(**arguments), Path(folder) / "result.pt")

@@ -54,7 +54,7 @@ def prepare(
     )
     if completion_tokens:
         completions = [[*(ids[:-1] * completion_tokens)[: completion_tokens - 1], ids[-1]] for ids in completions]
-    adapter = _save_adapter(folder / "adapter", model)
+    adapter = save_adapter(folder / "adapter", model)
     return Work(model, adapter, prompt, completions, completion_tokens or _LONGEST)
 
 
@@ -72,18 +72,18 @@ def _save_random_model(folder: Path, shape: str) -> str:
     return str(folder)
 
 
-def _save_adapter(folder: Path, model: str) -> str:
-    """Saves an adapter whose B matrices are not zero, so that every matrix has a gradient to compare."""
+def save_adapter(folder: Path, model: str, seed: int = 0, b_std: float = 1e-3) -> str:
+    """By default the adapter's B matrices are not zero, so that every matrix has a gradient to compare."""
     base = transformers.AutoModelForCausalLM.from_pretrained(
         model, **without_hub_kernels(**dtype_keyword(torch.bfloat16))
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     config = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     ignore_old_torchao()
     adapted = peft.get_peft_model(base, config)
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=1e-3)
+            torch.nn.init.normal_(parameter, std=b_std)
     adapted.save_pretrained(folder)
     return str(folder)
 

@@ -1,25 +1,51 @@
+import io
 import json
 import time
+from contextlib import redirect_stdout
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from fastgrpo.bench import counting, kernel_trials, sweep, work
+import fastgrpo
+from fastgrpo.bench import comparison, counting, kernel_trials, learning, sweep, tasks, training, trial, work
+from fastgrpo.bench.results import markdown
 from fastgrpo.bench.trial import Trial, TrialError
 from fastgrpo.cli import main
 from fastgrpo.kernels import layers
 from fastgrpo.patches.dispatch import fused_attention_on_meta
+from fastgrpo.trl_bridge.patching import PATCHES
 from tests import tiny
 from tests.device import DEVICE
 
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture
+def one_process(monkeypatch):
+    """Saves each trial the seconds that a new process spends on imports. Other tests start real ones."""
+
+    def call(function, arguments, *_, **__):
+        try:
+            with redirect_stdout(io.StringIO()):
+                return function(**json.loads(json.dumps(arguments)))
+        finally:
+            fastgrpo.unpatch()
+
+    fastgrpo.unpatch()
+    monkeypatch.setattr(trial, "in_own_process", call)
+    monkeypatch.setattr(comparison, "in_own_process", call)
+
+
+def bench(model, folder, flags, *more, status=0):
+    assert main(["bench", "--model", model, "--output", str(folder), *flags.split(), *more]) == status
+    return json.loads((folder / "results.json").read_text())
+
+
 @pytest.mark.newest
-def test_every_contender_does_the_same_work(folder_of, tmp_path, capsys):
+def test_every_contender_does_the_same_work(folder_of, tmp_path, capsys, one_process):
     flags = "--peers transformers trl --micro-batches 4 --steps 1 --prompt-tokens 20 --completion-tokens 12"
-    assert main(["bench", "--model", folder_of(), "--output", str(tmp_path), *flags.split()]) == 0
-    results = json.loads((tmp_path / "results.json").read_text())
+    results = bench(folder_of(), tmp_path, flags)
     assert results["failures"] == []
     assert [(step["rows"], step["context"]) for step in results["decode"]] == [(8, 26)]
     assert len({row["kernel"] for row in results["kernels"]}) == 8
@@ -42,8 +68,7 @@ def test_several_groups_in_4_bits_are_the_same_work_too(folder_of, tmp_path):
     pytest.importorskip("bitsandbytes")
     flags = "--parts update --peers transformers --micro-batches 16 --steps 1 --prompt-tokens 20 --completion-tokens 12"
     flags += " --rows 16 --bits 4"
-    assert main(["bench", "--model", folder_of(), "--output", str(tmp_path), *flags.split()]) == 0
-    ours, theirs = json.loads((tmp_path / "results.json").read_text())["trials"]
+    ours, theirs = bench(folder_of(), tmp_path, flags)["trials"]
     assert (ours["rows"], ours["bits"], theirs["rows"], theirs["bits"]) == (16, 4, 16, 4)
     assert 0 < theirs["gradient_difference"] < 1e-3
 
@@ -51,8 +76,7 @@ def test_several_groups_in_4_bits_are_the_same_work_too(folder_of, tmp_path):
 def test_it_goes_on_past_a_part_that_fails(folder_of, tmp_path, monkeypatch):
     monkeypatch.setattr(kernel_trials, "measure", lambda *_: 1 / 0)
     flags = "--parts kernels decode --rows 8 16 --steps 1 --prompt-tokens 20 --completion-tokens 12"
-    assert main(["bench", "--model", folder_of(), "--output", str(tmp_path), *flags.split()]) == 1
-    results = json.loads((tmp_path / "results.json").read_text())
+    results = bench(folder_of(), tmp_path, flags, status=1)
     assert results["failures"] == ["fastgrpo's kernels failed with ZeroDivisionError: division by zero"]
     assert [step["rows"] for step in results["decode"]] == [8, 16]
 
@@ -63,20 +87,21 @@ def test_a_wrong_kernel_is_not_timed(monkeypatch):
         kernel_trials.measure(tiny.config(), DEVICE, torch.float32)
 
 
-def test_a_peer_steps_at_its_fastest_setting_and_time_runs_out(monkeypatch, tmp_path):
+def test_a_peer_steps_at_its_fastest_setting_and_time_runs_out(monkeypatch):
     def trial(_, setting, *__, **___):
         if setting.contender == "trl" and setting.micro_batch == 8:
             raise TrialError("ran out of memory")
         return Trial(setting, [{4: 2.0, 2: 3.0}.get(setting.micro_batch, 1.0)], 0, None)
 
     monkeypatch.setattr(sweep, "run_trial", trial)
-    contest = sweep.Sweep(None, tmp_path, 1, None)
+    contest = sweep.Sweep(None, 1, None)
     contest.run(["update", "step"], ["trl"], [8, 4, 2, 1])
     theirs = [(t.setting.part, t.setting.micro_batch) for t in contest.trials if t.setting.contender == "trl"]
     assert theirs == [("update", 4), ("update", 2), ("step", 4)]
     assert contest.failures == ["trl's update of 8 rows (micro-batch 8) ran out of memory"]
 
-    late = sweep.Sweep(None, tmp_path, 1, time.monotonic())
+    monkeypatch.undo()
+    late = sweep.Sweep(work.Work("", "", [], [], 1), 1, time.monotonic())
     late.run(["rollout"], [], [1])
     assert late.trials == []
     assert late.failures == [
@@ -109,3 +134,155 @@ def test_real_rollouts_come_from_the_file(folder_of, tmp_path):
     (tmp_path / "data.json").write_text(json.dumps(rows[:4]))
     with pytest.raises(ValueError, match="has 3 answers of 60 to 200 tokens"):
         work.prepare(tmp_path, folder_of(), str(tmp_path / "data.json"))
+
+
+@pytest.fixture
+def easy_task(monkeypatch):
+    """The tiny model can learn to answer with a digit. On the clock, a step takes a second and an evaluation 1,000."""
+    seen = SimpleNamespace(now=0.0, prompts=[], patched=[])
+
+    def is_digit(completions, prompts=None, **_):
+        seen.now += 1 if prompts else 1000
+        if prompts:
+            seen.prompts.append(sorted(prompt[-1]["content"] for prompt in prompts))
+            seen.patched.append(bool(PATCHES.verdicts))
+        return [float(messages[-1]["content"].isdigit()) for messages in completions]
+
+    rows = [{"prompt": f"q{number}", "answer": ""} for number in range(140)]
+    monkeypatch.setitem(tasks.TASKS, "digit", tasks.Task(lambda: (rows[:100], rows[100:]), is_digit, 1))
+    monkeypatch.setattr(training, "now", lambda: seen.now)
+    return seen
+
+
+@pytest.mark.newest
+def test_learning_is_timed_to_the_first_step_that_passes(folder_of, tmp_path, easy_task, one_process, capsys):
+    flags = "--parts learning --task digit --seeds 1 --steps 16 --target 0.6 --peers trl --micro-batches 32"
+    rows = '--settings {"learning_rate":0.01} --settings {"learning_rate":0,"max_steps":2}'
+    ours, stuck, theirs = bench(folder_of(), tmp_path, f'{flags} {rows} --trl-settings {{"learning_rate":0.01}}')[
+        "learning"
+    ]
+    for run in (ours, theirs):
+        scores = dict(run["scores"])
+        assert run["reached"]
+        assert scores[run["steps"] - 1] < 0.6 <= scores[run["steps"]] == run["score"]
+        assert run["seconds"] == run["steps"] <= len(run["curve"]) < 16
+        assert run["num_tokens"] == run["curve"][run["steps"] - 1]["num_tokens"] > 0
+    assert (stuck["reached"], stuck["steps"]) == (False, 2)
+    assert stuck["score"] < 0.6
+    assert "| failed | failed | 1 of 1 |" in capsys.readouterr().out
+
+    first_of_trl = len(ours["curve"]) + 2
+    assert easy_task.prompts[:2] == easy_task.prompts[first_of_trl:][:2]
+    assert not any(easy_task.patched[first_of_trl:])
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("contender", ["fastgrpo", "trl"])
+def test_evaluations_leave_training_as_it_was(folder_of, easy_task, monkeypatch, contender):
+    def run(near):
+        monkeypatch.setattr(learning, "_NEAR", near)
+        return learning.run_once(contender, {"learning_rate": 1e-3}, task="digit", model=folder_of(), steps=6, target=1)
+
+    often, last = run(1), run(0)
+    assert [step for step, _ in often["scores"]] == [4, 6]
+    assert last["scores"] == often["scores"][1:]
+    assert [step["grad_norm"] for step in often["curve"]] == pytest.approx(
+        [step["grad_norm"] for step in last["curve"]]
+    )
+
+
+def test_a_step_that_ends_too_late_does_not_count(folder_of, easy_task):
+    run = learning.run_once(settings={"learning_rate": 0}, task="digit", model=folder_of(), max_seconds=2.5)
+    assert (run["reached"], run["steps"], len(run["curve"])) == (False, 2, 3)
+
+
+def test_the_search_finds_the_first_pass_wherever_training_stopped():
+    for stopped in range(1, 20):
+        for first in range(1, stopped + 1):
+            assert learning.first_pass(first.__le__, stopped) == first
+
+
+def test_the_word_task_has_no_loophole():
+    rows, held_out = tasks.TASKS["last-word"].rows()
+    lists = [row["prompt"].removeprefix("List: ").partition(".")[0].split(", ") for row in rows + held_out]
+    assert len(set(map(frozenset, lists))) == 1200
+    assert [words[-1] for words in lists] == [row["answer"] for row in rows + held_out]
+    texts = ['The last word is "Tiger".', "apple, tiger", "tiger or river", "apple", "tigers", ""]
+    completions = [[{"role": "assistant", "content": text}] for text in texts]
+    assert tasks.names_only_the_answer(completions, ["tiger"] * 6) == [1, 0, 0, 0, 0, 0]
+
+
+def test_failed_runs_are_kept_and_count_as_slowest(folder_of, tmp_path, monkeypatch):
+    seconds = {"fastgrpo": {1: [10, "crash", 20]}, "trl": {1: [5, None, None], 2: [90, 60, 30]}}
+    saved = []
+
+    def call(_, arguments, *__, **___):
+        saved.append((tmp_path / "results.json").exists() and (tmp_path / "results.json").read_text().count('"task"'))
+        outcome = seconds[arguments["contender"]][arguments["settings"]["learning_rate"]][arguments["seed"]]
+        if outcome == "crash":
+            raise TrialError("ran out of memory")
+        return {"reached": bool(outcome), "seconds": outcome or 1, "steps": 7}
+
+    def update(_, setting, *__, **___):
+        return Trial(setting, [abs(setting.micro_batch - 16) + 1], 0, None)
+
+    monkeypatch.setattr(comparison, "in_own_process", call)
+    monkeypatch.setattr(sweep, "run_trial", update)
+    monkeypatch.setattr(sweep, "missing_package", lambda _: None)
+    flags = '--parts learning --task largest --peers trl --settings {"learning_rate":1}'
+    flags += ' --trl-settings {"learning_rate":1} --trl-settings {"learning_rate":2}'
+    bench(folder_of(), tmp_path, flags, status=1)
+    text = (tmp_path / "results.md").read_text()
+    assert saved == list(range(9))
+    assert "| 10.0 (7), failed, 20.0 (7) | 20.0 | 1 of 3 | 3.00 |" in text
+    assert '16, "learning_rate": 1}` | 5.0 (7), failed, failed | failed | 2 of 3 |  |' in text
+    assert "on largest, seed 1, ran out of memory" in text
+
+
+@pytest.fixture
+def questions(tmp_path):
+    (tmp_path / "data.json").write_text(json.dumps([{"question": f"q{number}"} for number in range(20)]))
+    return str(tmp_path / "data.json")
+
+
+@pytest.mark.newest
+def test_sampling_ahead_counts_the_tokens_that_were_trained_on(folder_of, tmp_path, questions, one_process):
+    flags = "--parts ahead --steps 4 --completion-tokens 30 --judge-seconds 0.05 --peers trl --micro-batches 4"
+    flags += ' --settings {} --trl-settings {"generation_batch_size":16}'
+    ours, theirs = bench(folder_of(), tmp_path, flags, "--data", questions)["ahead"]
+    for run, sampled_at_once in ((ours, 8), (theirs, 16)):
+        logs = [step for step in run["curve"] if "reward" in step]
+        assert (
+            run["trained_tokens"] == sum(step["completions/mean_length"] * sampled_at_once for step in logs) < 32 * 30
+        )
+        assert {step["frac_reward_zero_std"] for step in logs} == {0}
+        assert 0.05 * len(logs) <= run["waiting_seconds"] < run["seconds"]
+    assert f"| {ours['trained_tokens']} | " in (tmp_path / "results.md").read_text()
+
+
+def test_completions_that_are_left_over_fail_the_run(folder_of, tmp_path, questions):
+    flags = '--parts ahead --steps 1 --completion-tokens 4 --settings {"generation_batch_size":16} --peers'
+    (failure,) = bench(folder_of(), tmp_path, flags, "--data", questions, status=1)["failures"]
+    assert "16 completions were sampled, and 1 steps of 8 take 8" in failure
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--parts ahead", "needs real prompts"),
+        ("--parts learning --model SmolLM2-135M", "has random weights"),
+        ("--parts learning --target 85", "pass 0.85"),
+        ("--settings recipe=fast", "must be a JSON object"),
+    ],
+)
+def test_bad_flags_are_explained(flags, message, capsys):
+    with pytest.raises(SystemExit):
+        main(["bench", *flags.split()])
+    assert message in capsys.readouterr().err
+
+
+def test_the_decode_table_compares_with_the_matrix_products():
+    step = {"bits": 16, "rows": 8, "context": 9, "graphs": False, "seconds": 0.006, "roofline_seconds": 0.002}
+    record = {"device": "", "versions": {}, "rates": {"bytes": 1, "flops": 1}}
+    assert markdown(record | {"decode": [step]}).endswith("| 6 | 2 | 3.00 |\n")
+    assert markdown(record | {"decode": [step | {"products_seconds": 0.004}]}).endswith("| 3.00 | 4 | 1.50 |\n")

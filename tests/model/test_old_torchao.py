@@ -37,7 +37,7 @@ def after_patching(folder, *_):
 
 
 def in_the_benchmark(folder, _, output):
-    return contenders._plain_model(work.prepare(output, folder, None), 16)
+    return contenders.plain_model(folder, work.save_adapter(output, folder))
 
 
 # Each is given a model's folder, an adapter's and one for output, and returns a model with an adapter.

@@ -60,7 +60,8 @@ def flag_breaks(before, now):
             yield f"{name} takes another number of values"
         if "choices" in facts and not ("choices" in was and set(was["choices"]) <= set(facts["choices"])):
             yield f"{name} now takes only {facts['choices']}"
-        if not was.get("required") and was.get("default") not in ("varies", facts.get("default")):
+        keeps_all = was.get("default") == "all" and set(was["choices"]) <= set(facts.get("default", "").split())
+        if not (was.get("required") or keeps_all) and was.get("default") not in ("varies", facts.get("default")):
             yield f"{name} had the default {was.get('default')}, and has {facts.get('default')}"
     for name, facts in now.items():
         if name.startswith("-") and facts.get("required") and not before.get(name, {}).get("required"):

@@ -1,0 +1,48 @@
+"""The short-answer tasks on which the benchmark times learning."""
+
+import itertools
+import random
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fastgrpo.data import demo
+from fastgrpo.data.columns import Row
+from fastgrpo.rewards import answer_match
+
+_WORDS = (
+    "apple", "bread", "button", "candle", "castle", "chair", "cloud", "flower", "forest", "garden", "hammer", "horse",
+    "ladder", "lemon", "mirror", "ocean", "pencil", "piano", "pillow", "rabbit", "river", "rocket", "tiger", "window",
+)  # fmt: skip
+_TRAINING, _HELD_OUT = 1000, 200
+
+
+@dataclass(frozen=True)
+class Task:
+    rows: Callable[[], tuple[list[Row], list[Row]]]  # for training, and held out
+    reward: Callable[..., Sequence[Any]]  # 1 for a right answer, and otherwise 0
+    max_tokens: int
+
+
+def _word_lists() -> tuple[list[Row], list[Row]]:
+    """No four words are both in a training row and in a held-out one, in any order."""
+    generator = random.Random(0)
+    chosen = generator.sample(list(itertools.combinations(_WORDS, 4)), _TRAINING + _HELD_OUT)
+    rows = [
+        {"prompt": f"List: {', '.join(words)}. What is the last word of the list?", "answer": words[-1]}
+        for words in (generator.sample(four, 4) for four in chosen)
+    ]
+    return rows[:_TRAINING], rows[_TRAINING:]
+
+
+def names_only_the_answer(completions: Sequence[Any], answer: Sequence[str], **_: Any) -> list[float]:
+    """A completion that names any other word of the lists is wrong, so repeating the list earns nothing."""
+    named = (set(re.findall("[a-z]+", messages[-1]["content"].lower())) & set(_WORDS) for messages in completions)
+    return [float(words == {truth}) for words, truth in zip(named, answer, strict=True)]
+
+
+TASKS = {
+    "largest": Task(demo.rows, answer_match, demo.SETTINGS["max_completion_length"]),
+    "last-word": Task(_word_lists, names_only_the_answer, 12),
+}

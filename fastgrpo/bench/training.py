@@ -1,0 +1,79 @@
+"""Trains with fastgrpo or with unpatched TRL, from the same adapter and on the same prompts, and times each step."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+from transformers import TrainerCallback, TrainerControl, TrainerState
+
+from fastgrpo.bench import contenders
+from fastgrpo.bench.meter import now
+from fastgrpo.data.columns import Row
+from fastgrpo.fast_model import FastModel
+from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.trainer import GRPOTrainer
+from fastgrpo.trl_bridge.patching import unpatch
+
+
+class Clock(TrainerCallback):
+    """Keeps each step's log, with the seconds of training until that step ended."""
+
+    def __init__(self) -> None:
+        self.curve: list[dict[str, Any]] = []  # one entry for each step
+        self._started = 0.0
+
+    def start(self) -> None:
+        self._started = now()
+
+    def on_step_end(self, args: object, state: TrainerState, *_: Any, **__: Any) -> None:
+        self.curve.append({"step": state.global_step, "seconds": now() - self._started})
+
+    def on_log(
+        self, _: object, __: object, control: TrainerControl, *, logs: Any, model: nn.Module, **___: Any
+    ) -> None:
+        if "loss" in logs:  # The last log has only the run's totals.
+            self.curve[-1] = logs | self.curve[-1]
+            stopped = now()
+            control.should_training_stop |= self.should_stop(model)
+            self._started += now() - stopped
+
+    def should_stop(self, model: nn.Module) -> bool:
+        """Is asked after each step, while the clock stands still."""
+        return False
+
+
+def train(
+    contender: str,
+    model: str,
+    adapter: str,
+    rows: Sequence[Row],
+    reward: Callable[..., Any],
+    step_size: int,
+    settings: Mapping[str, Any],
+    clock: Clock,
+) -> None:
+    """`settings` are fields of the contender's `GRPOConfig`. A step has `step_size` completions, unless they say."""
+    micro_batch = settings.get("per_device_train_batch_size", step_size)
+    config: dict[str, Any] = contenders.shared_config(str(Path(adapter).with_name("output"))) | {
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": max(1, step_size // micro_batch) if contender == "trl" else 1,
+        "lr_scheduler_type": "constant",  # so that the limit on steps does not change the result
+        **settings,
+        "logging_steps": 1,
+    }
+    rows = random.Random(config["seed"]).sample(list(rows), len(rows))  # The two libraries would shuffle differently.
+    if contender == "fastgrpo":
+        args = GRPOConfig(**config)
+        trainer = GRPOTrainer(FastModel.from_pretrained(adapter, load_in_4bit=False)[0], reward, args, rows)
+    elif contender == "trl":
+        unpatch()  # Loading a `FastModel` has patched TRL.
+        config = {"gradient_checkpointing": False} | config
+        plain = contenders.plain_model(model, adapter)
+        trainer = contenders.trl_trainer(model, plain, config, rows, reward_funcs=reward)
+    else:
+        raise ValueError(f"contender={contender!r} is not known. Pass 'fastgrpo' or 'trl'.")
+    trainer.add_callback(clock)
+    clock.start()  # fastgrpo runs some self-checks before the first callback.
+    trainer.train()
