@@ -187,7 +187,8 @@ def _training(model: Any) -> Iterator[tuple[Counter, torch.optim.Optimizer]]:
 
 
 def _update(runtime: Runtime, job: Job, counter: Counter, *, reference: bool) -> None:
-    sequences = [packing.TokenSequence((0,) * job.prompt, (0,) * job.completion, (True,) * job.completion)] * job.rows
+    prompt, mask = (0,) * job.prompt, (True,) * job.completion
+    sequences = [packing.TokenSequence(prompt, (row,) * job.completion, mask) for row in range(job.rows)]
     plan = memory.plan_update(scoring.footprint(runtime), "cuda", _room(counter), job.checkpointing)
     runtime.model.train()
     for trains in [False] * reference + [True]:

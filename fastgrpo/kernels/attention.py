@@ -1,8 +1,8 @@
-"""Attention for a row that holds many sequences, in which a prompt stands once for all of its completions.
+"""Attention for a row that holds many sequences, in which a common prefix stands once for all of them.
 
 No mask over the whole row is ever built, and memory is linear in the tokens. Each segment sees its prefix and itself.
-Only the prefix's keys and values are repeated, never its queries. xformers takes the segments as they are. For SDPA,
-those of a similar shape are gathered into a padded block.
+The prefix's keys and values are repeated. xformers takes the segments as they are. For SDPA, those of a similar shape
+are gathered into a padded block.
 """
 
 import functools
@@ -24,7 +24,7 @@ from fastgrpo.kernels.selfcheck import verified
 from fastgrpo.kernels.torch_settings import without_cudnn_attention
 
 # Up to this length, padding a segment costs less than the launches of another block.
-_SHORT = 64
+SHORT = 64
 # The most pairs of a query and a key under one mask.
 MASKED_PAIRS = 2**19
 
@@ -40,10 +40,15 @@ class AttentionOptions:
 
 
 class Segment(NamedTuple):
-    """Consecutive places in the packed row, and the earlier places that they see besides themselves."""
+    """Consecutive places in the packed row, and the earlier places that they see besides themselves, in order.
+
+    The rows of an SDPA block need prefixes of one length. To line up with others, a segment runs the last `overlap`
+    places of its prefix as queries too, and drops their results.
+    """
 
     own: range
-    prefix: range = range(0)
+    prefix: Sequence[int] = range(0)
+    overlap: int = 0
 
 
 class PackedAttention:
@@ -51,7 +56,7 @@ class PackedAttention:
 
     def __init__(self, segments: Sequence[Segment], device: torch.device) -> None:
         self._segments, self._device = [segment for segment in segments if segment.own], device
-        self._longest = max(len(own) + len(prefix) for own, prefix in self._segments)
+        self._longest = max(len(own) + len(prefix) for own, prefix, _ in self._segments)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """From [1, heads, tokens, size] each to [1, tokens, heads, size]. Keys and values may have fewer heads."""
@@ -88,9 +93,9 @@ class PackedAttention:
         """The places of each segment's keys, and the mask that pairs them with its queries."""
         masks = importlib.import_module("xformers.ops.fmha.attn_bias")
         mask = masks.BlockDiagonalCausalFromBottomRightMask.from_seqlens(
-            [len(own) for own, _ in self._segments], [len(prefix) + len(own) for own, prefix in self._segments]
+            [len(own) for own, *_ in self._segments], [len(prefix) + len(own) for own, prefix, _ in self._segments]
         )
-        places = [place for own, prefix in self._segments for place in (*prefix, *own)]
+        places = [place for own, prefix, _ in self._segments for place in (*prefix, *own)]
         return torch.tensor(places, device=self._device), mask
 
     @functools.cached_property
@@ -98,17 +103,19 @@ class PackedAttention:
         """Each block's rows, queries and keys. Then the places of all queries, of all keys, and of the results."""
         blocks: dict[tuple[int, int], list[Segment]] = defaultdict(list)
         for segment in self._segments:
-            blocks[len(segment.prefix), (max(len(segment.own), _SHORT) - 1).bit_length()].append(segment)
+            own, prefix, overlap = segment
+            blocks[len(prefix) - overlap, (max(overlap + len(own), SHORT) - 1).bit_length()].append(segment)
 
         shapes, queries, keys = [], list[int](), list[int]()
         results = [0] * sum(len(segment.own) for segment in self._segments)
         for (prefix_length, _), members in blocks.items():
-            longest = max(len(segment.own) for segment in members)
-            for own, prefix in members:
-                results[own.start : own.stop] = range(len(queries), len(queries) + len(own))
-                padded = [*own, *[own[-1]] * (longest - len(own))]  # Causality hides whatever pads the end.
-                queries += padded
-                keys += [*prefix, *padded]
+            longest = max(overlap + len(own) for own, _, overlap in members)
+            for own, prefix, overlap in members:
+                first = len(queries) + overlap
+                results[own.start : own.stop] = range(first, first + len(own))
+                padding = [own[-1]] * (longest - overlap - len(own))  # Causality hides whatever pads the end.
+                keys += [*prefix, *own, *padding]
+                queries += keys[-longest:]
             shapes.append((len(members), longest, prefix_length + longest))
         of_queries, of_keys, of_results = (torch.tensor(ids, device=self._device) for ids in (queries, keys, results))
         return shapes, of_queries, of_keys, of_results
@@ -146,7 +153,7 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: Attenti
         return under_mask(query, key, value)
     # A few queries at a time, over the keys that they see. Masks and scores are made again for backward.
     outputs, stop = [], keys - queries
-    for part in query.split(max(_SHORT, MASKED_PAIRS // max(window, math.isqrt(MASKED_PAIRS))), 2):
+    for part in query.split(max(SHORT, MASKED_PAIRS // max(window, math.isqrt(MASKED_PAIRS))), 2):
         seen = slice(max(0, stop - window + 1), stop := stop + part.shape[2])
         outputs.append(checkpoint(under_mask, part, key[:, :, seen], value[:, :, seen], use_reentrant=False))
     return torch.cat(outputs, 2)
@@ -176,7 +183,7 @@ def _xformers_applies(device: torch.device) -> bool:
 
 def _xformers_works(device: torch.device, dtype: torch.dtype, size: int, value_size: int) -> bool:
     def check() -> None:
-        segments = [Segment(range(5)), Segment(range(5, 9), range(5)), Segment(range(9, 11), range(5))]
+        segments = [Segment(range(5)), Segment(range(5, 9), range(5)), Segment(range(9, 11), (0, 1, 2, 5), 1)]
         packed = PackedAttention(segments, device)
         generator = torch.Generator().manual_seed(0)
         shapes = [(1, 4, 11, size), (1, 2, 11, size), (1, 2, 11, value_size), (1, 11, 4, value_size)]

@@ -41,7 +41,7 @@ ADAPTER_CONTEXT_NEEDED = 64
 
 
 def check_packing(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Packed groups give the padded log-probs and gradients."""
+    """A packed prefix tree gives the padded log-probs and gradients."""
     _check_training(model, dtype, lambda sequences: _score(model, pack(sequences, model.device)))
 
 
@@ -64,16 +64,24 @@ def check_decoding(model: PreTrainedModel, engine: Engine, dtype: torch.dtype) -
 def _check_training(
     model: PreTrainedModel, dtype: torch.dtype, fast: Callable[[Sequence[TokenSequence]], Sequence[Tensor]]
 ) -> None:
-    draw = _token_source(model)
-    prompts = [draw(length) for length in _PROMPT_LENGTHS]
-    lengths = [_COMPLETION_LENGTH - index % 2 for index in range(_COMPLETIONS)]
-    sequences = [TokenSequence(prompt, draw(length), (True,) * length) for prompt in prompts for length in lengths]
+    sequences = _tree(model)
     with torch.enable_grad():
         result = fast(sequences)
         batch = pad(sequences, model.device)
         padded, jittered = (_score(model, batch, jitter) for jitter in (0.0, rounding_step(model, dtype)))
     for name, *results in zip(("log-probs", "gradients"), result, padded, jittered, strict=True):
         _compare(name, *results)
+
+
+def _tree(model: PreTrainedModel) -> list[TokenSequence]:
+    """Two prompts that begin alike. Each has completions that part at once, later, and never."""
+    draw, sequences = _token_source(model), []
+    system = draw(2)
+    for length in _PROMPT_LENGTHS:
+        prompt, first = system + draw(length - len(system)), draw(_COMPLETION_LENGTH)
+        completions = (first, draw(_COMPLETION_LENGTH - 1), first[:1] + draw(_COMPLETION_LENGTH - 1), first[:2])
+        sequences += [TokenSequence(prompt, ids, (True,) * len(ids)) for ids in completions]
+    return sequences
 
 
 @torch.no_grad()
@@ -183,6 +191,7 @@ def _score(model: PreTrainedModel, batch: Batch, jitter: float = 0.0) -> Sequenc
     """The log-probs and, if gradients are on, their gradient by the embeddings, summed by token id."""
     with _disturbed(model, jitter) as offsets:
         logprobs, _ = PlainPrediction.of(forward.logits(model, batch.inputs), _TEMPERATURE).logprobs(batch.targets)
+    logprobs = batch.per_token(logprobs)
     return [logprobs.detach(), *torch.autograd.grad(logprobs.mean(), offsets)] if logprobs.requires_grad else [logprobs]
 
 

@@ -30,7 +30,7 @@ def works(runtime: Runtime, path: str, check: Callable[[], object], *key: object
 
 
 def packs(runtime: Runtime) -> bool:
-    """Whether a group's completions can share one copy of their prompt when they are scored."""
+    """Whether sequences can share one copy of a common prefix when they are scored."""
 
     def check() -> None:
         _need_plain_attention(runtime)

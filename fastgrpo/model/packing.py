@@ -1,20 +1,22 @@
-"""Lays completions out for the model: packed, with each prompt once, or padded, with a row for each."""
+"""Lays completions out for the model: packed, with each common prefix once, or padded, with a row for each."""
 
 import itertools
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from fastgrpo.kernels.attention import PackedAttention, Segment
+from fastgrpo.kernels.attention import SHORT, PackedAttention, Segment
+from fastgrpo.model.prefix_tree import PrefixTree
 from fastgrpo.modeling.forward import ModelInput
 from fastgrpo.rollout.types import TokenIds
 
-# Packed attention repeats a prompt's keys and values for each completion: about a fifth of a token's memory.
-_REPEATED_PROMPT_SHARE = 5
+# Packed attention repeats a prefix's keys and values for each branch: about a fifth of a token's memory. A repeated
+# query, with its result, takes as much again.
+_REPEATED_SHARE = 5
 
 
 @dataclass(frozen=True)
@@ -35,38 +37,59 @@ AnySequence = TypeVar("AnySequence", bound=TokenSequence)
 
 @dataclass(frozen=True)
 class Batch:
-    """One forward pass. `inputs.keep` are the places that predict `targets`, each sequence's scored tokens in order."""
+    """One forward pass. `inputs.keep` are the places that predict `targets`."""
 
     inputs: ModelInput
     targets: Tensor
+    target_of: Tensor | None = None  # for each scored token, if some tokens share a target
+
+    def per_token(self, values: Tensor) -> Tensor:
+        """From a value for each target to one for each sequence's scored tokens, in order."""
+        return values if self.target_of is None else values.index_select(0, self.target_of)
 
 
 def pack(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
-    """One row: each prompt, then its completions without their last tokens, at positions that go on from its end."""
+    """One row. Each sequence adds the tokens after its longest prefix that is there already, but not its last token."""
     tokens: list[int] = []
     positions: list[int] = []
     segments: list[Segment] = []
-    predictors: list[int] = []
+    paths: list[list[int]] = []  # the places of each sequence's tokens
+    scored: list[tuple[int, int]] = []  # the place that predicts each scored token, and that token
+    tree = PrefixTree()
+    for sequence in sequences:
+        ids, prompt_length = sequence.prompt_ids + sequence.completion_ids[:-1], len(sequence.prompt_ids)
+        shared, other = tree.add(ids)
+        paths.append(path := paths[other][:shared] if shared else [])
+        for new, overlap in _branches(prompt_length, len(ids), shared):
+            own = range(len(tokens), len(tokens) + len(new))
+            segments.append(Segment(own, tuple(path), overlap))
+            tokens += ids[new.start : new.stop]
+            positions += new
+            path += own
+        pairs = zip(path[prompt_length - 1 :], sequence.completion_ids, strict=False)
+        scored += itertools.compress(pairs, sequence.mask)
 
-    def append(ids: TokenIds, prefix: range) -> range:
-        own = range(len(tokens), len(tokens) + len(ids))
-        tokens.extend(ids)
-        positions.extend(range(len(prefix), len(prefix) + len(ids)))
-        segments.append(Segment(own, prefix))
-        return own
-
-    for prompt_ids, group in itertools.groupby(sequences, attrgetter("prompt_ids")):
-        prompt = append(prompt_ids, range(0))
-        for sequence in group:
-            predictors += itertools.compress([prompt[-1], *append(sequence.completion_ids[:-1], prompt)], sequence.mask)
-
+    distinct = {pair: number for number, pair in enumerate(dict.fromkeys(scored))}
     inputs = ModelInput(
         input_ids=torch.tensor([tokens], device=device),
         position_ids=torch.tensor([positions], device=device),
         attention=PackedAttention(segments, device),
-        keep=torch.tensor(predictors, dtype=torch.long, device=device),
+        keep=torch.tensor([place for place, _ in distinct], dtype=torch.long, device=device),
     )
-    return Batch(inputs, _targets(sequences, device))
+    targets = torch.tensor([token for _, token in distinct], dtype=torch.long, device=device)
+    if len(distinct) == len(scored):
+        return Batch(inputs, targets)
+    return Batch(inputs, targets, torch.tensor([distinct[pair] for pair in scored], device=device))
+
+
+def _branches(prompt_length: int, length: int, shared: int) -> Iterator[tuple[range, int]]:
+    """The positions that are new in a sequence's prompt and in its completion, each with its `Segment.overlap`.
+
+    Completions that part within their first few tokens all overlap back to the prompt's end, and so stay in one block.
+    """
+    for start, stop in ((0, prompt_length), (prompt_length, length)):
+        if new := range(max(start, shared), stop):
+            yield new, (new.start - start) % SHORT
 
 
 def pad(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
@@ -82,15 +105,41 @@ def pad(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
         input_ids=torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=device),
         keep=torch.tensor(predictors, dtype=torch.long, device=device),
     )
-    return Batch(inputs, _targets(sequences, device))
+    targets = [token for sequence in sequences for token in itertools.compress(sequence.completion_ids, sequence.mask)]
+    return Batch(inputs, torch.tensor(targets, dtype=torch.long, device=device))
+
+
+@dataclass
+class _Tally:
+    """The size of a micro-batch that grows."""
+
+    packed: bool
+    sequences: int = 0
+    tokens: int = 0  # that the model runs
+    repeated: int = 0  # the memory of what attention repeats, in tokens
+    _longest: int = 0
+    _tree: PrefixTree = field(default_factory=PrefixTree)
+
+    @property
+    def cost(self) -> int:
+        return self.tokens + self.repeated
+
+    def add(self, sequences: Sequence[TokenSequence]) -> "_Tally":
+        for sequence in sequences:
+            ids = sequence.prompt_ids + sequence.completion_ids
+            self.sequences, self._longest = self.sequences + 1, max(self._longest, len(ids))
+            if not self.packed:
+                self.tokens = self.sequences * self._longest
+                continue
+            for new, overlap in _branches(len(sequence.prompt_ids), len(ids), self._tree.add(ids)[0]):
+                self.tokens += len(new)
+                self.repeated += (new.start + overlap) // _REPEATED_SHARE
+        return self
 
 
 def token_cost(sequences: Sequence[TokenSequence], *, packed: bool) -> int:
     """The memory that these sequences take in one pass, in tokens."""
-    if not packed:
-        return len(sequences) * max(len(e.prompt_ids) + len(e.completion_ids) for e in sequences)
-    prompts = sum(len(prompt) for prompt, _ in itertools.groupby(e.prompt_ids for e in sequences))
-    return prompts + sum(len(e.completion_ids) + len(e.prompt_ids) // _REPEATED_PROMPT_SHARE for e in sequences)
+    return _Tally(packed).add(sequences).cost
 
 
 def split(
@@ -98,22 +147,22 @@ def split(
 ) -> list[list[AnySequence]]:
     """Cut sequences, in order, into micro-batches of at most `budget` tokens, or of one sequence that is larger.
 
-    A group is cut only if it is over the budget alone, since each of its parts needs the prompt again. Whole
-    groups are joined only up to `enough` tokens.
+    A group is cut only if it is over the budget alone, since each of its parts needs the prompt again. Whole groups
+    are joined only up to `enough` tokens, unless they share most of their tokens, as under a long system prompt.
     """
     batches: list[list[AnySequence]] = []
+    last = _Tally(packed)
     for _, members in itertools.groupby(sequences, attrgetter("prompt_ids")):
         group = list(members)
-        is_whole = token_cost(group, packed=packed) <= budget
-        limit = min(budget, enough or budget) if is_whole else budget
+        alone = _Tally(packed).add(group)
+        is_whole = alone.cost <= budget
         for part in [group] if is_whole else [[sequence] for sequence in group]:
-            if batches and token_cost(batches[-1] + part, packed=packed) <= limit:
+            before = last.tokens
+            shares_most = 2 * (last.add(part).tokens - before) < alone.tokens
+            limit = min(budget, enough or budget) if is_whole and not shares_most else budget
+            if batches and last.cost <= limit:
                 batches[-1] += part
             else:
                 batches.append(part)
+                last = alone if is_whole else _Tally(packed).add(part)
     return batches
-
-
-def _targets(sequences: Sequence[TokenSequence], device: torch.device) -> Tensor:
-    ids = [token for sequence in sequences for token in itertools.compress(sequence.completion_ids, sequence.mask)]
-    return torch.tensor(ids, dtype=torch.long, device=device)

@@ -92,7 +92,8 @@ class Scorer:
                 reference = predict(runtime, rows.inputs, temperature)
         with runtime.autocast():
             policy = predict(runtime, rows.inputs, temperature, batch.keep)
-            return Scores(*policy.logprobs(rows.targets), None if reference is None else policy.kl(reference))
+            logprobs, entropy = map(rows.per_token, policy.logprobs(rows.targets))
+            return Scores(logprobs, entropy, None if reference is None else rows.per_token(policy.kl(reference)))
 
     def logprobs(
         self, sequences: Sequence[TokenSequence], temperature: float, reference: Reference | None = None

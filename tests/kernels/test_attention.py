@@ -19,7 +19,9 @@ SEGMENTS = [
     Segment(range(70)),
     Segment(range(70, 150), range(70)),
     Segment(range(150, 153), range(70)),
-    Segment(range(153, 160)),
+    Segment(range(153, 155), (*range(70), 150, 151), overlap=2),
+    Segment(range(155, 157), (*range(70), 150, 151, 153)),
+    Segment(range(157, 160)),
 ]
 
 
@@ -100,7 +102,7 @@ def assert_exact(way, options):
     actual = way(*(x.transpose(0, 1)[None] for x in inputs), options)[0]
     query, key, value = inputs
     expected = torch.cat(
-        [exact(query[own], key[[*prefix, *own]], value[[*prefix, *own]], options) for own, prefix in SEGMENTS]
+        [exact(query[own], key[[*prefix, *own]], value[[*prefix, *own]], options) for own, prefix, _ in SEGMENTS]
     )
     upstream = torch.randn_like(actual)
     results = ([out.float(), *torch.autograd.grad(out, inputs, upstream.to(out))] for out in (actual, expected))
@@ -162,7 +164,7 @@ def test_xformers_takes_the_segments_unpadded(xformers, monkeypatch):
     )
     for options in OPTIONS:  # It has neither our window nor a cap.
         assert_exact(PackedAttention(SEGMENTS, DEVICE), options)
-    assert calls[1:] == [(160, 160 + 2 * 70)]
+    assert calls[1:] == [(160, 160 + 2 * 70 + 72 + 73)]
 
 
 def test_an_xformers_that_is_wrong_is_caught(xformers, monkeypatch):

@@ -23,7 +23,7 @@ SHAPE |= {"max_position_embeddings": 8192}
 
 
 def group(prompt, completion, rows=8, token=5):
-    return [TokenSequence((token,) * prompt, (6,) * completion, (True,) * completion)] * rows
+    return [TokenSequence((token,) * prompt, (6 + row,) * completion, (True,) * completion) for row in range(rows)]
 
 
 def chosen(gib, sequences, checkpointing=None):

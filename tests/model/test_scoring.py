@@ -19,17 +19,23 @@ from tests.device import DEVICE
 
 
 def sequences():
-    """Prompts and completions from one token to more than a block's worth, with some tokens masked."""
+    """Prompts and completions from one token to more than a block's worth, some masked, and some alike."""
     generator = random.Random(0)
 
     def draw(length):
         return tuple(generator.choices(range(len(tiny.VOCABULARY)), k=length))
 
-    groups = [(draw(9), [7, 1, 12]), (draw(1), [3, 70]), (draw(9), [2, 8]), (draw(66), [6])]
+    system, answer, long = draw(4), draw(12), draw(70)
+    groups = [
+        (system + draw(5), [answer[:7], draw(1), answer, answer[:3] + draw(4), answer]),
+        (draw(1), [draw(3), long, long[:66] + draw(3)]),
+        (system + draw(5), [draw(2), draw(8)]),
+        (draw(66), [draw(6)]),
+    ]
     return [
-        TokenSequence(prompt, draw(length), tuple(place % 5 != 3 for place in range(length)))
-        for prompt, lengths in groups
-        for length in lengths
+        TokenSequence(prompt, ids, tuple(place % 5 != 3 for place in range(len(ids))))
+        for prompt, completions in groups
+        for ids in completions
     ]
 
 
@@ -37,7 +43,7 @@ def our_logprobs(model, keep=Keep.ALL):
     ours = Runtime.of(model)
     batch = tiny.batch(ours, sequences())
     with ours.autocast():
-        return scoring.predict(ours, batch.inputs, 0.8, keep=keep).logprobs(batch.targets)[0]
+        return batch.per_token(scoring.predict(ours, batch.inputs, 0.8, keep=keep).logprobs(batch.targets)[0])
 
 
 def assert_matches_plain(model, tolerance=1e-4, keep=Keep.ALL):
@@ -115,7 +121,7 @@ def test_recomputation_happens_only_when_asked_and_replays_dropout(folder_of):
     torch.testing.assert_close(gradients[1:], gradients[:1] * 3)
 
 
-def test_a_prompt_is_run_once_and_no_logits_are_kept(llama):
+def test_a_prefix_is_run_once_and_no_logits_are_kept(llama):
     ours = Runtime.of(llama)
     assert fast_paths.packs(ours)
     assert fast_paths.fuses_head(ours)
@@ -123,15 +129,17 @@ def test_a_prompt_is_run_once_and_no_logits_are_kept(llama):
     shapes = []
     for module in (ours.model.model.layers[0].mlp, ours.model.lm_head):
         module.register_forward_hook(lambda _, __, output: shapes.append(output.shape[:2]))
-    scoring.predict(ours, tiny.batch(ours, [TokenSequence(tuple(range(40)), (5, 6, 7), (True,) * 3)] * 8).inputs, 1.0)
-    assert shapes == [(1, 40 + 8 * 2), (1, 0)]
+    prompts, completions = [(*range(20), *[own] * 10) for own in (1, 2)], [(5, 6, 7), (5, 6, 8), (5, 9, 7)] * 4
+    batch = tiny.batch(ours, [TokenSequence(prompt, ids, (True,) * 3) for prompt in prompts for ids in completions])
+    assert len(scoring.predict(ours, batch.inputs, 1.0).hidden) == 2 * 6
+    assert shapes == [(1, 20 + 2 * (10 + 3)), (1, 0)]
 
 
 def test_attention_grows_in_step_with_the_group(folder_of):
     ours = Runtime.of(tiny.load(folder_of("gemma2")))  # Its soft cap makes attention plain, countable products.
     costs = []
     for size in (4, 8, 12):
-        batch = tiny.batch(ours, [TokenSequence(tuple(range(40)), (5,) * 20, (True,) * 20)] * size)
+        batch = tiny.batch(ours, [TokenSequence(tuple(range(40)), (row,) * 20, (True,) * 20) for row in range(size)])
         assert fast_paths.fuses_head(ours)
         assert fast_paths.fuses_layers(ours)
         with FlopCounterMode(display=False) as counter, torch.no_grad():
@@ -151,11 +159,16 @@ def test_an_unknown_hybrid_is_caught_and_runs_padded(folder_of, monkeypatch, cap
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_completions_that_see_each_other_are_caught(folder_of, monkeypatch, dtype):
-    def leaky(own, prefix):
-        return Segment(own, range(prefix.start, own.start) if prefix else prefix)
-
-    monkeypatch.setattr(packing, "Segment", leaky)
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        lambda own, prefix, _: Segment(own, range(own.start)),
+        lambda own, prefix, overlap: Segment(own, prefix[: len(prefix) - overlap]),
+    ],
+    ids=["sees the other branches", "misses the tokens that it shares"],
+)
+def test_a_branch_with_the_wrong_context_is_caught(folder_of, monkeypatch, dtype, wrong):
+    monkeypatch.setattr(packing, "Segment", wrong)
     with pytest.raises(SelfCheckError, match="rounding explains"):
         our_logprobs(tiny.load(folder_of(), dtype=dtype))
 
@@ -189,5 +202,5 @@ def test_split_keeps_order_and_the_budget(packed, budget):
 
 
 def test_split_keeps_a_group_whole_if_it_fits():
-    groups = [[TokenSequence((prompt,) * 4, (1,) * 10, (True,) * 10)] * 3 for prompt in (1, 2)]
+    groups = [[TokenSequence((prompt,) * 4, (row,) * 10, (True,) * 10) for row in range(3)] for prompt in (1, 2)]
     assert packing.split(groups[0] + groups[1], 50, packed=True) == groups

@@ -56,9 +56,11 @@ def test_the_configs_sampling_is_followed(llama, tmp_path):
 def test_a_stop_string_leaves_no_padding_in_the_loss(llama, tmp_path, work):
     make(llama, tmp_path, vllm_sampling_params=SamplingParams(stop=list("aeiou12345")), max_steps=1).train()
     (inputs, _), completions = work.passes[0], [group[0] for group in work.rollouts[0]]
+    texts = zip(work.prompts, (completion.token_ids for completion in completions), strict=True)
+    targets = {(prompt, ids[: place + 1]) for prompt, ids in texts for place in range(len(ids))}
     stopped = sum(isinstance(completion.stop_reason, str) for completion in completions)
     assert stopped > 3
-    assert 0 <= len(inputs.keep) - sum(len(completion.token_ids) for completion in completions) <= stopped
+    assert 0 <= len(inputs.keep) - len(targets) <= stopped
 
 
 def test_what_no_engine_does_is_left_to_trl(llama, tmp_path, work, caplog):

@@ -44,7 +44,7 @@ def standing_bytes(model: nn.Module, *, quantised: bool, has_reference: bool) ->
 
 @dataclass(frozen=True)
 class StepEstimate:
-    """One step of `groups` prompts, in which every completion runs to its limit."""
+    """One step of `groups` prompts, in which every completion runs to its limit, and no two begin alike."""
 
     footprint: Footprint
     plan: UpdatePlan
@@ -58,9 +58,10 @@ class StepEstimate:
 
     @property
     def _batches(self) -> list[list[TokenSequence]]:
-        completion, mask = (0,) * self.completion_tokens, (True,) * self.completion_tokens
+        mask = (True,) * self.completion_tokens
+        completions = [(index,) * self.completion_tokens for index in range(self.group_size)]
         prompts = [(index,) * self.prompt_tokens for index in range(self.groups)]
-        sequences = [TokenSequence(prompt, completion, mask) for prompt in prompts for _ in range(self.group_size)]
+        sequences = [TokenSequence(prompt, completion, mask) for prompt in prompts for completion in completions]
         return self.plan.batches(sequences, packed=self.packed, limit=self.token_limit)
 
     def _sizes(self, batch: list[TokenSequence]) -> tuple[int, Keep, int]:
