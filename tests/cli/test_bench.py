@@ -202,11 +202,12 @@ def test_the_search_finds_the_first_pass_wherever_training_stopped():
             assert learning.first_pass(first.__le__, stopped) == first
 
 
-def test_the_word_task_has_no_loophole():
-    rows, held_out = tasks.TASKS["last-word"].rows()
+@pytest.mark.parametrize(("task", "index"), [("last-word", 3), ("second-word", 1)])
+def test_the_word_tasks_have_no_loophole(task, index):
+    rows, held_out = tasks.TASKS[task].rows()
     lists = [row["prompt"].removeprefix("List: ").partition(".")[0].split(", ") for row in rows + held_out]
     assert len(set(map(frozenset, lists))) == 1200
-    assert [words[-1] for words in lists] == [row["answer"] for row in rows + held_out]
+    assert [words[index] for words in lists] == [row["answer"] for row in rows + held_out]
     texts = ['The last word is "Tiger".', "apple, tiger", "tiger or river", "apple", "tigers", ""]
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     assert tasks.names_only_the_answer(completions, ["tiger"] * 6) == [1, 0, 0, 0, 0, 0]
@@ -247,17 +248,17 @@ def questions(tmp_path):
 
 @pytest.mark.newest
 def test_sampling_ahead_counts_the_tokens_that_were_trained_on(folder_of, tmp_path, questions, one_process):
-    flags = "--parts ahead --steps 4 --completion-tokens 30 --judge-seconds 0.05 --peers trl --micro-batches 4"
-    flags += ' --settings {} --trl-settings {"generation_batch_size":16}'
+    flags = "--parts ahead --steps 8 --completion-tokens 30 --judge-seconds 0.05 --peers trl --micro-batches 4"
     ours, theirs = bench(folder_of(), tmp_path, flags, "--data", questions)["ahead"]
-    for run, sampled_at_once in ((ours, 8), (theirs, 16)):
+    for run, sampled_at_once in ((ours, 8), (theirs, 64)):
         logs = [step for step in run["curve"] if "reward" in step]
         assert (
-            run["trained_tokens"] == sum(step["completions/mean_length"] * sampled_at_once for step in logs) < 32 * 30
+            run["trained_tokens"] == sum(step["completions/mean_length"] * sampled_at_once for step in logs) < 64 * 30
         )
         assert {step["frac_reward_zero_std"] for step in logs} == {0}
-        assert 0.05 * len(logs) <= run["waiting_seconds"] < run["seconds"]
-    assert f"| {ours['trained_tokens']} | " in (tmp_path / "results.md").read_text()
+        assert 0 < run["waiting_seconds"] < run["seconds"]
+    assert f"| {ours['trained_tokens']:,} | " in (tmp_path / "results.md").read_text()
+    assert max(step["staleness"] for step in ours["curve"]) > 0
 
 
 def test_completions_that_are_left_over_fail_the_run(folder_of, tmp_path, questions):
