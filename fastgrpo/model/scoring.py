@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice
 from typing import Any, Generic, NamedTuple
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from fastgrpo.kernels.out_of_memory import OutOfMemoryGuard
 from fastgrpo.kernels.torch_settings import without_cudnn_attention
-from fastgrpo.model import fast_paths, memory, packing
+from fastgrpo.model import engines, fast_paths, memory, packing
 from fastgrpo.model.heads import FusedPrediction, PartitionedPrediction, PlainPrediction, Prediction
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.packing import AnySequence, TokenSequence
@@ -54,19 +55,41 @@ class Scorer:
     max_tokens: int | None = None  # in a micro-batch, if the user has set that
     _token_cap: int = sys.maxsize  # half of the smallest micro-batch that ran out of memory
     _latest: MicroBatch[Any] | None = None
+    _needs_engines_memory: bool = False  # True once a micro-batch has run out of memory beside a paused engine
 
     def micro_batches(self, sequences: Sequence[AnySequence], at_once: bool = False) -> list[MicroBatch[AnySequence]]:
-        """With `at_once`, the caller makes one loss of them all, so all their activations must fit together."""
+        """With `at_once`, the caller makes one loss of them all, so all their activations must fit together.
+
+        A paused engine keeps its memory only if the micro-batches are the same as they would be without it.
+        """
+        runtime, device = self.runtime, self.runtime.device
+        cut = partial(self._cut, sequences, at_once, footprint(runtime))
+        if (held := engines.held_bytes(runtime)) and not self._needs_engines_memory:
+            # An optimizer step that runs out of memory cannot be tried again, so its share is set aside.
+            room = memory.usable_bytes(device) - memory.optimizer_bytes(runtime.model) * torch.is_grad_enabled()
+            if room > 0 and (batches := cut(room)) == cut(memory.usable_bytes(device) + memory.usable(held, device)):
+                return batches
+        if held:
+            engines.release(runtime)
+        return cut(memory.usable_bytes(device))
+
+    def _cut(
+        self, sequences: Sequence[AnySequence], at_once: bool, sizes: Footprint, room: int
+    ) -> list[MicroBatch[AnySequence]]:
         trains, packed, batches = torch.is_grad_enabled(), fast_paths.packs(self.runtime), []
-        plan = self.plan(self.checkpointing if trains else True).at_most(self._token_cap)
-        limit = self.max_tokens and min(self.max_tokens, self._token_cap)
+        plan = memory.plan_update(sizes, self.runtime.device.type, room, self.checkpointing if trains else True)
+        plan, limit = plan.at_most(self._token_cap), self.max_tokens and min(self.max_tokens, self._token_cap)
+        whole = packing.token_cost(sequences, packed=packed) if at_once else 0
         for part in plan.batches(sequences, packed=packed, limit=limit):
-            keep = plan.keep(packing.token_cost(sequences if at_once else part, packed=packed))
+            keep = plan.keep(whole or packing.token_cost(part, packed=packed))
             batches.append(MicroBatch(part, keep if trains else Keep.ALL, len(part) > 1 or keep is not plan.leanest))
         return batches
 
     def attempts(self, sequences: Sequence[AnySequence]) -> Iterator[Attempt[AnySequence]]:
-        """Score an attempt's micro-batches inside `with attempt:`. If memory runs out, another has smaller ones."""
+        """Score an attempt's micro-batches inside `with attempt:`. If memory runs out, another follows.
+
+        That one has the memory of a paused engine too or, if there is none to take, smaller micro-batches.
+        """
         while True:
             yield (attempt := Attempt(self.micro_batches(sequences)))
             if not attempt.ran_out():
@@ -74,6 +97,10 @@ class Scorer:
             assert self._latest is not None
             if torch.is_grad_enabled():  # A backward pass that fails has added part of its gradient.
                 self.runtime.model.zero_grad()
+            if engines.held_bytes(self.runtime):
+                self._needs_engines_memory = True
+                logger.warning("fastgrpo: the update ran out of memory. Trying again, with the KV cache freed for it.")
+                continue
             if not self._latest.can_shrink:
                 raise MemoryError(self._advice(self._latest))
             tokens = packing.token_cost(self._latest.sequences, packed=fast_paths.packs(self.runtime))

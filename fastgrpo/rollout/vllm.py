@@ -1,4 +1,4 @@
-"""The vLLM engine: an in-process vLLM on the training model's own weights, given the adapter anew after a release."""
+"""The vLLM engine: an in-process vLLM on the training model's own weights, given a copy of each new adapter."""
 
 import random
 from dataclasses import dataclass, field
@@ -22,12 +22,18 @@ class VllmEngine(Engine):
     server: Server
     adapter: Adapter | None = None  # None is the model's own
     _sent: dict[str, Row] = field(default_factory=dict, init=False)  # by vLLM's id
-    _seeds: random.Random | None = field(default=None, init=False)  # None while vLLM has no adapter from us
+    _seeds: random.Random | None = field(default=None, init=False)  # None while paused
+    _is_awake: bool = field(default=False, init=False)  # whether vLLM has its cache
+    _has_adapter: bool = field(default=False, init=False)  # whether vLLM's copy of the adapter is up to date
 
     def advance(self, rows: list[Row]) -> None:
         with self.server.stopped_on_error():
             if self._seeds is None:
-                self._seeds = random.Random(rows[0].request.seed)
+                # A row that goes on must not get the numbers that chose its first tokens again.
+                seed, done = rows[0].request.seed, len(rows[0].token_ids)
+                self._seeds = random.Random(f"{seed}/after {done}" if done else seed)
+            if not self._has_adapter:
+                self._is_awake = self._has_adapter = True
                 self.server.begin(self.adapter or lora_matrices(self.model) or _zero_adapter(self.model))
             self._abort_all_but(set(rows))
             sent = set(self._sent.values())
@@ -41,12 +47,28 @@ class VllmEngine(Engine):
                 if has_ended and not row.completion:  # vLLM had no room for more.
                     row.end("length")
 
-    def free_memory(self) -> None:
-        if self._seeds is not None and self.server.is_running:
+    def pause(self) -> None:
+        self._seeds = None
+
+    def weights_changed(self) -> None:
+        """Unfinished requests are aborted and added again, since no way of keeping them works in every release."""
+        if self._has_adapter and self.server.is_running:
             with self.server.stopped_on_error():
                 self._abort_all_but(set())
-                self.server.finish()
-        self._sent, self._seeds = {}, None
+                self.server.forget_prompts()
+        self._sent, self._seeds, self._has_adapter = {}, None, False
+
+    @property
+    def held_bytes(self) -> int:
+        settings = self.server.settings
+        return settings.cache_bytes if self._is_awake and self.server.is_running and settings.releases_cache else 0
+
+    def free_memory(self) -> None:
+        self.weights_changed()
+        if self._is_awake and self.server.is_running:
+            with self.server.stopped_on_error():
+                self.server.release_cache()
+        self._is_awake = False
 
     def new_seed(self) -> int:
         """It differs from call to call and follows `torch.manual_seed`, without drawing from torch's generator."""

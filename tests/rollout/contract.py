@@ -76,6 +76,21 @@ def a_release_loses_no_token(model, engine):
         assert_greedy(model, PROMPTS[completion.request_id], completion, 20)
 
 
+def rows_outlast_an_update_and_new_ones_see_only_the_new_weights(model, engine):
+    prompt = tuple(range(5, 40))  # over a block of vLLM's prefix cache
+    with engine:
+        engine.submit(Request(0, prompt, GREEDY, "a"))
+        ended = {completion.request_id: completion for completion in engine.step()}
+        before = [token for row in engine.rows.values() for token in row.token_ids]
+        engine.pause()
+        tiny.warm_up(model, seed=7)
+        engine.weights_changed()
+        engine.submit(Request(1, prompt, GREEDY, "a"))
+        ended |= finish(engine)
+    assert (list(ended[0].token_ids[: len(before)]), len(ended[0].token_ids)) == (before, 20)
+    assert_greedy(model, prompt, ended[1], 20)
+
+
 def other_sampling_settings_wait(model, engine):
     with engine:
         engine.submit(Request(0, PROMPTS[0], GREEDY, "a"))
@@ -93,5 +108,6 @@ PROMISES = [
     late_requests_join_and_short_ones_return_first,
     a_cancelled_request_never_returns,
     a_release_loses_no_token,
+    rows_outlast_an_update_and_new_ones_see_only_the_new_weights,
     other_sampling_settings_wait,
 ]

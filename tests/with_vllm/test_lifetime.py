@@ -11,8 +11,12 @@ from jupyter_client.manager import run_kernel
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fastgrpo.model import memory
+from fastgrpo.model.engines import AutoEngine
+from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.vllm import cache, peak
+from fastgrpo.rollout.types import Request
 from tests import tiny
+from tests.rollout.contract import GREEDY, assert_greedy, finish
 from tests.with_vllm import RELEASE
 from tests.with_vllm.checks import assert_shared, in_plain_peft, kv_tensors, logprob_error, server
 
@@ -70,6 +74,24 @@ def test_the_engine_goes_on_after_its_cache_is_released(served):
         assert logprob_error(served, served) < 1e-3
         assert running.llm.llm_engine.is_sleeping()
     assert_shared(served)
+
+
+@pytest.mark.skipif(RELEASE < (0, 10) and not torch.cuda.is_available(), reason="its CPU worker cannot be paused")
+def test_the_cache_stays_awake_through_an_update_and_rows_go_on_under_the_new_adapter(served):
+    running, prompt = server(served), tuple(range(5, 40))
+    running.settings = dataclasses.replace(running.settings, releases_cache=True)
+    with AutoEngine(Runtime.of(served)) as engine:
+        engine.submit(Request(0, prompt, GREEDY, "a"))
+        while len(early := tuple(engine.rows[0].token_ids)) < 3:
+            engine.step()
+        engine.pause()
+        tiny.warm_up(served, seed=7)
+        engine.weights_changed()
+        assert (engine.held_bytes, running.llm.llm_engine.is_sleeping()) == (running.settings.cache_bytes, False)
+        whole = finish(engine)[0]
+    rest = dataclasses.replace(whole, token_ids=whole.token_ids[len(early) :], logprobs=whole.logprobs[len(early) :])
+    assert_greedy(served, prompt + early, rest, 20 - len(early))
+    assert (engine.held_bytes, running.llm.llm_engine.is_sleeping()) == (0, True)
 
 
 @pytest.mark.skipif(RELEASE < (0, 10), reason="its CPU worker cannot be paused")

@@ -136,4 +136,13 @@ def usable_bytes(device: torch.device) -> int:
         free = torch.cuda.mem_get_info(device)[0] + idle
     else:
         free = psutil.virtual_memory().available // launch.local_size()
+    return usable(free, device)
+
+
+def usable(free: int, device: torch.device) -> int:
     return int(free * USABLE[device.type])
+
+
+def optimizer_bytes(model: torch.nn.Module) -> int:
+    """The most that a step allocates beside its activations: the gradients, AdamW's two moments and one temporary."""
+    return 4 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)

@@ -78,7 +78,7 @@ class Server:
         runner = self.llm.llm_engine.model_executor.driver_worker.model_runner
         self._slot = AdapterSlot(runner.lora_manager, self._folder.name)
         isolation.excuse_process_group()
-        self._release()
+        self.release_cache()
 
     def _alone(self) -> AbstractContextManager[None]:
         return nullcontext() if self._owns_process_group else isolation.apart_from_other_ranks()
@@ -102,7 +102,7 @@ class Server:
             raise
 
     def begin(self, adapter: Adapter) -> None:
-        """Take the KV cache back, and serve `adapter` until `finish`."""
+        """Take the KV cache back if it was released, and serve `adapter` to the requests that follow."""
         assert self._slot is not None
         self._restore()
         self._lora_request = self._slot.fill(adapter)
@@ -125,13 +125,12 @@ class Server:
             results = self.llm.llm_engine.step()
         return [(result.request_id, _new_tokens(result.outputs[0]), result.finished) for result in results]
 
-    def finish(self) -> None:
-        """Forget the cached prompts, which belong to the old adapter, and release the KV cache."""
+    def forget_prompts(self) -> None:
+        """Empty the prefix cache, which belongs to the old adapter. Abort all requests first."""
         if hasattr(self.llm, "reset_prefix_cache"):
             self.llm.reset_prefix_cache()
-        self._release()
 
-    def _release(self) -> None:
+    def release_cache(self) -> None:
         if self.settings.releases_cache:
             cache.release(self.llm, self.settings.device)
             self._released = True
