@@ -25,7 +25,9 @@ from fastgrpo.model.memory import estimate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import fused_attention_on_meta, model_tensors, quantise_on_meta
 from fastgrpo.rollout.builtin import BuiltinEngine
+from fastgrpo.rollout.decoder import Shape
 from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.rollout.scheduler import Prefill
 
 _DTYPE = torch.float16
 _CARD_BYTES = 15 * 2**30  # a T4
@@ -206,12 +208,13 @@ def _room(counter: Counter) -> int:
 
 @contextmanager
 def _decoding(runtime: Runtime, job: Job, counter: Counter) -> Iterator[Callable[[], None]]:
-    """Runs the prompt, and gives the decode step."""
+    """Runs a prompt, and gives the decode step."""
     engine = BuiltinEngine(runtime.model, None, runtime.max_seq_length, partial(_room, counter), _DTYPE)
     sizes = (job.rows, job.prompt, job.completion)
-    with torch.no_grad(), runtime.evaluating(), engine:
-        decoder, _ = decoding(engine, SamplingParams(), *sizes)
-        yield partial(decoder.decode_token, job.rows, runtime.max_seq_length)
+    with torch.no_grad(), runtime.evaluating():
+        runner, batch = decoding(engine, SamplingParams(), *sizes)
+        runner.prefill([Prefill((0,) * job.prompt, range(1, 1 + job.prompt), 0, [])])
+        yield partial(runner.decoder(batch).decode_token, Shape(job.rows, runtime.max_seq_length))
 
 
 def _plain_decoding(model: Any, rows: int, length: int) -> Callable[[], object]:

@@ -1,5 +1,9 @@
 """One decode step of the built-in engine by itself: set up for counting, or timed beside this device's roofline."""
 
+from array import array
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,30 +13,51 @@ from fastgrpo.bench.meter import median_seconds
 from fastgrpo.bench.work import GROUP_SIZE
 from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.dispatch import Watcher
 from fastgrpo.rollout.builtin import BuiltinEngine
-from fastgrpo.rollout.decoder import Decoder
+from fastgrpo.rollout.decoder import Batch, Lane, Shape
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import Row
-from fastgrpo.rollout.scheduler import TOKENS_PER_STEP, Layout, RunningRow
+from fastgrpo.rollout.runner import Runner
+from fastgrpo.rollout.scheduler import TOKENS_PER_STEP, RunningRow
 from fastgrpo.rollout.types import Request
 
 MATRIX_SIZE = {"cuda": 4096, "cpu": 1024}  # enough to reach the device's peak rates
 
 
+class Products(Watcher):
+    """Records the products with weights and adapters, to run them again without the rest. Attention's are left out."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[Callable[[], object]] = []
+
+    def observe(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        name = operation.overloadpacket.__name__
+        if name in ("mm", "addmm", "addmm_", "gemm_4bit") or "linear" in name:
+            self.calls.append(partial(operation, *args, **kwargs))
+
+    def repeat(self) -> None:
+        for call in self.calls:
+            call()
+
+
 def decoding(
     engine: BuiltinEngine, params: SamplingParams, rows: int, prompt_length: int, own_length: int
-) -> tuple[Decoder, list[RunningRow]]:
-    """Groups of rows that are a few tokens short of `own_length`, and a decoder whose cache is just that long."""
-    (prompt,), layout = engine.prefill([(0,) * prompt_length]), Layout(groups_in(rows), prompt_length, rows, own_length)
-    decoder = engine.decoder(layout, params, prompt, engine.cache_bytes())
-    for tensor in decoder.cache.tensors:
-        tensor.zero_()
-    for start in layout.prompt_starts:
-        decoder.cache.load(start, prompt.states)
-    row = Row(Request(0, (0,) * prompt_length, params, seed=""), own_length, engine.tokenizer, set())
-    row.token_ids = [0] * max(1, own_length - TOKENS_PER_STEP)
-    slots = enumerate(layout.slot_starts)
-    return decoder, [RunningRow(row, layout.prompt_starts[index // GROUP_SIZE], slot) for index, slot in slots]
+) -> tuple[Runner, Batch]:
+    """Groups of rows that are a few tokens short of `own_length`, and a runner whose cache is just that long."""
+    runner, lanes, first_own = engine.new_runner(), [], 1 + groups_in(rows) * prompt_length
+    runner.cache.grow(first_own + rows * own_length)
+    for tensor in runner.cache.tensors:
+        tensor.normal_()
+    for index in range(rows):
+        group = index // GROUP_SIZE
+        prompt, own = 1 + group * prompt_length, first_own + index * own_length
+        row = Row(Request(index, (group,) * prompt_length, params, str(index)), own_length, engine.tokenizer, set())
+        row.token_ids = [0] * max(1, own_length - TOKENS_PER_STEP)
+        pages = array("i", [*range(prompt, prompt + prompt_length), *range(own, own + own_length)])
+        lanes.append(Lane([RunningRow(row, pages, prompt_length)]))
+    return runner, Batch(lanes, min(TOKENS_PER_STEP, own_length - 1))
 
 
 def groups_in(rows: int) -> int:
@@ -46,15 +71,25 @@ def measure(
     engine = best_engine(runtime)
     if not isinstance(engine, BuiltinEngine):
         raise ValueError("the built-in engine cannot decode this model")
-    with torch.no_grad(), runtime.evaluating(), runtime.autocast(keep_casts=True), engine:
-        decoder, running = decoding(engine, SamplingParams(), rows, prompt_length, own_length)
-        tokens = len(decoder.run(running)[0])  # It compiles the kernels and captures the graph.
-        seconds = median_seconds(lambda: decoder.run(running), repeats) / tokens
+    with torch.no_grad(), runtime.evaluating(), runtime.autocast(keep_casts=True):
+        runner, batch = decoding(engine, SamplingParams(), rows, prompt_length, own_length)
+        try:
+            decoder = runner.decoder(batch)
+            decoder.run(batch)  # It compiles the kernels and captures the graph.
+            seconds = median_seconds(lambda: decoder.run(batch), repeats) / batch.count
+            with Products() as products:
+                decoder.decode_token(Shape(rows, prompt_length + own_length + 1))
+        finally:
+            runner.end_graphs()
+        with engine.graphs() if engine.graphs else nullcontext() as capture:
+            repeat = capture(products.repeat) if capture else products.repeat
+            products_seconds = median_seconds(repeat, repeats * batch.count)
     least = roofline.least(runtime.model, runtime.dtype, rows, groups_in(rows), prompt_length, own_length)
     return {
         "context": prompt_length + own_length,
         "graphs": engine.graphs is not None,
         "seconds": seconds,
+        "products_seconds": products_seconds,
         "roofline_seconds": least.seconds(rates),
     }
 

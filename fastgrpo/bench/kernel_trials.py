@@ -17,6 +17,7 @@ from fastgrpo.bench.work import GROUP_SIZE, RANK
 from fastgrpo.kernels import chunked_kl, fused_logprob, layers, sampling_torch
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.backends import decode_code, sampling_code
+from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.lora import Projection, lora_mlp
 from fastgrpo.patches.architecture import head_size
 
@@ -141,8 +142,10 @@ def _decode_attention(
     prompt, own = cache[:, None, :half], cache[:, half:].unflatten(1, (GROUP_SIZE, half))
     keys, values = torch.cat([prompt.expand_as(own), own], 2).transpose(2, 3).contiguous()
     rows = torch.tensor([[0, half, (row + 1) * half, TOKENS - 1] for row in range(GROUP_SIZE)], device=cache.device)
-    rows, code, (key, value) = rows.T.contiguous(), decode_code(cache.device, cache.dtype), own[:, :, -1].clone()
+    table = torch.arange(cache.shape[1], dtype=torch.int32, device=cache.device)
+    contexts = Contexts(table, rows.T.contiguous(), TOKENS)
+    code, (key, value) = decode_code(cache.device, cache.dtype), own[:, :, -1].clone()
     return "decode attention", [randn(GROUP_SIZE, heads, size)], {
-        "fastgrpo": lambda q: code.decode_attention(q, key, value, *cache, rows, TOKENS, options),
+        "fastgrpo": lambda q: code.decode_attention(q, key, value, *cache, contexts, options),
         "torch": lambda q: F.scaled_dot_product_attention(q[:, :, None], keys, values, enable_gqa=True)[:, :, 0],
     }  # fmt: skip

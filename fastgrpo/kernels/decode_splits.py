@@ -2,7 +2,8 @@
 
 Each program attends over one split (a range) of the earlier tokens, for all the query heads of one key head. For each
 query it writes the weighted mean of the values and the log of the weights' sum. Neighbouring rows form a tile, and one
-program handles a prompt that they share, so that the prompt is read from memory only once.
+program handles a prompt that they share, so that the prompt is read from memory only once. Each token's page
+comes from the page table.
 """
 
 import triton
@@ -22,11 +23,25 @@ def scaled(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, CAPPED: tl
     return scores
 
 
+@triton.jit
+def _page(
+    table_ptr: tl.tensor,
+    seen: tl.tensor,
+    position: tl.tensor,
+    prompt_start: tl.tensor,
+    prompt_length: tl.tensor,
+    own_offset: tl.tensor,
+) -> tl.tensor:
+    entry = seen + tl.where(seen < prompt_length, prompt_start, own_offset)
+    return tl.load(table_ptr + entry, mask=seen < position, other=0)
+
+
 @triton.jit(do_not_specialize=["field_stride", "count"])
 def sums_kernel(
     query_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
+    table_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     means_ptr: tl.tensor,
     masses_ptr: tl.tensor,
@@ -60,9 +75,9 @@ def sums_kernel(
         one = tl.load(query_ptr + (first_head + index) * SIZE + column, mask=is_real, other=0.0)
         query = tl.where(member == index, one.to(tl.float32), query)
 
-    prompt_start = tl.load(rows_ptr + row, mask=row < count, other=0)
+    prompt_start = tl.load(rows_ptr + row, mask=row < count, other=0).to(tl.int32)
     prompt_length = tl.load(rows_ptr + field_stride + row, mask=row < count, other=0).to(tl.int32)
-    own_offset = tl.load(rows_ptr + 2 * field_stride + row, mask=row < count, other=0) - prompt_length
+    own_offset = tl.load(rows_ptr + 2 * field_stride + row, mask=row < count, other=0).to(tl.int32) - prompt_length
     position = tl.load(rows_ptr + 3 * field_stride + row, mask=row < count, other=0).to(tl.int32)
     first = tl.maximum(position - window + 1, 0)
     rounds = tl.cdiv(tl.max(tl.reshape(position - first, (ROWS,))), 2 * splits)
@@ -72,10 +87,14 @@ def sums_kernel(
     peak = tl.full((HEADS, ROWS, 1), NOTHING / 2, tl.float32)
     mass = tl.zeros((HEADS, ROWS, 1), tl.float32)
     total = tl.zeros((HEADS, ROWS, BLOCK), tl.float32)
+    page_1 = _page(table_ptr, seen, position, prompt_start, prompt_length, own_offset)
+    page_2 = _page(table_ptr, seen + 1, position, prompt_start, prompt_length, own_offset)
     while rounds > 0:
         has_1, has_2 = seen < position, seen + 1 < position
-        place_1 = (seen + tl.where(seen < prompt_length, prompt_start, own_offset)) * (KEY_HEADS * SIZE)
-        place_2 = (seen + 1 + tl.where(seen + 1 < prompt_length, prompt_start, own_offset)) * (KEY_HEADS * SIZE)
+        place_1, place_2 = page_1.to(tl.int64) * (KEY_HEADS * SIZE), page_2.to(tl.int64) * (KEY_HEADS * SIZE)
+        # The next round's pages are asked for now, so that no load of keys waits for a load from the table.
+        page_1 = _page(table_ptr, seen + 2, position, prompt_start, prompt_length, own_offset)
+        page_2 = _page(table_ptr, seen + 3, position, prompt_start, prompt_length, own_offset)
         key_1 = tl.load(keys_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0).to(tl.float32)
         key_2 = tl.load(keys_ptr + place_2, mask=has_2 & (column < SIZE), other=0.0).to(tl.float32)
         value_1 = tl.load(values_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0).to(tl.float32)
@@ -105,6 +124,7 @@ def dots_kernel(
     query_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
+    table_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     means_ptr: tl.tensor,
     masses_ptr: tl.tensor,
@@ -141,17 +161,18 @@ def dots_kernel(
             _attend_by_dots(
                 query_ptr, keys_ptr, values_ptr, means_ptr, masses_ptr,
                 (rows * KEY_HEADS + key_head) * GROUP + members, shares & (members < GROUP),
-                firsts, prompt_length, prompt_start, scale, softcap,
+                firsts, prompt_length, table_ptr + prompt_start, scale, softcap,
                 KEY_HEADS, SIZE, CAPPED, BLOCK, ROWS * HEADS, TOKENS,
             )  # fmt: skip
     else:
         position, member = tl.load(rows_ptr + 3 * field_stride + row), tl.arange(0, 16)  # `tl.dot` needs 16 or more.
         first = tl.zeros((16,), tl.int64) + tl.maximum(position - window + 1, prompt_length)
+        own_offset = tl.load(rows_ptr + 2 * field_stride + row) - prompt_length
         _attend_by_dots(
             query_ptr, keys_ptr, values_ptr, means_ptr, masses_ptr,
             (row * KEY_HEADS + key_head) * GROUP + first_member + member,
             (member < HEADS) & (first_member + member < GROUP),
-            first, position, tl.load(rows_ptr + 2 * field_stride + row) - prompt_length, scale, softcap,
+            first, position, table_ptr + own_offset, scale, softcap,
             KEY_HEADS, SIZE, CAPPED, BLOCK, 16, TOKENS,
         )  # fmt: skip
 
@@ -167,7 +188,7 @@ def _attend_by_dots(
     is_real: tl.tensor,
     first: tl.tensor,
     end: tl.tensor,
-    offset: tl.tensor,
+    pages_ptr: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
     KEY_HEADS: tl.constexpr,
@@ -177,7 +198,7 @@ def _attend_by_dots(
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Each query attends to the positions from its `first` to `end`. A position plus `offset` is its cache slot."""
+    """Each query attends to the positions from its `first` to `end`. `pages_ptr` lists each position's page."""
     column, splits = tl.arange(0, BLOCK)[None, :], tl.num_programs(2) // 2
     first, end = tl.minimum(first, end).to(tl.int32), end.to(tl.int32)
     span = tl.cdiv(end - tl.min(first), splits * TOKENS) * TOKENS
@@ -187,12 +208,13 @@ def _attend_by_dots(
     peak = tl.full((QUERIES,), NOTHING / 2, tl.float32)
     mass = tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, BLOCK), tl.float32)
-    within = tl.arange(0, TOKENS)[:, None] * (KEY_HEADS * SIZE) + column
     while start < stop:
-        seen, place = start + tl.arange(0, TOKENS), (start + offset) * (KEY_HEADS * SIZE)
+        seen = start + tl.arange(0, TOKENS)
+        page = tl.load(pages_ptr + seen, mask=seen < stop, other=0)
+        place = page.to(tl.int64)[:, None] * (KEY_HEADS * SIZE) + column
         inside = (seen < stop)[:, None] & (column < SIZE)
-        keys = tl.load(keys_ptr + place + within, mask=inside, other=0.0)
-        values = tl.load(values_ptr + place + within, mask=inside, other=0.0)
+        keys = tl.load(keys_ptr + place, mask=inside, other=0.0)
+        values = tl.load(values_ptr + place, mask=inside, other=0.0)
         # If the queries were loaded before the loop, they would stay in every warp's registers and cause spills.
         query = tl.load(query_ptr + head[:, None] * SIZE + column, mask=is_real[:, None] & (column < SIZE), other=0.0)
 

@@ -1,31 +1,54 @@
 """Attention for one new token per row, in torch. It copies the keys and values that `decode_triton` reads in place."""
 
+from dataclasses import dataclass
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
 from fastgrpo.kernels.attention import AttentionOptions, attend
 
 
+@dataclass(frozen=True, eq=False)
+class Contexts:
+    """Where each row's tokens are in the KV cache, for one forward pass. A page holds one token.
+
+    `table` is the page table, in int32: it lists the pages of each prompt, and those of each row's own tokens. `rows`
+    is [4, rows]: where in the table the prompt starts (a group shares it), the prompt's length, where the row's own
+    tokens start, and the new token's position.
+    """
+
+    table: Tensor
+    rows: Tensor
+    longest: int  # Every position is less than this.
+    has_drafts: bool = False  # whether some rows attend to the new tokens of others
+
+    def pages(self, positions: Tensor) -> Tensor:
+        """The page of each of `positions`, which is [rows, any number]."""
+        prompt_start, prompt_length, own_start, _ = self.rows[:, :, None]
+        entries = positions + torch.where(positions < prompt_length, prompt_start, own_start - prompt_length)
+        return self.table.index_select(0, entries.flatten()).view_as(entries).long()
+
+    @cached_property
+    def new_pages(self) -> Tensor:
+        return self.pages(self.rows[3, :, None])[:, 0]
+
+
 def decode_attention(
-    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, rows: Tensor, longest: int,
+    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, contexts: Contexts,
     options: AttentionOptions,
 ) -> Tensor:  # fmt: skip
     """Store each row's new `key` and `value` in the KV cache, and attend over its prompt and its completion so far.
 
-    `query`, `key` and `value` are [rows, heads, size], and the cache's `keys` and `values` are [slots, heads, size].
-    `rows` is [4, rows]: the first slot of the prompt (which a group shares), the prompt's length, the first slot of the
-    completion, and the new token's position. Every position is less than `longest`.
+    `query`, `key` and `value` are [rows, heads, size], and the cache's `keys` and `values` are [pages, heads, size].
     """
-    prompt_start, prompt_length, own_start, position = rows[:, :, None]
-    own_offset = own_start - prompt_length
-    keys.index_copy_(0, (own_offset + position)[:, 0], key)
-    values.index_copy_(0, (own_offset + position)[:, 0], value)
+    keys.index_copy_(0, contexts.new_pages, key)
+    values.index_copy_(0, contexts.new_pages, value)
 
-    width = min(longest, options.window or longest)
-    seen = position - torch.arange(width, device=query.device)
-    visible, seen = seen >= 0, seen.clamp(min=0)
-    places = (seen + torch.where(seen < prompt_length, prompt_start, own_offset)).flatten()
-    gathered = (x.index_select(0, places).unflatten(0, (-1, width)).transpose(1, 2) for x in (keys, values))
+    width = min(contexts.longest, options.window or contexts.longest)
+    seen = contexts.rows[3, :, None] - torch.arange(width, device=query.device)
+    pages = contexts.pages(seen.clamp(min=0)).flatten()
+    gathered = (x.index_select(0, pages).unflatten(0, (-1, width)).transpose(1, 2) for x in (keys, values))
     # The query heads that share a key head act as its queries, so no key is repeated.
     grouped = query.unflatten(1, (key.shape[1], -1))
-    return attend(grouped, next(gathered), next(gathered), visible[:, None, None], options).flatten(1, 2)
+    return attend(grouped, next(gathered), next(gathered), (seen >= 0)[:, None, None], options).flatten(1, 2)

@@ -1,8 +1,8 @@
 """Attention for one new token per row, in two launches. `decode_torch` documents the arguments and the result.
 
 The first launch, in `decode_splits`, cuts each row's earlier tokens into splits, so that a small batch still fills the
-GPU. The second merges the splits, attends to the new token and caches it. The kernels read the lengths from a tensor,
-so one CUDA graph can be replayed for every token.
+GPU. The second merges the splits, attends to the new token and caches it. The kernels read the lengths and the page
+table from tensors, so one CUDA graph can be replayed for every token.
 """
 
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.cards import card_of
 from fastgrpo.kernels.decode_splits import NOTHING, dots_kernel, scaled, sums_kernel
+from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.launching import Cost, launch
 
 _ROWS = 8  # rows in a tile, chosen to match the usual number of completions for a prompt
@@ -29,6 +30,7 @@ def join_kernel(
     value_ptr: tl.tensor,
     keys_ptr: tl.tensor,
     values_ptr: tl.tensor,
+    table_ptr: tl.tensor,
     rows_ptr: tl.tensor,
     means_ptr: tl.tensor,
     masses_ptr: tl.tensor,
@@ -53,7 +55,8 @@ def join_kernel(
     value = tl.load(value_ptr + (row * KEY_HEADS + key_head) * SIZE + column, mask=inside, other=0.0)
 
     own_offset = tl.load(rows_ptr + 2 * field_stride + row) - tl.load(rows_ptr + field_stride + row)
-    offsets = ((own_offset + tl.load(rows_ptr + 3 * field_stride + row)) * KEY_HEADS + key_head) * SIZE + column
+    page = tl.load(table_ptr + own_offset + tl.load(rows_ptr + 3 * field_stride + row))
+    offsets = (page.to(tl.int64) * KEY_HEADS + key_head) * SIZE + column
     if tl.program_id(1) % GROUP == 0:
         tl.store(keys_ptr + offsets, key, mask=inside)
         tl.store(values_ptr + offsets, value, mask=inside)
@@ -69,9 +72,13 @@ def join_kernel(
 
 
 def decode_attention(
-    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, rows: Tensor, longest: int,
+    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, contexts: Contexts,
     options: AttentionOptions,
 ) -> Tensor:  # fmt: skip
+    table, rows, longest = contexts.table, contexts.rows, contexts.longest
+    if contexts.has_drafts:  # The second launch would cache the new tokens too late for the rows that follow them.
+        keys.index_copy_(0, contexts.new_pages, key)
+        values.index_copy_(0, contexts.new_pages, value)
     (count, heads, size), key_heads, card = query.shape, key.shape[1], card_of(query.device)
     group, block = heads // key_heads, max(16, triton.next_power_of_2(size))
     on_tensor_cores = card.capability >= (8, 0) and query.dtype != torch.float32  # They round fp32 to TF32.
@@ -94,13 +101,13 @@ def decode_attention(
     shape = {"KEY_HEADS": key_heads, "GROUP": group, "SIZE": size, "CAPPED": options.softcap is not None}
     launch(
         kernel, (tiles, programs, slots), means,
-        query, keys, values, rows, means, masses, rows.stride(0), count, *numbers, options.window or 2**30,
+        query, keys, values, table, rows, means, masses, rows.stride(0), count, *numbers, options.window or 2**30,
         **shape, BLOCK=block, ROWS=_ROWS, HEADS=at_once, **tuning,
         cost=Cost(flops=4 * query.numel() * min(longest, options.window or longest), on_tensor_cores=on_tensor_cores),
     )  # fmt: skip
     launch(
         join_kernel, (count, heads), out,
-        query, key, value, keys, values, rows, means, masses, out, rows.stride(0), slots, *numbers,
+        query, key, value, keys, values, table, rows, means, masses, out, rows.stride(0), slots, *numbers,
         **shape, BLOCK=block, SLOTS=triton.next_power_of_2(slots), num_warps=4 if slots > 8 else 1,
         cost=Cost(moved=(query, key, value, key, value, means, masses, out)),
     )  # fmt: skip

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers_torch import FourBit
 from fastgrpo.kernels.sampling_torch import Filters
@@ -46,13 +47,14 @@ def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[T
 
 
 def decode(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    """The first two rows share a prompt, and the third has its own."""
+    """The first two rows share a prompt, and the third has its own. The fourth is a drafted token of the third."""
     draw, results = _source(device, dtype), []
-    rows = torch.tensor([[0, 0, 40], [40, 40, 3], [50, 60, 70], [47, 40, 9]], device=device)
-    for options in (AttentionOptions(0.2), AttentionOptions(0.2, window=12, softcap=2.0)):
-        keys, values = draw(2, 80, 2, 64)
-        query, key, value = draw(3, 6, 64), draw(3, 2, 64), draw(3, 2, 64)
-        results += [code.decode_attention(query, key, value, keys, values, rows, 48, options), keys, values]
+    rows = torch.tensor([[0, 0, 40, 40], [40, 40, 3, 3], [50, 60, 70, 70], [47, 40, 9, 10]], device=device)
+    table = torch.tensor([entry * 7 % 80 for entry in range(80)], dtype=torch.int32, device=device)
+    for count, options in ((3, AttentionOptions(0.2)), (4, AttentionOptions(0.2, window=12, softcap=2.0))):
+        (keys, values), contexts = draw(2, 80, 2, 64), Contexts(table, rows[:, :count], 48, has_drafts=count == 4)
+        query, key, value = draw(count, 6, 64), draw(count, 2, 64), draw(count, 2, 64)
+        results += [code.decode_attention(query, key, value, keys, values, contexts, options), keys, values]
     return results
 
 

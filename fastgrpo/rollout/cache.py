@@ -1,43 +1,72 @@
-"""The built-in engine's KV cache: one copy of each running group's prompt, and a slot for each row's own tokens."""
+"""The built-in engine's KV cache, and the attention functions that write and read it."""
 
 import itertools
 from collections.abc import Sequence
+from types import ModuleType
 
+import torch
 from torch import Tensor
 
 from fastgrpo.kernels import decode_torch
-from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
 from fastgrpo.kernels.backends import decode_code
+from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.patches.attention import Attention
-from fastgrpo.rollout.scheduler import Layout
-
-# Each layer's keys and then its values, each [tokens, heads, size].
-States = Sequence[Tensor]
+from fastgrpo.rollout.scheduler import Prefill
 
 
 class KVCache:
-    """Allocated once. Each row records where its tokens are, so nothing moves when rows come and go."""
+    """Each layer's keys and then its values, each [pages, heads, size]. `like` has one token's."""
 
-    def __init__(self, like: States, layout: Layout) -> None:
-        self.layout = layout
-        self.tensors = [x.new_empty(layout.places, *x.shape[1:]) for x in like]
+    def __init__(self, like: Sequence[Tensor]) -> None:
+        self.tensors = [x.new_empty(0, *x.shape) for x in like]
+        self.device, self.page_bytes = like[0].device, sum(x.nbytes for x in like)
+
+    @property
+    def pages(self) -> int:
+        return len(self.tensors[0])
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+        return self.pages * self.page_bytes
 
-    def load(self, start: int, prompt: States) -> None:
-        for tensor, states in zip(self.tensors, prompt, strict=True):
-            tensor[start : start + len(states)] = states
+    def grow(self, pages: int) -> None:
+        """One tensor at a time, so that the old cache and the new are never both whole."""
+        for index, old in enumerate(self.tensors):
+            self.tensors[index] = old.new_empty(pages, *old.shape[1:])
+            self.tensors[index][: len(old)] = old
 
-    def decoding(self, rows: Tensor, longest: int) -> Attention:
-        """The attention for one forward pass in which each of `rows` adds a token. See `decode_attention`."""
+    def prefilling(self, prefills: Sequence[Prefill]) -> Attention:
+        """The attention for one row that holds the new tokens of each of `prefills` in turn."""
+        new = [page for each in prefills for page in each.pages[each.start :]]
+        earlier: list[int] = []  # The keys of these pages are put after the row's own.
+        prefixes, segments, end = {}, [], 0
+        for ids, pages, start, _ in prefills:
+            if start and pages[start - 1] not in prefixes:
+                prefixes[pages[start - 1]] = range(len(new) + len(earlier), len(new) + len(earlier) + start)
+                earlier += pages[:start]
+            own = range(end, end := end + len(ids) - start)
+            segments.append(Segment(own, prefixes[pages[start - 1]]) if start else Segment(own))
+        packed, tensors = PackedAttention(segments, self.device), iter(self.tensors)
+        written, read = (torch.tensor(pages, device=self.device) for pages in (new, new + earlier))
+
+        def through_the_cache(states: Tensor) -> Tensor:
+            """Writing comes first, since a prompt may share the prefix of one that is earlier in this row."""
+            cached = next(tensors).index_copy_(0, written, states[0].transpose(0, 1))
+            return cached.index_select(0, read).transpose(0, 1)[None] if earlier else states
+
+        return lambda query, key, value, options: packed(
+            query, through_the_cache(key), through_the_cache(value), options
+        )
+
+    def decoding(self, contexts: Contexts) -> Attention:
+        """The attention for one forward pass in which each row adds a token. See `decode_attention`."""
         layer = itertools.count(step=2)
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             first = next(layer)
-            code = decode_code(query.device, query.dtype) if key.shape == value.shape else decode_torch
+            code: ModuleType = decode_code(query.device, query.dtype) if key.shape == value.shape else decode_torch
             new = (x[:, :, 0] for x in (query, key, value))
-            return code.decode_attention(*new, *self.tensors[first : first + 2], rows, longest, options)[:, None]
+            return code.decode_attention(*new, *self.tensors[first : first + 2], contexts, options)[:, None]
 
         return attention

@@ -1,80 +1,145 @@
 """Decodes a few tokens for each running row. All its state is on the device, in tensors of fixed shapes.
 
 So decoding never waits for the host, and a CUDA graph can capture it. The host reads the tokens only afterwards, and
-drops those that a row wrote after its end.
+drops those that a row wrote after its end, or after a drafted token that turned out wrong.
 """
 
+from array import array
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 
+from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.modeling import forward
 from fastgrpo.modeling.decoding import Logits
 from fastgrpo.rollout.cache import KVCache
-from fastgrpo.rollout.graphs import Capture, Work
+from fastgrpo.rollout.graphs import Capture, Work, captured_size
+from fastgrpo.rollout.pages import SPARE_PAGE
 from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.rollout.rows import Row
 from fastgrpo.rollout.sampler import sample, seen_mask
 from fastgrpo.rollout.scheduler import TOKENS_PER_STEP, RunningRow
+from fastgrpo.rollout.types import TokenIds
 
 
-def captured_size(rows: int, slots: int) -> int:
-    """A graph is captured for each power of two of rows, and for the full batch."""
-    return min(1 << (rows - 1).bit_length(), slots)
+class Lane(NamedTuple):
+    """Rows with the same state, whose next input is run once. `draft` guesses the tokens that follow it."""
+
+    twins: Sequence[RunningRow]
+    draft: TokenIds = ()
+
+
+class Shape(NamedTuple):
+    """All that a graph of the decode step fixes."""
+
+    inputs: int  # tokens that go through the model
+    longest: int
+    draws: int | None = None  # tokens that are sampled, unless that is one for each input
+    has_drafts: bool = False
+
+
+class Batch:
+    """What the device needs to decode `count` tokens. With twins or drafts, that can only be one."""
+
+    def __init__(self, lanes: Sequence[Lane], count: int) -> None:
+        self.lanes, self.count = lanes, count
+        self.table = array("i", [SPARE_PAGE] * TOKENS_PER_STEP)  # It begins with the pages of the dummy rows.
+        self.inputs: list[tuple[int, int, int, int, int]] = []  # the `rows` of `Contexts`, and the token
+        self.draws: list[tuple[int, Row, TokenIds]] = []  # the input, the row, and the drafted tokens that come first
+        prompts: dict[int, int] = {}  # where each starts in the table, by its last page
+        for twins, draft in lanes:
+            row, pages, shared = twins[0]
+            if (last := pages[shared - 1] if shared else SPARE_PAGE) not in prompts:
+                prompts[last] = len(self.table)
+                self.table += pages[:shared]
+            steps = range(len(draft) + 1)
+            self.draws += [(len(self.inputs) + step, twin.row, draft[:step]) for twin in twins for step in steps]
+            tokens = enumerate((row.last_token, *draft), row.length - 1)
+            self.inputs += [(prompts[last], shared, len(self.table), position, token) for position, token in tokens]
+            self.table += pages[shared:]
 
 
 class Decoder:
+    """It takes batches of up to `width` draws, whose tables have up to `entries` entries."""
+
     def __init__(
-        self, logits: Logits, cache: KVCache, params: SamplingParams, vocabulary: int, capture: Capture | None
-    ) -> None:
-        self.cache, self._logits, self._params, self._capture = cache, logits, params, capture
-        self._graphs: dict[int, Work] = {}  # by batch size
-        zeros, slots = partial(torch.zeros, device=cache.tensors[0].device), cache.layout.slots
-        self._rows = zeros(5, slots, dtype=torch.long)  # what `decode_attention` takes, and the latest tokens
+        self, logits: Logits, cache: KVCache, params: SamplingParams, vocabulary: int, width: int, entries: int,
+        capture: Capture | None,
+    ) -> None:  # fmt: skip
+        self.params, self.entries, self._cache, self._logits, self._capture = params, entries, cache, logits, capture
+        self._graphs: dict[Shape, Work] = {}
+        zeros = partial(torch.zeros, device=cache.device)
+        self._table = zeros(entries, dtype=torch.int32)
+        self._inputs, self._sources = zeros(5, width, dtype=torch.long), zeros(width, dtype=torch.long)
         self._decoded = zeros(1, dtype=torch.long)  # tokens so far in this run
-        self._uniforms = zeros(TOKENS_PER_STEP, slots, dtype=torch.float64)
-        self._tokens = zeros(TOKENS_PER_STEP, slots, dtype=torch.long)
-        self._logprobs = zeros(TOKENS_PER_STEP, slots, dtype=torch.float32)
-        self._seen = zeros(slots, vocabulary, dtype=torch.bool) if params.repetition_penalty != 1 else None
+        self._uniforms = zeros(TOKENS_PER_STEP, width, dtype=torch.float64)
+        self._tokens = zeros(TOKENS_PER_STEP, width, dtype=torch.long)
+        self._logprobs = zeros(TOKENS_PER_STEP, width, dtype=torch.float32)
+        self._seen = zeros(width, vocabulary, dtype=torch.bool) if params.repetition_penalty != 1 else None
 
-    def run(self, running: Sequence[RunningRow]) -> list[list[tuple[int, float]]]:
-        """A few more tokens for each row, with their log-probs. No row goes past its limit."""
-        count = min(TOKENS_PER_STEP, *(each.row.remaining for each in running))
-        self._copy_to_device(running, count)
-        layout, longest = self.cache.layout, max(each.row.length for each in running)
-        for done in range(count):
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in vars(self).values() if isinstance(x, torch.Tensor))
+
+    def run(self, batch: Batch) -> list[tuple[Row, list[tuple[int, float]]]]:
+        """Each row's next tokens, with their log-probs."""
+        shape = self._shape(batch)
+        self._copy_to_device(batch, shape)
+        for _ in range(batch.count):
             if self._capture is None:
-                self.decode_token(len(running), longest + done)
-            elif (size := captured_size(len(running), layout.slots)) in self._graphs:
-                self._graphs[size]()
+                self.decode_token(shape)
+            elif shape in self._graphs:
+                self._graphs[shape]()
             else:
-                work = partial(self.decode_token, size, layout.prompt_length + layout.slot_length)
-                self._graphs[size] = self._capture(work)
-        tokens, logprobs = (x[:count, : len(running)].T.tolist() for x in (self._tokens, self._logprobs))
-        return [list(zip(*row, strict=True)) for row in zip(tokens, logprobs, strict=True)]
+                self._graphs[shape] = self._capture(partial(self.decode_token, shape))
+        tokens, logprobs = (x[: batch.count, : len(batch.draws)].T.tolist() for x in (self._tokens, self._logprobs))
+        drawn: dict[Row, list[tuple[int, float]]] = {}
+        for (_, row, drafted), *columns in zip(batch.draws, tokens, logprobs, strict=True):
+            # A draw after a draft is the one that plain decoding would make, if the row did write that draft.
+            if drafted == tuple(token for token, _ in drawn.setdefault(row, [])):
+                drawn[row] += zip(*columns, strict=True)
+        return list(drawn.items())
 
-    def _copy_to_device(self, running: Sequence[RunningRow], count: int) -> None:
-        layout, size = self.cache.layout, len(running)
-        rows = [[prompt, len(row.prefix), slot, row.length - 1, row.token_ids[-1]] for row, prompt, slot in running]
-        rows += [[0, 0, layout.slot_starts.stop, 0, 0]] * (layout.slots - size)
-        self._rows.copy_(torch.tensor(rows).T)
-        uniforms = [each.row.uniforms(count) for each in running]
-        self._uniforms[:count, :size].copy_(torch.tensor(uniforms, dtype=torch.float64).T)
+    def _shape(self, batch: Batch) -> Shape:
+        """It follows from the batch alone, since the shape decides how sums are rounded."""
+        inputs, draws = len(batch.inputs), len(batch.draws)
+        has_twins, has_drafts = draws > inputs, inputs > len(batch.lanes)
+        if self._capture is None:
+            longest = max(position for *_, position, _ in batch.inputs) + batch.count
+            return Shape(inputs, longest, draws if has_twins else None, has_drafts)
+        longest = 1 << (max(row.length + row.remaining for _, row, _ in batch.draws) - 1).bit_length()
+        return Shape(captured_size(inputs), longest, captured_size(draws) if has_twins else None, has_drafts)
+
+    def _copy_to_device(self, batch: Batch, shape: Shape) -> None:
+        draws, dummies = len(batch.draws), [(0, 0, 0, 0, 0)] * (shape.inputs - len(batch.inputs))
+        self._table[: len(batch.table)].copy_(torch.frombuffer(batch.table, dtype=torch.int32))
+        self._inputs[:, : shape.inputs].copy_(torch.tensor(batch.inputs + dummies).T)
+        if shape.draws:
+            sources = [source for source, _, _ in batch.draws] + [0] * (shape.draws - draws)
+            self._sources[: shape.draws].copy_(torch.tensor(sources))
+        uniforms = [row.uniforms(len(drafted) + batch.count)[len(drafted) :] for _, row, drafted in batch.draws]
+        self._uniforms[: batch.count, :draws].copy_(torch.tensor(uniforms, dtype=torch.float64).T)
         self._decoded.zero_()
         if self._seen is not None:
-            self._seen[:size] = seen_mask([each.row.seen for each in running], self._seen.shape[1], self._seen.device)
+            seen = [row.seen.union(drafted) for _, row, drafted in batch.draws]
+            self._seen[:draws] = seen_mask(seen, self._seen.shape[1], self._seen.device)
 
-    def decode_token(self, size: int, longest: int) -> None:
-        """One more token for each of the first `size` rows."""
-        rows, seen = self._rows[:, :size], None if self._seen is None else self._seen[:size]
-        inputs = forward.ModelInput(rows[4, :, None], rows[3, :, None], self.cache.decoding(rows[:4], longest))
-        uniforms = self._uniforms.index_select(0, self._decoded)[0, :size]
-        tokens, logprobs = sample(self._logits(inputs), self._params, uniforms, seen)
+    def decode_token(self, shape: Shape) -> None:
+        """One forward pass and its draws. The tokens that it draws are the inputs of the next."""
+        rows, draws = self._inputs[:, : shape.inputs], shape.draws or shape.inputs
+        attention = self._cache.decoding(Contexts(self._table, rows[:4], shape.longest, shape.has_drafts))
+        logits = self._logits(forward.ModelInput(rows[4, :, None], rows[3, :, None], attention))
+        if shape.draws:
+            logits = logits.index_select(0, self._sources[:draws])
+        seen = None if self._seen is None else self._seen[:draws]
+        tokens, logprobs = sample(logits, self.params, self._uniforms.index_select(0, self._decoded)[0, :draws], seen)
 
-        self._tokens[:, :size].index_copy_(0, self._decoded, tokens[None])
-        self._logprobs[:, :size].index_copy_(0, self._decoded, logprobs[None])
+        self._tokens[:, :draws].index_copy_(0, self._decoded, tokens[None])
+        self._logprobs[:, :draws].index_copy_(0, self._decoded, logprobs[None])
         if seen is not None:
             seen.scatter_(1, tokens[:, None], True)
-        rows[4].copy_(tokens)
+        rows[4].copy_(tokens[: shape.inputs])
         rows[3].add_(1)
         self._decoded.add_(1)

@@ -13,6 +13,12 @@ Work = Callable[[], None]
 Capture = Callable[[Work], Work]
 
 
+def captured_size(rows: int) -> int:
+    """The next batch size that has a graph: 1, 2, 4, 8, 16, and then 24, 32, 48, 64, 96 and so on."""
+    size = 1 << (rows - 1).bit_length()
+    return size * 3 // 4 if 16 < rows <= size * 3 // 4 else size
+
+
 @contextmanager
 def cuda_graphs(device: torch.device) -> Iterator[Capture]:
     """Use one block for each KV cache, since a graph holds the addresses of that cache.

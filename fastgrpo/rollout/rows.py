@@ -33,6 +33,10 @@ class Row:
         return len(self.request.prompt_ids) + len(self.token_ids)
 
     @property
+    def last_token(self) -> int:
+        return (self.token_ids or self.request.prompt_ids)[-1]
+
+    @property
     def remaining(self) -> int:
         return self.limit - len(self.token_ids)
 

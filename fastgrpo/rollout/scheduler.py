@@ -1,89 +1,109 @@
-"""Decides which rows the built-in engine runs, and where their tokens are in its cache. It never touches the model."""
+"""Decides which rows the built-in engine runs, and which pages of its cache they have. It never touches the model."""
 
-import itertools
-from collections import deque
+from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from fastgrpo.rollout.pages import SPARE_PAGE, PagePool
 from fastgrpo.rollout.rows import Row
 from fastgrpo.rollout.types import TokenIds
 
-TOKENS_PER_STEP = 8  # that each running row gets before the host looks for rows that have ended
-
-
-@dataclass(frozen=True)
-class Layout:
-    """The cache has one place for each token: first the shared prompts, then a slot for each row's own tokens."""
-
-    prompts: int
-    prompt_length: int
-    slots: int
-    slot_length: int
-
-    @property
-    def prompt_starts(self) -> range:
-        return range(0, self.prompts * self.prompt_length, self.prompt_length)
-
-    @property
-    def slot_starts(self) -> range:
-        return range(self.prompt_starts.stop, self.prompt_starts.stop + self.slots * self.slot_length, self.slot_length)
-
-    @property
-    def places(self) -> int:
-        """The last few are for the dummy rows that fill a batch up to the size of a CUDA graph."""
-        return self.slot_starts.stop + TOKENS_PER_STEP
-
-
-def plan_layout(rows: Sequence[Row], max_slots: int, room: int, place_bytes: int, slot_bytes: int) -> Layout:
-    """As many slots as fit in `room` bytes. Groups end at different times, so prompts get twice their share."""
-    groups = sum(1 for _ in itertools.groupby(row.prefix for row in rows))
-    prompt_length, slot_length = max(len(row.prefix) for row in rows), max(row.remaining for row in rows)
-    for slots in range(min(len(rows), max_slots), 0, -1):
-        layout = Layout(min(groups, slots, -(-2 * slots * groups // len(rows))), prompt_length, slots, slot_length)
-        if layout.places * place_bytes + slots * slot_bytes <= room:
-            break
-    return layout
+TOKENS_PER_STEP = 8  # the most that a running row gets before the host looks for rows that have ended
+PAGES_AT_ONCE = 16  # that a row takes ahead of its tokens
 
 
 class RunningRow(NamedTuple):
+    """The cache holds all of the row's tokens but the last, which is the next input."""
+
     row: Row
-    prompt_start: int  # in the cache
-    slot_start: int
+    pages: "array[int]"  # one for each token, and some for those to come
+    shared: int  # how many of them hold the prompt, which the group shares
+
+    @property
+    def state(self) -> tuple[int, int]:
+        """The page before the next input, and that input. Rows with the same state have the same logits."""
+        position = self.row.length - 1
+        return self.pages[position - 1] if position else SPARE_PAGE, self.row.last_token
+
+
+class Prefill(NamedTuple):
+    """Tokens to run through the model, from `start` on. They give each of `rows` its next token."""
+
+    ids: TokenIds
+    pages: Sequence[int]
+    start: int
+    rows: list[Row]
 
 
 class Scheduler:
-    """First come, first served. Rows with the same prompt share one copy of it."""
+    """First come, first served. When pages run out, the youngest rows are set aside, and later prefilled again."""
 
-    def __init__(self, layout: Layout, rows: Sequence[Row]) -> None:
-        self.layout, self._planned_for = layout, set(rows)
-        self.waiting = deque(rows)
-        self.running: dict[Row, RunningRow] = {}
-        self.cached: dict[int, TokenIds] = {}  # the prompts in the cache, by their first place
+    def __init__(self) -> None:
+        self.pool = PagePool()
+        self.running: dict[Row, RunningRow] = {}  # the oldest first
 
-    def update(self, rows: Sequence[Row]) -> bool:
-        """Make `rows` the only ones that run or wait. Returns False if the cache is idle and should be planned anew."""
-        self.running = {row: self.running[row] for row in rows if row in self.running}
-        self.waiting = deque(row for row in rows if row not in self.running)
-        return bool(self.running) or self._planned_for.issuperset(rows)
+    def keep_only(self, rows: Sequence[Row]) -> None:
+        """Take back the pages of rows that have ended or were cancelled."""
+        kept = set(rows)
+        for row in [row for row in self.running if row not in kept]:
+            self.pool.release(self.running.pop(row).pages)
 
-    def admit(self) -> tuple[list[RunningRow], bool] | None:
-        """Start as many of the next group's rows as fit. Returns them, and whether their prompt must be loaded."""
-        if not self.waiting or not self._fits(self.waiting[0]) or len(self.running) == self.layout.slots:
-            return None
-        prefix = self.waiting[0].prefix
-        holding = [start for start, ids in self.cached.items() if ids == prefix]
-        starts = holding or set(self.layout.prompt_starts) - {each.prompt_start for each in self.running.values()}
-        if not starts:
-            return None
-        self.cached[start := min(starts)] = prefix
-        admitted = []
-        for slot in sorted(set(self.layout.slot_starts) - {each.slot_start for each in self.running.values()}):
-            if self.waiting and self.waiting[0].prefix == prefix and self._fits(self.waiting[0]):
-                admitted.append(RunningRow(self.waiting.popleft(), start, slot))
-        self.running |= {each.row: each for each in admitted}
-        return admitted, not holding
+    def schedule(self, rows: Sequence[Row]) -> list[Prefill]:
+        """Give the running rows pages for a step, and start as many of `rows` as fit. Returns what to prefill.
 
-    def _fits(self, row: Row) -> bool:
-        """A longer row that came after the cache was planned waits until the running rows have ended."""
-        return len(row.prefix) <= self.layout.prompt_length and row.remaining <= self.layout.slot_length
+        The pool's limit must allow for any one row at its full length.
+        """
+        for row, pages, _ in list(self.running.values()):
+            if (needed := _pages_for(row, TOKENS_PER_STEP) - len(pages)) > 0:
+                while row in self.running and self.pool.available < needed:
+                    self.pool.release(self.running.popitem()[1].pages)
+                if row in self.running:
+                    pages.extend(self.pool.take(min(_next_wanted(self.running[row]), self.pool.available)))
+
+        prefills: dict[int, Prefill] = {}  # by their last page
+        # Without this reserve, a row that started now would be set aside as soon as the others grew.
+        reserve = sum(map(_next_wanted, self.running.values()))
+        for row in rows:
+            if row not in self.running:
+                if not self._start(row, reserve, prefills):
+                    break
+                reserve += _next_wanted(self.running[row])
+        return list(prefills.values())
+
+    def merge(self, twins: Sequence[RunningRow]) -> None:
+        """Give rows that have the same state one page for their next input, so that it is run once."""
+        position = twins[0].row.length - 1
+        for twin in twins[1:]:
+            self.pool.release([twin.pages[position]])
+            twin.pages[position] = twins[0].pages[position]
+            self.pool.hold([twin.pages[position]])
+
+    def _start(self, row: Row, reserve: int, prefills: dict[int, Prefill]) -> bool:
+        ids = row.all_ids
+        pages = self.pool.match(ids)
+        found = cached = len(pages)
+        if found == len(ids) and pages[-1] not in prefills:
+            pages.pop()  # No logits are cached, so the last token is run again, as the decode step's input.
+            cached -= 1
+        self.pool.hold(pages)
+        if (wanted := _pages_for(row, PAGES_AT_ONCE) - cached) + reserve > self.pool.available:
+            self.pool.release(pages)
+            return False
+        pages += self.pool.take(wanted)
+        if found < len(ids):
+            self.pool.remember(ids, pages, found)
+            prefills[pages[len(ids) - 1]] = Prefill(ids, pages[: len(ids)], found, [])
+            cached = len(ids)
+        if cached == len(ids):
+            prefills[pages[cached - 1]].rows.append(row)
+        self.running[row] = RunningRow(row, array("i", pages), min(cached, len(row.request.prompt_ids)))
+        return True
+
+
+def _pages_for(row: Row, tokens: int) -> int:
+    """The pages that the row needs to get `tokens` more. Its very last token is never an input, and needs none."""
+    return row.length - 1 + min(tokens, row.remaining)
+
+
+def _next_wanted(running: RunningRow) -> int:
+    return min(PAGES_AT_ONCE, _pages_for(running.row, running.row.remaining) - len(running.pages))

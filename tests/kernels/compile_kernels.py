@@ -15,6 +15,7 @@ import torch
 
 from fastgrpo.kernels import cards, decode_triton, epilogues_triton, layers_triton, sampling_triton, tiles_triton
 from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers_torch import FourBit
 from fastgrpo.kernels.sampling_torch import Filters
@@ -48,7 +49,8 @@ def layers(dtype, width, heads, key_heads, size, flag):
     nested = (codes, 256, numbers, numbers, numbers) if dtype != torch.float32 else (numbers,)
     layers_triton.dequantise(FourBit(codes, numbers, 64, *nested), x)
     options = AttentionOptions(0.1, softcap=50.0 if flag else None)
-    decode_triton.decode_attention(query, key, key, key, key, empty(4, 8, dtype=torch.int64), 1024, options)
+    contexts = Contexts(empty(1024, dtype=torch.int32), empty(4, 8, dtype=torch.int64), 1024)
+    decode_triton.decode_attention(query, key, key, key, key, contexts, options)
 
 
 def epilogues(dtype, width, inner, heads, key_heads, size, rank, flag):

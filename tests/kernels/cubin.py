@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 
 TOOLS = Path(triton.__file__).parent / "backends/nvidia/bin"
 TYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32", torch.float64: "fp64"}
-TYPES |= {torch.int64: "i64", torch.uint8: "u8", torch.bool: "u1"}
+TYPES |= {torch.int32: "i32", torch.int64: "i64", torch.uint8: "u8", torch.bool: "u1"}
 
 
 @dataclasses.dataclass

@@ -9,6 +9,7 @@ from fastgrpo.bench.counter import Counter
 from fastgrpo.kernels import attention, decode_torch, decode_triton, selfcheck
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
 from fastgrpo.kernels.cards import Card
+from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.selfcheck import SelfCheckError
 from tests import interpreter
 from tests.device import DEVICE
@@ -35,6 +36,10 @@ def exact(query, key, value, options):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
 
 
+def shuffled_table(pages):
+    return torch.randperm(pages).to(DEVICE, torch.int32)
+
+
 @pytest.fixture(params=["torch", "sums", "dots"])
 def code(request, monkeypatch):
     """The torch version, and the kernels for a card without tensor cores and with them."""
@@ -55,14 +60,16 @@ def test_decode_attention(code, monkeypatch, options, dtype, heads, key_heads, s
     monkeypatch.setattr(decode_triton, "_MOST_SLOTS", 2)  # so that a split takes several rounds
     # Two rows share a prompt. The last has none, like a row that only fills a batch. The rest of the cache is garbage.
     rows = [(10, 70, 100, 85), (10, 70, 130, 70), (0, 3, 160, 4), (0, 0, 190, 0)]
+    table = shuffled_table(200)
     seen = [[*range(p, p + length), *range(own, own + position - length + 1)] for p, length, own, position in rows]
+    seen = [table[entries].tolist() for entries in seen]
     cache = torch.full((2, 200, key_heads, size), torch.nan, device=DEVICE, dtype=dtype)
     for places in seen:
         cache[:, places[:-1]] = torch.randn_like(cache[:, places[:-1]])
     query, (key, value) = torch.randn(4, heads, size).to(cache), torch.randn(2, 4, key_heads, size).to(cache)
 
     fields = torch.tensor(rows * 2, device=DEVICE).T.contiguous()[:, :4]
-    output = code.decode_attention(query, key, value, *cache, fields, 99, options)
+    output = code.decode_attention(query, key, value, *cache, Contexts(table, fields, 99), options)
     assert torch.equal(cache[:, [places[-1] for places in seen]], torch.stack([key, value]))
     assert (~cache.isnan()).all(-1).all(-1).sum() == 2 * len({place for places in seen for place in places})
     for row, places in enumerate(seen):
@@ -75,12 +82,13 @@ def test_groups_that_straddle_tiles_and_rows_of_any_length(code, options):
     prompts = [(0, 37), (40, 5), (0, 37), (50, 20)]
     owners = [0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 1]
     rows = [(*prompts[owner], 70 + 20 * row, prompts[owner][1] + row * 7 % 19) for row, owner in enumerate(owners)]
-    cache = torch.randn(2, 300, 1, 16).to(DEVICE, torch.float16)
-    query, (key, value) = torch.randn(11, 3, 16).to(cache), torch.randn(2, 11, 1, 16).to(cache)
-    fields = torch.tensor(rows, device=DEVICE).T.contiguous()
-    output = code.decode_attention(query, key, value, *cache, fields, 64, options)
+    rows[4:4] = [(*rows[3][:3], rows[3][3] + ahead) for ahead in (1, 2)]  # Drafted tokens see those before them.
+    cache, table = torch.randn(2, 300, 1, 16).to(DEVICE, torch.float16), shuffled_table(300)
+    query, (key, value) = torch.randn(13, 3, 16).to(cache), torch.randn(2, 13, 1, 16).to(cache)
+    contexts = Contexts(table, torch.tensor(rows, device=DEVICE).T.contiguous(), 64, has_drafts=True)
+    output = code.decode_attention(query, key, value, *cache, contexts, options)
     for row, (start, length, own, position) in enumerate(rows):
-        places = [*range(start, start + length), *range(own, own + position - length + 1)]
+        places = table[[*range(start, start + length), *range(own, own + position - length + 1)]].tolist()
         expected = exact(query[row, None], *cache[:, places], options)[0]
         assert (output[row] - expected).norm() < 4 * torch.finfo(cache.dtype).eps * expected.norm()
 
@@ -93,7 +101,7 @@ def test_a_groups_prompt_is_read_once(code):
     query, key = torch.randn(8, 12, 16).half(), torch.randn(8, 2, 16).half()
     rows = torch.tensor([[0, 40, 40 + 10 * row, 49] for row in range(8)]).T.contiguous()
     with interpreter.loads_of(keys) as loads:
-        code.decode_attention(query, key, key, keys, values, rows, 50, OPTIONS[0])
+        code.decode_attention(query, key, key, keys, values, Contexts(shuffled_table(120), rows, 50), OPTIONS[0])
     assert sum(loads) == keys.numel() - key.numel()
 
 

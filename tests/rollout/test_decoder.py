@@ -17,8 +17,8 @@ from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import Watcher, fused_attention_on_meta, tensors_in
 from fastgrpo.rollout import builtin, graphs
 from fastgrpo.rollout.cache import KVCache
+from fastgrpo.rollout.decoder import Shape
 from fastgrpo.rollout.engine import generate
-from fastgrpo.rollout.scheduler import TOKENS_PER_STEP
 from tests import tiny
 from tests.device import DEVICE
 
@@ -44,11 +44,11 @@ class Tape(Watcher):
 
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
 def test_a_recorded_step_gives_the_same_text(folder_of, monkeypatch, name):
-    runtime, sizes = Runtime.of(tiny.load(folder_of(name)).eval()), []
+    runtime, shapes = Runtime.of(tiny.load(folder_of(name)).eval()), []
     monkeypatch.setattr(builtin, "MAX_ROWS", 6)
 
     def record(step):
-        sizes.append(step.args[0])
+        shapes.append(step.args[0])
         if captures:
             return captures(step)
         with Tape() as tape:
@@ -63,8 +63,8 @@ def test_a_recorded_step_gives_the_same_text(folder_of, monkeypatch, name):
             [c.token_ids for group in generate(engine, prompts, params) for c in group] for engine in engines
         )
     assert recorded == eager
-    assert len(sizes) == len(set(sizes)) > 1
-    assert set(sizes) <= {6, 4, 2, 1}
+    assert len(shapes) == len(set(shapes))
+    assert {8} < {shape.inputs for shape in shapes} <= {8, 4, 2, 1}
 
 
 @pytest.mark.newest  # Older transformers asks for autocast on `meta`, which has none.
@@ -75,10 +75,11 @@ def test_on_meta_every_step_is_the_same_and_sorts_nothing(name):
     engine, steps = builtin.BuiltinEngine(model, None, 50, lambda: 2**30, torch.float16), []
     params = SamplingParams(**EVERY_FILTER)
     with torch.no_grad(), fused_attention_on_meta():
-        decoder, _ = decoding(engine, params, 4, 20, 30)
+        runner, batch = decoding(engine, params, 4, 20, 30)
+        decoder = runner.decoder(batch)
         for _ in range(3):
             with Tape() as tape:
-                decoder.decode_token(4, 50)
+                decoder.decode_token(Shape(4, 50))
             steps.append([(call[0].name(), [x.shape for x in tensors_in(call[1:])]) for call in tape.calls])
     assert steps[1] == steps[2]
     assert not [operation for operation, _ in steps[1] if operation.startswith("aten::sort")]
@@ -98,10 +99,10 @@ def test_generating_leaves_the_weights_and_frees_the_cache(folder_of):
 
 def test_a_groups_prompt_is_cached_once(llama, monkeypatch):
     llama.fast_generate("a")
-    layouts = []
-    monkeypatch.setattr(builtin, "KVCache", lambda like, layout: layouts.append(layout) or KVCache(like, layout))
+    sizes, grow = [], KVCache.grow
+    monkeypatch.setattr(KVCache, "grow", lambda cache, pages: sizes.append(pages) or grow(cache, pages))
     llama.fast_generate("a" * 100, SamplingParams(n=8, max_tokens=10))
-    assert layouts[0].places == 100 + 8 * 10 + TOKENS_PER_STEP
+    assert sizes == [1 + 100 + 8 * 10]
 
 
 @pytest.mark.newest

@@ -9,11 +9,10 @@ from fastgrpo.kernels.selfcheck import SelfCheckError
 from fastgrpo.model import memory
 from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.rollout import builtin
+from fastgrpo.rollout import builtin, planner
 from fastgrpo.rollout.builtin import BuiltinEngine
 from fastgrpo.rollout.cache import KVCache
 from fastgrpo.rollout.padded import PaddedEngine
-from fastgrpo.rollout.scheduler import TOKENS_PER_STEP
 from tests import tiny
 from tests.device import DEVICE
 
@@ -87,30 +86,25 @@ def test_results_have_the_shape_of_vllms(llama):
 def test_prompts_are_prefilled_once_and_finished_rows_make_room(llama, monkeypatch):
     shapes = record_forward_passes(llama, monkeypatch)
     monkeypatch.setattr(builtin, "MAX_ROWS", 3)  # fewer than a group
-    lengths = [len(ids) for ids in token_ids(llama, n=4, max_tokens=30, stop_token_ids=[5, 6, 7], seed=0)]
-    assert [shape for shape in shapes if shape[1] > 1] == [(1, sum(map(len, PROMPTS)))]
+    monkeypatch.setattr(planner, "NARROW_ROWS", 0)
+    prompts = [prompt for prompt in PROMPTS if len(prompt) > 1]
+    lengths = [len(ids) for ids in token_ids(llama, prompts, n=4, max_tokens=30, stop_token_ids=[5, 6, 7], seed=0)]
+    assert sum(shape[1] for shape in shapes if shape[1] > 1) == sum(map(len, prompts))
     rows = [shape[0] for shape in shapes if shape[1] == 1]
-    wasted = sum(rows) - sum(length - 1 for length in lengths)
-    assert 0 <= wasted < TOKENS_PER_STEP * len(lengths)
+    assert sum(rows) <= sum(lengths) * (1 if DEVICE.type == "cpu" else 1.25)  # A CPU looks after every token.
     assert max(rows) == 3
-    assert len(rows) <= (sum(lengths) + wasted) / 3 + max(lengths)  # The batch stays full until nothing waits.
+    assert len(rows) <= sum(rows) / 3 + max(lengths)  # The batch stays full until nothing waits.
 
 
 @pytest.mark.parametrize("budget", [0, 100_000])
-def test_the_cache_is_allocated_once_within_its_budget(llama, monkeypatch, budget):
+def test_the_cache_stays_within_its_budget(llama, monkeypatch, budget):
     expected = token_ids(llama, n=4, seed=3)
-    caches = []
-
-    class Recorded(KVCache):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            caches.append(self)
-
-    monkeypatch.setattr(builtin, "KVCache", Recorded)
+    sizes, grow = [], KVCache.grow
+    monkeypatch.setattr(KVCache, "grow", lambda cache, pages: grow(cache, pages) or sizes.append(cache.nbytes))
     monkeypatch.setattr(memory, "cache_bytes", lambda *_: budget)
     assert token_ids(llama, n=4, seed=3) == expected
-    (cache,) = caches
-    assert budget / 2 < sum(tensor.nbytes for tensor in cache.tensors) <= budget if budget else cache.layout.slots == 1
+    one_row = (1 + max(map(len, PROMPTS)) + 16) * 512
+    assert budget / 2 < max(sizes) <= (budget or one_row)
 
 
 @ENGINES
@@ -190,10 +184,12 @@ def test_a_prompt_that_starts_with_bos_gets_no_second_one(llama):
 
 def test_a_broken_cache_is_caught_and_the_padded_engine_takes_over(llama, folder_of, monkeypatch, caplog):
     expected = token_ids(tiny.load(folder_of()), seed=0)
-    load = KVCache.load
-    monkeypatch.setattr(
-        KVCache, "load", lambda cache, start, states: load(cache, start, [x.flip(0) * 2 for x in states])
-    )
+    prefilling = KVCache.prefilling
+
+    def misplaced(cache, prefills):
+        return prefilling(cache, [each._replace(pages=[0, *each.pages[:-1]]) for each in prefills])
+
+    monkeypatch.setattr(KVCache, "prefilling", misplaced)
     with pytest.raises(SelfCheckError, match="built-in engine's cache"):
         token_ids(llama, seed=0)
     monkeypatch.delenv("FASTGRPO_STRICT")

@@ -14,8 +14,8 @@ from fastgrpo.modeling.activations import Keep
 from fastgrpo.patches.loading import dtype_keyword
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.wrappers import adaptable_layers
-from fastgrpo.rollout.builtin import SAMPLER_BYTES_PER_LOGIT
 from fastgrpo.rollout.engine import MAX_ROWS
+from fastgrpo.rollout.runner import SAMPLER_BYTES_PER_LOGIT
 
 _NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256  # a weight, its block's scale, and that scale's own
 
@@ -85,8 +85,7 @@ class StepEstimate:
         return self._rollout_bytes(self.rows_at_once)
 
     def _rollout_bytes(self, rows: int) -> int:
-        """The first prompt is held twice while it is put in the cache."""
-        tokens = (-(-rows // self.group_size) + 1) * self.prompt_tokens + rows * self.completion_tokens
+        tokens = -(-rows // self.group_size) * self.prompt_tokens + rows * self.completion_tokens
         vocabulary = self.footprint.config.get_text_config().vocab_size
         return tokens * self.footprint.cache_token + rows * vocabulary * SAMPLER_BYTES_PER_LOGIT
 

@@ -1,0 +1,127 @@
+"""Runs the model for the built-in engine, and owns all its memory: the KV cache, copies of weights, and graphs."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from fastgrpo.kernels.attention import AttentionOptions
+from fastgrpo.modeling import forward, layers
+from fastgrpo.modeling.decoding import DecodeForward, decode_forward
+from fastgrpo.modeling.products import Budget
+from fastgrpo.rollout.cache import KVCache
+from fastgrpo.rollout.decoder import Batch, Decoder
+from fastgrpo.rollout.graphs import Capture, captured_size
+from fastgrpo.rollout.rows import Row
+from fastgrpo.rollout.sampler import filters
+from fastgrpo.rollout.scheduler import Prefill
+
+SAMPLER_BYTES_PER_LOGIT = 32
+PAGES_AHEAD = 256  # for each row when the cache grows, since every growth ends the graphs
+
+
+class Runner:
+    """Everything is made when it is first needed, and made again only when a batch outgrows it."""
+
+    def __init__(
+        self, model: PreTrainedModel, room: int, fused_dtype: torch.dtype | None,
+        graphs: Callable[[], AbstractContextManager[Capture]] | None,
+    ) -> None:  # fmt: skip
+        self._model, self._fused_dtype, self._graphs, self._cleanup = model, fused_dtype, graphs, ExitStack()
+        self._room = self._first_room = room
+        self._width = 0  # the most draws that the forward pass and the decoder are made for
+        self._forward: DecodeForward | None = None
+        self._decoder: Decoder | None = None
+        self._options: list[AttentionOptions] = []  # what each layer asks of its attention
+        states: list[Tensor] = []
+
+        def observe(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+            states.extend((key[0, :, 0], value[0, :, 0]))
+            self._options.append(options)
+            return query.new_zeros(1, 1, query.shape[1], value.shape[3])
+
+        token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
+        self._vocabulary = self._logits(forward.ModelInput(token, token, observe)).shape[1]
+        self.cache = KVCache(states)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.cache, self._forward, self._decoder) if part)
+
+    @property
+    def most_rows(self) -> int:
+        """Their logits may take half of the room."""
+        return max(1, self._room // 2 // (self._vocabulary * SAMPLER_BYTES_PER_LOGIT))
+
+    def most_pages(self, rows: int) -> int:
+        """The size that the cache may grow to while `rows` rows run."""
+        copies = self._forward.nbytes if self._forward else 0
+        return max(self.cache.pages, (self._room - copies - self._sampler_bytes(rows)) // self.cache.page_bytes)
+
+    def resume(self, room: int) -> None:
+        """Go on after other code has used the model, and perhaps trained it. `room` is what is free now."""
+        self._room = min(self._first_room, self.nbytes + room)
+        # Without copies of its own, a graph reads autocast's casts of the weights, and those are gone.
+        if not (self._forward and self._forward.refresh()):
+            self.end_graphs()
+            self._forward = None
+
+    def end_graphs(self) -> None:
+        self._decoder = None
+        self._cleanup.close()
+
+    def reserve(self, pages: int, rows: Sequence[Row], limit: int) -> None:
+        """Make the cache at least `pages` long, with space for `rows` to grow."""
+        if pages > self.cache.pages:
+            self.end_graphs()
+            ahead = min(pages + max(pages, PAGES_AHEAD * len(rows)), _pages_at_most(rows))
+            self.cache.grow(max(pages, min(limit, max(ahead, self.cache.pages * 5 // 4))))
+
+    def prefill(self, prefills: Sequence[Prefill]) -> Tensor:
+        """Cache the tokens in one forward pass. Returns the logits that follow each of `prefills`."""
+        tensor = partial(torch.tensor, device=self._model.device)
+        inputs = forward.ModelInput(
+            input_ids=tensor([[token for each in prefills for token in each.ids[each.start :]]]),
+            position_ids=tensor([[place for each in prefills for place in range(each.start, len(each.ids))]]),
+            attention=self.cache.prefilling(prefills),
+            keep=tensor([end - 1 for end in itertools.accumulate(len(each.ids) - each.start for each in prefills)]),
+        )
+        return self._logits(inputs)
+
+    def decoder(self, batch: Batch) -> Decoder:
+        """A decoder that can run `batch`: the last one, with its graphs, if that can."""
+        params, width = batch.draws[0][1].params, captured_size(len(batch.draws))
+        if width > self._width:
+            self.end_graphs()
+            self._forward, self._width = None, width
+        last = self._decoder
+        if last and filters(last.params) == filters(params) and len(batch.table) <= last.entries:
+            return last
+        self.end_graphs()
+        if self._fused_dtype and not self._forward:
+            # The cache keeps a claim to what its rows may need, up to half of the room. Copies may take the rest.
+            claim = _pages_at_most([twin.row for lane in batch.lanes for twin in lane.twins]) * self.cache.page_bytes
+            left = self._room - self._sampler_bytes(self._width) - max(self.cache.nbytes, min(claim, self._room // 2))
+            sizes = sorted({captured_size(rows) for rows in range(1, self._width + 1)})
+            self._forward = decode_forward(self._model, self._options, Budget(self._fused_dtype, sizes, left))
+        logits = self._forward or partial(forward.logits, self._model)
+        capture = self._cleanup.enter_context(self._graphs()) if self._graphs else None
+        entries = 2 * max(len(batch.table), self.cache.pages)
+        self._decoder = Decoder(logits, self.cache, params, self._vocabulary, self._width, entries, capture)
+        return self._decoder
+
+    def _logits(self, inputs: forward.ModelInput) -> Tensor:
+        with layers.swapped(layers.for_sequences(self._model) if self._fused_dtype else {}):
+            return forward.logits(self._model, inputs)
+
+    def _sampler_bytes(self, rows: int) -> int:
+        return rows * self._vocabulary * SAMPLER_BYTES_PER_LOGIT
+
+
+def _pages_at_most(rows: Sequence[Row]) -> int:
+    """If every row ran to its limit."""
+    return 1 + sum(map(len, {row.request.prompt_ids for row in rows})) + sum(row.limit for row in rows)

@@ -1,0 +1,89 @@
+"""The scheduler and its pages, with no model: a list that holds each page's context stands for the cache."""
+
+import random
+
+import pytest
+
+from fastgrpo import SamplingParams
+from fastgrpo.rollout.rows import Row
+from fastgrpo.rollout.scheduler import Scheduler
+from fastgrpo.rollout.types import Request
+
+
+def new_row(prompt, limit):
+    return Row(Request(0, tuple(prompt), SamplingParams(), ""), limit, None, set())
+
+
+def with_limit(pages):
+    scheduler = Scheduler()
+    scheduler.pool.limit = pages
+    return scheduler
+
+
+def test_a_common_prefix_of_any_length_is_prefilled_once():
+    scheduler, prompts = with_limit(200), [(1, 2, 3), (1, 2, 3), (1, 2, 4, 5), (1, 6), (7,)]
+    rows = [new_row(prompt, 5) for prompt in prompts]
+    prefills = scheduler.schedule(rows)
+    assert [(each.ids[each.start :], len(each.rows)) for each in prefills] == [
+        ((1, 2, 3), 2), ((4, 5), 1), ((6,), 1), ((7,), 1)
+    ]  # fmt: skip
+
+    scheduler.keep_only([])
+    assert scheduler.schedule([new_row((1, 2, 4, 5), 5)]) == []  # It is still cached.
+    scheduler.pool.forget()
+    assert [each.start for each in scheduler.schedule([new_row((1, 2, 4, 5), 5)])] == [0]
+
+
+def test_the_youngest_row_is_set_aside_and_keeps_its_turn():
+    scheduler, rows = with_limit(100), [new_row([token], 90) for token in range(3)]
+    scheduler.schedule(rows)
+    assert list(scheduler.running) == rows
+    while rows[2] in scheduler.running:
+        for row in rows:
+            row.token_ids.append(9)
+        scheduler.schedule(rows)
+    assert list(scheduler.running) == rows[:2]
+
+    late = new_row([5], 1)
+    assert scheduler.schedule([*rows, late]) == []
+    scheduler.keep_only(rows[2:])
+    assert [each.ids for each in scheduler.schedule([rows[2], late])] == [rows[2].all_ids, (5,)]
+
+
+@pytest.mark.parametrize("limit", [60, 150, 10_000])
+def test_a_row_only_ever_reads_its_own_context_and_no_page_is_lost(limit):
+    scheduler, draw, rows, cache, weights, born, ended = with_limit(limit), random.Random(0), [], {}, 0, {}, 0
+    for _ in range(1500):
+        if len(rows) < 12:
+            prompt = draw.choices(range(2), k=draw.randint(1, 9))
+            rows += [new_row(prompt, draw.randint(1, 50)) for _ in range(draw.randint(1, 3))]
+        if draw.random() < 0.03:
+            scheduler.pool.forget()
+            weights += 1
+        scheduler.keep_only(rows)
+        before, prefills = set(scheduler.running), scheduler.schedule(rows)
+        born |= {row: weights for row in scheduler.running if row not in before}
+        assert list(scheduler.running) == rows[: len(scheduler.running)] != []
+        for ids, pages, start, started in prefills:
+            cache |= {pages[index]: (ids[: index + 1], weights) for index in range(start, len(ids))}
+            for row in started:
+                row.token_ids.append(draw.randrange(2))
+        by_state = {}
+        for each in scheduler.running.values():
+            if each.row.remaining:
+                by_state.setdefault(each.state, []).append(each)
+        for twins in by_state.values():
+            scheduler.merge(twins)
+            cache[twins[0].pages[twins[0].row.length - 1]] = (twins[0].row.all_ids, weights)
+            for row, pages, _ in twins:
+                assert [cache[page][0] for page in pages[: row.length]] == [
+                    row.all_ids[: index + 1] for index in range(row.length)
+                ]
+                assert min(cache[page][1] for page in pages[: row.length]) >= born[row]
+                row.token_ids.append(draw.randrange(2))
+        ended += sum(not row.remaining for row in rows)
+        rows = [row for row in rows if row.remaining and draw.random() > 0.002]
+    scheduler.keep_only([])
+    assert ended > 50
+    assert scheduler.pool.used == 1
+    assert scheduler.pool.size <= min(limit, 1000)
