@@ -1,7 +1,8 @@
 """Attention for one new token per row, in torch. It copies the keys and values that `decode_triton` reads in place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ class Contexts:
     rows: Tensor
     longest: int  # Every position is less than this.
     has_drafts: bool = False  # whether some rows attend to the new tokens of others
+    derived: dict[object, Any] = field(default_factory=dict, init=False)  # what one layer works out for the rest
 
     def pages(self, positions: Tensor) -> Tensor:
         """The page of each of `positions`, which is [rows, any number]."""
@@ -46,9 +48,11 @@ def decode_attention(
     values.index_copy_(0, contexts.new_pages, value)
 
     width = min(contexts.longest, options.window or contexts.longest)
-    seen = contexts.rows[3, :, None] - torch.arange(width, device=query.device)
-    pages = contexts.pages(seen.clamp(min=0)).flatten()
-    gathered = (x.index_select(0, pages).unflatten(0, (-1, width)).transpose(1, 2) for x in (keys, values))
+    if width not in contexts.derived:
+        seen = contexts.rows[3, :, None] - torch.arange(width, device=query.device)
+        contexts.derived[width] = contexts.pages(seen.clamp(min=0)).flatten(), (seen >= 0)[:, None, None]
+    pages, visible = contexts.derived[width]
+    gathered = (x.index_select(0, pages).view(-1, width, *x.shape[1:]).transpose(1, 2) for x in (keys, values))
     # The query heads that share a key head act as its queries, so no key is repeated.
-    grouped = query.unflatten(1, (key.shape[1], -1))
-    return attend(grouped, next(gathered), next(gathered), (seen >= 0)[:, None, None], options).flatten(1, 2)
+    grouped = query.reshape(*key.shape[:2], -1, query.shape[2])
+    return attend(grouped, next(gathered), next(gathered), visible, options).flatten(1, 2)

@@ -7,12 +7,15 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from fastgrpo.kernels import decode_torch
+from fastgrpo.kernels import decode_cpu, decode_torch, probes
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
 from fastgrpo.kernels.backends import decode_code
 from fastgrpo.kernels.decode_torch import Contexts
+from fastgrpo.kernels.selfcheck import verified
 from fastgrpo.patches.attention import Attention
 from fastgrpo.rollout.scheduler import Prefill
+
+CHEAP_COPY_BYTES = 2**20  # of one layer's keys. A CPU copies fewer faster than it sets up to read them in place.
 
 
 class KVCache:
@@ -65,8 +68,23 @@ class KVCache:
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             first = next(layer)
-            code: ModuleType = decode_code(query.device, query.dtype) if key.shape == value.shape else decode_torch
+            code = _decode_code(key, contexts) if key.shape == value.shape else decode_torch
             new = (x[:, :, 0] for x in (query, key, value))
             return code.decode_attention(*new, *self.tensors[first : first + 2], contexts, options)[:, None]
 
         return attention
+
+
+def _decode_code(key: Tensor, contexts: Contexts) -> ModuleType:
+    code = decode_code(key.device, key.dtype)
+    is_large = key.nbytes * contexts.longest > CHEAP_COPY_BYTES
+    if is_large and code is decode_torch and key.device.type == "cpu" and key.dtype == torch.float32:
+        works = verified("decode attention on a CPU", _check_cpu_code, key.device, fallback="plain torch")
+        return decode_cpu if works else code
+    return code
+
+
+def _check_cpu_code() -> None:
+    with torch.autocast("cpu", enabled=False):
+        ours, plain = (probes.decode(code, torch.device("cpu"), torch.float32) for code in (decode_cpu, decode_torch))
+    torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fastgrpo.bench.counter import Counter
-from fastgrpo.kernels import attention, decode_torch, decode_triton, selfcheck
+from fastgrpo.kernels import attention, decode_cpu, decode_torch, decode_triton, selfcheck
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
 from fastgrpo.kernels.cards import Card
 from fastgrpo.kernels.decode_torch import Contexts
@@ -40,14 +40,16 @@ def shuffled_table(pages):
     return torch.randperm(pages).to(DEVICE, torch.int32)
 
 
-@pytest.fixture(params=["torch", "sums", "dots"])
+@pytest.fixture(params=["torch", "cpu", "sums", "dots"])
 def code(request, monkeypatch):
-    """The torch version, and the kernels for a card without tensor cores and with them."""
+    """The torch versions, and the kernels for a card without tensor cores and with them."""
     if request.param == "dots" and DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("Triton has no tensor cores on this GPU")
+    if request.param == "cpu" and DEVICE.type != "cpu":
+        pytest.skip("this version is for a CPU")
     card = Card((9, 0) if request.param == "dots" else (7, 5), 40)
     monkeypatch.setattr(decode_triton, "card_of", lambda _: card)
-    return decode_torch if request.param == "torch" else decode_triton
+    return {"torch": decode_torch, "cpu": decode_cpu}.get(request.param, decode_triton)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -58,6 +60,7 @@ def code(request, monkeypatch):
 )
 def test_decode_attention(code, monkeypatch, options, dtype, heads, key_heads, size):
     monkeypatch.setattr(decode_triton, "_MOST_SLOTS", 2)  # so that a split takes several rounds
+    dtype = torch.float32 if code is decode_cpu else dtype
     # Two rows share a prompt. The last has none, like a row that only fills a batch. The rest of the cache is garbage.
     rows = [(10, 70, 100, 85), (10, 70, 130, 70), (0, 3, 160, 4), (0, 0, 190, 0)]
     table = shuffled_table(200)
@@ -83,14 +86,15 @@ def test_groups_that_straddle_tiles_and_rows_of_any_length(code, options):
     owners = [0, 0, 0, 1, 2, 2, 3, 3, 3, 3, 1]
     rows = [(*prompts[owner], 70 + 20 * row, prompts[owner][1] + row * 7 % 19) for row, owner in enumerate(owners)]
     rows[4:4] = [(*rows[3][:3], rows[3][3] + ahead) for ahead in (1, 2)]  # Drafted tokens see those before them.
-    cache, table = torch.randn(2, 300, 1, 16).to(DEVICE, torch.float16), shuffled_table(300)
+    dtype = torch.float32 if code is decode_cpu else torch.float16
+    cache, table = torch.randn(2, 300, 1, 16).to(DEVICE, dtype), shuffled_table(300)
     query, (key, value) = torch.randn(13, 3, 16).to(cache), torch.randn(2, 13, 1, 16).to(cache)
     contexts = Contexts(table, torch.tensor(rows, device=DEVICE).T.contiguous(), 64, has_drafts=True)
     output = code.decode_attention(query, key, value, *cache, contexts, options)
     for row, (start, length, own, position) in enumerate(rows):
         places = table[[*range(start, start + length), *range(own, own + position - length + 1)]].tolist()
         expected = exact(query[row, None], *cache[:, places], options)[0]
-        assert (output[row] - expected).norm() < 4 * torch.finfo(cache.dtype).eps * expected.norm()
+        assert (output[row] - expected).norm() < max(4 * torch.finfo(dtype).eps, 1e-5) * expected.norm()
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the loads of Triton's interpreter")

@@ -11,6 +11,7 @@ import torch
 from transformers import DynamicCache
 
 from fastgrpo import SamplingParams
+from fastgrpo.kernels import decode_cpu
 from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.runner import Runner
@@ -62,6 +63,17 @@ def test_prompts_that_share_a_prefix_get_the_models_logprobs(folder_of, name):
     with best_engine(Runtime.of(model)) as engine:
         for prompts in ([(*system, 5, 6), (*system, 7), system, (8, 9, 4), (8,)], [(*system, 5, 6, 7), (*system, 7)]):
             assert_logprobs_are_the_models(model, prompts, params, rollout(engine, prompts, params))
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="it is the CPU's attention")
+def test_a_large_batch_on_a_cpu_reads_the_cache_in_place(folder_of, monkeypatch):
+    model, calls, attend = tiny.load(folder_of("gemma2")).eval(), [], decode_cpu.decode_attention
+    monkeypatch.setattr("fastgrpo.rollout.cache.CHEAP_COPY_BYTES", 0)
+    monkeypatch.setattr(decode_cpu, "decode_attention", lambda *args: calls.append(len(args[0])) or attend(*args))
+    params = dataclasses.replace(SAMPLED, n=9, max_tokens=8, temperature=2.0)
+    with best_engine(Runtime.of(model)) as engine:
+        assert_logprobs_are_the_models(model, PROMPTS, params, rollout(engine, PROMPTS, params))
+    assert max(calls) == 27
 
 
 def test_a_prompt_is_reused_until_the_weights_change(llama, engine, prefilled):
