@@ -71,6 +71,20 @@ def verified(
     )
 
 
+def passes_quietly(check: Callable[[], object], *key: Hashable, owner: object) -> bool:
+    """For use inside a check: one that covers several paths at once. If it fails, each path's own check says why."""
+    results = _results.setdefault(owner, {})
+    if key not in results:
+        try:
+            check()
+            results[key] = True
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            results[key] = False
+    return results[key]
+
+
 def try_to_start(path: str, start: Callable[[], object], *, fallback: str) -> bool:
     """Start a path that needs much memory of its own, such as vLLM. Running out of memory counts as a failure."""
     return _noted(judge(path, start, failure=_FAILURE.format(path), fallback=fallback))

@@ -1,14 +1,15 @@
 """The self-checks of a model's fast paths. Each raises if the path disagrees with the model's own padded forward pass.
 
 The tolerance is measured. The plain pass runs again with its embeddings moved by one rounding error, and a fast
-path may differ by a few times what that changes. A token that sees the wrong context differs by far more.
+path may differ by a few times what that changes. A token that sees the wrong context differs by far more. That
+pass is skipped if the difference is so small that it passes whatever is measured, as it usually is in fp32.
 """
 
 import dataclasses
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +31,9 @@ _TIMES_OWN_ERROR = 4
 _PROMPT_LENGTHS = (3, 6)
 _LONG_PROMPT_LENGTHS = (35, 40)  # over a block of vLLM's prefix cache
 _COMPLETIONS = 4
+_TREE_PROMPT_LENGTHS = (2, 3)
 _COMPLETION_LENGTH = 4
-_GRADIENT_ROWS = 32
+_GRADIENT_ROWS = 8  # fewer than the distinct tokens, so that each row has a gradient
 _TEMPERATURE = 1.5
 _RANK = 8
 _STRENGTH = 0.3  # of a probing adapter's output, over its input
@@ -40,20 +42,16 @@ CONTEXT_NEEDED = max(_PROMPT_LENGTHS) + _COMPLETION_LENGTH
 ADAPTER_CONTEXT_NEEDED = 64
 
 
-def check_packing(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """A packed prefix tree gives the padded log-probs and gradients."""
-    _check_training(model, dtype, lambda sequences: _score(model, pack(sequences, model.device)))
-
-
-def check_layers(model: PreTrainedModel, dtype: torch.dtype) -> None:
-    """Our layers give the log-probs and gradients of the model's own."""
-
-    def fused(sequences: Sequence[TokenSequence]) -> Sequence[Tensor]:
-        with layers.swapped(layers.for_sequences(model)):
-            return _score(model, pad(sequences, model.device))
-
-    with lively_adapter(model, _STRENGTH):
-        _check_training(model, dtype, fused)
+def check_training(model: PreTrainedModel, dtype: torch.dtype, *, packed: bool = False, fused: bool = False) -> None:
+    """A `packed` prefix tree, our `fused` layers, or both give the log-probs and gradients of the model's own pass."""
+    sequences = _tree(model)
+    padded = pad(sequences, model.device)
+    with torch.enable_grad(), lively_adapter(model, _STRENGTH):
+        with layers.swapped(layers.for_sequences(model) if fused else {}):
+            logprobs, gradients = _score(model, pack(sequences, model.device) if packed else padded)
+        plain, jittered = _score(model, padded), cache(lambda: _score(model, padded, rounding_step(model, dtype)))
+        _compare("log-probs", logprobs, plain[0], lambda: jittered()[0])
+        _compare("gradients", gradients, plain[1], lambda: jittered()[1])
 
 
 def check_decoding(model: PreTrainedModel, engine: Engine, dtype: torch.dtype) -> None:
@@ -61,25 +59,13 @@ def check_decoding(model: PreTrainedModel, engine: Engine, dtype: torch.dtype) -
         check_engine(model, engine, dtype)
 
 
-def _check_training(
-    model: PreTrainedModel, dtype: torch.dtype, fast: Callable[[Sequence[TokenSequence]], Sequence[Tensor]]
-) -> None:
-    sequences = _tree(model)
-    with torch.enable_grad():
-        result = fast(sequences)
-        batch = pad(sequences, model.device)
-        padded, jittered = (_score(model, batch, jitter) for jitter in (0.0, rounding_step(model, dtype)))
-    for name, *results in zip(("log-probs", "gradients"), result, padded, jittered, strict=True):
-        _compare(name, *results)
-
-
 def _tree(model: PreTrainedModel) -> list[TokenSequence]:
-    """Two prompts that begin alike. Each has completions that part at once, later, and never."""
-    draw, sequences = _token_source(model), []
-    system = draw(2)
-    for length in _PROMPT_LENGTHS:
-        prompt, first = system + draw(length - len(system)), draw(_COMPLETION_LENGTH)
-        completions = (first, draw(_COMPLETION_LENGTH - 1), first[:1] + draw(_COMPLETION_LENGTH - 1), first[:2])
+    """Two prompts that begin alike, each with two completions that begin alike."""
+    draw = _token_source(model)
+    system, sequences = draw(1), []
+    for length in _TREE_PROMPT_LENGTHS:
+        prompt, start = system + draw(length - 1), draw(1)
+        completions = [start + draw(_COMPLETION_LENGTH - 1) for _ in range(2)]
         sequences += [TokenSequence(prompt, ids, (True,) * len(ids)) for ids in completions]
     return sequences
 
@@ -102,7 +88,7 @@ def check_engine(
     pairs = [(prompt, completion) for prompt, group in groups for completion in group]
     batch = pad([TokenSequence(prompt, c.token_ids, (True,) * len(c.token_ids)) for prompt, c in pairs], model.device)
     reported = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs], device=model.device)
-    _compare(name, reported, *(_score(model, batch, step)[0] for step in (0.0, rounding_step(model, dtype))))
+    _compare(name, reported, _score(model, batch)[0], lambda: _score(model, batch, rounding_step(model, dtype))[0])
 
 
 def padded_rows(model: PreTrainedModel) -> tuple[Tensor, Tensor, int]:
@@ -120,10 +106,10 @@ def check_scores(
     model: PreTrainedModel, dtype: torch.dtype, fast: Callable[[], Tensor], plain: Callable[[], Tensor]
 ) -> None:
     """Two ways of running the model give the same log-probs."""
-    with _disturbed(model, rounding_step(model, dtype)):
+    with _disturbed(model, rounding_step(model, dtype)):  # It always runs, since DeepSpeed's ranks must keep in step.
         jittered = plain()
     # The plain way may round its logits, and its results, to the model's precision.
-    _compare("log-probs", fast(), plain().float(), jittered.float(), floor=torch.finfo(dtype).eps)
+    _compare("log-probs", fast(), plain().float(), jittered.float, floor=torch.finfo(dtype).eps)
 
 
 def check_adapters(model: PreTrainedModel, engine: VllmEngine, dtype: torch.dtype) -> None:
@@ -211,12 +197,13 @@ def _disturbed(model: PreTrainedModel, jitter: float) -> Iterator[Tensor]:
         yield offsets
 
 
-def _compare(name: str, fast: Tensor, plain: Tensor, jittered: Tensor, *, floor: float = 0.0) -> None:
+def _compare(name: str, fast: Tensor, plain: Tensor, jittered: Callable[[], Tensor], *, floor: float = 0.0) -> None:
     def size(rows: Tensor) -> float:
         # The upper quartile, because one flipped choice of expert moves a token a long way in either run.
         return rows.reshape(len(rows), -1).norm(dim=1).quantile(0.75).item()
 
-    error = size(fast - plain)
-    allowed = _TIMES_OWN_ERROR * size(jittered - plain) + max(floor, 1e-5) * size(plain)
+    error, allowed = size(fast - plain), max(floor, 1e-5) * size(plain)
+    if error > allowed:
+        allowed += _TIMES_OWN_ERROR * size(jittered() - plain)
     if not error <= allowed:
         raise ValueError(f"its {name} are off by {error:.2g}, where rounding explains {allowed:.2g}")

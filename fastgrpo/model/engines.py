@@ -103,6 +103,8 @@ class AutoEngine(Engine):
         if self._inner is None or made_for != self._made_for:
             self.release()
             self._inner, self._made_for, _holders[id(self.model)] = best, made_for, self
+            if not runtime.uses_vllm:
+                fast_paths.warn_of_foreign_patches(runtime)
         self._inner.max_rows = runtime.max_rows
         self._sampling_mode = ExitStack()
         for mode in (runtime.evaluating(), runtime.autocast(keep_casts=True), without_cudnn_attention()):

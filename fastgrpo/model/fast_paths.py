@@ -1,4 +1,7 @@
-"""Which fast paths a model may take. Each is checked once for a model, a device and a precision."""
+"""Which fast paths a model may take. Each is checked once for a model, a device and a precision.
+
+The paths are first checked together, as they will run. Only if that fails is each checked alone, to find the culprit.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -7,7 +10,7 @@ from functools import partial
 
 from torch import nn
 
-from fastgrpo.kernels.selfcheck import NotNeeded, verified, warn_once
+from fastgrpo.kernels.selfcheck import NotNeeded, passes_quietly, verified, warn_once
 from fastgrpo.model import checks, memory
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.foreign import foreign_patches
@@ -34,8 +37,9 @@ def packs(runtime: Runtime) -> bool:
 
     def check() -> None:
         _need_plain_attention(runtime)
-        if not runtime.partitioned:  # A backward pass would upset DeepSpeed, so there the caller checks the log-probs.
-            checks.check_packing(runtime.model, runtime.dtype)
+        # A backward pass would upset DeepSpeed, so there the caller checks the log-probs.
+        if not (runtime.partitioned or _packs_fused(runtime)):
+            checks.check_training(runtime.model, runtime.dtype, packed=True)
 
     return works(runtime, "packed attention", check, runtime.partitioned, fallback="padded rows")
 
@@ -49,7 +53,11 @@ def fuses_head(runtime: Runtime) -> bool:
 
 def fuses_layers(runtime: Runtime) -> bool:
     """Fused layers read their children's weights without calling them, so ZeRO-3 would not gather those weights."""
-    check = partial(checks.check_layers, runtime.model, runtime.dtype)
+
+    def check() -> None:
+        if not _packs_fused(runtime):
+            checks.check_training(runtime.model, runtime.dtype, fused=True)
+
     return not runtime.partitioned and works(
         runtime, "the fused layers", check, has_live_adapter(runtime.model), fallback="the model's own layers"
     )
@@ -58,23 +66,24 @@ def fuses_layers(runtime: Runtime) -> bool:
 def builtin_engine(runtime: Runtime) -> BuiltinEngine | None:
     """The engine with each of its speed-ups that works, or None if it cannot decode this model."""
     model, has_adapter = runtime.model, has_live_adapter(runtime.model)
+    cache_bytes = partial(memory.cache_bytes, runtime.device, runtime.gpu_memory_utilization)
+    engine = BuiltinEngine(model, runtime.tokenizer, checks.CONTEXT_NEEDED, cache_bytes)
+    fused = replace(engine, fused_dtype=runtime.dtype)
+    with runtime.evaluating():
+        step = "the fused decode step" if llama_parts(model) else "the general decode step"
 
     def decodes(path: str, engine: BuiltinEngine, fallback: str) -> bool:
         def check() -> None:
             _need_plain_attention(runtime)
-            checks.check_decoding(model, engine, runtime.dtype)
+            whole = partial(checks.check_decoding, model, fused, runtime.dtype)
+            if engine.graphs or not (_packs_fused(runtime) and _passes(runtime, whole, step, has_adapter)):
+                checks.check_decoding(model, engine, runtime.dtype)
 
-        return works(runtime, path, check, has_adapter, fallback=fallback)
+        return works(runtime, path, check, has_adapter, None if engine.graphs else step, fallback=fallback)
 
-    warn_of_foreign_patches(runtime)
-    cache_bytes = partial(memory.cache_bytes, runtime.device, runtime.gpu_memory_utilization)
-    engine = BuiltinEngine(model, runtime.tokenizer, checks.CONTEXT_NEEDED, cache_bytes)
     if not decodes("the built-in engine's cache", engine, "transformers' generate"):
         return None
-    fused = replace(engine, fused_dtype=runtime.dtype)
-    with runtime.evaluating():
-        path = "the fused decode step" if llama_parts(model) else "the general decode step"
-    if fuses_layers(runtime) and decodes(path, fused, "the model's own layers"):
+    if fuses_layers(runtime) and decodes(step, fused, "the model's own layers"):
         engine = fused
     if runtime.device.type == "cuda":
         watched = replace(engine, graphs=lambda: nullcontext(graphs.without_waiting))
@@ -86,10 +95,29 @@ def builtin_engine(runtime: Runtime) -> BuiltinEngine | None:
 
 
 def warn_of_foreign_patches(runtime: Runtime) -> None:
+    """It looks at every module, so call it when work starts, and not for each forward pass."""
     for notice in foreign_patches(runtime.model):
         warn_once(notice)
 
 
+def _passes(runtime: Runtime, check: Callable[[], object], *key: object) -> bool:
+    return passes_quietly(check, runtime.device, runtime.dtype, *key, owner=runtime.model)
+
+
+def _packs_fused(runtime: Runtime) -> bool:
+    """Whether packing and the fused layers work together."""
+
+    def check() -> None:
+        _need_plain_attention(runtime)
+        checks.check_training(runtime.model, runtime.dtype, packed=True, fused=True)
+
+    return not runtime.partitioned and _passes(runtime, check, "packed and fused", has_live_adapter(runtime.model))
+
+
 def _need_plain_attention(runtime: Runtime) -> None:
-    if not is_plain_attention(runtime.model):
-        raise NotNeeded("the model mixes tokens by more than plain causal attention")
+    def check() -> None:
+        if not is_plain_attention(runtime.model):
+            raise NotNeeded("the model mixes tokens by more than plain causal attention")
+
+    if not _passes(runtime, check, "plain attention"):  # It takes a forward pass, so a yes is remembered.
+        check()

@@ -83,12 +83,13 @@ class Runtime:
     def evaluating(self) -> Iterator[None]:
         """No dropout inside the block, and each module's own mode back after it."""
         training = [module for module in self.model.modules() if module.training]
-        self.model.eval()
         try:
+            for module in training:
+                vars(module)["training"] = False  # `eval` takes several times as long, and this runs in every step.
             yield
         finally:
             for module in training:
-                module.training = True
+                vars(module)["training"] = True
 
     @contextmanager
     def checking(self) -> Iterator[None]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, Generic, NamedTuple
 
@@ -63,7 +63,7 @@ class Scorer:
         A paused engine keeps its memory only if the micro-batches are the same as they would be without it.
         """
         runtime, device = self.runtime, self.runtime.device
-        cut = partial(self._cut, sequences, at_once, footprint(runtime))
+        cut = partial(self._cut, sequences, at_once)
         if (held := engines.held_bytes(runtime)) and not self._needs_engines_memory:
             # An optimizer step that runs out of memory cannot be tried again, so its share is set aside.
             room = memory.usable_bytes(device) - memory.optimizer_bytes(runtime.model) * torch.is_grad_enabled()
@@ -73,12 +73,10 @@ class Scorer:
             engines.release(runtime)
         return cut(memory.usable_bytes(device))
 
-    def _cut(
-        self, sequences: Sequence[AnySequence], at_once: bool, sizes: Footprint, room: int
-    ) -> list[MicroBatch[AnySequence]]:
+    def _cut(self, sequences: Sequence[AnySequence], at_once: bool, room: int) -> list[MicroBatch[AnySequence]]:
         trains, packed, batches = torch.is_grad_enabled(), fast_paths.packs(self.runtime), []
-        plan = memory.plan_update(sizes, self.runtime.device.type, room, self.checkpointing if trains else True)
-        plan, limit = plan.at_most(self._token_cap), self.max_tokens and min(self.max_tokens, self._token_cap)
+        plan = self.plan(self.checkpointing if trains else True, room).at_most(self._token_cap)
+        limit = self.max_tokens and min(self.max_tokens, self._token_cap)
         whole = packing.token_cost(sequences, packed=packed) if at_once else 0
         for part in plan.batches(sequences, packed=packed, limit=limit):
             keep = plan.keep(whole or packing.token_cost(part, packed=packed))
@@ -111,6 +109,8 @@ class Scorer:
             )  # fmt: skip
 
     def score(self, batch: MicroBatch[AnySequence], temperature: float, kl_to: Reference | None = None) -> Scores:
+        if self._latest is None:
+            fast_paths.warn_of_foreign_patches(self.runtime)
         self._latest, runtime = batch, self.runtime
         rows = (packing.pack if fast_paths.packs(runtime) else packing.pad)(batch.sequences, runtime.device)
         reference = None
@@ -133,9 +133,16 @@ class Scorer:
         values = chain.from_iterable(parts)
         return [tuple(islice(values, sequence.scored)) for sequence in sequences]
 
-    def plan(self, checkpointing: memory.Checkpointing) -> memory.UpdatePlan:
-        device = self.runtime.device
-        return memory.plan_update(footprint(self.runtime), device.type, memory.usable_bytes(device), checkpointing)
+    def plan(self, checkpointing: memory.Checkpointing, room: int | None = None) -> memory.UpdatePlan:
+        """For `room` bytes or, by default, for the memory that is free now."""
+        sizes, device = self._footprint, self.runtime.device
+        return memory.plan_update(
+            sizes, device.type, memory.usable_bytes(device) if room is None else room, checkpointing
+        )
+
+    @cached_property
+    def _footprint(self) -> Footprint:
+        return footprint(self.runtime)
 
     def _advice(self, batch: MicroBatch[Any]) -> str:
         (sequence,) = batch.sequences
@@ -151,7 +158,6 @@ class Scorer:
 
 def predict(runtime: Runtime, inputs: forward.ModelInput, temperature: float, keep: Keep = Keep.ALL) -> Prediction:
     """One forward pass, on the fast paths that work. Call it, and the result's methods, under `runtime.autocast`."""
-    fast_paths.warn_of_foreign_patches(runtime)
     model, fuses_head = runtime.model, fast_paths.fuses_head(runtime)
     forwards = layers.for_sequences(model, stores=keep is Keep.ALL) if fast_paths.fuses_layers(runtime) else {}
 

@@ -2,7 +2,7 @@
 
 import weakref
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import compress
 from typing import Any, ClassVar
 
@@ -64,9 +64,14 @@ class TrlScorer:
     def _scores(self, runtime: Runtime, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
         if not sequences:
             return zero_loss(runtime).expand(0), torch.zeros(0, device=runtime.device)
-        scorer = Scorer(runtime, self.checkpointing)
+        scorer = self._policy_scorer if runtime is self.runtime else Scorer(runtime, self.checkpointing)
         parts = [scorer.score(batch, self._temperature) for batch in scorer.micro_batches(sequences, at_once=True)]
         return torch.cat([part.logprobs for part in parts]), torch.cat([part.entropy for part in parts])
+
+    @cached_property
+    def _policy_scorer(self) -> Scorer:
+        """It is kept, since a new one looks at every module of the model."""
+        return Scorer(self.runtime, self.checkpointing)
 
     @property
     def _temperature(self) -> float:

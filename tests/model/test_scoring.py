@@ -135,6 +135,16 @@ def test_a_prefix_is_run_once_and_no_logits_are_kept(llama):
     assert shapes == [(1, 20 + 2 * (10 + 3)), (1, 0)]
 
 
+def test_later_micro_batches_do_not_look_at_the_whole_model_again(llama, monkeypatch):
+    looks, has_lean_mlp = [], scoring.layers.has_lean_mlp
+    monkeypatch.setattr(fast_paths, "foreign_patches", lambda _: looks.append("patches") or [])
+    monkeypatch.setattr(scoring.layers, "has_lean_mlp", lambda model: looks.append("layers") or has_lean_mlp(model))
+    scorer = scoring.Scorer(Runtime.of(llama), max_tokens=1)
+    for _ in range(2):
+        scorer.logprobs(sequences()[:2], 1.0)
+    assert looks == ["layers", "patches"]
+
+
 def test_attention_grows_in_step_with_the_group(folder_of):
     ours = Runtime.of(tiny.load(folder_of("gemma2")))  # Its soft cap makes attention plain, countable products.
     costs = []

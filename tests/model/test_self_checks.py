@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from fastgrpo.kernels import layers
 from fastgrpo.kernels.selfcheck import recorded, try_to_start, verified
 from fastgrpo.model import checks, fast_paths
 from fastgrpo.model.engines import best_engine
@@ -58,6 +59,31 @@ def test_each_precision_is_checked_for_itself(llama):
         names.append({verdict.name for verdict in verdicts if "Llama" in verdict.name})
     assert len(names[0]) >= 5
     assert names[1:] == [set(), names[0]]
+
+
+def test_paths_that_work_together_are_checked_once_and_not_alone(llama, monkeypatch):
+    calls, training, decoding = [], checks.check_training, checks.check_decoding
+    monkeypatch.setattr(
+        checks, "check_training", lambda *args, **paths: calls.append(paths) or training(*args, **paths)
+    )
+    monkeypatch.setattr(checks, "check_decoding", lambda *args: calls.append(args[1]) or decoding(*args))
+    runtime = Runtime.of(llama)
+    assert best_engine(runtime).fused_dtype
+    assert fast_paths.packs(runtime)
+    update, engine, *with_graphs = calls
+    assert (update, engine.fused_dtype) == ({"packed": True, "fused": True}, torch.float32)
+    assert all(each.graphs for each in with_graphs)
+
+
+def test_if_they_fail_together_only_the_culprit_is_left_out(llama, monkeypatch):
+    norm = layers.rms_norm
+    monkeypatch.setattr(layers, "rms_norm", lambda *args: 1.01 * norm(*args))
+    monkeypatch.delenv("FASTGRPO_STRICT")
+    runtime = Runtime.of(llama)
+    with recorded() as verdicts:
+        assert best_engine(runtime).fused_dtype is None
+        assert fast_paths.packs(runtime)
+    assert [each.name for each in verdicts if each.status == "failed"] == ["the fused layers on LlamaForCausalLM"]
 
 
 def test_a_padding_token_whose_embedding_is_zero_overflows_no_check(folder_of):
