@@ -77,6 +77,7 @@ def measure(
             decoder = runner.decoder(batch)
             decoder.run(batch)  # It compiles the kernels and captures the graph.
             seconds = median_seconds(lambda: decoder.run(batch), repeats) / batch.count
+            decoder.run(Batch(batch.lanes, 1))  # It leaves the decoder room for one more token, outside any graph.
             with Products() as products:
                 decoder.decode_token(Shape(rows, prompt_length + own_length + 1))
         finally:
