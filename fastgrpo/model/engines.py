@@ -73,7 +73,6 @@ class AutoEngine(Engine):
     def weights_changed(self) -> None:
         self.pause()
         if self._inner:
-            self._inner.rows = self.rows  # If it drops its cache, these are the rows to prefill again.
             self._inner.weights_changed()
 
     @property

@@ -61,8 +61,6 @@ class Engine(AbstractContextManager["Engine"]):
     def release(self) -> None:
         """Give the cache's memory back. Unfinished requests keep their tokens, which the next step prefills again."""
         self.free_memory()
-        for row in self.rows.values():
-            row.prefix = row.all_ids
 
     def __exit__(self, *_: object) -> None:
         self.release()

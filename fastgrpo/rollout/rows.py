@@ -16,7 +16,6 @@ from fastgrpo.rollout.types import Completion, Request, TokenIds
 class Row:
     def __init__(self, request: Request, limit: int, tokenizer: PreTrainedTokenizerBase, eos_ids: set[int]) -> None:
         self.request, self.params, self.limit, self.eos_ids = request, request.params, limit, eos_ids
-        self.prefix = request.prompt_ids  # what is prefilled: the prompt, and after a release the row's tokens too
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.seen = set(request.prompt_ids if self.params.repetition_penalty != 1 else ())

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from transformers import PretrainedConfig
@@ -15,17 +16,19 @@ from fastgrpo.patches.architecture import head_size
 
 @dataclass(frozen=True)
 class Footprint:
+    """Sizes are cached, since each step's plan asks for them hundreds of times, and a config is slow to read."""
+
     config: PretrainedConfig
     dtype: torch.dtype
     lean_layers: bool = True  # whether our LoRA layers run, which keep only their inputs
     fused_head: bool = True
     uses_triton: bool = True  # The kernels' torch fallbacks allocate extra intermediates.
 
-    @property
+    @cached_property
     def cache_token(self) -> int:
         return 2 * self._text.num_hidden_layers * self._key_width * self.dtype.itemsize
 
-    @property
+    @cached_property
     def host_token(self) -> int:
         """The bytes per token that offloading keeps in CPU memory."""
         return self._text.num_hidden_layers * self._text.hidden_size * self.dtype.itemsize
@@ -62,7 +65,7 @@ class Footprint:
         """The most tokens whose forward and backward pass fits in `room` bytes."""
         return bisect_right(range(1, 2**24), room, key=lambda tokens: self.update(tokens, keep))
 
-    @property
+    @cached_property
     def _layer_token(self) -> int:
         """A layer's bytes per token: the inputs of 2 norms and 2 blocks, and attention's inputs and result twice."""
         config = self._text
@@ -75,20 +78,20 @@ class Footprint:
             values += 7 * config.hidden_size + 4 * self._inner_width
         return values * self.dtype.itemsize
 
-    @property
+    @cached_property
     def _text(self) -> PretrainedConfig:
         return self.config.get_text_config()
 
-    @property
+    @cached_property
     def _query_width(self) -> int:
         return self._text.num_attention_heads * head_size(self._text)
 
-    @property
+    @cached_property
     def _key_width(self) -> int:
         heads = getattr(self._text, "num_key_value_heads", None) or self._text.num_attention_heads
         return heads * head_size(self._text)
 
-    @property
+    @cached_property
     def _inner_width(self) -> int:
         config = self._text
         experts = getattr(config, "num_experts_per_tok", None) or 1
