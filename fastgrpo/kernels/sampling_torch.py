@@ -7,10 +7,13 @@ generator. So a seed gives the same text whatever else is in the batch.
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Read as an integer, the bits of an fp32 probability sort in the same order as its value, and stay below 2**30.
 PROBABILITY_BITS = 30
+_BLOCK = 128  # It divides the size of most vocabularies.
+_BELOW_ONE = 1 - 2**-53
 
 
 class Filters(NamedTuple):
@@ -29,18 +32,34 @@ def sample(logits: Tensor, filters: Filters, uniforms: Tensor, seen: Tensor | No
     `uniforms` is fp64. `seen` marks each row's tokens so far, if there is a repetition penalty.
     """
     logits = logits.float() if filters.temperature in (0, 1) else logits.float() / filters.temperature
-    logprobs = scores = logits.log_softmax(1)
+    scores = logits
     if seen is not None:
         penalty = filters.repetition_penalty
-        scores = logits.where(~seen, torch.where(logits < 0, logits * penalty, logits / penalty)).log_softmax(1)
-    if filters.temperature == 0:
-        tokens = scores.argmax(1, keepdim=True)
-    else:
-        # In fp32 the running sum would stop growing before it reached the rare tokens.
-        cumulative = _filtered(scores.exp(), filters).cumsum(1, dtype=torch.float64)
-        tokens = torch.searchsorted(cumulative, uniforms[:, None] * cumulative[:, -1:], right=True)
-        tokens.clamp_(max=logits.shape[1] - 1)
-    return tokens[:, 0], logprobs.gather(1, tokens)[:, 0]
+        scores = logits.where(~seen, torch.where(logits < 0, logits * penalty, logits / penalty))
+    probs = scores.softmax(1)
+    tokens = scores.argmax(1, keepdim=True) if filters.temperature == 0 else _drawn(_filtered(probs, filters), uniforms)
+    if seen is not None:
+        return tokens[:, 0], logits.log_softmax(1).gather(1, tokens)[:, 0]
+    # On a CPU, `sum` is more accurate than the sum that `softmax` divided by.
+    return tokens[:, 0], (probs.gather(1, tokens)[:, 0] / probs.sum(1)).log()
+
+
+def _drawn(probs: Tensor, uniforms: Tensor) -> Tensor:
+    """Finds the block of tokens and then the token, since a running sum over the whole vocabulary is slow."""
+    padding = -probs.shape[1] % _BLOCK
+    blocks = (F.pad(probs, (0, padding)) if padding else probs).unflatten(1, (-1, _BLOCK))
+    block, rest = _inverted(blocks.sum(2), uniforms[:, None])
+    token, _ = _inverted(blocks.gather(1, block[:, :, None].expand(-1, -1, _BLOCK))[:, 0], rest)
+    return (block * _BLOCK + token).clamp_(max=probs.shape[1] - 1)
+
+
+def _inverted(masses: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+    """The column in which each row's running sum passes a share of its total, and the share of that column it takes."""
+    # In fp32 the running sum would stop growing before it reached the rare tokens.
+    ends = masses.cumsum(1, dtype=torch.float64)
+    wanted = shares.clamp(0, _BELOW_ONE) * ends[:, -1:]
+    column = torch.searchsorted(ends, wanted, right=True).clamp_(max=masses.shape[1] - 1)
+    return column, 1 - (ends.gather(1, column) - wanted) / masses.gather(1, column)
 
 
 def _filtered(probs: Tensor, filters: Filters) -> Tensor:

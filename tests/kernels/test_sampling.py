@@ -23,6 +23,7 @@ WARPERS = {
 def draw(backend, monkeypatch):
     """One row of logits, at each of some uniform numbers. A few tokens make a chunk."""
     monkeypatch.setattr(sampling_triton, "_CHUNK", 8)
+    monkeypatch.setattr(sampling_torch, "_BLOCK", 8)
     code = sampling_triton if backend == "triton" else sampling_torch
 
     def at(logits, uniforms, seen=None, **settings):
@@ -94,11 +95,12 @@ def test_logits_that_are_not_finite_give_nan_and_a_token_that_exists(draw, setti
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_a_real_vocabulary_reaches_its_rare_tokens(dtype):
+@pytest.mark.parametrize("code", [sampling_torch, sampling_triton], ids=["torch", "triton"])
+def test_a_real_vocabulary_reaches_its_rare_tokens(code, dtype):
     logits = (torch.randn(2, 151_936) * 3).index_fill(1, torch.tensor([7]), 22.0).to(dtype)
     probs = logits.double().softmax(1)
     wanted = torch.tensor([[150_000 + probs[row, 150_000:].argmax()] for row in range(2)])
     uniforms = (probs.cumsum(1) - probs / 2).gather(1, wanted)[:, 0]
-    tokens, logprobs = sampling_triton.sample(logits.to(DEVICE), Filters(), uniforms.to(DEVICE), None)
+    tokens, logprobs = code.sample(logits.to(DEVICE), Filters(), uniforms.to(DEVICE), None)
     assert tokens.tolist() == wanted[:, 0].tolist()
     torch.testing.assert_close(logprobs.cpu(), probs.log().gather(1, wanted)[:, 0].float())
