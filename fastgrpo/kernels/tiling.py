@@ -15,6 +15,7 @@ from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 # The documented limit is 128 MiB. The difference is left for the allocator's rounding.
 SCRATCH_BYTES = 120 * 2**20
 _WEIGHT_TILE_BYTES = 48 * 2**20
+_CPU_TILE_WIDTH = 1024  # A tile then stays in the cache through the many passes that torch makes over it.
 _HIDDEN_SIZED_BUFFERS = 7
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -54,7 +55,8 @@ def plan_tiles(
     vector_bytes = 4 * max(1, *(weight.shape[1] for weight in weights))
     column_bytes = vector_bytes * (2 * copied + 2 * trains)
 
-    width = min(TILE_WIDTH, _aligned(_WEIGHT_TILE_BYTES // max(column_bytes, 1)), len(weights[0]))
+    widest = min(TILE_WIDTH, _CPU_TILE_WIDTH) if weights[0].device.type == "cpu" else TILE_WIDTH
+    width = min(widest, _aligned(_WEIGHT_TILE_BYTES // max(column_bytes, 1)), len(weights[0]))
     row_bytes = 4 * width * tiles + vector_bytes * _HIDDEN_SIZED_BUFFERS + 512
     return Tiling(_aligned((SCRATCH_BYTES - width * column_bytes) // row_bytes), width, dtype, transform, backend)
 
