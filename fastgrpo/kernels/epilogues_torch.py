@@ -52,6 +52,7 @@ def rotated(
 
 
 def _summed(x: Projected) -> Tensor:
-    """`base + low @ b`, as a new fp32 tensor."""
-    total = x.base.to(torch.float32, copy=True)
-    return total if x.low is None or x.b is None else total.addmm_(x.low.float(), x.b.float())
+    """`base + low @ b`, in fp32."""
+    if x.low is None or x.b is None:
+        return x.base.float()
+    return x.base.to(torch.float32, copy=True).addmm_(x.low.float(), x.b.float())

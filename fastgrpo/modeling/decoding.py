@@ -6,6 +6,7 @@ the model, so that the CUDA graphs that read them stay valid.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers import rms_norm
 from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.llama import LayerParts, Linear, LlamaParts, llama_parts
+from fastgrpo.modeling.panels import Panels, in_panels
 from fastgrpo.modeling.products import Budget, JoinedAdapters, Product, products
 from fastgrpo.modeling.projections import is_4bit, is_untouched, plain_lora
 from fastgrpo.patches.fingerprint import fingerprint
@@ -34,7 +36,7 @@ class DecodeForward(ABC):
         self,
         model: PreTrainedModel,
         dtype: torch.dtype,
-        copies: Sequence[Product | JoinedAdapters],
+        copies: Sequence[Product | JoinedAdapters | Panels],
         called: Iterable[Tensor],
     ) -> None:
         self._model, self._dtype, self._copies, self._fingerprint = model, dtype, copies, fingerprint(model)
@@ -126,11 +128,33 @@ class _Projections:
         return [Projected(*parts) for parts in zip(outputs, self.adapters(x), self.adapters.b, strict=True)]
 
 
+_Family = Sequence[Linear]  # layers that are joined into one product
+_Project = Callable[[Tensor], list[Projected]]
+
+
+def _projections(
+    groups: Sequence[Sequence[_Family]], budget: Budget
+) -> tuple[list[_Project], list[Product | JoinedAdapters | Panels]]:
+    """A function for each group of families that share an input, and the copies that they all hold."""
+    linears = [[linear for family in group for linear in family] for group in groups]
+    panels = in_panels(linears, budget)
+    others = [family for group, has in zip(groups, panels, strict=True) if not has for family in group]
+    left = replace(budget, room=budget.room - sum(x.nbytes for x in panels if x))
+    bases = products([[linear.base for linear in family] for family in others], left)
+    unused = iter(bases)
+    made = [
+        has or _Projections(own, [next(unused) for _ in group], budget.dtype)
+        for group, own, has in zip(groups, linears, panels, strict=True)
+    ]
+    adapters = [x.adapters for x in made if isinstance(x, _Projections)]
+    return [*made], [x for x in (*panels, *bases, *adapters) if x]
+
+
 class _Layer(NamedTuple):
-    qkv: _Projections
-    out: _Projections
-    gate_up: _Projections
-    down: _Projections
+    qkv: _Project
+    out: _Project
+    gate_up: _Project
+    down: _Project
     parts: LayerParts
     next_norm: Norm  # the next layer's first, or the model's last
     options: AttentionOptions
@@ -145,33 +169,23 @@ class _LlamaDecoder(DecodeForward):
     def __init__(
         self, model: PreTrainedModel, parts: LlamaParts, options: Sequence[AttentionOptions], budget: Budget
     ) -> None:
-        families = [
-            [linear.base for linear in family]
+        groups = [
+            group
             for layer in parts.layers
-            for family in (layer.qkv, [layer.out], [layer.gate], [layer.up], [layer.down])
+            for group in ([layer.qkv], [[layer.out]], [[layer.gate], [layer.up]], [[layer.down]])
         ]
         has_plain_head = type(parts.head) is nn.Linear and is_untouched(parts.head)
-        made = products([*families, [parts.head]] if has_plain_head else families, budget)
-        self._parts, bases = parts, iter(made)
-        self._head = (lambda x: made[-1](x)[0]) if has_plain_head else parts.head
-
-        def projections(*families: Sequence[Linear]) -> _Projections:
-            linears = [linear for family in families for linear in family]
-            return _Projections(linears, [next(bases) for _ in families], budget.dtype)
-
-        next_norms = [*(layer.attention_norm for layer in parts.layers[1:]), parts.norm]
+        made, copies = _projections([*groups, [[Linear(parts.head, ())]]] if has_plain_head else groups, budget)
+        next_norms, ordered = [*(layer.attention_norm for layer in parts.layers[1:]), parts.norm], iter(made)
         self._layers = [
-            _Layer(
-                projections(layer.qkv), projections([layer.out]), projections([layer.gate], [layer.up]),
-                projections([layer.down]), layer, next_norm, asked,
-            )
+            _Layer(next(ordered), next(ordered), next(ordered), next(ordered), layer, next_norm, asked)
             for layer, next_norm, asked in zip(parts.layers, next_norms, options, strict=True)
-        ]  # fmt: skip
-        joined = [x.adapters for layer in self._layers for x in layer[:4] if x.adapters]
-        called = [parts.head, *(base for family in families for base in family)]
+        ]
+        self._parts, self._head = parts, (lambda x: made[-1](x)[0].base) if has_plain_head else parts.head
+        called = [parts.head, *(linear.base for group in groups for family in group for linear in family)]
         if type(parts.embeddings) is not nn.Embedding:
             called.append(parts.embeddings)
-        super().__init__(model, budget.dtype, [*made, *joined], (x for module in called for x in module.parameters()))
+        super().__init__(model, budget.dtype, copies, (x for module in called for x in module.parameters()))
 
     def __call__(self, inputs: forward.ModelInput) -> Tensor:
         parts, attention = self._parts, inputs.attention

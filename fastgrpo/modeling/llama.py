@@ -13,7 +13,7 @@ _FAMILIES = ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3")
 
 
 class Linear(NamedTuple):
-    base: nn.Module
+    base: Any  # a plain or 4-bit linear layer
     adapter: Adapter
 
 

@@ -89,12 +89,12 @@ def test_copies_are_made_while_there_is_room(folder_of, caplog, room, dequantise
 class FirstTokens(Watcher):
     """Decodes the first token of three rows, and notes the memory that is read without having been written."""
 
-    def __init__(self, model, room=2**30):
+    def __init__(self, model, room=2**30, rows=3):
         super().__init__()
         self.runtime, self.ids, options = Runtime.of(model.eval()), torch.tensor([[5], [9], [7]], device=DEVICE), []
         with torch.no_grad(), self.runtime.autocast(keep_casts=True):
             forward.logits(self.runtime.model, self.inputs(options))
-            self.forward = decode_forward(self.runtime.model, options, Budget(self.runtime.dtype, [3], room))
+            self.forward = decode_forward(self.runtime.model, options, Budget(self.runtime.dtype, [rows], room))
 
     def inputs(self, asked):
         def attention(query, key, value, options):
@@ -104,6 +104,7 @@ class FirstTokens(Watcher):
         return forward.ModelInput(self.ids, torch.zeros_like(self.ids), attention)
 
     def observe(self, operation, args, kwargs, result):
+        self.by_panels += operation is torch.ops.aten.bmm.default and args[1].shape[2] >= 16
         for storage in (x.untyped_storage() for x in tensors_in(args) if x.is_floating_point() and x.ndim):
             if storage.data_ptr() not in self.written:
                 self.read[storage.data_ptr()] = storage
@@ -111,7 +112,7 @@ class FirstTokens(Watcher):
 
     @torch.no_grad()
     def error(self):
-        self.read, self.written = {}, set()
+        self.read, self.written, self.by_panels = {}, set(), 0
         with self.runtime.autocast(keep_casts=True):
             with self:
                 actual = self.forward(self.inputs([]))
@@ -155,13 +156,29 @@ def test_a_refresh_brings_the_new_weights_to_the_same_addresses(folder_of, load,
 
 
 def test_a_refresh_does_not_copy_frozen_weights_again(folder_of):
-    model, moved = tiny.load(folder_of()), {}
+    model, moved = tiny.load(folder_of(), dtype=torch.float16), {}
     for step in (FirstTokens(model), FirstTokens(model, room=0)):
         with Counter(DEVICE.type) as counter:
             assert step.forward.refresh()
         moved[step.forward.nbytes] = counter.moved_bytes
     with_copies, without = moved.values()
     assert with_copies == without > 0
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu" or not torch.backends.mkl.is_available(), reason="panels are for MKL")
+@pytest.mark.parametrize(("rows", "room", "products"), [(3, 2**30, 9), (64, 2**30, 9), (3, 50_000, 2), (3, 0, 0)])
+def test_a_cpu_multiplies_by_panels_while_there_is_room(folder_of, rows, room, products):
+    """The first layer's attention weights take 49,152 bytes."""
+    model = tiny.load(folder_of("qwen2", vocab_size=64), {"target_modules": ["k_proj", "up_proj"], "lora_alpha": 12})
+    with torch.no_grad():
+        for bias in (parameter for name, parameter in model.named_parameters() if name.endswith("bias")):
+            bias.normal_(std=0.1)
+    step = FirstTokens(model, room, rows)
+    assert step.error() < 1e-5
+    assert step.by_panels == products
+    tiny.warm_up(model, seed=3)
+    assert step.forward.refresh()
+    assert step.error() < 1e-5
 
 
 def another_adapter(model, _):

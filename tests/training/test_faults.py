@@ -6,6 +6,7 @@ import torch
 from fastgrpo import SamplingParams
 from fastgrpo.model import fast_paths, scoring
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.modeling.panels import Panels
 from fastgrpo.modeling.products import Product
 from tests import tiny
 from tests.training.runs import logs, make_trainer, moved, vowels
@@ -91,11 +92,12 @@ def test_sampling_gives_up_its_copies_of_weights_before_it_gives_up(llama, monke
     def sample():
         return llama.fast_generate("one", SamplingParams(max_tokens=9, seed=0))[0].outputs[0].token_ids
 
-    def no_room(_):
+    def no_room(*_):
         failures.append(1)
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
     expected, failures = sample(), []
+    monkeypatch.setattr(Panels, "__init__", no_room)
     monkeypatch.setattr(Product, "_dense_copy", no_room)
     assert (sample(), failures) == (expected, [1])
 
