@@ -34,7 +34,8 @@ class Products(Watcher):
 
     def observe(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         name = operation.overloadpacket.__name__
-        if name in ("mm", "addmm", "addmm_", "gemm_4bit") or "linear" in name:
+        by_panels = name == "bmm" and args[0].stride(0) == 0  # Every panel takes the same input.
+        if by_panels or name in ("mm", "addmm", "addmm_", "gemm_4bit") or "linear" in name:
             self.calls.append(partial(operation, *args, **kwargs))
 
     def repeat(self) -> None:
