@@ -85,7 +85,8 @@ def ahead(source, folder, resume=None):
     """The rows that were sampled on this rank, and those that all ranks trained on."""
     spy, trained = Spy(flat_on_odd_rows), Trained()
     settings = RESUMABLE | {"max_staleness": 2, "flat_group_retries": 20, "max_steps": 5, "shuffle_dataset": False}
-    rows = [entry | {"answer": entry["answer"] + entry["answer"] // 2} for entry in numbered(90)]  # 0, 1, 3, 4, 6, ...
+    settings["learning_rate"] = 1e-5
+    rows = [entry | {"answer": 2 * index + (index % 5 == 0)} for index, entry in enumerate(numbered(90))]
     trainer = make_trainer(tiny.load(source), folder, [spy, row], rows, {"advantage_func": trained}, **settings)
     trainer.train(resume)
     sampled = {number for call in spy.calls for number in call["answer"]}

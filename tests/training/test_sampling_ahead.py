@@ -198,6 +198,20 @@ def test_running_out_of_memory_loses_no_group(llama, tmp_path, where):
     assert sorted(chain(*trained.rows)) == list(range(10))
 
 
+def test_a_reward_that_runs_out_of_memory_gets_that_of_the_cache(llama, tmp_path):
+    held = []
+
+    def hungry(completions, **_):
+        held.append(trainer._rollouts._runner.engine.held_bytes > 0)
+        if held[-1]:
+            raise torch.OutOfMemoryError
+        return vowels(completions)
+
+    trainer = make_trainer(llama, tmp_path, hungry, max_steps=1)
+    trainer.train()
+    assert held == [True, False]
+
+
 def test_stale_completions_are_never_trained_on_without_their_log_probs(llama, tmp_path):
     with pytest.raises(ValueError, match="needs vllm_importance_sampling_correction"):
         GRPOConfig(output_dir=str(tmp_path), max_staleness=2, vllm_importance_sampling_correction=False)
