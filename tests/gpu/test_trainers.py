@@ -70,3 +70,21 @@ def test_a_resumed_run_samples_and_steps_as_an_unbroken_one(load, half, tmp_path
     assert tiny.distance(move, expected) < tolerance(half)
     if half == torch.float16:
         assert resumed.accelerator.scaler.state_dict() == unbroken.accelerator.scaler.state_dict()
+
+
+@pytest.mark.one_card
+def test_sampling_ahead_keeps_its_graphs_and_samples_from_each_steps_weights(load, half, tmp_path, monkeypatch):
+    captures, begin = [], torch.cuda.CUDAGraph.capture_begin
+
+    def counted(*args, **options):
+        captures.append(trainer.state.global_step)
+        begin(*args, **options)
+
+    settings = SHORT | {"max_staleness": 1, "max_steps": 6, "generation_kwargs": {"ignore_eos": True}}
+    trainer = with_a_low_loss_scale(make_trainer(load(), tmp_path, varied, learning_rate=0.02, **settings))
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", counted)
+    trainer.train()
+    assert captures.count(0) > len(captures) - captures.count(0)
+    drift = {age: [entry["sampling/drift"] for entry in logs(trainer) if entry["staleness"] == age] for age in (0, 1)}
+    assert len(drift[0]) == len(drift[1]) == 3
+    assert max(drift[0]) < min(drift[1])

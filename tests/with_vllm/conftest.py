@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 if RELEASE >= (0, 7) or torch.cuda.is_available():
     collect_ignore = ["test_0_6_6.py"]
 else:
-    needs_lora = ("adapters", "lifetime", "ranks", "sampling", "starting_again", "trl", "weights")
+    needs_lora = ("adapters", "lifetime", "ranks", "sampling", "sampling_ahead", "starting_again", "trl", "weights")
     collect_ignore = [f"test_{name}.py" for name in needs_lora]
 
 

@@ -1,0 +1,19 @@
+from itertools import chain
+
+from fastgrpo.model.runtime import Runtime
+from tests.training.runs import Trained, logs, make_trainer, numbered, row, vowels
+from tests.training.test_sampling_ahead import UNEVEN, AtEachStep
+
+
+def test_unfinished_requests_go_on_across_updates(served, tmp_path):
+    trained, unfinished = Trained(), AtEachStep(lambda: len(trainer._rollouts._runner.engine.rows))
+    extra = {"advantage_func": trained, "callbacks": [unfinished]}
+    settings = UNEVEN | {"max_staleness": 2, "max_steps": 5, "shuffle_dataset": False, "max_completion_length": 24}
+    trainer = make_trainer(served, tmp_path, [vowels, row], numbered(30), extra, **settings)
+    trainer.train()
+    assert Runtime.of(served).uses_vllm
+    assert any(unfinished.values)
+    assert sorted(chain(*trained.rows)) == list(range(10))
+    assert 1 <= max(entry["staleness/max"] for entry in logs(trainer)) <= 2
+    # The weights hardly move, so a log-prob that belonged to another token would stand out.
+    assert max(entry["sampling/drift"] for entry in logs(trainer)) < 1e-2
