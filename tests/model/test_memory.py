@@ -59,6 +59,7 @@ def test_the_estimate_is_within_15_percent_of_a_real_step(folder_of, tmp_path, n
         model, tmp_path, rewards, rows, optim="adamw_torch", learning_rate=1e-5, beta=0.04, **settings
     )
     assert best_engine(Runtime.of(model))
+    trainer._scorer._needs_engines_memory = True  # The estimate is of what a step needs, so the cache gives way.
     with Counter("cpu", model_tensors(model)) as counter:
         trainer.train()
     flags = f"--max-seq-length {prompt + completion} --prompt-tokens {prompt} --lora-rank 4 --beta 0.04"
@@ -95,6 +96,6 @@ def test_plan_needs_only_the_config(tmp_path, capsys):
 
 def test_the_trainer_prints_its_plan(llama, tmp_path, capsys):
     make_trainer(llama, tmp_path, max_steps=1).train()
-    lines = capsys.readouterr().out.splitlines()
+    _recipe, *lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("Memory plan for 8 completions of 12 tokens")
     assert lines[2].endswith("with layers stored")

@@ -96,7 +96,9 @@ class StepEstimate:
         return f"Update:   {gib(self.update_bytes)}, in {count} of up to {tokens:,} tokens, with layers {keep.value}"
 
     def rollout_line(self) -> str:
-        return f"Rollouts: {gib(self.rollout_bytes)}, for {self.rows_at_once} rows at once, and freed for the update"
+        return (
+            f"Rollouts: {gib(self.rollout_bytes)}, for {self.rows_at_once} rows at once, freed if the update needs it"
+        )
 
 
 def gib(size: float) -> str:
