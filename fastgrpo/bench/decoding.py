@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -13,7 +14,7 @@ from fastgrpo.bench.meter import median_seconds
 from fastgrpo.bench.work import GROUP_SIZE
 from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.dispatch import Watcher
+from fastgrpo.patches.dispatch import Watcher, tensors_in
 from fastgrpo.rollout.builtin import BuiltinEngine
 from fastgrpo.rollout.decoder import Batch, Lane, Shape
 from fastgrpo.rollout.params import SamplingParams
@@ -26,17 +27,22 @@ MATRIX_SIZE = {"cuda": 4096, "cpu": 1024}  # enough to reach the device's peak r
 
 
 class Products(Watcher):
-    """Records the products with weights and adapters, to run them again without the rest. Attention's are left out."""
+    """Records the matrix products with weights and adapters, to run them again without the rest.
+
+    Attention's products are left out. They differ in that every operand was made inside the block.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.calls: list[Callable[[], object]] = []
+        self._made: WeakSet[torch.UntypedStorage] = WeakSet()
 
     def observe(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        name = operation.overloadpacket.__name__
-        by_panels = name == "bmm" and args[0].stride(0) == 0  # Every panel takes the same input.
-        if by_panels or name in ("mm", "addmm", "addmm_", "gemm_4bit") or "linear" in name:
+        is_product = operation.overloadpacket.__name__ in ("mm", "bmm", "addmm", "addmm_", "gemm_4bit")
+        if is_product and any(x.untyped_storage() not in self._made for x in tensors_in(args)):
             self.calls.append(partial(operation, *args, **kwargs))
+        if not operation.is_view:
+            self._made.update(x.untyped_storage() for x in tensors_in(result) if x.layout == torch.strided)
 
     def repeat(self) -> None:
         for call in self.calls:

@@ -19,6 +19,7 @@ from fastgrpo.rollout.graphs import captured_size
 
 # Measured with SmolLM2-135M on two cores: a step takes as long as this many more inputs would add to it.
 CPU_STEP_INPUTS = 16
+CPU_DRAWS, GPU_DRAWS = 16, 32  # the widest batches in which drafts may pay
 
 # Bytes a second, from NVIDIA's data sheets for a V100, a T4, an A100 and an H100. Other cards count as an RTX 4090.
 BANDWIDTHS = {(7, 0): 900e9, (7, 5): 320e9, (8, 0): 1555e9, (9, 0): 3350e9}
@@ -31,11 +32,12 @@ LOOK_SECONDS, LOOK_SECONDS_PER_ROW = 300e-6, 30e-6  # assumed for reading the to
 class Costs(NamedTuple):
     step: Callable[[int, int], float]  # by its inputs, and their mean length of context
     look: Callable[[int], float]  # by the rows. It is how long the device waits while the host looks at their tokens.
+    most_draws: int  # in a batch that has drafts
 
 
 def costs_of(model: PreTrainedModel, cache: KVCache) -> Costs:
     if cache.device.type == "cpu":
-        return Costs(lambda inputs, _: CPU_STEP_INPUTS + inputs, lambda _: 0.0)
+        return Costs(lambda inputs, _: CPU_STEP_INPUTS + inputs, lambda _: 0.0, CPU_DRAWS)
 
     device, dtype, layers, page_bytes = cache.device, cache.tensors[0].dtype, len(cache.tensors) // 2, cache.page_bytes
     bandwidth = BANDWIDTHS.get(card_of(device).capability, OTHER_BANDWIDTH)
@@ -55,4 +57,4 @@ def costs_of(model: PreTrainedModel, cache: KVCache) -> Costs:
         moved = product_bytes(captured_size(inputs)) + inputs * context * page_bytes
         return layers * LAYER_SECONDS + moved / bandwidth
 
-    return Costs(step, lambda rows: LOOK_SECONDS + rows * LOOK_SECONDS_PER_ROW)
+    return Costs(step, lambda rows: LOOK_SECONDS + rows * LOOK_SECONDS_PER_ROW, GPU_DRAWS)

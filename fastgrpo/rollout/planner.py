@@ -12,7 +12,6 @@ from fastgrpo.rollout.decoder import Lane
 from fastgrpo.rollout.drafts import Drafter
 from fastgrpo.rollout.scheduler import TOKENS_PER_STEP, RunningRow
 
-NARROW_ROWS, MOST_DRAWS = 16, 32  # Drafts are made for up to 16 rows, and fill the batch up to 32.
 LEAST_CHANCE = 0.1  # of a drafted token
 # The share of a right guess that counts. A rollout ends with its slowest row, which gains less than the mean.
 DRAFT_WORTH = 0.75
@@ -26,7 +25,7 @@ class Planner:
         """Earlier rollouts must not count, since a resumed run never saw them."""
         self._drafter = Drafter()
 
-    def plan(self, running: Sequence[RunningRow], most_draws: int) -> tuple[list[Lane], int]:
+    def plan(self, running: Sequence[RunningRow], most_rows: int) -> tuple[list[Lane], int]:
         """The lanes that give the most tokens for their cost, and how many passes to run before the host looks."""
         rows, size = [each.row for each in running], len(running)
         look, context = self._costs.look(size), sum(row.length for row in rows) // size
@@ -40,8 +39,8 @@ class Planner:
             by_state[each.state].append(each)
         lanes = [Lane(twins) for twins in by_state.values()]
         self._drafter.follow(rows)
-        drafts, guesses = self._drafts(lanes) if size <= NARROW_ROWS and size < most_draws else ({}, [])
-        guesses = guesses[: min(MOST_DRAWS, most_draws) - size]
+        spare = min(self._costs.most_draws, most_rows) - size
+        drafts, guesses = self._drafts(lanes, spare) if spare > 0 else ({}, [])
         tokens = itertools.accumulate((DRAFT_WORTH * chance for chance, _ in guesses), initial=size)
         rates = [gain / (self._costs.step(inputs, context) + look) for inputs, gain in enumerate(tokens, len(lanes))]
         if max(rates) <= plain_rate:
@@ -50,8 +49,8 @@ class Planner:
             lanes[index] = Lane(lanes[index].twins, tuple(drafts[index][:length]))
         return lanes, 1
 
-    def _drafts(self, lanes: Sequence[Lane]) -> tuple[dict[int, list[int]], list[tuple[float, int]]]:
-        """A draft for each lane of one row. Then each drafted token's chance and lane, the likeliest first."""
+    def _drafts(self, lanes: Sequence[Lane], spare: int) -> tuple[dict[int, list[int]], list[tuple[float, int]]]:
+        """A draft for each lane of one row. Then the chance and the lane of the `spare` likeliest tokens, in order."""
         self._drafter.read()
         drafts, guesses = defaultdict(list), []
         for index, ((first, *others), _) in enumerate(lanes):
@@ -61,4 +60,4 @@ class Planner:
                     break
                 drafts[index].append(token)
                 guesses.append((chance, index))
-        return drafts, sorted(guesses, reverse=True)
+        return drafts, sorted(guesses, reverse=True)[:spare]

@@ -14,6 +14,7 @@ from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.decoding import DecodeForward, decode_forward
 from fastgrpo.modeling.products import Budget
 from fastgrpo.rollout.cache import KVCache
+from fastgrpo.rollout.costs import CPU_DRAWS
 from fastgrpo.rollout.decoder import Batch, Decoder
 from fastgrpo.rollout.graphs import Capture, captured_size
 from fastgrpo.rollout.rows import Row
@@ -94,7 +95,9 @@ class Runner:
 
     def decoder(self, batch: Batch) -> Decoder:
         """A decoder that can run `batch`: the last one, with its graphs, if that can."""
-        params, width = batch.draws[0][1].params, captured_size(len(batch.draws))
+        # On a CPU a wider batch needs no more copies, so there is space for drafts from the start.
+        least = CPU_DRAWS if self.cache.device.type == "cpu" else 1
+        params, width = batch.draws[0][1].params, captured_size(max(len(batch.draws), least))
         if width > self._width:
             self.end_graphs()
             self._forward, self._width = None, width

@@ -4,10 +4,11 @@ import pytest
 import torch
 from torch.utils import flop_counter
 
-from fastgrpo.bench import counting, results, roofline, shapes
+from fastgrpo.bench import counting, decoding, results, roofline, shapes
 from fastgrpo.bench.counter import Counter, Launch
 from fastgrpo.kernels import layers_triton
 from fastgrpo.kernels.cards import standing_for
+from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import fused_attention_on_meta
 
 T4, V100 = (roofline.CARDS[name][0] for name in ("T4", "V100"))
@@ -62,6 +63,17 @@ def test_a_weight_that_bitsandbytes_dequantises_is_written_and_read_again():
         moved.append(counter.moved_bytes)
     assert moved[0] == pytest.approx(576 * 1536 * (1 / 2 + 1 / 64) + 2 * 8 * (576 + 1536), rel=0.01)
     assert moved[1] - moved[0] == 576 * 1536 * 4
+
+
+def test_the_products_that_are_timed_alone_are_those_with_weights(llama, monkeypatch):
+    timed = []
+    monkeypatch.setattr(decoding, "median_seconds", lambda work, _: timed.append(work) or 1.0)
+    record = decoding.measure(Runtime.of(llama), roofline.Rates(1, 1, 1), 8, 100, 2, 1)
+    with torch.no_grad(), flop_counter.FlopCounterMode(display=False) as counter:
+        timed[1]()
+    base = 2 * 64 * (2 * 64 + 2 * 32 + 3 * 128) + 46 * 64
+    assert record["products_seconds"] == 1.0
+    assert record["graphs"] or 2 * 8 * base <= counter.get_total_flops() < 2 * 8 * base * 1.15  # with the adapter
 
 
 def test_the_model_takes_the_longer_of_bytes_and_arithmetic():

@@ -86,7 +86,7 @@ def test_results_have_the_shape_of_vllms(llama):
 def test_prompts_are_prefilled_once_and_finished_rows_make_room(llama, monkeypatch):
     shapes = record_forward_passes(llama, monkeypatch)
     monkeypatch.setattr(builtin, "MAX_ROWS", 3)  # fewer than a group
-    monkeypatch.setattr(planner, "NARROW_ROWS", 0)
+    monkeypatch.setattr(planner, "LEAST_CHANCE", 2)  # no drafts
     prompts = [prompt for prompt in PROMPTS if len(prompt) > 1]
     lengths = [len(ids) for ids in token_ids(llama, prompts, n=4, max_tokens=30, stop_token_ids=[5, 6, 7], seed=0)]
     assert sum(shape[1] for shape in shapes if shape[1] > 1) == sum(map(len, prompts))

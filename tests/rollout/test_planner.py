@@ -9,7 +9,7 @@ import torch
 from fastgrpo import SamplingParams
 from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.rollout import builtin, planner
+from fastgrpo.rollout import builtin
 from fastgrpo.rollout.costs import Costs
 from fastgrpo.rollout.decoder import Decoder
 from fastgrpo.rollout.drafts import DOUBT, Drafter
@@ -19,8 +19,8 @@ from fastgrpo.rollout.types import Request
 from tests import tiny
 from tests.rollout.test_lasting import assert_logprobs_are_the_models
 
-CHEAP_INPUTS = Costs(lambda inputs, _: 1000 + inputs, lambda _: 0.0)
-DEAR_INPUTS = Costs(lambda inputs, _: inputs, lambda _: 0.0)
+CHEAP_INPUTS = Costs(lambda inputs, _: 1000 + inputs, lambda _: 0.0, 32)
+DEAR_INPUTS = Costs(lambda inputs, _: inputs, lambda _: 0.0, 32)
 PROMPT = (5, 6, 7, 5, 6, 7, 5, 6)
 
 
@@ -77,12 +77,10 @@ def test_with_drafts_the_text_has_the_models_distribution(llama, monkeypatch):
 
     best_engine(Runtime.of(llama))
     monkeypatch.setattr(Drafter, "draft", draft)
-    monkeypatch.setattr(planner, "NARROW_ROWS", 256)
-    monkeypatch.setattr(planner, "MOST_DRAWS", 256)
-    completions, batches = [], []
+    completions, batches, costs = [], [], CHEAP_INPUTS._replace(most_draws=256)
     monkeypatch.setattr("fastgrpo.rollout.scheduler.RunningRow.state", property(id))  # Twins get no drafts.
     for seed in range(15):
-        more = sampled(llama, CHEAP_INPUTS, [PROMPT], dataclasses.replace(params, n=80, seed=seed), monkeypatch)
+        more = sampled(llama, costs, [PROMPT], dataclasses.replace(params, n=80, seed=seed), monkeypatch)
         completions, batches = completions + more[0], batches + more[1]
     counts = Counter(c.token_ids for c in completions)
     assert drafted(batches) >= 2 * params.n
@@ -108,5 +106,5 @@ def test_a_draft_comes_from_the_prompt_or_a_sibling_and_its_odds_from_this_rollo
 def test_a_wide_batch_reads_no_n_grams(llama, monkeypatch):
     best_engine(Runtime.of(llama))
     monkeypatch.setattr(Drafter, "read", lambda _: pytest.fail("The batch is too wide for drafts."))
-    params = SamplingParams(n=planner.NARROW_ROWS + 1, max_tokens=6, ignore_eos=True, seed=0)
+    params = SamplingParams(n=CHEAP_INPUTS.most_draws, max_tokens=6, ignore_eos=True, seed=0)
     assert drafted(sampled(llama, CHEAP_INPUTS, [PROMPT], params, monkeypatch)[1]) == 0
