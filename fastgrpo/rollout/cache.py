@@ -15,7 +15,7 @@ from fastgrpo.kernels.selfcheck import verified
 from fastgrpo.patches.attention import Attention
 from fastgrpo.rollout.scheduler import Prefill
 
-CHEAP_COPY_BYTES = 2**20  # of one layer's keys. A CPU copies fewer faster than it sets up to read them in place.
+CHEAP_COPY_BYTES = 2**21  # of one layer's keys. A CPU copies fewer faster than it sets up to read them in place.
 
 
 class KVCache:
