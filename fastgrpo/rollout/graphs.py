@@ -21,7 +21,7 @@ def captured_size(rows: int) -> int:
 
 @contextmanager
 def cuda_graphs(device: torch.device) -> Iterator[Capture]:
-    """Use one block for each KV cache, since a graph holds the addresses of that cache.
+    """End the block before the KV cache moves, since a graph holds its addresses.
 
     The graphs end with the block, even if a traceback still holds them. When a graph ends, torch frees the cuBLAS
     workspace of its stream. Left to the garbage collector, that could happen while later graphs use it.

@@ -5,14 +5,20 @@ import torch
 
 from fastgrpo import SamplingParams
 from fastgrpo.model import memory, scoring
+from fastgrpo.model.engines import AutoEngine
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.activations import Keep
 from fastgrpo.modeling.products import Budget, products
 from fastgrpo.patches.dispatch import Watcher, model_tensors
 from fastgrpo.patches.fused_gemm import has_fused_gemm
+from fastgrpo.rollout import builtin
+from fastgrpo.rollout.costs import Costs
+from fastgrpo.rollout.decoder import Decoder
+from fastgrpo.rollout.drafts import Drafter
 from fastgrpo.rollout.rows import Row
 from tests import tiny
+from tests.rollout.test_lasting import rollout
 
 PARAMS = SamplingParams(n=8, max_tokens=6, top_k=20, top_p=0.9, min_p=0.01, ignore_eos=True, seed=0)
 
@@ -123,3 +129,30 @@ def test_attention_never_goes_to_cudnn(folder_of, name):
         step()
     assert allowed == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.one_card
+@pytest.mark.parametrize("bits", [16], indirect=True)
+def test_graphs_with_twins_and_drafts_are_replayed_under_new_weights(load, half, seen, monkeypatch):
+    model, shapes, decode_token = load().eval(), [], Decoder.decode_token
+    params = SamplingParams(n=3, max_tokens=10, temperature=0.2, ignore_eos=True, seed=0)
+    with AutoEngine(Runtime.of(model)) as engine:
+        engine.new_seed()  # The self-checks run now.
+        engine.release()
+        monkeypatch.setattr(builtin, "costs_of", lambda *_: Costs(lambda inputs, _: 100 + inputs, lambda _: 0.0, 4))
+        monkeypatch.setattr(Drafter, "draft", lambda _, row: [(row.last_token, 0.5)])
+        monkeypatch.setattr(Decoder, "decode_token", lambda *args: shapes.append(args[1]) or decode_token(*args))
+        for seed in (3, 4, 3):
+            tiny.warm_up(model, seed)
+            engine.weights_changed()
+            captured, replays = len(shapes), seen.replays
+            completions = rollout(engine, [(5, 6, 7)], params)
+            engine.pause()
+            with torch.no_grad():
+                plain = [tiny.plain_logprobs(model, (5, 6, 7), c.token_ids, 0.2).cpu() for c in completions]
+            ours = torch.tensor([c.logprobs for c in completions])
+            assert (ours - torch.stack(plain)).abs().max() < 100 * torch.finfo(half).eps  # The logits are times 5.
+    assert len(shapes) == captured
+    assert seen.replays > replays
+    assert any(shape.has_drafts for shape in shapes)
+    assert any(shape.draws for shape in shapes)
