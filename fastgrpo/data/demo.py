@@ -14,7 +14,8 @@ SETTINGS: dict[str, Any] = {
     "per_device_train_batch_size": 32,
     "max_completion_length": 16,
     "num_generations_eval": 1,
-    "learning_rate": 3e-4,
+    "recipe": "fast",
+    "learning_rate": 3e-4,  # for --recipe trl
     "save_strategy": "no",
     "output_dir": "outputs/demo",
 }

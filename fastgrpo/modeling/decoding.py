@@ -55,10 +55,14 @@ class DecodeForward(ABC):
         """The memory that the copies take."""
         return sum(copy.nbytes for copy in self._copies)
 
+    def is_reusable(self) -> bool:
+        """Whether it still serves the model after other code has used that. New values of trained weights aside."""
+        return not self._reads_cached_casts and fingerprint(self._model) == self._fingerprint
+
     @torch.no_grad()
     def refresh(self) -> bool:
         """Rewrite in place the copies of what training changes. If that is not enough, return False: build anew."""
-        if self._reads_cached_casts or fingerprint(self._model) != self._fingerprint:
+        if not self.is_reusable():
             return False
         for copy in self._copies:
             copy.refresh()

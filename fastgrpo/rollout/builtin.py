@@ -37,6 +37,7 @@ class BuiltinEngine(Engine):
     graphs: Callable[[], AbstractContextManager[Capture]] | None = None
     _parts: Parts | None = field(default=None, init=False)
     _paused: bool = field(default=False, init=False)
+    _trained: bool = field(default=False, init=False)  # since the last step
 
     def advance(self, rows: list[Row]) -> None:
         try:
@@ -50,7 +51,7 @@ class BuiltinEngine(Engine):
 
     def weights_changed(self) -> None:
         """Running rows go on from their old keys and values. A row that starts later shares none of those."""
-        self.pause()
+        self._paused = self._trained = True
         if self._parts:
             self._parts.scheduler.pool.forget()
 
@@ -72,8 +73,8 @@ class BuiltinEngine(Engine):
             runner = self.new_runner()
             self._parts = Parts(Scheduler(), Planner(costs_of(self.model, runner.cache)), runner)
         elif self._paused:
-            self._parts.runner.resume(self.cache_bytes())
-        self._paused = False
+            self._parts.runner.resume(self.cache_bytes(), trained=self._trained)
+        self._paused = self._trained = False
         return self._parts
 
     def _advance(self, rows: list[Row], scheduler: Scheduler, planner: Planner, runner: Runner) -> None:

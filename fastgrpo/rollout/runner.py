@@ -63,11 +63,11 @@ class Runner:
         copies = self._forward.nbytes if self._forward else 0
         return max(self.cache.pages, (self._room - copies - self._sampler_bytes(rows)) // self.cache.page_bytes)
 
-    def resume(self, room: int) -> None:
-        """Go on after other code has used the model, and perhaps trained it. `room` is what is free now."""
+    def resume(self, room: int, *, trained: bool) -> None:
+        """Go on after other code has used the model. `room` is what is free now."""
         self._room = min(self._first_room, self.nbytes + room)
         # Without copies of its own, a graph reads autocast's casts of the weights, and those are gone.
-        if not (self._forward and self._forward.refresh()):
+        if not (self._forward and (self._forward.refresh() if trained else self._forward.is_reusable())):
             self.end_graphs()
             self._forward = None
 
