@@ -16,7 +16,7 @@ from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import Watcher, tensors_in
 from fastgrpo.rollout.builtin import BuiltinEngine
-from fastgrpo.rollout.decoder import Batch, Lane, Shape
+from fastgrpo.rollout.decoder import DecodeBatch, Lane, Shape
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import Row
 from fastgrpo.rollout.runner import Runner
@@ -51,7 +51,7 @@ class Products(Watcher):
 
 def decoding(
     engine: BuiltinEngine, params: SamplingParams, rows: int, prompt_length: int, own_length: int
-) -> tuple[Runner, Batch]:
+) -> tuple[Runner, DecodeBatch]:
     """Groups of rows that are a few tokens short of `own_length`, and a runner whose cache is just that long."""
     runner, lanes, first_own = engine.new_runner(), [], 1 + groups_in(rows) * prompt_length
     runner.cache.grow(first_own + rows * own_length)
@@ -64,7 +64,7 @@ def decoding(
         row.token_ids = [0] * max(1, own_length - TOKENS_PER_STEP)
         pages = array("i", [*range(prompt, prompt + prompt_length), *range(own, own + own_length)])
         lanes.append(Lane([RunningRow(row, pages, prompt_length)]))
-    return runner, Batch(lanes, min(TOKENS_PER_STEP, own_length - 1))
+    return runner, DecodeBatch(lanes, min(TOKENS_PER_STEP, own_length - 1))
 
 
 def groups_in(rows: int) -> int:
@@ -84,7 +84,7 @@ def measure(
             decoder = runner.decoder(batch)
             decoder.run(batch)  # It compiles the kernels and captures the graph.
             seconds = median_seconds(lambda: decoder.run(batch), repeats) / batch.count
-            decoder.run(Batch(batch.lanes, 1))  # It leaves the decoder room for one more token, outside any graph.
+            decoder.run(DecodeBatch(batch.lanes, 1))  # It leaves room for one more token, outside any graph.
             with Products() as products:
                 decoder.decode_token(Shape(rows, prompt_length + own_length + 1))
         finally:

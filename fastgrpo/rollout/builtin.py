@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from fastgrpo.rollout.costs import costs_of
-from fastgrpo.rollout.decoder import Batch
+from fastgrpo.rollout.decoder import DecodeBatch
 from fastgrpo.rollout.engine import MAX_ROWS, Engine
 from fastgrpo.rollout.graphs import Capture
 from fastgrpo.rollout.planner import Planner
@@ -97,7 +97,7 @@ class BuiltinEngine(Engine):
             lanes, count = planner.plan(running, most_rows)
             for lane in lanes:
                 scheduler.merge(lane.twins)
-            batch = Batch(lanes, count)
+            batch = DecodeBatch(lanes, count)
             for row, tokens in runner.decoder(batch).run(batch):
                 row.extend(tokens)
 

@@ -40,7 +40,7 @@ class Shape(NamedTuple):
     has_drafts: bool = False
 
 
-class Batch:
+class DecodeBatch:
     """What the device needs to decode `count` tokens. With twins or drafts, that can only be one."""
 
     def __init__(self, lanes: Sequence[Lane], count: int) -> None:
@@ -83,7 +83,7 @@ class Decoder:
     def nbytes(self) -> int:
         return sum(x.nbytes for x in vars(self).values() if isinstance(x, torch.Tensor))
 
-    def run(self, batch: Batch) -> list[tuple[Row, list[tuple[int, float]]]]:
+    def run(self, batch: DecodeBatch) -> list[tuple[Row, list[tuple[int, float]]]]:
         """Each row's next tokens, with their log-probs."""
         shape = self._shape(batch)
         self._copy_to_device(batch, shape)
@@ -102,7 +102,7 @@ class Decoder:
                 drawn[row] += zip(*columns, strict=True)
         return list(drawn.items())
 
-    def _shape(self, batch: Batch) -> Shape:
+    def _shape(self, batch: DecodeBatch) -> Shape:
         """It follows from the batch alone, since the shape decides how sums are rounded."""
         inputs, draws = len(batch.inputs), len(batch.draws)
         has_twins, has_drafts = draws > inputs, inputs > len(batch.lanes)
@@ -112,7 +112,7 @@ class Decoder:
         longest = 1 << (max(row.length + row.remaining for _, row, _ in batch.draws) - 1).bit_length()
         return Shape(captured_size(inputs), longest, captured_size(draws) if has_twins else None, has_drafts)
 
-    def _copy_to_device(self, batch: Batch, shape: Shape) -> None:
+    def _copy_to_device(self, batch: DecodeBatch, shape: Shape) -> None:
         draws, dummies = len(batch.draws), [(0, 0, 0, 0, 0)] * (shape.inputs - len(batch.inputs))
         self._table[: len(batch.table)].copy_(torch.frombuffer(batch.table, dtype=torch.int32))
         self._inputs[:, : shape.inputs].copy_(torch.tensor(batch.inputs + dummies).T)

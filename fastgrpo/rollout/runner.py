@@ -15,7 +15,7 @@ from fastgrpo.modeling.decoding import DecodeForward, decode_forward
 from fastgrpo.modeling.products import Budget
 from fastgrpo.rollout.cache import KVCache
 from fastgrpo.rollout.costs import CPU_DRAWS
-from fastgrpo.rollout.decoder import Batch, Decoder
+from fastgrpo.rollout.decoder import DecodeBatch, Decoder
 from fastgrpo.rollout.graphs import Capture, captured_size
 from fastgrpo.rollout.rows import Row
 from fastgrpo.rollout.sampler import filters
@@ -93,7 +93,7 @@ class Runner:
         )
         return self._logits(inputs)
 
-    def decoder(self, batch: Batch) -> Decoder:
+    def decoder(self, batch: DecodeBatch) -> Decoder:
         """A decoder that can run `batch`: the last one, with its graphs, if that can."""
         # On a CPU a wider batch needs no more copies, so there is space for drafts from the start.
         least = CPU_DRAWS if self.cache.device.type == "cpu" else 1

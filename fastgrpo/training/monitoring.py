@@ -15,7 +15,7 @@ from fastgrpo.report.records import StepSummary
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import step_summary, why_nothing_is_learned
 from fastgrpo.training.metrics import Metrics
-from fastgrpo.training.rollouts import Batch
+from fastgrpo.training.rollouts import GenerationBatch
 from fastgrpo.training.schedule import Schedule
 from fastgrpo.training.types import Sample, ScoredGroup, trajectories_of
 
@@ -41,7 +41,7 @@ class Monitor:
     def start_step(self) -> None:
         self._started, self._sampling, self._rewards, self.new_tokens = time.perf_counter(), 0.0, 0.0, 0
 
-    def sampled(self, batch: Batch, samples: Sequence[Sample]) -> None:
+    def sampled(self, batch: GenerationBatch, samples: Sequence[Sample]) -> None:
         self.groups, self.samples, self._rewards = batch.groups, samples, batch.reward_seconds
         self._sampling = max(time.perf_counter() - self._started - self._rewards, 0.0)
         self._reward = batch.metrics.get("reward", math.nan)

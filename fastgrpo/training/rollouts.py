@@ -32,7 +32,7 @@ class Slot:
     due: int = 0  # the number of the last batch that may take it
 
 
-class Batch(NamedTuple):
+class GenerationBatch(NamedTuple):
     groups: list[ScoredGroup]  # to learn from
     tried: list[ScoredGroup]  # all that were sampled for them, flat ones included
     metrics: dict[str, float]
@@ -55,7 +55,7 @@ class Rollouts:
         self._latest: list[Slot] = []  # all ranks' slots of the batch that is being trained on
         self._number, self._age = 0, 0.0
 
-    def next_batch(self, params: SamplingParams, state: TrainerState) -> Batch:
+    def next_batch(self, params: SamplingParams, state: TrainerState) -> GenerationBatch:
         runner, lookahead, seconds = self._runner, self._lookahead, self._runner.reward_seconds
         later = max(math.ceil((state.max_steps - state.global_step) / self._schedule.steps_per_batch) - 1, 0)
         ahead = min(lookahead.allowed, later)
@@ -86,7 +86,7 @@ class Rollouts:
         self._number += 1
         groups = [slot.groups[-1].resized(params.n) for slot in self._latest]
         tried = [group for slot in self._latest for group in slot.groups]
-        return Batch(groups, tried, metrics, list(chain(*logged)), max(waits))
+        return GenerationBatch(groups, tried, metrics, list(chain(*logged)), max(waits))
 
     def finish_step(self, drift: float | None) -> None:
         """Call it once a step can no longer fail. Only then do its prompts leave the queue."""
