@@ -5,7 +5,6 @@ import random
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from fastgrpo.data import demo
@@ -26,12 +25,12 @@ class Task:
     max_tokens: int
 
 
-def _word_lists(place: str, index: int) -> tuple[list[Row], list[Row]]:
+def _word_lists() -> tuple[list[Row], list[Row]]:
     """No four words are both in a training row and in a held-out one, in any order."""
     generator = random.Random(0)
     chosen = generator.sample(list(itertools.combinations(_WORDS, 4)), _TRAINING + _HELD_OUT)
     rows = [
-        {"prompt": f"List: {', '.join(words)}. What is the {place} word of the list?", "answer": words[index]}
+        {"prompt": f"List: {', '.join(words)}. What is the last word of the list?", "answer": words[-1]}
         for words in (generator.sample(four, 4) for four in chosen)
     ]
     return rows[:_TRAINING], rows[_TRAINING:]
@@ -45,6 +44,5 @@ def names_only_the_answer(completions: Sequence[Any], answer: Sequence[str], **_
 
 TASKS = {
     "largest": Task(demo.rows, answer_match, demo.SETTINGS["max_completion_length"]),
-    "last-word": Task(partial(_word_lists, "last", -1), names_only_the_answer, 12),
-    "second-word": Task(partial(_word_lists, "second", 1), names_only_the_answer, 12),
+    "last-word": Task(_word_lists, names_only_the_answer, 12),
 }

@@ -132,7 +132,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add_row = partial(add, action="append", type=_json_object, metavar="JSON")
     add_row("--settings", help="fields of fastgrpo's GRPOConfig. Repeat it for each row of the table")
     add_row("--trl-settings", help="the same for TRL's GRPOConfig")
-    add("--task", nargs="+", choices=TASKS, default=["largest", "last-word"], help="default: largest last-word")
+    add("--task", nargs="+", choices=TASKS, default=list(TASKS), help="default: all of them")
     add("--seeds", type=positive_int, default=3, help="how many times each row learns each task (default: 3)")
     add("--target", type=positive_float, default=learning.TARGET, help="the score to reach (default: %(default)s)")
     add("--run-minutes", type=positive_float, help="a learning run fails after this much training time")

@@ -39,6 +39,12 @@ def held_bytes(runtime: Runtime) -> int:
     return holder.held_bytes if holder else 0
 
 
+def has_unfinished_rows(runtime: Runtime) -> bool:
+    """Whether `release` would make the engine prefill some rows again."""
+    holder = _holders.get(id(runtime.model))
+    return bool(holder and holder.rows)
+
+
 def release(runtime: Runtime) -> None:
     """Release the engine that holds memory for this model, if one does. It starts again at its next step."""
     if holder := _holders.get(id(runtime.model)):

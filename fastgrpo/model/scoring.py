@@ -64,7 +64,9 @@ class Scorer:
         """
         runtime, device = self.runtime, self.runtime.device
         cut = partial(self._cut, sequences, at_once)
-        if (held := engines.held_bytes(runtime)) and not self._needs_engines_memory:
+        # Checkpointing asks for a low peak. A CPU has no graphs to lose, so an idle engine is cheap to start again.
+        saves_memory = self.checkpointing and device.type == "cpu" and not engines.has_unfinished_rows(runtime)
+        if (held := engines.held_bytes(runtime)) and not (self._needs_engines_memory or saves_memory):
             # An optimizer step that runs out of memory cannot be tried again, so its share is set aside.
             room = memory.usable_bytes(device) - memory.optimizer_bytes(runtime.model) * torch.is_grad_enabled()
             if room > 0 and (batches := cut(room)) == cut(memory.usable_bytes(device) + memory.usable(held, device)):

@@ -5,7 +5,7 @@ from typing import Any
 
 RECIPES: dict[str, dict[str, Any]] = {
     "trl": {},
-    "fast": {"learning_rate": 5e-4, "max_staleness": 3, "flat_group_retries": 3},
+    "fast": {"learning_rate": 5e-4, "max_staleness": 7},
 }
 
 

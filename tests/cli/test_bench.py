@@ -202,12 +202,11 @@ def test_the_search_finds_the_first_pass_wherever_training_stopped():
             assert learning.first_pass(first.__le__, stopped) == first
 
 
-@pytest.mark.parametrize(("task", "index"), [("last-word", 3), ("second-word", 1)])
-def test_the_word_tasks_have_no_loophole(task, index):
-    rows, held_out = tasks.TASKS[task].rows()
+def test_the_word_task_has_no_loophole():
+    rows, held_out = tasks.TASKS["last-word"].rows()
     lists = [row["prompt"].removeprefix("List: ").partition(".")[0].split(", ") for row in rows + held_out]
     assert len(set(map(frozenset, lists))) == 1200
-    assert [words[index] for words in lists] == [row["answer"] for row in rows + held_out]
+    assert [words[-1] for words in lists] == [row["answer"] for row in rows + held_out]
     texts = ['The last word is "Tiger".', "apple, tiger", "tiger or river", "apple", "tigers", ""]
     completions = [[{"role": "assistant", "content": text}] for text in texts]
     assert tasks.names_only_the_answer(completions, ["tiger"] * 6) == [1, 0, 0, 0, 0, 0]

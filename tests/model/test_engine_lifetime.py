@@ -115,6 +115,16 @@ def test_the_cache_stays_only_if_the_update_is_the_same_beside_it(llama, holder,
     assert bool(holder.held_bytes) == stays
 
 
+@pytest.mark.parametrize(
+    ("checkpointing", "is_idle", "stays"), [(True, True, False), (True, False, True), (None, True, True)]
+)
+def test_with_checkpointing_on_a_cpu_an_idle_engine_is_freed(llama, holder, checkpointing, is_idle, stays):
+    if is_idle:
+        holder.cancel(0)
+    scoring.Scorer(Runtime.of(llama), checkpointing).micro_batches(GROUP)
+    assert bool(holder.held_bytes) == stays
+
+
 def test_the_cache_gives_way_to_the_optimizer_even_if_nothing_is_scored(llama, holder, monkeypatch):
     monkeypatch.setattr(memory, "usable_bytes", lambda _: 2 * tiny.trainable(llama).nbytes)
     assert scoring.Scorer(Runtime.of(llama)).micro_batches([]) == []

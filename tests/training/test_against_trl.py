@@ -182,7 +182,9 @@ def test_defaults_are_trls():
 
     ours, theirs = (config.__dataclass_fields__ for config in (GRPOConfig, trl.GRPOConfig))
     unsloths = {"max_prompt_length", "warmup_ratio", "vllm_sampling_params"}
-    assert ours.keys() - theirs.keys() == {"kl_estimator", "max_tokens_per_batch", "overwrite_output_dir", *unsloths}
+    sooner = {"recipe", "max_staleness", "flat_group_retries", "probe_generations", "skip_flat_prompts"}
+    others = {"kl_estimator", "max_tokens_per_batch", "overwrite_output_dir"}
+    assert ours.keys() - theirs.keys() == unsloths | sooner | others
     assert {name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default} == {
         "bf16",
         "vllm_importance_sampling_mode",
