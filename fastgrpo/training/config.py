@@ -84,7 +84,7 @@ def extra_sampling(generation_kwargs: Mapping[str, Any] | None) -> dict[str, Any
 class GRPOConfig(TrainingArguments):
     """The settings of `GRPOTrainer`, on top of transformers' `TrainingArguments`."""
 
-    learning_rate: float = option(1e-6, "The initial learning rate. A LoRA adapter wants 1e-5 to 1e-4.")
+    learning_rate: float = option(1e-6, "The initial learning rate. A LoRA adapter wants 1e-5 to 5e-4.")
     logging_steps: float = option(10, "Log every this many optimizer steps.")
     remove_unused_columns: bool = option(False, "Must stay False.")
     gradient_checkpointing: bool | None = option(None, "Recompute layers in backward. By default, as set at load.")
