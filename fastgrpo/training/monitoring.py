@@ -91,6 +91,7 @@ def memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:
     step = StepEstimate(
         footprint(runtime), scorer.plan(scorer.checkpointing), room, prompt, completion, schedule.group_size,
         size // schedule.group_size, fast_paths.packs(runtime), scorer.max_tokens,
+        steps_sampled=(schedule.batches_ahead + 1) * schedule.generation_size // schedule.step_size,
     )  # fmt: skip
     where = f", on each of {args.world_size} ranks" * (args.world_size > 1)
     title = f"Memory plan for {size} completions of {completion:,} tokens on prompts of {prompt:,}{where}:"

@@ -99,3 +99,11 @@ def test_the_trainer_prints_its_plan(llama, tmp_path, capsys):
     _recipe, *lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("Memory plan for 8 completions of 12 tokens")
     assert lines[2].endswith("with layers stored")
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows"), [({}, 8), ({"generation_batch_size": 24}, 24), ({"max_staleness": 3}, 32)]
+)
+def test_the_plan_counts_the_rows_of_later_steps_that_are_sampled_early(llama, tmp_path, capsys, settings, rows):
+    make_trainer(llama, tmp_path, max_steps=1, **settings).train()
+    assert f"for {rows} rows at once" in capsys.readouterr().out

@@ -55,6 +55,7 @@ class StepEstimate:
     groups: int = 1
     packed: bool = True
     token_limit: int | None = None
+    steps_sampled: int = 1  # The engine may work on the groups of this many steps at once.
 
     @property
     def _batches(self) -> list[list[TokenSequence]]:
@@ -77,7 +78,7 @@ class StepEstimate:
 
     @property
     def rows_at_once(self) -> int:
-        most = min(self.groups * self.group_size, MAX_ROWS)
+        most = min(self.steps_sampled * self.groups * self.group_size, MAX_ROWS)
         return next((rows for rows in range(most, 0, -1) if self._rollout_bytes(rows) <= self.cache_room), 1)
 
     @property
