@@ -24,17 +24,24 @@ class Work:
 
 def watch(monkeypatch):
     work, requests, step, predict = Work(), AutoEngine.requests, AutoEngine.step, scoring.predict
+    submit, waiting, groups = AutoEngine.submit, [], {}  # The trainer gives requests new ids as it submits them.
 
     def requesting(engine, prompts, params):
         work.rollouts.append([[] for _ in prompts])
+        waiting[:] = [group for group in work.rollouts[-1] for _ in range(params.n)]
         work.prompts += prompts
         work.params.append(params)
         work.engines.add(type(engine._inner_engine()).__name__)
         return requests(engine, prompts, params)
 
+    def submitting(engine, request):
+        if waiting:  # If not, the request is being sent again to another engine.
+            groups[request.id] = waiting.pop(0)
+        submit(engine, request)
+
     def stepping(engine):
         for completion in (ended := step(engine)):
-            work.rollouts[-1][completion.request_id // work.params[-1].n].append(completion)
+            groups[completion.request_id].append(completion)
         return ended
 
     def predicting(runtime, inputs, temperature, keep=Keep.ALL):
@@ -43,6 +50,7 @@ def watch(monkeypatch):
         return predict(runtime, inputs, temperature, keep)
 
     monkeypatch.setattr(AutoEngine, "requests", requesting)
+    monkeypatch.setattr(AutoEngine, "submit", submitting)
     monkeypatch.setattr(AutoEngine, "step", stepping)
     monkeypatch.setattr(scoring, "predict", predicting)
     return work
