@@ -28,6 +28,7 @@ os.environ.update(
 _version = metadata.version
 metadata.version = lambda name: _version(name) + "+cpu" * (name == "vllm")
 vars(torch._C._cpu).setdefault("_is_amx_tile_supported", lambda: False)
+torch.cpu._is_amx_tile_supported = lambda: False  # The CUDA wheel lacks the kernels that vLLM uses on such a CPU.
 sys.modules["vllm.cumem_allocator"] = None  # It needs CUDA's driver. vLLM allows for its being absent.
 
 from vllm.model_executor.custom_op import CustomOp  # noqa: E402
