@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import sys
+import traceback
 from collections.abc import Sequence
 
 from fastgrpo import __version__
@@ -16,6 +17,8 @@ _COMMANDS = {
     "plan": "say what fits on a GPU, and the longest context, without downloading weights",
     "bench": "time fastgrpo, TRL and plain transformers on the same work",
 }
+# fastgrpo raises these itself, with a message that names the cause and the fix.
+_EXPLAINED = (ValueError, OSError, ImportError, RuntimeError, FloatingPointError, MemoryError)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,10 +38,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         return importlib.import_module(f"fastgrpo.cli.{args.command}").run(args.options) or 0
-    except (ValueError, OSError, ImportError, RuntimeError, FloatingPointError, MemoryError) as error:
-        if args.traceback:
-            raise
-        print(f"fastgrpo {args.command}: error: {printable(str(error))}", file=sys.stderr)
+    except Exception as error:  # noqa: BLE001
+        message = traceback.format_exc() if args.traceback else _message(error, args.command)
+        print(f"fastgrpo {args.command}: error: {printable(message)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _message(error: Exception, command: str) -> str:
+    if isinstance(error, _EXPLAINED) and str(error):
+        return str(error)
+    summary = f"{type(error).__name__}: {error}".rstrip(".: ")
+    return f"{summary}. To see where it came from, run `fastgrpo --traceback {command} ...`."

@@ -6,6 +6,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fastgrpo.data import json_records, tables
+from fastgrpo.text import as_cause, without_tokens
 
 # A record's location, such as "data.csv, line 3", and the record.
 Record = tuple[str, Any]
@@ -47,11 +48,11 @@ def _parquet(path: Path) -> Iterator[Record]:
 def _data_set(source: str, split: str, is_header: tables.IsHeader) -> Iterator[Record]:
     try:
         files, rows = _opened(source, split)
-    except Exception as error:
+    except Exception as error:  # noqa: BLE001
         raise ValueError(
-            f"{source!r} is not a file, and loading it as a data set failed: {error}\n"
+            f"{source!r} is not a file, and loading it as a data set failed: {without_tokens(str(error))}\n"
             "Give a file, or a Hub name with its subset if it has several, like openai/gsm8k:main."
-        ) from error
+        ) from as_cause(error)
     for path, suffix in files:
         yield from _file(path, suffix, is_header)
     yield from ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from statistics import fmean, variance
+from statistics import fmean
 from typing import NamedTuple
 
 from fastgrpo.report.records import History, points
@@ -21,7 +21,8 @@ def verdict(history: History) -> str:
     if not first:
         return "It is too early to say whether the reward is rising."
     before, after = fmean(first), fmean(last)
-    noise = 2 * math.sqrt((variance(first) + variance(last)) / len(first))
+    spread = math.hypot(*(value - before for value in first), *(value - after for value in last))  # It cannot overflow.
+    noise = 2 * spread / math.sqrt(len(first) * (len(first) - 1))
     if abs(after - before) <= noise:
         return f"The reward went from {before:.3g} to {after:.3g}, which is within its noise."
     return f"The reward {'rose' if after > before else 'fell'} from {before:.3g} to {after:.3g}."

@@ -70,7 +70,7 @@ class RunLogger(TrainerCallback):
     def _harmless(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
+        except Exception as error:  # noqa: BLE001  (No report is worth a run.)
             if not self._has_warned:
                 logger.warning("fastgrpo: the run's report could not be written (%s).", printable(str(error)))
             self._has_warned = True

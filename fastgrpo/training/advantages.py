@@ -65,8 +65,11 @@ def group_advantages(rewards: Tensor, weights: Tensor, group_size: int, *, scale
 def nanstd(values: Tensor, dim: int) -> Tensor:
     """The sample standard deviation, keeping `dim`. NaN with fewer than two values."""
     count = (~values.isnan()).sum(dim, keepdim=True)
-    squares = (values - values.nanmean(dim, keepdim=True)).square().nansum(dim, keepdim=True)
-    return (squares / (count - 1)).sqrt().masked_fill(count < 2, torch.nan)
+    deviations = values - values.nanmean(dim, keepdim=True)
+    # Squares overflow from 1e154 on. Dividing by a power of two avoids that, and rounds nothing.
+    unit = torch.exp2(deviations.nan_to_num(0.0).abs().amax(dim, keepdim=True).clamp(min=1).log2().floor())
+    squares = (deviations / unit).square().nansum(dim, keepdim=True)
+    return (unit * (squares / (count - 1)).sqrt()).masked_fill(count < 2, torch.nan)
 
 
 def _centred(grouped: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from fastgrpo.report.records import Answer, Example, StepSummary, or_none
-from fastgrpo.text import printable, without_tokens
+from fastgrpo.text import printable, quoted, without_tokens
 from fastgrpo.training.advantages import nanstd
 from fastgrpo.training.types import Prompt, Sample, ScoredGroup, stacked_rewards, trajectories_of
 
@@ -26,18 +26,18 @@ def step_summary(groups: Sequence[ScoredGroup], reward: float, step: int, tokens
 
 
 def print_completions(groups: Sequence[ScoredGroup], samples: Sequence[Sample], limit: int | None = None) -> None:
-    """Texts are printed with `repr`, so that a model's text cannot pass for one of our lines."""
+    """Texts are printed in quotes, so that a model's text cannot pass for one of our lines."""
     lines, members = [], [(group, *member) for group in groups for member in enumerate(group.trajectories)]
     for (group, index, trajectory), sample in zip(members, samples[:limit], strict=False):
         if index == 0:
-            lines.append(f"\nPrompt: {_prompt_text(trajectory.prompt)!r}")
+            lines.append(f"\nPrompt: {quoted(_prompt_text(trajectory.prompt))}")
             if "answer" in trajectory.prompt.columns:
-                lines.append(f"Answer: {trajectory.prompt.columns['answer']!r}")
+                lines.append(f"Answer: {quoted(trajectory.prompt.columns['answer'])}")
         parts = [f"{name} {values[index]:.3g}" for name, values in group.rewards_by_name.items()]
-        parts += [f"{name} {value!r}" for name, value in group.notes[index].items()]
+        parts += [f"{name} {quoted(value)}" for name, value in group.notes[index].items()]
         parts += ["truncated"] * trajectory.truncated
         lines.append(f"  reward {group.rewards[index]:.3g}, advantage {sample.advantage:+.2f} ({', '.join(parts)})")
-        lines.append(f"    {trajectory.text!r}")
+        lines.append(f"    {quoted(trajectory.text)}")
     print(printable("\n".join(lines)), flush=True)
 
 
@@ -46,7 +46,7 @@ def why_nothing_is_learned(groups: Sequence[ScoredGroup], samples: Sequence[Samp
     if any(sample.advantage and sample.scored for sample in samples):
         return None
     trajectories, (totals, _) = trajectories_of(groups), stacked_rewards(groups)
-    example = printable(f"One completion was {trajectories[0].text!r:.200}.")
+    example = f"One completion was {quoted(trajectories[0].text):.200}."
     if totals.isnan().all():
         return f"Every reward is None. Check the columns and the text that the reward functions read. {example}"
     if any(sample.advantage for sample in samples):

@@ -146,6 +146,20 @@ def test_a_bad_settings_file_is_refused(tmp_path, text, message):
         settings.parse(["--config", str(tmp_path / "run.yml")])
 
 
+def test_any_failure_is_one_message_without_a_token(monkeypatch, capsys):
+    token = "hf_" + "s3cret" * 6
+
+    def fails(argv):
+        raise KeyError(token) from OSError(token)
+
+    monkeypatch.setattr(settings, "parse", fails)
+    assert main(["train"]) == 1
+    assert re.fullmatch(r"fastgrpo train: error: KeyError: 'hf_...'. .*--traceback.*\n", capsys.readouterr().err)
+    assert main(["--traceback", "train"]) == 1
+    assert "in fails" in (shown := capsys.readouterr().err)
+    assert token not in shown
+
+
 def test_help_lists_our_fields(capsys):
     with pytest.raises(SystemExit):
         main(["train", "--help"])

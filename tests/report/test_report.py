@@ -133,6 +133,27 @@ def test_text_stays_text(llama, tmp_path, capsys):
     assert lines(tmp_path / "<b>/samples.jsonl")[0]["best"]["rewards"][HOSTILE] is None
 
 
+def test_ordinary_text_is_shown_as_it_is(llama, tmp_path, capsys):
+    scotland = "\U0001f3f4\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f"
+    ordinary = f"\u0645\u06cc\u200c\u0631\u0648\u0645 \U0001f469\u200d\U0001f52c 5\xa0km\u3000{scotland}\U0001fae9"
+    llama._fastgrpo_runtime.tokenizer.decode = lambda *_, **__: ordinary + "\u202e\U000e0041\x9b"
+    make_trainer(llama, tmp_path, vowels, log_completions=True).train()
+    for shown in (Page((tmp_path / "report.html").read_text()).text, capsys.readouterr().out):
+        assert ordinary + r"\u202e\U000e0041\x9b" in shown
+
+
+def test_huge_rewards_train_as_small_ones_do_and_have_a_report(folder_of, tmp_path, caplog):
+    def trained(scale):
+        model = tiny.load(folder_of())
+        make_trainer(model, tmp_path, vowels, max_steps=8, reward_weights=[scale]).train()
+        return tiny.trainable(model)
+
+    assert tiny.distance(trained(1e9), trained(1e200)) < 1e-6
+    assert "The reward" in (page := Page((tmp_path / "report.html").read_text()).text)
+    assert "e+199" in page
+    assert "could not be written" not in caplog.text
+
+
 def test_a_failed_run_has_a_report_and_a_resumed_one_has_each_step_once(folder_of, tmp_path):
     def fails_late(completions, trainer_state, **_):
         return vowels(completions) * (1 + (trainer_state.global_step == 3))
