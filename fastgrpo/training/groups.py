@@ -2,7 +2,7 @@
 
 import gc
 import time
-from collections import ChainMap, deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager
@@ -19,7 +19,7 @@ from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training.advantages import total_rewards
 from fastgrpo.training.episodes import Episodes, SingleTurn, Unfinished
 from fastgrpo.training.rewards.functions import RewardCall, Rewards
-from fastgrpo.training.types import Prompt, ScoredGroup, Trajectory
+from fastgrpo.training.types import Logged, Prompt, ScoredGroup, Trajectory
 
 
 @dataclass(eq=False)
@@ -53,7 +53,7 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         self.unscored: list[PendingGroup] = []  # the groups, sampled or not, that a reward function has yet to get
         self.reward_seconds = 0.0  # so far, in which this thread ran reward functions or waited for them
         self._episodes = Episodes(self.engine)
-        self._logged: deque[tuple[str, float]] = deque()  # Reward functions add to it from other threads.
+        self._logged: deque[Logged] = deque()  # Reward functions add to it from other threads.
         self._running: set[futures.Future[Any]] = set()
 
     def __exit__(self, *_: object) -> None:
@@ -83,7 +83,7 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         for group in [group for group in self.sampling if group.is_sampled]:
             self.sampling.remove(group)
             for name in self.rewards.in_background(all_async=self.samples_ahead):
-                self._attach(RewardCall(self.rewards, name, group.trajectories, self._helpers(state)), [group])
+                self._attach(self._call(name, group.trajectories, state), [group])
             if len(group.calls) == len(self.rewards.names):
                 self.unscored.remove(group)
 
@@ -100,12 +100,12 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         with self._timing_rewards():
             for name in [name for name in self.rewards.names if name not in groups[0].calls]:
-                call = RewardCall(self.rewards, name, trajectories, self._helpers(state))
+                call = self._call(name, trajectories, state)
                 if call.ran_out_of_memory and self.engine.held_bytes:  # A reward model needs the KV cache's memory.
                     del call
                     gc.collect()
                     self.engine.release()
-                    call = RewardCall(self.rewards, name, trajectories, self._helpers(state))
+                    call = self._call(name, trajectories, state)
                 self._attach(call, groups)
 
     def wait(self) -> None:
@@ -122,11 +122,12 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         with self._timing_rewards():
             by_name = {name: call.rewards[part] for name, (call, part) in calls.items()}
         self._running -= {call.future for call, _ in calls.values()}
-        notes = [dict(ChainMap(*each)) for each in zip(*(c.notes[part] for c, part in calls.values()), strict=True)]
+        noted = zip(*(call.notes[part] for call, part in calls.values()), strict=True)
+        notes = [_side_by_side(dict(zip(calls, each, strict=True))) for each in noted]
         totals = total_rewards(torch.stack([*by_name.values()], 1), self.rewards.weights)
         return ScoredGroup(group.trajectories, totals, by_name, notes)
 
-    def pop_logged(self) -> list[tuple[str, float]]:
+    def pop_logged(self) -> list[Logged]:
         """What the reward functions have given to `log_metric` since the last call."""
         return [self._logged.popleft() for _ in range(len(self._logged))]
 
@@ -153,9 +154,8 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         for group in groups:
             group.calls[call.name] = call, slice(stop, stop := stop + len(group.episodes))
 
-    def _helpers(self, state: TrainerState) -> dict[str, Any]:
-        """As TRL gives them to reward functions."""
-        return {"trainer_state": state, "log_metric": lambda name, value: self._logged.append((name, float(value)))}
+    def _call(self, name: str, trajectories: Sequence[Trajectory], state: TrainerState) -> RewardCall:
+        return RewardCall(self.rewards, name, trajectories, {"trainer_state": state}, self._logged.append)
 
     @contextmanager
     def _timing_rewards(self) -> Iterator[None]:
@@ -170,3 +170,9 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
             return params
         token = end_of_turn_id(tokenizer, self.template_kwargs)
         return params if token is None else replace(params, stop_token_ids=[*(params.stop_token_ids or ()), token])
+
+
+def _side_by_side(notes: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The notes of all reward functions. A column that several of them use gets each function's name in front."""
+    uses = Counter(column for own in notes.values() for column in own)
+    return {f"{name}/{key}" if uses[key] > 1 else key: x for name, own in notes.items() for key, x in own.items()}

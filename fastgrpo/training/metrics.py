@@ -10,27 +10,37 @@ import torch
 from fastgrpo.training.advantages import nanstd
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.losses import LossStats, PolicyLoss
-from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards, trajectories_of
+from fastgrpo.training.types import Logged, Sample, ScoredGroup, stacked_rewards, trajectories_of
+
+# What `Trainer` and the optimizer's guard put in a log entry beside our metrics.
+_ADDED_LATER = {"loss", "grad_norm", "learning_rate", "epoch", "step", "num_tokens", "skipped_steps", "runtime"}
 
 
 class Metrics:
     """Weighted means of the values added since the last `pop`. NaN is left out."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+        # By the reward function that logged the value, which is None for the trainer, and by the value's name.
+        self._sums: dict[tuple[str | None, str], list[float]] = defaultdict(lambda: [0.0, 0.0])
+        self._users: dict[str, set[str | None]] = defaultdict(set, {name: {None} for name in _ADDED_LATER})
 
-    def add(self, values: Mapping[str, float], weight: float = 1.0) -> None:
+    def add(self, values: Mapping[str, float], weight: float = 1.0, function: str | None = None) -> None:
         for name, value in values.items():
+            self._users[name].add(function)
             if not math.isnan(value):
-                self._sums[name][0] += float(value) * weight
-                self._sums[name][1] += weight
+                self._sums[function, name][0] += float(value) * weight
+                self._sums[function, name][1] += weight
 
-    def add_each(self, values: Iterable[tuple[str, float]]) -> None:
-        for name, value in values:
-            self.add({name: value})
+    def add_each(self, values: Iterable[Logged]) -> None:
+        for function, name, value in values:
+            self.add({name: value}, function=function)
 
     def pop(self) -> dict[str, float]:
-        means = {name: total / weight for name, (total, weight) in self._sums.items()}
+        """If the trainer or another function uses the same name, a reward function's value is under FUNCTION/NAME."""
+        means = {
+            f"{function}/{name}" if function and len(self._users[name]) > 1 else name: total / weight
+            for (function, name), (total, weight) in self._sums.items()
+        }
         self._sums.clear()
         return means
 

@@ -17,7 +17,7 @@ from fastgrpo.training.lookahead import Lookahead
 from fastgrpo.training.metrics import group_metrics, mean_rewards, nanmeans
 from fastgrpo.training.prompt_queue import Draw, PromptQueue
 from fastgrpo.training.schedule import Schedule
-from fastgrpo.training.types import ScoredGroup
+from fastgrpo.training.types import Logged, ScoredGroup
 
 
 @dataclass(eq=False)
@@ -36,7 +36,7 @@ class GenerationBatch(NamedTuple):
     groups: list[ScoredGroup]  # to learn from
     tried: list[ScoredGroup]  # all that were sampled for them, flat ones included
     metrics: dict[str, float]
-    logged: list[tuple[str, float]]  # by reward functions
+    logged: list[Logged]
     reward_seconds: float
 
 

@@ -5,7 +5,7 @@ The records carry token ids, so nothing is tokenised twice.
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -34,6 +34,14 @@ class Trajectory(TokenSequence):
     text: str
     truncated: bool
     engine_logprobs: Logprobs | None = None  # of each token, if they are to be compared with the trainer's
+
+
+class Logged(NamedTuple):
+    """A number that a reward function gave to `log_metric`."""
+
+    function: str
+    name: str
+    value: float
 
 
 class Episode(Protocol):

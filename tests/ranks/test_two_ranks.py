@@ -56,8 +56,8 @@ def test_two_ranks_train_as_one_process_does(folder_of, tmp_path):
 
     assert second["raised"].startswith("RewardError: Reward function 'Spy' raised KeyError: 'the key'")
     assert first["raised"] == f"RankError: Rank 1 stopped the run, with {second['raised']}"
-    assert second["signalled"] == "SystemExit: 143"
-    assert first["signalled"].endswith("SystemExit: 143")
+    assert second["signalled"] == "Terminated: 143"
+    assert first["signalled"].endswith("Terminated: 143")
     assert (tmp_path / "signalled/checkpoint-2").is_dir()
 
 

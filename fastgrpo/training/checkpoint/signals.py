@@ -11,6 +11,10 @@ _DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.S
 _ECHO = 1.0
 
 
+class Terminated(SystemExit):
+    """The process got SIGTERM."""
+
+
 class Signals:
     def __init__(self) -> None:
         self._received: int | None = None
@@ -55,4 +59,4 @@ class Signals:
 
     def _raise_received(self) -> None:
         if self._received is not None:
-            raise KeyboardInterrupt if self._received == signal.SIGINT else SystemExit(128 + self._received)
+            raise KeyboardInterrupt if self._received == signal.SIGINT else Terminated(128 + self._received)

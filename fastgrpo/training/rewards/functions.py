@@ -1,16 +1,17 @@
 """Calls reward functions, plain and async, with the arguments that TRL gives them."""
 
 import asyncio
-import copy
 import functools
 import inspect
 import itertools
-import math
+import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from torch import Tensor
 
 from fastgrpo.kernels.out_of_memory import is_out_of_memory
 from fastgrpo.rewards import InBackground
-from fastgrpo.text import printable
-from fastgrpo.training.types import Trajectory
+from fastgrpo.text import as_cause, printable, quoted
+from fastgrpo.training.checkpoint.signals import Terminated
+from fastgrpo.training.rewards.arguments import arguments_for, as_numbers, copied
+from fastgrpo.training.types import Logged, Trajectory
 
 RewardFunction = Callable[..., Any]
 
@@ -52,22 +55,35 @@ class RewardCall:
     """One reward function on one batch. An async function goes on running, and a plain one has finished at once."""
 
     def __init__(
-        self, rewards: Rewards, name: str, trajectories: Sequence[Trajectory], helpers: Mapping[str, Any]
+        self,
+        rewards: Rewards,
+        name: str,
+        trajectories: Sequence[Trajectory],
+        helpers: Mapping[str, Any],
+        log: Callable[[Logged], object] = lambda _: None,
     ) -> None:
-        self.name, self._trajectories = name, trajectories
+        self.name, self._trajectories, self._log = name, trajectories, log
         self._extra: dict[str, list[Any]] = defaultdict(list)
         self._again = functools.partial(RewardCall, rewards, name, helpers=helpers)
         self.future: Future[Any] = Future()
-        helpers = {**helpers, "log_extra": functools.partial(_log_extra, self._extra)}
+        own = {"log_extra": self._log_extra, "log_metric": self._log_metric}
+        call = functools.partial(rewards.functions[name], **arguments_for(trajectories) | helpers | own)
         try:
-            result = rewards.functions[name](**_arguments(trajectories) | helpers)
+            with _failing_like_a_function(), _process_restored():
+                result = call()
         except Exception as error:  # noqa: BLE001  (The future hands it on.)
             self.future.set_exception(error)
             return
         if inspect.isawaitable(result):
             self.future = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
         else:
-            self.future.set_result(result)
+            self.future.set_result(copied(result))
+
+    def _log_extra(self, column: str, values: Sequence[Any]) -> None:
+        self._extra[column].extend(map(copied, values))
+
+    def _log_metric(self, name: str, value: float) -> None:
+        self._log(Logged(self.name, str(name), float(value)))
 
     @property
     def ran_out_of_memory(self) -> bool:
@@ -78,8 +94,12 @@ class RewardCall:
         """One for each trajectory, in fp64, with NaN where the function gave None. It waits for the function."""
         if error := self.future.exception():
             message = f"Reward function {self.name!r} raised {type(error).__name__}: {error}. {self._advice(error)}"
-            raise RewardError(printable(message)) from error
-        return torch.tensor(_numbers(self.name, self.future.result(), len(self._trajectories)), dtype=torch.float64)
+            raise RewardError(printable(message)) from as_cause(error)
+        try:
+            return torch.tensor(as_numbers(self.future.result(), len(self._trajectories)), dtype=torch.float64)
+        except ValueError as what:
+            advice = "Return one number, or None, for each completion."
+            raise RewardError(f"Reward function {self.name!r} returned {what}. {advice}") from None
 
     @functools.cached_property
     def notes(self) -> list[dict[str, Any]]:
@@ -102,44 +122,37 @@ class RewardCall:
             half := next(filter(fails, (trajectories[:middle], trajectories[middle:])), None)
         ):
             trajectories = half
-        example = f"{trajectories[0].text!r:.2000}, for the prompt {trajectories[0].prompt.content!r:.300}"
+        example = f"{quoted(trajectories[0].text):.2000}, for the prompt {quoted(trajectories[0].prompt.content):.300}"
         if len(trajectories) > 1:
             return f"No one completion makes it fail again. One of them was {example}."
         return f"Make it return a number or None for the completion {example}."
 
 
-def _log_extra(columns: dict[str, list[Any]], column: str, values: Sequence[Any]) -> None:
-    columns[column].extend(values)
+@contextmanager
+def _process_restored() -> Iterator[None]:
+    """A reward that runs code may turn gradients off, or leave the folder in which `output_dir` is looked for."""
+    folder = Path.cwd()
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        os.chdir(folder)
 
 
-def _arguments(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
-    names = dict.fromkeys(name for each in trajectories for name in each.prompt.columns)
-    return {name: [each.prompt.columns.get(name) for each in trajectories] for name in names} | {
-        "prompts": [copy.deepcopy(each.prompt.content) for each in trajectories],
-        "completions": [
-            a.text if isinstance(a.prompt.content, str) else [{"role": "assistant", "content": a.text}]
-            for a in trajectories
-        ],
-        "completion_ids": [list(each.completion_ids) for each in trajectories],
-    }
-
-
-def _numbers(name: str, result: Any, count: int) -> list[float]:
-    advice = "Return one number, or None, for each completion."
-    values = result.tolist() if hasattr(result, "tolist") else result
-    if not isinstance(values, list | tuple):
-        raise RewardError(f"Reward function {name!r} returned {result!r:.80} for {count} completions. {advice}")
-    if len(values) != count:
-        noun = "value" if len(values) == 1 else "values"
-        raise RewardError(f"Reward function {name!r} returned {len(values)} {noun} for {count} completions. {advice}")
-    for value in values:
-        if value is not None and (not hasattr(value, "__float__") or math.isinf(value)):
-            raise RewardError(f"Reward function {name!r} returned {value!r:.80} as a reward. {advice}")
-    return [math.nan if value is None else float(value) for value in values]
+@contextmanager
+def _failing_like_a_function() -> Iterator[None]:
+    """A reward that runs a model's code may meet `exit()`, which would end the run, or the loop of async rewards."""
+    try:
+        yield
+    except Terminated:
+        raise
+    except (SystemExit, asyncio.CancelledError) as error:
+        raise RuntimeError(f"it was ended by {error!r}") from error
 
 
 async def _awaited(result: Awaitable[Any]) -> Any:
-    return await result
+    with _failing_like_a_function():
+        return copied(await result)
 
 
 @functools.cache

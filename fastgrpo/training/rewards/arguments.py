@@ -1,0 +1,65 @@
+"""What a reward function is called with, and what it may return. Each call gets values that it is free to change."""
+
+import copy
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fastgrpo.text import quoted
+from fastgrpo.training.types import Trajectory
+
+_LARGEST = 1e300  # Sums of larger rewards would overflow.
+
+
+def arguments_for(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
+    names = dict.fromkeys(name for each in trajectories for name in each.prompt.columns)
+    return {name: [copied(each.prompt.columns.get(name)) for each in trajectories] for name in names} | {
+        "prompts": [copy.deepcopy(each.prompt.content) for each in trajectories],
+        "completions": [
+            a.text if isinstance(a.prompt.content, str) else [{"role": "assistant", "content": a.text}]
+            for a in trajectories
+        ],
+        "completion_ids": [list(each.completion_ids) for each in trajectories],
+    }
+
+
+def copied(value: Any) -> Any:
+    """Copies containers and arrays at every depth. Other objects are shared, since a client or a lock has no copy."""
+    if isinstance(value, dict | list | deque):
+        own = copy.copy(value)
+        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+            own[key] = copied(part)
+        return own
+    if type(value) is tuple:
+        return tuple(map(copied, value))
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    return value.copy() if isinstance(value, set | bytearray | np.ndarray) else value
+
+
+def as_numbers(result: Any, count: int) -> list[float]:
+    """NaN stands for None. The message of a ValueError says what the function returned."""
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        raise ValueError(f"{quoted(result):.80} for {count} completions")
+    if len(values) != count:
+        raise ValueError(f"{len(values)} {'value' if len(values) == 1 else 'values'} for {count} completions")
+    return list(map(_number, values))
+
+
+def _number(given: Any) -> float:
+    value = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(value, list | tuple) and len(value) == 1:  # A reward model's logits have the shape [N, 1].
+        return _number(value[0])
+    if value is None:
+        return math.nan
+    try:
+        if hasattr(value, "__float__") and not abs(number := float(value)) > _LARGEST:
+            return number
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise ValueError(f"{quoted(given):.80} as a reward")
