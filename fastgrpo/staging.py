@@ -3,7 +3,7 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -19,12 +19,12 @@ def scratch(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def staged(folder: Path, replacing: str = "") -> Iterator[Path]:
+def staged(folder: Path, replacing: Sequence[str] = ()) -> Iterator[Path]:
     """Yields a folder whose files move to `folder` on success. Older files that match `replacing` are deleted."""
     with scratch(folder) as stage:
         yield stage
         files = flushed(stage)
-        stale = set(folder.glob(replacing) if replacing else ()) - {folder / file for file in files}
+        stale = {path for pattern in replacing for path in folder.glob(pattern)} - {folder / file for file in files}
         for file in files:
             (folder / file).parent.mkdir(exist_ok=True)
             (stage / file).replace(folder / file)

@@ -82,7 +82,8 @@ def load(
     limit = context_limit(model.config)
     if max_seq_length is not None and max_seq_length > limit:
         logger.warning("fastgrpo: %s supports only %d tokens, so max_seq_length is lowered to that.", name, limit)
-    Runtime(model, tokenizer, dtype, min(max_seq_length or limit, limit)).attach()
+    folder = Path(name).resolve() if is_adapter and Path(name).is_dir() else None
+    Runtime(model, tokenizer, dtype, min(max_seq_length or limit, limit), adapter_folder=folder).attach()
     return PeftModel.from_pretrained(model, name, is_trainable=True, **location) if is_adapter else model
 
 

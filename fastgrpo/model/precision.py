@@ -1,7 +1,7 @@
 """Chooses the device, and the precision to compute in."""
 
 import logging
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import BitsAndBytesConfig, PretrainedConfig, TrainingArguments
@@ -62,4 +62,11 @@ def nf4_config(dtype: torch.dtype, **options: Any) -> BitsAndBytesConfig:
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
         **options,
+    )
+
+
+def bits_of(model: object) -> Literal[4, 8] | None:
+    """How bitsandbytes has quantised the model, if it has."""
+    return (
+        4 if getattr(model, "is_loaded_in_4bit", False) else 8 if getattr(model, "is_loaded_in_8bit", False) else None
     )

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -35,6 +36,7 @@ class Runtime:
     checkpointing: Checkpointing = None
     vllm: VllmSettings | None = None  # if vLLM was asked for
     partitioned: bool = False  # by ZeRO-3, where a weight is whole only while its own module runs
+    adapter_folder: Path | None = None  # that the adapter was loaded from
     max_rows: int | None = None  # that are sampled at once; set after running out of memory
 
     def __post_init__(self) -> None:

@@ -22,30 +22,35 @@ _SECONDS_BETWEEN_REPORTS = 30
 
 
 class RunLogger(TrainerCallback):
-    """It touches no file until training begins, and no failure of its own stops the run."""
+    """It touches no file until a step has worked, and no failure of its own stops the run."""
 
     def __init__(self) -> None:
         self.latest: StepSummary | None = None  # set by our trainer
         self._folder: Path | None = None
-        self._steps = 0
+        self._has_begun = False
+        self._first_step = self._steps = 0
         self._history: list[Mapping[str, Any]] = []
         self._examples: list[Example] = []
         self._reported = 0.0
         self._has_warned = False
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: object, **_: Any) -> None:
-        """A resumed run's files are cut back to its checkpoint."""
-        if not state.is_world_process_zero:
-            return
-        evaluated_before = self._history if self._folder is None else []
-        self._folder, self._steps = Path(args.output_dir), state.max_steps
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
+        evaluated_before = [] if self._has_begun else self._history
         self._history = [*evaluated_before, *state.log_history]
-        self._examples = []
+        self._folder, self._has_begun, self._first_step = None, True, state.global_step
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: object, **_: Any) -> None:
+        """Replaces an earlier run's files, or cuts those of a resumed run back to its checkpoint."""
+        if self._folder is not None or not state.is_world_process_zero:
+            return
+        self._folder, self._steps, self._examples = Path(args.output_dir), state.max_steps, []
         with self._harmless():
-            self._examples = list(_examples_up_to(self._folder / SAMPLES, state.global_step))
+            self._examples = list(_examples_up_to(self._folder / SAMPLES, self._first_step))
             with staged(self._folder) as stage:
                 _append(stage / METRICS, self._history)
                 _append(stage / SAMPLES, self._examples)
+
+    on_train_end = on_step_end  # for a run that resumed after its last step
 
     def on_log(self, args: object, state: TrainerState, control: object, logs: dict[str, Any], **_: Any) -> None:
         self._history.append(entry := {"step": state.global_step} | logs)

@@ -88,7 +88,7 @@ class GRPOConfig(TrainingArguments):
     logging_steps: float = option(10, "Log every this many optimizer steps.")
     remove_unused_columns: bool = option(False, "Must stay False.")
     gradient_checkpointing: bool | None = option(None, "Recompute layers in backward. By default, as set at load.")
-    overwrite_output_dir: bool = option(False, "Delete an earlier run's checkpoints in output_dir.")
+    overwrite_output_dir: bool = option(False, "Delete an earlier run's checkpoints, once a step has worked.")
 
     if not HAS_WARMUP_RATIO:
         warmup_ratio: float | None = option(None, "The share of the steps over which the learning rate rises.")
@@ -168,13 +168,17 @@ class GRPOConfig(TrainingArguments):
             self.epsilon_high = 5.0
         if self.vllm_importance_sampling_cap is not None:
             self.vllm_importance_sampling_clip_max = self.vllm_importance_sampling_cap
+        self.metric_for_best_model: str | None
+        is_ranked = self.load_best_model_at_end or self.lr_scheduler_type == "reduce_lr_on_plateau"
+        if is_ranked and self.metric_for_best_model is None:
+            self.metric_for_best_model = "reward"  # transformers would take the loss, which here is rounding noise.
         if not HAS_WARMUP_RATIO:
             self.warmup_steps: float = warmup_steps(self.warmup_steps, self.warmup_ratio)
         # As a dict, so that a checkpoint's copy of this config opens without vLLM.
         self.vllm_sampling_params = sampling_overrides(self.vllm_sampling_params)
         self.temperature = self.vllm_sampling_params.get("temperature", self.temperature)
         self.max_completion_length = self.vllm_sampling_params.get("max_tokens", self.max_completion_length)
-        self._check()
+        self.check()
         self._follow_device()
         launch.prepare(on_cpu=self.use_cpu)
 
@@ -209,7 +213,8 @@ class GRPOConfig(TrainingArguments):
         }
         return SamplingParams(n=n, **settings | extra | self.vllm_sampling_params | changes)
 
-    def _check(self) -> None:
+    def check(self) -> None:
+        """Raises if a setting is not valid. The trainer asks again at each step, since fields can be assigned to."""
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(
@@ -237,6 +242,9 @@ class GRPOConfig(TrainingArguments):
                 f"max_staleness={self.max_staleness} trains on completions from older weights, which needs "
                 "vllm_importance_sampling_correction. Leave that True, or set max_staleness=0."
             )
+        for name, field_name in (("temperature", "temperature"), ("max_tokens", "max_completion_length")):
+            if self.vllm_sampling_params.get(name, value := getattr(self, field_name)) != value:
+                raise ValueError(f"{field_name}={value!r} differs from {name} in vllm_sampling_params. Set only one.")
         if self.generation_batch_size and self.steps_per_generation:
             raise ValueError("generation_batch_size and steps_per_generation say the same thing. Set only one of them.")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:

@@ -58,6 +58,12 @@ class PromptLoaders(Trainer):
     def num_examples(self, dataloader: DataLoader[Any]) -> int:
         return len(dataloader) * self._schedule.step_size
 
+    def _total_steps(self) -> int:
+        """As `Trainer` will count them. It is 0 for a stream without `max_steps`, which `Trainer` refuses."""
+        batches, args = self._schedule.batches_per_epoch(self._training_prompts().size) or 0, self.args
+        by_epochs = math.ceil(args.num_train_epochs * (batches * self._schedule.steps_per_batch))
+        return args.max_steps if args.max_steps > 0 else by_epochs
+
     def _training_prompts(self) -> PromptSource:
         if self.train_dataset is None:
             raise ValueError("There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.")

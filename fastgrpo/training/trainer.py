@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -26,6 +27,7 @@ from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training import recipes, setup
 from fastgrpo.training.advantages import AdvantageFunction, with_advantages
 from fastgrpo.training.checkpoint.folders import Resume, first_step
+from fastgrpo.training.checkpoint.run_settings import RunSettings
 from fastgrpo.training.checkpoint.saving import SavingTrainer
 from fastgrpo.training.checkpoint.state import ResumeState
 from fastgrpo.training.config import GRPOConfig
@@ -33,6 +35,7 @@ from fastgrpo.training.display import print_completions, why_nothing_is_learned
 from fastgrpo.training.distributed import Ranks
 from fastgrpo.training.gradients import GradientGuard
 from fastgrpo.training.groups import GroupRunner
+from fastgrpo.training.late_changes import LateChanges
 from fastgrpo.training.loaders import PromptLoaders
 from fastgrpo.training.losses import LossFunction, LossStats, PolicyLoss
 from fastgrpo.training.metrics import Metrics, group_metrics, loss_metrics, merged
@@ -81,7 +84,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         limit = prompt_limit(runtime.max_seq_length, args.max_prompt_length)
         self._rules = PromptRules(runtime.tokenizer if rollout_func is None else None, template, limit)
         functions = as_functions(reward_funcs, reward_processing_classes, args.device, template)
-        rewards = Rewards(functions, args.reward_weights)
+        self._rewards = rewards = Rewards(functions, args.reward_weights)
 
         # `Trainer` turns the cache off in the config, which would outlive training and be saved with the model.
         with replaced(runtime.model.config, use_cache=False):
@@ -112,12 +115,14 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self.add_callback(self._run_logger)
         if drop_progress_bar(self):
             self.add_callback(self._progress)
+        self._late_changes = LateChanges(self, args)
 
     def training_step(self, model: nn.Module, inputs: object, num_items_in_batch: object = None) -> Tensor:
         """Computes the gradient for one optimizer step, and returns the loss."""
         args, schedule, scorer, number = self.args, self._schedule, self._scorer, self.state.global_step
         self._start_step(model)
         with self._ranks.together(), self._ranks.signals.allowed():
+            self._late_changes.check(self)
             samples = self._resume_state.samples
             if number % schedule.steps_per_batch == 0 or len(samples) != schedule.generation_size:
                 sampled = self._rollouts.next_batch(args.sampling_params(schedule.group_size), self.state)
@@ -186,7 +191,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
             is_skipped = self._guard.skips(model, has_scaler=self.accelerator.scaler is not None)
 
         # Until here, a failure leaves the run as it was after the last step.
-        self._unsaved_step = number = self.state.global_step + 1
+        self._computed_step = number = self.state.global_step + 1
         self.state.num_input_tokens_seen += self._monitor.new_tokens
         self._resume_state.samples = samples if number % self._schedule.steps_per_batch else []
         self._resume_state.skipped_steps += is_skipped
@@ -203,7 +208,12 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         """
         setup.refuse_overrides(self)
         asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
-        start = self._starting_point(asked)
+        self._late_changes.before_training(self)
+        settings = RunSettings.of(self.model, self.args, self._rewards.functions, self._training_prompts())
+        with self._run_folder(asked, settings, self._total_steps()) as start:
+            return self._train_from(start, kwargs)
+
+    def _train_from(self, start: Path | None, options: Mapping[str, Any]) -> TrainOutput:
         keep_trainable_in_fp32(self.model)
         if self.args.beta:
             self._reference.capture()
@@ -221,7 +231,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         with self._saving_if_stopped(), forward_restored(self.model):
             try:
                 with runner:
-                    output = super().train(start and str(start), **kwargs)
+                    output = super().train(start and str(start), **options)
             finally:
                 self._progress.close()
                 self._run_logger.write_report()
@@ -232,6 +242,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
 
     def dry_run(self, groups: int = 3) -> None:
         """Sample a few groups as training would, and print their rewards. Nothing is trained or written."""
+        self._late_changes.check(self, optimizer_too=False)
         prompts = list(islice(self._training_prompts().once(), groups))
         params = self.args.sampling_params(self._schedule.group_size)
         with self._ranks.together():
@@ -246,6 +257,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self, dataloader: list[list[Prompt]], *_: Any, metric_key_prefix: str = "eval", **__: Any
     ) -> EvalLoopOutput:
         """The seed is fixed, so two evaluations differ only by the model, and training's random state is untouched."""
+        self._late_changes.check(self, optimizer_too=False)
         args, metrics = self.args, Metrics()
         params = args.sampling_params(args.num_generations_eval or args.num_generations, seed=args.seed)
         self.callback_handler.eval_dataloader = dataloader

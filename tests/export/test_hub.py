@@ -71,6 +71,17 @@ def test_an_upload_replaces_old_shards_and_never_another_form(llama, hub):
     assert (hub.folder / "model.safetensors").exists()
 
 
+def test_an_upload_keeps_other_files_and_the_base_model(llama, hub):
+    (hub.folder / "model_best.safetensors").touch()
+    llama.push_to_hub_merged("me/model", token="hf_secret")
+    before = {path.name: path.read_bytes() for path in hub.folder.iterdir()}
+    assert "model_best.safetensors" in before
+    llama.get_base_model().name_or_path = "Me/Model"
+    with pytest.raises(ValueError, match="me/model holds the base model"):
+        tiny.warm_up(llama, seed=9).push_to_hub_merged("me/model", token="hf_secret")
+    assert {path.name: path.read_bytes() for path in hub.folder.iterdir()} == before
+
+
 def test_the_command(llama, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     llama.save_lora(tmp_path / "out")

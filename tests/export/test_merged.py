@@ -88,7 +88,11 @@ def test_a_model_trained_whole(folder_of, tmp_path, ids):
 
 def test_shards_replace_an_earlier_export(llama, tmp_path, ids):
     llama.save_pretrained_merged(tmp_path)
+    own = [tmp_path / "model_best.safetensors", tmp_path / "model.safetensors.bak"]
+    for path in own:
+        path.touch()
     tiny.warm_up(llama, seed=9).save_pretrained_merged(tmp_path, max_shard_size="40KB")
+    assert all(path.exists() for path in own)
     sizes = [path.stat().st_size for path in tmp_path.glob("*.safetensors")]
     assert len(sizes) > 3
     assert max(sizes) < 42_000

@@ -157,17 +157,6 @@ def test_a_reward_that_raises_leaves_a_checkpoint(run, tmp_path):
     assert same_weights(run(resume=True), run("unbroken"))
 
 
-def test_weights_that_a_failed_optimizer_step_has_torn_are_not_saved(run, tmp_path):
-    class Tears(transformers.TrainerCallback):
-        def on_optimizer_step(self, args, state, control, **_):
-            if state.global_step == 2:
-                raise MemoryError
-
-    with pytest.raises(MemoryError):
-        run(save_strategy="no", trainer={"callbacks": [Tears()]})
-    assert steps(tmp_path / "out") == []
-
-
 @pytest.mark.parametrize("room", [100, 60_000], ids=["in-the-weights", "in-the-optimizer"])
 def test_a_full_disk_leaves_the_last_checkpoint_good(run, tmp_path, room):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -1,6 +1,5 @@
 """Saves and uploads models, with Unsloth's API. No export changes the live model, and each checks what it wrote."""
 
-import fnmatch
 import logging
 import os
 import shlex
@@ -16,6 +15,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.model.export import adapter, gguf_file, merged
+from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check_repository
 from fastgrpo.model.export.gguf_vocabulary import Unsupported
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches import launch
@@ -26,7 +26,6 @@ logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Folder = str | os.PathLike[str]
-SHARDS = "model*.safetensors*"
 MERGED_BITS = {"merged_16bit": 16, "merged_4bit": 4, "merged_4bit_forced": 4}
 
 
@@ -58,8 +57,8 @@ def save_pretrained_merged(
     if save_method != "lora" and save_method not in MERGED_BITS:
         raise ValueError(f"save_method={save_method!r} is not known. Pass 'merged_16bit', 'merged_4bit' or 'lora'.")
     runtime, folder = Runtime.of(model), Path(save_directory).expanduser()
-    _check_destination(folder, runtime, is_adapter=save_method == "lora")
-    with staged(folder, replacing="" if save_method == "lora" else SHARDS) as stage:
+    check_folder(folder, runtime.model, is_adapter=save_method == "lora")
+    with staged(folder, replacing=() if save_method == "lora" else WEIGHT_FILES) as stage:
         if save_method == "lora":
             adapter.write(model, stage)
         else:
@@ -102,7 +101,7 @@ def push_to_hub_merged(
     commit_message: str = "Upload the model",
 ) -> None:
     """`save_pretrained_merged`, to a repository on the Hub."""
-    with _uploaded(repo_id, token, private, commit_message, save_method) as folder:
+    with _uploaded(model, repo_id, token, private, commit_message, save_method) as folder:
         save_pretrained_merged(model, folder, tokenizer, save_method)
 
 
@@ -118,7 +117,7 @@ def push_to_hub_gguf(
     commit_message: str = "Upload the model",
 ) -> None:
     """`save_pretrained_gguf`, to a repository on the Hub."""
-    with _uploaded(repo_id, token, private, commit_message) as folder:
+    with _uploaded(model, repo_id, token, private, commit_message) as folder:
         if not save_pretrained_gguf(model, folder, tokenizer, quantization_method):
             raise ValueError(
                 "fastgrpo cannot write this model as GGUF, so nothing was uploaded. "
@@ -135,31 +134,23 @@ METHODS: tuple[Callable[..., object], ...] = (
 )
 
 
-def _check_destination(folder: Path, runtime: Runtime, *, is_adapter: bool) -> None:
-    _check_kind(repr(str(folder)), [path.name for path in folder.glob("*")], is_adapter=is_adapter)
-    if runtime.model.name_or_path and folder.resolve() == Path(runtime.model.name_or_path).resolve():
-        raise ValueError(f"{str(folder)!r} holds the base model, which would be lost. Choose another folder.")
-
-
-def _check_kind(place: str, files: Sequence[str], *, is_adapter: bool) -> None:
-    if fnmatch.filter(files, SHARDS if is_adapter else "adapter_config.json"):
-        raise ValueError(
-            f"{place} already holds {'a model' if is_adapter else 'an adapter'}. With both in one place, "
-            "transformers would add the adapter to weights that may have it already. Save it somewhere else."
-        )
-
-
 @contextmanager
 def _uploaded(
-    repo_id: str, token: str | bool | None, private: bool | None, message: str, save_method: str | None = None
+    model: nn.Module,
+    repo_id: str,
+    token: str | bool | None,
+    private: bool | None,
+    message: str,
+    save_method: str | None = None,
 ) -> Iterator[Path]:
     """Yields a folder that is then uploaded. `save_method` is None for GGUF files, which conflict with nothing."""
     api = HfApi(token=None if token == "" else token)
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id  # A bad token fails before the work.
     if save_method:
-        _check_kind(f"The repository {repo_id}", api.list_repo_files(repo_id), is_adapter=save_method == "lora")
+        check_repository(
+            repo_id, api.list_repo_files(repo_id), Runtime.of(model).model, is_adapter=save_method == "lora"
+        )
     with tempfile.TemporaryDirectory(prefix="fastgrpo-upload-") as folder:
         yield Path(folder)
-        # An earlier model in another number of shards might be loaded in place of this one.
-        stale = [SHARDS] if save_method in MERGED_BITS else None
+        stale = list(WEIGHT_FILES) if save_method in MERGED_BITS else None
         api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message, delete_patterns=stale)

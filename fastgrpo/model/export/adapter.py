@@ -9,9 +9,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 from fastgrpo.model.export.verify import ExportError
+from fastgrpo.model.precision import bits_of
 
 _METADATA = "fastgrpo_adapter.json"
 _FORMAT = 1
+UNKNOWN = -1
 
 
 def write(model: nn.Module, folder: Path) -> None:
@@ -31,16 +33,15 @@ def write(model: nn.Module, folder: Path) -> None:
 
 def note_base(model: nn.Module, folder: Path) -> None:
     """Records how the base model was quantised. The adapter was trained against that, and PEFT does not save it."""
-    bits = next((bits for bits in (4, 8) if getattr(model, f"is_loaded_in_{bits}bit", False)), None)
-    (folder / _METADATA).write_text(json.dumps({"format": _FORMAT, "base_bits": bits}))
+    (folder / _METADATA).write_text(json.dumps({"format": _FORMAT, "base_bits": bits_of(model)}))
 
 
 def base_bits(folder: Path) -> int | None:
-    """4 or 8 for an adapter that is known to have learned on a quantised base."""
+    """4 or 8 for an adapter that learned on a quantised base, and `UNKNOWN` if fastgrpo did not save it."""
     try:
         return json.loads((folder / _METADATA).read_bytes())["base_bits"]
     except (FileNotFoundError, NotADirectoryError):
-        return None
+        return UNKNOWN
     except (ValueError, LookupError, TypeError):
         raise ValueError(
             f"{folder / _METADATA} is damaged. Delete it, and pass --load-in-4bit or --no-load-in-4bit."
