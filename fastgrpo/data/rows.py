@@ -7,22 +7,39 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fastgrpo.data import frames
 from fastgrpo.data.columns import Columns, Row
+from fastgrpo.data.files import MAX_CHARACTERS, DataFile, Record
 from fastgrpo.data.sources import read_records
 
 
 def load_prompts(
-    source: str | os.PathLike[str],
+    source: str | os.PathLike[str] | Iterable[Any],
     *,
     split: str = "train",
     prompt_column: str | None = None,
     answer_column: str | None = None,
+    prompt_template: str | None = None,
+    encoding: str = "utf-8",
+    max_row_characters: int = MAX_CHARACTERS,
 ) -> "Rows":
-    """Read and check every row of a file, or of a Hub data set such as `openai/gsm8k:main`. Other columns are kept."""
-    columns = Columns.named(prompt_column, answer_column)
+    """Read and check every row of a file, a Hub data set such as `openai/gsm8k:main`, a DataFrame or a list.
+
+    Other columns are kept. `prompt_template` makes each prompt from several columns, as in "{context}\\n{question}".
+    """
+    columns = Columns.named(prompt_column, answer_column, prompt_template, max_row_characters)
+    records: Iterable[Record]
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+        records = read_records(
+            name, lambda path: DataFile(path, columns.is_header, split, encoding, max_row_characters)
+        )
+    else:
+        name, items = f"The {type(source).__name__}", frames.records(source) if frames.is_frame(source) else source
+        records = ((f"{name}, row {number}", item) for number, item in enumerate(items, 1))
 
     def checked() -> Iterator[Row]:
-        for place, record in read_records(os.fspath(source), split, lambda cells: bool(columns.prompt.matches(cells))):
+        for place, record in records:
             try:
                 row = columns.row(record)
             except ValueError as error:
@@ -31,7 +48,7 @@ def load_prompts(
                 yield row
 
     if not (rows := Rows.of(checked())):
-        raise ValueError(f"{source} has no rows. It needs at least one prompt.")
+        raise ValueError(f"{name} has no rows. It needs at least one prompt.")
     return rows
 
 

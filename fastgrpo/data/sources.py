@@ -1,37 +1,61 @@
 """The records of a file, a data set's folder or a Hub data set, one at a time."""
 
 import inspect
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from fastgrpo.data import json_records, tables
+from fastgrpo.data import json_records, tables, workbooks
+from fastgrpo.data.files import DataFile, Record
 from fastgrpo.text import as_cause, without_tokens
-
-# A record's location, such as "data.csv, line 3", and the record.
-Record = tuple[str, Any]
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _TEXT = (".jsonl", ".ndjson", ".json", *_DELIMITERS)
-_SUFFIXES = (*_TEXT, ".parquet")
+_SUFFIXES = (*_TEXT, ".txt", ".parquet", ".xlsx")
+_COMPRESSED = (".gz", ".bz2", ".xz")
 _PARQUET_ROWS = 256
 
 
-def read_records(source: str, split: str, is_header: tables.IsHeader) -> Iterator[Record]:
+def read_records(source: str, at: Callable[[Path], DataFile]) -> Iterator[Record]:
+    """`at` gives a file with the options for reading it."""
     path = Path(source).expanduser()
+    suffix = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
     if path.is_file():
-        return _file(path, path.suffix.lower(), is_header)
-    if path.suffix.lower() in _SUFFIXES and not path.is_dir():
+        return _file(at(path), suffix)
+    if suffix in _SUFFIXES and not path.is_dir():
         raise FileNotFoundError(f"There is no file at {source!r}. Check the path.")
-    return _data_set(source, split, is_header)
+    return _data_set(source, at)
 
 
-def _file(path: Path, suffix: str, is_header: tables.IsHeader) -> Iterator[Record]:
+def _file(file: DataFile, suffix: str) -> Iterator[Record]:
     if suffix not in _SUFFIXES:
-        raise ValueError(f"{path} is not a kind of file that fastgrpo reads. Save it as one of {', '.join(_SUFFIXES)}.")
+        kinds = ", ".join(_SUFFIXES)
+        raise ValueError(f"{file.path} is not a kind of file that fastgrpo reads. Save it as one of {kinds}.")
     if suffix == ".parquet":
-        return _parquet(path)
-    return tables.read(path, _DELIMITERS[suffix], is_header) if suffix in _DELIMITERS else json_records.read(path)
+        return _parquet(file.path)
+    if suffix == ".xlsx":
+        return workbooks.read(file)
+    if suffix == ".txt":
+        return _plain_text(file)
+    if suffix in _DELIMITERS:
+        return tables.read(file, _DELIMITERS[suffix])
+    return json_records.read(file, may_be_document=suffix == ".json")
+
+
+def _plain_text(file: DataFile) -> Iterator[Record]:
+    """A prompt on each line. A table saved as .txt is read as one, or its answers would be in the prompts."""
+    first = next((line.strip() for line in file.chunks() if line.strip()), "")
+    if re.match(r'[\[\s]*\{\s*"', first) or first in ("[", "{"):
+        return json_records.read(file, may_be_document=True)
+    if file.is_header(name.strip('"') for name in re.split("[\t,;|]", first)):
+        return tables.read(file, _DELIMITERS[".tsv"])
+    if "\t" in first:
+        raise ValueError(
+            f"{file.path} has a tab in its first line, so it may be a table. Name its columns in a first line, such as "
+            "prompt and answer, or save it as JSONL."
+        )
+    return tables.lines_as_prompts(file)
 
 
 def _parquet(path: Path) -> Iterator[Record]:
@@ -45,16 +69,16 @@ def _parquet(path: Path) -> Iterator[Record]:
         raise ValueError(f"{path} is not a valid Parquet file ({error}). Export it again.") from None
 
 
-def _data_set(source: str, split: str, is_header: tables.IsHeader) -> Iterator[Record]:
+def _data_set(source: str, at: Callable[[Path], DataFile]) -> Iterator[Record]:
     try:
-        files, rows = _opened(source, split)
+        files, rows = _opened(source, at(Path(source)).split)
     except Exception as error:  # noqa: BLE001
         raise ValueError(
             f"{source!r} is not a file, and loading it as a data set failed: {without_tokens(str(error))}\n"
             "Give a file, or a Hub name with its subset if it has several, like openai/gsm8k:main."
         ) from as_cause(error)
     for path, suffix in files:
-        yield from _file(path, suffix, is_header)
+        yield from _file(at(path), suffix)
     yield from ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
 
 

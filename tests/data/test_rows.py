@@ -1,6 +1,8 @@
 import csv
+import gzip
 import io
 import json
+import lzma
 import random
 import subprocess
 import sys
@@ -37,6 +39,14 @@ def pairs(rows):
         ("a.jsonl", "".join("\ufeff" + line for line in JSONL.splitlines(keepends=True))),
         ("a.csv", ("sep=;\r" + 'question;answer\r"Café: ""1, 2""; then\r3?";007\rTwo;1,000').encode("utf-16")),
         ("a.csv", CSV),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode("utf-16"))),
+        ("a [1].csv.xz", lzma.compress(CSV.encode())),
+        ("a.json", json.dumps(RECORDS)[:-1] + ",\n]"),
+        ("a.json", json.dumps({"version": 1, "data": RECORDS}, indent=2)),
+        ("a.json", json.dumps({"test": [{"question": "other"}], "train": RECORDS})),
+        ("a.json", json.dumps({name: [record[name] for record in RECORDS] for name in RECORDS[0]})),
+        ("a.txt", JSONL),
+        ("a.txt", 'question\tanswer\r\n"Café: ""1, 2""; then\n3?"\t007\r\nTwo\t1,000\r\n'.encode("utf-16")),
         ("a.csv", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", "My prompts\n\n" + CSV.replace("question,answer", "Question, Answer") + ",\n"),
         ("a.csv", 'question;answer\n"Café: ""1, 2""; then\n3?";007\nTwo;1,000\n'),
@@ -46,6 +56,104 @@ def pairs(rows):
 )
 def test_the_same_content_gives_the_same_rows(tmp_path, name, content):
     assert pairs(load(tmp_path, name, content)) == RECORDS
+
+
+@pytest.mark.parametrize("orient", [None, "records", "index", "split", "table"])
+def test_json_as_pandas_writes_it(tmp_path, orient):
+    frame = pytest.importorskip("pandas").DataFrame(RECORDS * 20_000)  # longer than a row may be
+    assert pairs(load(tmp_path, "a.json", frame.to_json(orient=orient))) == RECORDS * 20_000
+
+
+def test_a_data_frame_and_a_list():
+    frame = pytest.importorskip("pandas").DataFrame([*RECORDS, {"question": "Three"}], index=[6, 2, 9])
+    assert pairs(load_prompts(frame)) == [*RECORDS, {"question": "Three", "answer": None}]
+    assert pairs(load_prompts(RECORDS)) == RECORDS
+
+
+def test_a_workbook(tmp_path):
+    book = pytest.importorskip("openpyxl").Workbook()
+    book.active.append(["Only notes"])
+    sheet = book.create_sheet("Problems")
+    for cells in (["A title"], [], ["Question", "Answer"], *map(dict.values, RECORDS), ["a", 0.1 + 0.2], ["b"]):
+        sheet.append(list(cells))
+    for value, layout in ((7, "000"), (0.25, "0%"), (12, "General")):
+        sheet.append(["c", value])
+        sheet.cell(sheet.max_row, 2).number_format = layout
+    book.save(tmp_path / "a.xlsx")
+    rows = pairs(load_prompts(tmp_path / "a.xlsx"))
+    assert (rows[:2], [row["answer"] for row in rows[2:]]) == (RECORDS, ["0.3", "", "007", "25%", "12"])
+
+    for cells in (["question"], ["held out"]):
+        (book["test"] if "test" in book else book.create_sheet("test")).append(cells)
+    book.save(tmp_path / "a.xlsx")
+    assert [row["prompt"] for row in load_prompts(tmp_path / "a.xlsx", split="test")] == ["held out"]
+    with pytest.raises(ValueError, match=r"under \['Problems', 'test'\]"):
+        load_prompts(tmp_path / "a.xlsx")
+
+
+def test_plain_text_has_a_prompt_on_each_line(tmp_path):
+    rows = load(tmp_path, "a.txt", 'One, "two"\r\n\r\n[3] four'.encode("utf-8-sig"))
+    assert list(rows) == [{"prompt": 'One, "two"'}, {"prompt": "[3] four"}]
+
+
+def test_an_encoding_is_given_and_never_guessed(tmp_path):
+    assert pairs(load(tmp_path, "a.csv", CSV.encode("cp1252"), encoding="cp1252")) == RECORDS
+    assert pairs(load(tmp_path, "a.csv", CSV.encode("utf-8-sig"), encoding="cp1252")) == RECORDS
+    assert load(tmp_path, "a.csv", "prompt\n你好".encode("gbk"), encoding="gbk")[0]["prompt"] == "你好"
+    with pytest.raises(ValueError, match="encoding='windows' is not known"):
+        load(tmp_path, "a.csv", CSV, encoding="windows")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+def test_the_limit_counts_characters_and_can_be_raised(tmp_path, name):
+    def saved(text):
+        return json.dumps({"prompt": text}) if name == "a.jsonl" else f"prompt\n{text}"
+
+    assert len(load(tmp_path, name, saved("字😀" * 450_000))[0]["prompt"]) == 900_000
+    with pytest.raises(ValueError, match="--max-row-characters"):
+        load(tmp_path, name, saved("a" * 1_500_000))
+    assert len(load(tmp_path, name, saved("a" * 1_500_000), max_row_characters=2_000_000)[0]["prompt"]) == 1_500_000
+
+
+@pytest.mark.parametrize("writer", ["pandas", "datasets"])
+@pytest.mark.parametrize("text", ["q", 'it\'s "so" } {\n' * 9])
+def test_chats_in_a_csv_file(tmp_path, writer, text):
+    chat = [{"role": "system", "content": "s"}, {"role": "user", "content": text}]
+    records, library = [{"prompt": chat, "reward_model": {"ground_truth": "007"}}], pytest.importorskip(writer)
+    (library.DataFrame if writer == "pandas" else library.Dataset.from_list)(records).to_csv(tmp_path / "a.csv")
+    (row,) = load_prompts(tmp_path / "a.csv")
+    assert (row["prompt"], row["answer"]) == (chat, "007")
+
+
+USER, REPLY = {"role": "user", "content": "Add"}, {"role": "assistant", "content": "5"}
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "prompt"),
+    [
+        ({"instruction": "Add", "input": "2 and 3", "output": "5"}, {}, "Add\n\n2 and 3"),
+        ({"instruction": "Add", "input": "", "output": "5"}, {}, "Add"),
+        ({"prompt": [USER], "reward_model": {"style": "rule", "ground_truth": "5"}}, {}, [USER]),
+        ({"a": {"b": "Add", "c": "5"}}, {"prompt_column": "a.b", "answer_column": "a.c"}, "Add"),
+        ({"conversations": [{"from": "human", "value": "Add"}, {"from": "gpt", "value": "5"}]}, {}, [USER]),
+        ({"Messages": [USER, REPLY]}, {}, [USER]),
+        ({"prompt": [USER, REPLY], "answer": "5"}, {}, [USER]),
+        ({"prompt": [USER, REPLY | {"content": "So"}], "answer": "5"}, {}, [USER, REPLY | {"content": "So"}]),
+        ({"x": 2, "y": "{x}", "answer": "5"}, {"prompt_template": "{x} + {y} in \\boxed{{}}"}, "2 + {x} in \\boxed{}"),
+    ],
+)
+def test_the_usual_layouts_keep_the_answer_out_of_the_prompt(tmp_path, record, options, prompt):
+    (row,) = load(tmp_path, "a.jsonl", json.dumps(record), **options)
+    assert (row["prompt"], row["answer"]) == (prompt, "5")
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [("{question} {Answer}", "has the answer"), ("{absent}", "is absent"), ("{question} \\boxed{}", "brace twice")],
+)
+def test_a_bad_template_is_refused(tmp_path, template, message):
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path, "a.csv", CSV, prompt_template=template)
 
 
 def test_parquet_file_and_data_set_folder(tmp_path):
@@ -127,7 +235,7 @@ def test_named_columns_and_the_others_are_kept(tmp_path):
         ("a.jsonl", JSONL + '{"question": "cut', "line 3: this record is not valid JSON"),
         ("a.jsonl", JSONL + "[" * 100_000, "line 3, item 1: this row is nested more than 32"),
         ("a.jsonl", '{"question": "a", "x": ' + "[" * 32 + "]" * 32 + "}", "line 1: this row is nested more than 32"),
-        ("a.jsonl", JSONL + '{"question": "' + "a" * 1_000_000 + '"}', "line 3: this row has more than 1,000,000"),
+        ("a.jsonl", JSONL + '{"question": "' + "a" * 1_000_001 + '"}', "line 3: this row has more than 1,000,000"),
         ("a.csv", CSV + '"open,4\n' + "a,b\n" * 300_000, "line 5: this row has more than 1,000,000"),
         ("a.json", json.dumps(RECORDS)[:-1], "the list has no closing"),
         ("a.json", json.dumps([*RECORDS, {"question": 4}], indent=1), "line 10, item 3: the prompt is 4"),
@@ -135,16 +243,12 @@ def test_named_columns_and_the_others_are_kept(tmp_path):
         ("a.jsonl", '{"question": "cut \\ud83d"}', "line 1: the prompt has half of a character"),
         ("a.jsonl", JSONL.encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("a.jsonl", JSONL.encode("utf-16")[:-1], "not valid UTF-16"),
-        (
-            "a.csv",
-            "instruction,input\nGreet,\nAdd,2 and 3\n",
-            "line 3: both 'instruction' and 'input'.*--prompt-column",
-        ),
+        ("a.csv", "question,input\nGreet,\nAdd,2 and 3\n", "line 3: both 'question' and 'input'.*--prompt-template"),
         ("a.csv", "question,solution,Target\na,b,c\n", "line 2: both 'solution' and 'Target'.*--answer-column"),
         (
             "a.jsonl",
             json.dumps({"messages": [{"role": "assistant", "content": "4"}]}),
-            "end with the assistant's answer",
+            "only the assistant's answer",
         ),
         ("a.jsonl", JSONL + '"text"', "line 3: found 'text'"),
         ("a.jsonl", JSONL + '{"question": " ", "answer": 1}', "line 3: the prompt is ' '"),
@@ -156,7 +260,15 @@ def test_named_columns_and_the_others_are_kept(tmp_path):
         ("a.csv", CSV + '"open,4\n', "line 5: unexpected end of data"),
         ("a.csv", "question,question\na,b\n", "two columns are named 'question'"),
         ("a.parquet", "PAR1", "not a valid Parquet file"),
-        ("a.xlsx", "PK", "Save it as one of"),
+        ("a.xlsx", "PK", "not a valid Excel workbook"),
+        ("a.docx", "PK", "Save it as one of"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
+        ("a.jsonl.gz", JSONL, "cannot be read"),
+        ("a.csv", CSV.encode("cp1252"), r"line 2: this is not UTF-8.*encoding= \(--encoding\)"),
+        ("a.csv", "prompt\n\"[{'role': 'user', 'content': array([1])}]\"", "line 2: .*looks like messages"),
+        ("a.json", json.dumps({"dev": RECORDS, "test": RECORDS}), r"under \['dev', 'test'\].*--split"),
+        ("a.json", json.dumps({"test": RECORDS}), "none under 'train'"),
+        ("a.txt", "What is 1 + 1?\t2\n", "may be a table"),
     ],
     ids=lambda value: str(value)[-20:],
 )

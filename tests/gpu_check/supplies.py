@@ -6,6 +6,9 @@ from importlib import metadata
 from packaging.requirements import Requirement
 from packaging.tags import sys_tags
 from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.version import Version
+
+_LOWEST = {"filelock": "3.30"}  # torch brings it along, but may bring one without the lease that locks a run's folder.
 
 
 def unpack(folder, target):
@@ -32,7 +35,7 @@ def unpack(folder, target):
 
 
 def _is_installed(name):
-    return any(metadata.distributions(name=name))
+    return any(Version(each.version) >= Version(_LOWEST.get(name, "0")) for each in metadata.distributions(name=name))
 
 
 def _unmet_needs(wheel, supplied):

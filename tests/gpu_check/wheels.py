@@ -13,7 +13,7 @@ from pathlib import Path
 
 FOLDER = Path(__file__).parents[2] / ".gpu-wheels"
 # datasets also needs pandas and pyarrow. They are over 60 MiB together, so the machine must have its own.
-PACKAGES = ["bitsandbytes", "trl", "datasets", "dill", "multiprocess", "xxhash"]
+PACKAGES = ["bitsandbytes", "trl", "datasets", "dill", "multiprocess", "xxhash", "filelock", "webencodings"]
 # pip takes each of these literally, so every version of the C library has to be named.
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 36))]
 
