@@ -7,10 +7,11 @@ from typing import Any, Literal
 import peft
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.pytorch_utils import Conv1D
 
-from fastgrpo.model.loading import load, one_device
+from fastgrpo.model import adapters
+from fastgrpo.model.loading import bits_as_saved, load, one_device
 from fastgrpo.model.methods import attach_methods, checkpointing_setting, for_inference, for_training
+from fastgrpo.model.precision import Bits
 from fastgrpo.model.runtime import Runtime, VllmSettings
 from fastgrpo.model.serving import make_way_for, vllm_engine
 from fastgrpo.trl_bridge.patching import patch_on_import
@@ -50,7 +51,8 @@ class FastModel:
         """Load a model, or an adapter with its base model, from a Hub name or a folder. Returns it and its tokenizer.
 
         The weights are quantised to 4-bit NF4 unless `load_in_4bit=False`, `load_in_8bit` or `full_finetuning` says
-        otherwise. `dtype=None` follows the device. `engine="vllm"` starts vLLM on the same weights or raises, and
+        otherwise, or fastgrpo saved them: those open in the bits that they were trained in.
+        `dtype=None` follows the device. `engine="vllm"` starts vLLM on the same weights or raises, and
         `fast_inference=True` tries it. `max_lora_rank` limits only vLLM. Weights in a pickle need `allow_pickle`.
         Other keywords go to transformers' `from_pretrained`. TRL is patched, now or when it is imported.
         """
@@ -70,11 +72,15 @@ class FastModel:
         hub |= {name: kwargs.pop(name) for name in _HUB_KEYWORDS if name in kwargs}
         if vllm:
             make_way_for(vllm)
+        name = os.path.expanduser(model_name)  # noqa: PTH111  (Path would rewrite a Hub name's slash on Windows.)
+        bits: Bits = 8 if load_in_8bit else 4 if load_in_4bit else None
+        if load_in_4bit is None and not chosen:
+            bits = bits_as_saved(name, hub, default=4)
         model = load(
-            os.path.expanduser(model_name),  # noqa: PTH111  (Path would rewrite a Hub name's slash on Windows.)
+            name,
             max_seq_length=max_seq_length,
             dtype=kwargs.pop("torch_dtype", dtype),
-            bits=8 if load_in_8bit else None if full_finetuning or load_in_4bit is False else 4,
+            bits=bits,
             device=one_device(device_map),
             hub=hub,
             allow_pickle=allow_pickle,
@@ -103,27 +109,26 @@ class FastModel:
         loftq_config: Any = None,
         **kwargs: Any,
     ) -> peft.PeftModel:
-        """Attach a LoRA adapter, by default to every linear layer but the head. Other keywords go to `LoraConfig`."""
-        if hasattr(model, "peft_config"):
-            raise ValueError(
-                "This model already has an adapter. Train that one, or load the base model again for a new one."
-            )
+        """Attach a LoRA adapter, by default to every linear layer but the head. Other keywords go to `LoraConfig`.
+
+        A model that already has an adapter with these settings is returned as it is, so a cell can be run again.
+        """
         runtime = Runtime.of(model)
         if use_gradient_checkpointing is not None:
             runtime.checkpointing = checkpointing_setting(use_gradient_checkpointing)
         if loftq_config:
             kwargs |= {"loftq_config": loftq_config, "init_lora_weights": "loftq"}
-        kwargs.setdefault("task_type", "CAUSAL_LM")
-        kwargs.setdefault("fan_in_fan_out", any(isinstance(module, Conv1D) for module in model.modules()))
-        config = peft.LoraConfig(
-            r=r,
-            target_modules=target_modules or "all-linear",
-            lora_alpha=lora_alpha,
-            lora_dropout=lora_dropout,
-            bias=bias,
-            use_rslora=use_rslora,
-            **kwargs,
-        )
+        settings = {"r": r, "target_modules": target_modules, "lora_alpha": lora_alpha, "lora_dropout": lora_dropout}
+        settings |= {"bias": bias, "use_rslora": use_rslora} | kwargs
+        config = adapters.lora_config(model, settings)
+        if hasattr(model, "peft_config"):
+            is_wrapped = isinstance(model, peft.PeftModel)
+            if is_wrapped and not (others := list(adapters.differences(model, config, settings))):
+                return model
+            which = f", with {' and '.join(others)}" if is_wrapped else ""
+            raise ValueError(
+                f"This model already has an adapter{which}. Train that one, or load the base model again for a new one."
+            )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random_state)  # PEFT draws the first weights on the CPU.
             adapted = peft.get_peft_model(model, config)

@@ -18,6 +18,11 @@ def scratch(folder: Path) -> Iterator[Path]:
         yield Path(name)
 
 
+def shared_scratch(folder: Path) -> Path:
+    """A temporary folder's name that all ranks agree on. `clear_leftovers` deletes it."""
+    return folder / f"{_PREFIX}shared"
+
+
 @contextmanager
 def staged(folder: Path, replacing: Sequence[str] = ()) -> Iterator[Path]:
     """Yields a folder whose files move to `folder` on success. Older files that match `replacing` are deleted."""

@@ -6,10 +6,11 @@ import json
 from collections.abc import Sequence
 
 from fastgrpo.cli import prompts, trained
-from fastgrpo.cli.numbers import positive_int
+from fastgrpo.cli.numbers import positive_int, without_exponents
 from fastgrpo.cli.reward_names import find_reward
 from fastgrpo.cli.settings import json_object
 from fastgrpo.data import demo
+from fastgrpo.data.files import MAX_CHARACTERS
 from fastgrpo.data.rows import Rows
 from fastgrpo.evaluation import evaluate
 from fastgrpo.model.runtime import Runtime
@@ -22,7 +23,7 @@ _EVALUATE_OPTIONS = (
 
 
 def run(argv: Sequence[str]) -> None:
-    args = _parse(argv)
+    args = _parse(without_exponents(argv))
     rewards = [find_reward(name) for name in args.reward or ["answer_match"]]
     rows = Rows.of(demo.rows()[1]) if args.data is None else prompts.read(args.data, args.split, args, rewards)
     model = trained.load(args, max_seq_length=args.max_seq_length)
@@ -47,6 +48,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--pass-reward", type=float, metavar="X", help="the lowest reward that counts as a pass (default: 1)")
     add("--prompt-column", metavar="NAME")
     add("--answer-column", metavar="NAME")
+    add("--prompt-template", metavar="TEXT", help="as for train")
+    add("--encoding", default="utf-8", help="of the data file (default: utf-8)")
+    add("--max-row-characters", type=positive_int, default=MAX_CHARACTERS, metavar="N", help="default: a million")
     add("--system-prompt", metavar="TEXT", help="give the system prompt that the model was trained with")
     add("--no-chat", dest="chat", action="store_false", help="do not apply the chat template to plain prompts")
     add("--num-generations", type=positive_int, metavar="N", help="completions for each prompt (default: 4)")

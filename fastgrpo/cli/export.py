@@ -21,14 +21,16 @@ def run(argv: Sequence[str]) -> None:
         if is_gguf:
             export.push_to_hub_gguf(model, args.push_to_hub, quantization_method=args.to, private=private)
         else:
-            export.push_to_hub_merged(model, args.push_to_hub, save_method=args.to[0], private=private)
+            export.push_to_hub_merged(
+                model, args.push_to_hub, save_method=args.to[0], private=private, dtype=args.dtype
+            )
         print(printable(f"Uploaded to {args.push_to_hub}"))
         return
     files: list[Path] = []
     if is_gguf:
         files = export.save_pretrained_gguf(model, args.output_dir, quantization_method=args.to) or []
     else:
-        export.save_pretrained_merged(model, args.output_dir, save_method=args.to[0])
+        export.save_pretrained_merged(model, args.output_dir, save_method=args.to[0], dtype=args.dtype)
     print(printable(f"Wrote {', '.join(map(str, files)) or args.output_dir}"))
 
 

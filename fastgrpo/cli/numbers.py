@@ -2,6 +2,9 @@
 
 import argparse
 import math
+import re
+from collections.abc import Iterable
+from decimal import Decimal
 
 
 def positive_float(text: str) -> float:
@@ -14,3 +17,8 @@ def positive_int(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"{text} must be a whole number, at least 1")
     return int(text)
+
+
+def without_exponents(argv: Iterable[str]) -> list[str]:
+    """argparse takes -1e-3 for a flag, and -0.001 for a number."""
+    return [f"{Decimal(word):f}" if re.fullmatch(r"-\d*\.?\d+[eE][-+]?\d{1,3}", word) else word for word in argv]

@@ -11,10 +11,11 @@ from fastgrpo.data.rows import Rows, load_prompts
 from fastgrpo.rewards import answer_match
 
 Flags = Job | argparse.Namespace  # from `train` or from `eval`
+_READING = ("prompt_column", "answer_column", "prompt_template", "encoding", "max_row_characters")
 
 
 def read(source: str, split: str, flags: Flags, rewards: Sequence[Callable[..., Any]]) -> Rows:
-    rows = load_prompts(source, split=split, prompt_column=flags.prompt_column, answer_column=flags.answer_column)
+    rows = load_prompts(source, split=split, **{name: getattr(flags, name) for name in _READING})
     if answer_match in rewards and not any("answer" in row for row in rows):
         raise ValueError(
             f"The reward answer_match needs answers, and {source} has only the columns {list(rows[0])}. "

@@ -4,24 +4,20 @@ import argparse
 import dataclasses
 import difflib
 import json
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import yaml
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
+from fastgrpo.cli import settings_file
+from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.data import demo
+from fastgrpo.data.files import MAX_CHARACTERS
 from fastgrpo.training.config import GRPOConfig, option
 from fastgrpo.training.recipes import RECIPES
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 
 @dataclass
@@ -31,17 +27,20 @@ class Job:
     config: str | None = option(None, "A YAML or TOML file of these settings. Flags override it.")
     dry_run: bool = option(False, "Only sample a few groups, and show their rewards.")
     model: str = option(demo.MODEL, "A Hub name or a folder, with a model or an adapter.")
-    data: str | None = option(None, "A JSONL, JSON, CSV, TSV or Parquet file, or a Hub NAME[:SUBSET]. Omit for a demo.")
+    data: str | None = option(None, "A JSONL, CSV, Parquet or other file, or a Hub NAME[:SUBSET]. Omit for a demo.")
     eval_data: str | None = option(None, "Held-out prompts, scored before and after training.")
     reward: list[str] | None = option(None, "Any of answer_match (default), tag_format, length_penalty, FILE.py:FUNC.")
     split: str = option("train", "The split of a Hub data set to train on.")
     eval_split: str = option("test", "The split of a Hub data set in --eval-data.")
     prompt_column: str | None = option(None, "The column of prompts, if it has an unusual name.")
     answer_column: str | None = option(None, "The column of answers, if it has an unusual name.")
+    prompt_template: str | None = option(None, "Makes each prompt from several columns, as in '{context} {question}'.")
+    encoding: str = option("utf-8", "The encoding of the data files, such as cp1252 for a CSV from Excel on Windows.")
+    max_row_characters: int = option(MAX_CHARACTERS, "A longer row of the data is refused.")
     system_prompt: str | None = option(None, "A system message for each prompt that has none.")
     chat: bool = option(True, "Send plain prompts as chat messages, if the model has a chat template.")
     max_seq_length: int = option(2048, "The most tokens in a prompt and its completion together.")
-    load_in_4bit: bool | None = option(None, "Load the base model in 4 bits (by default, only on a GPU).")
+    load_in_4bit: bool | None = option(None, "Load the base model in 4 bits (default: as trained, or else on a GPU).")
     engine: Literal["builtin", "vllm", "auto"] = option("builtin", "builtin, vllm, or auto (vLLM if it can be used).")
     gpu_memory_utilization: float | None = option(None, "The share of the GPU that the KV cache may fill up to.")
     offload: bool = option(False, "Always offload activations to the CPU, not only when GPU memory is short.")
@@ -131,16 +130,19 @@ def _parse_flags(argv: Sequence[str], source: str) -> dict[str, Any]:
         formatter_class=argparse.HelpFormatter,
         allow_abbrev=False,
     )
-    namespace, unknown = parser.parse_known_args(argv)
+    namespace, unknown = parser.parse_known_args(without_exponents(argv))
     if unknown:
         raise ValueError(_unknown(unknown[0].partition("=")[0]))
     return vars(namespace)
 
 
 def _file_flags(path: Path) -> Iterator[str]:
-    """Converts the file to flags, so that one parser checks and converts both. YAML alone reads 1e-5 as a string."""
-    for key, value in _read(path).items():
-        name = str(key).replace("-", "_")
+    """Converts the file to flags, so that one parser checks and converts both."""
+    seen = set()
+    for key, value in settings_file.read(path).items():
+        if (name := str(key).replace("-", "_")) in seen:
+            raise ValueError(f"{path}: {name} is set twice, with hyphens and with underscores. Keep one.")
+        seen.add(name)
         if name not in _FIELDS - {"config"}:
             raise ValueError(f"{path}: {_unknown(str(key))}")
         if isinstance(value, list):
@@ -149,19 +151,6 @@ def _file_flags(path: Path) -> Iterator[str]:
             yield f"--{name}=no"  # YAML reads a bare `no` as False.
         elif value is not None:
             yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
-
-
-def _read(path: Path) -> dict[Any, Any]:
-    if path.suffix.lower() not in (".yaml", ".yml", ".toml"):
-        raise ValueError(f"{path} is not a kind of settings file that fastgrpo reads. Use .yaml, .yml or .toml.")
-    try:
-        data = path.read_bytes()
-        settings = tomllib.loads(data.decode("utf-8-sig")) if path.suffix.lower() == ".toml" else yaml.safe_load(data)
-    except (OSError, ValueError, yaml.YAMLError) as error:
-        raise ValueError(f"The settings in {path} cannot be read: {error}") from error
-    if not isinstance(settings, dict | None):
-        raise ValueError(f"{path} holds a {type(settings).__name__}. It needs names with values, like `max_steps: 9`.")
-    return settings or {}
 
 
 def _unknown(word: str) -> str:

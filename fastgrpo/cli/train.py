@@ -9,7 +9,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from fastgrpo.cli import prompts, settings
+from fastgrpo.cli import prompts, settings, trained
 from fastgrpo.cli.reward_names import find_reward
 from fastgrpo.cli.settings import Job
 from fastgrpo.data import demo
@@ -42,8 +42,8 @@ def run(argv: Sequence[str]) -> None:
         if trainer.is_world_process_zero():
             print(printable(text), flush=True)
 
-    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    say(f"Model: {job.model} on {model.device}, with {trained:,} weights to train")
+    count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    say(f"Model: {job.model} on {model.device}, with {count:,} weights to train")
     say(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
     if job.dry_run:
         trainer.dry_run()
@@ -73,12 +73,14 @@ def _rows(job: Job, rewards: list[Callable[..., Any]]) -> tuple[Rows, Rows]:
 
 
 def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizerBase]:
-    quantises = not (config.use_cpu or job.full_finetuning) if job.load_in_4bit is None else job.load_in_4bit
+    bits: dict[str, Any] = {"load_in_4bit": job.load_in_4bit}
+    if not job.full_finetuning:
+        bits = trained.quantisation(job, default=None if config.use_cpu else 4)
     model, tokenizer = FastModel.from_pretrained(
         job.model,
         job.max_seq_length,
         job.dtype,
-        quantises,
+        **bits,
         full_finetuning=job.full_finetuning,
         engine=job.engine,
         fast_inference=job.engine == "auto",

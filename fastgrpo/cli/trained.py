@@ -1,13 +1,14 @@
 """Loads a trained model for `eval` and `export`, with the base model quantised as it was in training."""
 
 import argparse
-from pathlib import Path
+import os
 from typing import Any
 
 from torch import nn
 
 from fastgrpo.fast_model import FastModel
-from fastgrpo.model.export.adapter import base_bits
+from fastgrpo.model.loading import bits_as_saved
+from fastgrpo.model.precision import Bits
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -21,15 +22,22 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def load(args: argparse.Namespace, **options: Any) -> nn.Module:
-    bits = base_bits(Path(args.model).expanduser()) if args.load_in_4bit is None else 4 * args.load_in_4bit
     model, _ = FastModel.from_pretrained(
         args.model,
         dtype=args.dtype,
-        load_in_4bit=bits == 4,
-        load_in_8bit=bits == 8,
+        **quantisation(args, default=None),
         device_map="cpu" if args.cpu else None,
         trust_remote_code=args.trust_remote_code,
         allow_pickle=args.allow_pickle,
         **options,
     )
     return model
+
+
+def quantisation(flags: Any, default: Bits) -> dict[str, Any]:
+    """`FastModel.from_pretrained`'s keywords. Without a flag they follow what was saved, and failing that `default`."""
+    if flags.load_in_4bit is not None:
+        return {"load_in_4bit": flags.load_in_4bit}
+    name = os.path.expanduser(flags.model)  # noqa: PTH111  (It may be a Hub name.)
+    bits = bits_as_saved(name, {"trust_remote_code": flags.trust_remote_code}, default)
+    return {"load_in_4bit": bits == 4, "load_in_8bit": bits == 8}

@@ -13,6 +13,8 @@ from transformers import PreTrainedTokenizerBase, TrainerState
 
 from fastgrpo.evaluation import intervals
 from fastgrpo.evaluation.intervals import Estimate
+from fastgrpo.model.adapters import warn_if_base_is_changed
+from fastgrpo.model.loading import own_tokenizer
 from fastgrpo.model.prepare import prompt_limit
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.adapters import adapters_disabled
@@ -68,6 +70,8 @@ def evaluate(
     A completion passes if the first reward function gives it at least `pass_reward`. Both models sample with the same
     random numbers, which narrows the interval of the change.
     """
+    if processing_class is None and Runtime.find(model) is None:
+        processing_class = own_tokenizer(model)
     runtime, template = Runtime.of(model, processing_class), chat_template_kwargs or {}
     if processing_class is not None:
         runtime = replace(runtime, tokenizer=processing_class)
@@ -106,6 +110,7 @@ def evaluate(
             name: (intervals.share if name.startswith("pass@") else intervals.mean)(v) for name, v in values.items()
         }
 
+    warn_if_base_is_changed(model)
     with adapters_disabled(model):
         base = by_prompt("Base model")
     adapter = by_prompt("With the adapter") if isinstance(model, PeftModel) else {}

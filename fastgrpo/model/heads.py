@@ -1,5 +1,6 @@
 """A model's predictions of some next tokens: as hidden states for the fused kernels, or as plain logits."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -40,6 +41,11 @@ class FusedPrediction:
         theirs: dict[str, Any] = {"ref_weight": None if is_shared else reference.weight, "ref_bias": reference.bias}
         return chunked_kl(self.hidden, reference.hidden, self.weight, **self._options | theirs)
 
+    def entropy(self) -> Tensor:
+        """With a gradient. It is log(V) less the KL to the uniform distribution, whose logits are all 0."""
+        bias = None if self.bias is None else torch.zeros_like(self.bias)
+        return math.log(len(self.weight)) - self.kl(replace(self, hidden=torch.zeros_like(self.hidden), bias=bias))
+
     @property
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("bias", "logit_scale", "softcap", "temperature")}
@@ -77,6 +83,9 @@ class PlainPrediction:
     def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         entropy = torch.special.entr(self.log_softmax.detach().exp()).sum(1)
         return self.log_softmax.gather(1, targets[:, None])[:, 0], entropy
+
+    def entropy(self) -> Tensor:
+        return -(self.log_softmax.exp() * self.log_softmax).sum(1)
 
     def kl(self, reference: "Prediction") -> Tensor:
         assert isinstance(reference, PlainPrediction)

@@ -2,17 +2,26 @@
 
 import importlib.util
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, PretrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PretrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 from transformers.utils import cached_file, find_adapter_config_file
 
-from fastgrpo.model.precision import choose_dtype, default_device, nf4_config
+from fastgrpo.model import note
+from fastgrpo.model.precision import Bits, choose_dtype, default_device, nf4_config
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.architecture import context_limit, has_attention_softcap
 from fastgrpo.patches.loading import (
@@ -24,6 +33,7 @@ from fastgrpo.patches.loading import (
     without_mistral_format,
 )
 from fastgrpo.patches.torchao import ignore_old_torchao
+from fastgrpo.patches.wrappers import base_model
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +45,7 @@ def load(
     *,
     max_seq_length: int | None,
     dtype: torch.dtype | str | None,
-    bits: Literal[4, 8] | None,
+    bits: Bits,
     device: torch.device,
     hub: dict[str, Any],
     allow_pickle: bool = False,
@@ -44,17 +54,17 @@ def load(
     """A model with its `Runtime`. If `name` holds an adapter, that adapter on its base model, ready to train on."""
     check_name(name)
     ignore_old_torchao()
-    location = {key: value for key, value in hub.items() if key != "trust_remote_code"}
-    is_adapter = find_adapter_config_file(name, **location) is not None
-    base_name, base_hub = name, hub
-    if is_adapter:
-        if not allow_pickle:
-            with only_safetensors(name, _ALLOW_PICKLE):
-                cached_file(name, "adapter_model.safetensors", **location)
-        adapter = PeftConfig.from_pretrained(name, **location)
-        base_name, base_hub = adapter.base_model_name_or_path, hub | {"revision": adapter.revision, "subfolder": ""}
-
-    config = AutoConfig.from_pretrained(base_name, **base_hub)
+    location = _location(hub)
+    is_adapter, base_name, base_hub, config = _base_of(name, hub)
+    if is_adapter and not allow_pickle:
+        with only_safetensors(name, _ALLOW_PICKLE):
+            cached_file(name, "adapter_model.safetensors", **location)
+    if (stored := _stored_bits(config)) not in (None, bits):
+        asked = f"load_in_{bits}bit=True" if bits else "load_in_4bit=False or full_finetuning=True"
+        raise ValueError(
+            f"{base_name!r} is stored in {stored} bits, so it cannot be loaded with {asked}. Leave that out, or load "
+            "the unquantised model that it was made from."
+        )
     dtype = choose_dtype(dtype, device, config)
     if has_attention_softcap(config):
         model_kwargs.setdefault("attn_implementation", "eager")
@@ -74,17 +84,78 @@ def load(
         compute_in(model, dtype)
 
     # An adapter's folder may hold the tokenizer that it was trained with, chat template and all.
-    source, source_hub = (name, hub) if (Path(name) / "tokenizer_config.json").exists() else (base_name, base_hub)
-    tokenizer = AutoTokenizer.from_pretrained(source, **without_mistral_format(**source_hub))
-    if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
+    source, source_hub = (
+        (name, hub) if note.find_file(name, "tokenizer_config.json", location) else (base_name, base_hub)
+    )
+    tokenizer = _tokenizer(source, {"config": config, **source_hub})  # An adapter has no config.json of its own.
+
+    size_of_base = model.get_input_embeddings().weight.shape[0]
+    if is_adapter:
+        _as_in_training(model, note.read(name, location))
 
     limit = context_limit(model.config)
     if max_seq_length is not None and max_seq_length > limit:
         logger.warning("fastgrpo: %s supports only %d tokens, so max_seq_length is lowered to that.", name, limit)
     folder = Path(name).resolve() if is_adapter and Path(name).is_dir() else None
-    Runtime(model, tokenizer, dtype, min(max_seq_length or limit, limit), adapter_folder=folder).attach()
-    return PeftModel.from_pretrained(model, name, is_trainable=True, **location) if is_adapter else model
+    Runtime(
+        model,
+        tokenizer,
+        dtype,
+        min(max_seq_length or limit, limit),
+        adapter_folder=folder,
+        base_vocabulary=size_of_base,
+    ).attach()
+    if not is_adapter:
+        return model
+    if weights := note.find_file(name, "adapter_model.safetensors", location):  # PEFT ignores `local_files_only`.
+        name, location = str(weights.parent), {}
+    return PeftModel.from_pretrained(model, name, is_trainable=True, **location)
+
+
+def bits_as_saved(name: str, hub: Mapping[str, Any], default: Bits) -> Bits:
+    """The bits that a checkpoint is stored in or, if fastgrpo saved it, that it was trained in. Otherwise `default`."""
+    check_name(name)
+    return _stored_bits(_base_of(name, hub)[3]) or note.read(name, _location(hub)).get("base_bits", default)
+
+
+def own_tokenizer(model: torch.nn.Module) -> PreTrainedTokenizerBase:
+    """For a model that fastgrpo did not load, the tokenizer from where the model came."""
+    source = base_model(model).name_or_path
+    if not (source and any(note.find_file(source, file, {}) for file in ("tokenizer_config.json", "tokenizer.json"))):
+        raise ValueError("This model was not loaded from a place that has its tokenizer. Pass it as processing_class.")
+    return _tokenizer(source, {"trust_remote_code": False})
+
+
+def _tokenizer(source: str, hub: Mapping[str, Any]) -> PreTrainedTokenizerBase:
+    tokenizer = AutoTokenizer.from_pretrained(source, **without_mistral_format(**hub))
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    return tokenizer
+
+
+def _location(hub: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in hub.items() if key != "trust_remote_code"}
+
+
+def _base_of(name: str, hub: Mapping[str, Any]) -> tuple[bool, str, Mapping[str, Any], PretrainedConfig]:
+    """Whether `name` is an adapter, and the base model's name, Hub keywords and config."""
+    if is_adapter := find_adapter_config_file(name, **_location(hub)) is not None:
+        adapter = PeftConfig.from_pretrained(name, **_location(hub))
+        name, hub = adapter.base_model_name_or_path, {**hub, "revision": adapter.revision, "subfolder": ""}
+    return is_adapter, name, hub, AutoConfig.from_pretrained(name, **hub)
+
+
+def _stored_bits(config: PretrainedConfig) -> Bits:
+    settings = getattr(config, "quantization_config", None) or {}
+    return 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
+
+
+def _as_in_training(model: PreTrainedModel, noted: Mapping[str, Any]) -> None:
+    """Gives a base model the vocabulary and the stopping that it had when its adapter was saved."""
+    if (size := noted.get("vocab_size")) not in (None, model.config.get_text_config().vocab_size):
+        model.resize_token_embeddings(size, mean_resizing=False)  # The adapter's file has the new rows.
+    if noted.get("eos_token_id") is not None:
+        model.generation_config.eos_token_id = noted["eos_token_id"]
 
 
 @contextmanager

@@ -9,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from peft import PeftConfig, PeftModel
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastgrpo.model import engines, export
+from fastgrpo.model import adapters, engines, export, note
 from fastgrpo.model.memory import Checkpointing
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import encode
@@ -39,9 +40,10 @@ class _Adapter(enum.Enum):
 def attach_methods(model: nn.Module) -> None:
     """Partials, unlike bound closures, follow the model through `copy.deepcopy` and pickling."""
     methods: tuple[Callable[..., Any], ...] = (fast_generate, load_lora, for_inference, for_training, *export.METHODS)
+    methods += (save_pretrained, merge_and_unload) if isinstance(model, PeftModel) else ()
     for method in methods:
         vars(model)[method.__name__] = partial(method, model)
-    replacements: tuple[Callable[..., Any], ...] = (generate, enable_input_require_grads)
+    replacements: tuple[Callable[..., Any], ...] = (generate, enable_input_require_grads, save_pretrained)
     base = base_model(model)  # PEFT hands these on to it.
     vars(base).update({method.__name__: partial(method, base) for method in replacements})
 
@@ -82,6 +84,24 @@ def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
         return type(model).generate(model, *args, **kwargs)
 
 
+def save_pretrained(model: Any, /, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    """transformers' or PEFT's own, with what `FastModel.from_pretrained` needs to open the same model again."""
+    runtime = Runtime.of(model)
+    size = getattr(runtime.model.config.get_text_config(), "vocab_size", None)
+    if isinstance(model, PeftModel) and runtime.base_vocabulary not in (None, size):
+        kwargs.setdefault("save_embedding_layers", True)  # PEFT notices added tokens only if it can reach the Hub.
+    type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    if kwargs.get("is_main_process", True):
+        note.write(model, Path(save_directory))
+
+
+def merge_and_unload(model: PeftModel, /, *args: Any, **kwargs: Any) -> PreTrainedModel:
+    merged = model.base_model.merge_and_unload(*args, **kwargs)
+    vars(merged).pop("peft_config", None)  # Older PEFT leaves it behind.
+    Runtime.of(merged).has_merged_adapter = True
+    return merged
+
+
 def for_inference(model: Model) -> Model:
     """Turn dropout off, and make the tokenizer pad on the left, as `generate` needs."""
     Runtime.of(model).tokenizer.padding_side = "left"
@@ -119,9 +139,16 @@ def _adapter(model: nn.Module, request: object) -> AbstractContextManager[None]:
     if request is _Adapter.CURRENT:
         return nullcontext()
     if request is None:
+        adapters.warn_if_base_is_changed(model)
         return adapters_disabled(model)
     if isinstance(request, LoRARequest):
-        return saved_adapter(model, request.lora_path)
+        config = PeftConfig.from_pretrained(request.lora_path)
+        if adapters.change_of_base(config) != adapters.change_of_base(getattr(model, "active_peft_config", None)):
+            raise ValueError(
+                f"The adapter in {request.lora_path} needs other base weights than this model has, since a start such "
+                "as init_lora_weights='pissa' changes them. Open it with FastModel.from_pretrained instead."
+            )
+        return saved_adapter(model, request.lora_path, config)
     raise TypeError(
         f"lora_request is a {type(request).__name__}. Pass model.load_lora(folder), or None for the base model."
     )

@@ -11,6 +11,8 @@ from fastgrpo.patches.architecture import overflows_in_fp16
 
 logger = logging.getLogger(__name__)
 
+Bits = Literal[4, 8] | None  # None is unquantised.
+
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 
@@ -65,7 +67,7 @@ def nf4_config(dtype: torch.dtype, **options: Any) -> BitsAndBytesConfig:
     )
 
 
-def bits_of(model: object) -> Literal[4, 8] | None:
+def bits_of(model: object) -> Bits:
     """How bitsandbytes has quantised the model, if it has."""
     return (
         4 if getattr(model, "is_loaded_in_4bit", False) else 8 if getattr(model, "is_loaded_in_8bit", False) else None

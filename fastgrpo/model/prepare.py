@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 
 from fastgrpo.model.precision import asked_dtype, choose_dtype
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.wrappers import adaptable_layers, base_model
 
 
 class PromptLimit(NamedTuple):
@@ -68,6 +69,8 @@ def check_trainable(model: nn.Module, args: TrainingArguments) -> None:
             "The weights of a quantised model cannot be trained. Attach an adapter with "
             "FastModel.get_peft_model(model), or load it with full_finetuning=True."
         )
+    check_base_can_be_found(model)
+    check_quantisation(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("The model has no trainable parameter. Load its adapter with is_trainable=True.")
     devices = {parameter.device for parameter in model.parameters()}
@@ -76,3 +79,43 @@ def check_trainable(model: nn.Module, args: TrainingArguments) -> None:
             f"The model is on {sorted(map(str, devices))}, and this trainer uses {args.device} alone. "
             "Load it without device_map, and choose the GPU with CUDA_VISIBLE_DEVICES."
         )
+
+
+def check_base_can_be_found(model: nn.Module) -> None:
+    """A saved adapter names its base model, so it is of use only if that is what it was trained on."""
+    runtime = Runtime.find(model)
+    if isinstance(model, peft.PeftModel) and runtime and runtime.has_merged_adapter:
+        raise ValueError(
+            "An earlier adapter was merged into this model in memory, so a new adapter would open without it. In "
+            "place of merge_and_unload(), call model.save_pretrained_merged('stage1'), and go on from "
+            "FastModel.from_pretrained('stage1')."
+        )
+
+
+def check_quantisation(model: nn.Module) -> None:
+    settings = getattr(base_model(model).config, "quantization_config", None) or {}
+    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    method = settings.get("quant_method", "bitsandbytes")
+    if method != "bitsandbytes":
+        raise ValueError(
+            f"This model is quantised by {getattr(method, 'value', method)}, and fastgrpo trains only through "
+            "bitsandbytes, since other formats can cut the gradient. Load the unquantised model, with "
+            "load_in_4bit=True."
+        )
+
+
+def check_gradient_flows(runtime: Runtime) -> None:
+    """A layer that rounds its input gives the layers below it no gradient. The first of each kind is tried."""
+    layers = adaptable_layers(runtime.model)
+    kinds = {(type(layers[name]), name.rpartition(".")[2]): name for name in reversed(layers)}
+    for name in kinds.values():
+        inputs = torch.linspace(-1, 1, layers[name].in_features, device=runtime.device)[None].requires_grad_()
+        with runtime.checking(), torch.enable_grad():
+            weight = layers[name].weight
+            outputs = layers[name](inputs.to(weight.dtype if weight.is_floating_point() else runtime.dtype))
+            gradient = outputs.requires_grad and torch.autograd.grad(outputs.sum(), inputs, allow_unused=True)[0]
+        if not (isinstance(gradient, torch.Tensor) and gradient.any()) and outputs.any():
+            raise ValueError(
+                f"No gradient passes through {name}, so the layers below it would learn little or nothing. That "
+                "happens when activations are quantised. Load the unquantised model, with load_in_4bit=True."
+            )

@@ -37,6 +37,8 @@ class Runtime:
     vllm: VllmSettings | None = None  # if vLLM was asked for
     partitioned: bool = False  # by ZeRO-3, where a weight is whole only while its own module runs
     adapter_folder: Path | None = None  # that the adapter was loaded from
+    base_vocabulary: int | None = None  # the rows of the embeddings, as they are in the base model's files
+    has_merged_adapter: bool = False  # If so, the base weights are no longer those of any file.
     max_rows: int | None = None  # that are sampled at once; set after running out of memory
 
     def __post_init__(self) -> None:

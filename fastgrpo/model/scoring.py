@@ -110,7 +110,11 @@ class Scorer:
                 "which gives the same gradient.", tokens, self._token_cap,
             )  # fmt: skip
 
-    def score(self, batch: MicroBatch[AnySequence], temperature: float, kl_to: Reference | None = None) -> Scores:
+    def score(
+        self, batch: MicroBatch[AnySequence], temperature: float, kl_to: Reference | None = None,
+        *, trains_entropy: bool = False,
+    ) -> Scores:  # fmt: skip
+        """The entropy has a gradient only with `trains_entropy`, which takes another pass through the head."""
         if self._latest is None:
             fast_paths.warn_of_foreign_patches(self.runtime)
         self._latest, runtime = batch, self.runtime
@@ -122,16 +126,26 @@ class Scorer:
         with runtime.autocast():
             policy = predict(runtime, rows.inputs, temperature, batch.keep)
             logprobs, entropy = map(rows.per_token, policy.logprobs(rows.targets))
+            entropy = rows.per_token(policy.entropy()) if trains_entropy else entropy
             return Scores(logprobs, entropy, None if reference is None else rows.per_token(policy.kl(reference)))
 
     def logprobs(
         self, sequences: Sequence[TokenSequence], temperature: float, reference: Reference | None = None
     ) -> list[tuple[float, ...]]:
         """Each sequence's log-probs as plain numbers, by the model or by its `reference`."""
-        with torch.no_grad(), self.runtime.evaluating(), reference.applied() if reference else nullcontext():
+        with reference.applied() if reference else nullcontext():
+            return self._without_gradient("logprobs", sequences, temperature)
+
+    def entropies(self, sequences: Sequence[TokenSequence], temperature: float) -> list[tuple[float, ...]]:
+        return self._without_gradient("entropy", sequences, temperature)
+
+    def _without_gradient(
+        self, name: str, sequences: Sequence[TokenSequence], temperature: float
+    ) -> list[tuple[float, ...]]:
+        with torch.no_grad(), self.runtime.evaluating():
             for attempt in self.attempts(sequences):
                 with attempt:
-                    parts = [self.score(batch, temperature).logprobs.tolist() for batch in attempt.micro_batches]
+                    parts = [getattr(self.score(batch, temperature), name).tolist() for batch in attempt.micro_batches]
         values = chain.from_iterable(parts)
         return [tuple(islice(values, sequence.scored)) for sequence in sequences]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from torch import nn
@@ -23,12 +23,14 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def saved_adapter(model: nn.Module, path: str) -> Iterator[None]:
+def saved_adapter(model: nn.Module, path: str, config: PeftConfig) -> Iterator[None]:
     """Inside the block, use the adapter saved in `path` in place of any adapter that the model has."""
     with _same_trainable_parameters(model), ExitStack() as stack:
         if isinstance(model, PeftModel):
-            model.load_adapter(path, adapter_name=_TEMPORARY_ADAPTER)
+            config.init_lora_weights = True  # Some starts, such as PiSSA's, would change the base weights again.
+            model.add_adapter(_TEMPORARY_ADAPTER, config)
             stack.callback(model.delete_adapter, _TEMPORARY_ADAPTER)
+            model.load_adapter(path, adapter_name=_TEMPORARY_ADAPTER)
             stack.callback(model.set_adapter, model.active_adapter)
             model.set_adapter(_TEMPORARY_ADAPTER)
         else:

@@ -19,7 +19,7 @@ from fastgrpo.rollout.graphs import Capture, Work, captured_size
 from fastgrpo.rollout.pages import SPARE_PAGE
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import Row
-from fastgrpo.rollout.sampler import sample, seen_mask
+from fastgrpo.rollout.sampler import sample, seen_mask, suppressed_ids
 from fastgrpo.rollout.scheduler import TOKENS_PER_STEP, RunningRow
 from fastgrpo.rollout.types import TokenIds
 
@@ -78,6 +78,7 @@ class Decoder:
         self._tokens = zeros(TOKENS_PER_STEP, width, dtype=torch.long)
         self._logprobs = zeros(TOKENS_PER_STEP, width, dtype=torch.float32)
         self._seen = zeros(width, vocabulary, dtype=torch.bool) if params.repetition_penalty != 1 else None
+        self._suppressed = suppressed_ids(params, cache.device)
 
     @property
     def nbytes(self) -> int:
@@ -134,7 +135,8 @@ class Decoder:
         if shape.draws:
             logits = logits.index_select(0, self._sources[:draws])
         seen = None if self._seen is None else self._seen[:draws]
-        tokens, logprobs = sample(logits, self.params, self._uniforms.index_select(0, self._decoded)[0, :draws], seen)
+        uniforms = self._uniforms.index_select(0, self._decoded)[0, :draws]
+        tokens, logprobs = sample(logits, self.params, uniforms, seen, self._suppressed)
 
         self._tokens[:, :draws].index_copy_(0, self._decoded, tokens[None])
         self._logprobs[:, :draws].index_copy_(0, self._decoded, logprobs[None])

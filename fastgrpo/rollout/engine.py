@@ -10,7 +10,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import Row, eos_token_ids
-from fastgrpo.rollout.sampler import filters
+from fastgrpo.rollout.sampler import sample_alike
 from fastgrpo.rollout.types import Completion, Request, TokenIds
 
 MAX_ROWS = 256
@@ -100,7 +100,9 @@ class Engine(AbstractContextManager["Engine"]):
                 f"{name} has a token id outside the model's {vocabulary} embeddings. Use the model's own "
                 "tokenizer, or call model.resize_token_embeddings after adding tokens."
             )
-        if self.rows and filters(request.params) != filters(next(iter(self.rows.values())).params):
+        if max(request.params.suppress_tokens or [0]) >= vocabulary:
+            raise ValueError(f"suppress_tokens has an id outside the model's {vocabulary} tokens. Remove it.")
+        if self.rows and not sample_alike(request.params, next(iter(self.rows.values())).params):
             raise ValueError(f"{name} has other sampling settings than the running requests. Wait until those end.")
 
 

@@ -26,6 +26,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # The sampled token's log-prob is always returned.
     seed: int | None = None
+    suppress_tokens: Sequence[int] | None = None  # are never sampled; this one has transformers' name
 
     def __post_init__(self) -> None:
         rules = {
@@ -37,6 +38,7 @@ class SamplingParams:
             "repetition_penalty": (0 < self.repetition_penalty < math.inf, "above 0"),
             "max_tokens": (self.max_tokens is None or self.max_tokens >= 1, "at least 1, or None"),
             "stop": (all(isinstance(s, str) and s for s in self.stop_strings), "one or more non-empty strings"),
+            "suppress_tokens": (_are_token_ids(self.suppress_tokens or []), "a list of token ids"),
             "logprobs": (not self.logprobs, "0 or None: only the sampled token's log-prob is returned"),
         }
         for name, (holds, wanted) in rules.items():
@@ -46,6 +48,10 @@ class SamplingParams:
     @property
     def stop_strings(self) -> Sequence[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+
+def _are_token_ids(values: object) -> bool:
+    return isinstance(values, Sequence) and all(isinstance(value, int) and value >= 0 for value in values)
 
 
 def as_sampling_params(params: object) -> SamplingParams:

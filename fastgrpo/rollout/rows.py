@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastgrpo.rollout.sampler import sample, seen_mask
+from fastgrpo.rollout.sampler import sample, seen_mask, suppressed_ids
 from fastgrpo.rollout.types import Completion, Request, TokenIds
 
 
@@ -94,7 +94,7 @@ def sample_next(rows: Sequence[Row], logits: Tensor) -> None:
     uniforms = logits.new_tensor([row.uniforms(1)[0] for row in rows], dtype=torch.float64)
     penalises = rows[0].params.repetition_penalty != 1
     seen = seen_mask([row.seen for row in rows], logits.shape[1], logits.device) if penalises else None
-    tokens, logprobs = sample(logits, rows[0].params, uniforms, seen)
+    tokens, logprobs = sample(logits, rows[0].params, uniforms, seen, suppressed_ids(rows[0].params, logits.device))
     for row, token, logprob in zip(rows, tokens.tolist(), logprobs.tolist(), strict=True):
         row.extend([(token, logprob)])
 

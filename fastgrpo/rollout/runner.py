@@ -18,7 +18,7 @@ from fastgrpo.rollout.costs import CPU_DRAWS
 from fastgrpo.rollout.decoder import DecodeBatch, Decoder
 from fastgrpo.rollout.graphs import Capture, captured_size
 from fastgrpo.rollout.rows import Row
-from fastgrpo.rollout.sampler import filters
+from fastgrpo.rollout.sampler import sample_alike
 from fastgrpo.rollout.scheduler import Prefill
 
 SAMPLER_BYTES_PER_LOGIT = 32
@@ -102,7 +102,7 @@ class Runner:
             self.end_graphs()
             self._forward, self._width = None, width
         last = self._decoder
-        if last and filters(last.params) == filters(params) and len(batch.table) <= last.entries:
+        if last and sample_alike(last.params, params) and len(batch.table) <= last.entries:
             return last
         self.end_graphs()
         if self._fused_dtype and not self._forward:

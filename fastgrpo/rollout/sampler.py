@@ -9,10 +9,31 @@ from fastgrpo.kernels.backends import sampling_code
 from fastgrpo.kernels.sampling_torch import Filters
 from fastgrpo.rollout.params import SamplingParams
 
+_NEVER = -6e4  # a logit that fits in fp16
 
-def sample(logits: Tensor, params: SamplingParams, uniforms: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor]:
-    """A token and its log-prob for each row. `kernels/sampling_torch.py` describes the arguments."""
-    return sampling_code(logits.device, logits.dtype).sample(logits, filters(params), uniforms, seen)
+
+def sample(
+    logits: Tensor, params: SamplingParams, uniforms: Tensor, seen: Tensor | None, suppressed: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """A token and its log-prob for each row. `kernels/sampling_torch.py` describes the arguments.
+
+    `suppressed` is from `suppressed_ids`. Like the filters, it changes the draw and not the log-prob.
+    """
+    code = sampling_code(logits.device, logits.dtype)
+    if suppressed is None:
+        return code.sample(logits, filters(params), uniforms, seen)
+    tokens, _ = code.sample(logits.index_fill(1, suppressed, _NEVER), filters(params), uniforms, seen)
+    logprobs = (logits.float() / (params.temperature or 1)).log_softmax(1)
+    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
+
+
+def suppressed_ids(params: SamplingParams, device: torch.device) -> Tensor | None:
+    return torch.tensor(params.suppress_tokens, device=device) if params.suppress_tokens else None
+
+
+def sample_alike(a: SamplingParams, b: SamplingParams) -> bool:
+    """Whether rows with these settings can be sampled in one batch."""
+    return filters(a) == filters(b) and list(a.suppress_tokens or ()) == list(b.suppress_tokens or ())
 
 
 def filters(params: SamplingParams) -> Filters:

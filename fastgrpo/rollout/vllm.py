@@ -96,6 +96,7 @@ def _keywords(row: Row) -> dict[str, Any]:
         "top_k": params.top_k or -1,
         "min_p": params.min_p,
         "repetition_penalty": params.repetition_penalty,
+        "logit_bias": dict.fromkeys(params.suppress_tokens or (), -100.0) or None,  # the lowest that it takes
         "max_tokens": row.remaining,
         "ignore_eos": True,  # vLLM's copy of the tokenizer is as it was at the start. Ours may have changed since.
         "stop_token_ids": [*row.eos_ids, *(params.stop_token_ids or ())],

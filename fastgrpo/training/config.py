@@ -126,6 +126,11 @@ class GRPOConfig(TrainingArguments):
     sapo_temperature_pos: float = option(1.0, "The sharpness of sapo's gate for positive advantages.")
     sapo_temperature_neg: float = option(1.05, "The sharpness of sapo's gate for negative advantages.")
     mask_truncated_completions: bool = option(False, "Give no gradient to completions that hit the length limit.")
+    entropy_coef: float = option(0.0, "The weight of a bonus for the mean entropy, which keeps the model exploring.")
+    top_entropy_quantile: float = option(1.0, "Train only on this share of the tokens, those of the highest entropy.")
+    off_policy_mask_threshold: float | None = option(
+        None, "Drop a completion of negative advantage above this mean KL."
+    )
     disable_dropout: bool = option(False, "Set every dropout layer's probability to 0.")
 
     beta: float = option(0.0, "The weight of the KL to the policy as training began.")
@@ -162,8 +167,7 @@ class GRPOConfig(TrainingArguments):
         self._from_recipe: set[str]
         for name in self._from_recipe:
             setattr(self, name, RECIPES[self.recipe][name])
-        if isinstance(self.scale_rewards, bool):
-            self.scale_rewards = "group" if self.scale_rewards else "none"
+        self.scale_rewards = {"true": "group", "false": "none"}.get(str(self.scale_rewards).lower(), self.scale_rewards)
         if self.epsilon_high is None and self.loss_type == "cispo":
             self.epsilon_high = 5.0
         if self.vllm_importance_sampling_cap is not None:
@@ -229,6 +233,8 @@ class GRPOConfig(TrainingArguments):
         for name in _ABOVE_ZERO:
             if (value := getattr(self, name)) is not None and not value > 0:
                 raise ValueError(f"{name}={value!r} is too small. It must be above 0.")
+        if not 0 <= self.top_entropy_quantile <= 1:
+            raise ValueError(f"top_entropy_quantile={self.top_entropy_quantile!r} is not a share. Give 0 to 1.")
         for name, reason in _REFUSED.items():
             if (value := getattr(self, name, None)) and value != {"use_reentrant": False}:
                 raise ValueError(f"fastgrpo's GRPOConfig does not implement {name!r}: {reason}. Leave it out.")

@@ -5,7 +5,7 @@ does not depend on how the step is cut into micro-batches, or on rows that are s
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastgrpo.model.scoring import MicroBatch, Scores
 from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.rollout_func import is_corrected
 from fastgrpo.training.types import Logprobs, Sample, check_shape
 
 LossFunction = Callable[..., Tensor]
@@ -24,10 +25,11 @@ LossStats = dict[str, Tensor]
 class PolicyLoss:
     args: GRPOConfig
     loss_func: LossFunction | None = None  # the user's own, in place of the clipped objective
+    has_rollout_func: bool = False
 
     def needs(self, sample: Sample) -> bool:
         """Whether a sample can have a gradient. If not, it skips the model."""
-        return bool(sample.scored and (sample.advantage or self.args.beta or self.loss_func))
+        return bool(sample.scored and (sample.advantage or self.args.beta or self.args.entropy_coef or self.loss_func))
 
     def __call__(self, scores: Scores, batch: MicroBatch[Sample], step: Sequence[Sample]) -> tuple[Tensor, LossStats]:
         """The part of the loss of `step` that `batch` makes up."""
@@ -57,7 +59,8 @@ class PolicyLoss:
         stats, correction = {"tokens": lengths}, torch.ones_like(logprobs)
         # The engine and the trainer run different kernels, so even on-policy samples come from a slightly different
         # model, and stale ones come from older weights. The bounded ratio of the two probabilities corrects for both.
-        if (sampled := joined(sample.engine_logprobs for sample in samples)) is not None:
+        sampled = joined(sample.engine_logprobs for sample in samples)
+        if sampled is not None and (is_corrected(args) or not self.has_rollout_func):
             level, _, treatment = args.vllm_importance_sampling_mode.partition("_")
             gaps = (old - sampled).nan_to_num(0.0)  # A token for which the engine gave no log-prob has a ratio of 1.
             raw = (gaps if level == "token" else sample_sums(gaps)).exp()
@@ -75,10 +78,30 @@ class PolicyLoss:
             if args.use_bias_correction_kl:
                 kl = kl * log_ratio.exp() * (correction if args.max_staleness else 1)  # TRL leaves the KL uncorrected.
 
+        if args.off_policy_mask_threshold is not None:  # DeepSeek-V3.2's mask, on whole completions
+            drift = sample_sums(((old if sampled is None else sampled) - logprobs.detach()).nan_to_num(0.0)) / lengths
+            is_punished = logprobs.new_tensor([sample.advantage for sample in samples]) < 0
+            objective = objective * ~(is_punished & (drift > args.off_policy_mask_threshold))[owner]
+        entropy = scores.entropy
+        if (uncertain := joined(sample.entropy_mask for sample in samples)) is not None:
+            objective, entropy = objective * uncertain, entropy * uncertain
+
         weights = logprobs.new_tensor(_token_weights(samples, step, args))[owner]
         loss = ((args.beta * kl - objective * correction) * weights).sum()
-        observed = {"entropy": scores.entropy, "kl": kl.detach(), **clipped}
+        if args.entropy_coef:
+            counted = sum(sum(sample.entropy_mask or sample.mask) for sample in step)
+            loss = loss - args.entropy_coef * entropy.sum() / counted
+        observed = {"entropy": scores.entropy.detach(), "kl": kl.detach(), **clipped}
         return loss, stats | {name: sample_sums(x) for name, x in observed.items()} | {"loss": loss.detach()[None]}
+
+
+def with_entropy_masks(step: Sequence[Sample], entropies: Sequence[Sequence[float]], share: float) -> list[Sample]:
+    """Marks the `share` of the step's tokens whose entropy is highest."""
+    if not (values := [value for own in entropies for value in own]):
+        return list(step)
+    lowest = torch.tensor(values, dtype=torch.float64).quantile(1 - share).item()
+    masks = (tuple(value >= lowest for value in own) for own in entropies)
+    return [replace(sample, entropy_mask=mask) for sample, mask in zip(step, masks, strict=True)]
 
 
 def _objective(ratio: Tensor, advantages: Tensor, logprobs: Tensor, args: GRPOConfig) -> tuple[Tensor, LossStats]:

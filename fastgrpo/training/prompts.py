@@ -3,7 +3,7 @@
 import itertools
 import logging
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,10 @@ import torch
 from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 
+from fastgrpo.data import chats, frames
 from fastgrpo.model.prepare import PromptLimit
 from fastgrpo.model.tokens import encode
+from fastgrpo.text import quoted
 from fastgrpo.training.types import Prompt
 
 logger = logging.getLogger(__name__)
@@ -30,8 +32,14 @@ class PromptRules:
     def read(self, row: object, index: int) -> Prompt:
         if not isinstance(row, Mapping) or "prompt" not in row:
             found = f"has the columns {list(row)}" if isinstance(row, Mapping) else f"is a {type(row).__name__}"
-            raise ValueError(f"Row {index} of the data set {found}. Each row needs a 'prompt' column.")
-        content = row["prompt"]
+            raise ValueError(
+                f"Row {index} of the data set {found}. Each row needs a 'prompt' column. "
+                "fastgrpo.load_prompts(data) finds it under other names."
+            )
+        try:
+            content = chats.as_messages(row["prompt"])
+        except ValueError as error:
+            raise ValueError(f"In row {index}, {error}") from None
         is_chat = isinstance(content, list) and all(isinstance(each, Mapping) and "role" in each for each in content)
         if not (is_chat or isinstance(content, str)) or not content:
             raise ValueError(
@@ -51,9 +59,8 @@ class PromptSource:
                 f"The data set is a {type(dataset).__name__}. Pass its rows: one split, such as dataset['train'], "
                 "or a list of dicts."
             )
-        self.dataset, self.rules = dataset, rules
-        is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-        self.size = len(dataset) if is_indexed and not isinstance(dataset, IterableDataset) else None
+        self.dataset: Any = list(frames.records(dataset)) if frames.is_frame(dataset) else dataset
+        self.rules, self.size = rules, number_of_rows(self.dataset)
         self.skipped = 0
 
     def once(self, seed: int | None = None) -> Iterator[Prompt]:
@@ -98,6 +105,34 @@ class PromptSource:
                 "fastgrpo: skipped row %d, whose prompt of %d tokens is too long for %s (%d skipped so far).",
                 index, len(prompt.token_ids), self.rules.limit.setting, self.skipped,
             )  # fmt: skip
+
+
+def number_of_rows(dataset: Any) -> int | None:
+    """None for a stream, whose rows cannot be had by their index."""
+    is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
+    return len(dataset) if is_indexed and not isinstance(dataset, IterableDataset) else None
+
+
+def warn_of_overlap(training: Any, held_out: Any) -> None:
+    """A score on prompts that were trained on says little. Streams are not compared, since reading may use them up."""
+
+    def prompts(dataset: Any) -> Iterator[str]:
+        if "prompt" in (getattr(dataset, "column_names", None) or ()) and number_of_rows(dataset):
+            dataset = dataset.with_format(None).select_columns("prompt") if dataset.format["type"] != "custom" else ()
+        elif frames.is_frame(dataset):
+            dataset = frames.records(dataset)
+        elif not isinstance(dataset, Sequence):
+            dataset = ()
+        return (str(row["prompt"]) for row in dataset if isinstance(row, Mapping) and "prompt" in row)
+
+    parts = held_out.values() if isinstance(held_out, Mapping) else [held_out]
+    if (unseen := {text for part in parts for text in prompts(part)}) and (
+        both := unseen.intersection(prompts(training))
+    ):
+        logger.warning(
+            "fastgrpo: %d of the %d held-out prompts are also in the training data, so the held-out score is too "
+            "high. Evaluate on other rows. One of them is %.200s", len(both), len(unseen), quoted(min(both)),
+        )  # fmt: skip
 
 
 def in_batches(prompts: Iterator[Prompt], size: int) -> Iterator[list[Prompt]]:

@@ -9,6 +9,7 @@ from typing import Any
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import eos_token_ids
+from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.types import Prompt, Trajectory
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
@@ -24,7 +25,8 @@ def call_rollout_func(
     tokenizer = runtime.tokenizer
     endings = {*eos_token_ids(runtime.model, tokenizer), *(params.stop_token_ids or ()), tokenizer.pad_token_id}
 
-    trajectories, is_corrected = [], trainer.args.use_vllm or trainer.args.max_staleness
+    args, trajectories = trainer.args, []
+    is_masked = args.off_policy_mask_threshold is not None and output["logprobs"] is not None
     for index, prompt in enumerate(prompts):
         prompt_ids, ids = (tuple(map(int, output[name][index])) for name in ("prompt_ids", "completion_ids"))
         mask = (True,) * len(ids) if output.get("env_mask") is None else tuple(map(bool, output["env_mask"][index]))
@@ -37,9 +39,14 @@ def call_rollout_func(
         columns = {name: values[index] if isinstance(values, list) else values for name, values in extra.items()}
         source = replace(prompt, columns={**prompt.columns, **columns})
         text, truncated = tokenizer.decode(ids, skip_special_tokens=True), not ids or ids[-1] not in endings
-        logprobs = _logprobs(output["logprobs"], index, len(ids)) if is_corrected else None
+        logprobs = _logprobs(output["logprobs"], index, len(ids)) if is_corrected(args) or is_masked else None
         trajectories.append(Trajectory(prompt_ids, ids, mask, source, text, truncated, logprobs))
     return trajectories
+
+
+def is_corrected(args: GRPOConfig) -> bool:
+    """Whether a rollout_func's log-probs weight the loss, as an engine's do."""
+    return args.use_vllm or args.max_staleness > 0
 
 
 def _logprobs(entries: Sequence[Sequence[float | None]] | None, index: int, count: int) -> tuple[float, ...]:

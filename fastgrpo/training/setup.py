@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from fastgrpo.model import prepare
-from fastgrpo.model.loading import load
+from fastgrpo.model.loading import bits_as_saved, load, own_tokenizer
 from fastgrpo.model.methods import attach_methods
 from fastgrpo.model.precision import asked_dtype, default_device
 from fastgrpo.model.runtime import Runtime
@@ -41,13 +41,19 @@ def prepare_model(
     ignore_old_torchao()
     if isinstance(model, str):
         device = torch.device("cpu") if args.use_cpu else default_device()
-        model = load(model, max_seq_length=None, dtype=None, bits=None, device=device, hub={"trust_remote_code": False})
+        hub = {"trust_remote_code": False}
+        model = load(
+            model, max_seq_length=None, dtype=None, bits=bits_as_saved(model, hub, None), device=device, hub=hub
+        )
+    if tokenizer is None and Runtime.find(model) is None:
+        tokenizer = own_tokenizer(model)
     if peft_config is not None:
         if isinstance(model, peft.PeftModel):
             raise ValueError("The model already has an adapter. Leave out peft_config to train that one.")
         model = peft.get_peft_model(model, peft_config)
     runtime = prepare.runtime_for_trainer(Runtime.of(model, tokenizer), tokenizer, args)
     prepare.check_trainable(model, args)
+    prepare.check_gradient_flows(runtime)
     vllm_engine(runtime, training=True)  # to learn now whether vLLM can serve what is trained
     attach_methods(model)
     if args.disable_dropout:
@@ -63,6 +69,11 @@ def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) ->
         logger.warning("fastgrpo: training computes in %s, and not in %s.", runtime.dtype, asked)
     if args.use_vllm and not runtime.uses_vllm:
         logger.warning("fastgrpo: use_vllm does not choose the engine. For vLLM, load the model with engine='vllm'.")
+    if args.importance_sampling_level == "sequence" and args.loss_type in ("dapo", "dr_grpo", "bnpo", "cispo"):
+        logger.warning(
+            "fastgrpo: loss_type=%r sums over tokens, so with importance_sampling_level='sequence' a long completion "
+            "counts for more than a short one. For GSPO as it was published, set loss_type='grpo'.", args.loss_type,
+        )  # fmt: skip
 
     changes: dict[str, Any] = dict.fromkeys(CHECKPOINTING_FIELDS, False)  # `Scorer` decides for each micro-batch.
     if args.has_recipes_learning_rate and not has_live_adapter(runtime.model):

@@ -17,7 +17,7 @@ from transformers.utils import is_in_notebook
 from fastgrpo.model.memory import resolved_checkpointing
 from fastgrpo.model.prepare import keep_trainable_in_fp32, prompt_limit
 from fastgrpo.model.reference import Reference
-from fastgrpo.model.scoring import Scorer, zero_loss
+from fastgrpo.model.scoring import MicroBatch, Scorer, Scores, zero_loss
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling, forward_restored
 from fastgrpo.patches.wrappers import through_wrapper
@@ -37,10 +37,10 @@ from fastgrpo.training.gradients import GradientGuard
 from fastgrpo.training.groups import GroupRunner
 from fastgrpo.training.late_changes import LateChanges
 from fastgrpo.training.loaders import PromptLoaders
-from fastgrpo.training.losses import LossFunction, LossStats, PolicyLoss
+from fastgrpo.training.losses import LossFunction, LossStats, PolicyLoss, with_entropy_masks
 from fastgrpo.training.metrics import Metrics, group_metrics, loss_metrics, merged
 from fastgrpo.training.monitoring import Monitor, memory_plan
-from fastgrpo.training.prompts import PromptRules
+from fastgrpo.training.prompts import PromptRules, warn_of_overlap
 from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.rewards.models import Reward, as_functions
 from fastgrpo.training.rollout_func import call_rollout_func
@@ -104,7 +104,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         checkpointing = resolved_checkpointing(runtime.checkpointing, args.requested_checkpointing)
         self._scorer = Scorer(runtime, checkpointing, args.max_tokens_per_batch)
         self._with_advantages = partial(with_advantages, self.args, rewards.weights, advantage_func)
-        self._loss = PolicyLoss(self.args, loss_func)
+        self._loss = PolicyLoss(self.args, loss_func, has_rollout_func=rollout_func is not None)
         self._reference = Reference(self.model)
         self._guard = GradientGuard(runtime.dtype)
 
@@ -115,6 +115,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self.add_callback(self._run_logger)
         if drop_progress_bar(self):
             self.add_callback(self._progress)
+        if self._ranks.is_first:
+            warn_of_overlap(train_dataset, eval_dataset)
         self._late_changes = LateChanges(self, args)
 
     def training_step(self, model: nn.Module, inputs: object, num_items_in_batch: object = None) -> Tensor:
@@ -130,22 +132,22 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
                 self._monitor.sampled(sampled, samples)
                 samples = self._with_fixed_logprobs(samples, schedule.group_size, reused=schedule.steps_per_batch > 1)
 
-            step = schedule.samples_for(number, samples)
+            step = self._with_entropy_masks(schedule.samples_for(number, samples), schedule.group_size)
             for attempt in scorer.attempts(self._own(step, schedule.group_size)):
                 with attempt:  # If memory runs out, the next attempt has smaller micro-batches.
                     stats = []
                     for batch in attempt.micro_batches:
-                        loss, observed = self._loss(scorer.score(batch, args.temperature, self._kl_to), batch, step)
+                        loss, observed = self._loss(self._score(batch), batch, step)
                         self._backward(loss)
                         stats.append(observed)
             total, drift = self._record_loss(stats, step, self._monitor.metrics)
         self._finish_step(model, samples, step, drift)
         return torch.tensor(total, device=args.device)
 
-    @property
-    def _kl_to(self) -> Reference | None:
-        """The reference, if the KL is computed over the whole vocabulary."""
-        return self._reference if self.args.beta and self.args.kl_estimator == "exact" else None
+    def _score(self, batch: MicroBatch[Sample]) -> Scores:
+        args = self.args
+        kl_to = self._reference if args.beta and args.kl_estimator == "exact" else None
+        return self._scorer.score(batch, args.temperature, kl_to, trains_entropy=bool(args.entropy_coef))
 
     def _start_step(self, model: nn.Module) -> None:
         self._monitor.start_step()
@@ -170,6 +172,15 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
             if self._loss.needs(sample):
                 share[index] = replace(sample, old_logprobs=next(old, None), ref_logprobs=next(ref, None))
         return self._ranks.joined(self._ranks.gather(share), group_size)
+
+    def _with_entropy_masks(self, step: list[Sample], group_size: int) -> list[Sample]:
+        """The quantile is that of the whole step, so the entropies take a forward pass of their own."""
+        if self.args.top_entropy_quantile == 1:
+            return step
+        share = self._ranks.share(step, group_size)
+        found = iter(self._scorer.entropies([sample for sample in share if sample.scored], self.args.temperature))
+        shares = self._ranks.gather([next(found) if sample.scored else () for sample in share])
+        return with_entropy_masks(step, self._ranks.joined(shares, group_size), self.args.top_entropy_quantile)
 
     def _backward(self, loss: Tensor) -> None:
         try:
@@ -209,7 +220,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         setup.refuse_overrides(self)
         asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         self._late_changes.before_training(self)
-        settings = RunSettings.of(self.model, self.args, self._rewards.functions, self._training_prompts())
+        settings = RunSettings.of(self.model, self.args, self._rewards.functions, self._training_prompts().dataset)
         with self._run_folder(asked, settings, self._total_steps()) as start:
             return self._train_from(start, kwargs)
 
@@ -266,12 +277,10 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         with torch.no_grad(), self._scorer.runtime.evaluating(), self._ranks.together(), self._ranks.signals.allowed():
             for groups in self._scored(dataloader, params, metrics):
                 samples = self._with_fixed_logprobs(self._with_advantages(groups), params.n, reused=False)
+                samples = self._with_entropy_masks(samples, params.n)
                 for attempt in self._scorer.attempts(self._own(samples, params.n)):
                     with attempt:
-                        stats = []
-                        for batch in attempt.micro_batches:
-                            scores = self._scorer.score(batch, args.temperature, self._kl_to)
-                            stats.append(self._loss(scores, batch, samples)[1])
+                        stats = [self._loss(self._score(batch), batch, samples)[1] for batch in attempt.micro_batches]
                 metrics.add({"loss": self._record_loss(stats, samples, metrics)[0]}, len(samples))
                 self.control: Any = self.callback_handler.on_prediction_step(args, self.state, self.control)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.pop().items()}

@@ -84,6 +84,7 @@ class Sample(TokenSequence):
     engine_logprobs: Logprobs | None = None
     old_logprobs: Logprobs | None = None  # None while the policy is still the one that sampled it
     ref_logprobs: Logprobs | None = None
+    entropy_mask: tuple[bool, ...] | None = None  # True on the tokens that `top_entropy_quantile` keeps in this step
 
 
 def trajectories_of(groups: Sequence[ScoredGroup]) -> list[Trajectory]:

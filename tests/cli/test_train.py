@@ -138,12 +138,36 @@ def test_flags_override_a_file(tmp_path, name, text):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("max_step: 3", "Did you mean max_steps"), ("- 1", "holds a list"), ("a: [", "cannot be read")],
+    [
+        ("max_step: 3", "Did you mean max_steps"),
+        ("- 1", "holds a list"),
+        ("a: [", "cannot be read"),
+        ("beta: 0\nbeta: 1", "'beta' is set again on line 2"),
+        ("max_steps: 1\nmax-steps: 2", "set twice"),
+        ("generation_kwargs: {stop: a, stop: b}", "'stop' is set again"),
+    ],
 )
 def test_a_bad_settings_file_is_refused(tmp_path, text, message):
     (tmp_path / "run.yml").write_text(text)
     with pytest.raises(ValueError, match=message):
         settings.parse(["--config", str(tmp_path / "run.yml")])
+
+
+def test_numbers_and_booleans_as_people_write_them(tmp_path):
+    (tmp_path / "run.yaml").write_text(
+        "generation_kwargs: {min_p: 1e-2, ignore_eos: no}\nreward_weights: [1, -1e-3, -1e-7]\nscale_rewards: false"
+    )
+    _, config = settings.parse(["--config", str(tmp_path / "run.yaml"), "--entropy-coef", "-1e-3"])
+    assert config.generation_kwargs == {"min_p": 0.01, "ignore_eos": False}
+    assert (config.reward_weights, config.scale_rewards, config.entropy_coef) == ([1, -1e-3, -1e-7], "none", -1e-3)
+
+
+def test_the_flags_for_reading_data(train, tmp_path, capsys):
+    (tmp_path / "a.csv").write_text("a,b,answer\ncafé,x,1\n", encoding="cp1252")
+    flags = ["--data", "a.csv", "--encoding", "cp1252", "--prompt-template", "{b}: {a}"]
+    assert train("--dry-run", *flags) == 0
+    assert "Prompt: 'user: x: café'" in capsys.readouterr().out
+    assert train("--dry-run", *flags, "--max-row-characters", "8") == 1
 
 
 def test_any_failure_is_one_message_without_a_token(monkeypatch, capsys):

@@ -105,7 +105,7 @@ def test_merged_4bit_is_the_merged_model_quantised(folder_of, tmp_path, ids, nam
     model.save_pretrained_merged(tmp_path / "4", save_method="merged_4bit")
     model.save_pretrained_merged(tmp_path / "16")
     expected, _ = FastModel.from_pretrained(tmp_path / "16", dtype="float32", load_in_4bit=True)
-    exported, _ = FastModel.from_pretrained(tmp_path / "4", dtype="float32", load_in_4bit=False)
+    exported, _ = FastModel.from_pretrained(tmp_path / "4", dtype="float32")
     assert plain(tmp_path / "4").is_loaded_in_4bit
     assert tiny.distance(exported(ids).logits, expected(ids).logits) < 0.02
 

@@ -100,7 +100,7 @@ def test_4bit_is_the_default_and_a_4bit_checkpoint_loads(folder_of, tmp_path):
 
     assert greedy(FastModel.from_pretrained(tmp_path, dtype="bfloat16")[0]) == greedy(model)
     # As on a T4, for a checkpoint that was made to compute in bf16.
-    on_a_t4, _ = FastModel.from_pretrained(tmp_path, dtype="float16", load_in_4bit=False)
+    on_a_t4, _ = FastModel.from_pretrained(tmp_path, dtype="float16")
     assert {parameter.dtype for parameter in on_a_t4.parameters()} == {torch.float16, torch.uint8}
     again = on_a_t4.model.layers[0].mlp.up_proj
     assert torch.equal(again.weight, layer.weight)
@@ -173,3 +173,18 @@ def test_a_second_adapter_and_a_missing_one_are_refused(llama, tmp_path):
         FastModel.get_peft_model(llama)
     with pytest.raises(FileNotFoundError, match="has no adapter_config"):
         llama.load_lora(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("lora", [{}, {"layers_to_transform": [1]}, {"target_modules": ["q_proj", "c_attn"]}], ids=str)
+def test_asking_for_the_same_adapter_again_keeps_its_weights(folder_of, tmp_path, name, lora):
+    model = tiny.load(folder_of(name), lora)
+    layers = {key.split(".")[4] for key, weight in model.named_parameters() if weight.requires_grad}
+    assert layers == ({"1"} if "layers_to_transform" in lora else {"0", "1"})
+    model.save_lora(tmp_path)
+    for adapted in (model, FastModel.from_pretrained(tmp_path, dtype="float32")[0]):
+        assert torch.equal(tiny.trainable(FastModel.get_peft_model(adapted, r=4, **lora)), tiny.trainable(model))
+    with pytest.raises(ValueError, match="already has an adapter, with other target_modules"):
+        FastModel.get_peft_model(model, r=4, target_modules=["o_proj", "c_proj"])
+    with pytest.raises(ValueError, match="already has an adapter, with lora_alpha=16"):
+        FastModel.get_peft_model(model, r=4, lora_alpha=8, **lora)

@@ -104,10 +104,20 @@ def other_sampling_settings_wait(model, engine):
     assert_greedy(model, PROMPTS[0], generate(engine, PROMPTS[:1], GREEDY)[0][0], 20)
 
 
+def suppressed_tokens_are_never_drawn_and_change_no_log_prob(model, engine):
+    hot = replace(GREEDY, temperature=0.7, n=2, seed=0)
+    for suppressed in (range(30), range(20, 45)):
+        for completion in generate(engine, PROMPTS[:1], replace(hot, suppress_tokens=list(suppressed)))[0]:
+            assert not set(completion.token_ids) & set(suppressed)
+            expected = tiny.plain_logprobs(model, PROMPTS[0], completion.token_ids, 0.7).detach().cpu()
+            torch.testing.assert_close(torch.tensor(completion.logprobs), expected, rtol=0, atol=1e-3)
+
+
 PROMISES = [
     late_requests_join_and_short_ones_return_first,
     a_cancelled_request_never_returns,
     a_release_loses_no_token,
     rows_outlast_an_update_and_new_ones_see_only_the_new_weights,
     other_sampling_settings_wait,
+    suppressed_tokens_are_never_drawn_and_change_no_log_prob,
 ]

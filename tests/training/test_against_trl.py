@@ -28,6 +28,10 @@ def off_policy(loss_type="dapo"):
     }
 
 
+def without_logprobs(prompts, trainer):
+    return fixed_rollouts(prompts, trainer) | {"logprobs": None}
+
+
 @pytest.fixture
 def compare(folder_of, tmp_path):
     def run(
@@ -75,8 +79,25 @@ def test_every_loss(compare, loss_type, policy, beta):
 
 
 @pytest.mark.parametrize("loss_type", LOSSES)
-def test_sequence_ratios(compare, loss_type):
+def test_sequence_ratios(compare, caplog, loss_type):
     compare(loss_type=loss_type, importance_sampling_level="sequence", beta=0.5, **off_policy(loss_type))
+    assert ("For GSPO as it was published" in caplog.text) == (loss_type not in ("grpo", "sapo"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"entropy_coef": 0.5, "temperature": 0.7},
+        {"entropy_coef": 0.5, "name": "gemma2", "loss_type": "grpo"},
+        {"entropy_coef": 0.5, "adapter": False},
+        {"top_entropy_quantile": 0.3},
+        {"top_entropy_quantile": 0.3, "entropy_coef": 0.5, "beta": 0.5},
+        {"off_policy_mask_threshold": 4.8},
+        {"off_policy_mask_threshold": 0.02, "rollouts": without_logprobs} | off_policy() | {"epsilon": 0.9},
+    ],
+)
+def test_the_entropy_bonus_and_the_masks(compare, settings):
+    compare(ours_only={"max_tokens_per_batch": 40}, **settings)
 
 
 @pytest.mark.parametrize("loss_type", [name for name in LOSSES if name != "bnpo"])

@@ -364,7 +364,9 @@ def test_logged_completions_are_escaped(llama, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"entropy_coef": 0.1}, "does not implement 'entropy_coef'"),
+        ({"use_adaptive_entropy": True}, "does not implement 'use_adaptive_entropy'"),
+        ({"top_entropy_quantile": 20}, "is not a share"),
+        ({"generation_kwargs": {"suppress_tokens": [9999]}}, "suppress_tokens has an id outside"),
         ({"num_generation": 4}, "Did you mean 'num_generations'"),
         ({"deepspeed": "ds.json"}, "does not implement 'deepspeed'"),
         ({"loss_type": "vespo"}, "loss_type='vespo' is not implemented"),
@@ -397,8 +399,8 @@ def test_bad_input_is_named(llama, tmp_path, settings, message):
 def test_models_that_cannot_train_are_named(llama, folder_of, tmp_path):
     with pytest.raises(ValueError, match="get_peft_model"):
         make_trainer(FastModel.from_pretrained(folder_of())[0], tmp_path)
-    with pytest.raises(ValueError, match="tokenizer must be given"):
-        make_trainer(tiny.plain(folder_of()), tmp_path)
+    with pytest.raises(ValueError, match="Pass it as processing_class"):
+        make_trainer(transformers.AutoModelForCausalLM.from_config(tiny.config()), tmp_path)
     Runtime.of(llama).tokenizer.chat_template = None
     with pytest.raises(ValueError, match="no chat template"):
         make_trainer(llama, tmp_path, checksum, CHAT_ROWS).train()

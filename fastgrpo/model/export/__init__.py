@@ -10,6 +10,7 @@ from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
+import torch
 from huggingface_hub import HfApi
 from torch import nn
 from transformers import PreTrainedTokenizerBase
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Folder = str | os.PathLike[str]
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 MERGED_BITS = {"merged_16bit": 16, "merged_4bit": 4, "merged_4bit_forced": 4}
 
 
@@ -52,17 +54,23 @@ def save_pretrained_merged(
     save_method: str = "merged_16bit",
     *,
     max_shard_size: int | str = "2GB",
+    dtype: torch.dtype | str | None = None,
 ) -> None:
-    """Write the model with its adapter merged in, in 16 bits or in 4, or with `save_method="lora"` the adapter."""
+    """Write the model with its adapter merged in, in 16 bits or in 4, or with `save_method="lora"` the adapter.
+
+    `dtype` is that of a merged model's unquantised weights. By default it is fp16 or bf16.
+    """
     if save_method != "lora" and save_method not in MERGED_BITS:
         raise ValueError(f"save_method={save_method!r} is not known. Pass 'merged_16bit', 'merged_4bit' or 'lora'.")
+    if (written_as := _DTYPES.get(str(dtype).removeprefix("torch."))) is None and dtype is not None:
+        raise ValueError(f"dtype={dtype!r} cannot be exported. Pass one of {', '.join(_DTYPES)}.")
     runtime, folder = Runtime.of(model), Path(save_directory).expanduser()
     check_folder(folder, runtime.model, is_adapter=save_method == "lora")
     with staged(folder, replacing=() if save_method == "lora" else WEIGHT_FILES) as stage:
         if save_method == "lora":
             adapter.write(model, stage)
         else:
-            merged.write(runtime, stage, MERGED_BITS[save_method], max_shard_size)
+            merged.write(runtime, stage, MERGED_BITS[save_method], max_shard_size, written_as)
         (tokenizer or runtime.tokenizer).save_pretrained(stage)
 
 
@@ -99,10 +107,11 @@ def push_to_hub_merged(
     token: str | bool | None = None,
     private: bool | None = None,
     commit_message: str = "Upload the model",
+    dtype: torch.dtype | str | None = None,
 ) -> None:
     """`save_pretrained_merged`, to a repository on the Hub."""
     with _uploaded(model, repo_id, token, private, commit_message, save_method) as folder:
-        save_pretrained_merged(model, folder, tokenizer, save_method)
+        save_pretrained_merged(model, folder, tokenizer, save_method, dtype=dtype)
 
 
 @_on_rank_zero

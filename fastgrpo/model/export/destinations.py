@@ -13,6 +13,10 @@ WEIGHT_FILES = ("model.safetensors", f"model-{_NUMBER}-of-{_NUMBER}.safetensors"
 
 def check_folder(folder: Path, base: PreTrainedModel, *, is_adapter: bool) -> None:
     _check_kind(repr(str(folder)), [path.name for path in folder.glob("*")], is_adapter=is_adapter)
+    check_not_the_base(folder, base)
+
+
+def check_not_the_base(folder: Path, base: PreTrainedModel) -> None:
     if base.name_or_path and folder.resolve() == Path(base.name_or_path).resolve():
         raise ValueError(f"{str(folder)!r} holds the base model, which would be lost. Choose another folder.")
 

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from fastgrpo.model import note
 from fastgrpo.model.export.verify import ROWS, Verifier
 from fastgrpo.model.export.weights import MergedWeights, Weight
 from fastgrpo.model.precision import nf4_config
@@ -20,11 +21,11 @@ from fastgrpo.patches.loading import dtype_keyword
 _NF4_ERROR = 0.2
 
 
-def write(runtime: Runtime, folder: Path, bits: int, max_shard_size: int | str) -> None:
+def write(runtime: Runtime, folder: Path, bits: int, max_shard_size: int | str, dtype: torch.dtype | None) -> None:
     model, weights = runtime.model, MergedWeights(runtime)
     config, verifier = weights.config, Verifier(hasattr(model, "peft_config"))
     # Prefer fp16 if the model fits its range: three more mantissa bits keep more of the adapter's change.
-    dtype = torch.bfloat16 if runtime.dtype == torch.bfloat16 or overflows_in_fp16(config) else torch.float16
+    dtype = dtype or (torch.bfloat16 if runtime.dtype == torch.bfloat16 or overflows_in_fp16(config) else torch.float16)
 
     def stored(weight: Weight) -> dict[str, Tensor]:
         value, before = weight.value, weight.before
@@ -47,6 +48,7 @@ def write(runtime: Runtime, folder: Path, bits: int, max_shard_size: int | str) 
     config.save_pretrained(folder)
     # `save_pretrained` refuses a config with sampling settings and no `do_sample`, which many checkpoints have.
     model.generation_config.to_json_file(folder / "generation_config.json")
+    note.write(model, folder, base_bits=4 if bits == 4 else None)
 
 
 def _write_shards(groups: Iterable[dict[str, Tensor]], folder: Path, limit: int) -> dict[str, str]:

@@ -39,6 +39,7 @@ class Verifier:
         elif kept < _MIN_KEPT * total:
             logger.warning(
                 "fastgrpo: rounding to %s keeps only %.0f%% of the adapter's change, so this export is nearer to the "
-                "base model than it should be. Export with more bits, or save the adapter separately with save_lora.",
+                "base model than it should be. Export as merged_16bit with dtype='float32' (--dtype float32), or "
+                "save the adapter separately with save_lora.",
                 form, 100 * max(kept / total, 0),
             )  # fmt: skip

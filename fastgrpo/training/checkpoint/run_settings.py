@@ -16,12 +16,12 @@ from safetensors import safe_open
 from torch import nn
 from transformers import TrainingArguments
 
-from fastgrpo.model.export import adapter
+from fastgrpo.model import note
 from fastgrpo.model.precision import bits_of
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.rewards import InBackground
 from fastgrpo.text import printable, without_tokens
-from fastgrpo.training.prompts import PromptSource
+from fastgrpo.training.prompts import number_of_rows
 
 logger = logging.getLogger(__name__)
 
@@ -47,14 +47,14 @@ class RunSettings:
 
     @classmethod
     def of(
-        cls, model: nn.Module, args: TrainingArguments, rewards: Mapping[str, object], prompts: PromptSource
+        cls, model: nn.Module, args: TrainingArguments, rewards: Mapping[str, object], dataset: Any
     ) -> "RunSettings":
         values = {
             "config": {name: value for name, value in args.to_dict().items() if name not in _NOT_COMPARED},
             "base_model": base_model(model).name_or_path,
             "base_weights": _some_frozen_weights(model),
             "rewards": {name: _checksum(_definition(function)) for name, function in rewards.items()},
-            "data": {"rows": prompts.size, "checksum": _checksum(_some_rows(prompts))},
+            "data": _fingerprint(dataset),
         }
         return cls(model, json.loads(without_tokens(_as_json(values))))
 
@@ -114,7 +114,7 @@ def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]
 def _adapter_conflicts(model: PeftModel, checkpoint: Path) -> Iterator[str]:
     before, now = json.loads((checkpoint / "adapter_config.json").read_bytes()), vars(model.active_peft_config)
     yield from _differences({name: before[name] for name in _ADAPTER_SCALING if name in before}, now)
-    if (bits := adapter.base_bits(checkpoint)) != adapter.UNKNOWN and bits != bits_of(model):
+    if (bits := note.read(checkpoint).get("base_bits", bits_of(model))) != bits_of(model):
         yield f"its base model was loaded with {f'load_in_{bits}bit=True' if bits else 'load_in_4bit=False'}"
     if (path := checkpoint / "adapter_model.safetensors").exists():
         own = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
@@ -146,6 +146,7 @@ def _are_same_weights(before: Mapping[str, list[float]], now: Mapping[str, list[
 
 def _definition(function: Any) -> object:
     """A function's source, with the arguments that `partial` has given it."""
+    function = inspect.unwrap(function)
     if isinstance(function, functools.partial):
         return [_definition(function.func), function.args, function.keywords]
     if isinstance(function, InBackground):
@@ -159,10 +160,11 @@ def _definition(function: Any) -> object:
         return None
 
 
-def _some_rows(prompts: PromptSource) -> list[object]:
-    """A stream gives none, since reading it may use it up."""
-    size = prompts.size or 0
-    return [prompts.dataset[index] for index in range(0, size, max(size // _SAMPLED_ROWS, 1))]
+def _fingerprint(dataset: Any) -> dict[str, int | None]:
+    """No row of a stream is looked at, since reading it may use it up."""
+    size = number_of_rows(dataset)
+    rows = [dataset[index] for index in range(0, size or 0, max((size or 0) // _SAMPLED_ROWS, 1))]
+    return {"rows": size, "checksum": _checksum(rows)}
 
 
 def _checksum(value: object) -> int:

@@ -11,7 +11,6 @@ from peft import PeftModel
 from transformers import TrainerCallback
 
 from fastgrpo import staging
-from fastgrpo.model.export import adapter
 from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check_repository
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.trainer import OwnCheckpoints
@@ -148,8 +147,3 @@ class SavingTrainer(OwnCheckpoints):
             self._resume_state.save(folder)
             self._settings.save(folder)
         return path
-
-    def _write_model(self, folder: Path) -> None:
-        super()._write_model(folder)
-        if isinstance(self.model, PeftModel):
-            adapter.note_base(self.model, folder)

@@ -42,13 +42,13 @@ class Rewards:
                 f"reward_weights has {len(weights)} values for {len(functions)} reward functions. Give one each."
             )
         self.weights = torch.tensor([1.0] * len(functions) if weights is None else weights, dtype=torch.float64)
-        self.names = _distinct([_name(function) for function in functions])
+        self.names = _distinct([name_of(function) for function in functions])
         self.functions = dict(zip(self.names, functions, strict=True))
 
     def in_background(self, *, all_async: bool) -> list[str]:
         """The names of the functions that get each group as soon as it has been sampled."""
         inner = {name: _without_partial(function) for name, function in self.functions.items()}
-        return [name for name, f in inner.items() if isinstance(f, InBackground) or (all_async and _is_async(f))]
+        return [name for name, f in inner.items() if isinstance(f, InBackground) or (all_async and is_async(f))]
 
 
 class RewardCall:
@@ -67,9 +67,9 @@ class RewardCall:
         self._again = functools.partial(RewardCall, rewards, name, helpers=helpers)
         self.future: Future[Any] = Future()
         own = {"log_extra": self._log_extra, "log_metric": self._log_metric}
-        call = functools.partial(rewards.functions[name], **arguments_for(trajectories) | helpers | own)
+        call = functools.partial(rewards.functions[name], **arguments_for(trajectories) | dict(helpers) | own)
         try:
-            with _failing_like_a_function(), _process_restored():
+            with _failing_like_a_function(), process_restored():
                 result = call()
         except Exception as error:  # noqa: BLE001  (The future hands it on.)
             self.future.set_exception(error)
@@ -129,7 +129,7 @@ class RewardCall:
 
 
 @contextmanager
-def _process_restored() -> Iterator[None]:
+def process_restored() -> Iterator[None]:
     """A reward that runs code may turn gradients off, or leave the folder in which `output_dir` is looked for."""
     folder = Path.cwd()
     try:
@@ -167,13 +167,14 @@ def _without_partial(function: RewardFunction) -> RewardFunction:
     return _without_partial(function.func) if isinstance(function, functools.partial) else function
 
 
-def _is_async(function: RewardFunction) -> bool:
+def is_async(function: RewardFunction) -> bool:
+    function = _without_partial(function)
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
-def _name(function: RewardFunction) -> str:
+def name_of(function: RewardFunction) -> str:
     if isinstance(function, functools.partial | InBackground) and not hasattr(function, "__name__"):
-        return _name(function.func)
+        return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__)
 
 

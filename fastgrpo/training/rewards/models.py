@@ -9,6 +9,7 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerBase
 
 from fastgrpo.model.loading import only_safetensors
+from fastgrpo.model.tokens import for_whole_turns
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.loading import without_hub_kernels, without_mistral_format
 from fastgrpo.training.rewards.functions import RewardFunction
@@ -71,11 +72,11 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
-        wholes = (prompt + completion for prompt, completion in zip(prompts, completions, strict=True))
+        wholes = map(self._joined, prompts, completions)
         texts = [
             whole
             if isinstance(whole, str)
-            else self.tokenizer.apply_chat_template(whole, tokenize=False, **self.template_kwargs)
+            else self.tokenizer.apply_chat_template(whole, tokenize=False, **for_whole_turns(self.template_kwargs))
             for whole in wholes
         ]
         rewards = []
@@ -91,3 +92,8 @@ class RewardModel:
                 )
                 rewards += self.model(**inputs.to(self.model.device)).logits[:, 0].tolist()
         return rewards
+
+    def _joined(self, prompt: Any, completion: Any) -> Any:
+        if isinstance(prompt, str) or not self.template_kwargs.get("continue_final_message"):
+            return prompt + completion
+        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + completion[0]["content"]}]
