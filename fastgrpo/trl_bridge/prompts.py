@@ -1,15 +1,37 @@
-"""Keeps prompts that are too long out of a TRL trainer's data."""
+"""Gives a TRL trainer its data in the form that it takes, without the prompts that are too long."""
 
 import logging
+import pickle
 import sys
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
+from fastgrpo.data import frames
+from fastgrpo.data.rows import Rows
 from fastgrpo.model.prepare import PromptLimit, prompt_limit
 from fastgrpo.model.tokens import encode
 from fastgrpo.patches.trl.construction import field_names
 
 logger = logging.getLogger(__name__)
+
+
+def as_dataset(data: Any) -> Any:
+    """Newer TRL takes only a `Dataset`. Each row is pickled into one cell, since Arrow would change its values."""
+    if isinstance(data, dict) and any(isinstance(part, Rows) or frames.is_frame(part) for part in data.values()):
+        return {name: as_dataset(part) for name, part in data.items()}
+    if not (isinstance(data, Rows) or frames.is_frame(data)):
+        return data
+    import datasets
+
+    rows = data if isinstance(data, Rows) else list(frames.records(data))
+    missing = dict.fromkeys(name for row in rows for name in row)
+    cells = [pickle.dumps(missing | row) for row in rows]
+    return datasets.Dataset.from_dict({"prompt": cells}).with_transform(_unpickled)
+
+
+def _unpickled(batch: Mapping[str, list[bytes]]) -> dict[str, list[Any]]:
+    rows = list(map(pickle.loads, batch["prompt"]))
+    return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def without_long_prompts(trainer: Any, max_seq_length: int | None) -> None:

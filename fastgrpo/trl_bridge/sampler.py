@@ -14,7 +14,7 @@ from fastgrpo.model import engines
 from fastgrpo.model.methods import PromptInput, complete
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import Messages, encode
-from fastgrpo.patches.trl.generation import Sampled
+from fastgrpo.patches.trl.generation import Sampled, StopToken
 from fastgrpo.rollout.outputs import RequestOutput
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.types import Completion, TokenIds
@@ -41,8 +41,9 @@ class TrlSampler:
             params = dataclasses.replace(params, max_tokens=min(params.max_tokens or room, room))
         completions = self._complete(prompts, params)
 
-        rows = [list(completion.token_ids) for completion in completions]
-        width, ends = max(map(len, rows)), self._end_ids(config)
+        rows, ends = list(map(_token_ids, completions)), self._end_ids(config)
+        needs_eos = [isinstance(row[-1], StopToken) and row[-1] not in ends and len(row) < room for row in rows]
+        width = max(len(row) + extra for row, extra in zip(rows, needs_eos, strict=True))
         padding = ends[0] if config.pad_token_id is None else config.pad_token_id
         # After a stop string, only an EOS tells TRL that the rest is padding.
         padded = [[*row, *ends[:1] * (row[-1] not in ends), *[padding] * width][:width] for row in rows]
@@ -51,7 +52,7 @@ class TrlSampler:
     def as_vllm(self, config: GenerationConfig, prompts: Sequence[Sequence[int]], *_: object, **__: object) -> Any:
         """The result of TRL's `VLLMGeneration.generate`: one completion for each prompt."""
         completions = self._complete([tuple(prompt) for prompt in prompts], self._params(config))
-        rows = [list(completion.token_ids) for completion in completions]
+        rows = list(map(_token_ids, completions))
         logprobs = [[[logprob] for logprob in completion.logprobs] for completion in completions]
         return list(prompts), rows, logprobs, [[[token] for token in row] for row in rows], None
 
@@ -76,6 +77,11 @@ class TrlSampler:
     def _end_ids(self, config: GenerationConfig) -> list[int]:
         ids = self.runtime.tokenizer.eos_token_id if config.eos_token_id is None else config.eos_token_id
         return list(ids) if isinstance(ids, Sequence) else [ids]
+
+
+def _token_ids(completion: Completion) -> list[int]:
+    *ids, last = completion.token_ids
+    return [*ids, StopToken(last) if completion.finish_reason == "stop" else last]
 
 
 @dataclass

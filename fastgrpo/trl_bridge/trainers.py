@@ -22,8 +22,11 @@ from fastgrpo.patches.trl.construction import field_names, weights_left_alone
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.report.run_logger import RunLogger
 from fastgrpo.rollout.params import sampling_overrides
+from fastgrpo.training.prompts import warn_of_overlap
 from fastgrpo.trl_bridge import coverage
-from fastgrpo.trl_bridge.prompts import without_long_prompts
+from fastgrpo.trl_bridge.prompts import as_dataset, without_long_prompts
+from fastgrpo.trl_bridge.protection import Protection
+from fastgrpo.trl_bridge.rewards import with_own_arguments
 from fastgrpo.trl_bridge.sampler import OUR_NAMES, SharedLLM, TrlSampler
 from fastgrpo.trl_bridge.scorer import LockstepScorer, TrlScorer
 
@@ -35,6 +38,8 @@ _MOVED_TO_SFT_CONFIG = ("dataset_text_field", "max_seq_length", "dataset_num_pro
 
 
 def build_grpo_config(config: Any, keywords: dict[str, Any], construct: Construct) -> None:
+    if keywords.get("load_best_model_at_end") and keywords.get("metric_for_best_model") is None:
+        keywords["metric_for_best_model"] = "reward"  # transformers would take the loss, which is rounding noise.
     configs.build_grpo(config, keywords, construct, sampling_overrides(keywords.pop("vllm_sampling_params", None)))
 
 
@@ -66,8 +71,14 @@ def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> 
     theirs = {name: value for name, value in _generation_kwargs(args).items() if name not in OUR_NAMES}
     no_engine = {"use_vllm": False, "vllm_enable_sleep_mode": False, "generation_kwargs": theirs or None}
     changes = {} if not_sampling else no_engine
-    loaded = _construct(trainer, keywords | {"args": args}, construct, modules.grpo(), changes)
+    data = {name: as_dataset(keywords[name]) for name in ("train_dataset", "eval_dataset") if name in keywords}
+    if Runtime.find(model):
+        prepare.check_quantisation(model)
+    loaded = _construct(trainer, keywords | data | {"args": args}, construct, modules.grpo(), changes)
+    trainer.reward_funcs = list(map(with_own_arguments, trainer.reward_funcs))
     trainer.add_callback(RunLogger())
+    Protection(trainer)
+    warn_of_overlap(keywords.get("train_dataset"), keywords.get("eval_dataset"))
     without_long_prompts(trainer, loaded.max_seq_length if loaded else None)
 
     # A model that was given by name can only now be looked at.
@@ -76,6 +87,7 @@ def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> 
         return
     if coverage.zero_stage(args) is None:
         runtime = loaded or _runtime_for(trainer, uses_vllm=args.use_vllm and not not_sampling)
+        prepare.check_gradient_flows(runtime)
     else:  # DeepSpeed will cast the weights, and may partition them.
         runtime = _runtime_for(trainer, uses_vllm=False)
     keeps_groups = _attach_scorer(trainer, runtime, _checkpointing(args, runtime))

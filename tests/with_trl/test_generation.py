@@ -71,11 +71,11 @@ def test_what_no_engine_does_is_left_to_trl(llama, tmp_path, work, caplog):
         seen.extend(token for ids in completion_ids for token in ids)
         return [float(len(set(ids))) for ids in completion_ids]
 
-    settings = {"generation_kwargs": {"suppress_tokens": list(range(20))}}
+    settings = {"generation_kwargs": {"bad_words_ids": [[token] for token in range(3, 20)]}}
     assert moved(make(llama, tmp_path, trainer={"reward_funcs": reward}, **settings)).any()
-    assert min(seen) >= 20
+    assert not set(seen) & set(range(3, 20))
     assert (len(work.rollouts), work.packed_passes) == (0, 2)
-    assert "TRL's own generation runs, since generation_kwargs has 'suppress_tokens'" in caplog.text
+    assert "TRL's own generation runs, since generation_kwargs has 'bad_words_ids'" in caplog.text
     with pytest.raises(ValueError, match="vllm_sampling_params needs fastgrpo's engines"):
         make(llama, tmp_path, vllm_sampling_params=SamplingParams(min_p=0.1), **settings)
 

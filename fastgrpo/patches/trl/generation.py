@@ -33,6 +33,19 @@ class Sampled(NamedTuple):
 Sampler = Callable[[Tensor, Tensor, GenerationConfig], Sampled | None]
 
 
+class StopToken(int):
+    """The last token of a completion that a stop string, or a stop token, has ended."""
+
+
+class _EosOrStop(StopToken):
+    """TRL calls a completion truncated unless its last token equals an EOS. This EOS also equals every `StopToken`."""
+
+    __hash__ = int.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StopToken) or int(self) == other
+
+
 @dataclass
 class _State:
     sampler: Sampler | None = None
@@ -84,10 +97,19 @@ def _prepare_inputs(original: Callable[..., Any], trainer: Any, /, *args: Any, *
     with ExitStack() as stack:
         if state.sampler:
             stack.enter_context(_generate_replaced(trainer, state))
+            stack.enter_context(_stops_count_as_eos(trainer))
         if state.keeps_groups:
             names = [name for name in _SHUFFLES if hasattr(modules.grpo(), name)]
             stack.enter_context(replaced(modules.grpo(), **dict.fromkeys(names, lambda batch, *_: batch)))
         return original(trainer, *args, **kwargs)
+
+
+def _stops_count_as_eos(trainer: Any) -> AbstractContextManager[None]:
+    if ids := getattr(trainer, "eos_token_ids", None):
+        return replaced(trainer, eos_token_ids=list(map(_EosOrStop, ids)))
+    if takes_exact_completions(trainer) and isinstance(getattr(trainer, "eos_token_id", None), int):
+        return replaced(trainer, eos_token_id=_EosOrStop(trainer.eos_token_id))
+    return nullcontext()
 
 
 def _generate_replaced(trainer: Any, state: _State) -> AbstractContextManager[None]:

@@ -1,0 +1,26 @@
+"""Keeps the reward functions of TRL's trainer from changing the data, or what the other functions get."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+from torch import nn
+
+from fastgrpo.training.rewards.arguments import copied
+from fastgrpo.training.rewards.functions import is_async, name_of, process_restored
+
+
+def with_own_arguments(function: Any) -> Any:
+    if isinstance(function, nn.Module) or not callable(function):
+        return function
+
+    def plain(*args: Any, **arguments: Any) -> Any:
+        with process_restored():
+            return function(*args, **copied(arguments))
+
+    async def awaited(*args: Any, **arguments: Any) -> Any:
+        return await function(*args, **copied(arguments))
+
+    wrapper: Callable[..., Any] = wraps(function, updated=())(awaited if is_async(function) else plain)
+    wrapper.__name__ = name_of(function)
+    return wrapper
