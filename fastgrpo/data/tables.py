@@ -50,7 +50,7 @@ def records(rows: Iterable[tuple[str, list[str]]], *, pads: bool = False, advice
 def lines_as_prompts(file: DataFile) -> Iterator[Record]:
     lines = _Lines(file)
     for number, line in enumerate(lines, 1):
-        yield lines.place, {"prompt": line.removesuffix("\n")}
+        yield lines.place, {"prompt": line.rstrip()}
         lines.begin_row(number + 1)
 
 
