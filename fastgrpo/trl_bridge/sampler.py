@@ -42,8 +42,10 @@ class TrlSampler:
         completions = self._complete(prompts, params)
 
         rows, ends = list(map(_token_ids, completions)), self._end_ids(config)
-        needs_eos = [isinstance(row[-1], StopToken) and row[-1] not in ends and len(row) < room for row in rows]
-        width = max(len(row) + extra for row, extra in zip(rows, needs_eos, strict=True))
+        width = max(map(len, rows))
+        # The longest rows need room for an EOS too, unless one of them is truncated and so must get none.
+        if width < room and all(isinstance(row[-1], StopToken) for row in rows):
+            width += any(len(row) == width and row[-1] not in ends for row in rows)
         padding = ends[0] if config.pad_token_id is None else config.pad_token_id
         # After a stop string, only an EOS tells TRL that the rest is padding.
         padded = [[*row, *ends[:1] * (row[-1] not in ends), *[padding] * width][:width] for row in rows]

@@ -11,6 +11,7 @@ import transformers
 
 import fastgrpo
 from fastgrpo import FastModel, SamplingParams
+from fastgrpo.patches.trl import generation
 from tests import tiny
 from tests.training.runs import ROWS, logs, moved
 from tests.with_trl.runs import make, need, text_checksum
@@ -113,6 +114,8 @@ def test_a_stop_string_is_no_truncation(llama, tmp_path, work):
     stops = SamplingParams(stop=list("abcdefghij"), max_tokens=4)
     trainer = make(llama, tmp_path, ROWS, mask_truncated_completions=True, vllm_sampling_params=stops, max_steps=1)
     assert moved(trainer).any()
-    cut = [group[0].finish_reason == "length" for group in work.rollouts[0]]
+    # Older releases look for an EOS, and there is no room for one after a stop string that ends at the limit.
+    is_exact = generation.takes_exact_completions(trainer)
+    cut = [c.finish_reason == "length" or (len(c.token_ids) == 4 and not is_exact) for (c,) in work.rollouts[0]]
     assert 0 < sum(cut) < len(cut)
     assert logs(trainer)[0]["completions/clipped_ratio"] == sum(cut) / len(cut)
