@@ -20,6 +20,10 @@ _READ_ONCE = (
     *["warmup_ratio"] * (not HAS_WARMUP_RATIO),
 )  # fmt: skip
 _OF_THE_OPTIMIZER = ("optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_READ_AS_A_RUN_STARTS = (
+    "max_steps", "num_train_epochs", "lr_scheduler_type", "warmup_steps", "logging_steps", "save_steps", "eval_steps",
+    "shuffle_dataset", "data_seed", "probe_generations", "skip_flat_prompts",
+)  # fmt: skip
 # TRL's trainer reads these from itself, so scripts written for it set them there.
 _TRL_ATTRIBUTES = {*GRPOConfig.__annotations__, "reward_funcs", "loss_func", "advantage_func", "epsilon_low"}
 
@@ -31,6 +35,7 @@ class LateChanges:
         self._read_once = _values(trainer.args, _READ_ONCE)
         self._of_the_optimizer = _values(trainer.args, _OF_THE_OPTIMIZER)
         self._as_given = _values(given, [*GRPOConfig.__annotations__, *_OF_THE_OPTIMIZER, "max_steps", "output_dir"])
+        self._of_the_run: dict[str, Any] = {}
         self._was_cispo = given.loss_type == "cispo"  # It has another default for epsilon_high.
         self._own_attributes = set(vars(trainer))
         self._has_users_optimizer = trainer.optimizer is not None
@@ -47,12 +52,16 @@ class LateChanges:
                 )  # fmt: skip
         for name in sorted(_TRL_ATTRIBUTES & (vars(trainer).keys() - self._own_attributes)):
             logger.warning("fastgrpo: trainer.%s has no effect. Build the trainer again with that setting.", name)
-        self.check(trainer)
+        self._of_the_run = _values(self._args, _READ_AS_A_RUN_STARTS)
+        self.check(trainer, is_training=True)
 
-    def check(self, trainer: Trainer, *, optimizer_too: bool = True) -> None:
+    def check(self, trainer: Trainer, *, is_training: bool = False) -> None:
         args = self._args
+        for name in _changed(args, self._of_the_run) if is_training else ():
+            logger.warning("fastgrpo: the change to %s takes effect only at the next call of train.", name)
+            del self._of_the_run[name]
         names = [f"args.{name}" for name in _changed(args, self._read_once)]
-        names += [f"args.{name}" for name in _changed(args, self._of_the_optimizer) if optimizer_too]
+        names += [f"args.{name}" for name in _changed(args, self._of_the_optimizer) if is_training]
         names += ["args.loss_type"] * (self._was_cispo != (args.loss_type == "cispo"))
         names += ["args"] * (trainer.args is not args) + ["rollout_func"] * (trainer.rollout_func != self._rollout_func)
         if names:

@@ -124,7 +124,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         args, schedule, scorer, number = self.args, self._schedule, self._scorer, self.state.global_step
         self._start_step(model)
         with self._ranks.together(), self._ranks.signals.allowed():
-            self._late_changes.check(self)
+            self._late_changes.check(self, is_training=True)
             samples = self._resume_state.samples
             if number % schedule.steps_per_batch == 0 or len(samples) != schedule.generation_size:
                 sampled = self._rollouts.next_batch(args.sampling_params(schedule.group_size), self.state)
@@ -152,9 +152,15 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
     def _start_step(self, model: nn.Module) -> None:
         self._monitor.start_step()
         self._ranks.seed(self.args.seed, self.state.global_step)
+        self._keep_reference()  # A callback may have turned the KL on.
         model.train()
         if callable(getattr(self.optimizer, "train", None)):  # Schedule-free optimizers have modes too.
             self.optimizer.train()
+
+    def _keep_reference(self) -> None:
+        if self.args.beta:
+            self._reference.capture()
+            self._resume_state.reference = self._reference
 
     def _own(self, samples: Sequence[Sample], group_size: int) -> list[Sample]:
         """The samples that this rank takes through the model."""
@@ -226,10 +232,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
 
     def _train_from(self, start: Path | None, options: Mapping[str, Any]) -> TrainOutput:
         keep_trainable_in_fp32(self.model)
-        if self.args.beta:
-            self._reference.capture()
-        reference = self._reference if self.args.beta else None
-        self._resume_state = ResumeState(self._prompt_queue(first_step(start)), self.accelerator.scaler, reference)
+        self._resume_state = ResumeState(self._prompt_queue(first_step(start)), self.accelerator.scaler)
+        self._keep_reference()
         if start:
             self._resume_state.load(start, with_queue=not self.args.ignore_data_skip)
         runner = self._new_runner(samples_ahead=self._schedule.batches_ahead > 0)
@@ -253,7 +257,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
 
     def dry_run(self, groups: int = 3) -> None:
         """Sample a few groups as training would, and print their rewards. Nothing is trained or written."""
-        self._late_changes.check(self, optimizer_too=False)
+        self._late_changes.check(self)
         prompts = list(islice(self._training_prompts().once(), groups))
         params = self.args.sampling_params(self._schedule.group_size)
         with self._ranks.together():
@@ -268,7 +272,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self, dataloader: list[list[Prompt]], *_: Any, metric_key_prefix: str = "eval", **__: Any
     ) -> EvalLoopOutput:
         """The seed is fixed, so two evaluations differ only by the model, and training's random state is untouched."""
-        self._late_changes.check(self, optimizer_too=False)
+        self._late_changes.check(self)
         args, metrics = self.args, Metrics()
         params = args.sampling_params(args.num_generations_eval or args.num_generations, seed=args.seed)
         self.callback_handler.eval_dataloader = dataloader

@@ -81,7 +81,7 @@ class Protection(TrainerCallback):
 
     def _compare_settings(self, folder: Path, resume: Any) -> None:
         trainer, args = self._trainer, self._trainer.args
-        rewards = Rewards(trainer.reward_funcs, None).functions
+        rewards = Rewards(trainer.reward_funcs, None).functions if trainer.reward_funcs else {}
         self._settings = RunSettings.of(trainer.model, args, rewards, trainer.train_dataset)
         start = next(reversed(Checkpoints(folder).all()), None) if resume is True else resume and Path(resume)
         if start and (start / "trainer_state.json").exists():  # If not, TRL says what is missing.

@@ -137,6 +137,18 @@ def test_a_change_during_a_run_is_refused_and_the_run_is_saved(llama, tmp_path):
     assert (tmp_path / "checkpoint-1").exists()
 
 
+def test_a_callback_can_turn_the_kl_on_but_not_lengthen_the_run(llama, tmp_path, caplog):
+    class Changes(transformers.TrainerCallback):
+        def on_step_end(self, args, *_, **__):
+            args.beta, args.max_steps = 0.1, 9
+
+    trainer = make_trainer(llama, tmp_path, vowels, trainer={"callbacks": [Changes()]}, max_steps=3)
+    trainer.train()
+    _, second, third = logs(trainer)
+    assert second["kl"] < 1e-9 < third["kl"]
+    assert caplog.text.count("max_steps takes effect only at the next call of train") == 1
+
+
 def test_a_change_in_the_wrong_place_is_named(llama, tmp_path, caplog):
     config = GRPOConfig(output_dir=str(tmp_path), **SETTINGS)
     trainer = GRPOTrainer(llama, vowels, config, ROWS)

@@ -1,5 +1,7 @@
 """A run destroys nothing that it was not asked to, and nothing before it has proved that it can run."""
 
+import contextlib
+import errno
 import shutil
 import socket
 import subprocess
@@ -75,7 +77,12 @@ def test_a_second_run_is_kept_out_until_the_first_is_killed(llama, tmp_path, mon
     assert not list(tmp_path.glob("*lock*"))
 
 
-def test_the_lock_of_a_lost_machine_expires(tmp_path, monkeypatch, caplog):
+def test_the_lock_of_a_lost_machine_expires_on_a_drive_without_locks_or_links(tmp_path, monkeypatch, caplog):
+    def unsupported(*_, **__):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    for name in ("fcntl.flock", "fcntl.lockf", "os.link", "os.symlink"):
+        monkeypatch.setattr(name, unsupported)
     monkeypatch.setattr(lock, "LEASE_SECONDS", 1.0)
     with lock.locked(tmp_path):
         (path,) = tmp_path.iterdir()
@@ -84,6 +91,17 @@ def test_the_lock_of_a_lost_machine_expires(tmp_path, monkeypatch, caplog):
     with lock.locked(tmp_path):
         assert "another-machine" not in path.read_text()
     assert "is locked. Waiting" in caplog.text
+
+
+def test_a_run_that_has_lost_its_folder_writes_no_more(llama, tmp_path):
+    class TakenOver(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            (tmp_path / "_fastgrpo.lock").unlink()
+            other.enter_context(lock.locked(tmp_path))
+
+    with contextlib.ExitStack() as other, pytest.raises(FileExistsError, match="Another run took over"):
+        make_trainer(llama, tmp_path, trainer={"callbacks": [TakenOver()]}, **RESUMABLE).train()
+    assert not list(tmp_path.glob("checkpoint-*"))
 
 
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_8bit"])

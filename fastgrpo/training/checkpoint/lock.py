@@ -22,11 +22,11 @@ LEASE_SECONDS = 30.0
 class RunLock:
     _folder: Path
     _lease: filelock.SoftFileLease
+    _token: str | None
 
     def check(self) -> None:
         """Call it before writing. A process that was suspended for longer than the lease may have lost the folder."""
-        lost, owner = self._lease.compromise, self._lease.owner
-        if lost and owner and owner.token != lost.token:
+        if (owner := self._lease.owner) and owner.token != self._token:
             raise FileExistsError(
                 f"Another run took over {self._folder} while this one was paused, so this one writes no more there. "
                 "Give each run an output_dir of its own."
@@ -49,6 +49,6 @@ def locked(folder: Path) -> Iterator[RunLock]:
                 f"Another run{who} is writing to {folder}. Stop that run, or choose another output_dir."
             ) from None
     try:
-        yield RunLock(folder, lease)
+        yield RunLock(folder, lease, lease.token)
     finally:
         lease.release()
