@@ -46,6 +46,17 @@ def test_our_trainer_follows_the_gradient_of_grpo(check_one_step, tmp_path):
     check_one_step(lambda model, reward: make_trainer(model, tmp_path, reward, max_steps=1, **SHORT))
 
 
+@pytest.mark.one_card
+def test_suppressed_tokens_in_graphs_and_an_entropy_bonus(load, seen, tmp_path):
+    reward = Spy(lambda completions, **_: [0.0] * len(completions))  # So only the bonus moves the weights.
+    settings = {"generation_kwargs": {"suppress_tokens": list(range(20))}, "entropy_coef": 1.0, "max_steps": 1}
+    trainer = with_a_low_loss_scale(make_trainer(load(), tmp_path, reward, **SHORT | settings))
+    assert moved(trainer).any()
+    assert logs(trainer)[0]["loss"] == pytest.approx(-logs(trainer)[0]["entropy"], rel=1e-3)
+    assert min(token for ids in reward.calls[0]["completion_ids"] for token in ids) >= 20
+    assert seen.replays
+
+
 def test_patched_trl_follows_the_gradient_of_grpo(check_one_step, half, tmp_path):
     pytest.importorskip("trl")
     from tests.with_trl.runs import make

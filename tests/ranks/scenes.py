@@ -39,6 +39,7 @@ UPDATES = {
     "uneven-micro-batches": {"max_tokens_per_batch": 60, "shuffle_dataset": False},
     "an-idle-rank": {"rewards": flat_on_odd_rows, "shuffle_dataset": False},
     "whole-model": {"beta": 0.3, "kl_estimator": "exact", "learning_rate": 0.01},
+    "entropy": {"entropy_coef": 0.3, "top_entropy_quantile": 0.5},
     "4bit": {},
 }
 

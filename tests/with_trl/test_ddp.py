@@ -20,12 +20,14 @@ def on_two_ranks(source, folder, *cases, **variables):
                 case
             )
         assert len(ours["eval"]) == 2
+        if "resumed" in case:
+            assert [path.parent.name for path in folder.glob(f"True/{case}/*/trainer_state.json")] == ["checkpoint-2"]
     return {case: ours for case, (ours, _) in first.items()}
 
 
 @pytest.mark.slow
 @pytest.mark.newest
 def test_two_ranks_with_different_free_memory_give_trls_update(folder_of, tmp_path):
-    results = on_two_ranks(folder_of(), tmp_path, "ddp-lora", "ddp-lora-sampled")
+    results = on_two_ranks(folder_of(), tmp_path, "ddp-lora", "ddp-lora-sampled", "ddp-lora-resumed")
     assert results["ddp-lora"]["kind"] == ("DistributedDataParallel", 2)
     assert results["ddp-lora-sampled"]["engines"] == {"BuiltinEngine"}

@@ -14,6 +14,7 @@ import transformers
 
 import fastgrpo
 from fastgrpo.model import heads, memory
+from fastgrpo.patches.trl import generation
 from tests import tiny
 from tests.training.runs import ROWS, SETTINGS, fixed_rollouts, logs
 from tests.with_trl.runs import fields, text_checksum, trl
@@ -68,9 +69,16 @@ def train(source, folder, case):
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4, "per_device_eval_batch_size": 4}
     settings |= {"mask_truncated_completions": True, "eval_strategy": "steps"}
     fixed = {} if "sampled" in case else {"rollout_func": rollouts}
-    trainer = build(source, folder, case, fixed, **{name: v for name, v in settings.items() if name in fields()})
+    if "resumed" in case:  # Patched and unpatched TRL each get a folder.
+        settings |= {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 1}
+        folder = folder / str(generation.is_applied())
+    settings = {name: value for name, value in settings.items() if name in fields()}
+    trainer = build(source, folder, case, fixed, **settings | ({"max_steps": 1} if "resumed" in case else {}))
     before = weights(trainer.model)
     trainer.train()
+    if "resumed" in case:
+        trainer = build(source, folder, case, fixed, **settings)
+        trainer.train(resume_from_checkpoint=True)
     losses = [entry["eval_loss"] for entry in trainer.state.log_history if "eval_loss" in entry]
     kind = type(trainer.model_wrapped).__name__, trainer.args.world_size
     return {
