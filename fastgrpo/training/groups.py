@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -54,6 +55,7 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         self.reward_seconds = 0.0  # so far, in which this thread ran reward functions or waited for them
         self._episodes = Episodes(self.engine)
         self._logged: deque[Logged] = deque()  # Reward functions add to it from other threads.
+        self._call = partial(RewardCall, self.rewards, log=self._logged.append)
         self._running: set[futures.Future[Any]] = set()
 
     def __exit__(self, *_: object) -> None:
@@ -83,7 +85,7 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         for group in [group for group in self.sampling if group.is_sampled]:
             self.sampling.remove(group)
             for name in self.rewards.in_background(all_async=self.samples_ahead):
-                self._attach(self._call(name, group.trajectories, state), [group])
+                self._attach(self._call(name, group.trajectories, {"trainer_state": state}), [group])
             if len(group.calls) == len(self.rewards.names):
                 self.unscored.remove(group)
 
@@ -100,12 +102,12 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         with self._timing_rewards():
             for name in [name for name in self.rewards.names if name not in groups[0].calls]:
-                call = self._call(name, trajectories, state)
+                call = self._call(name, trajectories, {"trainer_state": state})
                 if call.ran_out_of_memory and self.engine.held_bytes:  # A reward model needs the KV cache's memory.
                     del call
                     gc.collect()
                     self.engine.release()
-                    call = self._call(name, trajectories, state)
+                    call = self._call(name, trajectories, {"trainer_state": state})
                 self._attach(call, groups)
 
     def wait(self) -> None:
@@ -153,9 +155,6 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         stop = 0
         for group in groups:
             group.calls[call.name] = call, slice(stop, stop := stop + len(group.episodes))
-
-    def _call(self, name: str, trajectories: Sequence[Trajectory], state: TrainerState) -> RewardCall:
-        return RewardCall(self.rewards, name, trajectories, {"trainer_state": state}, self._logged.append)
 
     @contextmanager
     def _timing_rewards(self) -> Iterator[None]:

@@ -144,10 +144,14 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._finish_step(model, samples, step, drift)
         return torch.tensor(total, device=args.device)
 
-    def _score(self, batch: MicroBatch[Sample]) -> Scores:
+    @property
+    def _score(self) -> Callable[[MicroBatch[Sample]], Scores]:
+        """`Scorer.score`, with what the loss needs under the settings as they are now."""
         args = self.args
         kl_to = self._reference if args.beta and args.kl_estimator == "exact" else None
-        return self._scorer.score(batch, args.temperature, kl_to, trains_entropy=bool(args.entropy_coef))
+        return partial(
+            self._scorer.score, temperature=args.temperature, kl_to=kl_to, trains_entropy=bool(args.entropy_coef)
+        )
 
     def _start_step(self, model: nn.Module) -> None:
         self._monitor.start_step()
