@@ -18,6 +18,8 @@ export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 demo: .venv/.ready
 	$(BIN)/fastgrpo train --overwrite-output-dir
 
+# With the tests that are marked matrix_only, CI would take over 40 minutes.
+test: export PYTEST_ADDOPTS = $(if $(filter matrix,$(MAKECMDGOALS)),,-m "not matrix_only")
 test: newest simulated package-wheel matrix-vllm-0.6.6 matrix-vllm-0.35.0
 
 newest: .venv/.ready $(LLAMA_CPP)

@@ -10,7 +10,9 @@ from tests.kernels.compile_kernels import SPLIT_KERNELS, instructions_a_token
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("capability", [70, 75, 80, 86, 89, 90, 120])
+@pytest.mark.parametrize(
+    "capability", [70, 75, 90, 120, *(pytest.param(card, marks=pytest.mark.matrix_only) for card in (80, 86, 89))]
+)
 def test_compiles_without_spills(capability, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-m", "tests.kernels.compile_kernels", str(capability), "--json"]

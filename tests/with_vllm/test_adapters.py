@@ -94,6 +94,7 @@ UNSERVABLE = [
 
 
 @pytest.mark.parametrize(("options", "reason"), UNSERVABLE, ids=[next(iter(options)) for options, _ in UNSERVABLE])
+@pytest.mark.matrix_only
 def test_what_vllm_cannot_serve_is_found_when_the_adapter_is_attached(wide, caplog, options, reason):
     folder = wide("qwen2", tie_word_embeddings=False)
     with pytest.raises(RuntimeError, match=f"{reason}.*engine='builtin'"):

@@ -47,6 +47,7 @@ def assert_follows_three_updates(model, folder, scratch, **options):
         ("gemma3", True),
     ],
 )
+@pytest.mark.matrix_only
 def test_every_architecture(wide, tmp_path, name, tied):
     # Old releases cannot tie a Llama's head unless 256 divides the vocabulary, as it does every real one.
     folder = wide(name, tie_word_embeddings=tied, vocab_size=256 if tied and name == "llama" else 46)
