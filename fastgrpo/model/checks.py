@@ -44,7 +44,17 @@ ADAPTER_CONTEXT_NEEDED = 64
 
 def check_training(model: PreTrainedModel, dtype: torch.dtype, *, packed: bool = False, fused: bool = False) -> None:
     """A `packed` prefix tree, our `fused` layers, or both give the log-probs and gradients of the model's own pass."""
-    sequences = _tree(model)
+    draw = _token_source(model)
+    try:
+        _check_tree(model, dtype, _tree(draw), packed=packed, fused=fused)
+    except ValueError:
+        # Rounding may flip the choice of expert for a token that all the others see. A real fault shows again.
+        _check_tree(model, dtype, _tree(draw), packed=packed, fused=fused)
+
+
+def _check_tree(
+    model: PreTrainedModel, dtype: torch.dtype, sequences: Sequence[TokenSequence], *, packed: bool, fused: bool
+) -> None:
     padded = pad(sequences, model.device)
     with torch.enable_grad(), lively_adapter(model, _STRENGTH):
         with layers.swapped(layers.for_sequences(model) if fused else {}):
@@ -59,9 +69,8 @@ def check_decoding(model: PreTrainedModel, engine: Engine, dtype: torch.dtype) -
         check_engine(model, engine, dtype)
 
 
-def _tree(model: PreTrainedModel) -> list[TokenSequence]:
+def _tree(draw: Callable[[int], TokenIds]) -> list[TokenSequence]:
     """Two prompts that begin alike, each with two completions that begin alike."""
-    draw = _token_source(model)
     system, sequences = draw(1), []
     for length in _TREE_PROMPT_LENGTHS:
         prompt, start = system + draw(length - 1), draw(1)

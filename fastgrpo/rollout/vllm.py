@@ -36,10 +36,10 @@ class VllmEngine(Engine):
                 self._is_awake = self._has_adapter = True
                 self.server.begin(self.adapter or lora_matrices(self.model) or _zero_adapter(self.model))
             self._abort_all_but(set(rows))
-            sent = set(self._sent.values())
+            sent, suppressed = set(self._sent.values()), rows[0].params.suppress_tokens or ()
             for row in [row for row in rows if row not in sent][: (self.max_rows or len(rows)) - len(sent)]:
-                self._sent[self.server.add(row.all_ids, _keywords(row))] = row
-            outputs = self.server.step(rows[0].params.temperature or 1.0, self._seeds.getrandbits(62))
+                self._sent[self.server.add(row.all_ids, _keywords(row), suppressed)] = row
+            outputs = self.server.step(rows[0].params.temperature or 1.0, self._seeds.getrandbits(62), suppressed)
         for name, tokens, has_ended in outputs:
             if name in self._sent:
                 row = self._sent.pop(name) if has_ended else self._sent[name]
@@ -96,7 +96,6 @@ def _keywords(row: Row) -> dict[str, Any]:
         "top_k": params.top_k or -1,
         "min_p": params.min_p,
         "repetition_penalty": params.repetition_penalty,
-        "logit_bias": dict.fromkeys(params.suppress_tokens or (), -100.0) or None,  # the lowest that it takes
         "max_tokens": row.remaining,
         "ignore_eos": True,  # vLLM's copy of the tokenizer is as it was at the start. Ours may have changed since.
         "stop_token_ids": [*row.eos_ids, *(params.stop_token_ids or ())],

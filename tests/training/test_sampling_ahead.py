@@ -88,7 +88,7 @@ def test_the_lookahead_follows_the_drift(folder_of, tmp_path):
         settings = {"max_staleness": 7, "max_steps": 16, "max_completion_length": 4, "learning_rate": learning_rate}
         trainer = make_trainer(tiny.load(folder_of()), tmp_path, vowels, optim="adamw_torch", **settings)
         trainer.train()
-        assert all("sampling/drift" in entry for entry in logs(trainer) if entry["grad_norm"])
+        assert all("sampling/drift" in entry for entry in logs(trainer) if entry["frac_reward_zero_std"] < 1)
         return [entry["staleness/allowed"] for entry in logs(trainer)]
 
     assert max(allowed(1e-5)) == 7

@@ -160,3 +160,9 @@ def gumbel_sample_cpu(logits, requests, temperatures, seeds, positions, divides,
             uniform = random.Random(f"{seeds[request]}/{positions[row]}").random()
             chosen[row] = torch.searchsorted(cumulative, uniform * cumulative[-1], right=True)
     return chosen
+
+
+@operator
+def apply_logit_bias_cpu(logits, requests, _positions, _allowed_counts, _allowed, counts, tokens, biases, *_):
+    for row, request in enumerate(requests.tolist()):
+        logits[row, tokens[request, : counts[request]].long()] += biases[request, : counts[request]]

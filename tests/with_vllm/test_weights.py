@@ -82,7 +82,7 @@ def test_already_quantised_with_layers_left_out(wide, tmp_path, skipped, left_ou
     with bitsandbytes_allowed_on_a_cpu():
         transformers.AutoModelForCausalLM.from_pretrained(wide(), quantization_config=config).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
-    model = tiny.load(folder, engine="vllm")
+    model = tiny.load(folder, engine="vllm", load_in_4bit=None)
     assert sum(parameter.dtype == torch.uint8 for parameter in model.parameters()) == 2 * 7 - left_out
     assert_follows_three_updates(model, folder, tmp_path / "adapter")
 

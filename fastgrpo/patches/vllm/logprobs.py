@@ -4,7 +4,8 @@ Its first engine reports them after top-p and min-p, and its second before the t
 with the trainer's. So the temperature goes into the logits, and vLLM samples at 1, from the same distribution.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,7 +15,8 @@ from fastgrpo.patches.attributes import replaced
 
 
 @contextmanager
-def at_temperature(model: Any, temperature: float, *, first_engine: bool) -> Iterator[None]:
+def at_temperature(model: Any, temperature: float, suppressed: Sequence[int], *, first_engine: bool) -> Iterator[None]:
+    """The first engine would apply `logit_bias` before the log-probs, so there `suppressed` is masked here."""
     compute_logits = model.compute_logits
     unfiltered: list[Tensor] = []
 
@@ -22,6 +24,7 @@ def at_temperature(model: Any, temperature: float, *, first_engine: bool) -> Ite
         logits = compute_logits(*args, **kwargs).float() / temperature
         if first_engine:
             unfiltered[:] = [logits.log_softmax(-1)]
+            logits[:, list(suppressed)] = -math.inf
         return logits
 
     with ExitStack() as stack:

@@ -107,23 +107,29 @@ class Server:
         self._restore()
         self._lora_request = self._slot.fill(adapter)
 
-    def add(self, prompt_ids: Sequence[int], keywords: Mapping[str, Any]) -> str:
+    def add(self, prompt_ids: Sequence[int], keywords: Mapping[str, Any], suppressed: Sequence[int] = ()) -> str:
         """Queue a request, with keywords for vLLM's SamplingParams. Returns its id."""
+        if suppressed and not self._is_first_engine:
+            keywords = {**keywords, "logit_bias": dict.fromkeys(suppressed, -100.0)}  # the lowest that it takes
         new_tokens_only = find("RequestOutputKind", "vllm.sampling_params").DELTA
         params = find("SamplingParams", "vllm")(**keywords, logprobs=0, detokenize=False, output_kind=new_tokens_only)
         name, prompt = str(next(self._request_ids)), {"prompt_token_ids": list(prompt_ids)}
         self.llm.llm_engine.add_request(name, prompt, params, lora_request=self._lora_request)
         return name
 
-    def step(self, temperature: float, seed: int) -> list[Output]:
+    def step(self, temperature: float, seed: int, suppressed: Sequence[int] = ()) -> list[Output]:
         """One forward pass. The log-probs are at `temperature`, and `seed` serves requests that have none."""
         with (
             isolation.own_randomness(self.settings.device, seed),
-            at_temperature(self.model, temperature, first_engine=not hasattr(self.llm.llm_engine, "engine_core")),
+            at_temperature(self.model, temperature, suppressed, first_engine=self._is_first_engine),
             torch.autocast(self.settings.device.type, enabled=False),
         ):
             results = self.llm.llm_engine.step()
         return [(result.request_id, _new_tokens(result.outputs[0]), result.finished) for result in results]
+
+    @property
+    def _is_first_engine(self) -> bool:
+        return not hasattr(self.llm.llm_engine, "engine_core")
 
     def forget_prompts(self) -> None:
         """Empty the prefix cache, which belongs to the old adapter. Abort all requests first."""
