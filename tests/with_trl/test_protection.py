@@ -40,7 +40,15 @@ def test_a_checkpoint_is_whole_or_absent(llama, tmp_path, monkeypatch):
     assert folders(tmp_path) == ["checkpoint-3", "checkpoint-4"]
 
 
-def test_ctrl_c_saves_the_last_step(llama, tmp_path):
+@pytest.fixture
+def in_a_terminal():
+    """A job that was started in the background ignores Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_ctrl_c_saves_the_last_step(llama, tmp_path, in_a_terminal):
     calls = []
 
     def reward(completions, **_):
