@@ -16,4 +16,5 @@ def test_unfinished_requests_go_on_across_updates(served, tmp_path):
     assert sorted(chain(*trained.rows)) == list(range(10))
     assert 1 <= max(entry["staleness/max"] for entry in logs(trainer)) <= 2
     # The weights hardly move, so a log-prob that belonged to another token would stand out.
-    assert max(entry["sampling/drift"] for entry in logs(trainer)) < 1e-2
+    scored = [entry for entry in logs(trainer) if entry["frac_reward_zero_std"] < 1]  # Flat groups skip the model.
+    assert max(entry["sampling/drift"] for entry in scored) < 1e-2
