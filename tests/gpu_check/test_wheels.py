@@ -43,7 +43,7 @@ def test_with_the_wheels_nothing_is_skipped(folder_of, tmp_path):
         BENCH_ARGS=f"--model {folder_of()} --parts decode --steps 1 --prompt-tokens 8 --completion-tokens 20",
     )
     assert not run.returncode, run.stdout
-    assert "bitsandbytes, datasets, dill, multiprocess, trl, xxhash." in run.stdout
+    assert "bitsandbytes, datasets, dill, multiprocess, trl, webencodings, xxhash." in run.stdout
     assert " passed, 0 failed, 0 skipped, 0 not run." in run.stdout
     timed = json.loads((results / "results.json").read_text())["decode"]
     assert [(step["bits"], step["rows"]) for step in timed] == [(b, r) for b in (16, 4) for r in (8, 32, 128)]
