@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
     from fastgrpo.rollout.params import SamplingParams as SamplingParams
     from fastgrpo.training.config import GRPOConfig as GRPOConfig
     from fastgrpo.training.trainer import GRPOTrainer as GRPOTrainer
+    from fastgrpo.training.warm_start import warm_start as warm_start
     from fastgrpo.trl_bridge.patching import PatchFastRL as PatchFastRL
     from fastgrpo.trl_bridge.patching import patch as patch
     from fastgrpo.trl_bridge.patching import unpatch as unpatch
@@ -32,6 +33,7 @@ _MODULES = {
     "load_prompts": "fastgrpo.data.rows",
     "patch": "fastgrpo.trl_bridge.patching",
     "unpatch": "fastgrpo.trl_bridge.patching",
+    "warm_start": "fastgrpo.training.warm_start",
 }
 __all__ = list(_MODULES)
 

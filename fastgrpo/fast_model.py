@@ -8,7 +8,7 @@ import peft
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastgrpo.model import adapters
+from fastgrpo.model import adapters, warm_weights
 from fastgrpo.model.loading import bits_as_saved, load, one_device
 from fastgrpo.model.methods import attach_methods, checkpointing_setting, for_inference, for_training
 from fastgrpo.model.precision import Bits
@@ -91,6 +91,8 @@ class FastModel:
         runtime.vllm = vllm
         vllm_engine(runtime, training=full_finetuning)
         attach_methods(model)
+        if runtime.adapter_folder:
+            warm_weights.load(model, runtime.adapter_folder)
         patch_on_import()
         return model, runtime.tokenizer
 

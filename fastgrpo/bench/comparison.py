@@ -1,4 +1,4 @@
-"""Decides the runs of `--parts learning` and `--parts ahead`, and gives each a process of its own."""
+"""Decides the runs of the parts `learning`, `ahead` and `agents`, and gives each a process of its own."""
 
 import argparse
 import itertools
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.bench import ahead, learning
+from fastgrpo.bench import agents, ahead, learning
 from fastgrpo.bench.contenders import Setting
 from fastgrpo.bench.sweep import Sweep
 from fastgrpo.bench.trial import TrialError, in_own_process
@@ -17,19 +17,25 @@ from fastgrpo.bench.work import prepare
 
 Settings = dict[str, Any]
 
-PARTS = ("learning", "ahead")
-_OURS: dict[str, list[Settings]] = {"learning": [{}, {"recipe": "fast"}], "ahead": [{"max_staleness": 7}]}
+PARTS = ("learning", "ahead", "agents")
+_OURS: dict[str, list[Settings]] = {
+    "learning": [{}, {"recipe": "fast"}],
+    "ahead": [{"max_staleness": 7}],
+    "agents": [{}],
+}
 _THEIRS: dict[str, list[Settings]] = {
     "learning": [
         {"learning_rate": rate, "generation_batch_size": steps * learning.STEP_SIZE}
         for rate, steps in itertools.product((3e-4, 6e-4, 1e-3), (1, 4))
     ],
     "ahead": [{"generation_batch_size": 8 * ahead.STEP_SIZE}],
+    "agents": [{}],
 }
 # A step's completions, the tokens of a usual prompt and completion, and the micro-batches for TRL to try.
 _UPDATES = {
     "learning": (learning.STEP_SIZE, 40, 12, (32, 16, 8, 4)),
     "ahead": (ahead.STEP_SIZE, 100, None, (1, 2, 4, 8)),
+    "agents": (agents.STEP_SIZE, 30, 100, (16, 8, 4)),
 }
 _MICRO_BATCH = "per_device_train_batch_size"
 
@@ -50,13 +56,18 @@ class Comparison:
             shared = {"steps": options.steps or learning.STEPS, "target": options.target}
             shared["max_seconds"] = options.run_minutes and 60 * options.run_minutes
             cases = [shared | {"task": task, "seed": seed} for task in options.task for seed in range(options.seeds)]
+        elif part == "agents":
+            folders = {"model": options.model, "folder": str(self.folder / "agent")}
+            shared = {"model": in_own_process(agents.teach_the_tool, folders, self.deadline, strict=True)}
+            shared |= {"steps": options.steps or agents.STEPS, "tool_seconds": options.tool_seconds}
+            cases = [shared | {"kind": kind} for kind in agents.KINDS]
         else:
             shared = {
                 "steps": options.steps or ahead.STEPS,
                 "max_tokens": options.completion_tokens or ahead.MAX_TOKENS,
             }
             cases = [shared | {"data": options.data, "judge_seconds": options.judge_seconds}]
-        function: Any = learning.run_once if part == "learning" else ahead.run_once
+        function: Any = {"learning": learning, "ahead": ahead, "agents": agents}[part].run_once
         for case, (contender, settings) in itertools.product(cases, rows):
             name = f"{contender}'s {part} run with {json.dumps(settings)}"
             name += f" on {case['task']}, seed {case['seed']}," if part == "learning" else ""

@@ -94,6 +94,8 @@ def markdown(record: dict[str, Any]) -> str:
         blocks += _learning([run for run in record["learning"] if run["arguments"]["task"] == task])
     if runs := record.get("ahead"):
         blocks += _ahead(runs)
+    if runs := record.get("agents"):
+        blocks += _agents(runs)
     return "\n\n".join([*blocks, *record.get("failures", ())]) + "\n"
 
 
@@ -176,6 +178,25 @@ def _ahead(runs: Sequence[dict[str, Any]]) -> list[str]:
         f"## Sampling ahead\n\n{steps} steps of {GROUP_SIZE} completions of up to {tokens} tokens."
         + (f" The judge takes {judge:g} s." if judge else ""),
         _table("With | Settings", numbers, map(row, runs)),
+    ]
+
+
+def _agents(runs: Sequence[dict[str, Any]]) -> list[str]:
+    def speed(run: dict[str, Any]) -> float:
+        return 0.0 if "error" in run else run["episodes"] / run["seconds"]
+
+    def row(run: dict[str, Any]) -> str:
+        kind = run["arguments"]["kind"]
+        if "error" in run:
+            return f"{kind} | {_row_name(run)} | failed | | |"
+        peers = [x for x in runs if (x["arguments"]["contender"], x["arguments"]["kind"]) == ("trl", kind)]
+        times = f"{speed(run) / best:.2f}" if (best := max(map(speed, peers), default=0)) else ""
+        return f"{kind} | {_row_name(run)} | {run['seconds']:.1f} | {run['turns']:.2f} | {speed(run):.2f} | {times}"
+
+    steps, seconds = (runs[0]["arguments"][name] for name in ("steps", "tool_seconds"))
+    return [
+        f"## Agents\n\n{steps} steps of training, with a tool that takes {seconds:g} s.",
+        _table("Tool | With | Settings", "Seconds | Turns | Episodes a second | Times TRL's best", map(row, runs)),
     ]
 
 

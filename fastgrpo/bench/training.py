@@ -53,8 +53,12 @@ def train(
     step_size: int,
     settings: Mapping[str, Any],
     clock: Clock,
+    **arguments: Any,
 ) -> None:
-    """`settings` are fields of the contender's `GRPOConfig`. A step has `step_size` completions, unless they say."""
+    """`settings` are fields of the contender's `GRPOConfig`, and `arguments` go to its trainer.
+
+    A step has `step_size` completions, unless the settings say otherwise.
+    """
     micro_batch = settings.get("per_device_train_batch_size", step_size)
     config: dict[str, Any] = contenders.shared_config(str(Path(adapter).with_name("output"))) | {
         "per_device_train_batch_size": micro_batch,
@@ -66,12 +70,14 @@ def train(
     rows = random.Random(config["seed"]).sample(list(rows), len(rows))  # The two libraries would shuffle differently.
     if contender == "fastgrpo":
         args = GRPOConfig(**config)
-        trainer = GRPOTrainer(FastModel.from_pretrained(adapter, load_in_4bit=False)[0], reward, args, rows)
+        trainer = GRPOTrainer(
+            FastModel.from_pretrained(adapter, load_in_4bit=False)[0], reward, args, rows, **arguments
+        )
     elif contender == "trl":
         unpatch()  # Loading a `FastModel` has patched TRL.
         config = {"gradient_checkpointing": False} | config
         plain = contenders.plain_model(model, adapter)
-        trainer = contenders.trl_trainer(model, plain, config, rows, reward_funcs=reward)
+        trainer = contenders.trl_trainer(model, plain, config, rows, reward_funcs=reward, **arguments)
     else:
         raise ValueError(f"contender={contender!r} is not known. Pass 'fastgrpo' or 'trl'.")
     trainer.add_callback(clock)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.bench import ahead, comparison, counting, learning, results, sweep, timing, work
+from fastgrpo.bench import agents, ahead, comparison, counting, learning, results, sweep, timing, work
 from fastgrpo.bench.shapes import SHAPES
 from fastgrpo.bench.tasks import TASKS
 from fastgrpo.cli.numbers import positive_float, positive_int
@@ -62,12 +62,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         nargs="+",
         choices=timing.PARTS,
         default=timing.DEFAULT_PARTS,
-        help="what to time (default: all but learning and ahead, which need a real model and take long)",
+        help="what to time (default: all but learning, ahead and agents, which need a real model)",
     )
     add(
         "--model",
         help=f"a Hub name, a folder, or for random weights one of {', '.join(SHAPES)} "
-        f"(default: {shape}; for learning and ahead, {demo.MODEL})",
+        f"(default: {shape}; for learning, ahead and agents, {demo.MODEL})",
     )
     add("--data", help="prompts with worked answers, such as GSM8K (default: random tokens)")
     add("--prompt-tokens", type=positive_int, default=work.PROMPT_TOKENS, help="default: %(default)s")
@@ -100,7 +100,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "--minutes",
         type=positive_float,
         help=f"a time limit, which also stops a running trial (default: {_GPU_MINUTES} on a GPU, "
-        "but none for learning and ahead)",
+        "but none for learning, ahead and agents)",
     )
     add("--output", type=Path, default="bench-results", help="for results.json and results.md (default: %(default)s)")
     _add_training_flags(parser)
@@ -109,7 +109,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     args.model = args.model or (demo.MODEL if trains else shape)
     args.minutes = args.minutes or (_GPU_MINUTES if on_gpu and not trains else None)
     if trains and args.model in SHAPES:
-        parser.error(f"{args.model} has random weights, and learning and ahead need a real model. Leave out --model.")
+        parser.error(f"{args.model} has random weights, and these parts need a real model. Leave out --model.")
     if "ahead" in args.parts:
         if not args.data:
             parser.error("--parts ahead needs real prompts. Give --data, for example a file of GSM8K.")
@@ -128,7 +128,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_training_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("for --parts learning and ahead").add_argument
+    add = parser.add_argument_group("for --parts learning, ahead and agents").add_argument
     add_row = partial(add, action="append", type=_json_object, metavar="JSON")
     add_row("--settings", help="fields of fastgrpo's GRPOConfig. Repeat it for each row of the table")
     add_row("--trl-settings", help="the same for TRL's GRPOConfig")
@@ -137,6 +137,12 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add("--target", type=positive_float, default=learning.TARGET, help="the score to reach (default: %(default)s)")
     add("--run-minutes", type=positive_float, help="a learning run fails after this much training time")
     add("--judge-seconds", type=positive_float, help="for ahead: make the reward an async call that takes this long")
+    add(
+        "--tool-seconds",
+        type=positive_float,
+        default=agents.TOOL_SECONDS,
+        help="for agents: a call's time (default: 1)",
+    )
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -5,31 +5,35 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-from fastgrpo.cli import prompts, trained
-from fastgrpo.cli.numbers import positive_int, without_exponents
-from fastgrpo.cli.reward_names import find_reward
+from fastgrpo.cli import names, prompts, trained
+from fastgrpo.cli.numbers import positive_float, positive_int, without_exponents
 from fastgrpo.cli.settings import json_object
 from fastgrpo.data import demo
 from fastgrpo.data.files import MAX_CHARACTERS
 from fastgrpo.data.rows import Rows
+from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.evaluation import evaluate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.report.records import or_none
 
 _EVALUATE_OPTIONS = (
     "num_generations", "max_completion_length", "temperature", "pass_reward", "reward_weights", "generation_kwargs",
-    "chat_template_kwargs", "seed",
+    "chat_template_kwargs", "seed", "warm_start", *vars(EpisodeSettings()),
 )  # fmt: skip
+_EPISODES = 100  # for an environment without data
 
 
 def run(argv: Sequence[str]) -> None:
     args = _parse(without_exponents(argv))
-    rewards = [find_reward(name) for name in args.reward or ["answer_match"]]
-    rows = Rows.of(demo.rows()[1]) if args.data is None else prompts.read(args.data, args.split, args, rewards)
+    rewards, agent = names.find_rewards(args), names.find_agent(args)
+    if args.data is not None:
+        rows = prompts.read(args.data, args.split, args, rewards)
+    else:
+        rows = prompts.without_data(args.limit or _EPISODES) if names.has_environment(args) else Rows.of(demo.rows()[1])
     model = trained.load(args, max_seq_length=args.max_seq_length)
     rows = prompts.for_model(rows[: args.limit], args, Runtime.of(model).tokenizer)
     settings = {name: value for name in _EVALUATE_OPTIONS if (value := getattr(args, name)) is not None}
-    result = evaluate(model, rewards, rows, **settings)
+    result = evaluate(model, rewards, rows, **settings, **agent)
     plain = dataclasses.asdict(result, dict_factory=lambda pairs: {name: or_none(value) for name, value in pairs})
     print(json.dumps(plain, indent=2) if args.json else result)
 
@@ -61,8 +65,18 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--chat-template-kwargs", type=json_object, metavar="JSON")
     add("--seed", type=int, help="default: 0")
     add("--json", action="store_true", help="print JSON in place of a table")
+    add("--warm-start", metavar="FOLDER", help="also compare with this adapter, if the warm-up was not fastgrpo's own")
+    add = parser.add_argument_group("tools, environments and thinking, as for train").add_argument
+    add("--tools", nargs="+", action="extend", metavar="FILE.py:FUNC")
+    add("--environment", metavar="FILE.py:CLASS", help=f"without --data, {_EPISODES} problems are played, or --limit")
+    add("--environment-factory", metavar="FILE.py:CLASS")
+    for flag in ("--max-turns", "--max-turn-length", "--thinking-budget", "--max-concurrent-episodes"):
+        add(flag, type=positive_int, metavar="N")
+    add("--max-tool-calling-iterations", type=int, metavar="N")
+    add("--tool-timeout", type=positive_float, metavar="SECONDS", help="default: 60")
+    add("--tools-in-threads", action=argparse.BooleanOptionalAction)
     args = parser.parse_args(argv)
-    if args.data is None:
+    if args.data is None and not names.has_environment(args):
         parser.set_defaults(**{name: demo.SETTINGS[name] for name in ("system_prompt", "max_completion_length")})
         args = parser.parse_args(argv)
     return args

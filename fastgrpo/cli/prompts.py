@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.cli.settings import Job
 from fastgrpo.data.rows import Rows, load_prompts
-from fastgrpo.rewards import answer_match
+from fastgrpo.rewards.wrappers import name_of
 
 Flags = Job | argparse.Namespace  # from `train` or from `eval`
 _READING = ("prompt_column", "answer_column", "prompt_template", "encoding", "max_row_characters")
@@ -16,12 +16,17 @@ _READING = ("prompt_column", "answer_column", "prompt_template", "encoding", "ma
 
 def read(source: str, split: str, flags: Flags, rewards: Sequence[Callable[..., Any]]) -> Rows:
     rows = load_prompts(source, split=split, **{name: getattr(flags, name) for name in _READING})
-    if answer_match in rewards and not any("answer" in row for row in rows):
+    if "answer_match" in map(name_of, rewards) and not any("answer" in row for row in rows):
         raise ValueError(
             f"The reward answer_match needs answers, and {source} has only the columns {list(rows[0])}. "
             "Name one with --answer-column, or choose another --reward."
         )
     return rows
+
+
+def without_data(count: int) -> Rows:
+    """Rows for an environment that makes up its own problems."""
+    return Rows.of([{"prompt": ""}] * count)
 
 
 def for_model(rows: Rows, flags: Flags, tokenizer: PreTrainedTokenizerBase) -> Rows:

@@ -13,6 +13,7 @@ from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
 from fastgrpo.cli import settings_file
+from fastgrpo.cli.names import READY_MADE
 from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.data import demo
 from fastgrpo.data.files import MAX_CHARACTERS
@@ -27,9 +28,20 @@ class Job:
     config: str | None = option(None, "A YAML or TOML file of these settings. Flags override it.")
     dry_run: bool = option(False, "Only sample a few groups, and show their rewards.")
     model: str = option(demo.MODEL, "A Hub name or a folder, with a model or an adapter.")
-    data: str | None = option(None, "A JSONL, CSV, Parquet or other file, or a Hub NAME[:SUBSET]. Omit for a demo.")
+    data: str | None = option(
+        None, "A JSONL, CSV, Parquet or other file, a Hub NAME[:SUBSET] or reasoning-gym:TASK. Omit for a demo."
+    )
     eval_data: str | None = option(None, "Held-out prompts, scored before and after training.")
-    reward: list[str] | None = option(None, "Any of answer_match (default), tag_format, length_penalty, FILE.py:FUNC.")
+    reward: list[str] | None = option(
+        None, f"Any of {', '.join(READY_MADE)} and FILE.py:FUNC. The first is the default."
+    )
+    tools: list[str] | None = option(None, "Functions that the model may call, each as FILE.py:FUNC.")
+    environment: str | None = option(None, "A text game, as FILE.py:CLASS or textarena:GAME. It needs no --data.")
+    environment_factory: str | None = option(None, "An environment whose methods are tools, as FILE.py:CLASS.")
+    eval_episodes: int = option(100, "How many held-out problems an environment makes up, if there is no --data.")
+    warm_start_data: str | None = option(None, "Prompts with worked answers, for a supervised warm-up before GRPO.")
+    warm_start_steps: int = option(30, "The steps of that warm-up, with 8 rows in each.")
+    warm_start_learning_rate: float | None = option(None, "Its learning rate (default: 3e-4, or 2e-5 for all weights).")
     split: str = option("train", "The split of a Hub data set to train on.")
     eval_split: str = option("test", "The split of a Hub data set in --eval-data.")
     prompt_column: str | None = option(None, "The column of prompts, if it has an unusual name.")
@@ -76,7 +88,7 @@ def parse(argv: Sequence[str]) -> tuple[Job, GRPOConfig]:
     defaults: dict[str, Any] = (
         _DEFAULTS
         | ({} if given.get("full_finetuning") else _ADAPTER_DEFAULTS)
-        | (demo.SETTINGS if given.get("data") is None else {})
+        | ({} if given.keys() & {"data", "environment", "environment_factory"} else demo.SETTINGS)
     )
     recipe = RECIPES.get((defaults | given).get("recipe", "trl"), {})
     settings = {name: value for name, value in defaults.items() if name not in recipe} | given
@@ -106,7 +118,7 @@ class _Parser(HfArgumentParser):
             options |= {"nargs": "?", "const": True}
         if name in ("generation_kwargs", "chat_template_kwargs", "vllm_sampling_params"):
             options |= {"type": json_object, "metavar": "JSON"}
-        if name in ("reward", "report_to"):
+        if name in ("reward", "tools", "report_to"):
             options |= {"nargs": "+", "action": "extend"}
         hyphenated = flags[0].replace("_", "-")
         if others := set(flags) - {hyphenated}:
@@ -146,11 +158,15 @@ def _file_flags(path: Path) -> Iterator[str]:
         if name not in _FIELDS - {"config"}:
             raise ValueError(f"{path}: {_unknown(str(key))}")
         if isinstance(value, list):
-            yield from (f"--{name}", *map(str, value)) if value else ()
+            yield from (f"--{name}", *map(_as_flag, value)) if value else ()
         elif value is False and name.endswith("_strategy"):
             yield f"--{name}=no"  # YAML reads a bare `no` as False.
         elif value is not None:
-            yield f"--{name}={json.dumps(value) if isinstance(value, dict) else value}"
+            yield f"--{name}={_as_flag(value)}"
+
+
+def _as_flag(value: object) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
 def _unknown(word: str) -> str:

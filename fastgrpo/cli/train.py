@@ -9,10 +9,9 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from fastgrpo.cli import prompts, settings, trained
-from fastgrpo.cli.reward_names import find_reward
+from fastgrpo.cli import names, prompts, settings, trained
 from fastgrpo.cli.settings import Job
-from fastgrpo.data import demo
+from fastgrpo.data import demo, reasoning_gym
 from fastgrpo.data.rows import Rows
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.runtime import VllmSettings
@@ -22,13 +21,17 @@ from fastgrpo.text import printable
 from fastgrpo.training.checkpoint.folders import Checkpoints
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
+from fastgrpo.training.warm_start import warm_start
+
+_ROWS_IN_AN_EPOCH = 1000  # for an environment without data
 
 
 def run(argv: Sequence[str]) -> None:
     # Check the settings, rewards and data first, because the model is slow to load.
     job, config = settings.parse(argv)
-    rewards = [find_reward(name) for name in job.reward or ["answer_match"]]
-    train_rows, held_out = _rows(job, rewards)
+    rewards, agent = names.find_rewards(job), names.find_agent(job)
+    train_rows, held_out = _rows(job, config, rewards)
+    examples = job.warm_start_data and prompts.read(job.warm_start_data, job.split, job, [])
     folder, start = Path(config.output_dir), None
     if not job.dry_run:
         folder.mkdir(parents=True, exist_ok=True)
@@ -36,7 +39,7 @@ def run(argv: Sequence[str]) -> None:
 
     model, tokenizer = _model(job, config)
     train_rows, held_out = (prompts.for_model(rows, job, tokenizer) for rows in (train_rows, held_out))
-    trainer = GRPOTrainer(model, rewards, config, train_rows, held_out or None, tokenizer)
+    trainer = GRPOTrainer(model, rewards, config, train_rows, held_out or None, tokenizer, **agent)
 
     def say(text: str) -> None:
         if trainer.is_world_process_zero():
@@ -44,31 +47,46 @@ def run(argv: Sequence[str]) -> None:
 
     count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     say(f"Model: {job.model} on {model.device}, with {count:,} weights to train")
-    say(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
-    if job.dry_run:
-        trainer.dry_run()
-        return
-    is_accuracy = rewards == [answer_match] and config.reward_weights is None
+    if job.data or not names.has_environment(job):
+        say(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
+    is_accuracy = rewards == [answer_match] and config.reward_weights is None and not names.has_environment(job)
 
     def report(when: str) -> None:
-        if held_out:
+        if held_out and not job.dry_run:
             reward = trainer.evaluate().get("eval_reward", math.nan)
             score = f"accuracy {when}: {reward:.1%}" if is_accuracy else f"reward {when}: {reward:.3f}"
             say(f"Held-out {score} on {len(held_out):,} prompts")
 
     report("before")
+    if examples and not start:  # A checkpoint has had its warm start.
+        losses = warm_start(
+            model, prompts.for_model(examples, job, tokenizer), max_steps=job.warm_start_steps,
+            learning_rate=job.warm_start_learning_rate, chat_template_kwargs=config.chat_template_kwargs,
+            tools=agent["tools"], environment_factory=agent["environment_factory"], seed=config.seed,
+        )  # fmt: skip
+        say(f"Warm start: the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in {len(losses)} steps")
+        report("after the warm start")
+    if job.dry_run:
+        trainer.dry_run()
+        return
     trainer.train(start or False)
     report("after")
     kind = "adapter" if isinstance(model, PeftModel) else "model"
     say(f"The {kind} is in {folder}, and the report in {folder / REPORT}")
 
 
-def _rows(job: Job, rewards: list[Callable[..., Any]]) -> tuple[Rows, Rows]:
+def _rows(job: Job, config: GRPOConfig, rewards: list[Callable[..., Any]]) -> tuple[Rows, Rows]:
     """The training rows, and the held-out ones."""
-    if job.data is None:
+    if job.data is None and names.has_environment(job):
+        if config.max_steps <= 0 and not job.dry_run:
+            raise ValueError("An environment never runs out of problems. Say how long to train, as in --max-steps 100.")
+        train_rows, held_out = prompts.without_data(_ROWS_IN_AN_EPOCH), prompts.without_data(job.eval_episodes)
+    elif job.data is None:
         train_rows, held_out = map(Rows.of, demo.rows())
     else:
         train_rows, held_out = prompts.read(job.data, job.split, job, rewards), Rows.of([])
+        if job.data.startswith(reasoning_gym.PREFIX) and job.eval_data is None:
+            held_out = prompts.read(job.data, job.eval_split, job, rewards)
     return train_rows, held_out if job.eval_data is None else prompts.read(job.eval_data, job.eval_split, job, rewards)
 
 

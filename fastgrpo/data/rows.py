@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fastgrpo.data import frames
+from fastgrpo.data import frames, reasoning_gym
 from fastgrpo.data.columns import Columns, Row
 from fastgrpo.data.files import MAX_CHARACTERS, DataFile, Record
 from fastgrpo.data.sources import read_records
@@ -25,11 +25,14 @@ def load_prompts(
 ) -> "Rows":
     """Read and check every row of a file, a Hub data set such as `openai/gsm8k:main`, a DataFrame or a list.
 
+    `reasoning-gym:NAME` generates the problems of that task.
     Other columns are kept. `prompt_template` makes each prompt from several columns, as in "{context}\\n{question}".
     """
     columns = Columns.named(prompt_column, answer_column, prompt_template, max_row_characters)
     records: Iterable[Record]
-    if isinstance(source, str | os.PathLike):
+    if isinstance(source, str) and source.startswith(reasoning_gym.PREFIX):
+        name, records = source, reasoning_gym.records(source, split)
+    elif isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         records = read_records(
             name, lambda path: DataFile(path, columns.is_header, split, encoding, max_row_characters)

@@ -13,7 +13,7 @@ from peft import PeftConfig, PeftModel
 from torch import nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastgrpo.model import adapters, engines, export, note
+from fastgrpo.model import adapters, engines, export, note, warm_weights
 from fastgrpo.model.memory import Checkpointing
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import encode
@@ -61,7 +61,7 @@ def fast_generate(
     The model runs as it is now. `lora_request=None` runs the base model, and `model.load_lora(folder)` a saved adapter.
     `sampling_params` is our `SamplingParams` or vLLM's. There is no progress bar, whatever `use_tqdm` says.
     """
-    with _adapter(model, lora_request):
+    with using_adapter(model, lora_request):
         return complete(Runtime.of(model), prompts, sampling_params)
 
 
@@ -93,12 +93,15 @@ def save_pretrained(model: Any, /, save_directory: str | os.PathLike[str], *args
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
     if kwargs.get("is_main_process", True):
         note.write(model, Path(save_directory))
+        if isinstance(model, PeftModel):
+            warm_weights.save(model, Path(save_directory))
 
 
 def merge_and_unload(model: PeftModel, /, *args: Any, **kwargs: Any) -> PreTrainedModel:
     merged = model.base_model.merge_and_unload(*args, **kwargs)
     vars(merged).pop("peft_config", None)  # Older PEFT leaves it behind.
-    Runtime.of(merged).has_merged_adapter = True
+    runtime = Runtime.of(merged)
+    runtime.has_merged_adapter, runtime.warm_weights = True, {}
     return merged
 
 
@@ -135,7 +138,7 @@ def load_lora(model: nn.Module, folder: str | os.PathLike[str]) -> LoRARequest:
     return LoRARequest(str(Path(folder).resolve()))
 
 
-def _adapter(model: nn.Module, request: object) -> AbstractContextManager[None]:
+def using_adapter(model: nn.Module, request: object) -> AbstractContextManager[None]:
     if request is _Adapter.CURRENT:
         return nullcontext()
     if request is None:

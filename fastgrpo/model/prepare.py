@@ -61,7 +61,7 @@ def adapter_reads_prompt(model: nn.Module) -> bool:
     return config is not None and bool(config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None))
 
 
-def check_trainable(model: nn.Module, args: TrainingArguments) -> None:
+def check_trainable(model: nn.Module, args: TrainingArguments | None = None) -> None:
     if adapter_reads_prompt(model):
         raise ValueError("Adapters that act on the prompt's tokens are not supported. Use plain LoRA.")
     if not isinstance(model, peft.PeftModel) and getattr(model, "is_quantized", False):
@@ -74,9 +74,10 @@ def check_trainable(model: nn.Module, args: TrainingArguments) -> None:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise ValueError("The model has no trainable parameter. Load its adapter with is_trainable=True.")
     devices = {parameter.device for parameter in model.parameters()}
-    if len(devices) > 1 or (not args.use_cpu and devices - {args.device, torch.device("cpu")}):
+    own = args.device if args else next(model.parameters()).device
+    if len(devices) > 1 or (args and not args.use_cpu and devices - {own, torch.device("cpu")}):
         raise ValueError(
-            f"The model is on {sorted(map(str, devices))}, and this trainer uses {args.device} alone. "
+            f"The model is on {sorted(map(str, devices))}, and this trainer uses {own} alone. "
             "Load it without device_map, and choose the GPU with CUDA_VISIBLE_DEVICES."
         )
 

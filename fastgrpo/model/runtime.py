@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -40,6 +40,7 @@ class Runtime:
     base_vocabulary: int | None = None  # the rows of the embeddings, as they are in the base model's files
     has_merged_adapter: bool = False  # If so, the base weights are no longer those of any file.
     max_rows: int | None = None  # that are sampled at once; set after running out of memory
+    warm_weights: dict[str, torch.Tensor] = field(default_factory=dict)  # the adapter's, after `warm_start`
 
     def __post_init__(self) -> None:
         keep_4bit_layout(self.model)

@@ -42,6 +42,12 @@ def findings(history: History) -> Iterator[Finding]:
             f"Lately {cut:.0%} hit the length limit, so the rewards judge unfinished text. Raise "
             "max_completion_length, ask for shorter answers, or add a stop string.",
         )
+    if (failed := _recent_mean(history, "episodes/errors")) > 0.25:
+        yield Finding(
+            "Many episodes meet an error",
+            f"Lately {failed:.0%} did. The commonest errors are listed below. Mend the tool or the environment, or "
+            "describe its use more clearly to the model.",
+        )
     first, last = _ends(history, "entropy")
     if first and fmean(last) < fmean(first) / 4:
         yield Finding(

@@ -17,6 +17,7 @@ STYLE = """
 .fastgrpo svg text { fill: currentColor; opacity: .7; }
 .fastgrpo pre { white-space: pre-wrap; overflow-wrap: anywhere; max-height: 16em; overflow-y: auto; margin: .2em 0 .7em;
   padding: .5em .7em; border-radius: 6px; background: #8882; font-size: .9em; }
+.fastgrpo pre.error { border-left: 4px solid #e8710a; }
 .fastgrpo .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(16em, 1fr)); gap: 0 1em; }
 .fastgrpo small { opacity: .75; overflow-wrap: anywhere; }
 """
@@ -75,12 +76,24 @@ def example(group: Example) -> str:
     def answer(label: str, one: Answer) -> str:
         parts = ", ".join(f"{name} {_number(value)}" for name, value in one["rewards"].items())
         detail = f" <small>{escaped(parts)}</small>" * (len(one["rewards"]) > 1)
-        return f"<div><b>{label}: {_number(one['reward'])}</b>{detail}<pre>{escaped(one['text'])}</pre></div>"
+        return f"<div><b>{label}: {_number(one['reward'])}</b>{detail}{_body(one)}</div>"
 
     return (
         f"<div><b>Prompt at step {escaped(group['step'])}</b><pre>{escaped(group['prompt'])}</pre>"
         f'<div class="pair">{answer("Best", group["best"])}{answer("Worst", group["worst"])}</div></div>'
     )
+
+
+def _body(answer: Answer) -> str:
+    """Each message has a box of its own, so that no text can pass for another role's."""
+    boxes = [
+        f"<div><small>{escaped(x['role'])}</small><pre>{escaped(x['text'])}</pre></div>"
+        for x in answer.get("messages", ())
+    ]
+    boxes = boxes or [f"<pre>{escaped(answer['text'])}</pre>"]
+    boxes += [f'<pre class="error">{escaped(text)}</pre>' for text in answer.get("errors", ())]
+    boxes += [f"<div><small>{escaped(name)}: {escaped(x)}</small></div>" for name, x in answer.get("notes", {}).items()]
+    return "".join(boxes)
 
 
 def _number(value: float | None) -> str:

@@ -1,6 +1,7 @@
 """Builds report.html, a single file that works offline."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -13,6 +14,8 @@ _EXAMPLES = 6
 _CHARTS = {
     "Completion length": {"mean": "completions/mean_length", "longest": "completions/max_length"},
     "Shares": {"truncated": "completions/clipped_ratio", "groups with no spread": "frac_reward_zero_std"},
+    "Turns in an episode": {"turns": "episodes/turns", "tool calls": "tools/call_frequency"},
+    "Errors": {"share of episodes": "episodes/errors", "share of tool calls": "tools/failure_frequency"},
     "Entropy": {"": "entropy"},
     "KL to the start": {"": "kl"},
     "Gap between engine and trainer": {"": "sampling/sampling_logp_difference/mean"},
@@ -71,6 +74,9 @@ def page(name: str, steps: int, history: History, examples: Sequence[Example]) -
     body = body or ["<p>None of the usual problems was found.</p>"]
     body += ["<h2>Rewards</h2>", charts(rewards), "<h2>Training</h2>", charts(_CHARTS), f"<p>{escaped(_LOSS)}</p>"]
     body += ["<h2>Time and memory</h2>", _time_shares(history), charts(_COSTS)]
+    if errors := sum((Counter(example.get("errors", {})) for example in examples), Counter[str]()):
+        body += ["<h2>The commonest errors of tools and environments, in the logged steps</h2>"]
+        body += [f'<pre class="error">{n} &times; {escaped(text)}</pre>' for text, n in errors.most_common(_EXAMPLES)]
     if examples:
         chosen = sorted({round(i * (len(examples) - 1) / (_EXAMPLES - 1)) for i in range(_EXAMPLES)}, reverse=True)
         body += ["<h2>Sample groups, newest first</h2>", *(markup.example(examples[index]) for index in chosen)]

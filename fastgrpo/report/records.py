@@ -10,19 +10,44 @@ History = Sequence[Mapping[str, Any]]
 Points = Sequence[tuple[float, float]]
 
 
-class Answer(TypedDict):
+class Said(TypedDict):
+    role: str
     text: str
+
+
+class _Details(TypedDict, total=False):
+    messages: list[Said]  # the whole episode, if it had tools or an environment
+    errors: list[str]
+    notes: dict[str, Any]  # from `log_extra`
+
+
+class Answer(_Details):
+    text: str  # all that the model wrote
     reward: float | None
     rewards: dict[str, float | None]  # by function
 
 
-class Example(TypedDict):
+class _StepErrors(TypedDict, total=False):
+    errors: dict[str, int]  # the commonest in all of the step's episodes, with their counts
+
+
+class Example(_StepErrors):
     """A group's best and worst completions. Each line of samples.jsonl is one of these."""
 
     step: int
     prompt: str
     best: Answer
     worst: Answer
+
+
+class Noted(TypedDict):
+    """What reward functions gave to `log_extra` about one completion. Each line of notes.jsonl is one of these."""
+
+    step: int
+    prompt: str
+    completion: str
+    reward: float | None
+    notes: dict[str, Any]
 
 
 @dataclass(frozen=True)

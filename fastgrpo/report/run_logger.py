@@ -1,4 +1,4 @@
-"""Keeps metrics.jsonl, samples.jsonl and report.html in a run's folder."""
+"""Keeps metrics.jsonl, samples.jsonl, notes.jsonl and report.html in a run's folder."""
 
 import json
 import logging
@@ -11,13 +11,13 @@ from typing import Any
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
 from fastgrpo.report.page import page
-from fastgrpo.report.records import Example, StepSummary, or_none
+from fastgrpo.report.records import Example, Noted, StepSummary, or_none
 from fastgrpo.staging import staged
 from fastgrpo.text import printable
 
 logger = logging.getLogger(__name__)
 
-METRICS, SAMPLES, REPORT = "metrics.jsonl", "samples.jsonl", "report.html"
+METRICS, SAMPLES, NOTES, REPORT = "metrics.jsonl", "samples.jsonl", "notes.jsonl", "report.html"
 _SECONDS_BETWEEN_REPORTS = 30
 
 
@@ -26,6 +26,7 @@ class RunLogger(TrainerCallback):
 
     def __init__(self) -> None:
         self.latest: StepSummary | None = None  # set by our trainer
+        self.notes: list[Noted] = []  # of the latest step, and also set by our trainer
         self._folder: Path | None = None
         self._has_begun = False
         self._first_step = self._steps = 0
@@ -40,15 +41,13 @@ class RunLogger(TrainerCallback):
         self._folder, self._has_begun, self._first_step = None, True, state.global_step
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: object, **_: Any) -> None:
-        """Replaces an earlier run's files, or cuts those of a resumed run back to its checkpoint."""
-        if self._folder is not None or not state.is_world_process_zero:
-            return
-        self._folder, self._steps, self._examples = Path(args.output_dir), state.max_steps, []
-        with self._harmless():
-            self._examples = list(_examples_up_to(self._folder / SAMPLES, self._first_step))
-            with staged(self._folder) as stage:
-                _append(stage / METRICS, self._history)
-                _append(stage / SAMPLES, self._examples)
+        if self._folder is None and state.is_world_process_zero:
+            self._folder, self._steps, self._examples = Path(args.output_dir), state.max_steps, []
+            self._take_over(self._folder)
+        notes, self.notes = self.notes, []
+        if self._folder is not None and notes:
+            with self._harmless():
+                _append(self._folder / NOTES, notes)
 
     on_train_end = on_step_end  # for a run that resumed after its last step
 
@@ -71,6 +70,16 @@ class RunLogger(TrainerCallback):
                 text = page(self._folder.resolve().name, self._steps, self._history, self._examples)
                 (stage / REPORT).write_text(text, encoding="utf-8")
 
+    def _take_over(self, folder: Path) -> None:
+        """Replaces an earlier run's files, or cuts those of a resumed run back to its checkpoint."""
+        with self._harmless():
+            self._examples = list(_records_up_to(folder / SAMPLES, self._first_step))
+            with staged(folder, [NOTES]) as stage:
+                _append(stage / METRICS, self._history)
+                _append(stage / SAMPLES, self._examples)
+                if self._first_step and (folder / NOTES).exists():
+                    _append(stage / NOTES, _records_up_to(folder / NOTES, self._first_step))
+
     @contextmanager
     def _harmless(self) -> Iterator[None]:
         try:
@@ -87,8 +96,8 @@ def _append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
             print(json.dumps({name: or_none(value) for name, value in record.items()}, default=float), file=file)
 
 
-def _examples_up_to(path: Path, step: int) -> Iterator[Example]:
+def _records_up_to(path: Path, step: int) -> Iterator[Any]:
     for line in path.read_bytes().splitlines() if step and path.exists() else ():
         with suppress(ValueError, LookupError, TypeError):  # A kill may have cut the line short.
-            if (example := json.loads(line))["step"] <= step:
-                yield example
+            if (record := json.loads(line))["step"] <= step:
+                yield record

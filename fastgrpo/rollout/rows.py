@@ -61,11 +61,16 @@ class Row:
             self._apply_stop_rules()
 
     def end(self, why: Literal["stop", "length"], text: str | None = None, stop: int | str | None = None) -> None:
-        text = self._decode(self.token_ids) if text is None else text
+        text = self._decode(self._message) if text is None else text
         self.completion = Completion(self.request.id, tuple(self.token_ids), text, tuple(self.logprobs), why, stop)
 
+    @property
+    def _message(self) -> list[int]:
+        begun = self.request.begun
+        return [*self.request.prompt_ids[-begun:], *self.token_ids] if begun else self.token_ids
+
     def _apply_stop_rules(self) -> None:
-        ids, keep_stop = self.token_ids, self.params.include_stop_str_in_output
+        ids, keep_stop = self._message, self.params.include_stop_str_in_output
         if ids[-1] in self.eos_ids or ids[-1] in (self.params.stop_token_ids or ()):
             self.end("stop", self._decode(ids if keep_stop else ids[:-1]), None if ids[-1] in self.eos_ids else ids[-1])
         elif found := self._stop_string():
@@ -79,10 +84,10 @@ class Row:
         if not (stops := self.params.stop_strings):
             return None
         # A token holds at least one byte. The spare ones keep the leading space that a decoder would strip.
-        tail = self._decode(self.token_ids[-max(len(stop.encode()) for stop in stops) - 4 :])
+        tail = self._decode(self._message[-max(len(stop.encode()) for stop in stops) - 4 :])
         if not any(stop in tail for stop in stops):
             return None
-        text = self._decode(self.token_ids)
+        text = self._decode(self._message)
         return min(((text, text.index(stop), stop) for stop in stops if stop in text), default=None)
 
     def _decode(self, ids: list[int]) -> str:

@@ -2,14 +2,17 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from fastgrpo.rollout.pages import SPARE_PAGE, PagePool
 from fastgrpo.rollout.rows import Row
-from fastgrpo.rollout.types import TokenIds
+from fastgrpo.rollout.types import Dialogue, TokenIds
 
 TOKENS_PER_STEP = 8  # the most that a running row gets before the host looks for rows that have ended
 PAGES_AT_ONCE = 16  # that a row takes ahead of its tokens
+
+_Replies = dict[tuple[int, TokenIds], list[int]]  # from a parked page and the tokens that follow it, to their pages
 
 
 class RunningRow(NamedTuple):
@@ -36,17 +39,27 @@ class Prefill(NamedTuple):
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest rows are set aside, and later prefilled again."""
+    """First come, first served.
+
+    When pages run out, parked episodes lose theirs first, and then the youngest rows. Both are later prefilled again.
+    """
 
     def __init__(self) -> None:
         self.pool = PagePool()
         self.running: dict[Row, RunningRow] = {}  # the oldest first
+        self._parked: dict[Dialogue, list[int]] = {}  # the pages of episodes that are between two turns
 
     def keep_only(self, rows: Sequence[Row]) -> None:
-        """Take back the pages of rows that have ended or were cancelled."""
+        """Take back the pages of rows that have ended or were cancelled, unless another turn may follow."""
         kept = set(rows)
         for row in [row for row in self.running if row not in kept]:
-            self.pool.release(self.running.pop(row).pages)
+            pages, dialogue = self.running.pop(row).pages, row.request.dialogue
+            if row.completion and dialogue and dialogue.is_open:
+                self._parked[dialogue] = pages[: row.length - 1].tolist()
+                pages = pages[row.length - 1 :]
+            self.pool.release(pages)
+        for dialogue in [dialogue for dialogue in self._parked if not dialogue.is_open]:
+            self.pool.release(self._parked.pop(dialogue))
 
     def schedule(self, rows: Sequence[Row]) -> list[Prefill]:
         """Give the running rows pages for a step, and start as many of `rows` as fit. Returns what to prefill.
@@ -55,17 +68,19 @@ class Scheduler:
         """
         for row, pages, _ in list(self.running.values()):
             if (needed := _pages_for(row, TOKENS_PER_STEP) - len(pages)) > 0:
-                while row in self.running and self.pool.available < needed:
+                while row in self.running and not self._make_room(needed):
                     self.pool.release(self.running.popitem()[1].pages)
                 if row in self.running:
                     pages.extend(self.pool.take(min(_next_wanted(self.running[row]), self.pool.available)))
 
         prefills: dict[int, Prefill] = {}  # by their last page
+        replies: _Replies = {}
         # Without this reserve, a row that started now would be set aside as soon as the others grew.
         reserve = sum(map(_next_wanted, self.running.values()))
         for row in rows:
             if row not in self.running:
-                if not self._start(row, reserve, prefills):
+                start = partial(self._resume, replies=replies) if row.request.dialogue in self._parked else self._start
+                if not start(row, reserve, prefills):
                     break
                 reserve += _next_wanted(self.running[row])
         return list(prefills.values())
@@ -86,7 +101,7 @@ class Scheduler:
             pages.pop()  # No logits are cached, so the last token is run again, as the decode step's input.
             cached -= 1
         self.pool.hold(pages)
-        if (wanted := _pages_for(row, PAGES_AT_ONCE) - cached) + reserve > self.pool.available:
+        if not self._make_room((wanted := _pages_for(row, PAGES_AT_ONCE) - cached) + reserve):
             self.pool.release(pages)
             return False
         pages += self.pool.take(wanted)
@@ -98,6 +113,33 @@ class Scheduler:
             prefills[pages[cached - 1]].rows.append(row)
         self.running[row] = RunningRow(row, array("i", pages), min(cached, len(row.request.prompt_ids)))
         return True
+
+    def _resume(self, row: Row, reserve: int, prefills: dict[int, Prefill], replies: _Replies) -> bool:
+        """Starts a later turn on the pages of the earlier ones.
+
+        Those may be from older weights, so the pool does not offer them to other prompts. Only episodes that have been
+        alike so far, and now read the same reply, share its prefill.
+        """
+        assert row.request.dialogue
+        parked, ids = self._parked.pop(row.request.dialogue), row.all_ids
+        key = parked[-1], ids[len(parked) :]
+        shared = replies.get(key, [])
+        if not self._make_room((wanted := _pages_for(row, PAGES_AT_ONCE) - len(parked + shared)) + reserve):
+            self._parked[row.request.dialogue] = parked
+            return False
+        self.pool.hold(shared)
+        pages = parked + shared + self.pool.take(wanted)
+        replies[key] = pages[len(parked) : len(ids)]
+        prefill = Prefill(ids, pages[: len(ids)], len(parked), [])
+        prefills.setdefault(pages[len(ids) - 1], prefill).rows.append(row)
+        self.running[row] = RunningRow(row, array("i", pages), len(ids))
+        return True
+
+    def _make_room(self, pages: int) -> bool:
+        """The episodes that were parked last are the furthest from their next turn, so they give way first."""
+        while self._parked and self.pool.available < pages:
+            self.pool.release(self._parked.popitem()[1])
+        return self.pool.available >= pages
 
 
 def _pages_for(row: Row, tokens: int) -> int:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from transformers import TrainingArguments
 
+from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.model.precision import default_device, has_bf16
 from fastgrpo.patches import launch
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, HAS_WARMUP_RATIO, keep_tokens_out_of_pickles, warmup_steps
@@ -150,6 +151,14 @@ class GRPOConfig(TrainingArguments):
     probe_generations: int | None = option(None, "Sample this many first, and the rest only if their rewards differ.")
     skip_flat_prompts: bool = option(False, "Come back less often to prompts whose rewards were all equal.")
 
+    max_turns: int | None = option(None, "The most messages of the model's in an episode with tools or an environment.")
+    max_turn_length: int | None = option(None, "The most tokens in one of those messages.")
+    max_tool_calling_iterations: int | None = option(None, "The most rounds of tool calls in an episode.")
+    thinking_budget: int | None = option(None, "Close a thought after this many tokens, and let the model answer.")
+    tool_timeout: float | None = option(60.0, "Seconds allowed for one call of a tool or of an environment.")
+    tools_in_threads: bool = option(True, "Run tools and environments beside the sampling. False runs them in turn.")
+    max_concurrent_episodes: int | None = option(None, "The most episodes under way at once, on each rank.")
+
     def __new__(cls, *positional: Any, **keywords: Any) -> "GRPOConfig":
         known = [field.name for field in dataclasses.fields(cls)]
         for name in keywords:
@@ -238,6 +247,7 @@ class GRPOConfig(TrainingArguments):
         for name, reason in _REFUSED.items():
             if (value := getattr(self, name, None)) and value != {"use_reentrant": False}:
                 raise ValueError(f"fastgrpo's GRPOConfig does not implement {name!r}: {reason}. Leave it out.")
+        EpisodeSettings.of(self).check_budget(self.max_completion_length)
         if sharding := launch.asked_sharding():
             raise ValueError(f"fastgrpo's GRPOTrainer cannot run under {sharding}: {_SHARDING}. Launch without it.")
         low, high = self.vllm_importance_sampling_clip_min, self.vllm_importance_sampling_clip_max

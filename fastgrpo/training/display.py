@@ -1,15 +1,20 @@
 """Describes a batch's completions for the progress bar, the report and a dry run."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
-from fastgrpo.report.records import Answer, Example, StepSummary, or_none
+from fastgrpo.episodes.types import Prompt, Trajectory
+from fastgrpo.report.records import Answer, Example, Noted, Said, StepSummary, or_none
 from fastgrpo.text import printable, quoted, without_tokens
 from fastgrpo.training.advantages import nanstd
-from fastgrpo.training.types import Prompt, Sample, ScoredGroup, stacked_rewards, trajectories_of
+from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards, trajectories_of
 
 _LONGEST = 4000  # characters of a text that is kept
+_LONGEST_BESIDE_NOTES = 1000
+_MOST_ERRORS = 5  # different ones that are kept of a step
 
 
 def step_summary(groups: Sequence[ScoredGroup], reward: float, step: int, tokens_per_second: float) -> StepSummary:
@@ -20,16 +25,35 @@ def step_summary(groups: Sequence[ScoredGroup], reward: float, step: int, tokens
 
     group = max(groups, key=lambda group: ranked(group)[-1][0] - ranked(group)[0][0])
     best, worst = (_answer(group, ranked(group)[end][1]) for end in (-1, 0))
-    example = Example(step=step, prompt=_shortened(_prompt_text(group.trajectories[0].prompt)), best=best, worst=worst)
+    prompt = group.trajectories[ranked(group)[-1][1]].prompt
+    example = Example(step=step, prompt=_shortened(_prompt_text(prompt)), best=best, worst=worst)
+    if errors := Counter(_errors(trajectories_of(groups))):
+        example["errors"] = {_shortened(text): count for text, count in errors.most_common(_MOST_ERRORS)}
     length = fmean(trajectory.scored for trajectory in trajectories_of(groups))
     return StepSummary(reward, length, tokens_per_second, example)
+
+
+def notes_of(groups: Sequence[ScoredGroup], step: int) -> list[Noted]:
+    """A record for each completion about which a reward function has called `log_extra`."""
+    return [
+        Noted(
+            step=step,
+            prompt=_shortened(_prompt_text(trajectory.prompt), _LONGEST_BESIDE_NOTES),
+            completion=_shortened(trajectory.text, _LONGEST_BESIDE_NOTES),
+            reward=or_none(reward),
+            notes=_as_json(notes),
+        )
+        for group in groups
+        for trajectory, reward, notes in zip(group.trajectories, group.rewards.tolist(), group.notes, strict=True)
+        if notes
+    ]
 
 
 def print_completions(groups: Sequence[ScoredGroup], samples: Sequence[Sample], limit: int | None = None) -> None:
     """Texts are printed in quotes, so that a model's text cannot pass for one of our lines."""
     lines, members = [], [(group, *member) for group in groups for member in enumerate(group.trajectories)]
     for (group, index, trajectory), sample in zip(members, samples[:limit], strict=False):
-        if index == 0:
+        if index == 0 or trajectory.prompt.content != group.trajectories[index - 1].prompt.content:
             lines.append(f"\nPrompt: {quoted(_prompt_text(trajectory.prompt))}")
             if "answer" in trajectory.prompt.columns:
                 lines.append(f"Answer: {quoted(trajectory.prompt.columns['answer'])}")
@@ -37,7 +61,11 @@ def print_completions(groups: Sequence[ScoredGroup], samples: Sequence[Sample], 
         parts += [f"{name} {quoted(value)}" for name, value in group.notes[index].items()]
         parts += ["truncated"] * trajectory.truncated
         lines.append(f"  reward {group.rewards[index]:.3g}, advantage {sample.advantage:+.2f} ({', '.join(parts)})")
-        lines.append(f"    {quoted(trajectory.text)}")
+        if not trajectory.interaction and len(trajectory.messages) == 1:
+            lines.append(f"    {quoted(trajectory.text)}")
+        else:
+            lines += [f"    {said['role']}: {quoted(said['text'])}" for said in _conversation(trajectory)]
+            lines += [f"    error: {quoted(text)}" for text in _errors([trajectory])]
     print(printable("\n".join(lines)), flush=True)
 
 
@@ -47,6 +75,8 @@ def why_nothing_is_learned(groups: Sequence[ScoredGroup], samples: Sequence[Samp
         return None
     trajectories, (totals, _) = trajectories_of(groups), stacked_rewards(groups)
     example = f"One completion was {quoted(trajectories[0].text):.200}."
+    if all(each.interaction and each.interaction.errors for each in trajectories):
+        return f"Every episode met an error. The first was {quoted(_errors(trajectories)[0])}."
     if totals.isnan().all():
         return f"Every reward is None. Check the columns and the text that the reward functions read. {example}"
     if any(sample.advantage for sample in samples):
@@ -64,8 +94,40 @@ def why_nothing_is_learned(groups: Sequence[ScoredGroup], samples: Sequence[Samp
 
 def _answer(group: ScoredGroup, index: int) -> Answer:
     by_name = {name: or_none(values[index].item()) for name, values in group.rewards_by_name.items()}
-    text = _shortened(group.trajectories[index].text)
-    return Answer(text=text, reward=or_none(group.rewards[index].item()), rewards=by_name)
+    trajectory = group.trajectories[index]
+    answer = Answer(text=_shortened(trajectory.text), reward=or_none(group.rewards[index].item()), rewards=by_name)
+    if trajectory.interaction or len(trajectory.messages) > 1:
+        answer["messages"], answer["errors"] = _conversation(trajectory), list(map(_shortened, _errors([trajectory])))
+    if group.notes[index]:
+        answer["notes"] = _as_json(group.notes[index])
+    return answer
+
+
+def _conversation(trajectory: Trajectory) -> list[Said]:
+    """Every message, with its thought and its calls written out, and the observation that ended the game."""
+    said = []
+    for message in trajectory.messages:
+        thought = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
+        calls = [f"{x['function']['name']}({x['function']['arguments']})" for x in message.get("tool_calls", ())]
+        text = "\n".join(filter(None, [*thought, message["content"], *calls]))
+        said.append(Said(role=message["role"], text=_shortened(text)))
+    if trajectory.interaction and trajectory.interaction.last_observation:
+        said.append(Said(role="user", text=_shortened(trajectory.interaction.last_observation)))
+    return said
+
+
+def _errors(trajectories: Sequence[Trajectory]) -> list[str]:
+    return [text for each in trajectories if each.interaction for text in each.interaction.errors]
+
+
+def _as_json(value: Any, levels: int = 8) -> Any:
+    """A note may hold anything. What JSON lacks becomes text."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping) and levels:
+        return {str(key): _as_json(part, levels - 1) for key, part in value.items()}
+    if isinstance(value, list | tuple) and levels:
+        return [_as_json(part, levels - 1) for part in value]
+    return or_none(value) if isinstance(value, int | float | None) else _shortened(str(value))
 
 
 def _prompt_text(prompt: Prompt) -> str:
@@ -74,6 +136,6 @@ def _prompt_text(prompt: Prompt) -> str:
     return "\n".join(f"{message['role']}: {message.get('content')}" for message in prompt.content)
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, longest: int = _LONGEST) -> str:
     text = without_tokens(text)
-    return text if len(text) <= _LONGEST else f"{text[: _LONGEST // 2]}\n[...]\n{text[-_LONGEST // 2 :]}"
+    return text if len(text) <= longest else f"{text[: longest // 2]}\n[...]\n{text[-longest // 2 :]}"

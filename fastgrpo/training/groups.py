@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from transformers import TrainerState
 
+from fastgrpo.episodes.running import Episodes, Unfinished
+from fastgrpo.episodes.task import Task
+from fastgrpo.episodes.types import Prompt, Trajectory
 from fastgrpo.model.engines import AutoEngine
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.tokens import end_of_turn_id
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training.advantages import total_rewards
-from fastgrpo.training.episodes import Episodes, SingleTurn, Unfinished
 from fastgrpo.training.rewards.functions import RewardCall, Rewards
-from fastgrpo.training.types import Logged, Prompt, ScoredGroup, Trajectory
+from fastgrpo.training.types import Logged, ScoredGroup
 
 
 @dataclass(eq=False)
@@ -44,7 +45,7 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
 
     runtime: Runtime
     rewards: Rewards
-    template_kwargs: Mapping[str, Any]
+    task: Task
     rollout_func: Callable[..., list[Trajectory]] | None = None  # in place of the engine
     samples_ahead: bool = False  # If so, async reward functions also get each group as soon as it ends.
 
@@ -53,7 +54,7 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         self.sampling: list[PendingGroup] = []
         self.unscored: list[PendingGroup] = []  # the groups, sampled or not, that a reward function has yet to get
         self.reward_seconds = 0.0  # so far, in which this thread ran reward functions or waited for them
-        self._episodes = Episodes(self.engine)
+        self._episodes = Episodes(self.engine, self.task)
         self._logged: deque[Logged] = deque()  # Reward functions add to it from other threads.
         self._call = partial(RewardCall, self.rewards, log=self._logged.append)
         self._running: set[futures.Future[Any]] = set()
@@ -61,18 +62,20 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
     def __exit__(self, *_: object) -> None:
         for future in self._running:
             future.cancel()
+        self._episodes.close()
         self.engine.release()
 
     def start(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[PendingGroup]:
         """A group of `params.n` episodes for each prompt."""
         if not prompts:
             return []
-        params, repeated = self._ending_with_the_turn(params, prompts), [p for p in prompts for _ in range(params.n)]
+        params = self._ending_with_the_turn(params, prompts)
         if self.rollout_func:
+            repeated = [prompt for prompt in prompts for _ in range(params.n)]
             ended: Unfinished = [*self.rollout_func(self.runtime, repeated, params)]
             started = [ended[first : first + params.n] for first in range(0, len(ended), params.n)]
         else:
-            started = self._episodes.start(list(map(SingleTurn, repeated)), params)
+            started = self._episodes.start(prompts, params)
         groups = list(map(PendingGroup, started))
         self.sampling += groups
         self.unscored += groups
@@ -80,12 +83,11 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
 
     def sample(self, state: TrainerState) -> None:
         """One step of the engine. Each group that it ends goes to the reward functions that run in the background."""
-        for completion in self.engine.step():
-            self._episodes.after_turn(completion)
+        self._episodes.step()
         for group in [group for group in self.sampling if group.is_sampled]:
             self.sampling.remove(group)
             for name in self.rewards.in_background(all_async=self.samples_ahead):
-                self._attach(self._call(name, group.trajectories, {"trainer_state": state}), [group])
+                self._attach(self._call(name, group.trajectories, {"trainer_state": state}, is_one_group=True), [group])
             if len(group.calls) == len(self.rewards.names):
                 self.unscored.remove(group)
 
@@ -124,6 +126,8 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         with self._timing_rewards():
             by_name = {name: call.rewards[part] for name, (call, part) in calls.items()}
         self._running -= {call.future for call, _ in calls.values()}
+        for interaction in filter(None, (each.interaction for each in group.trajectories)):
+            interaction.release()
         noted = zip(*(call.notes[part] for call, part in calls.values()), strict=True)
         notes = [_side_by_side(dict(zip(calls, each, strict=True))) for each in noted]
         totals = total_rewards(torch.stack([*by_name.values()], 1), self.rewards.weights)
@@ -164,10 +168,9 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
 
     def _ending_with_the_turn(self, params: SamplingParams, prompts: Sequence[Prompt]) -> SamplingParams:
         """An answer in a chat also ends at the token with which the chat template ends a turn."""
-        tokenizer = self.runtime.tokenizer
-        if params.ignore_eos or not tokenizer.chat_template or all(isinstance(p.content, str) for p in prompts):
+        if params.ignore_eos or all(isinstance(p.content, str) for p in prompts):
             return params
-        token = end_of_turn_id(tokenizer, self.template_kwargs)
+        token = self.task.chat.end_of_turn
         return params if token is None else replace(params, stop_token_ids=[*(params.stop_token_ids or ()), token])
 
 

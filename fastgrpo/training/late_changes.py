@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import Trainer
 
+from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, HAS_WARMUP_RATIO
 from fastgrpo.training.config import GRPOConfig
 
@@ -16,7 +17,7 @@ _READ_ONCE = (
     "num_generations", "per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size",
     "steps_per_generation", "num_iterations", "max_staleness", "recipe", "max_prompt_length", "chat_template_kwargs",
     "reward_weights", "max_tokens_per_batch", "disable_dropout", "vllm_sampling_params", "vllm_importance_sampling_cap",
-    "fp16", "bf16", "use_cpu", "report_to", "disable_tqdm", *CHECKPOINTING_FIELDS,
+    "fp16", "bf16", "use_cpu", "report_to", "disable_tqdm", *CHECKPOINTING_FIELDS, *vars(EpisodeSettings()),
     *["warmup_ratio"] * (not HAS_WARMUP_RATIO),
 )  # fmt: skip
 _OF_THE_OPTIMIZER = ("optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
@@ -25,7 +26,10 @@ _READ_AS_A_RUN_STARTS = (
     "shuffle_dataset", "data_seed", "probe_generations", "skip_flat_prompts",
 )  # fmt: skip
 # TRL's trainer reads these from itself, so scripts written for it set them there.
-_TRL_ATTRIBUTES = {*GRPOConfig.__annotations__, "reward_funcs", "loss_func", "advantage_func", "epsilon_low"}
+_TRL_ATTRIBUTES = {
+    *GRPOConfig.__annotations__, "reward_funcs", "loss_func", "advantage_func", "epsilon_low", "tools",
+    "environment_factory", "environment",
+}  # fmt: skip
 
 
 class LateChanges:

@@ -9,10 +9,10 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from transformers import Trainer
 
+from fastgrpo.episodes.types import Prompt
 from fastgrpo.training.prompt_queue import PromptQueue
-from fastgrpo.training.prompts import PromptRules, PromptSource, in_batches
+from fastgrpo.training.prompts import PromptRules, PromptSource, for_training, in_batches
 from fastgrpo.training.schedule import Schedule
-from fastgrpo.training.types import Prompt
 
 
 @dataclass
@@ -66,7 +66,12 @@ class PromptLoaders(Trainer):
 
     def _training_prompts(self) -> PromptSource:
         if self.train_dataset is None:
-            raise ValueError("There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.")
+            way_out = (
+                " Or set max_steps, and let the environment make up the problems." * self._rules.task.has_environment
+            )
+            raise ValueError(
+                f"There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.{way_out}"
+            )
         return PromptSource(self.train_dataset, self._rules)
 
     def _prompt_queue(self, first_step: int) -> PromptQueue:
@@ -80,7 +85,9 @@ class PromptLoaders(Trainer):
             """An epoch always has its full length, since later prompts stand in for those that are too long."""
             first_epoch, skip = divmod(position, length) if length else (0, position)
             for epoch in count(first_epoch):
-                yield from islice(source.forever(seed, epoch), skip if epoch == first_epoch else 0, length)
+                for prompt in islice(source.forever(seed, epoch), skip if epoch == first_epoch else 0, length):
+                    yield for_training(prompt, args.seed, position)
+                    position += 1
 
         started = math.ceil(first_step / schedule.steps_per_batch)  # The checkpoint has a half-used batch's samples.
         if args.ignore_data_skip:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from fastgrpo.episodes.types import Logprobs
 from fastgrpo.model.scoring import MicroBatch, Scores
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.rollout_func import is_corrected
-from fastgrpo.training.types import Logprobs, Sample, check_shape
+from fastgrpo.training.types import Sample, check_shape
 
 LossFunction = Callable[..., Tensor]
 # What the metrics need of a micro-batch, by name. Each has a value for each sample, or for each token.

@@ -7,6 +7,7 @@ from statistics import fmean
 
 import torch
 
+from fastgrpo.episodes.types import Trajectory
 from fastgrpo.training.advantages import nanstd
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.losses import LossStats, PolicyLoss
@@ -61,6 +62,19 @@ def group_metrics(groups: Sequence[ScoredGroup]) -> dict[str, float]:
     }
     for name, own in by_name.items():
         values |= {f"rewards/{name}/mean": own.nanmean().item(), f"rewards/{name}/std": nanstd(own.flatten(), 0).item()}
+    return values | _episode_metrics(trajectories)
+
+
+def _episode_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float]:
+    if not (interactions := [each.interaction for each in trajectories if each.interaction]):
+        return {}
+    values = {
+        "episodes/turns": fmean(each.turns for each in trajectories),
+        "episodes/errors": fmean(bool(each.errors) for each in interactions),
+    }
+    if calls := [each.tool_calls for each in interactions if each.tool_calls is not None]:
+        values["tools/call_frequency"] = fmean(calls)
+        values["tools/failure_frequency"] = sum(each.tool_failures for each in interactions) / max(sum(calls), 1)
     return values
 
 

@@ -11,9 +11,9 @@ import torch
 from fastgrpo.model import fast_paths, memory
 from fastgrpo.model.memory.estimate import StepEstimate
 from fastgrpo.model.scoring import Scorer, footprint
-from fastgrpo.report.records import StepSummary
+from fastgrpo.report.records import Noted, StepSummary
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.display import step_summary, why_nothing_is_learned
+from fastgrpo.training.display import notes_of, step_summary, why_nothing_is_learned
 from fastgrpo.training.metrics import Metrics
 from fastgrpo.training.rollouts import GenerationBatch
 from fastgrpo.training.schedule import Schedule
@@ -35,17 +35,20 @@ class Monitor:
     groups: Sequence[ScoredGroup] = ()  # of the latest generation batch
     samples: Sequence[Sample] = ()
     new_tokens: int = 0  # that this step sampled, with their prompts
+    _tried: Sequence[ScoredGroup] = ()  # that this step sampled
     _useless_batches: int = 0
     _useless_groups: int = 0
 
     def start_step(self) -> None:
         self._started, self._sampling, self._rewards, self.new_tokens = time.perf_counter(), 0.0, 0.0, 0
+        self._tried = ()
 
     def sampled(self, batch: GenerationBatch, samples: Sequence[Sample]) -> None:
         self.groups, self.samples, self._rewards = batch.groups, samples, batch.reward_seconds
         self._sampling = max(time.perf_counter() - self._started - self._rewards, 0.0)
         self._reward = batch.metrics.get("reward", math.nan)
         self.new_tokens = sum(len(each.prompt_ids) + each.scored for each in trajectories_of(batch.tried))
+        self._tried = batch.tried
         self.metrics.add(batch.metrics, len(samples))
         self.metrics.add_each(batch.logged)
         self._reason = why_nothing_is_learned(batch.groups, samples)
@@ -56,6 +59,9 @@ class Monitor:
                 "fastgrpo: nothing is being learned. GRPO learns from differences in reward within a group, and the "
                 "last %d batches had none to learn from. %s", _PATIENCE, self._reason,
             )  # fmt: skip
+
+    def notes(self, number: int) -> list[Noted]:
+        return notes_of(self._tried, number)
 
     def gives_up(self) -> bool:
         """Whether the search for prompts that teach has failed for so long that the run should end. If so, says why."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from fastgrpo.training.types import Prompt
+from fastgrpo.episodes.types import Prompt
 
 _LOWEST_CHANCE = 0.25  # that a flat prompt is taken when its turn comes. The model may have changed since.
 _LONGEST_HISTORY = 100_000  # prompts

@@ -4,18 +4,17 @@ import itertools
 import logging
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
-from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.data import chats, frames
+from fastgrpo.episodes.task import Task
+from fastgrpo.episodes.types import NO_PROMPT, Prompt
 from fastgrpo.model.prepare import PromptLimit
-from fastgrpo.model.tokens import encode
 from fastgrpo.text import quoted
-from fastgrpo.training.types import Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +24,16 @@ _MOST_SKIPPED_IN_A_ROW = 10_000
 
 @dataclass(frozen=True)
 class PromptRules:
-    tokenizer: PreTrainedTokenizerBase | None  # None when a rollout_func does the tokenising
-    template_kwargs: Mapping[str, Any]
-    limit: PromptLimit
+    task: Task
+    tokenises: bool = True  # False when a rollout_func does that
+
+    @property
+    def limit(self) -> PromptLimit:
+        return self.task.prompt_limit
 
     def read(self, row: object, index: int) -> Prompt:
+        if self.task.has_environment and isinstance(row, Mapping) and _is_missing(row.get("prompt")):
+            row = {**row, "prompt": NO_PROMPT}
         if not isinstance(row, Mapping) or "prompt" not in row:
             found = f"has the columns {list(row)}" if isinstance(row, Mapping) else f"is a {type(row).__name__}"
             raise ValueError(
@@ -46,8 +50,18 @@ class PromptRules:
                 f"The prompt in row {index} is {content!r:.80}. "
                 "It must be a non-empty string, or a list of {'role': ..., 'content': ...} messages."
             )
-        token_ids = () if self.tokenizer is None else encode(content, self.tokenizer, self.template_kwargs)
-        return Prompt(content, token_ids, {name: value for name, value in row.items() if name != "prompt"})
+        columns = {name: value for name, value in row.items() if name != "prompt"}
+        prompt = self.task.prompt(content, columns) if self.tokenises else Prompt(content, (), columns)
+        return replace(prompt, seed=index)
+
+
+def _is_missing(prompt: object) -> bool:
+    return prompt is None or (isinstance(prompt, str) and not prompt)
+
+
+def for_training(prompt: Prompt, seed: int, position: int) -> Prompt:
+    """Each turn of a row gets a new seed for its environments, and never that of a held-out row, which is its index."""
+    return replace(prompt, seed=random.Random(f"{seed}/{position}").randrange(2**24, 2**31))
 
 
 class PromptSource:

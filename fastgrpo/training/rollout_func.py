@@ -1,25 +1,34 @@
 """Calls the user's `rollout_func`, and turns what it returns into trajectories."""
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+from fastgrpo.copies import copied
+from fastgrpo.episodes.chat import Chat
+from fastgrpo.episodes.types import Message, Prompt, Trajectory
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import eos_token_ids
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.types import Prompt, Trajectory
 
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
 
 def call_rollout_func(
-    function: Callable[..., Any], trainer: Any, runtime: Runtime, prompts: Sequence[Prompt], params: SamplingParams
+    function: Callable[..., Any],
+    trainer: Any,
+    chat: Chat,
+    runtime: Runtime,
+    prompts: Sequence[Prompt],
+    params: SamplingParams,
 ) -> list[Trajectory]:
     """As in TRL, the function gets each prompt once for each of its completions, and returns one entry for each."""
-    output = function([copy.deepcopy(prompt.content) for prompt in prompts], trainer)
+    output = function([copy.deepcopy(prompt.content) for prompt in prompts], trainer, **_columns_for(function, prompts))
     _check_output(output, len(prompts))
     extra = {name: values for name, values in output.items() if name not in (*_REQUIRED, "env_mask")}
     tokenizer = runtime.tokenizer
@@ -38,10 +47,42 @@ def call_rollout_func(
             )
         columns = {name: values[index] if isinstance(values, list) else values for name, values in extra.items()}
         source = replace(prompt, columns={**prompt.columns, **columns})
-        text, truncated = tokenizer.decode(ids, skip_special_tokens=True), not ids or ids[-1] not in endings
+        messages, truncated = _messages(ids, mask, chat), not ids or ids[-1] not in endings
+        last_turn = next((i for i in reversed(range(1, len(ids))) if mask[i] and not mask[i - 1]), 0)
+        opened = chat.open_thought(prompt_ids + ids[:last_turn])
         logprobs = _logprobs(output["logprobs"], index, len(ids)) if is_corrected(args) or is_masked else None
-        trajectories.append(Trajectory(prompt_ids, ids, mask, source, text, truncated, logprobs))
+        trajectories.append(Trajectory(prompt_ids, ids, mask, source, messages, truncated, logprobs, opened))
     return trajectories
+
+
+def _columns_for(function: Callable[..., Any], prompts: Sequence[Prompt]) -> dict[str, list[Any]]:
+    """After its first two parameters, the function may name columns of the data, or `rows` for all of them."""
+    rows = [{"prompt": prompt.content, **prompt.columns} for prompt in prompts]
+    asked = {}
+    for name, parameter in list(inspect.signature(function).parameters.items())[2:]:
+        is_required = parameter.default is parameter.empty
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if name == "rows" and (is_required or parameter.default is None):
+            asked[name] = copied(rows)
+        elif is_required and any(name in row for row in rows):
+            asked[name] = [copied(row.get(name)) for row in rows]
+        elif is_required:
+            raise ValueError(
+                f"rollout_func asks for {name!r}, and the data's columns are {list(rows[0])}. Name one of those, or "
+                "take `rows` to get them all."
+            )
+    return asked
+
+
+def _messages(ids: Sequence[int], mask: Sequence[bool], chat: Chat) -> list[Message]:
+    """Each stretch of the model's tokens is a message of the assistant's, and each other one a reply to it."""
+    messages = []
+    for is_own, pairs in groupby(zip(ids, mask, strict=True), lambda pair: pair[1]):
+        run = [token for token, _ in pairs]
+        role, text = ("assistant", chat.decode(run)) if is_own else ("user", chat.reply_text(run))
+        messages += [{"role": role, "content": text}] * bool(is_own or text)
+    return messages if any(mask) else [*messages, {"role": "assistant", "content": ""}]
 
 
 def is_corrected(args: GRPOConfig) -> bool:

@@ -1,6 +1,7 @@
 """Turns the arguments of our `GRPOTrainer` into a model and a config that `transformers.Trainer` can run."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import peft
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, Trainer
 
+from fastgrpo.episodes.task import InteractiveTask, Task
 from fastgrpo.model import prepare
 from fastgrpo.model.loading import bits_as_saved, load, own_tokenizer
 from fastgrpo.model.methods import attach_methods
@@ -17,6 +19,7 @@ from fastgrpo.model.serving import vllm_engine
 from fastgrpo.modeling.lora import has_live_adapter
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, rebuilt_arguments, use_one_gpu
+from fastgrpo.rewards.wrappers import ranks_groups
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.schedule import Schedule
 
@@ -91,6 +94,21 @@ def trainer_arguments(args: GRPOConfig, runtime: Runtime, schedule: Schedule) ->
     )
     use_one_gpu(args)
     return args
+
+
+def check_combination(args: GRPOConfig, task: Task, rewards: Sequence[Any], *, has_rollout_func: bool) -> None:
+    """Refuses settings that would have no effect together, or a wrong one."""
+    bounds = [name for name in ("thinking_budget", "max_turns", "max_turn_length") if getattr(args, name)]
+    if has_rollout_func and (isinstance(task, InteractiveTask) or bounds):
+        raise ValueError(
+            f"A rollout_func samples the episodes itself, so it cannot be combined with "
+            f"{bounds[0] if bounds else 'tools or an environment'}. Leave one of the two out."
+        )
+    if args.probe_generations and any(map(ranks_groups, rewards)):
+        raise ValueError(
+            "A judge that ranks a group needs all of it at once, and probe_generations would show it in two parts. "
+            "Leave probe_generations out, or let the judge score each completion alone."
+        )
 
 
 def refuse_overrides(trainer: Trainer) -> None:

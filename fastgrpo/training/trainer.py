@@ -14,8 +14,12 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import is_in_notebook
 
+from fastgrpo.episodes.choice import choose_task
+from fastgrpo.episodes.tools import Factory, Tool
+from fastgrpo.episodes.types import EpisodeSettings, Prompt
+from fastgrpo.model import warm_weights
 from fastgrpo.model.memory import resolved_checkpointing
-from fastgrpo.model.prepare import keep_trainable_in_fp32, prompt_limit
+from fastgrpo.model.prepare import keep_trainable_in_fp32
 from fastgrpo.model.reference import Reference
 from fastgrpo.model.scoring import MicroBatch, Scorer, Scores, zero_loss
 from fastgrpo.patches.attributes import replaced
@@ -46,13 +50,14 @@ from fastgrpo.training.rewards.models import Reward, as_functions
 from fastgrpo.training.rollout_func import call_rollout_func
 from fastgrpo.training.rollouts import Rollouts
 from fastgrpo.training.schedule import Schedule
-from fastgrpo.training.types import Prompt, Sample, ScoredGroup
+from fastgrpo.training.types import Sample, ScoredGroup
 
 
 class GRPOTrainer(PromptLoaders, SavingTrainer):
     """Trains a model, or its adapter, with GRPO. The arguments that TRL has mean what they mean there.
 
     `loss_func` and `advantage_func` replace the loss of each token and the advantages. docs/api.md has examples.
+    `environment` is a text game, which docs/agents.md describes together with `tools` and `environment_factory`.
     """
 
     _rollouts: Rollouts  # made anew by each call of `train`
@@ -60,7 +65,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
     def __init__(
         self,
         model: str | nn.Module,
-        reward_funcs: Reward | Sequence[Reward],
+        reward_funcs: Reward | Sequence[Reward] | None = None,
         args: GRPOConfig | None = None,
         train_dataset: Iterable[Any] | None = None,
         eval_dataset: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
@@ -70,7 +75,10 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         optimizers: tuple[Any, Any] = (None, None),
         *,
         peft_config: peft.PeftConfig | None = None,
-        rollout_func: Callable[[list[Any], "GRPOTrainer"], Mapping[str, Any]] | None = None,
+        rollout_func: Callable[..., Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] | None = None,
+        environment_factory: Factory | Mapping[str, Factory] | None = None,
+        environment: Factory | None = None,
         loss_func: LossFunction | None = None,
         advantage_func: AdvantageFunction | None = None,
     ) -> None:
@@ -81,10 +89,14 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         model, runtime = setup.prepare_model(model, processing_class, peft_config, args)
         self.rollout_func, template = rollout_func, args.chat_template_kwargs or {}
         self._schedule = Schedule.of(args)
-        limit = prompt_limit(runtime.max_seq_length, args.max_prompt_length)
-        self._rules = PromptRules(runtime.tokenizer if rollout_func is None else None, template, limit)
+        episodes = EpisodeSettings.of(args)
+        task = choose_task(runtime, template, episodes, tools, environment_factory, environment, args.max_prompt_length)
+        self._rules = PromptRules(task, tokenises=rollout_func is None)
         functions = as_functions(reward_funcs, reward_processing_classes, args.device, template)
-        self._rewards = rewards = Rewards(functions, args.reward_weights)
+        self._rewards = rewards = Rewards(functions, args.reward_weights, task.own_rewards)
+        setup.check_combination(args, task, functions, has_rollout_func=rollout_func is not None)
+        if train_dataset is None and task.has_environment and args.max_steps > 0:
+            train_dataset = [{}] * self._schedule.prompts_per_batch  # The environment makes up each episode's problem.
 
         # `Trainer` turns the cache off in the config, which would outlive training and be saved with the model.
         with replaced(runtime.model.config, use_cache=False):
@@ -99,8 +111,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
             )
         ensure_loss_scaling(self.accelerator)
         self._ranks = Ranks(self.args.process_index, self.args.world_size)
-        function = None if rollout_func is None else partial(call_rollout_func, rollout_func, self)
-        self._new_runner = partial(GroupRunner, runtime, rewards, template, function)
+        function = None if rollout_func is None else partial(call_rollout_func, rollout_func, self, task.chat)
+        self._new_runner = partial(GroupRunner, runtime, rewards, task, function)
         checkpointing = resolved_checkpointing(runtime.checkpointing, args.requested_checkpointing)
         self._scorer = Scorer(runtime, checkpointing, args.max_tokens_per_batch)
         self._with_advantages = partial(with_advantages, self.args, rewards.weights, advantage_func)
@@ -115,7 +127,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self.add_callback(self._run_logger)
         if drop_progress_bar(self):
             self.add_callback(self._progress)
-        if self._ranks.is_first:
+        if self._ranks.is_first and not task.has_environment:  # There, rows with one prompt are different problems.
             warn_of_overlap(train_dataset, eval_dataset)
         self._late_changes = LateChanges(self, args)
 
@@ -221,6 +233,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
             self.control.should_training_stop = True
         summary = self._monitor.finish_step(number, step, self._scorer.runtime.device)
         self._progress.latest = self._run_logger.latest = summary
+        self._run_logger.notes = self._monitor.notes(number)
 
     def train(self, resume_from_checkpoint: Resume = None, **kwargs: Any) -> TrainOutput:
         """Train, and leave the adapter, or the whole model if there is none, in `output_dir`.
@@ -230,7 +243,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         setup.refuse_overrides(self)
         asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         self._late_changes.before_training(self)
-        settings = RunSettings.of(self.model, self.args, self._rewards.functions, self._training_prompts().dataset)
+        rows, tools = self._training_prompts().dataset, self._rules.task.definitions
+        settings = RunSettings.of(self.model, self.args, self._rewards.functions, rows, tools)
         with self._run_folder(asked, settings, self._total_steps()) as start:
             return self._train_from(start, kwargs)
 
@@ -240,6 +254,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._keep_reference()
         if start:
             self._resume_state.load(start, with_queue=not self.args.ignore_data_skip)
+            warm_weights.load(self.model, start)
         runner = self._new_runner(samples_ahead=self._schedule.batches_ahead > 0)
         self._rollouts = Rollouts(runner, self._resume_state.queue, self.args, self._schedule, self._ranks)
         self._monitor = Monitor(self._ranks.is_first)

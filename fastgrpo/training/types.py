@@ -1,39 +1,14 @@
-"""The vocabulary of training: Prompt -> Episode -> Trajectory -> ScoredGroup -> Sample.
-
-The records carry token ids, so nothing is tokenised twice.
-"""
+"""The records that training makes from trajectories: Trajectory -> ScoredGroup -> Sample."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fastgrpo.episodes.types import Logprobs, Trajectory
 from fastgrpo.model.packing import TokenSequence
-from fastgrpo.model.tokens import Messages
-from fastgrpo.rollout.types import Completion, TokenIds
-
-Logprobs = tuple[float, ...]
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """One row of the data set."""
-
-    content: str | Messages
-    token_ids: TokenIds  # empty when a rollout_func does the tokenising
-    columns: Mapping[str, Any]
-
-
-@dataclass(frozen=True)
-class Trajectory(TokenSequence):
-    """A finished episode, before its reward. `mask` is True on the tokens that the model wrote."""
-
-    prompt: Prompt
-    text: str
-    truncated: bool
-    engine_logprobs: Logprobs | None = None  # of each token, if they are to be compared with the trainer's
 
 
 class Logged(NamedTuple):
@@ -42,16 +17,6 @@ class Logged(NamedTuple):
     function: str
     name: str
     value: float
-
-
-class Episode(Protocol):
-    """One rollout under way. A turn is one message of the model's."""
-
-    @property
-    def prompt(self) -> Prompt: ...
-
-    def after_turn(self, completion: Completion) -> TokenIds | Trajectory:
-        """Returns all the tokens that the model reads before its next turn, or the trajectory if there is none."""
 
 
 @dataclass(frozen=True)

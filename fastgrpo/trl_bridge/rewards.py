@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from fastgrpo.training.rewards.arguments import copied
-from fastgrpo.training.rewards.functions import is_async, name_of, process_restored
+from fastgrpo.copies import copied
+from fastgrpo.rewards.wrappers import is_async, name_of
+from fastgrpo.training.rewards.functions import process_restored
 
 
 def with_own_arguments(function: Any) -> Any:

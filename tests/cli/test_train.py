@@ -92,7 +92,7 @@ def test_full_finetuning_leaves_a_model(train, tmp_path):
     [
         (["--reward", "correct"], "'correct' is not known. Give answer_match"),
         (["--reward", "mine.py:vowel"], "no function named 'vowel'. It defines: vowels, broken"),
-        (["--reward", "absent.py:f"], "no reward file"),
+        (["--reward", "absent.py:f"], "no file at"),
         (["--reward", "mine.py:broken"], "Reward function 'broken' raised KeyError"),
         (["--data", "absent\x1b[2J.csv"], "no file at"),
         (["--answer-column", "gold"], "--answer-column"),

@@ -11,11 +11,11 @@ from transformers import TrainerState
 
 from fastgrpo import FastModel, GRPOConfig, GRPOTrainer
 from fastgrpo.cli import settings as flags
+from fastgrpo.episodes.types import Trajectory
 from fastgrpo.training.groups import GroupRunner
 from fastgrpo.training.recipes import RECIPES
 from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.rollouts import Rollouts
-from fastgrpo.training.types import Trajectory
 from tests import tiny
 from tests.training.runs import RESUMABLE, Spy, Trained, logs, make_trainer, moved, numbered, row, vowels
 
@@ -89,10 +89,12 @@ def test_the_reported_reward_is_that_of_all_prompts(llama, tmp_path, options):
         return [float(generator.random() < (0.98 if number % 4 else 0.5)) for number in answer]
 
     def instantly(_, prompts, __):
-        return [Trajectory((5,), (6,), (True,), prompt, "", False) for prompt in prompts]
+        return [Trajectory((5,), (6,), (True,), prompt, [], False) for prompt in prompts]
 
     trainer = make_trainer(llama, tmp_path, chance, numbered(64), num_generations=8, **options)
-    runner = GroupRunner(trainer._scorer.runtime, Rewards([chance], None), {}, instantly, "max_staleness" in options)
+    runner = GroupRunner(
+        trainer._scorer.runtime, Rewards([chance], None), trainer._rules.task, instantly, "max_staleness" in options
+    )
     rollouts = Rollouts(runner, trainer._prompt_queue(0), trainer.args, trainer._schedule, trainer._ranks)
     reported, trained_on = [], []
     for step in range(700):

@@ -2,7 +2,6 @@
 
 import inspect
 import weakref
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
@@ -12,9 +11,6 @@ import fastgrpo
 from fastgrpo import FastModel, SamplingParams
 from fastgrpo.model.engines import AutoEngine
 from fastgrpo.model.precision import has_bf16
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.training.episodes import Episodes
-from fastgrpo.training.types import Prompt, Trajectory
 from tests import tiny
 from tests.device import DEVICE
 from tests.training.runs import ROWS, Spy, fixed_rollouts, make_trainer, moved, vowels
@@ -52,43 +48,6 @@ def test_each_stage_of_a_step_is_at_most_four_calls_deep(llama, tmp_path, monkey
     trainer.train()
     assert len(paths) == 6
     assert {stage: path for stage, path in paths.items() if len(path) > 4} == {}
-
-
-@dataclass
-class TwoTurns:
-    """After the first turn, the environment writes two tokens."""
-
-    prompt: Prompt
-    ids: tuple = ()
-    mask: tuple = ()
-    logprobs: list = field(default_factory=list)
-
-    def after_turn(self, completion):
-        is_first = not self.ids
-        self.ids += completion.token_ids + (5, 6) * is_first
-        self.mask += (True,) * len(completion.token_ids) + (False, False) * is_first
-        self.logprobs += completion.logprobs
-        if is_first:
-            return self.prompt.token_ids + self.ids
-        return Trajectory(self.prompt.token_ids, self.ids, self.mask, self.prompt, "", False)
-
-
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
-def test_an_episode_can_take_several_turns(folder_of, name):
-    model = tiny.load(folder_of(name)).eval()
-    episodes = [TwoTurns(Prompt("", ids, {})) for ids in [(7, 8, 9)] * 3 + [(10,)] * 3]
-    params = SamplingParams(n=3, max_tokens=20, stop_token_ids=range(5, 40, 5), temperature=1.5, seed=0)
-    with AutoEngine(Runtime.of(model)) as engine:
-        running = Episodes(engine)
-        groups = running.start(episodes, params)
-        while engine.rows:
-            for completion in engine.step():
-                running.after_turn(completion)
-    trajectories = groups[0] + groups[1]
-    assert len({trajectory.mask.index(False) for trajectory in trajectories}) > 2
-    for episode, trajectory in zip(episodes, trajectories, strict=True):
-        expected = tiny.plain_logprobs(model, episode.prompt.token_ids, trajectory.completion_ids, 1.5).detach().cpu()
-        torch.testing.assert_close(torch.tensor(episode.logprobs), expected[list(trajectory.mask)], rtol=0, atol=1e-4)
 
 
 def test_a_failed_backward_pass_is_freed_before_the_next_attempt(llama, tmp_path, monkeypatch):

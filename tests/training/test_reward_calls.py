@@ -12,13 +12,14 @@ import pytest
 import torch
 import transformers
 
+from fastgrpo.episodes.types import Prompt, Trajectory
 from fastgrpo.training.rewards.functions import RewardCall, RewardError, Rewards
-from fastgrpo.training.types import Prompt, Trajectory
 from tests import tiny
 from tests.training.runs import ROWS, Spy, logs, make_trainer, vowels
 
 TRAJECTORIES = [
-    Trajectory((1,), (5,), (True,), Prompt("q", (1,), {"answer": "7"}), text, False) for text in ("a\x1b", "b")
+    Trajectory((1,), (5,), (True,), Prompt("q", (1,), {"answer": "7"}), [{"role": "assistant", "content": text}], False)
+    for text in ("a\x1b", "b")
 ]
 
 

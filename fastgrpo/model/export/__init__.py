@@ -15,6 +15,7 @@ from huggingface_hub import HfApi
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from fastgrpo.model import warm_weights
 from fastgrpo.model.export import adapter, gguf_file, merged
 from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check_repository
 from fastgrpo.model.export.gguf_vocabulary import Unsupported
@@ -66,7 +67,7 @@ def save_pretrained_merged(
         raise ValueError(f"dtype={dtype!r} cannot be exported. Pass one of {', '.join(_DTYPES)}.")
     runtime, folder = Runtime.of(model), Path(save_directory).expanduser()
     check_folder(folder, runtime.model, is_adapter=save_method == "lora")
-    with staged(folder, replacing=() if save_method == "lora" else WEIGHT_FILES) as stage:
+    with staged(folder, replacing=[warm_weights.FILE] if save_method == "lora" else WEIGHT_FILES) as stage:
         if save_method == "lora":
             adapter.write(model, stage)
         else:

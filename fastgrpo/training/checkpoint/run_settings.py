@@ -19,7 +19,7 @@ from transformers import TrainingArguments
 from fastgrpo.model import note
 from fastgrpo.model.precision import bits_of
 from fastgrpo.patches.wrappers import base_model
-from fastgrpo.rewards import InBackground
+from fastgrpo.rewards.wrappers import Wrapper
 from fastgrpo.text import printable, without_tokens
 from fastgrpo.training.prompts import number_of_rows
 
@@ -47,13 +47,19 @@ class RunSettings:
 
     @classmethod
     def of(
-        cls, model: nn.Module, args: TrainingArguments, rewards: Mapping[str, object], dataset: Any
+        cls,
+        model: nn.Module,
+        args: TrainingArguments,
+        rewards: Mapping[str, object],
+        dataset: Any,
+        tools: Mapping[str, object] | None = None,
     ) -> "RunSettings":
         values = {
             "config": {name: value for name, value in args.to_dict().items() if name not in _NOT_COMPARED},
             "base_model": base_model(model).name_or_path,
             "base_weights": _some_frozen_weights(model),
             "rewards": {name: _checksum(_definition(function)) for name, function in rewards.items()},
+            "tools": {name: _checksum(_definition(tool)) for name, tool in (tools or {}).items()},
             "data": _fingerprint(dataset),
         }
         return cls(model, json.loads(without_tokens(_as_json(values))))
@@ -102,6 +108,8 @@ class RunSettings:
         yield from (
             f"the reward function {name!r} was edited" for name in now if before.get(name, now[name]) != now[name]
         )
+        if (tools := stored.get("tools", {})) != self.values["tools"]:
+            yield f"the tools or the environment are different ({list(tools)} then, {list(self.values['tools'])} now)"
         if (rows := stored["data"]) != self.values["data"]:
             yield f"the training data is different ({rows['rows']} rows then, {self.values['data']['rows']} now)"
 
@@ -149,9 +157,11 @@ def _definition(function: Any) -> object:
     function = inspect.unwrap(function)
     if isinstance(function, functools.partial):
         return [_definition(function.func), function.args, function.keywords]
-    if isinstance(function, InBackground):
+    if isinstance(function, Wrapper):
         return _definition(function.func)
-    function = function if inspect.isroutine(function) else type(function)
+    if isinstance(task := getattr(function, "task_definition", None), str):  # such as a judge's rubric
+        return task
+    function = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
     if function.__module__ is not None and function.__module__.startswith("fastgrpo."):
         return None  # Upgrading fastgrpo is no change of the task.
     try:

@@ -11,6 +11,7 @@ from peft import PeftModel
 from transformers import TrainerCallback
 
 from fastgrpo import staging
+from fastgrpo.model import warm_weights
 from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check_repository
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.trainer import OwnCheckpoints
@@ -58,7 +59,7 @@ class SavingTrainer(OwnCheckpoints):
         if self.args.should_save:
             folder, is_adapter = Path(output_dir or self.args.output_dir), isinstance(self.model, PeftModel)
             check_folder(folder, Runtime.of(self.model).model, is_adapter=is_adapter)
-            with staging.staged(folder, () if is_adapter else WEIGHT_FILES) as stage:
+            with staging.staged(folder, [warm_weights.FILE] if is_adapter else WEIGHT_FILES) as stage:
                 self._write_model(stage)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")

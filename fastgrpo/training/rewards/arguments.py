@@ -2,43 +2,30 @@
 
 import copy
 import math
-from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-from torch import Tensor
-
+from fastgrpo.copies import copied
+from fastgrpo.episodes.types import Trajectory
 from fastgrpo.text import quoted
-from fastgrpo.training.types import Trajectory
 
 _LARGEST = 1e300  # Sums of larger rewards would overflow.
 
 
 def arguments_for(trajectories: Sequence[Trajectory]) -> dict[str, Any]:
     names = dict.fromkeys(name for each in trajectories for name in each.prompt.columns)
-    return {name: [copied(each.prompt.columns.get(name)) for each in trajectories] for name in names} | {
+    arguments = {name: [copied(each.prompt.columns.get(name)) for each in trajectories] for name in names} | {
         "prompts": [copy.deepcopy(each.prompt.content) for each in trajectories],
-        "completions": [
-            a.text if isinstance(a.prompt.content, str) else [{"role": "assistant", "content": a.text}]
-            for a in trajectories
-        ],
+        "completions": [a.text if isinstance(a.prompt.content, str) else copied(a.messages) for a in trajectories],
         "completion_ids": [list(each.completion_ids) for each in trajectories],
     }
-
-
-def copied(value: Any) -> Any:
-    """Copies containers and arrays at every depth. Other objects are shared, since a client or a lock has no copy."""
-    if isinstance(value, dict | list | deque):
-        own = copy.copy(value)
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-            own[key] = copied(part)
-        return own
-    if type(value) is tuple:
-        return tuple(map(copied, value))
-    if isinstance(value, Tensor):
-        return value.detach().clone()
-    return value.copy() if isinstance(value, set | bytearray | np.ndarray) else value
+    if any(each.open_thought for each in trajectories):
+        arguments["open_thoughts"] = [each.open_thought for each in trajectories]
+    interactions = [each.interaction for each in trajectories if each.interaction]
+    if any(each.environment is not None for each in interactions):
+        arguments["environments"] = [each.environment for each in interactions]
+        arguments["environment_rewards"] = [each.reward for each in interactions]
+    return arguments
 
 
 def as_numbers(result: Any, count: int) -> list[float]:

@@ -4,9 +4,9 @@ import asyncio
 import functools
 import inspect
 import itertools
+import math
 import os
 import re
-import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -17,12 +17,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastgrpo.background import event_loop
+from fastgrpo.copies import copied
+from fastgrpo.episodes.types import Trajectory
 from fastgrpo.kernels.out_of_memory import is_out_of_memory
-from fastgrpo.rewards import InBackground
+from fastgrpo.rewards.wrappers import GaveUpError, is_async, name_of, options_of, ranks_groups, runs_in_background
 from fastgrpo.text import as_cause, printable, quoted
 from fastgrpo.training.checkpoint.signals import Terminated
-from fastgrpo.training.rewards.arguments import arguments_for, as_numbers, copied
-from fastgrpo.training.types import Logged, Trajectory
+from fastgrpo.training.rewards.arguments import arguments_for, as_numbers
+from fastgrpo.training.types import Logged
 
 RewardFunction = Callable[..., Any]
 
@@ -32,23 +35,27 @@ class RewardError(RuntimeError):
 
 
 class Rewards:
-    def __init__(self, functions: Sequence[RewardFunction], weights: Sequence[float] | None) -> None:
-        if not functions or not all(map(callable, functions)):
+    def __init__(
+        self, functions: Sequence[RewardFunction], weights: Sequence[float] | None, own: Sequence[RewardFunction] = ()
+    ) -> None:
+        """`own` are the functions that give the environments' rewards. They come last, and each has the weight 1."""
+        if not (functions or own) or not all(map(callable, functions)):
             raise TypeError(
-                f"reward_funcs is {functions!r:.80}. Pass one or more functions, reward models or model names."
+                f"reward_funcs is {functions!r:.80}. Pass one or more functions, reward models or model names, or an "
+                "environment that gives rewards."
             )
         if weights is not None and len(weights) != len(functions):
             raise ValueError(
                 f"reward_weights has {len(weights)} values for {len(functions)} reward functions. Give one each."
             )
-        self.weights = torch.tensor([1.0] * len(functions) if weights is None else weights, dtype=torch.float64)
+        weights = [*([1.0] * len(functions) if weights is None else weights), *[1.0] * len(own)]
+        self.weights, functions = torch.tensor(weights, dtype=torch.float64), [*functions, *own]
         self.names = _distinct([name_of(function) for function in functions])
         self.functions = dict(zip(self.names, functions, strict=True))
 
     def in_background(self, *, all_async: bool) -> list[str]:
         """The names of the functions that get each group as soon as it has been sampled."""
-        inner = {name: _without_partial(function) for name, function in self.functions.items()}
-        return [name for name, f in inner.items() if isinstance(f, InBackground) or (all_async and is_async(f))]
+        return [name for name, f in self.functions.items() if runs_in_background(f) or (all_async and is_async(f))]
 
 
 class RewardCall:
@@ -61,21 +68,28 @@ class RewardCall:
         trajectories: Sequence[Trajectory],
         helpers: Mapping[str, Any],
         log: Callable[[Logged], object] = lambda _: None,
+        is_one_group: bool = False,
     ) -> None:
-        self.name, self._trajectories, self._log = name, trajectories, log
+        # An episode whose environment failed to start has nothing to judge. It gets None.
+        self._is_judged = [not each.interaction or each.interaction.has_started for each in trajectories]
+        self.name, self._trajectories, self._log = name, list(itertools.compress(trajectories, self._is_judged)), log
         self._extra: dict[str, list[Any]] = defaultdict(list)
         self._again = functools.partial(RewardCall, rewards, name, helpers=helpers)
         self.future: Future[Any] = Future()
         own = {"log_extra": self._log_extra, "log_metric": self._log_metric}
-        call = functools.partial(rewards.functions[name], **arguments_for(trajectories) | dict(helpers) | own)
+        function = rewards.functions[name]
+        arguments = arguments_for(self._trajectories) | dict(helpers) | own
+        if ranks_groups(function):
+            arguments["is_one_group"] = is_one_group
+        arguments = {key: value for key, value in arguments.items() if key not in options_of(function)}
         try:
             with _failing_like_a_function(), process_restored():
-                result = call()
+                result = function(**arguments) if self._trajectories else []
         except Exception as error:  # noqa: BLE001  (The future hands it on.)
             self.future.set_exception(error)
             return
         if inspect.isawaitable(result):
-            self.future = asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop())
+            self.future = asyncio.run_coroutine_threadsafe(_awaited(result), event_loop())
         else:
             self.future.set_result(copied(result))
 
@@ -92,20 +106,24 @@ class RewardCall:
     @functools.cached_property
     def rewards(self) -> Tensor:
         """One for each trajectory, in fp64, with NaN where the function gave None. It waits for the function."""
-        if error := self.future.exception():
+        if isinstance(error := self.future.exception(), GaveUpError):
+            raise RewardError(printable(f"Reward function {self.name!r} {error}")) from None
+        if error:
             message = f"Reward function {self.name!r} raised {type(error).__name__}: {error}. {self._advice(error)}"
             raise RewardError(printable(message)) from as_cause(error)
         try:
-            return torch.tensor(as_numbers(self.future.result(), len(self._trajectories)), dtype=torch.float64)
+            numbers = iter(as_numbers(self.future.result(), len(self._trajectories)))
         except ValueError as what:
             advice = "Return one number, or None, for each completion."
             raise RewardError(f"Reward function {self.name!r} returned {what}. {advice}") from None
+        return torch.tensor([next(numbers) if each else math.nan for each in self._is_judged], dtype=torch.float64)
 
     @functools.cached_property
     def notes(self) -> list[dict[str, Any]]:
         """For each trajectory, what the function gave to `log_extra`. Read it after `rewards`."""
         columns = self._extra.items()
-        return [{name: x[i] for name, x in columns if i < len(x)} for i in range(len(self._trajectories))]
+        notes = ({name: x[i] for name, x in columns if i < len(x)} for i in itertools.count())
+        return [next(notes) if is_judged else {} for is_judged in self._is_judged]
 
     def _advice(self, error: BaseException) -> str:
         """Finds the completion at fault, by calling the function again on halves of the batch."""
@@ -113,6 +131,8 @@ class RewardCall:
         if isinstance(error, TypeError) and re.search(r"unexpected keyword argument|missing \d+ required", str(error)):
             columns = list(trajectories[0].prompt.columns)
             return f"It is called with keywords, and must accept **kwargs. The data's columns are {columns}."
+        if re.search("Timeout|Connection", str(type(error).__mro__)):
+            return "To try again after such a failure, wrap the function in fastgrpo.rewards.with_limits."
 
         def fails(part: Sequence[Trajectory]) -> bool:
             again = self._again(part).future.exception()
@@ -153,29 +173,6 @@ def _failing_like_a_function() -> Iterator[None]:
 async def _awaited(result: Awaitable[Any]) -> Any:
     with _failing_like_a_function():
         return copied(await result)
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """A notebook's own loop is busy running the cell, and a client that is bound to a loop needs it to last."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="fastgrpo-rewards", daemon=True).start()
-    return loop
-
-
-def _without_partial(function: RewardFunction) -> RewardFunction:
-    return _without_partial(function.func) if isinstance(function, functools.partial) else function
-
-
-def is_async(function: RewardFunction) -> bool:
-    function = _without_partial(function)
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
-
-
-def name_of(function: RewardFunction) -> str:
-    if isinstance(function, functools.partial | InBackground) and not hasattr(function, "__name__"):
-        return name_of(function.func)
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def _distinct(names: list[str]) -> list[str]:

@@ -21,7 +21,7 @@ _BATCH_SIZE = 8
 
 def as_functions(rewards: Any, tokenizers: Any, device: torch.device, template_kwargs: Mapping[str, Any]) -> list[Any]:
     """The trainer's `reward_funcs`, one or several, with each model or model name made a function."""
-    rewards = _as_list(rewards)
+    rewards = [] if rewards is None else _as_list(rewards)
     tokenizers = [None] * len(rewards) if tokenizers is None else _as_list(tokenizers)
     if len(tokenizers) != len(rewards):
         raise ValueError(
@@ -96,4 +96,8 @@ class RewardModel:
     def _joined(self, prompt: Any, completion: Any) -> Any:
         if isinstance(prompt, str) or not self.template_kwargs.get("continue_final_message"):
             return prompt + completion
-        return [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + completion[0]["content"]}]
+        return [
+            *prompt[:-1],
+            prompt[-1] | {"content": prompt[-1]["content"] + completion[0]["content"]},
+            *completion[1:],
+        ]

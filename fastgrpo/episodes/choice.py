@@ -1,0 +1,31 @@
+"""Chooses the task from the arguments of the trainer, or of `evaluate`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastgrpo.episodes.games import Game
+from fastgrpo.episodes.task import Task
+from fastgrpo.episodes.tools import Factory, Tool, ToolUse
+from fastgrpo.episodes.types import EpisodeSettings
+from fastgrpo.model.runtime import Runtime
+
+
+def choose_task(
+    runtime: Runtime,
+    template_kwargs: Mapping[str, Any],
+    settings: EpisodeSettings,
+    tools: Sequence[Tool] | None,
+    environment_factory: Factory | Mapping[str, Factory] | None,
+    environment: Factory | None,
+    max_prompt_length: int | None = None,
+) -> Task:
+    shared = runtime, template_kwargs, settings, max_prompt_length
+    has_tools = bool(tools) or environment_factory is not None
+    if has_tools and environment is not None:
+        raise ValueError(
+            "environment= takes each message of the model's as a move, so it cannot be combined with tools or "
+            "environment_factory. To have both, make the move a method of the environment_factory's class."
+        )
+    if environment is not None:
+        return Game(environment, *shared)
+    return ToolUse(tools or (), environment_factory, *shared) if has_tools else Task(*shared)

@@ -1,0 +1,98 @@
+"""Runs episodes on an engine until each has become a trajectory. None of them waits for another's turn to end."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Sequence
+from concurrent import futures
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from fastgrpo.episodes.task import Task
+from fastgrpo.episodes.types import Episode, Prompt, Trajectory
+from fastgrpo.rollout.engine import Engine
+from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.rollout.types import Dialogue, Request
+
+# A group's trajectories, with None in place of each episode that is still under way.
+Unfinished = list[Trajectory | None]
+
+# Seconds that the engine waits for calls that have just begun. Quick ones then join the same forward pass.
+_GRACE = 0.02
+_LONGEST_WAIT = 0.05  # seconds, after which the caller may have something else to do
+
+
+@dataclass
+class _Running:
+    episode: Episode
+    dialogue: Dialogue
+    group: Unfinished
+    member: int
+
+
+class Episodes:
+    def __init__(self, engine: Engine, task: Task) -> None:
+        self._engine, self._task, self._ids, self._folder = engine, task, itertools.count(), Path.cwd()
+        self._queued: deque[_Running] = deque()  # until `max_concurrent_episodes` lets them begin
+        self._sampling: dict[int, _Running] = {}  # by the id of the request
+        self._calling: dict[futures.Future[Any], _Running] = {}  # They have no row in the engine meanwhile.
+        self._new_calls: list[futures.Future[Any]] = []
+
+    def start(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Unfinished]:
+        """`params.n` episodes for each prompt. `step` fills in the returned lists."""
+        groups: list[Unfinished] = [[None] * params.n for _ in prompts]
+        for request in self._engine.requests([prompt.token_ids for prompt in prompts], params):
+            (index, member), dialogue = divmod(request.id, params.n), Dialogue()
+            episode = self._task.play(prompts[index], replace(request, id=next(self._ids), dialogue=dialogue))
+            self._queued.append(_Running(episode, dialogue, groups[index], member))
+        self._begin_queued()
+        return groups
+
+    def step(self) -> None:
+        """Takes in the results of tools and environments, and adds some tokens to every turn that is being written."""
+        self._begin_queued()
+        if self._calling:
+            self._collect_results()
+        for completion in self._engine.step():
+            self._resume(self._sampling.pop(completion.request_id), completion)
+
+    def close(self) -> None:
+        """Gives up the episodes that are still under way, which closes their environments."""
+        for running in (*self._sampling.values(), *self._calling.values()):
+            running.episode.close()
+        if self._calling:
+            os.chdir(self._folder)
+
+    def _begin_queued(self) -> None:
+        most = self._task.settings.max_concurrent_episodes
+        while self._queued and (most is None or len(self._sampling) + len(self._calling) < most):
+            self._resume(self._queued.popleft(), None)
+
+    def _collect_results(self) -> None:
+        if not self._sampling:
+            futures.wait(self._calling, _LONGEST_WAIT, futures.FIRST_COMPLETED)
+        while True:
+            futures.wait(self._new_calls, _GRACE)
+            self._new_calls = []
+            for future in [future for future in self._calling if future.done()]:
+                error = future.exception()
+                self._resume(self._calling.pop(future), None if error else future.result(), error)
+            if not self._new_calls:
+                break
+        if not self._calling:
+            os.chdir(self._folder)  # A tool may have left the folder in which `output_dir` is looked for.
+
+    def _resume(self, running: _Running, value: object, error: BaseException | None = None) -> None:
+        """Runs the episode until it next has to wait."""
+        try:
+            wanted = running.episode.throw(error) if error else running.episode.send(value)
+        except StopIteration as end:
+            running.group[running.member], running.dialogue.is_open = end.value, False
+            return
+        if isinstance(wanted, Request):
+            self._engine.submit(wanted)
+            self._sampling[wanted.id] = running
+        else:
+            self._calling[wanted] = running
+            self._new_calls.append(wanted)

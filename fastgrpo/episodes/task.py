@@ -1,0 +1,140 @@
+"""A task says how its episodes go. In the plainest one, the model answers once."""
+
+import logging
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import replace
+from typing import Any
+
+from fastgrpo.background import Job, TimeLimitError, Worker, limit_time, run_into
+from fastgrpo.episodes.chat import Chat
+from fastgrpo.episodes.transcript import Transcript
+from fastgrpo.episodes.types import Episode, EpisodeSettings, Interaction, Prompt
+from fastgrpo.model import tokens
+from fastgrpo.model.prepare import PromptLimit, prompt_limit
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.tokens import Messages
+from fastgrpo.rollout.rows import eos_token_ids
+from fastgrpo.rollout.types import Request
+from fastgrpo.text import printable
+
+logger = logging.getLogger(__name__)
+
+_LONGEST_ERROR = 500  # characters
+
+
+class Task:
+    has_environment = False  # If so, a row needs no prompt, since `reset` can supply it.
+
+    def __init__(
+        self, runtime: Runtime, template_kwargs: Mapping[str, Any], settings: EpisodeSettings,
+        max_prompt_length: int | None = None,
+    ) -> None:  # fmt: skip
+        self.chat = Chat(runtime.tokenizer, template_kwargs, eos_token_ids(runtime.model, runtime.tokenizer))
+        self.settings, self._context = settings, runtime.max_seq_length
+        self.prompt_limit: PromptLimit = prompt_limit(runtime.max_seq_length, max_prompt_length)
+        self.own_rewards: list[Callable[..., Any]] = []  # reward functions that give the environments' rewards
+        self.definitions: dict[str, object] = {}  # the user's tools and environments, by name
+
+    def prompt(self, content: str | Messages, columns: Mapping[str, Any]) -> Prompt:
+        return Prompt(content, tokens.encode(content, self.chat.tokenizer, self.chat.template_kwargs), columns)
+
+    def play(self, prompt: Prompt, request: Request) -> Episode:
+        transcript = self._transcript(prompt, request)
+        yield from transcript.take_turn()
+        return transcript.trajectory()
+
+    def _transcript(self, prompt: Prompt, request: Request) -> Transcript:
+        return Transcript(prompt, request, self.chat, self.settings, self._context)
+
+
+class InteractiveTask(Task):
+    """What tools and games share: the user's code runs between the model's turns, and may fail."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._warned: set[tuple[str, type]] = set()
+        if not self.chat.has_template:
+            raise ValueError(
+                "Tools and environments reply in chat messages, and this tokenizer has no chat template. "
+                "Use an instruction-tuned model, or set tokenizer.chat_template."
+            )
+
+    def prompt(self, content: str | Messages, columns: Mapping[str, Any]) -> Prompt:
+        messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
+        options = {**self.chat.template_kwargs, **self._template_options(columns)}
+        return Prompt(messages, tokens.encode(messages, self.chat.tokenizer, options), columns)
+
+    def _template_options(self, columns: Mapping[str, Any]) -> dict[str, Any]:
+        return {}
+
+    def _transcript(self, prompt: Prompt, request: Request) -> Transcript:
+        """Rows that differ only by their environment's seed must not sample with the same random numbers."""
+        return super()._transcript(prompt, replace(request, seed=f"{request.seed}/{prompt.seed}"))
+
+    def _call(self, worker: Worker, function: Job) -> Future[Any]:
+        if self.settings.tools_in_threads:
+            return worker.submit(function, self.settings.tool_timeout)
+        return limit_time(run_into(Future(), function), self.settings.tool_timeout)
+
+    def _with_opening(self, prompt: Prompt, opening: str) -> Prompt:
+        """Adds the text that `reset` returned to the prompt's last message."""
+        if not opening:
+            return prompt
+        assert not isinstance(prompt.content, str)
+        *earlier, last = prompt.content
+
+        def joined(text: str) -> list[Any]:
+            content = last["content"]
+            added = text if isinstance(content, str) else [{"type": "text", "text": text}]
+            return [*earlier, {**last, "content": content + added}]
+
+        ids: tuple[int, ...] = ()
+        if self.chat.could_fit(len(opening), self.prompt_limit.tokens):
+            options = {"add_generation_prompt": True} | self._template_options(prompt.columns)
+            ids = self.chat.encode(self.chat.render(joined(self.chat.as_plain_text(opening)), **options))
+        if not 0 < len(ids) <= self.prompt_limit.tokens:
+            raise ValueError(
+                f"With the {len(opening):,} characters from reset, the prompt is over {self.prompt_limit.setting}."
+            )
+        return replace(prompt, content=joined(opening), token_ids=ids)
+
+    def _note_error(self, interaction: Interaction, where: str, error: Exception) -> None:
+        """Every error is counted, and the first of each kind is also shown."""
+        text = f"{where}: {type(error).__name__}: {error}"[:_LONGEST_ERROR]
+        interaction.errors.append(text)
+        if (where, type(error)) not in self._warned:
+            self._warned.add((where, type(error)))
+            advice = " To allow more time, raise tool_timeout." * isinstance(error, TimeLimitError)
+            logger.warning(
+                "fastgrpo: an episode met an error, and the run goes on. More of this kind are only counted, in the "
+                "metric episodes/errors.%s\n  %s", advice, printable(text).replace("\n", " "),
+            )  # fmt: skip
+
+    def _note_overflow(self, interaction: Interaction, what: str, characters: int) -> None:
+        error = OverflowError(
+            f"Its {characters:,} characters do not fit in what is left of max_completion_length and max_seq_length, "
+            "so the episode ends. Return less, or raise those limits."
+        )
+        self._note_error(interaction, what, error)
+
+
+def as_text(result: object) -> str:
+    """What a tool or an environment returned, as the text that the model will read."""
+    if not (isinstance(result, list) and result and all(isinstance(x, Mapping) and "type" in x for x in result)):
+        return str(result)
+    if any(block["type"] == "image" for block in result):
+        raise TypeError("The result holds an image, and fastgrpo trains on text. Return a description in its place.")
+    is_text = all(block["type"] == "text" and "text" in block for block in result)
+    return "".join(str(block["text"]) for block in result) if is_text else str(result)
+
+
+def own_reward(name: str, kind: type | None = None) -> Callable[..., list[float | None]]:
+    """A reward function that hands on the rewards of the environments, or of those of one class."""
+
+    def reward(environments: list[Any], environment_rewards: list[float | None], **_: Any) -> list[float | None]:
+        pairs = zip(environments, environment_rewards, strict=True)
+        return [value if kind in (None, type(environment)) else None for environment, value in pairs]
+
+    reward.__name__ = name
+    return reward

@@ -1,0 +1,118 @@
+"""Finds what a text gives as its final answer, and notices when it gives several."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# Words that offer another answer beside one that was given, and words that take one back.
+ALTERNATIVE = r"^\W*or\b|\b(?:alternatively|(?:could|might|may|can) also be|also (?:be )?(?:possible|correct|right))\b"
+GUESS = r"\b(?:maybe|perhaps|possibly|(?:could|might|may) be)\b"
+RETRACTION = r"\b(?:wait|actually|correction|oops|sorry|I mean|mistake|on second thought)\b|(?:^|[.?!] )no[,.!]"
+
+_CONCLUSION = r"\b(?:so|therefore|thus|hence|then|final(?:ly)?|total)\b"
+_STATEMENT = re.compile(r"\b(?:answer|choice|option)(?:\W{0,3} (?:is|would be|must be)\b:?|\**:)[\s*]*", re.IGNORECASE)
+# A full stop, unless it follows an initial, a title or a month, as in "Dr. J. Smith" and "Mar. 5".
+_STOP = r"(?<!\b[A-Z])(?<!\b[DMSJ][rst])(?<!\b(?:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sep|Oct|Nov|Dec))\."
+_CLAUSE_END = re.compile(rf"(?:{_STOP}|!)\s|[.!]$|\n|,? (?:because|since|which|as)\b")
+_MOST_WORDS = 5  # in a statement that is only the answer
+_MOST_MARKS = 20  # that are compared
+
+
+class _Mark(NamedTuple):
+    start: int
+    stop: int
+    text: str
+
+
+def final_answer(text: str) -> str:
+    """The text in the last `<answer>` tags, after the last `####` or in the last box. Without those, all of it."""
+    text = tags[-1].text if (tags := _tags(text)) else text.rpartition("####")[2]
+    return ", ".join(box.text for box in _rivals(text, _boxes(text))).strip() or text.strip()
+
+
+def readings(text: str) -> Iterator[list[str]]:
+    """The ways in which `text` may be right. Each is a list of claims, which must all match the true answer."""
+    if tags := _tags(text):
+        *earlier, last = _rivals(text, tags)
+        others = [final_answer(tag.text) for tag in earlier if re.search(r"\w", tag.text)]
+        yield from (others + reading for reading in readings(last.text))
+        return
+    text = text.rpartition("####")[2].strip()
+    statements = _statements(text)
+    if not (marks := _rivals(text, _boxes(text) or statements)):
+        yield [text]
+        return
+    before, after = text[: marks[0].start], text[marks[-1].stop :]
+    if re.search(r"[\d}]\W* or\W*$", before[-40:]) or _offers_another(after):
+        yield [*(mark.text for mark in marks), after if _offers_another(after) else before]
+    elif taken_back := re.search(RETRACTION, after, re.IGNORECASE):
+        yield [correction := after[taken_back.end() :]]
+        if re.search(r"(?<!not )\b(?:yes|right|correct)\b", correction, re.IGNORECASE):
+            yield [mark.text for mark in marks]
+    else:
+        yield [mark.text for mark in marks]
+        if len(marks) > 1:  # An answer with several parts may have a box for each.
+            yield [", ".join(mark.text for mark in marks)]
+
+
+def sentences(text: str) -> list[str]:
+    parts = re.split(rf"(?<={_STOP})\s+|(?<=[!?])\s+|\n|(?<=[。！？])", text)  # noqa: RUF001
+    return [part.strip() for part in parts if re.search(r"\w", part)]
+
+
+def is_in_doubt(later: str) -> bool:
+    """Whether the text that follows an answer offers another one, or takes it back."""
+    return any(re.search(f"{ALTERNATIVE}|{GUESS}|{RETRACTION}", each, re.IGNORECASE) for each in sentences(later))
+
+
+def without_markup(text: str) -> str:
+    text = re.sub(r"\\(?:text\w*|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}", r"\1", text)
+    text = re.sub(r"\^\s*\{?\\circ\}?\s*", "°", re.sub(r"\\[ ,;]|~", " ", text))
+    return re.sub(r"\*\*|__|`|\\[()\[\]]|\$(?!\d)", "", text).replace("\u2019", "'").strip().strip("*_")
+
+
+def _offers_another(after: str) -> bool:
+    first, *_ = sentences(after) or [""]
+    is_joined = re.match(rf"[^\w\n]{{0,8}}(?:(?:but |it )*{GUESS}|\w+,? or\b)", after, re.IGNORECASE)
+    return bool(is_joined or re.search(ALTERNATIVE, first, re.IGNORECASE))
+
+
+def _rivals(text: str, marks: list[_Mark]) -> list[_Mark]:
+    """The last mark, and those before it that are neither taken back nor steps on the way to it."""
+    rivals = marks[-1:]
+    for mark in reversed(marks[-_MOST_MARKS:-1]):
+        between = text[mark.stop : rivals[0].start]
+        is_offered = re.search(rf"\bor\b\W*(\w+\W+){{0,3}}$|{ALTERNATIVE}|{GUESS}", between, re.IGNORECASE)
+        is_step = len(between.split()) > 2 * _MOST_WORDS or re.search(_CONCLUSION, between, re.IGNORECASE)
+        if re.search(RETRACTION, between, re.IGNORECASE) or (is_step and not is_offered):
+            break
+        rivals.insert(0, mark)
+    return rivals
+
+
+def _tags(text: str) -> list[_Mark]:
+    found = re.finditer(r"<answer>((?:(?!<answer>).)*?)</answer>", text, re.DOTALL)
+    return [_Mark(*each.span(), each[1].strip()) for each in found]
+
+
+def _boxes(text: str) -> list[_Mark]:
+    marks, opened = [], list[re.Match[str]]()
+    for brace in re.finditer(r"\\(?:boxed|fbox)\s*\{|\\[{}]|[{}]", text):
+        if brace[0] == "}" and opened and (start := opened.pop())[0] != "{":
+            marks.append(_Mark(start.start(), brace.end(), text[start.end() : brace.start()].strip()))
+        elif brace[0].endswith("{") and brace[0] != "\\{":
+            opened.append(brace)
+    innermost = [mark for mark in marks if not re.search(r"\\(?:boxed|fbox)", mark.text)]
+    return [mark for mark in innermost if mark.text]
+
+
+def _statements(text: str) -> list[_Mark]:
+    """Short ones, such as "The answer is B". A long one is left to be read with the rest of the text."""
+    marks: list[_Mark] = []
+    for found in list(_STATEMENT.finditer(text))[-_MOST_MARKS:]:
+        stop = end.start() if (end := _CLAUSE_END.search(text, found.end())) else len(text)
+        is_short = 0 < len((claim := text[found.end() : stop]).split()) <= _MOST_WORDS
+        is_about_another = re.search(r"(?:wrong|incorrect|another) $", text[: found.start()][-12:])
+        if not is_about_another:
+            marks = [*marks, _Mark(found.start(), stop, claim)] if is_short else []
+    return marks

@@ -1,0 +1,40 @@
+"""Rewards for a completion's form: its tags and its length."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from fastgrpo import thinking
+from fastgrpo.rewards.texts import open_thoughts, whole_text
+
+
+def tag_format(
+    completions: Sequence[Any], *, tag_names: Sequence[str] = ("think", "answer"), **keywords: Any
+) -> list[float]:
+    """1 if the completion is one non-empty block for each tag, in order, with only white space around them, else 0.
+
+    If the chat template has opened the thought, its tag counts as written.
+    """
+    marks = [mark for name in tag_names for mark in (f"<{name}>", f"</{name}>")]
+    pattern = re.compile(f"({'|'.join(map(re.escape, marks))})")
+
+    def is_well_formed(text: str) -> bool:
+        parts = pattern.split(text)  # outside, opening tag, inside, closing tag, outside, ...
+        return parts[1::2] == marks and not "".join(parts[::4]).strip() and all(part.strip() for part in parts[2::4])
+
+    def text_to_judge(completion: Any, opened: str | None) -> str:
+        """A thought that the template forces on the model, and that is not among the tags, is left out."""
+        text = whole_text(completion, opened)
+        return thinking.split(text)[1] if opened and opened not in marks else text
+
+    texts = map(text_to_judge, completions, open_thoughts(completions, keywords))
+    return [float(is_well_formed(text)) for text in texts]
+
+
+def length_penalty(
+    completion_ids: Sequence[Sequence[int]], *, free_tokens: int = 0, max_tokens: int = 512, **_: Any
+) -> list[float]:
+    """0 for a completion of up to `free_tokens` tokens, falling in a straight line to -1 at `max_tokens`."""
+    if not 0 <= free_tokens < max_tokens:
+        raise ValueError(f"free_tokens={free_tokens} must be at least 0 and below max_tokens={max_tokens}")
+    return [max(-1.0, min(0.0, (free_tokens - len(ids)) / (max_tokens - free_tokens))) for ids in completion_ids]
