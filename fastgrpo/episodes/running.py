@@ -20,6 +20,7 @@ Unfinished = list[Trajectory | None]
 
 # Seconds that the engine waits for calls that have just begun. Quick ones then join the same forward pass.
 _GRACE = 0.02
+_SKIPPED_WAITS = 8  # after one that was in vain, since the tools are then slow
 _LONGEST_WAIT = 0.05  # seconds, after which the caller may have something else to do
 
 
@@ -38,6 +39,7 @@ class Episodes:
         self._sampling: dict[int, _Running] = {}  # by the id of the request
         self._calling: dict[futures.Future[Any], _Running] = {}  # They have no row in the engine meanwhile.
         self._new_calls: list[futures.Future[Any]] = []
+        self._waits_to_skip = 0
 
     def start(self, prompts: Sequence[Prompt], params: SamplingParams) -> list[Unfinished]:
         """`params.n` episodes for each prompt. `step` fills in the returned lists."""
@@ -73,8 +75,7 @@ class Episodes:
         if not self._sampling:
             futures.wait(self._calling, _LONGEST_WAIT, futures.FIRST_COMPLETED)
         while True:
-            futures.wait(self._new_calls, _GRACE)
-            self._new_calls = []
+            self._wait_for_quick_calls()
             for future in [future for future in self._calling if future.done()]:
                 error = future.exception()
                 self._resume(self._calling.pop(future), None if error else future.result(), error)
@@ -82,6 +83,13 @@ class Episodes:
                 break
         if not self._calling:
             os.chdir(self._folder)  # A tool may have left the folder in which `output_dir` is looked for.
+
+    def _wait_for_quick_calls(self) -> None:
+        calls, self._new_calls = self._new_calls, []
+        if calls and self._waits_to_skip:
+            self._waits_to_skip -= 1
+        elif calls and not futures.wait(calls, _GRACE).done:
+            self._waits_to_skip = _SKIPPED_WAITS
 
     def _resume(self, running: _Running, value: object, error: BaseException | None = None) -> None:
         """Runs the episode until it next has to wait."""

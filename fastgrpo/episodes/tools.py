@@ -97,7 +97,7 @@ class ToolUse(InteractiveTask):
         for rounds in itertools.count():
             turn = yield from transcript.take_turn()
             try:
-                transcript.messages[-1] = message = self._parser.message(turn, schemas)
+                transcript.set_parsed(message := self._parser.message(turn, schemas))
             except ValueError as error:  # As in TRL, the text then counts as the final answer.
                 self._note_error(interaction, "A malformed tool call", ValueError(error))
                 return

@@ -54,6 +54,10 @@ class Transcript:
         self._is_closed = self._ids[-1] in self._chat.endings
         return Turn(context, tuple(self._ids[start:]), text, opened)
 
+    def set_parsed(self, message: Message) -> None:
+        """Replaces the last turn's message by one whose thought and calls have been taken out of its text."""
+        self.messages[-1], self._open_thought = message, None
+
     def add_replies(self, replies: Sequence[Message]) -> bool:
         """Adds the messages that the model reads before its next turn. Returns False, and adds none, if too long."""
         if not self._chat.could_fit(sum(len(reply["content"]) for reply in replies), self.room):

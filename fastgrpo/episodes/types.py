@@ -57,8 +57,8 @@ class Trajectory(TokenSequence):
 
     @property
     def text(self) -> str:
-        """All that the model wrote."""
-        return "".join(message["content"] for message in self.messages if message["role"] == "assistant")
+        """All that the model wrote, with each turn on a new line."""
+        return "\n".join(message["content"] for message in self.messages if message["role"] == "assistant")
 
     @property
     def turns(self) -> int:

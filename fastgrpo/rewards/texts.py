@@ -18,7 +18,7 @@ def whole_text(completion: Any, opened: str | None) -> str:
     text = text_of(message)
     if thought := message.get("reasoning_content"):  # It was parsed out of the text.
         return f"<think>{thought}</think>{text}"
-    return opened + text if opened and not text.lstrip().startswith(opened) and "tool_calls" not in message else text
+    return opened + text if opened and not text.lstrip().startswith(opened) else text
 
 
 def answers_of(completions: Sequence[Any], keywords: Mapping[str, Any]) -> list[str]:

@@ -17,6 +17,7 @@ from fastgrpo.patches.dispatch import fused_attention_on_meta
 from fastgrpo.trl_bridge.patching import PATCHES
 from tests import tiny
 from tests.device import DEVICE
+from tests.episodes import stage
 
 pytestmark = pytest.mark.slow
 
@@ -258,6 +259,17 @@ def test_sampling_ahead_counts_the_tokens_that_were_trained_on(folder_of, tmp_pa
         assert 0 < run["waiting_seconds"] < run["seconds"]
     assert f"| {ours['trained_tokens']:,} | " in (tmp_path / "results.md").read_text()
     assert max(step["staleness"] for step in ours["curve"]) > 0
+
+
+@pytest.mark.newest
+def test_the_agents_part_runs_both_libraries_with_both_kinds_of_tool(tmp_path, one_process, monkeypatch):
+    for name, value in {"_WARM_STEPS": 1, "MAX_TOKENS": 8}.items():
+        monkeypatch.setattr(f"fastgrpo.bench.agents.{name}", value)
+    flags = "--parts agents --steps 1 --tool-seconds 0.01 --peers trl --micro-batches 16"
+    runs = bench(stage.save(tmp_path / "model"), tmp_path, flags)["agents"]
+    found = [(run["arguments"]["kind"], run["arguments"]["contender"], run["episodes"]) for run in runs]
+    assert found == [(kind, name, 32) for kind in ("plain", "async") for name in ("fastgrpo", "trl")]
+    assert f"| {runs[1]['seconds'] / runs[0]['seconds']:.2f} |" in (tmp_path / "results.md").read_text()
 
 
 def test_completions_that_are_left_over_fail_the_run(folder_of, tmp_path, questions):

@@ -113,7 +113,14 @@ def test_a_rollout_func_gets_its_columns_and_its_replies_are_not_the_models(mode
     trainer = trainer_for(model, tmp_path, spy, rows, agent={"rollout_func": rollouts})
     trainer.train()
     messages = [("assistant", "zz"), ("user", "It is 2."), ("assistant", "qq")]
-    assert spy.calls[0]["completions"][0] == ([{"role": r, "content": c} for r, c in messages] if is_chat else "zzqq")
+    assert spy.calls[0]["completions"][0] == ([{"role": r, "content": c} for r, c in messages] if is_chat else "zz\nqq")
     assert logs(trainer)[0]["reward"] == 0
     with pytest.raises(ValueError, match="asks for 'level'"):
         trainer_for(model, tmp_path, agent={"rollout_func": lambda prompts, trainer, level: None}).dry_run()
+
+
+def test_an_answer_after_an_empty_thought_counts_with_tools_too(model, tmp_path, says):
+    says(by_turn("</think>" + stage.call("add", a=0, b=1), "</think>It is 1."))
+    trainer = trainer_for(model, tmp_path, answer_match, [ROWS[1]], agent={"tools": [stage.add]}, **THINKS)
+    trainer.train()
+    assert (logs(trainer)[0]["reward"], logs(trainer)[0]["tools/call_frequency"]) == (1, 1)

@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from fastgrpo import warm_start
 from fastgrpo.model.runtime import Runtime
 from tests import tiny
+from tests.episodes.stage import Countdown
 from tests.gpu.reference import grpo_gradient, in_16_and_4_bits, plain_twin, tolerance
 from tests.training.runs import RESUMABLE, SETTINGS, Spy, logs, make_trainer, moved
 
@@ -99,3 +101,17 @@ def test_sampling_ahead_keeps_its_graphs_and_samples_from_each_steps_weights(loa
     drift = {age: [entry["sampling/drift"] for entry in logs(trainer) if entry["staleness"] == age] for age in (0, 1)}
     assert len(drift[0]) == len(drift[1]) == 3
     assert max(drift[0]) < min(drift[1])
+
+
+@pytest.mark.one_card
+def test_a_warm_start_and_then_a_game_of_several_turns(load, seen, tmp_path):
+    model = load()
+    losses = warm_start(
+        model, [{"prompt": "say", "completion": "hello"}], max_steps=4, batch_size=1, learning_rate=1e-2
+    )
+    assert losses[-1] < losses[0] - 0.1
+    settings = {"max_turns": 2, "max_turn_length": 3, "max_completion_length": 30, "max_steps": 1}
+    trainer = make_trainer(model, tmp_path, varied, trainer={"environment": Countdown}, **settings)
+    assert moved(with_a_low_loss_scale(trainer)).any()
+    assert (logs(trainer)[0]["episodes/turns"], seen.replays > 0) == (2, True)
+    assert logs(trainer)[0]["sampling/sampling_logp_difference/mean"] < 0.05

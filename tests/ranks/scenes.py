@@ -9,6 +9,7 @@ import torch
 
 from fastgrpo import FastModel
 from tests import tiny
+from tests.episodes.stage import Countdown
 from tests.training.runs import (
     RESUMABLE,
     ROWS,
@@ -99,6 +100,15 @@ def ahead(source, folder, resume=None):
     }
 
 
+def game(source, folder):
+    class Unpicklable(Countdown):
+        pass
+
+    settings = {"max_turn_length": 3, "max_completion_length": 60, "max_steps": 1}
+    trainer = make_trainer(tiny.load(source), folder, None, None, {"environment": Unpicklable}, **settings)
+    return moved(trainer), logs(trainer)[0]["episodes/turns"]
+
+
 def main(source, folder):
     results = {name: update(name, source, folder) for name in UPDATES}
     model, results["completions"] = sampled(source, folder / "unbroken")
@@ -110,6 +120,7 @@ def main(source, folder):
     results["after-failure"] = tiny.trainable(sampled(source, folder / "raised", resume=True)[0])
     results["ahead"] = ahead(source, folder / "ahead")
     results["ahead-resumed"] = ahead(source, folder / "ahead-resumed", folder / "ahead/checkpoint-3")
+    results["game"] = game(source, folder / "game")
     torch.save(results, folder / f"{RANK}.pt")
 
 

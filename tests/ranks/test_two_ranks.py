@@ -38,6 +38,9 @@ def test_two_ranks_train_as_one_process_does(folder_of, tmp_path):
     assert torch.equal(first["resumed"], first["unbroken"])
     assert torch.equal(second["after-failure"], first["unbroken"])
 
+    assert torch.equal(first["game"][0], second["game"][0])
+    assert (bool(first["game"][0].any()), first["game"][1]) == (True, 3)
+
     ahead, resumed = first["ahead"], first["ahead-resumed"]
     assert torch.equal(ahead["weights"], second["ahead"]["weights"])
     assert not ahead["sampled"] & second["ahead"]["sampled"]

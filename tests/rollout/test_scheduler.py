@@ -7,11 +7,11 @@ import pytest
 from fastgrpo import SamplingParams
 from fastgrpo.rollout.rows import Row
 from fastgrpo.rollout.scheduler import Scheduler
-from fastgrpo.rollout.types import Request
+from fastgrpo.rollout.types import Dialogue, Request
 
 
-def new_row(prompt, limit):
-    return Row(Request(0, tuple(prompt), SamplingParams(), ""), limit, None, set())
+def new_row(prompt, limit, dialogue=None):
+    return Row(Request(0, tuple(prompt), SamplingParams(), "", dialogue), limit, None, set())
 
 
 def with_limit(pages):
@@ -87,3 +87,51 @@ def test_a_row_only_ever_reads_its_own_context_and_no_page_is_lost(limit):
     assert ended > 50
     assert scheduler.pool.used == 1
     assert scheduler.pool.size <= min(limit, 1000)
+
+
+@pytest.mark.parametrize("limit", [70, 200, 10_000])
+def test_a_later_turn_reads_its_own_context_and_is_prefilled_again_only_when_pages_are_short(limit):
+    scheduler, draw, rows, waiting, cache, again, turns = with_limit(limit), random.Random(0), [], [], {}, 0, 0
+    for _ in range(1500):
+        if len(rows + waiting) < 12:
+            prompt = draw.choices(range(2), k=draw.randint(1, 5))
+            rows += [new_row(prompt, draw.randint(1, 3), Dialogue()) for _ in range(3)]
+        for ended in [row for row in waiting if draw.random() < 0.5]:
+            waiting.remove(ended)
+            if ended.length > 40:
+                ended.request.dialogue.is_open = False
+            else:
+                rows.append(
+                    new_row([*ended.all_ids, *[1] * draw.randint(0, 2)], draw.randint(1, 3), ended.request.dialogue)
+                )
+                rows[-1].cached, turns = ended.length - 1, turns + 1
+        if draw.random() < 0.03:
+            scheduler.pool.forget()
+        scheduler.keep_only(rows)
+        for ids, pages, start, started in scheduler.schedule(rows):
+            cache |= {pages[index]: ids[: index + 1] for index in range(start, len(ids))}
+            again += start < getattr(started[0], "cached", 0)
+            for row in started:
+                row.token_ids.append(int(draw.random() < 0.9))
+        assert list(scheduler.running) == rows[: len(scheduler.running)]
+        assert scheduler.running or not rows
+        by_state = {}
+        for each in scheduler.running.values():
+            if each.row.remaining:
+                by_state.setdefault(each.state, []).append(each)
+        for twins in by_state.values():
+            scheduler.merge(twins)
+            cache[twins[0].pages[twins[0].row.length - 1]] = twins[0].row.all_ids
+            for row, pages, _ in twins:
+                assert [cache[page] for page in pages[: row.length]] == [
+                    row.all_ids[: n + 1] for n in range(row.length)
+                ]
+                row.token_ids.append(int(draw.random() < 0.9))
+        for row in [row for row in rows if not row.remaining]:
+            row.end("length", "")
+            rows.remove(row)
+            waiting.append(row)
+    for row in rows + waiting:
+        row.request.dialogue.is_open = False
+    scheduler.keep_only([])
+    assert (turns > 500, again > 0, scheduler.pool.used) == (True, limit < 10_000, 1)

@@ -1,5 +1,6 @@
 """Compares numbers and expressions. math-verify does the mathematics, and this module notices hedges and denials."""
 
+import logging
 import re
 import threading
 from decimal import Decimal
@@ -28,10 +29,11 @@ def is_mathematics(truth: str) -> bool:
     """As mathematics, "on" and "no" would be the same product. So letters count only beside a sign of it."""
     plain = claims.without_markup(truth)
     has_signs = re.search(
-        r"\\[a-zA-Z]|[=^<>]|[\w)] ?[+*] ?[\w(]|\d ?/|/ ?\d|\b(?:sqrt|sin|cos|tan|log|ln|exp)\(", plain
+        r"\\[a-zA-Z]|[=^<>]|[\w)] ?[+*] ?[\w(]|\d ?/|/ ?\d|\d - | - \d|(?:sqrt|sin|cos|tan|log|ln|exp)[( ][\dx(]", plain
     )
     is_amount = re.fullmatch(rf"[-$€£¥]*{NUMBER}(?:[eE][-+]?\d+|[a-z]{{1,3}}| [a-z ]+| [A-Z]{{3}})\.?", plain)
-    return bool(has_signs or is_amount or (re.search(r"\d\W*$", plain) and len(plain.split()) > 4))
+    is_sentence = re.search(r"\d", plain) and len(re.findall(r"\b[a-z]{2,}\b", plain)) > 1 and len(plain.split()) > 3
+    return bool(has_signs or is_amount or is_sentence)
 
 
 def same_as_word(truth: str, claim: str) -> bool:
@@ -54,7 +56,9 @@ def same(truth: str, claim: str) -> bool:
     claim = _DENIED.sub("", claim)
     if subject := re.fullmatch(rf"(-?{NUMBER}) is the [a-z ]+(?:[\d ,:]|and|or)*\.?", claim.strip()):
         claim = subject[1]
-    if _value(scaled) in denied or (not re.search(r"\bor\b|\band\b|, |[;(\[{]", truth) and hedges(claim)):
+    claim = re.sub(rf"((?:\bis|equals|=) -?{NUMBER}),? (?:which is the|because)\b[^=\n]*$", r"\1", claim.strip())
+    has_parts = re.search(r"\bor\b|\band\b|, |[;(\[]|\\\{|\\begin", truth) or hedges(truth)
+    if _value(scaled) in denied or (not has_parts and hedges(claim)):
         return False
     return any(_equal(scaled, each) for each in {_scaled(claim), claim if scaled == truth else _scaled(claim)})
 
@@ -96,6 +100,8 @@ def _equal(truth: str, guess: str) -> bool:
 
 def _verified(truth: str, guess: str, timeout: int | None) -> bool:
     from math_verify import parse, verify
+
+    logging.getLogger("math_verify.parser").setLevel(logging.ERROR)  # Its warnings would print the model's text raw.
 
     def parsed(text: str, *, bare: bool) -> Any:
         """math-verify finds LaTeX only between delimiters."""

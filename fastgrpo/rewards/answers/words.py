@@ -22,9 +22,11 @@ _BEFORE = re.compile(
 )
 _AFTER = re.compile(
     r"[\"')]*(?:[\s.!\u3002]*$|[,;:]? ?[-\u2013\u2014(]? ?(?:because|since|as|which|who|where|whose|in|on|at|with|for"
-    r"|located|known|not|rather|a|an|the|it|and (?:it|he|she|they|has|is|was)|is|are|was|were|has|had|would)\b)",
+    r"|but(?! (?:it is|it's|the \w+ is) \w+\W*$)|located|known|colou?r"
+    r"|not|rather|a|an|the|it|and (?:it|he|she|they|has|is|was)|is|are|was|were|has|had|would)\b)",
     re.IGNORECASE,
 )
+_DESCRIPTION = r"(?:(?<=\b(?:by|to|is) )|(?<=\bwas ))the (?:[\w-]+ ){0,4}(?!near |from )[a-z]{4,} $"
 _UNSPACED = "[\u3040-\u30ff\u4e00-\u9fff]"  # Chinese and Japanese, which have no spaces between words
 _SMALL_TALK = r"(?:sure|okay|ok|well|of course|certainly|hope \w+ helps|thanks|thank you|good question|answer)\W*"
 
@@ -88,6 +90,8 @@ def _is_given(sentence: str, is_name: bool, question: str) -> bool:
         return False
     has_answered = any(re.search(_COPULA, each) and not re.search(_NEGATION, each) for each in earlier)
     is_lead_in = re.fullmatch(rf"\W*{_FILLER}", clause, re.IGNORECASE)
+    if is_name:  # "the English playwright Shakespeare" is "Shakespeare".
+        before, clause = (re.sub(_DESCRIPTION, "", x) for x in (before, clause))
     if (has_answered and not re.match(r"\s*(?:so|therefore)\b", clause)) or not _BEFORE.search(
         before if is_lead_in and not re.search(_NEGATION, before) else clause.lstrip()
     ):

@@ -1,0 +1,77 @@
+"""`with_limits`, and the notes that rewards leave."""
+
+import asyncio
+import json
+import time
+
+import pytest
+import torch
+
+from fastgrpo.rewards import in_background, with_limits
+from fastgrpo.training.rewards.functions import RewardError
+from tests import tiny
+from tests.training.runs import RESUMABLE, logs, make_trainer, vowels
+
+
+@pytest.fixture(autouse=True)
+def _no_pauses(monkeypatch):
+    monkeypatch.setattr("fastgrpo.rewards.wrappers._FIRST_PAUSE", 0)
+
+
+def flaky(kind, outcomes):
+    """A reward that hangs, raises or works, as the next letter of `outcomes` says."""
+    outcomes = iter(outcomes)
+
+    def begin(completions, log_extra):
+        log_extra("attempt", [outcome := next(outcomes)] * len(completions))
+        count = len(completions)
+        completions.clear()
+        if outcome == "r":
+            raise ConnectionError("down")
+        return 3600 * (outcome == "h"), [1.0] * count
+
+    def judge(completions, log_extra, **_):
+        seconds, rewards = begin(completions, log_extra)
+        return time.sleep(seconds) or rewards
+
+    async def awaited(completions, log_extra, **_):
+        return await asyncio.sleep(*begin(completions, log_extra))
+
+    awaited.__name__ = "judge"
+    return {"plain": judge, "async": awaited, "background": in_background(judge)}[kind]
+
+
+@pytest.mark.parametrize("kind", ["plain", "async", "background"])
+def test_retries_then_none_then_a_stop(llama, tmp_path, caplog, kind):
+    reward = with_limits(flaky(kind, "hw" + "rh" + "rw" + "rr" * 2), timeout=0.5, retries=1, max_failures=2)
+    trainer = make_trainer(llama, tmp_path, reward, max_steps=9, per_device_train_batch_size=4)
+    with pytest.raises(RewardError, match=r"'judge' failed 2 times in a row.*ConnectionError: down"):
+        trainer.train()
+    assert [log.get("rewards/judge/mean") for log in logs(trainer)] == [1, None, 1, None]
+    assert "gives None this time. TimeLimitError: It gave no result within 0.5 seconds" in caplog.text
+    assert (tmp_path / "checkpoint-4").exists()
+    notes = [json.loads(line) for line in (tmp_path / "notes.jsonl").read_text().splitlines()]
+    assert [(each["step"], each["notes"]["attempt"]) for each in notes] == [(1, "w")] * 4 + [(3, "w")] * 4
+
+
+def test_an_unwrapped_reward_that_loses_its_connection_says_what_to_do(llama, tmp_path):
+    with pytest.raises(RewardError, match="with_limits"):
+        make_trainer(llama, tmp_path, flaky("plain", "r")).train()
+
+
+def test_notes_of_any_type_are_saved_and_cut_back_on_resuming(folder_of, tmp_path):
+    def noting(completions, log_extra, **_):
+        log_extra("odd", [{"nan": float("nan"), (1,): torch.ones(1), "text": "<b>", "type": int}] * len(completions))
+        return vowels(completions)
+
+    def steps(reward=noting, resume=None, **settings):
+        make_trainer(tiny.load(folder_of()), tmp_path, reward, **RESUMABLE | settings).train(resume)
+        return [json.loads(line) for line in (tmp_path / "notes.jsonl").read_text().splitlines()]
+
+    notes = steps(max_steps=2)
+    assert notes[0]["notes"] == {"odd": {"nan": None, "(1,)": [1.0], "text": "<b>", "type": "<class 'int'>"}}
+    assert "&lt;b&gt;" in (tmp_path / "report.html").read_text()
+    again = steps(resume=tmp_path / "checkpoint-1", max_steps=3, overwrite_output_dir=True)
+    assert [each["step"] for each in again] == [1] * 8 + [2] * 8 + [3] * 8
+    with pytest.raises(FileNotFoundError):
+        steps(vowels, max_steps=1, overwrite_output_dir=True)
