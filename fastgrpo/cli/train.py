@@ -20,10 +20,9 @@ from fastgrpo.rewards import answer_match
 from fastgrpo.text import printable
 from fastgrpo.training.checkpoint.folders import Checkpoints
 from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.prompts import ROWS_WITHOUT_DATA
 from fastgrpo.training.trainer import GRPOTrainer
 from fastgrpo.training.warm_start import warm_start
-
-_ROWS_IN_AN_EPOCH = 1000  # for an environment without data
 
 
 def run(argv: Sequence[str]) -> None:
@@ -80,7 +79,7 @@ def _rows(job: Job, config: GRPOConfig, rewards: list[Callable[..., Any]]) -> tu
     if job.data is None and names.has_environment(job):
         if config.max_steps <= 0 and not job.dry_run:
             raise ValueError("An environment never runs out of problems. Say how long to train, as in --max-steps 100.")
-        train_rows, held_out = prompts.without_data(_ROWS_IN_AN_EPOCH), prompts.without_data(job.eval_episodes)
+        train_rows, held_out = prompts.without_data(ROWS_WITHOUT_DATA), prompts.without_data(job.eval_episodes)
     elif job.data is None:
         train_rows, held_out = map(Rows.of, demo.rows())
     else:

@@ -13,8 +13,10 @@ _MISSING_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{"""
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
 
 
-def is_chat(value: object) -> bool:
-    return _all_have(value, {"role", "content"}) or _all_have(value, {"from", "value"})
+def is_chat(value: Any) -> bool:
+    """A message that calls tools needs no content."""
+    has_roles = _all_have(value, {"role"}) and all("content" in m or "tool_calls" in m for m in value)
+    return has_roles or _all_have(value, {"from", "value"})
 
 
 def as_messages(value: Any) -> Any:

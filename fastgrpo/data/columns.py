@@ -13,7 +13,7 @@ from fastgrpo.data.json_records import MAX_DEPTH, TOO_DEEP
 Row = dict[str, Any]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_WHOLE_CHATS = ("messages", "conversations", "conversation")  # These may end with the answer.
+WHOLE_CHATS = ("messages", "conversations", "conversation")  # These may end with the answer.
 _PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input", "messages")
 _ANSWERS = ("answer", "solution", "ground_truth", "target")
 
@@ -58,7 +58,7 @@ class Columns:
             raise ValueError("A prompt column and a prompt template exclude each other. Give only one.")
         if max_characters < 1:
             raise ValueError(f"max_row_characters={max_characters!r} must be at least 1.")
-        prompts = Column(_PROMPTS, "--prompt-column", True, _WHOLE_CHATS)  # as ShareGPT has it
+        prompts = Column(_PROMPTS, "--prompt-column", True, WHOLE_CHATS)  # as ShareGPT has it
         answers = Column(_ANSWERS, "--answer-column", False, ("reward_model.ground_truth", "output"))  # verl and Alpaca
         return cls(
             Column((prompt,), prompts.flag, True) if prompt else prompts,
@@ -145,8 +145,8 @@ def _without_answer(prompt: Any, column: str, found: Row) -> tuple[Any, Row]:
     """The last message of a whole conversation is its answer. In another column it may begin the answer, and stays."""
     if not chats.is_chat(prompt) or prompt[-1]["role"] != "assistant":
         return prompt, found
-    last = prompt[-1]["content"]
-    if column.strip().casefold() in _WHOLE_CHATS or str(last).strip() == str(found.get("answer", "")).strip() != "":
+    last = prompt[-1].get("content")
+    if column.strip().casefold() in WHOLE_CHATS or str(last).strip() == str(found.get("answer", "")).strip() != "":
         if len(prompt) == 1:
             raise ValueError("the messages hold only the assistant's answer. Add the user's message before it.")
         return prompt[:-1], {"answer": last} if _is_blank(found.get("answer")) else found
@@ -156,7 +156,7 @@ def _without_answer(prompt: Any, column: str, found: Row) -> tuple[Any, Row]:
 def _checked(value: Any) -> Any:
     if _is_blank(value) or not (isinstance(value, str) or chats.is_chat(value)):
         raise ValueError(f"the prompt is {value!r:.60}. It must be text, or a list of messages with role and content.")
-    texts = [value] if isinstance(value, str) else [str(message["content"]) for message in value]
+    texts = [value] if isinstance(value, str) else [str(message.get("content")) for message in value]
     if any(map(_SURROGATE.search, texts)):
         raise ValueError("the prompt has half of a character, such as an emoji that was cut in two. Remove that.")
     return value

@@ -6,13 +6,12 @@ from typing import Any
 
 from fastgrpo import thinking
 from fastgrpo.data import chats
+from fastgrpo.data.columns import WHOLE_CHATS
 from fastgrpo.episodes.chat import DUMMY_USER, Chat
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.types import Message
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.rollout.types import TokenIds
-
-_WHOLE_CHATS = ("messages", "conversations", "conversation")
 
 
 def demonstration(row: object, task: Task) -> TokenSequence:
@@ -42,23 +41,23 @@ def _parts(row: Any) -> tuple[Any, str | list[Message], dict[str, Any]]:
     answer = next(
         (chats.as_messages(row[name]) for name in ("completion", "answer") if _is_filled(row.get(name))), None
     )
-    whole: Any = next((chats.as_messages(row[name]) for name in _WHOLE_CHATS if name in row), None)
+    whole: Any = next((chats.as_messages(row[name]) for name in WHOLE_CHATS if name in row), None)
     columns = {name: value for name, value in row.items() if name != "prompt"}
-    if "completion" not in row and _is_chat(whole) and whole[-1]["role"] == "assistant":
+    if "completion" not in row and chats.is_chat(whole) and whole[-1]["role"] == "assistant":
         # `load_prompts` has put all but the last message in the prompt, perhaps after a system prompt.
-        whole = [*prompt, whole[-1]] if _is_chat(prompt) and prompt[-1]["role"] != "assistant" else whole
+        whole = [*prompt, whole[-1]] if chats.is_chat(prompt) and prompt[-1]["role"] != "assistant" else whole
         first = next(index for index, message in enumerate(whole) if message["role"] == "assistant")
         prompt, answer = whole[:first], whole[first:]
-    if not (isinstance(prompt, str) or _is_chat(prompt)) or not prompt or answer is None:
+    if not (isinstance(prompt, str) or chats.is_chat(prompt)) or not prompt or answer is None:
         raise ValueError(
             f"the columns are {list(row)}. A row needs a 'prompt' and a 'completion' or an 'answer', or else "
             "'messages' that end with the assistant's."
         )
-    if _is_chat(answer) and answer[0]["role"] != "assistant":
+    if chats.is_chat(answer) and answer[0]["role"] != "assistant":
         raise ValueError("the completion does not begin with a message of the assistant's. Move that to the prompt.")
-    if isinstance(answer, list) and not _is_chat(answer):
+    if isinstance(answer, list) and not chats.is_chat(answer):
         answer = answer[0]  # Any of several accepted answers will do.
-    return prompt, answer if _is_chat(answer) else str(answer), columns
+    return prompt, answer if chats.is_chat(answer) else str(answer), columns
 
 
 def _turn(messages: Sequence[Message], context: TokenIds, chat: Chat) -> TokenIds:
@@ -106,10 +105,6 @@ def _replies(messages: Sequence[Message], chat: Chat) -> TokenIds:
 
 def _ending(token: int | None) -> TokenIds:
     return () if token is None else (token,)
-
-
-def _is_chat(value: Any) -> Any:
-    return isinstance(value, list) and value and all(isinstance(x, Mapping) and "role" in x for x in value)
 
 
 def _is_filled(value: object) -> bool:

@@ -16,6 +16,7 @@ from fastgrpo.episodes.types import Episode, Interaction, Prompt, Steps
 from fastgrpo.rollout.types import Request
 from fastgrpo.text import quoted
 
+_LONGEST_LAST_OBSERVATION = 10_000  # characters. It is only shown.
 _CONTRACT = (
     "An environment needs reset(**row), which may return text for the prompt, and step(text), which returns "
     "(observation, reward, done)."
@@ -86,7 +87,7 @@ class Game(InteractiveTask):
             observation, reward, is_done = _step_result(result)
             total += reward
             if is_done or number == self.settings.max_turns:
-                interaction.last_observation = observation
+                interaction.last_observation = observation[:_LONGEST_LAST_OBSERVATION]
                 transcript.truncated &= not transcript.room  # A cut at max_turn_length is part of the game.
                 break
             if not transcript.add_replies([{"role": "user", "content": observation}]):

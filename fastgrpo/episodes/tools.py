@@ -25,7 +25,7 @@ Factory = Callable[[], Any]
 
 @dataclass
 class _Toolbox:
-    """One episode's tools, and the thread in which they run."""
+    """One episode's tools, and the thread in which its environment runs."""
 
     tools: dict[str, Tool]
     worker: Worker = field(default_factory=Worker)
@@ -115,7 +115,8 @@ class ToolUse(InteractiveTask):
         """A turn's async tools run side by side, and its plain ones in order."""
 
         def start(call: Message) -> Future[Any]:
-            return self._call(box.worker, partial(_run, box.tools, call["name"], copied(call["arguments"])))
+            worker = Worker() if box.tools.get(call["name"]) in self._tools else box.worker
+            return self._call(worker, partial(_run, box.tools, call["name"], copied(call["arguments"])))
 
         is_async = [inspect.iscoroutinefunction(box.tools.get(call["name"])) for call in calls]
         started, results = [start(call) if early else None for call, early in zip(calls, is_async, strict=True)], []

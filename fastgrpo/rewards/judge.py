@@ -5,8 +5,7 @@ import json
 import os
 import random
 import re
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -68,7 +67,7 @@ class _RequestError(RuntimeError):
 
 
 class _Endpoint:
-    """It is the only holder of the key, and takes that out of all text that it hands on."""
+    """It is the only holder of the key. A server may echo that, so its text is shown only after `hidden`."""
 
     def __init__(self, base_url: str | None, key: str, options: Mapping[str, Any]) -> None:
         parts = urlsplit(base_url or os.environ.get("OPENAI_BASE_URL", ""))
@@ -91,12 +90,10 @@ class _Endpoint:
             )
             if reply.status_code == 200:
                 self._has_answered = True
-                return self._hidden(reply.json()["choices"][0]["message"]["content"] or "")
-            error = _RequestError(
-                f"{self._url.hostname} answered {reply.status_code}: {self._hidden(reply.text)[:300]}"
-            )
+                return reply.json()["choices"][0]["message"]["content"] or ""
+            error = _RequestError(f"{self._url.hostname} answered {reply.status_code}: {self.hidden(reply.text)[:300]}")
         except (requests.RequestException, LookupError, TypeError) as cause:
-            failure = f"The request to {self._url.hostname} failed: {type(cause).__name__}: {self._hidden(str(cause))}"
+            failure = f"The request to {self._url.hostname} failed: {type(cause).__name__}: {self.hidden(str(cause))}"
         else:
             if reply.status_code in (401, 403, 404) and not self._has_answered:
                 raise GaveUpError(f"was refused. Check base_url, model and the API key. {error}")
@@ -104,7 +101,7 @@ class _Endpoint:
             raise error
         raise _RequestError(failure)  # Raised here, it does not carry the first error, which may show the key.
 
-    def _hidden(self, text: str) -> str:
+    def hidden(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, "[key]")
         return text
@@ -123,7 +120,7 @@ class _Judge:
     ) -> None:
         self.ranks_groups, self._endpoint, self._policy, self._columns = ranking, endpoint, policy, columns
         self.task_definition = _INSTRUCTIONS.format(rubric=rubric, form=_RANKING if ranking else _SCORE)
-        self._slots = threading.Semaphore(most)
+        self._slots = asyncio.Semaphore(most)
 
     async def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **keywords: Any) -> list[float | None]:
         responses = list(map(_response, completions, answers_of(completions, keywords)))
@@ -134,43 +131,54 @@ class _Judge:
         ]
         if not self.ranks_groups:
             documents = [_as_data(case | {"response": each}) for case, each in zip(cases, responses, strict=True)]
-            asked = {
-                text: asyncio.ensure_future(in_thread(partial(self._ask, text, _score))) for text in set(documents)
-            }
-            await asyncio.gather(*asked.values())
-            verdicts = [asked[text].result() or _Verdict([None], "The judge failed.") for text in documents]
+            distinct = list(dict.fromkeys(documents))
+            found = dict(zip(distinct, await _together(self._ask(text, _score) for text in distinct), strict=True))
+            verdicts = [found[text] or _Verdict([None], "The judge failed.") for text in documents]
         else:  # TRL's trainer gives a whole batch, in which a group's completions follow each other.
             runs = groupby(range(len(cases)), lambda i: keywords.get("is_one_group") or _as_data(cases[i]))
             groups = [list(indices) for _, indices in runs]
-            ranks = (partial(self._rank, cases[group[0]], [responses[i] for i in group]) for group in groups)
-            verdicts = await asyncio.gather(*map(in_thread, ranks))
+            verdicts = await _together(self._rank(cases[own[0]], [responses[i] for i in own]) for own in groups)
         if log_extra := keywords.get("log_extra"):
             log_extra("judge", [verdict.reason for verdict in verdicts for _ in verdict.rewards])
         return [reward for verdict in verdicts for reward in verdict.rewards]
 
-    def _rank(self, case: dict[str, Any], responses: list[Any]) -> _Verdict:
+    async def _rank(self, case: dict[str, Any], responses: list[Any]) -> _Verdict:
         """Equal responses are shown once. The order is shuffled, since judges favour some places in a list."""
         distinct = {_as_data(response): response for response in responses}
         if len(distinct) == 1:
             return _Verdict([0.5] * len(responses), "All responses are the same.")
         shown = random.Random("".join(sorted(distinct))).sample(sorted(distinct), len(distinct))
         listed = [{"id": number, "response": distinct[text]} for number, text in enumerate(shown, 1)]
-        if not (verdict := self._ask(_as_data(case | {"responses": listed}), partial(_ranks, len(shown)))):
+        if not (verdict := await self._ask(_as_data(case | {"responses": listed}), partial(_ranks, len(shown)))):
             return _Verdict([None] * len(responses), "The judge failed.")
         return _Verdict([verdict.rewards[shown.index(_as_data(response))] for response in responses], verdict.reason)
 
-    def _ask(self, document: str, read: Callable[[Mapping[str, Any]], list[float]]) -> _Verdict | None:
+    async def _ask(self, document: str, read: Callable[[Mapping[str, Any]], list[float]]) -> _Verdict | None:
+        hidden = self._endpoint.hidden
+
         def attempt() -> _Verdict:
             messages = [{"role": "system", "content": self.task_definition}, {"role": "user", "content": document}]
             reply = thinking.split(self._endpoint.ask(messages, self._policy.timeout))[1]
             try:  # A reply with two objects is refused, since one of them may be quoted from the completion.
                 found = json.loads(reply[reply.index("{") : reply.rindex("}") + 1])
-                return _Verdict(read(found), str(found.get("reason", "")))
+                return _Verdict(read(found), hidden(str(found.get("reason", ""))))
             except (ValueError, LookupError, TypeError):
-                raise ValueError(f"The judge's reply is not the JSON that was asked for: {reply!r:.200}") from None
+                raise ValueError(
+                    f"The judge's reply is not the JSON that was asked for: {hidden(reply)!r:.200}"
+                ) from None
 
-        with self._slots:
-            return self._policy.call(attempt)
+        async with self._slots:
+            return await in_thread(partial(self._policy.call, attempt))
+
+
+async def _together(requests: Iterable[Awaitable[Any]]) -> list[Any]:
+    """Once the run has stopped, the requests that are still waiting for their turn are never sent."""
+    tasks = list(map(asyncio.ensure_future, requests))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _response(completion: Any, answer: str) -> Any:

@@ -18,6 +18,7 @@ from fastgrpo.text import quoted
 
 logger = logging.getLogger(__name__)
 
+ROWS_WITHOUT_DATA = 1000  # in an epoch, if an environment makes up the problems
 # A stream cannot be read to its end to learn that no prompt fits.
 _MOST_SKIPPED_IN_A_ROW = 10_000
 

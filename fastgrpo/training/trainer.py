@@ -44,7 +44,7 @@ from fastgrpo.training.loaders import PromptLoaders
 from fastgrpo.training.losses import LossFunction, LossStats, PolicyLoss, with_entropy_masks
 from fastgrpo.training.metrics import Metrics, group_metrics, loss_metrics, merged
 from fastgrpo.training.monitoring import Monitor, memory_plan
-from fastgrpo.training.prompts import PromptRules, warn_of_overlap
+from fastgrpo.training.prompts import ROWS_WITHOUT_DATA, PromptRules, warn_of_overlap
 from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.rewards.models import Reward, as_functions
 from fastgrpo.training.rollout_func import call_rollout_func
@@ -96,7 +96,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._rewards = rewards = Rewards(functions, args.reward_weights, task.own_rewards)
         setup.check_combination(args, task, functions, has_rollout_func=rollout_func is not None)
         if train_dataset is None and task.has_environment and args.max_steps > 0:
-            train_dataset = [{}] * self._schedule.prompts_per_batch  # The environment makes up each episode's problem.
+            train_dataset = [{}] * ROWS_WITHOUT_DATA  # The environment makes up each episode's problem.
 
         # `Trainer` turns the cache off in the config, which would outlive training and be saved with the model.
         with replaced(runtime.model.config, use_cache=False):

@@ -56,6 +56,7 @@ def test_the_weights_move_as_in_plain_supervised_training(folder_of, name):
         ({"prompt": [USER, said("a"), REPLY], "completion": "b"}, {}, f"b{END}"),
         ({"prompt": [USER], "completion": WITH_TOOL}, {}, f"{call('add', a=1, b=2)}{END}3!{END}"),
         ({"prompt": [USER], "completion": "<think>\nhm</think>7"}, {"think": True}, f"hm</think>7{END}"),
+        (load_prompts([{"messages": [USER, *WITH_TOOL]}])[0], {}, f"{call('add', a=1, b=2)}{END}3!{END}"),
         ({"prompt": [USER], "completion": "7"}, {"think": True}, f"\n</think>\n\n7{END}"),
     ],
 )

@@ -69,6 +69,10 @@ def test_each_completion_is_scored_without_its_thought(server):
     assert json.loads(body["messages"][1]["content"])["reference"] == {"answer": 7}
 
 
+def test_a_short_key_spoils_no_score(server):
+    assert run(server.judge(api_key="1"), ["a"]) == [0.1]
+
+
 def test_each_group_is_ranked(server):
     completions, prompts = ["aa", "a", "aaa", "a", "b", "b"], [*"ppppqq"]
     assert run(server.judge(ranking=True), completions, prompts=prompts) == [0.5, 0, 1, 0, 0.5, 0.5]

@@ -20,6 +20,14 @@ def with_limit(pages):
     return scheduler
 
 
+def twins_of(scheduler):
+    by_state = {}
+    for each in scheduler.running.values():
+        if each.row.remaining:
+            by_state.setdefault(each.state, []).append(each)
+    return by_state.values()
+
+
 def test_a_common_prefix_of_any_length_is_prefilled_once():
     scheduler, prompts = with_limit(200), [(1, 2, 3), (1, 2, 3), (1, 2, 4, 5), (1, 6), (7,)]
     rows = [new_row(prompt, 5) for prompt in prompts]
@@ -68,11 +76,7 @@ def test_a_row_only_ever_reads_its_own_context_and_no_page_is_lost(limit):
             cache |= {pages[index]: (ids[: index + 1], weights) for index in range(start, len(ids))}
             for row in started:
                 row.token_ids.append(draw.randrange(2))
-        by_state = {}
-        for each in scheduler.running.values():
-            if each.row.remaining:
-                by_state.setdefault(each.state, []).append(each)
-        for twins in by_state.values():
+        for twins in twins_of(scheduler):
             scheduler.merge(twins)
             cache[twins[0].pages[twins[0].row.length - 1]] = (twins[0].row.all_ids, weights)
             for row, pages, _ in twins:
@@ -115,11 +119,7 @@ def test_a_later_turn_reads_its_own_context_and_is_prefilled_again_only_when_pag
                 row.token_ids.append(int(draw.random() < 0.9))
         assert list(scheduler.running) == rows[: len(scheduler.running)]
         assert scheduler.running or not rows
-        by_state = {}
-        for each in scheduler.running.values():
-            if each.row.remaining:
-                by_state.setdefault(each.state, []).append(each)
-        for twins in by_state.values():
+        for twins in twins_of(scheduler):
             scheduler.merge(twins)
             cache[twins[0].pages[twins[0].row.length - 1]] = twins[0].row.all_ids
             for row, pages, _ in twins:

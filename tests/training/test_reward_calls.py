@@ -73,7 +73,9 @@ def test_an_exception_is_named_with_a_completion():
 
     with pytest.raises(RewardError, match=r"'fails' raised KeyError.*'a\\x1b'"):
         score(fails)
-    attempts = [dataclasses.replace(TRAJECTORIES[0], text=text) for text in "abcdezf"]
+    attempts = [
+        dataclasses.replace(TRAJECTORIES[0], messages=[{"role": "assistant", "content": text}]) for text in "abcdezf"
+    ]
     with pytest.raises(RewardError, match=r"'parses' raised ValueError.*the completion 'z', for the prompt 'q'"):
         score(parses, trajectories=attempts)
     with pytest.raises(RewardError, match="No one completion makes it fail again"):
