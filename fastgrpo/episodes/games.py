@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from fastgrpo import thinking
 from fastgrpo.background import TimeLimitError, Worker
 from fastgrpo.copies import copied
-from fastgrpo.episodes.task import InteractiveTask, as_text, own_reward
+from fastgrpo.episodes.task import ContractError, InteractiveTask, as_text, own_reward
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import Episode, Interaction, Prompt, Steps
 from fastgrpo.rollout.types import Request
@@ -21,10 +22,6 @@ _CONTRACT = (
     "An environment needs reset(**row), which may return text for the prompt, and step(text), which returns "
     "(observation, reward, done)."
 )
-
-
-class ContractError(ValueError):
-    """The environment is written wrongly, so every episode would fail in the same way. This does end the run."""
 
 
 class Game(InteractiveTask):
@@ -45,7 +42,7 @@ class Game(InteractiveTask):
                     f"environment=lambda: {environment.__name__}({needed[0]}=...)."
                 )
         self.chat.reply_ids([{"role": "user", "content": "A template that cannot reply fails now."}], is_closed=True)
-        self._factory = environment
+        self._factory, self._playing = environment, WeakValueDictionary[int, Interaction]()  # by the instance's id
         self.own_rewards, self.definitions = [own_reward("environment")], {"environment": environment}
 
     def play(self, prompt: Prompt, request: Request) -> Episode:
@@ -53,11 +50,10 @@ class Game(InteractiveTask):
         transcript, is_stuck = self._transcript(prompt, request), False
         try:
             interaction.environment = game = yield self._call(worker, self._factory)
-            _check_methods(game)
+            self._check_instance(game, interaction)
             opening = yield self._call(worker, partial(game.reset, **_reset_arguments(game, prompt)))
-            opening = (
-                opening[0] if isinstance(opening, tuple) and len(opening) == 2 else opening
-            )  # Gymnasium adds info.
+            if isinstance(opening, tuple) and len(opening) == 2:  # Gymnasium returns the text and its info.
+                opening = opening[0]
             transcript = self._transcript(self._with_opening(prompt, _text(opening)), request)
             interaction.has_started = True
             interaction.reward = yield from self._moves(worker, transcript, interaction)
@@ -76,6 +72,15 @@ class Game(InteractiveTask):
         except Exception as error:  # noqa: BLE001
             self._note_error(interaction, "close", error)
         return transcript.trajectory(interaction)
+
+    def _check_instance(self, game: object, interaction: Interaction) -> None:
+        _check_methods(game)
+        if (other := self._playing.get(id(game))) and other.environment is game:
+            raise ContractError(
+                "environment gave the same instance to two episodes, whose moves would be mixed up. Make a new one in "
+                "each call, as in environment=lambda: Maze(size=5)."
+            )
+        self._playing[id(game)] = interaction
 
     def _moves(self, worker: Worker, transcript: Transcript, interaction: Interaction) -> Steps[float]:
         """Plays to the end, and returns the sum of the rewards."""

@@ -23,6 +23,10 @@ logger = logging.getLogger(__name__)
 _LONGEST_ERROR = 500  # characters
 
 
+class ContractError(ValueError):
+    """The environment is written wrongly, so every episode would fail in the same way. This does end the run."""
+
+
 class Task:
     has_environment = False  # If so, a row needs no prompt, since `reset` can supply it.
 

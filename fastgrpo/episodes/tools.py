@@ -12,7 +12,7 @@ from transformers.utils import get_json_schema
 
 from fastgrpo.background import TimeLimitError, Worker
 from fastgrpo.copies import copied
-from fastgrpo.episodes.task import InteractiveTask, as_text, own_reward
+from fastgrpo.episodes.task import ContractError, InteractiveTask, as_text, own_reward
 from fastgrpo.episodes.tool_calls import CallParser, Schemas
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import NO_PROMPT, Episode, Interaction, Message, Prompt, Steps
@@ -59,6 +59,8 @@ class ToolUse(InteractiveTask):
         box = pool.idle.pop() if pool.idle else _Toolbox(_by_name(self._tools))
         try:
             prompt = (yield from self._reset(box, pool, prompt)) if pool.factory else prompt
+        except ContractError:
+            raise
         except Exception as error:  # noqa: BLE001
             self._note_error(interaction, "reset", error)
             interaction.has_started = False
@@ -88,6 +90,12 @@ class ToolUse(InteractiveTask):
             del row["environment"]
         if prompt.content == NO_PROMPT:
             del row["prompt"]
+        try:
+            inspect.signature(box.environment.reset).bind(**row)
+        except TypeError as error:
+            raise ContractError(
+                f"reset cannot take the row's columns, {list(row)}: {error}. Let it take **row."
+            ) from None
         opening = yield self._call(box.worker, partial(box.environment.reset, **row))
         return self._with_opening(prompt, "" if opening is None else as_text(opening))
 

@@ -7,7 +7,6 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -165,10 +164,12 @@ def name_of(function: RewardFunction) -> str:
     return next((layer.__name__ for layer in layers if hasattr(layer, "__name__")), type(innermost).__name__)
 
 
+def is_ready_made(function: RewardFunction) -> bool:
+    *_, innermost = _layers(function)
+    return str(getattr(innermost, "__module__", "")).startswith("fastgrpo.rewards")
+
+
 def options_of(function: RewardFunction) -> set[str]:
     """The options of a ready-made reward function. A column of the data that has such a name must not set them."""
     *_, innermost = _layers(function)
-    with suppress(AttributeError):
-        if innermost.__module__.startswith("fastgrpo.rewards"):
-            return set(innermost.__kwdefaults__ or ())
-    return set()
+    return set(getattr(innermost, "__kwdefaults__", None) or ()) if is_ready_made(function) else set()

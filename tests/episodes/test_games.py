@@ -236,6 +236,7 @@ def test_the_limits_on_lengths_and_on_episodes_at_once(model, tmp_path):
     ("environment", "settings", "message"),
     [
         (Countdown(), {}, "instance of its own"),
+        (itertools.repeat(Countdown()).__next__, {}, "the same instance to two episodes"),
         (dict, {}, "no method 'reset'"),
         (type("Maze", (Countdown,), {"__init__": lambda self, size: None}), {}, r"lambda: Maze\(size"),
         (type("E", (Countdown,), {"reset": lambda self, level: None}), {}, "reset needs 'level'"),

@@ -246,6 +246,7 @@ def test_evaluate_takes_tools(model, says):
         ({"tools": [lambda x: x]}, "cannot be described to the model"),
         ({"tools": [add, add]}, "Two tools have the same name"),
         ({"environment_factory": dict}, "no method 'reset'"),
+        ({"environment_factory": type("E", (), {"reset": lambda self: None})}, r"Let it take \*\*row"),
         ({"environment_factory": object()}, "Pass the class"),
         ({"environment_factory": {"a": Notebook}}, r"environment=None.*\['a'\]"),
         ({"tools": [add], "environment": stage.Countdown}, "cannot be combined"),

@@ -43,10 +43,9 @@ def same_choice(truth: str, claim: str) -> bool:
     for found in re.finditer(r"(?<![\w'-])(?:[A-J](?![\w'-])|[a-j](?=\)))", claim):
         before, after = claim[: found.start()], claim[found.end() :]
         is_word = found[0] in "AI" and re.match(r" (?!(?:or|and|is|because|since)\b)[a-z]", after)
-        is_ruled_out = re.search(
-            r"(?:\b[Nn]ot|n't|\bnor|rather than) (?:option |choice )?\(?$", before[-30:]
-        ) or re.match(r"\)?(?:(?:,| and|, and) \(?[A-J]\)?)* (?:is|are)(?:n't| not| wrong| incorrect| false)", after)
-        if not (is_word or is_ruled_out):
+        is_denied = re.search(r"(?:\b[Nn]ot|n't|\bnor|rather than) (?:option |choice )?\(?$", before[-30:])
+        is_wrong = re.match(r"\)?(?:(?:,|,? and) \(?[A-J]\)?)* (?:is|are)(?:n't| not| wrong| incorrect| false)", after)
+        if not (is_word or is_denied or is_wrong):
             named.add(found[0].upper())
     return named == {truth.strip("().").upper()}
 

@@ -21,7 +21,15 @@ from fastgrpo.background import event_loop
 from fastgrpo.copies import copied
 from fastgrpo.episodes.types import Trajectory
 from fastgrpo.kernels.out_of_memory import is_out_of_memory
-from fastgrpo.rewards.wrappers import GaveUpError, is_async, name_of, options_of, ranks_groups, runs_in_background
+from fastgrpo.rewards.wrappers import (
+    GaveUpError,
+    is_async,
+    is_ready_made,
+    name_of,
+    options_of,
+    ranks_groups,
+    runs_in_background,
+)
 from fastgrpo.text import as_cause, printable, quoted
 from fastgrpo.training.checkpoint.signals import Terminated
 from fastgrpo.training.rewards.arguments import arguments_for, as_numbers
@@ -77,7 +85,7 @@ class RewardCall:
         self._again = functools.partial(RewardCall, rewards, name, helpers=helpers)
         self.future: Future[Any] = Future()
         own = {"log_extra": self._log_extra, "log_metric": self._log_metric}
-        function = rewards.functions[name]
+        self._function = function = rewards.functions[name]
         arguments = arguments_for(self._trajectories) | dict(helpers) | own
         if ranks_groups(function):
             arguments["is_one_group"] = is_one_group
@@ -110,7 +118,7 @@ class RewardCall:
             raise RewardError(printable(f"Reward function {self.name!r} {error}")) from None
         if error:
             message = f"Reward function {self.name!r} raised {type(error).__name__}: {error}. {self._advice(error)}"
-            raise RewardError(printable(message)) from as_cause(error)
+            raise RewardError(printable(message.rstrip())) from as_cause(error)
         try:
             numbers = iter(as_numbers(self.future.result(), len(self._trajectories)))
         except ValueError as what:
@@ -131,6 +139,8 @@ class RewardCall:
         if isinstance(error, TypeError) and re.search(r"unexpected keyword argument|missing \d+ required", str(error)):
             columns = list(trajectories[0].prompt.columns)
             return f"It is called with keywords, and must accept **kwargs. The data's columns are {columns}."
+        if is_ready_made(self._function):  # Its own message has the way out.
+            return ""
         if re.search("Timeout|Connection", str(type(error).__mro__)):
             return "To try again after such a failure, wrap the function in fastgrpo.rewards.with_limits."
 
