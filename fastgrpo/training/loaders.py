@@ -66,12 +66,10 @@ class PromptLoaders(Trainer):
 
     def _training_prompts(self) -> PromptSource:
         if self.train_dataset is None:
-            way_out = (
-                " Or set max_steps, and let the environment make up the problems." * self._rules.task.has_environment
-            )
-            raise ValueError(
-                f"There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column.{way_out}"
-            )
+            message = "There is nothing to train on. Pass train_dataset, whose rows have a 'prompt' column."
+            if self._rules.task.has_environment:
+                message += " Or set max_steps, and let the environment make up the problems."
+            raise ValueError(message)
         return PromptSource(self.train_dataset, self._rules)
 
     def _prompt_queue(self, first_step: int) -> PromptQueue:

@@ -61,7 +61,7 @@ def _is_missing(prompt: object) -> bool:
 
 
 def for_training(prompt: Prompt, seed: int, position: int) -> Prompt:
-    """Each turn of a row gets a new seed for its environments, and never that of a held-out row, which is its index."""
+    """Each use of a row has a new seed for its environments, and never that of a held-out row, which is its index."""
     return replace(prompt, seed=random.Random(f"{seed}/{position}").randrange(2**24, 2**31))
 
 

@@ -59,7 +59,7 @@ def _columns_for(function: Callable[..., Any], prompts: Sequence[Prompt]) -> dic
     """After its first two parameters, the function may name columns of the data, or `rows` for all of them."""
     rows = [{"prompt": prompt.content, **prompt.columns} for prompt in prompts]
     asked = {}
-    for name, parameter in list(inspect.signature(function).parameters.items())[2:]:
+    for name, parameter in list(inspect.signature(function, follow_wrapped=False).parameters.items())[2:]:
         is_required = parameter.default is parameter.empty
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue

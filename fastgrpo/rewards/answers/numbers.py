@@ -45,22 +45,32 @@ def same_as_word(truth: str, claim: str) -> bool:
 def same(truth: str, claim: str) -> bool:
     truth, claim = _in_decimals(truth), _in_decimals(claim)
     if truth.isdecimal() and len(truth) < 3 and not re.search(r"\d", claim):
-        spelled = _SPELLED[int(truth)]
-        return words.same(spelled, claim) or bool(
-            re.fullmatch(rf"(?i)(?:there (?:is|are) )?{spelled} [a-z]{{3,}}s\.?", claim)
-        )
-    if (own := _currencies(truth)) and _currencies(claim) - own and not _currencies(claim) & own:
+        return _spells(_SPELLED[int(truth)], claim)
+    wanted, given = _currencies(truth), _currencies(claim)
+    if wanted and given and not wanted & given:
         return False
     scaled = _scaled(truth)
-    denied = {Decimal(number.replace(",", "")) for number in _DENIED.findall(claim)}
-    claim = _DENIED.sub("", claim)
-    if subject := re.fullmatch(rf"(-?{NUMBER}) is the [a-z ]+(?:[\d ,:]|and|or)*\.?", claim.strip()):
-        claim = subject[1]
-    claim = re.sub(rf"((?:\bis|equals|=) -?{NUMBER}),? (?:which is the|because)\b[^=\n]*$", r"\1", claim.strip())
-    has_parts = re.search(r"\bor\b|\band\b|, |[;(\[]|\\\{|\\begin", truth) or hedges(truth)
-    if _value(scaled) in denied or (not has_parts and hedges(claim)):
+    if _value(scaled) in map(_value, _DENIED.findall(claim)):
         return False
-    return any(_equal(scaled, each) for each in {_scaled(claim), claim if scaled == truth else _scaled(claim)})
+    claim = _without_reasons(_DENIED.sub("", claim).strip())
+    has_parts = re.search(r"\bor\b|\band\b|, |[;(\[]|\\\{|\\begin", truth) or hedges(truth)  # as "x = 1 or x = 2" has
+    if not has_parts and hedges(claim):
+        return False
+    # If the truth is a bare 5, the question may have asked for millions, so "5 million" is also read as 5.
+    forms = {_scaled(claim), claim} if scaled == truth else {_scaled(claim)}
+    return any(_equal(scaled, form) for form in forms)
+
+
+def _spells(spelled: str, claim: str) -> bool:
+    is_count = re.fullmatch(rf"(?:there (?:is|are) )?{spelled} [a-z]{{3,}}s\.?", claim, re.IGNORECASE)
+    return bool(is_count) or words.same(spelled, claim)
+
+
+def _without_reasons(claim: str) -> str:
+    """The numbers in a reason are not the answer, as in "5 is the largest of 1, 5 and 3"."""
+    if subject := re.fullmatch(rf"(-?{NUMBER}) is the [a-z ]+(?:[\d ,:]|and|or)*\.?", claim):
+        return subject[1]
+    return re.sub(rf"((?:\bis|equals|=) -?{NUMBER}),? (?:which is the|because)\b[^=\n]*$", r"\1", claim)
 
 
 def hedges(claim: str, amount: str = rf"[-$€£]*{NUMBER}%?") -> bool:
