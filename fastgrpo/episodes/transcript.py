@@ -26,7 +26,6 @@ class Transcript:
         self._mask: list[bool] = []
         self._logprobs: list[float] = []
         self._open_thought: str | None = None
-        self._is_closed = False  # whether the model ended its last turn with a token for that purpose
 
     @property
     def room(self) -> int:
@@ -51,7 +50,6 @@ class Transcript:
                 completion, text = yield from self._sample(left, begun=len(completion.token_ids))
         self.messages.append({"role": "assistant", "content": text})
         self.truncated, self._open_thought = completion.finish_reason == "length", opened
-        self._is_closed = self._ids[-1] in self._chat.endings
         return Turn(context, tuple(self._ids[start:]), text, opened)
 
     def set_parsed(self, message: Message) -> None:
@@ -62,7 +60,7 @@ class Transcript:
         """Adds the messages that the model reads before its next turn. Returns False, and adds none, if too long."""
         if not self._chat.could_fit(sum(len(reply["content"]) for reply in replies), self.room):
             return False
-        ids = self._chat.reply_ids(replies, is_closed=self._is_closed)
+        ids = self._chat.reply_ids(replies, is_closed=self._ids[-1] in self._chat.endings)
         if len(ids) > self.room or len(self._all_ids) + len(ids) >= self._context:
             return False
         self._add_context(ids)

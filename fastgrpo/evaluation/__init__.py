@@ -20,7 +20,7 @@ from fastgrpo.evaluation import intervals
 from fastgrpo.evaluation.intervals import Estimate
 from fastgrpo.model import warm_weights
 from fastgrpo.model.adapters import warn_if_base_is_changed
-from fastgrpo.model.loading import own_tokenizer
+from fastgrpo.model.loading import tokenizer_for
 from fastgrpo.model.methods import load_lora, using_adapter
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.adapters import adapters_disabled
@@ -96,8 +96,7 @@ def evaluate(
     An adapter that had `fastgrpo.warm_start` is also scored as it was just after that. For one that was warmed up in
     another way, `warm_start` is the folder in which it was saved then. The keywords from `tools` on are the trainer's.
     """
-    if processing_class is None and Runtime.find(model) is None:
-        processing_class = own_tokenizer(model)
+    processing_class = tokenizer_for(model, processing_class)
     runtime, template = Runtime.of(model, processing_class), chat_template_kwargs or {}
     if processing_class is not None:
         runtime = replace(runtime, tokenizer=processing_class)

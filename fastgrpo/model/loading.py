@@ -118,6 +118,11 @@ def bits_as_saved(name: str, hub: Mapping[str, Any], default: Bits) -> Bits:
     return _stored_bits(_base_of(name, hub)[3]) or note.read(name, _location(hub)).get("base_bits", default)
 
 
+def tokenizer_for(model: torch.nn.Module, given: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase | None:
+    """The tokenizer to give to `Runtime.of`. A model that already has a runtime needs none."""
+    return own_tokenizer(model) if given is None and Runtime.find(model) is None else given
+
+
 def own_tokenizer(model: torch.nn.Module) -> PreTrainedTokenizerBase:
     """For a model that fastgrpo did not load, the tokenizer from where the model came."""
     source = base_model(model).name_or_path

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase, Trainer
 
 from fastgrpo.episodes.task import InteractiveTask, Task
 from fastgrpo.model import prepare
-from fastgrpo.model.loading import bits_as_saved, load, own_tokenizer
+from fastgrpo.model.loading import bits_as_saved, load, tokenizer_for
 from fastgrpo.model.methods import attach_methods
 from fastgrpo.model.precision import asked_dtype, default_device
 from fastgrpo.model.runtime import Runtime
@@ -48,8 +48,7 @@ def prepare_model(
         model = load(
             model, max_seq_length=None, dtype=None, bits=bits_as_saved(model, hub, None), device=device, hub=hub
         )
-    if tokenizer is None and Runtime.find(model) is None:
-        tokenizer = own_tokenizer(model)
+    tokenizer = tokenizer_for(model, tokenizer)
     if peft_config is not None:
         if isinstance(model, peft.PeftModel):
             raise ValueError("The model already has an adapter. Leave out peft_config to train that one.")

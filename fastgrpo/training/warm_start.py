@@ -19,7 +19,7 @@ from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.model import prepare, warm_weights
-from fastgrpo.model.loading import own_tokenizer
+from fastgrpo.model.loading import tokenizer_for
 from fastgrpo.model.methods import attach_methods
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
@@ -52,8 +52,7 @@ def warm_start(
     for name, value in {"max_steps": max_steps, "batch_size": batch_size}.items():
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{name}={value!r} is not valid. Give a whole number of at least 1.")
-    if processing_class is None and Runtime.find(model) is None:
-        processing_class = own_tokenizer(model)
+    processing_class = tokenizer_for(model, processing_class)
     runtime, is_adapter = Runtime.of(model, processing_class), isinstance(model, peft.PeftModel)
     runtime.tokenizer = processing_class or runtime.tokenizer
     prepare.check_trainable(model)

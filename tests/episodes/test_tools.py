@@ -11,6 +11,7 @@ import time
 import pytest
 
 from fastgrpo import evaluate
+from fastgrpo.cli import main
 from fastgrpo.environments import in_subprocess
 from tests import tiny
 from tests.episodes import stage
@@ -257,3 +258,18 @@ def test_evaluate_takes_tools(model, says):
 def test_mistakes_are_named(model, tmp_path, agent, message):
     with pytest.raises((TypeError, ValueError), match=message):
         trainer_for(model, tmp_path, agent=agent).dry_run()
+
+
+def test_the_command_line_takes_tools_and_an_environment_factory(folder, tmp_path, monkeypatch, says, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "mine.py").write_text("from tests.episodes.test_tools import Notebook, add")
+    (tmp_path / "worked.csv").write_text("question,answer\nGo.,Done.\n")
+    says(by_turn(call("write"), call("add", a=1, b=2), "Done."))
+    agent = ["--tools", "mine.py:add", "--environment-factory", "mine.py:Notebook", "--thinking-budget", "99"]
+    warm = ["--warm-start-data", "worked.csv", "--warm-start-steps", "1"]
+    assert main(["train", "--model", folder, *agent, *warm, "--max-steps", "1", "--eval-episodes", "1"]) == 0
+    assert "Held-out reward after: 1.000" in capsys.readouterr().out
+    assert main(["eval", "--model", "outputs", *agent, "--warm-start", "outputs", "--limit", "1", "--json"]) == 0
+    found = {name: estimate["value"] for name, estimate in json.loads(capsys.readouterr().out)["warm_start"].items()}
+    assert (found["reward"], found["episodes/turns"], found["episodes/errors"]) == (1, 3, 0)

@@ -23,6 +23,7 @@ from fastgrpo.episodes.types import Trajectory
 from fastgrpo.kernels.out_of_memory import is_out_of_memory
 from fastgrpo.rewards.wrappers import (
     GaveUpError,
+    RewardFunction,
     is_async,
     is_ready_made,
     name_of,
@@ -34,8 +35,6 @@ from fastgrpo.text import as_cause, printable, quoted
 from fastgrpo.training.checkpoint.signals import Terminated
 from fastgrpo.training.rewards.arguments import arguments_for, as_numbers
 from fastgrpo.training.types import Logged
-
-RewardFunction = Callable[..., Any]
 
 
 class RewardError(RuntimeError):
@@ -89,7 +88,8 @@ class RewardCall:
         arguments = arguments_for(self._trajectories) | dict(helpers) | own
         if ranks_groups(function):
             arguments["is_one_group"] = is_one_group
-        arguments = {key: value for key, value in arguments.items() if key not in options_of(function)}
+        for option in options_of(function):
+            arguments.pop(option, None)
         try:
             with _failing_like_a_function(), process_restored():
                 result = function(**arguments) if self._trajectories else []

@@ -12,7 +12,7 @@ from fastgrpo.model.loading import only_safetensors
 from fastgrpo.model.tokens import for_whole_turns
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.loading import without_hub_kernels, without_mistral_format
-from fastgrpo.training.rewards.functions import RewardFunction
+from fastgrpo.rewards.wrappers import RewardFunction
 
 Reward = RewardFunction | nn.Module | str
 
