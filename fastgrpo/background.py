@@ -16,6 +16,7 @@ from queue import SimpleQueue
 from typing import Any
 
 Job = Callable[[], Any]
+_starting_loop = threading.Lock()
 
 
 class TimeLimitError(TimeoutError):
@@ -113,9 +114,14 @@ def _fail(future: Future[Any], error: BaseException) -> None:
         future.set_exception(error if isinstance(error, Exception) else RuntimeError(f"It was ended by {error!r}."))
 
 
-@functools.cache
 def event_loop() -> asyncio.AbstractEventLoop:
     """A notebook's own loop is busy running the cell, and a client that is bound to a loop needs it to last."""
+    with _starting_loop:  # The cache alone would let each of several workers start a loop.
+        return _started_loop()
+
+
+@functools.cache
+def _started_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="fastgrpo-async", daemon=True).start()
     return loop

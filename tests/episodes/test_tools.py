@@ -3,14 +3,16 @@
 import asyncio
 import json
 import os
+import runpy
 import sqlite3
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fastgrpo import evaluate
+from fastgrpo import background, evaluate
 from fastgrpo.cli import main
 from fastgrpo.environments import in_subprocess
 from tests import tiny
@@ -273,3 +275,12 @@ def test_the_command_line_takes_tools_and_an_environment_factory(folder, tmp_pat
     assert main(["eval", "--model", "outputs", *agent, "--warm-start", "outputs", "--limit", "1", "--json"]) == 0
     found = {name: estimate["value"] for name, estimate in json.loads(capsys.readouterr().out)["warm_start"].items()}
     assert (found["reward"], found["episodes/turns"], found["episodes/errors"]) == (1, 3, 0)
+
+
+def test_threads_that_ask_at_once_get_the_same_event_loop(monkeypatch):
+    """A client that connects on one loop loses its connection if its next call runs on another."""
+    new_loop = asyncio.new_event_loop
+    monkeypatch.setattr(asyncio, "new_event_loop", lambda: time.sleep(0.1) or new_loop())
+    fresh = runpy.run_path(background.__file__)  # The imported module has its loop already.
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda _: fresh["event_loop"](), range(4)))) == 1
