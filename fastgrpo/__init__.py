@@ -9,6 +9,7 @@ if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
     from fastgrpo.evaluation import evaluate as evaluate
     from fastgrpo.fast_model import FastLanguageModel as FastLanguageModel
     from fastgrpo.fast_model import FastModel as FastModel
+    from fastgrpo.fast_model import FastVisionModel as FastVisionModel
     from fastgrpo.model.precision import is_bfloat16_supported as is_bfloat16_supported
     from fastgrpo.rollout.params import SamplingParams as SamplingParams
     from fastgrpo.training.config import GRPOConfig as GRPOConfig
@@ -23,6 +24,7 @@ __version__ = "0.1.0"
 _MODULES = {
     "FastLanguageModel": "fastgrpo.fast_model",
     "FastModel": "fastgrpo.fast_model",
+    "FastVisionModel": "fastgrpo.fast_model",
     "GRPOConfig": "fastgrpo.training.config",
     "GRPOTrainer": "fastgrpo.training.trainer",
     "PatchFastRL": "fastgrpo.trl_bridge.patching",

@@ -9,11 +9,14 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from fastgrpo.model import adapters, warm_weights
+from fastgrpo.model.image_prompts import processor_of
 from fastgrpo.model.loading import bits_as_saved, load, one_device
 from fastgrpo.model.methods import attach_methods, checkpointing_setting, for_inference, for_training
 from fastgrpo.model.precision import Bits
 from fastgrpo.model.runtime import Runtime, VllmSettings
 from fastgrpo.model.serving import make_way_for, vllm_engine
+from fastgrpo.model.targets import ALL, Parts
+from fastgrpo.patches.architecture import has_towers
 from fastgrpo.trl_bridge.patching import patch_on_import
 
 Checkpointing = bool | Literal["auto", "offload", "unsloth"]
@@ -109,9 +112,17 @@ class FastModel:
         random_state: int = 3407,
         use_rslora: bool = False,
         loftq_config: Any = None,
+        finetune_vision_layers: bool = False,
+        finetune_language_layers: bool = True,
+        finetune_attention_modules: bool = True,
+        finetune_mlp_modules: bool = True,
+        finetune_experts: bool = False,
         **kwargs: Any,
     ) -> peft.PeftModel:
-        """Attach a LoRA adapter, by default to every linear layer but the head. Other keywords go to `LoraConfig`.
+        """Attach a LoRA adapter, by default to every linear layer of the language model but the head and any router.
+
+        The `finetune_` keywords add a vision tower or a mixture's experts, or leave parts out. Other keywords go to
+        PEFT's `LoraConfig`.
 
         A model that already has an adapter with these settings is returned as it is, so a cell can be run again.
         """
@@ -122,10 +133,22 @@ class FastModel:
             kwargs |= {"loftq_config": loftq_config, "init_lora_weights": "loftq"}
         settings = {"r": r, "target_modules": target_modules, "lora_alpha": lora_alpha, "lora_dropout": lora_dropout}
         settings |= {"bias": bias, "use_rslora": use_rslora} | kwargs
-        config = adapters.lora_config(model, settings)
+        parts = Parts(
+            finetune_vision_layers, finetune_language_layers, finetune_attention_modules, finetune_mlp_modules,
+            finetune_experts,
+        )  # fmt: skip
+        config, is_default = (
+            adapters.lora_config(model, settings, parts),
+            target_modules in (None, ALL) and parts == Parts(),
+        )
         if hasattr(model, "peft_config"):
             is_wrapped = isinstance(model, peft.PeftModel)
-            if is_wrapped and not (others := list(adapters.differences(model, config, settings))):
+            # A saved adapter may be from the first release, whose default covered more.
+            is_older = is_default and not runtime.has_default_targets and runtime.adapter_folder is not None
+            others = (
+                list(adapters.differences(model, config, settings, allows_more_layers=is_older)) if is_wrapped else []
+            )
+            if is_wrapped and not others:
                 return model
             which = f", with {' and '.join(others)}" if is_wrapped else ""
             raise ValueError(
@@ -133,10 +156,25 @@ class FastModel:
             )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random_state)  # PEFT draws the first weights on the CPU.
-            adapted = peft.get_peft_model(model, config)
+            adapted = adapters.attach(model, config)
+        runtime.has_default_targets = is_default
         vllm_engine(runtime)  # to learn now whether vLLM can serve this adapter
         attach_methods(adapted)
         return adapted
+
+
+class FastVisionModel(FastModel):
+    """`FastModel` for a model that reads images. It gives the processor in place of the tokenizer."""
+
+    @staticmethod
+    def from_pretrained(model_name: str | os.PathLike[str], *args: Any, **kwargs: Any) -> tuple[PreTrainedModel, Any]:
+        """Takes the arguments of `FastModel.from_pretrained`. Returns the model and its processor."""
+        model, _ = FastModel.from_pretrained(model_name, *args, **kwargs)
+        if not has_towers(model.config):
+            raise ValueError(
+                f"{os.fspath(model_name)} is a text model, and has no vision tower. Load it with FastModel."
+            )
+        return model, processor_of(Runtime.of(model))
 
 
 FastLanguageModel = FastModel  # Unsloth's other name

@@ -22,7 +22,9 @@ from fastgrpo.bench.work import GROUP_SIZE, RANK
 from fastgrpo.kernels.cards import standing_for
 from fastgrpo.model import memory, packing, scoring
 from fastgrpo.model.memory import estimate
+from fastgrpo.model.quantisation import quantise_experts_on_meta
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.architecture import hollow_model
 from fastgrpo.patches.dispatch import fused_attention_on_meta, model_tensors, quantise_on_meta
 from fastgrpo.rollout.builtin import BuiltinEngine
 from fastgrpo.rollout.decoder import Shape
@@ -108,9 +110,10 @@ def _case(part: str, job: Job, count: Callable[[Job], Counter], contender: str =
 
 
 def hollow(job: Job) -> tuple[Any, Runtime]:
-    base = estimate.hollow_model(config_of(job.shape), _DTYPE)
+    base = hollow_model(config_of(job.shape), _DTYPE)
     if job.quantised:
         quantise_on_meta(base, _DTYPE)
+        quantise_experts_on_meta(base)
     return estimate.with_adapter(base, RANK), Runtime(base, None, _DTYPE, job.prompt + job.completion)
 
 
@@ -213,7 +216,7 @@ def _decoding(runtime: Runtime, job: Job, counter: Counter) -> Iterator[Callable
     sizes = (job.rows, job.prompt, job.completion)
     with torch.no_grad(), runtime.evaluating():
         runner, batch = decoding(engine, SamplingParams(), *sizes)
-        runner.prefill([Prefill((0,) * job.prompt, range(1, 1 + job.prompt), 0, [])])
+        runner.prefill([Prefill((0,) * job.prompt, range(1, 1 + job.prompt), 0, [], [])])
         yield partial(runner.decoder(batch).decode_token, Shape(job.rows, runtime.max_seq_length))
 
 

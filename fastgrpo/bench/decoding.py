@@ -55,7 +55,8 @@ def decoding(
     """Groups of rows that are a few tokens short of `own_length`, and a runner whose cache is just that long."""
     runner, lanes, first_own = engine.new_runner(), [], 1 + groups_in(rows) * prompt_length
     runner.cache.grow(first_own + rows * own_length)
-    for tensor in runner.cache.tensors:
+    runner.reserve_slots(1 + rows)
+    for tensor in (*runner.cache.tensors, *runner.states.tensors):
         tensor.normal_()
     for index in range(rows):
         group = index // GROUP_SIZE
@@ -63,7 +64,7 @@ def decoding(
         row = Row(Request(index, (group,) * prompt_length, params, str(index)), own_length, engine.tokenizer, set())
         row.token_ids = [0] * max(1, own_length - TOKENS_PER_STEP)
         pages = array("i", [*range(prompt, prompt + prompt_length), *range(own, own + own_length)])
-        lanes.append(Lane([RunningRow(row, pages, prompt_length)]))
+        lanes.append(Lane([RunningRow(row, pages, prompt_length, 1 + index)]))
     return runner, DecodeBatch(lanes, min(TOKENS_PER_STEP, own_length - 1))
 
 

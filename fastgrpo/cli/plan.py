@@ -15,9 +15,10 @@ from fastgrpo.model.memory.estimate import StepEstimate, gib
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.methods import checkpointing_setting
 from fastgrpo.model.precision import choose_dtype, default_device
+from fastgrpo.model.quantisation import quantise_experts_on_meta
 from fastgrpo.modeling.activations import Keep
 from fastgrpo.modeling.layers import has_lean_mlp
-from fastgrpo.patches.architecture import context_limit
+from fastgrpo.patches.architecture import context_limit, hollow_model
 from fastgrpo.text import printable
 
 _CUDA_CONTEXT_BYTES = 2**29
@@ -72,9 +73,11 @@ def forecast(args: argparse.Namespace) -> Forecast:
     on_gpu = device.type == "cuda"
     quantised = hasattr(config, "quantization_config") or (on_gpu if args.load_in_4bit is None else args.load_in_4bit)
     quantised = quantised and not args.full_finetuning
-    model = estimate.hollow_model(config, dtype)
+    model = hollow_model(config, dtype)
+    if quantised:
+        quantise_experts_on_meta(model)
     if not args.full_finetuning:
-        model = estimate.with_adapter(model, args.lora_rank).get_base_model()
+        model = estimate.with_adapter(model, args.lora_rank, on_experts=args.finetune_experts).get_base_model()
     weights, training = estimate.standing_bytes(model, quantised=quantised, has_reference=args.beta > 0)
 
     free = max(total - weights - training, 0)
@@ -118,6 +121,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--load-in-4bit", action=argparse.BooleanOptionalAction, help="default: on a GPU only")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: chosen for the device")
     add("--lora-rank", type=positive_int, default=16, help="default: 16")
+    add("--finetune-experts", action="store_true", help="put the adapter on a mixture's experts too")
     add("--full-finetuning", action="store_true", help="train all weights instead of an adapter")
     add("--beta", type=float, default=0.0, help="the KL coefficient; above 0, the reference weights take memory too")
     add("--checkpointing", choices=["auto", "off", "on", "offload"], default="auto")

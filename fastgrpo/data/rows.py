@@ -5,9 +5,10 @@ import pickle
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from fastgrpo.data import frames, reasoning_gym
+from fastgrpo.data import frames, images, reasoning_gym
 from fastgrpo.data.columns import Columns, Row
 from fastgrpo.data.files import MAX_CHARACTERS, DataFile, Record
 from fastgrpo.data.sources import read_records
@@ -30,10 +31,12 @@ def load_prompts(
     """
     columns = Columns.named(prompt_column, answer_column, prompt_template, max_row_characters)
     records: Iterable[Record]
+    folder = None  # from which the paths of images start
     if isinstance(source, str) and source.startswith(reasoning_gym.PREFIX):
         name, records = source, reasoning_gym.records(source, split)
     elif isinstance(source, str | os.PathLike):
-        name = os.fspath(source)
+        name, path = os.fspath(source), Path(source).expanduser().absolute()
+        folder = path if path.is_dir() else path.parent
         records = read_records(
             name, lambda path: DataFile(path, columns.is_header, split, encoding, max_row_characters)
         )
@@ -48,7 +51,7 @@ def load_prompts(
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
             if row:
-                yield row
+                yield images.with_paths_from(folder, row) if folder else row
 
     if not (rows := Rows.of(checked())):
         raise ValueError(f"{name} has no rows. It needs at least one prompt.")

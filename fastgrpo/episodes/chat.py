@@ -47,7 +47,7 @@ class Chat:
 
     def render(self, messages: Messages, **options: Any) -> str:
         options = {"add_generation_prompt": False} | tokens.for_whole_turns(self.template_kwargs) | options
-        return self.tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+        return tokens.render(self.tokenizer, messages, options)
 
     def encode(self, text: str) -> TokenIds:
         parts = text.split(_CUT)

@@ -7,15 +7,17 @@ from dataclasses import replace
 from typing import Any
 
 from fastgrpo.background import Job, TimeLimitError, Worker, limit_time, run_into
+from fastgrpo.data import images
 from fastgrpo.episodes.chat import Chat
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import Episode, EpisodeSettings, Interaction, Prompt
-from fastgrpo.model import tokens
+from fastgrpo.model import image_prompts, tokens
 from fastgrpo.model.prepare import PromptLimit, prompt_limit
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import Messages
+from fastgrpo.modeling.image_tokens import images_of, last_image_token
 from fastgrpo.rollout.rows import eos_token_ids
-from fastgrpo.rollout.types import Request
+from fastgrpo.rollout.types import Request, TokenIds
 from fastgrpo.text import printable
 
 logger = logging.getLogger(__name__)
@@ -35,13 +37,27 @@ class Task:
         max_prompt_length: int | None = None,
     ) -> None:  # fmt: skip
         self.chat = Chat(runtime.tokenizer, template_kwargs, eos_token_ids(runtime.model, runtime.tokenizer))
-        self.settings, self._context = settings, runtime.max_seq_length
+        self.settings, self._runtime, self._context = settings, runtime, runtime.max_seq_length
         self.prompt_limit: PromptLimit = prompt_limit(runtime.max_seq_length, max_prompt_length)
         self.own_rewards: list[Callable[..., Any]] = []  # reward functions that give the environments' rewards
         self.definitions: dict[str, object] = {}  # the user's tools and environments, by name
 
     def prompt(self, content: str | Messages, columns: Mapping[str, Any]) -> Prompt:
-        return Prompt(content, tokens.encode(content, self.chat.tokenizer, self.chat.template_kwargs), columns)
+        return Prompt(content, self._encode(content, columns, self.chat.template_kwargs), columns)
+
+    def check_images(self, content: str | Messages, columns: Mapping[str, Any]) -> None:
+        """Raises what `prompt` would for a missing or huge image, but reads only the files' headers."""
+        if images.has_images(content, columns):
+            image_prompts.check_takes_images(self._runtime.model)
+            for source in images.in_row(content, columns)[1]:
+                if not (self.settings.fetch_images and images.is_address(source)):
+                    with images.opened(images.fetched(source, allowed=self.settings.fetch_images)):
+                        pass
+
+    def _encode(self, content: str | Messages, columns: Mapping[str, Any], options: Mapping[str, Any]) -> TokenIds:
+        if images.has_images(content, columns):
+            return image_prompts.encode(self._runtime, content, columns, options, fetch=self.settings.fetch_images)
+        return tokens.encode(content, self.chat.tokenizer, options)
 
     def play(self, prompt: Prompt, request: Request) -> Episode:
         transcript = self._transcript(prompt, request)
@@ -67,7 +83,7 @@ class InteractiveTask(Task):
     def prompt(self, content: str | Messages, columns: Mapping[str, Any]) -> Prompt:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
         options = {**self.chat.template_kwargs, **self._template_options(columns)}
-        return Prompt(messages, tokens.encode(messages, self.chat.tokenizer, options), columns)
+        return Prompt(messages, self._encode(messages, columns, options), columns)
 
     def _template_options(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         return {}
@@ -97,11 +113,25 @@ class InteractiveTask(Task):
         if self.chat.could_fit(len(opening), self.prompt_limit.tokens):
             options = {"add_generation_prompt": True} | self._template_options(prompt.columns)
             ids = self.chat.encode(self.chat.render(joined(self.chat.as_plain_text(opening)), **options))
+            if images_of(prompt.token_ids):
+                ids = self._with_images_of(prompt, joined(self.chat.as_plain_text(opening)), options)
         if not 0 < len(ids) <= self.prompt_limit.tokens:
             raise ValueError(
                 f"With the {len(opening):,} characters from reset, the prompt is over {self.prompt_limit.setting}."
             )
         return replace(prompt, content=joined(opening), token_ids=ids)
+
+    def _with_images_of(self, prompt: Prompt, messages: Messages, options: Mapping[str, Any]) -> TokenIds:
+        """`messages` are the prompt's, with more text at their end. The images keep the tokens that they have."""
+        old, placeholder = prompt.token_ids, last_image_token(prompt.token_ids)
+        assert placeholder is not None
+        start = old.index(placeholder) + 1
+        before, after = (
+            self.chat.encode(self.chat.render(images.in_row(each, prompt.columns)[0], **options))
+            for each in (prompt.content, messages)
+        )
+        same = next((i for i, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), len(before))
+        return old[: max(start, len(old) - len(before) + same)] + after[same:]
 
     def _note_error(self, interaction: Interaction, where: str, error: Exception) -> None:
         """Every error is counted, and the first of each kind is also shown."""
@@ -128,7 +158,9 @@ def as_text(result: object) -> str:
     if not (isinstance(result, list) and result and all(isinstance(x, Mapping) and "type" in x for x in result)):
         return str(result)
     if any(block["type"] == "image" for block in result):
-        raise TypeError("The result holds an image, and fastgrpo trains on text. Return a description in its place.")
+        raise TypeError(
+            "The result holds an image, and only a prompt can have those. Return a description in its place."
+        )
     is_text = all(block["type"] == "text" and "text" in block for block in result)
     return "".join(str(block["text"]) for block in result) if is_text else str(result)
 

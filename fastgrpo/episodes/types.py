@@ -83,13 +83,14 @@ class EpisodeSettings:
     tool_timeout: float | None = 60.0
     tools_in_threads: bool = True
     max_concurrent_episodes: int | None = None
+    fetch_images: bool = False
 
     @classmethod
     def of(cls, config: object) -> "EpisodeSettings":
         return cls(**{each.name: getattr(config, each.name) for each in fields(cls)})
 
     def __post_init__(self) -> None:
-        for name in [name for name in vars(self) if name not in ("tool_timeout", "tools_in_threads")]:
+        for name in [name for name in vars(self) if name not in ("tool_timeout", "tools_in_threads", "fetch_images")]:
             value, least = getattr(self, name), int(name != "max_tool_calling_iterations")
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise ValueError(f"{name}={value!r} is not valid. Give a whole number of at least {least}, or None.")

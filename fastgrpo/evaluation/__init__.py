@@ -87,6 +87,7 @@ def evaluate(
     tool_timeout: float | None = 60.0,
     tools_in_threads: bool = True,
     max_concurrent_episodes: int | None = None,
+    fetch_images: bool = False,
 ) -> Evaluation:
     """Mean rewards and pass@k on held-out prompts, for the base model and with its adapter.
 
@@ -102,7 +103,7 @@ def evaluate(
         runtime = replace(runtime, tokenizer=processing_class)
     episodes = EpisodeSettings(
         max_turns, max_turn_length, max_tool_calling_iterations, thinking_budget, tool_timeout, tools_in_threads,
-        max_concurrent_episodes,
+        max_concurrent_episodes, fetch_images,
     )  # fmt: skip
     episodes.check_budget(max_completion_length)
     task = choose_task(runtime, template, episodes, tools, environment_factory, environment)

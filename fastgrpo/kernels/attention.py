@@ -11,7 +11,7 @@ import importlib.util
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.attention.bias import CausalBias, CausalVariant
 from torch.utils.checkpoint import checkpoint
 
-from fastgrpo.kernels.selfcheck import verified
+from fastgrpo.kernels.selfcheck import verified, with_own_graph
 from fastgrpo.kernels.torch_settings import without_cudnn_attention
 
 # Up to this length, padding a segment costs less than the launches of another block.
@@ -37,6 +37,8 @@ class AttentionOptions:
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0.0
+    sinks: Tensor | None = None  # For each head, the score of one more key, whose value is zero. gpt-oss has them.
+    two_way: Sequence[range] = ()  # stretches of the row whose tokens see each other both ways, as Gemma's images do
 
 
 class Segment(NamedTuple):
@@ -60,10 +62,13 @@ class PackedAttention:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         """From [1, heads, tokens, size] each to [1, tokens, heads, size]. Keys and values may have fewer heads."""
-        is_plain = options.softcap is None and (options.window or self._longest) >= self._longest
-        if is_plain and _xformers_works(query.device, query.dtype, query.shape[3], value.shape[3]):
-            return self.by_xformers(query, key, value, options)
-        return self.by_sdpa(query, key, value, options)
+        is_plain = _has_plain_scores(options) and (options.window or self._longest) >= self._longest
+        uses_xformers = is_plain and _xformers_works(query.device, query.dtype, query.shape[3], value.shape[3])
+        result = (self.by_xformers if uses_xformers else self.by_sdpa)(query, key, value, options)
+        for stretch in options.two_way:
+            again = self._both_ways(query, key, value, options, stretch).to(result.dtype)
+            result = result.slice_scatter(again, 1, stretch.start, stretch.stop)
+        return result
 
     def by_xformers(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
         places, mask = self._diagonal
@@ -87,6 +92,17 @@ class PackedAttention:
         )
         outputs = [_attend_causally(*block, options).transpose(1, 2).flatten(0, 1) for block in blocks]
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, results)[None]
+
+    def _both_ways(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, stretch: range
+    ) -> Tensor:
+        """A window still limits how far a token looks back."""
+        own, prefix, _ = next(segment for segment in self._segments if stretch.start in segment.own)
+        seen = torch.tensor([*prefix, *range(own.start, stretch.stop)], device=self._device)
+        key, value = (_gather(x, seen, query.shape[1]).transpose(0, 1)[None] for x in (key, value))
+        visible = torch.ones(len(stretch), len(seen), dtype=torch.bool, device=self._device)
+        visible.triu_(len(seen) - len(stretch) - (options.window or len(seen)) + 1)
+        return attend(query[:, :, stretch.start : stretch.stop], key, value, visible, options).transpose(1, 2)
 
     @functools.cached_property
     def _diagonal(self) -> tuple[Tensor, Any]:
@@ -124,6 +140,8 @@ class PackedAttention:
 @without_cudnn_attention()
 def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: AttentionOptions) -> Tensor:
     """Attention under the mask `visible`. SDPA has no soft cap, so with one the scores are written out."""
+    if options.sinks is not None:
+        return _attend_with_sinks(query, key, value, visible, options.sinks, replace(options, sinks=None))
     if options.softcap is None:
         return F.scaled_dot_product_attention(query, key, value, visible, options.dropout, scale=options.scale)
     scores = torch.tanh(query @ key.mT * (options.scale / options.softcap)) * options.softcap
@@ -131,12 +149,28 @@ def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: 
     return F.dropout(weights, options.dropout) @ value
 
 
+def _attend_with_sinks(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sinks: Tensor, options: AttentionOptions
+) -> Tensor:
+    """SDPA has no sinks either. So each query carries its sink in a new column, which only one new key reads."""
+    size, columns = query.shape[3], 8  # Fused kernels want a multiple of 8.
+    carried = (sinks / options.scale).to(query.dtype).view(query.shape[1], -1, 1).expand(*query.shape[:3], 1)
+    query = F.pad(torch.cat([query, carried], 3), (0, columns - 1))
+    key, wide_value = (F.pad(x, (0, columns, 1, 0)) for x in (key, value))
+    key[:, :, 0, size].fill_(1)
+    return attend(query, key, wide_value, F.pad(visible, (1, 0), value=True), options)[..., : value.shape[3]]
+
+
+def _has_plain_scores(options: AttentionOptions) -> bool:
+    return options.softcap is None and options.sinks is None
+
+
 @without_cudnn_attention()
 def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
     """Causal attention in which the queries belong to the last of the keys' tokens."""
     queries, keys = query.shape[2], key.shape[2]
     window = min(options.window or keys, keys)
-    if window == keys and options.softcap is None and _needs_no_mask(query, key, value, options):
+    if window == keys and _has_plain_scores(options) and _needs_no_mask(query, key, value, options):
         if queries == keys or query.is_meta:  # There, only shapes matter.
             return F.scaled_dot_product_attention(query, key, value, None, options.dropout, True, scale=options.scale)
         # `causal_lower_right` would reserve the host's memory for queries x keys, and fails under a dispatch mode.
@@ -187,8 +221,7 @@ def _xformers_works(device: torch.device, dtype: torch.dtype, size: int, value_s
         packed = PackedAttention(segments, device)
         generator = torch.Generator().manual_seed(0)
         shapes = [(1, 4, 11, size), (1, 2, 11, size), (1, 2, 11, value_size), (1, 11, 4, value_size)]
-        # The check may run inside a recomputed layer, whose hooks must not see its tensors.
-        with torch.inference_mode(False), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(_same, _same):
+        with with_own_graph():
             *inputs, upstream = (torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes)
             outputs = [way(*inputs, AttentionOptions(size**-0.5)) for way in (packed.by_xformers, packed.by_sdpa)]  # type: ignore[call-arg,arg-type]
             fast, plain = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
@@ -197,7 +230,3 @@ def _xformers_works(device: torch.device, dtype: torch.dtype, size: int, value_s
 
     path = f"xformers' attention for {dtype}"
     return _xformers_applies(device) and verified(path, check, device, size, value_size, fallback="SDPA")
-
-
-def _same(tensor: Tensor) -> Tensor:
-    return tensor

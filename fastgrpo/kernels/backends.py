@@ -67,5 +67,7 @@ def _checked_module(
 # Each takes a device and a dtype, and returns the module to use.
 layer_code = functools.partial(_checked_module, "layers", "layer kernels", probes.layers)
 decode_code = functools.partial(_checked_module, "decode", "decode attention", probes.decode)
+sink_decode_code = functools.partial(_checked_module, "decode", "decode attention with sinks", probes.decode_with_sinks)
 epilogue_code = functools.partial(_checked_module, "epilogues", "decode epilogues", probes.epilogues)
+expert_code = functools.partial(_checked_module, "experts", "product of experts", probes.experts)
 sampling_code = functools.partial(_checked_module, "sampling", "sampler", probes.sampling)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.cards import card_of
-from fastgrpo.kernels.decode_splits import NOTHING, dots_kernel, scaled, sums_kernel
+from fastgrpo.kernels.decode_splits import LOG2_E, NOTHING, dots_kernel, scaled, sums_kernel
 from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.launching import Cost, launch
 
@@ -34,6 +34,7 @@ def join_kernel(
     rows_ptr: tl.tensor,
     means_ptr: tl.tensor,
     masses_ptr: tl.tensor,
+    sinks_ptr: tl.tensor,
     out_ptr: tl.tensor,
     field_stride: tl.tensor,
     slots: tl.tensor,
@@ -45,6 +46,7 @@ def join_kernel(
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
     SLOTS: tl.constexpr,
+    SINKS: tl.constexpr,
 ) -> None:
     row, key_head = tl.program_id(0), tl.program_id(1) // GROUP
     head = row * KEY_HEADS * GROUP + tl.program_id(1)
@@ -65,10 +67,12 @@ def join_kernel(
     masses = tl.load(masses_ptr + slot, mask=is_slot, other=NOTHING)
     means = tl.load(means_ptr + slot[:, None] * SIZE + column, mask=is_slot[:, None] & inside, other=0.0)
     score = scaled(tl.sum(query * key.to(tl.float32)), scale, softcap, CAPPED)
-    peak = tl.maximum(tl.max(masses), score)
+    sink = tl.load(sinks_ptr + tl.program_id(1)).to(tl.float32) * LOG2_E if SINKS else NOTHING
+    peak = tl.maximum(tl.maximum(tl.max(masses), score), sink)
     weights, own_weight = tl.exp2(masses - peak), tl.exp2(score - peak)
     total = tl.sum(weights[:, None] * means.to(tl.float32), 0) + own_weight * value.to(tl.float32)
-    tl.store(out_ptr + head * SIZE + column, total / (tl.sum(weights) + own_weight), mask=inside)
+    mass = tl.sum(weights) + own_weight + tl.exp2(sink - peak)
+    tl.store(out_ptr + head * SIZE + column, total / mass, mask=inside)
 
 
 def decode_attention(
@@ -105,10 +109,12 @@ def decode_attention(
         **shape, BLOCK=block, ROWS=_ROWS, HEADS=at_once, **tuning,
         cost=Cost(flops=4 * query.numel() * min(longest, options.window or longest), on_tensor_cores=on_tensor_cores),
     )  # fmt: skip
+    sinks = masses if options.sinks is None else options.sinks
     launch(
         join_kernel, (count, heads), out,
-        query, key, value, keys, values, table, rows, means, masses, out, rows.stride(0), slots, *numbers,
-        **shape, BLOCK=block, SLOTS=triton.next_power_of_2(slots), num_warps=4 if slots > 8 else 1,
+        query, key, value, keys, values, table, rows, means, masses, sinks, out, rows.stride(0), slots, *numbers,
+        **shape, BLOCK=block, SLOTS=triton.next_power_of_2(slots), SINKS=options.sinks is not None,
+        num_warps=4 if slots > 8 else 1,
         cost=Cost(moved=(query, key, value, key, value, means, masses, out)),
     )  # fmt: skip
     return out

@@ -10,6 +10,7 @@ from torch import Tensor
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
+from fastgrpo.kernels.experts_torch import Stacked
 from fastgrpo.kernels.layers_torch import FourBit
 from fastgrpo.kernels.sampling_torch import Filters
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
@@ -46,16 +47,20 @@ def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[T
     return results
 
 
-def decode(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+def decode(code: ModuleType, device: torch.device, dtype: torch.dtype, sinks: bool = False) -> list[Tensor]:
     """The first two rows share a prompt, and the third has its own. The fourth is a drafted token of the third."""
     draw, results = _source(device, dtype), []
     rows = torch.tensor([[0, 0, 40, 40], [40, 40, 3, 3], [50, 60, 70, 70], [47, 40, 9, 10]], device=device)
     table = torch.tensor([entry * 7 % 80 for entry in range(80)], dtype=torch.int32, device=device)
-    for count, options in ((3, AttentionOptions(0.2)), (4, AttentionOptions(0.2, window=12, softcap=2.0))):
+    plain, capped = AttentionOptions(0.2), AttentionOptions(0.2, window=12, softcap=2.0)
+    for count, options in ((3, plain), (4, capped), *[(3, AttentionOptions(0.25, sinks=draw(6) + 3))] * sinks):
         (keys, values), contexts = draw(2, 80, 2, 64), Contexts(table, rows[:, :count], 48, has_drafts=count == 4)
         query, key, value = draw(count, 6, 64), draw(count, 2, 64), draw(count, 2, 64)
         results += [code.decode_attention(query, key, value, keys, values, contexts, options), keys, values]
     return results
+
+
+decode_with_sinks = partial(decode, sinks=True)
 
 
 def epilogues(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
@@ -70,6 +75,14 @@ def epilogues(code: ModuleType, device: torch.device, dtype: torch.dtype) -> lis
         code.gated(projected(96), Projected(draw(2, 96)), False),
         *code.rotated(projected(64), projected(32), projected(32), draw(2, 32), draw(2, 32), (norm, norm)),
     ]
+
+
+def experts(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    """With 4-bit matrices, and with transposed ones in fp32, as an adapter's are."""
+    draw, wide = _source(device, dtype), _source(device, torch.float32)
+    codes = (wide(3, 72, 64) * 999).long().to(torch.uint8)
+    kinds = Stacked(codes, draw(3, 72, 2) / 8, wide(16)), Stacked(wide(3, 128, 12).mT / 8)
+    return [code.indexed_product(draw(3, 128), each, torch.tensor([2, 0, 2], device=device)) for each in kinds]
 
 
 def sampling(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

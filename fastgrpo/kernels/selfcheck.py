@@ -116,6 +116,14 @@ def judge(
     return Verdict(name, "passed")
 
 
+@contextmanager
+def with_own_graph() -> Iterator[None]:
+    """For a check with gradients. It may run inside a recomputed layer, whose hooks must not see its tensors."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        yield
+
+
 @functools.cache
 def warn_once(message: str) -> None:
     """For a fast path that is left out though nothing has failed."""

@@ -10,35 +10,48 @@ from peft.tuners.tuners_utils import check_target_module_exists
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from fastgrpo.model import targets
+from fastgrpo.modeling.experts import experts_in
 from fastgrpo.patches.wrappers import base_model
 
 logger = logging.getLogger(__name__)
 
-_ALL = "all-linear"
-_CHOOSE_LAYERS = ("target_modules", "layers_to_transform", "layers_pattern", "exclude_modules")
+_CHOOSE_LAYERS = ("target_modules", "target_parameters", *targets.NARROWING)
 _ALWAYS_COMPARED = ("use_dora", "modules_to_save", "rank_pattern", "alpha_pattern")
 
 
-def lora_config(model: nn.Module, settings: Mapping[str, Any]) -> peft.LoraConfig:
-    layers = _linear_layers(model)
-    defaults = {"task_type": "CAUSAL_LM", "fan_in_fan_out": any(isinstance(x, Conv1D) for x in layers.values())}
-    targets = settings["target_modules"] or _ALL
-    if targets == _ALL and settings.get("layers_to_transform") is not None:  # PEFT then needs a list.
-        targets = sorted({name.rpartition(".")[2] for name in layers})
-    return peft.LoraConfig(**defaults | dict(settings) | {"target_modules": targets})
+def lora_config(model: nn.Module, settings: Mapping[str, Any], parts: targets.Parts) -> peft.LoraConfig:
+    base = base_model(model)
+    is_transposed = any(isinstance(layer, Conv1D) for layer in base.modules())
+    defaults = {"task_type": "CAUSAL_LM", "fan_in_fan_out": is_transposed}
+    return peft.LoraConfig(**defaults | dict(settings) | targets.choose(base, settings, parts))
 
 
-def differences(model: peft.PeftModel, asked: peft.LoraConfig, given: Mapping[str, Any]) -> Iterator[str]:
+def attach(model: nn.Module, config: peft.LoraConfig) -> peft.PeftModel:
+    asked = config.target_modules
+    adapted = peft.get_peft_model(model, config)
+    if experts_in(model) and not isinstance(asked, str) and all("." in name for name in asked):
+        # PEFT has shortened the names. When the adapter is opened, it would take a bare down_proj to mean the experts.
+        adapted.active_peft_config.target_modules = asked
+    return adapted
+
+
+def differences(
+    model: peft.PeftModel, asked: peft.LoraConfig, given: Mapping[str, Any], *, allows_more_layers: bool
+) -> Iterator[str]:
     """How the model's adapter differs from `asked`, which was made from the settings in `given`."""
+    config, base = model.active_peft_config, base_model(model)
     for name in dict.fromkeys([*given, *_ALWAYS_COMPARED]):
-        own, other = getattr(model.active_peft_config, name, None), getattr(asked, name)
+        own, other = getattr(config, name, None), getattr(asked, name)
+        if name.endswith("_pattern") and isinstance(own, dict) and experts_in(base):
+            own = {key: x for key, x in own.items() if key in other or "gate_up_proj" not in key}  # PEFT adds that.
         if name not in _CHOOSE_LAYERS and own != other and (own or other):
             yield f"{name}={own!r}"
-    adapted = {name for name, module in base_model(model).named_modules() if isinstance(module, LoraLayer)}
-    layers = _linear_layers(model).keys()
-    if asked.target_modules != _ALL:
-        layers = {name for name in {*layers, *adapted} if check_target_module_exists(asked, name)}  # type: ignore[assignment]
-    if adapted != layers:
+    wrappers = {name: module for name, module in base.named_modules() if isinstance(module, LoraLayer)}
+    adapted = {name for name, module in wrappers.items() if not hasattr(module, "parameter_name")}
+    layers = {name for name in {*targets.linear_layers(base), *adapted} if check_target_module_exists(asked, name)}
+    parameters = [set(getattr(each, "target_parameters", None) or ()) for each in (asked, config)]
+    if not (layers <= adapted if allows_more_layers else layers == adapted) or parameters[0] - parameters[1]:
         yield "other target_modules"
 
 
@@ -56,14 +69,3 @@ def warn_if_base_is_changed(model: nn.Module) -> None:
             "fastgrpo: init_lora_weights=%r has changed the base weights, so the model without its adapter is not the "
             "base model. Load the base model anew to compare with it.", change[0],
         )  # fmt: skip
-
-
-def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """All but the head, named as they were before PEFT wrapped them."""
-    base = base_model(model)
-    head = set(base.get_output_embeddings().modules())
-    return {
-        name.removesuffix(".base_layer"): module
-        for name, module in base.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and ".lora_" not in name and module not in head
-    }

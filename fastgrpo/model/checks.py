@@ -18,8 +18,11 @@ from transformers import PreTrainedModel
 from fastgrpo.model.heads import PlainPrediction
 from fastgrpo.model.packing import Batch, TokenSequence, pack, pad
 from fastgrpo.modeling import forward, layers
+from fastgrpo.modeling.image_tokens import images_of
 from fastgrpo.modeling.lora import lively_adapter
-from fastgrpo.patches.architecture import embedding_shape, logit_transform
+from fastgrpo.modeling.vision import Vision, read
+from fastgrpo.patches.architecture import embedding_shape, language_model, logit_transform
+from fastgrpo.patches.recurrence import routed_recurrence
 from fastgrpo.patches.vllm.lora import Adapter
 from fastgrpo.patches.wrappers import adaptable_layers
 from fastgrpo.rollout.engine import Engine, generate
@@ -119,6 +122,26 @@ def check_scores(
         jittered = plain()
     # The plain way may round its logits, and its results, to the model's precision.
     _compare("log-probs", fast(), plain().float(), jittered.float, floor=torch.finfo(dtype).eps)
+
+
+def check_images(model: PreTrainedModel, dtype: torch.dtype, prompt_ids: TokenIds, *, packed: bool) -> None:
+    """With the images placed by us, the language model ends in the states that it reaches on the model's own call."""
+    vision, images, text = Vision.of(model), images_of(prompt_ids), language_model(model)
+    assert images is not None
+    ids, call = vision.language_inputs(model, images)
+    vision.remember(images, read(model, ids, call))  # So the tower does not run again.
+    sequence, found = TokenSequence(prompt_ids, (0,), (True,)), list[Tensor]()
+    inputs = (pack if packed else pad)([sequence], model.device).inputs
+    with text.register_forward_hook(lambda *args: found.append(args[2][0][0])):
+        forward.hidden_states(model, inputs)
+
+    def plain(jitter: float) -> Tensor:
+        embeddings = call["inputs_embeds"]
+        signs = torch.randn(embeddings.shape, generator=torch.Generator().manual_seed(0)).sign().to(embeddings)
+        with routed_recurrence(model, None):
+            return text(**call | {"inputs_embeds": embeddings * (1 + jitter * signs)})[0][0].float()
+
+    _compare("hidden states", found[0].float(), plain(0.0), partial(plain, rounding_step(model, dtype)))
 
 
 def check_adapters(model: PreTrainedModel, engine: VllmEngine, dtype: torch.dtype) -> None:

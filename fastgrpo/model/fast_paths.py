@@ -14,9 +14,9 @@ from fastgrpo.kernels.selfcheck import NotNeeded, passes_quietly, verified, warn
 from fastgrpo.model import checks, memory
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.foreign import foreign_patches
-from fastgrpo.modeling.forward import is_plain_attention
 from fastgrpo.modeling.llama import llama_parts
 from fastgrpo.modeling.lora import has_live_adapter
+from fastgrpo.modeling.states import has_known_layers
 from fastgrpo.rollout import graphs
 from fastgrpo.rollout.builtin import BuiltinEngine
 
@@ -36,7 +36,7 @@ def packs(runtime: Runtime) -> bool:
     """Whether sequences can share one copy of a common prefix when they are scored."""
 
     def check() -> None:
-        _need_plain_attention(runtime)
+        _need_known_layers(runtime)
         # A backward pass would upset DeepSpeed, so there the caller checks the log-probs.
         if not (runtime.partitioned or _packs_fused(runtime)):
             checks.check_training(runtime.model, runtime.dtype, packed=True)
@@ -74,7 +74,7 @@ def builtin_engine(runtime: Runtime) -> BuiltinEngine | None:
 
     def decodes(path: str, engine: BuiltinEngine, fallback: str) -> bool:
         def check() -> None:
-            _need_plain_attention(runtime)
+            _need_known_layers(runtime)
             whole = partial(checks.check_decoding, model, fused, runtime.dtype)
             if engine.graphs or not (_packs_fused(runtime) and _passes(runtime, whole, step, has_adapter)):
                 checks.check_decoding(model, engine, runtime.dtype)
@@ -108,16 +108,16 @@ def _packs_fused(runtime: Runtime) -> bool:
     """Whether packing and the fused layers work together."""
 
     def check() -> None:
-        _need_plain_attention(runtime)
+        _need_known_layers(runtime)
         checks.check_training(runtime.model, runtime.dtype, packed=True, fused=True)
 
     return not runtime.partitioned and _passes(runtime, check, "packed and fused", has_live_adapter(runtime.model))
 
 
-def _need_plain_attention(runtime: Runtime) -> None:
+def _need_known_layers(runtime: Runtime) -> None:
     def check() -> None:
-        if not is_plain_attention(runtime.model):
-            raise NotNeeded("the model mixes tokens by more than plain causal attention")
+        if not has_known_layers(runtime.model):
+            raise NotNeeded("the model mixes tokens in a way that fastgrpo cannot lay out")
 
-    if not _passes(runtime, check, "plain attention"):  # It takes a forward pass, so a yes is remembered.
+    if not _passes(runtime, check, "known layers"):  # It takes a forward pass, so a yes is remembered.
         check()

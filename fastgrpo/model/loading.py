@@ -1,9 +1,9 @@
 """Loads a model from the Hub or a folder onto one device, in a dtype that suits the device."""
 
-import importlib.util
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +11,25 @@ import torch
 from peft import PeftConfig, PeftModel
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
-    BitsAndBytesConfig,
     PretrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 from transformers.utils import cached_file, find_adapter_config_file
 
-from fastgrpo.model import note
-from fastgrpo.model.precision import Bits, choose_dtype, default_device, nf4_config
+from fastgrpo.model import note, quantisation
+from fastgrpo.model.image_prompts import processor_folder
+from fastgrpo.model.migration import in_current_names
+from fastgrpo.model.precision import Bits, choose_dtype, default_device
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.patches.architecture import context_limit, has_attention_softcap
+from fastgrpo.modeling.vision import Vision
+from fastgrpo.patches.architecture import auto_class, context_limit, has_attention_softcap, has_towers
 from fastgrpo.patches.loading import (
     bitsandbytes_allowed_on_a_cpu,
     compute_in,
     dtype_keyword,
-    silence_8bit_casts,
     without_hub_kernels,
     without_mistral_format,
 )
@@ -59,7 +60,7 @@ def load(
     if is_adapter and not allow_pickle:
         with only_safetensors(name, _ALLOW_PICKLE):
             cached_file(name, "adapter_model.safetensors", **location)
-    if (stored := _stored_bits(config)) not in (None, bits):
+    if (stored := quantisation.stored_bits(config)) not in (None, bits):
         asked = f"load_in_{bits}bit=True" if bits else "load_in_4bit=False or full_finetuning=True"
         raise ValueError(
             f"{base_name!r} is stored in {stored} bits, so it cannot be loaded with {asked}. Leave that out, or load "
@@ -68,19 +69,21 @@ def load(
     dtype = choose_dtype(dtype, device, config)
     if has_attention_softcap(config):
         model_kwargs.setdefault("attn_implementation", "eager")
-    if quantization := _quantization(config, bits, dtype):
-        model_kwargs.setdefault("quantization_config", quantization)
+    if "quantization_config" not in model_kwargs:
+        model_kwargs = quantisation.keywords(config, bits, dtype) | model_kwargs
     if not allow_pickle:
         model_kwargs.setdefault("use_safetensors", True)
+    noted = note.read(name, location)
+    options = {"device_map": {"": device}, **dtype_keyword(dtype), **base_hub, **without_hub_kernels(**model_kwargs)}
+    read = partial(auto_class(config).from_pretrained, base_name, **options)
     with bitsandbytes_allowed_on_a_cpu(), only_safetensors(base_name, _ALLOW_PICKLE):
-        model = AutoModelForCausalLM.from_pretrained(
-            base_name,
-            device_map={"": device},
-            **dtype_keyword(dtype),
-            **base_hub,
-            **without_hub_kernels(**model_kwargs),
-        )
-    if getattr(config, "quantization_config", None):
+        if bits == 4 and note.has_4bit_experts(noted):
+            model = quantisation.with_4bit_experts(read, config, dtype)
+        else:
+            model = read()
+    if bits and note.has_4bit_experts(noted):
+        quantisation.warn_of_unquantised_experts(model, bits)
+    if stored:
         compute_in(model, dtype)
 
     # An adapter's folder may hold the tokenizer that it was trained with, chat template and all.
@@ -88,10 +91,13 @@ def load(
         (name, hub) if note.find_file(name, "tokenizer_config.json", location) else (base_name, base_hub)
     )
     tokenizer = _tokenizer(source, {"config": config, **source_hub})  # An adapter has no config.json of its own.
+    if has_towers(config):
+        folders = (processor_folder(name, location), processor_folder(base_name, _location(base_hub)))
+        Vision.of(model).folder, Vision.of(model).trust_remote_code = folders[0] or folders[1], hub["trust_remote_code"]
 
     size_of_base = model.get_input_embeddings().weight.shape[0]
     if is_adapter:
-        _as_in_training(model, note.read(name, location))
+        _as_in_training(model, noted)
 
     limit = context_limit(model.config)
     if max_seq_length is not None and max_seq_length > limit:
@@ -107,19 +113,27 @@ def load(
     ).attach()
     if not is_adapter:
         return model
-    if weights := note.find_file(name, "adapter_model.safetensors", location):  # PEFT ignores `local_files_only`.
-        name, location = str(weights.parent), {}
-    return PeftModel.from_pretrained(model, name, is_trainable=True, **location)
+    if (weights := note.find_file(name, "adapter_model.safetensors", location)) is None:
+        return PeftModel.from_pretrained(model, name, is_trainable=True, **location)
+    with in_current_names(weights.parent, model) as renamed:  # By its folder, since PEFT ignores `local_files_only`.
+        return PeftModel.from_pretrained(model, str(renamed), is_trainable=True)
 
 
 def bits_as_saved(name: str, hub: Mapping[str, Any], default: Bits) -> Bits:
     """The bits that a checkpoint is stored in or, if fastgrpo saved it, that it was trained in. Otherwise `default`."""
     check_name(name)
-    return _stored_bits(_base_of(name, hub)[3]) or note.read(name, _location(hub)).get("base_bits", default)
+    return quantisation.stored_bits(_base_of(name, hub)[3]) or note.read(name, _location(hub)).get("base_bits", default)
 
 
-def tokenizer_for(model: torch.nn.Module, given: PreTrainedTokenizerBase | None) -> PreTrainedTokenizerBase | None:
-    """The tokenizer to give to `Runtime.of`. A model that already has a runtime needs none."""
+def tokenizer_for(model: torch.nn.Module, given: Any) -> PreTrainedTokenizerBase | None:
+    """The tokenizer to give to `Runtime.of`. A model that already has a runtime needs none.
+
+    If a processor is given, the model keeps it for its images.
+    """
+    if isinstance(given, ProcessorMixin):
+        Vision.of(base_model(model)).processor = given
+        given.tokenizer.chat_template = given.chat_template or given.tokenizer.chat_template
+        return given.tokenizer
     return own_tokenizer(model) if given is None and Runtime.find(model) is None else given
 
 
@@ -148,11 +162,6 @@ def _base_of(name: str, hub: Mapping[str, Any]) -> tuple[bool, str, Mapping[str,
         adapter = PeftConfig.from_pretrained(name, **_location(hub))
         name, hub = adapter.base_model_name_or_path, {**hub, "revision": adapter.revision, "subfolder": ""}
     return is_adapter, name, hub, AutoConfig.from_pretrained(name, **hub)
-
-
-def _stored_bits(config: PretrainedConfig) -> Bits:
-    settings = getattr(config, "quantization_config", None) or {}
-    return 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
 
 
 def _as_in_training(model: PreTrainedModel, noted: Mapping[str, Any]) -> None:
@@ -197,17 +206,3 @@ def one_device(device_map: object) -> torch.device:
     raise ValueError(
         f"device_map={device_map!r} is not one CPU or CUDA device. Leave it out, or pass one like 'cuda:0'."
     )
-
-
-def _quantization(config: PretrainedConfig, bits: int | None, dtype: torch.dtype) -> BitsAndBytesConfig | None:
-    if bits is None or getattr(config, "quantization_config", None):
-        return None
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise ImportError(
-            f"Loading in {bits} bits needs bitsandbytes. "
-            f"Run `pip install bitsandbytes`, or pass load_in_{bits}bit=False."
-        )
-    if bits == 8:
-        silence_8bit_casts()
-        return BitsAndBytesConfig(load_in_8bit=True)
-    return nf4_config(dtype)

@@ -2,8 +2,8 @@
 
 import enum
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 
 from peft import PeftConfig, PeftModel
 from torch import nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel
 
-from fastgrpo.model import adapters, engines, export, note, warm_weights
+from fastgrpo.model import adapters, engines, export, image_prompts, note, warm_weights
 from fastgrpo.model.memory import Checkpointing
+from fastgrpo.model.migration import in_current_names
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import encode
+from fastgrpo.modeling.packed_experts import has_packed_experts
 from fastgrpo.patches.adapters import adapters_disabled, saved_adapter
 from fastgrpo.patches.checkpointing import enable_input_require_grads
 from fastgrpo.patches.wrappers import base_model
@@ -24,7 +26,7 @@ from fastgrpo.rollout.outputs import RequestOutput, request_output
 from fastgrpo.rollout.params import SamplingParams, as_sampling_params
 from fastgrpo.rollout.types import TokenIds
 
-PromptInput = str | Mapping[str, Sequence[int]]
+PromptInput = str | Mapping[str, Any]
 Model = TypeVar("Model", bound=nn.Module)
 
 
@@ -58,6 +60,7 @@ def fast_generate(
 ) -> list[RequestOutput]:
     """Complete each prompt, which is a string or `{"prompt_token_ids": [...]}`.
 
+    A prompt with images is written as for vLLM: `{"prompt": text, "multi_modal_data": {"image": image}}`.
     The model runs as it is now. `lora_request=None` runs the base model, and `model.load_lora(folder)` a saved adapter.
     `sampling_params` is our `SamplingParams` or vLLM's. There is no progress bar, whatever `use_tqdm` says.
     """
@@ -68,7 +71,7 @@ def fast_generate(
 def complete(runtime: Runtime, prompts: PromptInput | Sequence[PromptInput], params: object) -> list[RequestOutput]:
     params = SamplingParams() if params is None else as_sampling_params(params)
     prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
-    ids = [_token_ids(prompt, runtime.tokenizer) for prompt in prompts]
+    ids = [_token_ids(prompt, runtime) for prompt in prompts]
     return [
         request_output(number, prompt if isinstance(prompt, str) else None, ids[number], group)
         for number, (prompt, group) in enumerate(zip(prompts, engines.generate(runtime, ids, params), strict=True))
@@ -87,6 +90,9 @@ def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
 def save_pretrained(model: Any, /, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
     """transformers' or PEFT's own, with what `FastModel.from_pretrained` needs to open the same model again."""
     runtime = Runtime.of(model)
+    if not isinstance(model, PeftModel) and has_packed_experts(model):  # transformers has no format for those.
+        export.save_pretrained_merged(model, save_directory, save_method="merged_4bit")
+        return
     size = getattr(runtime.model.config.get_text_config(), "vocab_size", None)
     if isinstance(model, PeftModel) and runtime.base_vocabulary not in (None, size):
         kwargs.setdefault("save_embedding_layers", True)  # PEFT notices added tokens only if it can reach the Hub.
@@ -151,17 +157,33 @@ def using_adapter(model: nn.Module, request: object) -> AbstractContextManager[N
                 f"The adapter in {request.lora_path} needs other base weights than this model has, since a start such "
                 "as init_lora_weights='pissa' changes them. Open it with FastModel.from_pretrained instead."
             )
-        return saved_adapter(model, request.lora_path, config)
+        return _saved_adapter(model, Path(request.lora_path))
     raise TypeError(
         f"lora_request is a {type(request).__name__}. Pass model.load_lora(folder), or None for the base model."
     )
 
 
-def _token_ids(prompt: object, tokenizer: PreTrainedTokenizerBase) -> TokenIds:
-    if isinstance(prompt, str):
-        return encode(prompt, tokenizer, {})
+@contextmanager
+def _saved_adapter(model: nn.Module, folder: Path) -> Iterator[None]:
+    with (
+        in_current_names(folder, model) as path,
+        saved_adapter(model, str(path), PeftConfig.from_pretrained(str(path))),
+    ):
+        yield
+
+
+def _token_ids(prompt: object, runtime: Runtime) -> TokenIds:
+    if isinstance(prompt, Mapping) and (media := prompt.get("multi_modal_data")):
+        if set(media) != {"image"} or "prompt" not in prompt:
+            raise ValueError("Beside multi_modal_data={'image': ...}, give the text as 'prompt'. Only images are read.")
+        try:
+            return image_prompts.encode(runtime, prompt["prompt"], media, {}, fetch=False)
+        except ValueError as error:
+            raise ValueError(f"In a prompt, {error}") from None
     if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
         return tuple(map(int, prompt["prompt_token_ids"]))
+    if isinstance(text := prompt.get("prompt") if isinstance(prompt, Mapping) else prompt, str):
+        return encode(text, runtime.tokenizer, {})
     raise TypeError(
         f"A prompt must be a string or {{'prompt_token_ids': [...]}}, got a {type(prompt).__name__}. "
         "For chat messages, pass tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)."

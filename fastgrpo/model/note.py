@@ -9,6 +9,7 @@ from torch import nn
 from transformers.utils import cached_file
 
 from fastgrpo.model.precision import bits_of
+from fastgrpo.modeling.packed_experts import has_packed_experts
 from fastgrpo.patches.wrappers import base_model
 
 _FILE = "fastgrpo_adapter.json"
@@ -20,6 +21,7 @@ def write(model: nn.Module, folder: Path, **changes: Any) -> None:
     values = {
         "format": _FORMAT,
         "base_bits": bits_of(base),
+        "quantised_experts": has_packed_experts(base),
         "vocab_size": getattr(base.config.get_text_config(), "vocab_size", None),
         "eos_token_id": getattr(getattr(base, "generation_config", None), "eos_token_id", None),
     }
@@ -37,6 +39,11 @@ def read(name: str | Path, location: Mapping[str, Any] | None = None) -> dict[st
     except (ValueError, LookupError, TypeError):
         pass
     raise ValueError(f"{path} is damaged. Delete it, and set load_in_4bit to True or False, as it was in training.")
+
+
+def has_4bit_experts(values: Mapping[str, Any]) -> bool:
+    """Whether loading in 4 bits should quantise the experts too. The first release trained on unquantised ones."""
+    return values.get("base_bits") != 4 or "quantised_experts" in values
 
 
 def find_file(name: str, file: str, location: Mapping[str, Any]) -> Path | None:

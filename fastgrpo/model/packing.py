@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from fastgrpo.kernels.attention import SHORT, PackedAttention, Segment
+from fastgrpo.kernels.scans import PackedRecurrence, Places
 from fastgrpo.model.prefix_tree import PrefixTree
 from fastgrpo.modeling.forward import ModelInput
+from fastgrpo.modeling.image_tokens import after_images
 from fastgrpo.rollout.types import TokenIds
 
 # Packed attention repeats a prefix's keys and values for each branch: about a fifth of a token's memory. A repeated
@@ -42,6 +44,13 @@ class Batch:
     inputs: ModelInput
     targets: Tensor
     target_of: Tensor | None = None  # for each scored token, if some tokens share a target
+    paths: Sequence[Sequence[int]] = ()  # the places of each sequence's tokens
+
+    def repeats(self) -> Tensor:
+        """For each token of `inputs`, how many sequences it stands for."""
+        ids = self.inputs.input_ids
+        places = torch.tensor([place for path in self.paths for place in path])
+        return torch.bincount(places, minlength=ids.numel()).view(ids.shape).to(ids.device)
 
     def per_token(self, values: Tensor) -> Tensor:
         """From a value for each target to one for each sequence's scored tokens, in order."""
@@ -55,6 +64,8 @@ def pack(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
     segments: list[Segment] = []
     paths: list[list[int]] = []  # the places of each sequence's tokens
     scored: list[tuple[int, int]] = []  # the place that predicts each scored token, and that token
+    halves: list[tuple[Places, Places]] = []  # each path, cut where its prompt ends
+    pieces: list[tuple[TokenIds, range, int]] = []  # as `after_images` takes them
     tree = PrefixTree()
     for sequence in sequences:
         ids, prompt_length = sequence.prompt_ids + sequence.completion_ids[:-1], len(sequence.prompt_ids)
@@ -63,9 +74,11 @@ def pack(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
         for new, overlap in _branches(prompt_length, len(ids), shared):
             own = range(len(tokens), len(tokens) + len(new))
             segments.append(Segment(own, tuple(path), overlap))
+            pieces.append((ids, new, own.start))
             tokens += ids[new.start : new.stop]
             positions += new
             path += own
+        halves.append((tuple(path[:prompt_length]), tuple(path[prompt_length:])))
         pairs = zip(path[prompt_length - 1 :], sequence.completion_ids, strict=False)
         scored += itertools.compress(pairs, sequence.mask)
 
@@ -75,11 +88,13 @@ def pack(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
         position_ids=torch.tensor([positions], device=device),
         attention=PackedAttention(segments, device),
         keep=torch.tensor([place for place, _ in distinct], dtype=torch.long, device=device),
+        recurrence=PackedRecurrence(halves, device),
+        images=after_images(pieces),
     )
     targets = torch.tensor([token for _, token in distinct], dtype=torch.long, device=device)
     if len(distinct) == len(scored):
-        return Batch(inputs, targets)
-    return Batch(inputs, targets, torch.tensor([distinct[pair] for pair in scored], device=device))
+        return Batch(inputs, targets, paths=paths)
+    return Batch(inputs, targets, torch.tensor([distinct[pair] for pair in scored], device=device), paths)
 
 
 def _branches(prompt_length: int, length: int, shared: int) -> Iterator[tuple[range, int]]:
@@ -104,9 +119,11 @@ def pad(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
     inputs = ModelInput(
         input_ids=torch.tensor([row + row[-1:] * (width - len(row)) for row in rows], device=device),
         keep=torch.tensor(predictors, dtype=torch.long, device=device),
+        images=after_images((row, range(len(row)), index * width) for index, row in enumerate(rows)),
     )
     targets = [token for sequence in sequences for token in itertools.compress(sequence.completion_ids, sequence.mask)]
-    return Batch(inputs, torch.tensor(targets, dtype=torch.long, device=device))
+    paths = [range(index * width, index * width + len(row)) for index, row in enumerate(rows)]
+    return Batch(inputs, torch.tensor(targets, dtype=torch.long, device=device), paths=paths)
 
 
 @dataclass

@@ -39,6 +39,7 @@ class Runtime:
     adapter_folder: Path | None = None  # that the adapter was loaded from
     base_vocabulary: int | None = None  # the rows of the embeddings, as they are in the base model's files
     has_merged_adapter: bool = False  # If so, the base weights are no longer those of any file.
+    has_default_targets: bool = False  # whether `get_peft_model` chose the adapter's layers
     max_rows: int | None = None  # that are sampled at once; set after running out of memory
     warm_weights: dict[str, torch.Tensor] = field(default_factory=dict)  # the adapter's, after `warm_start`
 

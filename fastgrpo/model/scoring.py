@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any, Generic, NamedTuple
@@ -22,8 +22,8 @@ from fastgrpo.model.reference import Reference
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.activations import Keep
-from fastgrpo.patches.attention import routed_attention
 from fastgrpo.patches.checkpointing import checkpointed
+from fastgrpo.patches.experts import router_loss
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class Scores(NamedTuple):
     logprobs: Tensor
     entropy: Tensor
     exact_kl: Tensor | None
+    router_loss: Tensor | None = None  # one number for the whole micro-batch
 
 
 @dataclass
@@ -112,22 +113,25 @@ class Scorer:
 
     def score(
         self, batch: MicroBatch[AnySequence], temperature: float, kl_to: Reference | None = None,
-        *, trains_entropy: bool = False,
+        *, trains_entropy: bool = False, balances_experts: bool = False,
     ) -> Scores:  # fmt: skip
         """The entropy has a gradient only with `trains_entropy`, which takes another pass through the head."""
         if self._latest is None:
             fast_paths.warn_of_foreign_patches(self.runtime)
         self._latest, runtime = batch, self.runtime
-        rows = (packing.pack if fast_paths.packs(runtime) else packing.pad)(batch.sequences, runtime.device)
+        sequences = [*map(_with_last_token_run, batch.sequences)] if balances_experts else batch.sequences
+        rows = (packing.pack if fast_paths.packs(runtime) else packing.pad)(sequences, runtime.device)
         reference = None
         if kl_to is not None:
             with torch.no_grad(), runtime.evaluating(), kl_to.applied(), runtime.autocast():
                 reference = predict(runtime, rows.inputs, temperature)
         with runtime.autocast():
-            policy = predict(runtime, rows.inputs, temperature, batch.keep)
+            with router_loss(runtime.model, rows.repeats()) if balances_experts else nullcontext([]) as balance:
+                policy = predict(runtime, replace(rows.inputs, asks_routers=balances_experts), temperature, batch.keep)
             logprobs, entropy = map(rows.per_token, policy.logprobs(rows.targets))
             entropy = rows.per_token(policy.entropy()) if trains_entropy else entropy
-            return Scores(logprobs, entropy, None if reference is None else rows.per_token(policy.kl(reference)))
+            kl = None if reference is None else rows.per_token(policy.kl(reference))
+            return Scores(logprobs, entropy, kl, balance.pop() if balances_experts else None)
 
     def logprobs(
         self, sequences: Sequence[TokenSequence], temperature: float, reference: Reference | None = None
@@ -172,14 +176,20 @@ class Scorer:
         )
 
 
+def _with_last_token_run(sequence: TokenSequence) -> TokenSequence:
+    """The last token predicts nothing, so it is usually left out. TRL counts it in the routers' loss."""
+    return TokenSequence(sequence.prompt_ids, (*sequence.completion_ids, 0), (*sequence.mask, False))
+
+
 def predict(runtime: Runtime, inputs: forward.ModelInput, temperature: float, keep: Keep = Keep.ALL) -> Prediction:
     """One forward pass, on the fast paths that work. Call it, and the result's methods, under `runtime.autocast`."""
     model, fuses_head = runtime.model, fast_paths.fuses_head(runtime)
+    inputs = forward.with_images(model, inputs)
     forwards = layers.for_sequences(model, stores=keep is Keep.ALL) if fast_paths.fuses_layers(runtime) else {}
 
     @contextmanager
     def while_recomputing() -> Iterator[None]:
-        with routed_attention(model, inputs.attention), layers.swapped(forwards), without_cudnn_attention():
+        with forward.routed(model, inputs), layers.swapped(forwards), without_cudnn_attention():
             yield
 
     with (

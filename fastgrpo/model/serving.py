@@ -16,7 +16,7 @@ from fastgrpo.model import checks, memory
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.runtime import Runtime, VllmSettings
 from fastgrpo.modeling import lora
-from fastgrpo.modeling.forward import is_plain_attention
+from fastgrpo.modeling.states import has_known_layers, observe
 from fastgrpo.patches import launch
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.patches.architecture import context_limit
@@ -64,12 +64,25 @@ def vllm_engine(runtime: Runtime, *, training: bool = False) -> VllmEngine | Non
         if vllm.required:
             raise VllmError(f"{error} {_WAY_OUT}") from error.__cause__
         logger.warning("fastgrpo: %s Using the built-in engine instead.", error)
-        vllm.enabled = False
-        if server is not None:
-            server.stop()
+        _give_up(vllm)
     if not vllm.enabled:
         return None
     return VllmEngine(runtime.model, runtime.tokenizer, runtime.max_seq_length, _servers[vllm][0])
+
+
+def give_way_to_images(runtime: Runtime) -> None:
+    """vLLM is given only the language model. With the built-in engine, one pass of the tower serves training too."""
+    if runtime.vllm is not None and runtime.vllm.enabled:
+        if runtime.vllm.required:
+            raise VllmError("fastgrpo's vLLM takes no images. Load the model with engine='builtin'.")
+        logger.warning("fastgrpo: the prompts have images, so the built-in engine takes over from vLLM.")
+        _give_up(runtime.vllm)
+
+
+def _give_up(vllm: VllmSettings) -> None:
+    vllm.enabled = False
+    if vllm in _servers:
+        _servers[vllm][0].stop()
 
 
 def _obstacle(runtime: Runtime, vllm: VllmSettings, training: bool) -> str | None:
@@ -135,7 +148,7 @@ def _lasting_obstacle(runtime: Runtime) -> str | None:
     if has_towers or any("experts" in name or isinstance(module, Conv1D) for name, module in model.named_modules()):
         return f"it lays out the weights of {type(model).__name__} in another way, so they cannot be shared"
     with runtime.checking():
-        if not is_plain_attention(model):
+        if not has_known_layers(model) or observe(model).per_row:
             return f"{type(model).__name__} has more state than keys and values"
     if getattr(model, "is_loaded_in_4bit", False):
         if not options.has_bitsandbytes():

@@ -8,6 +8,7 @@ from transformers import PreTrainedTokenizerBase
 from fastgrpo.rollout.types import TokenIds
 
 Messages = Sequence[Mapping[str, Any]]
+_PROBE = "Is this text kept?"
 
 
 def encode(prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> TokenIds:
@@ -21,8 +22,29 @@ def encode(prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, template_
             "Use an instruction-tuned model, set tokenizer.chat_template, or give the prompts as strings."
         )
     options = {"add_generation_prompt": not template_kwargs.get("continue_final_message"), **template_kwargs}
-    text = tokenizer.apply_chat_template(prompt, tokenize=False, **options)
+    text = render(tokenizer, prompt, options)
     return tuple(tokenizer.encode(text, add_special_tokens=False))
+
+
+def render(tokenizer: PreTrainedTokenizerBase, messages: Messages, options: Mapping[str, Any]) -> str:
+    """Some vision models' templates silently drop any text that is not in a list of parts, so those get it in one."""
+
+    def apply(messages: Messages, **options: Any) -> str:
+        return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
+
+    chosen = {name: options[name] for name in ["chat_template"] if name in options}
+    if "image" in str(chosen or tokenizer.chat_template) and _PROBE not in apply([_user(_PROBE)], **chosen):
+        messages = [
+            {**each, "content": [{"type": "text", "text": each["content"]}]}
+            if isinstance(each.get("content"), str)
+            else each
+            for each in messages
+        ]
+    return apply(messages, **options)
+
+
+def _user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
 
 
 def end_of_turn_id(tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]) -> int | None:
@@ -30,7 +52,7 @@ def end_of_turn_id(tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[
     answer = "The answer ends here."
     messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": answer}]
     options = for_whole_turns(template_kwargs)
-    _, _, ending = tokenizer.apply_chat_template(messages, tokenize=False, **options).rpartition(answer)
+    _, _, ending = render(tokenizer, messages, options).rpartition(answer)
     special = {token.content: index for index, token in tokenizer.added_tokens_decoder.items() if token.special}
     return next((index for text, index in special.items() if ending.lstrip().startswith(text)), None)
 

@@ -19,11 +19,12 @@ from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.backends import epilogue_code
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers import rms_norm
-from fastgrpo.modeling import forward, layers
+from fastgrpo.modeling import experts, forward, layers
 from fastgrpo.modeling.llama import LayerParts, Linear, LlamaParts, llama_parts
 from fastgrpo.modeling.panels import Panels, in_panels
 from fastgrpo.modeling.products import Budget, JoinedAdapters, Product, products
 from fastgrpo.modeling.projections import is_4bit, is_untouched, plain_lora
+from fastgrpo.patches.architecture import language_model
 from fastgrpo.patches.fingerprint import fingerprint
 
 Logits = Callable[[forward.ModelInput], Tensor]
@@ -81,7 +82,7 @@ class _GeneralDecoder(DecodeForward):
 
     def __init__(self, model: PreTrainedModel, budget: Budget) -> None:
         self._forwards = layers.row_wise(model)
-        quantised = [module for module in model.modules() if is_4bit(module) and is_untouched(module)]
+        quantised = [x for x in language_model(model).modules() if is_4bit(x) and is_untouched(x)]
         bases, joined = products([[layer] for layer in quantised], budget), []
         for layer, product in zip(quantised, bases, strict=True):
             self._forwards[layer] = partial(_only_output, product)
@@ -89,7 +90,9 @@ class _GeneralDecoder(DecodeForward):
             if adapters := {x: adapter for x in family if isinstance(x, LoraLayer) and (adapter := plain_lora(x))}:
                 joined.append(JoinedAdapters(list(adapters.values()), budget.dtype))
                 self._forwards |= _lora_forwards(list(adapters), joined[-1])
-        super().__init__(model, budget.dtype, [*bases, *joined], model.parameters())
+        uncast = {id(x) for module in self._forwards if experts.can_take_over(module) for x in module.parameters()}
+        called = [*language_model(model).parameters(), *model.get_output_embeddings().parameters()]
+        super().__init__(model, budget.dtype, [*bases, *joined], (x for x in called if id(x) not in uncast))
 
     def __call__(self, inputs: forward.ModelInput) -> Tensor:
         with layers.swapped(self._forwards):

@@ -3,14 +3,20 @@
 A hook on the head selects the positions, so this needs no `logits_to_keep` and no knowledge of the model's layout.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fastgrpo.kernels.attention import AttentionOptions
-from fastgrpo.patches.attention import MASKS_EVERY_ATTENTION, Attention, UnsupportedAttention, routed_attention
+from fastgrpo.kernels.scans import Recurrence
+from fastgrpo.modeling import vision
+from fastgrpo.modeling.image_tokens import AfterImage
+from fastgrpo.patches.attention import MASKS_EVERY_ATTENTION, Attention, routed_attention
+from fastgrpo.patches.recurrence import routed_recurrence
+from fastgrpo.patches.vision import Keywords, changing_language_inputs
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,12 @@ class ModelInput:
     attention: Attention | None = None
     # The positions at which to predict the next token, as indices into the flattened rows. None means all.
     keep: Tensor | None = None
+    recurrence: Recurrence | None = None  # for a hybrid's other layers, as `attention` is for its attention
+    asks_routers: bool = False  # whether a mixture of experts computes its load-balancing loss
+    images: Sequence[
+        AfterImage
+    ] = ()  # the places that hold or follow an image, until `with_images` has dealt with them
+    change: Callable[[Keywords], Keywords] | None = None  # puts the images' features into the language model's call
 
     def kept(self, states: Tensor) -> Tensor:
         states = states.flatten(0, -2)
@@ -36,8 +48,8 @@ def hidden_states(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
         captured.append(inputs.kept(args[0]))
         return args[0][..., :0, :]
 
-    with model.get_output_embeddings().register_forward_pre_hook(capture), routed_attention(model, inputs.attention):
-        model(**_keywords(model, inputs))
+    with model.get_output_embeddings().register_forward_pre_hook(capture):
+        _run(model, inputs)
     (states,) = captured
     return states
 
@@ -51,42 +63,32 @@ def logits(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
         narrowed = True
         return inputs.kept(args[0])[None]
 
-    with model.get_output_embeddings().register_forward_pre_hook(narrow), routed_attention(model, inputs.attention):
-        result = model(**_keywords(model, inputs)).logits
+    with model.get_output_embeddings().register_forward_pre_hook(narrow):
+        result = _run(model, inputs).logits
     return result[0] if narrowed else inputs.kept(result)
 
 
-def _keywords(model: PreTrainedModel, inputs: ModelInput) -> dict[str, object]:
+@contextmanager
+def routed(model: PreTrainedModel, inputs: ModelInput) -> Iterator[None]:
+    """Inside the block, the layers that mix tokens do so as `inputs` lays them out."""
+    with routed_attention(model, inputs.attention), routed_recurrence(model, inputs.recurrence):
+        yield
+
+
+def with_images(model: PreTrainedModel, inputs: ModelInput) -> ModelInput:
+    """Runs the tower, if its output is not at hand, and makes the images part of `inputs`."""
+    if not inputs.images:
+        return inputs
+    placed = vision.place(model, inputs.images, inputs.input_ids.shape, inputs.position_ids, inputs.attention)
+    return replace(inputs, images=(), **placed._asdict())
+
+
+def _run(model: PreTrainedModel, inputs: ModelInput) -> Any:
+    inputs = with_images(model, inputs)
     keywords = {} if inputs.position_ids is None else {"position_ids": inputs.position_ids}
     if inputs.attention and keywords and MASKS_EVERY_ATTENTION:
         # Given a 4D mask, transformers does not build one of its own. Our attention never reads this one.
         keywords["attention_mask"] = inputs.input_ids.new_zeros(len(inputs.input_ids), 1, 1, 1, dtype=model.dtype)
-    return {"input_ids": inputs.input_ids, "use_cache": False, **keywords}
-
-
-def is_plain_attention(model: PreTrainedModel) -> bool:
-    """Whether the model mixes tokens only through causal attention that we can replace. Packing requires that."""
-    config = model.config.get_text_config()
-    kinds = set(getattr(config, "layer_types", None) or ())
-    if (
-        kinds - {"full_attention", "sliding_attention"}
-        or getattr(model, "_is_stateful", False)
-        or not getattr(model, "_supports_attention_backend", True)
-    ):
-        return False
-
-    windows = []
-
-    def observe(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        windows.append(options.window)
-        return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
-
-    try:
-        with torch.no_grad():
-            logits(model, ModelInput(torch.ones(1, 2, dtype=torch.long, device=model.device), attention=observe))
-    except UnsupportedAttention:
-        return False
-    # A model that puts its window only in the mask would pass a self-check shorter than the window.
-    has_window = getattr(config, "sliding_window", None) and getattr(config, "use_sliding_window", True)
-    slides = "sliding_attention" in kinds if kinds else has_window
-    return bool(windows) and (any(windows) or not slides)
+    flags = {"output_router_logits": True} if inputs.asks_routers else {}
+    with routed(model, inputs), changing_language_inputs(model, inputs.change) if inputs.change else nullcontext():
+        return model(input_ids=inputs.input_ids, use_cache=False, **keywords, **flags)

@@ -18,15 +18,21 @@ from torch import Tensor, nn
 
 from fastgrpo.kernels import layers, layers_torch
 from fastgrpo.kernels.lora import lora_linear, lora_mlp
+from fastgrpo.modeling import experts
 from fastgrpo.modeling.projections import Projections, is_untouched
+from fastgrpo.patches.architecture import language_model
+from fastgrpo.patches.wrappers import base_model
 
 Forwards = dict[nn.Module, Callable[..., Any]]
 
 # These MLPs compute exactly down(activation(gate(x)) * up(x)). They are listed because a probe could miss a clamp.
 _GATED = {
     f"{family}MLP"
-    for family in ("Llama", "Mistral", "Ministral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3", "Granite", "SmolLM3")
-}
+    for family in (
+        "Llama", "Mistral", "Ministral", "Ministral3", "Qwen2", "Qwen3", "Qwen3Moe", "Qwen3_5", "Qwen3_5Moe",
+        "Qwen3VLText", "Qwen4Text", "Gemma", "Gemma2", "Gemma3", "Gemma4Text", "Granite", "SmolLM3",
+    )
+}  # fmt: skip
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 ROTATION = "apply_rotary_pos_emb"
 _WIDEST_NORM = 16384
@@ -48,7 +54,7 @@ def for_sequences(model: nn.Module, *, stores: bool = False) -> Forwards:
     """The forwards to swap in for whole sequences. Call it in the train mode and grad mode that the model will use."""
     forwards, projections = row_wise(model), Projections(model)
     head = model.get_output_embeddings()  # type: ignore[operator]
-    for module in _outside_adapters(model):
+    for module in text_modules(model):
         if module in forwards and type(module).__name__ in _GATED:
             parts = [module.get_submodule(name) for name in ("gate_proj", "up_proj", "down_proj")]
             gate, up, down = map(projections.of, parts)
@@ -68,10 +74,15 @@ def has_lean_mlp(model: nn.Module) -> bool:
 
 def families(model: nn.Module) -> Iterator[list[nn.Module]]:
     """The model's modules, in lists of those that take the same input."""
-    for parent in _outside_adapters(model):
+    for parent in text_modules(model):
         children = dict(parent.named_children())
         yield from ([children.pop(name) for name in names if name in children] for names in _SIBLINGS)
         yield from ([child] for child in children.values())
+
+
+def text_modules(model: nn.Module) -> Iterator[nn.Module]:
+    """The language model's modules, less the insides of adapters. Towers are left alone: no self-check runs them."""
+    return _outside_adapters(language_model(base_model(model)))
 
 
 def _outside_adapters(module: nn.Module) -> Iterator[nn.Module]:
@@ -82,9 +93,9 @@ def _outside_adapters(module: nn.Module) -> Iterator[nn.Module]:
 
 
 def row_wise(model: nn.Module) -> Forwards:
-    """The forwards of the norms, the gates and the rotations, which hold no weights of their own."""
+    """The forwards of the norms, gates, rotations and experts, which suit both whole sequences and single tokens."""
     forwards: Forwards = {}
-    for module in _outside_adapters(model):
+    for module in text_modules(model):
         name = type(module).__name__
         if name.endswith("RMSNorm") and (settings := norm_settings(module)):
             forwards[module] = partial(_norm, module, *settings)
@@ -92,6 +103,8 @@ def row_wise(model: nn.Module) -> Forwards:
             forwards[module] = partial(_gated, module, is_gelu(module))
         elif name.endswith("Attention") and has_plain_rotation(module):
             forwards[module] = partial(_attention, module, sys.modules[type(module).__module__])
+        elif experts.can_take_over(module) and is_untouched(*module.modules()):
+            forwards[module] = partial(experts.forward, module)
     return forwards
 
 
@@ -113,12 +126,12 @@ def _attention(module: nn.Module, source: Any, /, *args: Any, **kwargs: Any) -> 
         setattr(source, ROTATION, theirs)
 
 
-def _rotation(
-    theirs: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **named: Any
-) -> Any:
-    if any(extra is not None for extra in (*more, *named.values())) or q.ndim != 4 or cos.shape[1:] != q.shape[2:]:
-        return theirs(q, k, cos, sin, *more, **named)
-    return layers.rope(q, k, cos, sin)
+def _rotation(theirs: Callable[..., Any], *args: Any, **named: Any) -> Any:
+    """Only a call with just the query, the key, the cosines and the sines, for whole heads, is ours to take."""
+    is_usual = len(args) >= 4 and all(extra is None for extra in (*args[4:], *named.values()))
+    if is_usual and args[1] is not None and args[0].ndim == 4 and args[2].shape[1:] == args[0].shape[2:]:
+        return layers.rope(*args[:4])
+    return theirs(*args, **named)
 
 
 def norm_settings(module: Any) -> tuple[float, float] | None:

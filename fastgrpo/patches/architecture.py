@@ -1,11 +1,21 @@
 """Reads facts about a transformers model for which transformers has no stable public API."""
 
+import copy
 import importlib.util
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PretrainedConfig,
+    PreTrainedModel,
+)
+
+from fastgrpo.patches.loading import dtype_keyword
 
 
 def logit_transform(config: PretrainedConfig) -> tuple[float, float | None]:
@@ -15,8 +25,57 @@ def logit_transform(config: PretrainedConfig) -> tuple[float, float | None]:
     return scale / (getattr(config, "logits_scaling", None) or 1.0), getattr(config, "final_logit_softcapping", None)
 
 
+def layer_configs(config: PretrainedConfig) -> list[Any]:
+    """The settings of each layer. In Gemma 4 they differ, and then the model's own config refuses to give them."""
+    if getattr(config, "is_heterogeneous", False):
+        return list(config.per_layer_config)
+    return [config] * config.num_hidden_layers
+
+
 def head_size(config: PretrainedConfig) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    """The largest, if layers differ."""
+    layers = layer_configs(config)[: None if getattr(config, "is_heterogeneous", False) else 1]
+    return max(getattr(each, "head_dim", None) or each.hidden_size // each.num_attention_heads for each in layers)
+
+
+def has_towers(config: PretrainedConfig) -> bool:
+    """Whether the model wraps its language model, beside an encoder for images or sound."""
+    return config.get_text_config() is not config
+
+
+def auto_class(config: PretrainedConfig) -> Any:
+    """The class that loads all of a checkpoint. For Qwen3.5, `AutoModelForCausalLM` would leave the tower out."""
+    is_text_only = all(name.endswith("ForCausalLM") for name in config.architectures or [""])
+    reads_images = has_towers(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not is_text_only
+    return AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
+
+
+def hollow_model(config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    """The unquantised model on `meta`, where tensors have shapes and no memory."""
+    config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)
+    trusted = {"trust_remote_code": True} if type(config).__module__.startswith("transformers_modules") else {}
+    with torch.device("meta"):  # A config whose class came with the model shows that the user has trusted its code.
+        return auto_class(config).from_config(config, **dtype_keyword(dtype), **trusted)
+
+
+def language_model(model: PreTrainedModel) -> nn.Module:
+    """The part that reads tokens. In a text model that is the whole."""
+    return (model.get_decoder() or model) if has_towers(model.config) and hasattr(model, "get_decoder") else model
+
+
+def towers(model: PreTrainedModel) -> dict[str, nn.Module]:
+    """The modules beside the language model and its head: the encoders, and what connects them to it."""
+    text, head = language_model(model), model.get_output_embeddings()
+
+    def beside(parent: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+        for name, child in parent.named_children():
+            if child is not text and any(module is text for module in child.modules()):
+                yield from beside(child, f"{prefix}{name}.")
+            elif child not in (text, head):
+                yield prefix + name, child
+
+    return {} if text is model else dict(beside(model, ""))
 
 
 def embedding_shape(model: PreTrainedModel) -> torch.Size:

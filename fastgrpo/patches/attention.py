@@ -30,6 +30,11 @@ class UnsupportedAttention(Exception):
     """The layer asks for something that our attention functions don't do."""
 
 
+def is_marked_as_plain_attention(model: PreTrainedModel) -> bool:
+    """Whether transformers says that the model keeps only keys and values, and lets its attention be replaced."""
+    return getattr(model, "_supports_attention_backend", True) and not getattr(model, "_is_stateful", False)
+
+
 @contextmanager
 def routed_attention(model: PreTrainedModel, attention: Attention | None) -> Iterator[None]:
     """Inside the block, every attention layer of `model` calls `attention`. With None they stay as they are."""
@@ -48,7 +53,7 @@ def routed_attention(model: PreTrainedModel, attention: Attention | None) -> Ite
 def _dispatch(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    for name in ("s_aux", "position_bias"):  # attention sinks, and ALiBi and its relatives
+    for name in ("position_bias", "indices"):  # ALiBi and its relatives, and sparse attention
         if kwargs.get(name) is not None:
             raise UnsupportedAttention(name)
     options = AttentionOptions(
@@ -56,6 +61,7 @@ def _dispatch(
         window=kwargs.get("sliding_window"),
         softcap=kwargs.get("softcap"),
         dropout=kwargs.get("dropout") or 0.0,
+        sinks=kwargs.get("s_aux"),
     )
     # Under autocast, the rotary embedding may have widened the queries and keys.
     return _current.get()(query.to(value.dtype), key.to(value.dtype), value, options), None

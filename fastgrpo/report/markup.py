@@ -2,6 +2,7 @@
 
 import html
 import math
+import re
 from collections.abc import Mapping
 from statistics import fmean
 
@@ -19,11 +20,13 @@ STYLE = """
   padding: .5em .7em; border-radius: 6px; background: #8882; font-size: .9em; }
 .fastgrpo pre.error { border-left: 4px solid #e8710a; }
 .fastgrpo .pair { display: grid; grid-template-columns: repeat(auto-fit, minmax(16em, 1fr)); gap: 0 1em; }
+.fastgrpo img { margin: 0 .5em .5em 0; border: 1px solid #8884; border-radius: 6px; }
 .fastgrpo small { opacity: .75; overflow-wrap: anywhere; }
 """
 
 _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 170, 52, 14, 10, 22
 _MAX_POINTS = 400
+_INLINE_PICTURE = re.compile("data:image/jpeg;base64,[A-Za-z0-9+/=]*")
 
 
 def escaped(text: object) -> str:
@@ -78,8 +81,10 @@ def example(group: Example) -> str:
         detail = f" <small>{escaped(parts)}</small>" * (len(one["rewards"]) > 1)
         return f"<div><b>{label}: {_number(one['reward'])}</b>{detail}{_body(one)}</div>"
 
+    inline = [uri for uri in group.get("images", ()) if _INLINE_PICTURE.fullmatch(uri)]
+    pictures = "".join(f'<img src="{uri}" alt="An image in the prompt">' for uri in inline)
     return (
-        f"<div><b>Prompt at step {escaped(group['step'])}</b><pre>{escaped(group['prompt'])}</pre>"
+        f"<div><b>Prompt at step {escaped(group['step'])}</b><pre>{escaped(group['prompt'])}</pre>{pictures}"
         f'<div class="pair">{answer("Best", group["best"])}{answer("Worst", group["worst"])}</div></div>'
     )
 

@@ -27,11 +27,12 @@ class Answer(_Details):
     rewards: dict[str, float | None]  # by function
 
 
-class _StepErrors(TypedDict, total=False):
+class _StepDetails(TypedDict, total=False):
+    images: list[str]  # small copies of the prompt's, as data URIs
     errors: dict[str, int]  # the commonest in all of the step's episodes, with their counts
 
 
-class Example(_StepErrors):
+class Example(_StepDetails):
     """A group's best and worst completions. Each line of samples.jsonl is one of these."""
 
     step: int

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from fastgrpo.modeling.vision import Vision
 from fastgrpo.rollout.costs import costs_of
 from fastgrpo.rollout.decoder import DecodeBatch
 from fastgrpo.rollout.engine import MAX_ROWS, Engine
@@ -71,7 +72,9 @@ class BuiltinEngine(Engine):
     def _ready_parts(self) -> Parts:
         if self._parts is None:
             runner = self.new_runner()
-            self._parts = Parts(Scheduler(), Planner(costs_of(self.model, runner.cache)), runner)
+            has_states = bool(runner.states.tensors)
+            planner = Planner(costs_of(self.model, runner.cache), has_states=has_states)
+            self._parts = Parts(Scheduler(has_states=has_states), planner, runner)
         elif self._paused:
             self._parts.runner.resume(self.cache_bytes(), trained=self._trained)
         self._paused = self._trained = False
@@ -85,7 +88,9 @@ class BuiltinEngine(Engine):
         oldest = rows[: max(most_rows, len(scheduler.running))]
         one_row = 1 + max(row.length + row.remaining for row in oldest)  # It always may run, so that none starves.
         scheduler.pool.limit = max(runner.most_pages(len(oldest)), one_row)
+        scheduler.slots.limit = 1 + runner.most_rows
         prefills = scheduler.schedule(oldest)
+        runner.reserve_slots(scheduler.slots.size)
         runner.reserve(scheduler.pool.size, oldest, scheduler.pool.limit)
 
         for part in _passes(prefills):
@@ -94,6 +99,8 @@ class BuiltinEngine(Engine):
             logits = logits.index_select(0, torch.tensor(sources, device=logits.device))
             sample_next([row for each in part for row in each.rows], logits)
         if running := [each for each in scheduler.running.values() if not each.row.completion]:
+            for row in [each.row for each in running if each.row.position_shift is None]:
+                row.position_shift = Vision.of(self.model).position_shift(self.model, row.request.prompt_ids)
             lanes, count = planner.plan(running, most_rows)
             for lane in lanes:
                 scheduler.merge(lane.twins)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastgrpo.kernels import decode_cpu, decode_torch, probes
 from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segment
-from fastgrpo.kernels.backends import decode_code
+from fastgrpo.kernels.backends import decode_code, sink_decode_code
 from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.selfcheck import verified
 from fastgrpo.patches.attention import Attention
@@ -18,16 +18,12 @@ from fastgrpo.rollout.scheduler import Prefill
 CHEAP_COPY_BYTES = 2**21  # of one layer's keys. A CPU copies fewer faster than it sets up to read them in place.
 
 
-class KVCache:
-    """Each layer's keys and then its values, each [pages, heads, size]. `like` has one token's."""
+class Pages:
+    """Tensors that grow together, each [pages, ...]. `like` has one page of each."""
 
-    def __init__(self, like: Sequence[Tensor]) -> None:
+    def __init__(self, like: Sequence[Tensor], device: torch.device) -> None:
         self.tensors = [x.new_empty(0, *x.shape) for x in like]
-        self.device, self.page_bytes = like[0].device, sum(x.nbytes for x in like)
-
-    @property
-    def pages(self) -> int:
-        return len(self.tensors[0])
+        self.device, self.page_bytes, self.pages = device, sum(x.nbytes for x in like), 0
 
     @property
     def nbytes(self) -> int:
@@ -38,13 +34,18 @@ class KVCache:
         for index, old in enumerate(self.tensors):
             self.tensors[index] = old.new_empty(pages, *old.shape[1:])
             self.tensors[index][: len(old)] = old
+        self.pages = pages
+
+
+class KVCache(Pages):
+    """Each layer's keys and then its values, each [pages, heads, size]."""
 
     def prefilling(self, prefills: Sequence[Prefill]) -> Attention:
         """The attention for one row that holds the new tokens of each of `prefills` in turn."""
         new = [page for each in prefills for page in each.pages[each.start :]]
         earlier: list[int] = []  # The keys of these pages are put after the row's own.
         prefixes, segments, end = {}, [], 0
-        for ids, pages, start, _ in prefills:
+        for ids, pages, start, *_ in prefills:
             if start and pages[start - 1] not in prefixes:
                 prefixes[pages[start - 1]] = range(len(new) + len(earlier), len(new) + len(earlier) + start)
                 earlier += pages[:start]
@@ -68,14 +69,16 @@ class KVCache:
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             first = next(layer)
-            code = _decode_code(key, contexts) if key.shape == value.shape else decode_torch
+            code = _decode_code(key, contexts, options) if key.shape == value.shape else decode_torch
             new = (x[:, :, 0] for x in (query, key, value))
             return code.decode_attention(*new, *self.tensors[first : first + 2], contexts, options)[:, None]
 
         return attention
 
 
-def _decode_code(key: Tensor, contexts: Contexts) -> ModuleType:
+def _decode_code(key: Tensor, contexts: Contexts, options: AttentionOptions) -> ModuleType:
+    if options.sinks is not None:
+        return sink_decode_code(key.device, key.dtype)
     code = decode_code(key.device, key.dtype)
     is_large = key.nbytes * contexts.longest > CHEAP_COPY_BYTES
     if is_large and code is decode_torch and key.device.type == "cpu" and key.dtype == torch.float32:

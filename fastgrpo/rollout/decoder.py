@@ -18,10 +18,13 @@ from fastgrpo.rollout.cache import KVCache
 from fastgrpo.rollout.graphs import Capture, Work, captured_size
 from fastgrpo.rollout.pages import SPARE_PAGE
 from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.rollout.rows import Row
+from fastgrpo.rollout.rows import MOST_STOP_TOKENS, Row
 from fastgrpo.rollout.sampler import sample, seen_mask, suppressed_ids
 from fastgrpo.rollout.scheduler import TOKENS_PER_STEP, RunningRow
+from fastgrpo.rollout.slots import StateCache
 from fastgrpo.rollout.types import TokenIds
+
+_FIELDS = 7  # of each of `DecodeBatch.inputs`
 
 
 class Lane(NamedTuple):
@@ -46,38 +49,46 @@ class DecodeBatch:
     def __init__(self, lanes: Sequence[Lane], count: int) -> None:
         self.lanes, self.count = lanes, count
         self.table = array("i", [SPARE_PAGE] * TOKENS_PER_STEP)  # It begins with the pages of the dummy rows.
-        self.inputs: list[tuple[int, int, int, int, int]] = []  # the `rows` of `Contexts`, and the token
+        self.inputs: list[
+            tuple[int, ...]
+        ] = []  # the `rows` of `Contexts`, the token, the slot and the position's shift
         self.draws: list[tuple[int, Row, TokenIds]] = []  # the input, the row, and the drafted tokens that come first
         prompts: dict[int, int] = {}  # where each starts in the table, by its last page
         for twins, draft in lanes:
-            row, pages, shared = twins[0]
+            row, pages, shared, slot = twins[0]
             if (last := pages[shared - 1] if shared else SPARE_PAGE) not in prompts:
                 prompts[last] = len(self.table)
                 self.table += pages[:shared]
             steps = range(len(draft) + 1)
             self.draws += [(len(self.inputs) + step, twin.row, draft[:step]) for twin in twins for step in steps]
             tokens = enumerate((row.last_token, *draft), row.length - 1)
-            self.inputs += [(prompts[last], shared, len(self.table), position, token) for position, token in tokens]
+            context = prompts[last], shared, len(self.table)
+            self.inputs += [(*context, position, token, slot, row.position_shift or 0) for position, token in tokens]
             self.table += pages[shared:]
 
 
 class Decoder:
-    """It takes batches of up to `width` draws, whose tables have up to `entries` entries."""
+    """It takes batches of up to `width` draws, whose tables have up to `entries` entries.
+
+    Adding each row's `position_shift` takes a launch, so that is done only with `shifts`.
+    """
 
     def __init__(
-        self, logits: Logits, cache: KVCache, params: SamplingParams, vocabulary: int, width: int, entries: int,
-        capture: Capture | None,
+        self, logits: Logits, cache: KVCache, states: StateCache, params: SamplingParams, vocabulary: int, width: int,
+        entries: int, capture: Capture | None, *, shifts: bool = False,
     ) -> None:  # fmt: skip
         self.params, self.entries, self._cache, self._logits, self._capture = params, entries, cache, logits, capture
+        self._states, self._shifts = states, shifts
         self._graphs: dict[Shape, Work] = {}
         zeros = partial(torch.zeros, device=cache.device)
         self._table = zeros(entries, dtype=torch.int32)
-        self._inputs, self._sources = zeros(5, width, dtype=torch.long), zeros(width, dtype=torch.long)
+        self._inputs, self._sources = zeros(_FIELDS, width, dtype=torch.long), zeros(width, dtype=torch.long)
         self._decoded = zeros(1, dtype=torch.long)  # tokens so far in this run
         self._uniforms = zeros(TOKENS_PER_STEP, width, dtype=torch.float64)
         self._tokens = zeros(TOKENS_PER_STEP, width, dtype=torch.long)
         self._logprobs = zeros(TOKENS_PER_STEP, width, dtype=torch.float32)
         self._seen = zeros(width, vocabulary, dtype=torch.bool) if params.repetition_penalty != 1 else None
+        self._stop_tokens = zeros(width, MOST_STOP_TOKENS, dtype=torch.long) if states.tensors else None
         self._suppressed = suppressed_ids(params, cache.device)
 
     @property
@@ -108,13 +119,13 @@ class Decoder:
         inputs, draws = len(batch.inputs), len(batch.draws)
         has_twins, has_drafts = draws > inputs, inputs > len(batch.lanes)
         if self._capture is None:
-            longest = max(position for *_, position, _ in batch.inputs) + batch.count
+            longest = max(fields[3] for fields in batch.inputs) + batch.count
             return Shape(inputs, longest, draws if has_twins else None, has_drafts)
         longest = 1 << (max(row.length + row.remaining for _, row, _ in batch.draws) - 1).bit_length()
         return Shape(captured_size(inputs), longest, captured_size(draws) if has_twins else None, has_drafts)
 
     def _copy_to_device(self, batch: DecodeBatch, shape: Shape) -> None:
-        draws, dummies = len(batch.draws), [(0, 0, 0, 0, 0)] * (shape.inputs - len(batch.inputs))
+        draws, dummies = len(batch.draws), [(0,) * _FIELDS] * (shape.inputs - len(batch.inputs))
         self._table[: len(batch.table)].copy_(torch.frombuffer(batch.table, dtype=torch.int32))
         self._inputs[:, : shape.inputs].copy_(torch.tensor(batch.inputs + dummies).T)
         if shape.draws:
@@ -123,6 +134,9 @@ class Decoder:
         uniforms = [row.uniforms(len(drafted) + batch.count)[len(drafted) :] for _, row, drafted in batch.draws]
         self._uniforms[: batch.count, :draws].copy_(torch.tensor(uniforms, dtype=torch.float64).T)
         self._decoded.zero_()
+        if self._stop_tokens is not None:
+            stops = [(row.stop_tokens + [-1] * MOST_STOP_TOKENS)[:MOST_STOP_TOKENS] for _, row, _ in batch.draws]
+            self._stop_tokens[:draws].copy_(torch.tensor(stops))
         if self._seen is not None:
             seen = [row.seen.union(drafted) for _, row, drafted in batch.draws]
             self._seen[:draws] = seen_mask(seen, self._seen.shape[1], self._seen.device)
@@ -131,7 +145,8 @@ class Decoder:
         """One forward pass and its draws. The tokens that it draws are the inputs of the next."""
         rows, draws = self._inputs[:, : shape.inputs], shape.draws or shape.inputs
         attention = self._cache.decoding(Contexts(self._table, rows[:4], shape.longest, shape.has_drafts))
-        logits = self._logits(forward.ModelInput(rows[4, :, None], rows[3, :, None], attention))
+        positions, recurrence = rows[3] + rows[6] if self._shifts else rows[3], self._states.decoding(rows[5])
+        logits = self._logits(forward.ModelInput(rows[4, :, None], positions[:, None], attention, None, recurrence))
         if shape.draws:
             logits = logits.index_select(0, self._sources[:draws])
         seen = None if self._seen is None else self._seen[:draws]
@@ -142,6 +157,8 @@ class Decoder:
         self._logprobs[:, :draws].index_copy_(0, self._decoded, logprobs[None])
         if seen is not None:
             seen.scatter_(1, tokens[:, None], True)
+        if self._stop_tokens is not None:  # A row that has ended leaves its states as they are, for its next turn.
+            rows[5].masked_fill_((self._stop_tokens[:draws] == tokens[:, None]).any(1), SPARE_PAGE)
         rows[4].copy_(tokens[: shape.inputs])
         rows[3].add_(1)
         self._decoded.add_(1)

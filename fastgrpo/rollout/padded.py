@@ -1,6 +1,6 @@
 """The fallback engine: our sampling on top of transformers' `generate`, with its cache and left padding.
 
-It serves the models whose state is more than keys and values, such as state-space hybrids.
+It serves the models whose layers the built-in engine does not know, such as Qwen4 with its sparse attention.
 """
 
 from itertools import takewhile
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 
+from fastgrpo.modeling.image_tokens import images_of
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.rollout.engine import Engine
 from fastgrpo.rollout.rows import Row, sample_next
@@ -19,6 +20,11 @@ MAX_ROWS = 32
 class PaddedEngine(Engine):
     def advance(self, rows: list[Row]) -> None:
         """Run one batch to its end, longest prompts first. Padded to the first, no row may run past the context."""
+        if any(images_of(row.request.prompt_ids) for row in rows):
+            raise ValueError(
+                f"Only the built-in engine samples with images, and it cannot decode {type(self.model).__name__}. "
+                "Train this model on text, or on images with TRL's GRPOTrainer."
+            )
         ranked = sorted(rows, key=lambda row: -row.length)[: min(MAX_ROWS, self.max_rows or MAX_ROWS)]
         device, pad, width = self.model.device, self.tokenizer.pad_token_id or 0, ranked[0].length
         rows = list(takewhile(lambda row: width + row.remaining <= self.max_seq_length, ranked))

@@ -18,8 +18,8 @@ DRAFT_WORTH = 0.75
 
 
 class Planner:
-    def __init__(self, costs: Costs) -> None:
-        self._costs, self._drafter = costs, Drafter()
+    def __init__(self, costs: Costs, *, has_states: bool = False) -> None:
+        self._costs, self._drafter, self._has_states = costs, Drafter(), has_states
 
     def start_rollout(self) -> None:
         """Earlier rollouts must not count, since a resumed run never saw them."""
@@ -32,6 +32,8 @@ class Planner:
         # Looking less often as the rows grow wastes at most a fifth of the passes, however short the answers are.
         unseen = max(1, max(len(row.token_ids) for row in rows) // 4) if look else 1
         count = min(unseen, TOKENS_PER_STEP, *(row.remaining for row in rows))
+        if self._has_states:  # Each row must advance its own recurrent states, and cannot take a wrong draft back.
+            return [Lane([each]) for each in running], count
         plain_rate = size / (self._costs.step(size, context) + look / count)
 
         by_state = defaultdict(list)

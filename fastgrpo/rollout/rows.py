@@ -12,6 +12,8 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from fastgrpo.rollout.sampler import sample, seen_mask, suppressed_ids
 from fastgrpo.rollout.types import Completion, Request, TokenIds
 
+MOST_STOP_TOKENS = 16  # that the device looks for itself
+
 
 class Row:
     def __init__(self, request: Request, limit: int, tokenizer: PreTrainedTokenizerBase, eos_ids: set[int]) -> None:
@@ -19,6 +21,8 @@ class Row:
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.seen = set(request.prompt_ids if self.params.repetition_penalty != 1 else ())
+        self.stop_tokens = sorted({*eos_ids, *(self.params.stop_token_ids or ())})[:MOST_STOP_TOKENS]
+        self.position_shift: int | None = None  # Qwen gives an image fewer positions than it has tokens.
         self.completion: Completion | None = None  # set when the row has ended
         self._tokenizer, self._generator = tokenizer, random.Random(request.seed)
         self._uniforms: list[float] = []

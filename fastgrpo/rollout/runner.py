@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.decoding import DecodeForward, decode_forward
+from fastgrpo.modeling.image_tokens import after_images
 from fastgrpo.modeling.products import Budget
+from fastgrpo.modeling.states import observe
+from fastgrpo.patches.architecture import has_towers
 from fastgrpo.rollout.cache import KVCache
 from fastgrpo.rollout.costs import CPU_DRAWS
 from fastgrpo.rollout.decoder import DecodeBatch, Decoder
@@ -20,6 +22,7 @@ from fastgrpo.rollout.graphs import Capture, captured_size
 from fastgrpo.rollout.rows import Row
 from fastgrpo.rollout.sampler import sample_alike
 from fastgrpo.rollout.scheduler import Prefill
+from fastgrpo.rollout.slots import StateCache
 
 SAMPLER_BYTES_PER_LOGIT = 32
 PAGES_AHEAD = 256  # for each row when the cache grows, since every growth ends the graphs
@@ -37,31 +40,22 @@ class Runner:
         self._width = 0  # the most draws that the forward pass and the decoder are made for
         self._forward: DecodeForward | None = None
         self._decoder: Decoder | None = None
-        self._options: list[AttentionOptions] = []  # what each layer asks of its attention
-        states: list[Tensor] = []
-
-        def observe(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-            states.extend((key[0, :, 0], value[0, :, 0]))
-            self._options.append(options)
-            return query.new_zeros(1, 1, query.shape[1], value.shape[3])
-
-        token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-        self._vocabulary = self._logits(forward.ModelInput(token, token, observe)).shape[1]
-        self.cache = KVCache(states)
+        self._options, per_token, per_row, self._vocabulary = observe(model)
+        self.cache, self.states = KVCache(per_token, model.device), StateCache(per_row, model.device)
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (self.cache, self._forward, self._decoder) if part)
+        return sum(part.nbytes for part in (self.cache, self.states, self._forward, self._decoder) if part)
 
     @property
     def most_rows(self) -> int:
-        """Their logits may take half of the room."""
-        return max(1, self._room // 2 // (self._vocabulary * SAMPLER_BYTES_PER_LOGIT))
+        """Their logits and recurrent states may take half of the room."""
+        return max(1, self._room // 2 // (self._vocabulary * SAMPLER_BYTES_PER_LOGIT + self.states.page_bytes))
 
     def most_pages(self, rows: int) -> int:
         """The size that the cache may grow to while `rows` rows run."""
         copies = self._forward.nbytes if self._forward else 0
-        return max(self.cache.pages, (self._room - copies - self._sampler_bytes(rows)) // self.cache.page_bytes)
+        return max(self.cache.pages, (self._room - copies - self._row_bytes(rows)) // self.cache.page_bytes)
 
     def resume(self, room: int, *, trained: bool) -> None:
         """Go on after other code has used the model. `room` is what is free now."""
@@ -82,16 +76,26 @@ class Runner:
             ahead = min(pages + max(pages, PAGES_AHEAD * len(rows)), _pages_at_most(rows))
             self.cache.grow(max(pages, min(limit, max(ahead, self.cache.pages * 5 // 4))))
 
+    def reserve_slots(self, slots: int) -> None:
+        if self.states.tensors and slots > self.states.pages:
+            self.end_graphs()
+            self.states.grow(max(slots, 1 + min(captured_size(slots - 1), self.most_rows)))
+
     def prefill(self, prefills: Sequence[Prefill]) -> Tensor:
         """Cache the tokens in one forward pass. Returns the logits that follow each of `prefills`."""
         tensor = partial(torch.tensor, device=self._model.device)
+        spans = [range(each.start, len(each.ids)) for each in prefills]
+        starts = list(itertools.accumulate(map(len, spans), initial=0))
         inputs = forward.ModelInput(
             input_ids=tensor([[token for each in prefills for token in each.ids[each.start :]]]),
-            position_ids=tensor([[place for each in prefills for place in range(each.start, len(each.ids))]]),
+            position_ids=tensor([[place for span in spans for place in span]]),
             attention=self.cache.prefilling(prefills),
-            keep=tensor([end - 1 for end in itertools.accumulate(len(each.ids) - each.start for each in prefills)]),
+            keep=tensor([end - 1 for end in starts[1:]]),
+            recurrence=self.states.prefilling(prefills),
+            images=after_images(zip((each.ids for each in prefills), spans, starts, strict=False)),
         )
-        return self._logits(inputs)
+        with layers.swapped(layers.for_sequences(self._model) if self._fused_dtype else {}):
+            return forward.logits(self._model, inputs)
 
     def decoder(self, batch: DecodeBatch) -> Decoder:
         """A decoder that can run `batch`: the last one, with its graphs, if that can."""
@@ -108,21 +112,19 @@ class Runner:
         if self._fused_dtype and not self._forward:
             # The cache keeps a claim to what its rows may need, up to half of the room. Copies may take the rest.
             claim = _pages_at_most([twin.row for lane in batch.lanes for twin in lane.twins]) * self.cache.page_bytes
-            left = self._room - self._sampler_bytes(self._width) - max(self.cache.nbytes, min(claim, self._room // 2))
+            left = self._room - self._row_bytes(self._width) - max(self.cache.nbytes, min(claim, self._room // 2))
             sizes = sorted({captured_size(rows) for rows in range(1, self._width + 1)})
             self._forward = decode_forward(self._model, self._options, Budget(self._fused_dtype, sizes, left))
         logits = self._forward or partial(forward.logits, self._model)
         capture = self._cleanup.enter_context(self._graphs()) if self._graphs else None
         entries = 2 * max(len(batch.table), self.cache.pages)
-        self._decoder = Decoder(logits, self.cache, params, self._vocabulary, self._width, entries, capture)
+        sizes_and_graphs, shifts = (self._vocabulary, self._width, entries, capture), has_towers(self._model.config)
+        self._decoder = Decoder(logits, self.cache, self.states, params, *sizes_and_graphs, shifts=shifts)
         return self._decoder
 
-    def _logits(self, inputs: forward.ModelInput) -> Tensor:
-        with layers.swapped(layers.for_sequences(self._model) if self._fused_dtype else {}):
-            return forward.logits(self._model, inputs)
-
-    def _sampler_bytes(self, rows: int) -> int:
-        return rows * self._vocabulary * SAMPLER_BYTES_PER_LOGIT
+    def _row_bytes(self, rows: int) -> int:
+        """What `rows` rows need whatever their lengths."""
+        return rows * self._vocabulary * SAMPLER_BYTES_PER_LOGIT + max(rows, self.states.pages) * self.states.page_bytes
 
 
 def _pages_at_most(rows: Sequence[Row]) -> int:

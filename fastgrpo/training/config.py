@@ -44,6 +44,7 @@ _AT_LEAST = {
     "flat_group_retries": 0,
     "probe_generations": 2,
     "beta": 0,
+    "router_aux_loss_coef": 0,
     "epsilon": 0,
     "epsilon_high": 0,
 }
@@ -158,6 +159,11 @@ class GRPOConfig(TrainingArguments):
     tool_timeout: float | None = option(60.0, "Seconds allowed for one call of a tool or of an environment.")
     tools_in_threads: bool = option(True, "Run tools and environments beside the sampling. False runs them in turn.")
     max_concurrent_episodes: int | None = option(None, "The most episodes under way at once, on each rank.")
+
+    router_aux_loss_coef: float | None = option(
+        None, "The weight of a mixture's balancing loss (default: the model's)."
+    )
+    fetch_images: bool = option(False, "Download the images that rows give by an http or https address.")
 
     def __new__(cls, *positional: Any, **keywords: Any) -> "GRPOConfig":
         known = [field.name for field in dataclasses.fields(cls)]

@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from fastgrpo.data.images import as_data_uri, open_image
 from fastgrpo.episodes.types import Prompt, Trajectory
+from fastgrpo.modeling.image_tokens import images_of
 from fastgrpo.report.records import Answer, Example, Noted, Said, StepSummary, or_none
 from fastgrpo.text import printable, quoted, without_tokens
 from fastgrpo.training.advantages import nanstd
@@ -15,6 +17,7 @@ from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards, trajec
 _LONGEST = 4000  # characters of a text that is kept
 _LONGEST_BESIDE_NOTES = 1000
 _MOST_ERRORS = 5  # different ones that are kept of a step
+_MOST_PICTURES, _PICTURE_SIZE = 4, (256, 256)
 
 
 def step_summary(groups: Sequence[ScoredGroup], reward: float, step: int, tokens_per_second: float) -> StepSummary:
@@ -27,6 +30,8 @@ def step_summary(groups: Sequence[ScoredGroup], reward: float, step: int, tokens
     best, worst = (_answer(group, ranked(group)[end][1]) for end in (-1, 0))
     prompt = group.trajectories[ranked(group)[-1][1]].prompt
     example = Example(step=step, prompt=_shortened(_prompt_text(prompt)), best=best, worst=worst)
+    if images := images_of(prompt.token_ids):
+        example["images"] = [_thumbnail(source) for source in images.sources[:_MOST_PICTURES]]
     if errors := Counter(_errors(trajectories_of(groups))):
         example["errors"] = {_shortened(text): count for text, count in errors.most_common(_MOST_ERRORS)}
     length = fmean(trajectory.scored for trajectory in trajectories_of(groups))
@@ -133,7 +138,19 @@ def _as_json(value: Any, levels: int = 8) -> Any:
 def _prompt_text(prompt: Prompt) -> str:
     if isinstance(prompt.content, str):
         return prompt.content
-    return "\n".join(f"{message['role']}: {message.get('content')}" for message in prompt.content)
+    return "\n".join(f"{message['role']}: {_content_text(message.get('content'))}" for message in prompt.content)
+
+
+def _content_text(content: object) -> str:
+    if not (isinstance(content, list) and all(isinstance(part, Mapping) for part in content)):
+        return str(content)
+    return " ".join(str(part.get("text") or f"[{part.get('type')}]") for part in content)
+
+
+def _thumbnail(source: object) -> str:
+    picture = open_image(source)
+    picture.thumbnail(_PICTURE_SIZE)
+    return as_data_uri(picture, "jpeg")
 
 
 def _shortened(text: str, longest: int = _LONGEST) -> str:

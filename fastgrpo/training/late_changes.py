@@ -17,8 +17,8 @@ _READ_ONCE = (
     "num_generations", "per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size",
     "steps_per_generation", "num_iterations", "max_staleness", "recipe", "max_prompt_length", "chat_template_kwargs",
     "reward_weights", "max_tokens_per_batch", "disable_dropout", "vllm_sampling_params", "vllm_importance_sampling_cap",
-    "fp16", "bf16", "use_cpu", "report_to", "disable_tqdm", *CHECKPOINTING_FIELDS, *vars(EpisodeSettings()),
-    *["warmup_ratio"] * (not HAS_WARMUP_RATIO),
+    "router_aux_loss_coef", "fp16", "bf16", "use_cpu", "report_to", "disable_tqdm",
+    *CHECKPOINTING_FIELDS, *vars(EpisodeSettings()), *["warmup_ratio"] * (not HAS_WARMUP_RATIO),
 )  # fmt: skip
 _OF_THE_OPTIMIZER = ("optim", "optim_args", "learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _READ_AS_A_RUN_STARTS = (

@@ -1,7 +1,8 @@
 """The GRPO family of losses, on the flat scored tokens of a micro-batch.
 
 Every loss type is a weighted sum over tokens, with weights that the whole step fixes beforehand. So the gradient
-does not depend on how the step is cut into micro-batches, or on rows that are skipped because they add nothing.
+does not depend on how the step is cut into micro-batches, or on rows that are skipped because they add nothing. The one
+exception is a mixture's balancing loss, which is no sum over tokens.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -27,10 +28,12 @@ class PolicyLoss:
     args: GRPOConfig
     loss_func: LossFunction | None = None  # the user's own, in place of the clipped objective
     has_rollout_func: bool = False
+    router_coefficient: float = 0.0
 
     def needs(self, sample: Sample) -> bool:
         """Whether a sample can have a gradient. If not, it skips the model."""
-        return bool(sample.scored and (sample.advantage or self.args.beta or self.args.entropy_coef or self.loss_func))
+        counts_anyway = self.args.beta or self.args.entropy_coef or self.router_coefficient or self.loss_func
+        return bool(sample.scored and (sample.advantage or counts_anyway))
 
     def __call__(self, scores: Scores, batch: MicroBatch[Sample], step: Sequence[Sample]) -> tuple[Tensor, LossStats]:
         """The part of the loss of `step` that `batch` makes up."""
@@ -92,6 +95,9 @@ class PolicyLoss:
         if args.entropy_coef:
             counted = sum(sum(sample.entropy_mask or sample.mask) for sample in step)
             loss = loss - args.entropy_coef * entropy.sum() / counted
+        if scores.router_loss is not None:  # As in TRL, each micro-batch is balanced by itself.
+            loss = loss + self.router_coefficient * scores.router_loss * len(samples) / len(step)
+            stats["aux_loss"] = scores.router_loss.detach().expand(len(samples))
         observed = {"entropy": scores.entropy.detach(), "kl": kl.detach(), **clipped}
         return loss, stats | {name: sample_sums(x) for name, x in observed.items()} | {"loss": loss.detach()[None]}
 

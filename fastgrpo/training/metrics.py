@@ -105,6 +105,8 @@ def loss_metrics(stats: LossStats, step: Sequence[Sample], loss: PolicyLoss) -> 
         values["entropy"] = sum(sums["entropy"]) / tokens
         if args.beta:
             values["kl"] = sum(sums["kl"]) / tokens
+    if sums["aux_loss"]:
+        values["aux_loss"] = fmean(sums["aux_loss"])
     if loss.loss_func or args.loss_type == "sapo":
         return values
 

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 from fastgrpo.episodes.types import Prompt
+from fastgrpo.modeling.image_tokens import images_of
 
 _LOWEST_CHANCE = 0.25  # that a flat prompt is taken when its turn comes. The model may have changed since.
 _LONGEST_HISTORY = 100_000  # prompts
@@ -87,5 +88,6 @@ class PromptQueue:
 
 
 def _key(prompt: Prompt) -> str:
-    """A stream's rows have no lasting number, so a prompt is known by its text."""
-    return hashlib.blake2b(ascii(prompt.content).encode(), digest_size=8).hexdigest()
+    """A stream's rows have no lasting number, so a prompt is known by its text, or by its tokens if it has images."""
+    known_by = prompt.token_ids if images_of(prompt.token_ids) else prompt.content
+    return hashlib.blake2b(ascii(known_by).encode(), digest_size=8).hexdigest()

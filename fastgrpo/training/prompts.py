@@ -4,13 +4,14 @@ import itertools
 import logging
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset
 
-from fastgrpo.data import chats, frames
+from fastgrpo.data import chats, frames, images
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.types import NO_PROMPT, Prompt
 from fastgrpo.model.prepare import PromptLimit
@@ -41,10 +42,8 @@ class PromptRules:
                 f"Row {index} of the data set {found}. Each row needs a 'prompt' column. "
                 "fastgrpo.load_prompts(data) finds it under other names."
             )
-        try:
+        with _in_row(index):
             content = chats.as_messages(row["prompt"])
-        except ValueError as error:
-            raise ValueError(f"In row {index}, {error}") from None
         is_chat = isinstance(content, list) and all(isinstance(each, Mapping) and "role" in each for each in content)
         if not (is_chat or isinstance(content, str)) or not content:
             raise ValueError(
@@ -52,8 +51,38 @@ class PromptRules:
                 "It must be a non-empty string, or a list of {'role': ..., 'content': ...} messages."
             )
         columns = {name: value for name, value in row.items() if name != "prompt"}
-        prompt = self.task.prompt(content, columns) if self.tokenises else Prompt(content, (), columns)
-        return replace(prompt, seed=index)
+        if not images.has_images(content, columns):
+            prompt = self.task.prompt(content, columns) if self.tokenises else Prompt(content, (), columns)
+            return replace(prompt, seed=index)
+        with _in_row(index):
+            if not self.tokenises:
+                raise ValueError("there is an image, which the tokens of a rollout_func cannot hold. Leave one out.")
+            return replace(self.task.prompt(content, columns), seed=index)
+
+    def check_images(self, dataset: Any) -> None:
+        """Finds a missing image now, and not hours into the run. A stream, or rows without images, are not read."""
+        rows = list(frames.records(dataset)) if frames.is_frame(dataset) else dataset
+        if isinstance(rows, Sequence) and rows and _has_images(rows[0]):
+            for index, row in enumerate(rows):
+                if _has_images(row):
+                    with _in_row(index):
+                        self.task.check_images(_content(row), row)
+
+
+@contextmanager
+def _in_row(index: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"In row {index}, {error}") from None
+
+
+def _content(row: Mapping[str, Any]) -> Any:
+    return row["prompt"] if chats.is_chat(row.get("prompt")) else ""
+
+
+def _has_images(row: object) -> bool:
+    return isinstance(row, Mapping) and images.has_images(_content(row), row)
 
 
 def _is_missing(prompt: object) -> bool:
@@ -132,13 +161,16 @@ def warn_of_overlap(training: Any, held_out: Any) -> None:
     """A score on prompts that were trained on says little. Streams are not compared, since reading may use them up."""
 
     def prompts(dataset: Any) -> Iterator[str]:
-        if "prompt" in (getattr(dataset, "column_names", None) or ()) and number_of_rows(dataset):
+        names = getattr(dataset, "column_names", None) or ()
+        if "prompt" in names and number_of_rows(dataset) and set(names).isdisjoint(images.COLUMNS):
             dataset = dataset.with_format(None).select_columns("prompt") if dataset.format["type"] != "custom" else ()
         elif frames.is_frame(dataset):
             dataset = frames.records(dataset)
         elif not isinstance(dataset, Sequence):
             dataset = ()
-        return (str(row["prompt"]) for row in dataset if isinstance(row, Mapping) and "prompt" in row)
+        rows = (row for row in dataset if isinstance(row, Mapping) and "prompt" in row)
+        # With another image, the same text is another prompt. The text of a PIL image has its address in memory.
+        return (str(row["prompt"]) + "".join(f" {x}" for x in images.in_columns(row)) for row in rows)
 
     parts = held_out.values() if isinstance(held_out, Mapping) else [held_out]
     if (unseen := {text for part in parts for text in prompts(part)}) and (

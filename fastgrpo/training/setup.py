@@ -17,6 +17,7 @@ from fastgrpo.model.precision import asked_dtype, default_device
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.serving import vllm_engine
 from fastgrpo.modeling.lora import has_live_adapter
+from fastgrpo.patches.experts import router_loss_coefficient
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, rebuilt_arguments, use_one_gpu
 from fastgrpo.rewards.wrappers import ranks_groups
@@ -108,6 +109,16 @@ def check_combination(args: GRPOConfig, task: Task, rewards: Sequence[Any], *, h
             "A judge that ranks a group needs all of it at once, and probe_generations would show it in two parts. "
             "Leave probe_generations out, or let the judge score each completion alone."
         )
+
+
+def router_coefficient(args: GRPOConfig, runtime: Runtime) -> float:
+    own, asked = router_loss_coefficient(runtime.model), args.router_aux_loss_coef
+    if asked and own is None:
+        raise ValueError(
+            f"router_aux_loss_coef={asked} needs a mixture of experts with a balancing loss, and "
+            f"{type(runtime.model).__name__} has none. Leave it out."
+        )
+    return (own or 0.0) if asked is None else asked
 
 
 def refuse_overrides(trainer: Trainer) -> None:

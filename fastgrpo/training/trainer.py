@@ -92,6 +92,11 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         episodes = EpisodeSettings.of(args)
         task = choose_task(runtime, template, episodes, tools, environment_factory, environment, args.max_prompt_length)
         self._rules = PromptRules(task, tokenises=rollout_func is None)
+        for dataset in (
+            train_dataset,
+            *(eval_dataset.values() if isinstance(eval_dataset, Mapping) else [eval_dataset]),
+        ):
+            self._rules.check_images(dataset)
         functions = as_functions(reward_funcs, reward_processing_classes, args.device, template)
         self._rewards = rewards = Rewards(functions, args.reward_weights, task.own_rewards)
         setup.check_combination(args, task, functions, has_rollout_func=rollout_func is not None)
@@ -116,7 +121,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         checkpointing = resolved_checkpointing(runtime.checkpointing, args.requested_checkpointing)
         self._scorer = Scorer(runtime, checkpointing, args.max_tokens_per_batch)
         self._with_advantages = partial(with_advantages, self.args, rewards.weights, advantage_func)
-        self._loss = PolicyLoss(self.args, loss_func, has_rollout_func=rollout_func is not None)
+        self._loss = PolicyLoss(self.args, loss_func, rollout_func is not None, setup.router_coefficient(args, runtime))
         self._reference = Reference(self.model)
         self._guard = GradientGuard(runtime.dtype)
 
@@ -161,9 +166,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         """`Scorer.score`, with what the loss needs under the settings as they are now."""
         args = self.args
         kl_to = self._reference if args.beta and args.kl_estimator == "exact" else None
-        return partial(
-            self._scorer.score, temperature=args.temperature, kl_to=kl_to, trains_entropy=bool(args.entropy_coef)
-        )
+        extras = {"trains_entropy": bool(args.entropy_coef), "balances_experts": bool(self._loss.router_coefficient)}
+        return partial(self._scorer.score, temperature=args.temperature, kl_to=kl_to, **extras)
 
     def _start_step(self, model: nn.Module) -> None:
         self._monitor.start_step()

@@ -95,7 +95,7 @@ class LockstepScorer(TrlScorer):
     def _scores(self, runtime: Runtime, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
         filler = TokenSequence((0,), (0,), (True,))
         batch = MicroBatch(sequences or [filler], Keep.INPUT if self.checkpointing else Keep.ALL)
-        logprobs, entropies, _ = Scorer(runtime).score(batch, self._temperature)
+        logprobs, entropies, *_ = Scorer(runtime).score(batch, self._temperature)
         count = sum(sequence.scored for sequence in sequences)
         return logprobs[:count], entropies[:count]
 

@@ -12,6 +12,7 @@ import fastgrpo
 from fastgrpo import FastModel
 from fastgrpo.bench import contenders, work
 from fastgrpo.model.memory import estimate
+from fastgrpo.patches.architecture import hollow_model
 from tests import tiny
 from tests.training.runs import make_trainer
 
@@ -53,7 +54,7 @@ ROUTES = {
     ),
     "patch": after_patching,
     "bench": in_the_benchmark,
-    "plan": lambda *_: estimate.with_adapter(estimate.hollow_model(tiny.config(), torch.float32), 4),
+    "plan": lambda *_: estimate.with_adapter(hollow_model(tiny.config(), torch.float32), 4),
 }
 
 

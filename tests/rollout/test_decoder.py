@@ -14,6 +14,7 @@ from fastgrpo.bench.decoding import decoding
 from fastgrpo.model.engines import best_engine
 from fastgrpo.model.memory import estimate
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.patches.architecture import hollow_model
 from fastgrpo.patches.dispatch import Watcher, fused_attention_on_meta, tensors_in
 from fastgrpo.rollout import builtin, graphs
 from fastgrpo.rollout.cache import KVCache
@@ -71,7 +72,7 @@ def test_a_recorded_step_gives_the_same_text(folder_of, monkeypatch, name):
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
 def test_on_meta_every_step_is_the_same_and_sorts_nothing(name):
     """Reading a value, or mixing in a tensor of the host's, raises there."""
-    model = estimate.with_adapter(estimate.hollow_model(tiny.config(name), torch.float16), 4).get_base_model().eval()
+    model = estimate.with_adapter(hollow_model(tiny.config(name), torch.float16), 4).get_base_model().eval()
     engine, steps = builtin.BuiltinEngine(model, None, 50, lambda: 2**30, torch.float16), []
     params = SamplingParams(**EVERY_FILTER)
     with torch.no_grad(), fused_attention_on_meta():

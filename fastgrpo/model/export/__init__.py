@@ -13,12 +13,13 @@ from typing import ParamSpec, TypeVar
 import torch
 from huggingface_hub import HfApi
 from torch import nn
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from fastgrpo.model import warm_weights
 from fastgrpo.model.export import adapter, gguf_file, merged
 from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check_repository
 from fastgrpo.model.export.gguf_vocabulary import Unsupported
+from fastgrpo.model.image_prompts import save_processor
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches import launch
 from fastgrpo.staging import staged
@@ -73,6 +74,8 @@ def save_pretrained_merged(
         else:
             merged.write(runtime, stage, MERGED_BITS[save_method], max_shard_size, written_as)
         (tokenizer or runtime.tokenizer).save_pretrained(stage)
+        if not isinstance(tokenizer, ProcessorMixin):
+            save_processor(runtime.model, stage)
 
 
 @_on_rank_zero
@@ -84,6 +87,7 @@ def save_pretrained_gguf(
 ) -> list[Path]:
     """Write the merged model for llama.cpp, a file for each method. Returns their paths."""
     runtime, folder = Runtime.of(model), Path(save_directory).expanduser()
+    tokenizer = tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer
     methods = gguf_file.checked_methods(quantization_method)
     try:
         with staged(folder) as stage:

@@ -44,6 +44,7 @@ def write(runtime: Runtime, folder: Path, bits: int, max_shard_size: int | str, 
     config.update(dtype_keyword(dtype) | {"architectures": [type(model).__name__]})
     if bits == 4:
         skipped = getattr(getattr(model.config, "quantization_config", None), "llm_int8_skip_modules", None)
+        skipped = sorted({*(skipped or ()), *weights.never_quantised}) or None
         config.quantization_config = nf4_config(dtype, llm_int8_skip_modules=skipped)
     config.save_pretrained(folder)
     # `save_pretrained` refuses a config with sampling settings and no `do_sample`, which many checkpoints have.

@@ -9,6 +9,9 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
 from torch import Tensor, nn
 
+from fastgrpo.modeling.experts import is_packed
+from fastgrpo.modeling.packed_experts import dequantised
+
 
 def base_layer(module: nn.Module) -> nn.Module:
     module = getattr(module, "original_module", None) or module
@@ -20,6 +23,8 @@ def is_quantised(module: nn.Module) -> bool:
 
 
 def plain_tensor(layer: Any, name: str) -> Tensor:
+    if is_packed(layer, name):
+        return dequantised(layer, name)
     tensor = getattr(layer, name)
     if name != "weight" or not is_quantised(layer):
         return tensor.detach()

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 from fastgrpo.model.checks import rounding_step
 from fastgrpo.model.export import merging
 from fastgrpo.model.export.verify import ExportError
+from fastgrpo.model.quantisation import never_quantised
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.architecture import checkpoint_tensors
 
@@ -46,9 +47,10 @@ class MergedWeights:
         self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = self.is_tied
         with torch.device("meta"):
             self._meta_model = type(model)(copy.deepcopy(self.config))
+        self.never_quantised = never_quantised(self._meta_model)
 
     def __iter__(self) -> Iterator[Weight]:
-        head = self._meta_model.get_output_embeddings()
+        head, kept = self._meta_model.get_output_embeddings(), tuple(f"{name}." for name in self.never_quantised)
         for name, expected in self._meta_model.state_dict().items():
             path, _, leaf = name.rpartition(".")
             kind, module = self._meta_model.get_submodule(path), self._runtime.model.get_submodule(path)
@@ -61,7 +63,7 @@ class MergedWeights:
             if base.shape != expected.shape:
                 raise ValueError(f"{name} is quantised in a way that cannot be merged. Use save_lora.")
 
-            quantisable = is_matrix and kind is not head
+            quantisable = is_matrix and kind is not head and not name.startswith(kept)
             if getattr(self._runtime.model, "is_quantized", False):
                 quantisable = quantisable and merging.is_quantised(module)
             before = {} if merged is None else checkpoint_tensors(self._meta_model, name, base)

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 import peft
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 
+from fastgrpo.model import adapters
 from fastgrpo.model.memory import UpdatePlan
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.packing import TokenSequence, token_cost
+from fastgrpo.model.targets import Parts
 from fastgrpo.modeling.activations import Keep
-from fastgrpo.patches.loading import dtype_keyword
+from fastgrpo.patches.architecture import language_model
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.wrappers import adaptable_layers
 from fastgrpo.rollout.engine import MAX_ROWS
@@ -20,23 +22,19 @@ from fastgrpo.rollout.runner import SAMPLER_BYTES_PER_LOGIT
 _NF4_BYTES = 1 / 2 + 1 / 64 + 4 / 64 / 256  # a weight, its block's scale, and that scale's own
 
 
-def hollow_model(config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    """The model on `meta`, where tensors have shapes and no memory."""
-    vars(config).pop("quantization_config", None)
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, **dtype_keyword(dtype))
-
-
-def with_adapter(model: PreTrainedModel, rank: int) -> peft.PeftModel:
+def with_adapter(model: PreTrainedModel, rank: int, *, on_experts: bool = False) -> peft.PeftModel:
+    """The default adapter, for a model on `meta`."""
     ignore_old_torchao()
+    config = adapters.lora_config(model, {"r": rank, "target_modules": None}, Parts(experts=on_experts))
     with torch.device("meta"):
-        return peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear", task_type="CAUSAL_LM"))
+        return peft.get_peft_model(model, config)
 
 
 def standing_bytes(model: nn.Module, *, quantised: bool, has_reference: bool) -> tuple[int, int]:
     """The bytes of the frozen weights, and of the trained ones in fp32 with their gradients and AdamW's state."""
-    matrices = [layer.weight for layer in adaptable_layers(model).values()] if quantised else []
-    frozen = sum(p.nbytes for p in model.parameters() if not p.requires_grad)
+    text = set(language_model(model).modules())
+    matrices = [layer.weight for layer in adaptable_layers(model).values() if layer in text] * quantised
+    frozen = sum(x.nbytes for x in (*model.parameters(), *model.buffers()) if not x.requires_grad)
     frozen -= sum(matrix.nbytes - int(matrix.numel() * _NF4_BYTES) for matrix in matrices)
     frozen += max((matrix.nbytes for matrix in matrices), default=0)  # the buffer to dequantise into
     return frozen, sum(p.numel() for p in model.parameters() if p.requires_grad) * 4 * (4 + has_reference)

@@ -11,7 +11,7 @@ from fastgrpo.kernels.lora import SLICE_ELEMENTS
 from fastgrpo.kernels.tiling import SCRATCH_BYTES
 from fastgrpo.kernels.transform import TILE_WIDTH
 from fastgrpo.modeling.activations import Keep
-from fastgrpo.patches.architecture import head_size
+from fastgrpo.patches.architecture import head_size, layer_configs
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ class Footprint:
 
     @cached_property
     def _key_width(self) -> int:
-        heads = getattr(self._text, "num_key_value_heads", None) or self._text.num_attention_heads
+        heads = getattr(layer_configs(self._text)[0], "num_key_value_heads", None) or self._text.num_attention_heads
         return heads * head_size(self._text)
 
     @cached_property

@@ -100,6 +100,10 @@ class RunSettings:
             yield from _adapter_conflicts(self.model, checkpoint)
             if not _are_same_weights(stored["base_weights"], self.values["base_weights"]):
                 yield f"its base model, {stored['base_model']!r}, had other weights than {self.values['base_model']!r}"
+        elif (path := checkpoint / "config.json").exists():
+            kind = json.loads(path.read_bytes()).get("model_type")
+            if kind != base_model(self.model).config.model_type:
+                yield f"it holds a model of the type {kind!r}, which FastModel.from_pretrained opens from that folder"
 
     def _task_changes(self, stored: Mapping[str, Any]) -> Iterator[str]:
         before, now = stored["rewards"], self.values["rewards"]

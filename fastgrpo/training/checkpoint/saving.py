@@ -11,8 +11,9 @@ from peft import PeftModel
 from transformers import TrainerCallback
 
 from fastgrpo import staging
-from fastgrpo.model import warm_weights
+from fastgrpo.model import migration, warm_weights
 from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check_repository
+from fastgrpo.model.image_prompts import save_processor
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.trainer import OwnCheckpoints
 from fastgrpo.text import printable
@@ -61,6 +62,7 @@ class SavingTrainer(OwnCheckpoints):
             check_folder(folder, Runtime.of(self.model).model, is_adapter=is_adapter)
             with staging.staged(folder, [warm_weights.FILE] if is_adapter else WEIGHT_FILES) as stage:
                 self._write_model(stage)
+                save_processor(Runtime.of(self.model).model, stage)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
@@ -79,10 +81,14 @@ class SavingTrainer(OwnCheckpoints):
                     start = self._checkpoints.starting_point(resume, overwrite=self.args.overwrite_output_dir)
                     self._in_the_way = self._checkpoints.in_the_way(start)
                     self._check_nothing_is_lost()
+                if start := self._ranks.gather(start)[0]:
+                    start = stack.enter_context(migration.in_current_names(start, self.model))
+                    if isinstance(self.model, PeftModel) and Runtime.of(self.model).has_default_targets:
+                        migration.widen_default_adapter(self.model, start)
+                if self._ranks.is_first:
                     if start:
                         settings.check_against(start, is_finished=first_step(start) >= steps > 0)
                     staging.clear_leftovers(self._checkpoints.root)
-                start = self._ranks.gather(start)[0]
             self._saved_step = self._computed_step = first_step(start)
             yield start
 
@@ -144,6 +150,7 @@ class SavingTrainer(OwnCheckpoints):
         path = self._checkpoints.path(self.state.global_step)
         with self._checkpoints.writing(self.state.global_step) as folder:
             self._write_model(folder)
+            save_processor(Runtime.of(self.model).model, folder)
             self._write_progress(folder, path)
             self._resume_state.save(folder)
             self._settings.save(folder)

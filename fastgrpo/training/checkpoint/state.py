@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from fastgrpo.data.images import as_data_uri, open_image
 from fastgrpo.model.reference import Reference
+from fastgrpo.modeling.image_tokens import Images, ImageToken, images_of, marked
 from fastgrpo.training.prompt_queue import PromptQueue
 from fastgrpo.training.types import Sample
 
@@ -26,7 +28,8 @@ class ResumeState:
     def save(self, folder: Path) -> None:
         state = {
             "scaler": self.scaler.state_dict() if self.scaler else None,
-            "samples": [vars(sample) for sample in self.samples],
+            "samples": [vars(sample) | _image_places(sample) for sample in self.samples],
+            "images": {each.digest: _as_json(each) for each in {images_of(s.prompt_ids) for s in self.samples} if each},
             "skipped_steps": self.skipped_steps,
             "queue": self.queue.state_dict(),
         }
@@ -46,7 +49,24 @@ class ResumeState:
         if with_queue and "queue" in state:  # In format 1, the place in the prompts follows from the step's number.
             self.queue.load_state_dict(state["queue"])
         self.skipped_steps = state["skipped_steps"]
-        self.samples = [Sample(**_with_tuples(fields)) for fields in state["samples"]]
+        images = {key: Images(key, tuple(x["sources"]), x["text"]) for key, x in state.get("images", {}).items()}
+        self.samples = [_sample(fields, images) for fields in state["samples"]]
+
+
+def _as_json(images: Images) -> dict[str, Any]:
+    return {"text": images.text, "sources": [as_data_uri(open_image(source)) for source in images.sources]}
+
+
+def _image_places(sample: Sample) -> dict[str, Any]:
+    places = [place for place, token in enumerate(sample.prompt_ids) if isinstance(token, ImageToken)]
+    return {"images": [images.digest, places]} if (images := images_of(sample.prompt_ids)) else {}
+
+
+def _sample(fields: dict[str, Any], images: dict[str, Images]) -> Sample:
+    if "images" in fields:
+        digest, places = fields.pop("images")
+        fields["prompt_ids"] = marked(fields["prompt_ids"], places, images[digest])
+    return Sample(**_with_tuples(fields))
 
 
 def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
