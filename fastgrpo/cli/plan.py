@@ -2,24 +2,29 @@
 
 import argparse
 import dataclasses
+import logging
 from collections.abc import Sequence
 
 import torch
-from transformers import AutoConfig, PretrainedConfig
+from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from fastgrpo.cli.numbers import positive_float, positive_int
 from fastgrpo.model import memory
 from fastgrpo.model.loading import check_name
-from fastgrpo.model.memory import estimate
+from fastgrpo.model.memory import estimate, measuring
 from fastgrpo.model.memory.estimate import StepEstimate, gib
-from fastgrpo.model.memory.footprint import Footprint
+from fastgrpo.model.memory.footprint import Footprint, Measured
 from fastgrpo.model.methods import checkpointing_setting
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.quantisation import quantise_experts_on_meta
 from fastgrpo.modeling.activations import Keep
-from fastgrpo.modeling.layers import has_lean_mlp
+from fastgrpo.modeling import layers
+from fastgrpo.modeling.states import has_known_layers
 from fastgrpo.patches.architecture import context_limit, hollow_model
+from fastgrpo.patches.dispatch import fused_attention_on_meta
 from fastgrpo.text import printable
+
+logger = logging.getLogger(__name__)
 
 _CUDA_CONTEXT_BYTES = 2**29
 _MAX_FILL = 0.9  # If a step fills more of the free memory than this, fragmentation makes the run fail.
@@ -82,18 +87,32 @@ def forecast(args: argparse.Namespace) -> Forecast:
 
     free = max(total - weights - training, 0)
     room = int(free * memory.USABLE[device.type])
-    footprint = Footprint(config, dtype, lean_layers=has_lean_mlp(model), uses_triton=on_gpu)
+    packed, measured = _looked_at(model)
+    footprint = Footprint(config, dtype, lean_layers=layers.has_lean_mlp(model), uses_triton=on_gpu, measured=measured)
     checkpointing = checkpointing_setting({"on": True, "off": False}.get(args.checkpointing, args.checkpointing))
     plan = memory.plan_update(footprint, device.type, room, checkpointing)
 
     limit = context_limit(config)
     length = min(args.max_seq_length, limit)
     prompt = min(args.prompt_tokens or length // 4, length - 1)
-    step = StepEstimate(footprint, plan, room, max(prompt, 1), length - prompt, args.num_generations)
+    step = StepEstimate(footprint, plan, room, max(prompt, 1), length - prompt, args.num_generations, packed=packed)
     budget = int(_MAX_FILL * free)
     longest = min(footprint.most_tokens(budget, plan.leanest), budget // footprint.cache_token)
     name = f"{args.model} in {'4 bits' if quantised else str(dtype).removeprefix('torch.')}"
     return Forecast(name, weights, training, step, free, min(longest // 256 * 256, limit), limit)
+
+
+def _looked_at(model: PreTrainedModel) -> tuple[bool, Measured | None]:
+    """Whether the model can be packed, and what it keeps for each token."""
+    if measuring.has_formula(model):
+        return True, None
+    try:
+        with fused_attention_on_meta(), layers.swapped(layers.for_experts(model)):
+            packed = has_known_layers(model.eval())
+            return packed, measuring.measure(model, packed=packed, fused=True)
+    except RuntimeError:
+        logger.warning("fastgrpo: this model cannot run without its weights, so the plan is only a rough one.")
+        return True, None
 
 
 def _machine(args: argparse.Namespace, config: PretrainedConfig) -> tuple[torch.device, torch.dtype, int]:

@@ -16,7 +16,8 @@ from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.image_tokens import Images, marked
 from fastgrpo.modeling.vision import Vision
 from fastgrpo.patches.architecture import has_towers
-from fastgrpo.patches.vision import image_token_id, load_processor
+from fastgrpo.patches.processors import load_processor
+from fastgrpo.patches.vision import image_token_id
 from fastgrpo.rollout.types import TokenIds
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
@@ -72,7 +73,7 @@ def processor_of(runtime: Runtime) -> Any:
                 f"{runtime.model.name_or_path} has a vision tower, but no processor for images was saved with it. "
                 "Load one with AutoProcessor, and pass it as processing_class."
             )
-        vision.processor = load_processor(str(folder), trust_remote_code=vision.trust_remote_code)
+        vision.processor = load_processor(folder, trust_remote_code=vision.trust_remote_code)
         vision.processor.chat_template = vision.processor.chat_template or runtime.tokenizer.chat_template
         runtime.tokenizer.chat_template = runtime.tokenizer.chat_template or vision.processor.chat_template
         vision.processor.tokenizer = runtime.tokenizer

@@ -16,6 +16,7 @@ from fastgrpo.kernels.out_of_memory import OutOfMemoryGuard
 from fastgrpo.kernels.torch_settings import without_cudnn_attention
 from fastgrpo.model import engines, fast_paths, memory, packing
 from fastgrpo.model.heads import FusedPrediction, PartitionedPrediction, PlainPrediction, Prediction
+from fastgrpo.model.memory import measuring
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.packing import AnySequence, TokenSequence
 from fastgrpo.model.reference import Reference
@@ -155,13 +156,13 @@ class Scorer:
 
     def plan(self, checkpointing: memory.Checkpointing, room: int | None = None) -> memory.UpdatePlan:
         """For `room` bytes or, by default, for the memory that is free now."""
-        sizes, device = self._footprint, self.runtime.device
+        sizes, device = self.footprint, self.runtime.device
         return memory.plan_update(
             sizes, device.type, memory.usable_bytes(device) if room is None else room, checkpointing
         )
 
     @cached_property
-    def _footprint(self) -> Footprint:
+    def footprint(self) -> Footprint:
         return footprint(self.runtime)
 
     def _advice(self, batch: MicroBatch[Any]) -> str:
@@ -204,9 +205,13 @@ def predict(runtime: Runtime, inputs: forward.ModelInput, temperature: float, ke
 
 
 def footprint(runtime: Runtime) -> Footprint:
-    lean = fast_paths.fuses_layers(runtime) and layers.has_lean_mlp(runtime.model)
-    on_gpu = runtime.device.type != "cpu"
-    return Footprint(runtime.model.config, runtime.dtype, lean, fast_paths.fuses_head(runtime), uses_triton=on_gpu)
+    model, fused, measured = runtime.model, fast_paths.fuses_layers(runtime), None
+    if not measuring.has_formula(model):
+        packed = fast_paths.packs(runtime)
+        with runtime.checking():
+            measured = measuring.measure(model, packed=packed, fused=fused)
+    lean, on_gpu = fused and layers.has_lean_mlp(model), runtime.device.type != "cpu"
+    return Footprint(model.config, runtime.dtype, lean, fast_paths.fuses_head(runtime), on_gpu, measured)
 
 
 def zero_loss(runtime: Runtime) -> Tensor:

@@ -50,7 +50,8 @@ def _replacement(module: nn.Module, model: Any) -> str | None:
     if _package_of(kind) not in _LIBRARIES and not isinstance(module, nn.Linear):
         return f"a class from {_package_of(kind)}"
     rotation = getattr(sys.modules.get(kind.__module__), layers.ROTATION, None)
-    rotation = getattr(rotation, "forward", rotation)
+    if isinstance(rotation, nn.Module):  # as transformers makes it, where the package `kernels` is installed
+        rotation = vars(rotation).get("forward", type(rotation))
     if kind.__name__.endswith("Attention") and rotation and not layers.has_plain_rotation(module):
         return None if _package_of(rotation) in _LIBRARIES else f"a rotary embedding from {_package_of(rotation)}"
     return None

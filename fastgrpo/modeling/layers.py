@@ -103,9 +103,12 @@ def row_wise(model: nn.Module) -> Forwards:
             forwards[module] = partial(_gated, module, is_gelu(module))
         elif name.endswith("Attention") and has_plain_rotation(module):
             forwards[module] = partial(_attention, module, sys.modules[type(module).__module__])
-        elif experts.can_take_over(module) and is_untouched(*module.modules()):
-            forwards[module] = partial(experts.forward, module)
-    return forwards
+    return forwards | for_experts(model)
+
+
+def for_experts(model: nn.Module) -> Forwards:
+    mixtures = (module for module in text_modules(model) if experts.can_take_over(module))
+    return {module: partial(experts.forward, module) for module in mixtures if is_untouched(*module.modules())}
 
 
 def _norm(module: Any, eps: float, offset: float, x: Tensor) -> Tensor:

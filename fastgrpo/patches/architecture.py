@@ -38,6 +38,12 @@ def head_size(config: PretrainedConfig) -> int:
     return max(getattr(each, "head_dim", None) or each.hidden_size // each.num_attention_heads for each in layers)
 
 
+def attends(config: PretrainedConfig) -> list[bool]:
+    """For each layer, whether it has attention, and not a convolution or a recurrence in its place."""
+    kinds = getattr(config, "layer_types", None) or [""] * config.num_hidden_layers
+    return [kind not in ("conv", "linear_attention", "mamba") for kind in kinds]
+
+
 def has_towers(config: PretrainedConfig) -> bool:
     """Whether the model wraps its language model, beside an encoder for images or sound."""
     return config.get_text_config() is not config
@@ -62,6 +68,12 @@ def hollow_model(config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedMode
 def language_model(model: PreTrainedModel) -> nn.Module:
     """The part that reads tokens. In a text model that is the whole."""
     return (model.get_decoder() or model) if has_towers(model.config) and hasattr(model, "get_decoder") else model
+
+
+def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    lists = (module for module in language_model(model).modules() if isinstance(module, nn.ModuleList))
+    return next((list(layers) for layers in lists if len(layers) == count), [])
 
 
 def towers(model: PreTrainedModel) -> dict[str, nn.Module]:

@@ -20,6 +20,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from fastgrpo.kernels.attention import SHORT
 from fastgrpo.kernels.scans import Recurrence, Scan, check_scan, from_the_start
 from fastgrpo.kernels.selfcheck import verified, warn_once
 from fastgrpo.patches.architecture import language_model
@@ -77,7 +78,7 @@ def _delta_rule(
     def scan(function: Function, inputs: Sequence[Tensor], state: Tensor | None, needs_end: bool) -> Any:
         return function(
             *inputs[:3], g=inputs[3], beta=inputs[4], initial_state=state, output_final_state=needs_end,
-            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel, **_even_chunks(function, inputs[0]),
         )  # fmt: skip
 
     inputs, is_step = [query, key, value, g, beta], _is_step(query)
@@ -92,8 +93,8 @@ def _mamba(
     """Mamba 2's scan, as in Granite. `x` is [rows, tokens, heads, size]."""
 
     def scan(function: Function, inputs: Sequence[Tensor], state: Tensor | None, _: bool) -> Any:
-        x, dt, b, c = inputs
-        return function(x, dt, a, b, c, **options | {"initial_states": state, "return_final_states": True})
+        (x, dt, b, c), states = inputs, {"initial_states": state, "return_final_states": True}
+        return function(x, dt, a, b, c, **options | states | _even_chunks(function, x))
 
     def step(function: Function, inputs: Sequence[Tensor], state: Tensor | None, _: bool) -> tuple[Tensor, Tensor]:
         x, dt, b, c = (each[:, 0] for each in inputs)
@@ -116,6 +117,12 @@ _ROUTES: dict[str, Function] = {
     # This one would fuse a whole layer, and skip the adapter on its output. None makes the layer take it step by step.
     "mamba2_split_conv1d_scan_combined": lambda *_, **__: None,
 }
+
+
+def _even_chunks(function: Function, x: Tensor) -> dict[str, int]:
+    """The versions in torch pad the tokens up to whole chunks, and work quadratically inside each."""
+    chunks = -(-x.shape[1] // SHORT)
+    return {"chunk_size": -(-x.shape[1] // chunks)} if function is _in_torch(function) else {}
 
 
 def _is_step(x: Tensor) -> bool:

@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoProcessor, PreTrainedModel, ProcessorMixin
+from transformers import PreTrainedModel
 
 from fastgrpo.patches.architecture import language_model
-from fastgrpo.patches.loading import without_mistral_format
 
 Keywords = dict[str, Any]
 # Qwen3-VL also adds features of the tower's earlier layers, after each of its own first few.
@@ -62,14 +61,3 @@ def _without_position_memory(model: PreTrainedModel) -> Iterator[None]:
     finally:
         if hasattr(model.base_model, "rope_deltas"):
             model.base_model.rope_deltas = None
-
-
-def load_processor(source: str, **hub: Any) -> ProcessorMixin:
-    """Many processors also handle videos, which needs torchvision. Without it, that part is left out."""
-    with _videos_optional():
-        return AutoProcessor.from_pretrained(source, **without_mistral_format(**hub))
-
-
-@contextmanager
-def _videos_optional() -> Iterator[None]:
-    yield

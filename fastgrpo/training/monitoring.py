@@ -10,7 +10,7 @@ import torch
 
 from fastgrpo.model import fast_paths, memory
 from fastgrpo.model.memory.estimate import StepEstimate
-from fastgrpo.model.scoring import Scorer, footprint
+from fastgrpo.model.scoring import Scorer
 from fastgrpo.report.records import Noted, StepSummary
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import notes_of, step_summary, why_nothing_is_learned
@@ -95,7 +95,7 @@ def memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:
     prompt = min(args.max_prompt_length or _USUAL_PROMPT, runtime.max_seq_length - completion)
     room = memory.cache_bytes(runtime.device, runtime.gpu_memory_utilization)
     step = StepEstimate(
-        footprint(runtime), scorer.plan(scorer.checkpointing), room, prompt, completion, schedule.group_size,
+        scorer.footprint, scorer.plan(scorer.checkpointing), room, prompt, completion, schedule.group_size,
         size // schedule.group_size, fast_paths.packs(runtime), scorer.max_tokens,
         steps_sampled=(schedule.batches_ahead + 1) * schedule.generation_size // schedule.step_size,
     )  # fmt: skip

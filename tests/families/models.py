@@ -1,6 +1,8 @@
 """A tiny random model of each family that people train now, with a byte tokenizer. Nothing is downloaded."""
 
 import copy
+import json
+from pathlib import Path
 
 import peft
 import pytest
@@ -99,8 +101,51 @@ HYBRIDS = ["qwen3_5_text", "lfm2", "granite_hybrid"]
 MIXTURES = ["qwen3_moe", "qwen3_5_moe_text", "gpt_oss", "granite_hybrid"]
 PADDED = ["qwen4_text"]
 
+QWEN_PIXELS = {"patch_size": 4, "merge_size": 2, "size": {"shortest_edge": 16 * 16, "longest_edge": 48 * 48}}
+QWEN_PROCESSOR = (
+    {
+        "processor_class": "Qwen3VLProcessor",
+        "image_processor": {"image_processor_type": "Qwen2VLImageProcessor"} | QWEN_PIXELS,
+        "video_processor": {"video_processor_type": "Qwen3VLVideoProcessor"},
+    },
+    "<|vision_start|><|image_pad|><|vision_end|>",
+    {},
+)
+GEMMA_TOKENS = {
+    "audio_token": "<audio>",
+    "boa_token": "<boa>",
+    "eoa_token": "<eoa>",
+    "image_token": "<|image_pad|>",
+    "boi_token": "<|vision_start|>",
+    "eoi_token": "<|vision_end|>",
+}
+# The saved settings, what the chat template writes for an image, and the tokens that the processor asks for by name.
+PROCESSORS = {
+    "qwen3_vl": QWEN_PROCESSOR,
+    "qwen3_5": QWEN_PROCESSOR,
+    "gemma3": (
+        {
+            "processor_class": "Gemma3Processor",
+            "image_seq_length": 16,
+            "image_processor": {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 16, "width": 16}},
+        },
+        "<|vision_start|>",
+        GEMMA_TOKENS,
+    ),
+    "gemma4": (
+        {
+            "processor_class": "Gemma4Processor",
+            "image_processor": {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},
+            "feature_extractor": {"feature_extractor_type": "Gemma4AudioFeatureExtractor"},
+            "video_processor": {"video_processor_type": "Gemma4VideoProcessor"},
+        },
+        "<|image_pad|>",
+        GEMMA_TOKENS,
+    ),
+}
 
-def tokenizer(image="<|vision_start|><|image_pad|><|vision_end|>", **more):
+
+def tokenizer(image="<|image_pad|>", **more):
     words = SPECIAL + sorted(pre_tokenizers.ByteLevel.alphabet()) + MEDIA
     core = Tokenizer(models.BPE({word: index for index, word in enumerate(words)}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -134,7 +179,12 @@ def save(folder, name, **changes):
             elif key.endswith(("sinks", "proj_bias", "mm_input_projection_weight")):  # They start at or near zero.
                 weight.data.normal_(0, 1.0 if key.endswith("sinks") else 0.1)
     model.save_pretrained(folder)
-    tokenizer().save_pretrained(folder)
+    if name not in PROCESSORS:
+        tokenizer().save_pretrained(folder)
+        return str(folder)
+    settings, image, named = PROCESSORS[name]
+    tokenizer(image, **{"extra_special_tokens": named} if named else {}).save_pretrained(folder)
+    Path(folder, "processor_config.json").write_text(json.dumps(settings))
     return str(folder)
 
 

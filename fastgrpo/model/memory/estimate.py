@@ -63,12 +63,12 @@ class StepEstimate:
         sequences = [TokenSequence(prompt, completion, mask) for prompt in prompts for completion in completions]
         return self.plan.batches(sequences, packed=self.packed, limit=self.token_limit)
 
-    def _sizes(self, batch: list[TokenSequence]) -> tuple[int, Keep, int]:
-        """A micro-batch's tokens, the activations that it stores, and the prompt tokens whose keys it repeats."""
+    def _sizes(self, batch: list[TokenSequence]) -> tuple[int, Keep, int, int]:
+        """A micro-batch's tokens, the activations that it stores, and its tokens that are repeated and scored."""
         prompts = len({sequence.prompt_ids for sequence in batch}) if self.packed else len(batch)
         tokens = prompts * self.prompt_tokens + len(batch) * self.completion_tokens
         keep = self.plan.keep(token_cost(batch, packed=self.packed))
-        return tokens, keep, len(batch) * self.prompt_tokens * self.packed
+        return tokens, keep, len(batch) * self.prompt_tokens * self.packed, len(batch) * self.completion_tokens
 
     @property
     def update_bytes(self) -> int:
@@ -86,11 +86,13 @@ class StepEstimate:
     def _rollout_bytes(self, rows: int) -> int:
         tokens = -(-rows // self.group_size) * self.prompt_tokens + rows * self.completion_tokens
         vocabulary = self.footprint.config.get_text_config().vocab_size
-        return tokens * self.footprint.cache_token + rows * vocabulary * SAMPLER_BYTES_PER_LOGIT
+        return tokens * self.footprint.cache_token + rows * (
+            vocabulary * SAMPLER_BYTES_PER_LOGIT + self.footprint.state_row
+        )
 
     def update_line(self) -> str:
         batches = self._batches
-        tokens, keep, _ = self._sizes(max(batches, key=len))
+        tokens, keep, *_ = self._sizes(max(batches, key=len))
         count = "1 micro-batch" if len(batches) == 1 else f"{len(batches)} micro-batches"
         return f"Update:   {gib(self.update_bytes)}, in {count} of up to {tokens:,} tokens, with layers {keep.value}"
 

@@ -1,8 +1,12 @@
-"""Estimates a model's memory use in bytes from its config. Tests check that it is within 15% of a real step."""
+"""Estimates a model's memory use in bytes from its config, or from what `measuring` has found.
+
+Tests check that it is within 15% of a real step.
+"""
 
 from bisect import bisect_right
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from transformers import PretrainedConfig
@@ -11,7 +15,19 @@ from fastgrpo.kernels.lora import SLICE_ELEMENTS
 from fastgrpo.kernels.tiling import SCRATCH_BYTES
 from fastgrpo.kernels.transform import TILE_WIDTH
 from fastgrpo.modeling.activations import Keep
-from fastgrpo.patches.architecture import head_size, layer_configs
+from fastgrpo.patches.architecture import attends, head_size, layer_configs, logit_transform
+
+
+class Measured(NamedTuple):
+    """Bytes for each token, and for each row's recurrent states."""
+
+    all_activations: int
+    block_inputs: int
+    largest_layer: int  # with only its blocks' inputs kept
+    largest_attention_layer: int
+    layer_input: int
+    cache_token: int | None
+    state_row: int
 
 
 @dataclass(frozen=True)
@@ -23,47 +39,77 @@ class Footprint:
     lean_layers: bool = True  # whether our LoRA layers run, which keep only their inputs
     fused_head: bool = True
     uses_triton: bool = True  # The kernels' torch fallbacks allocate extra intermediates.
+    measured: Measured | None = None
 
     @cached_property
     def cache_token(self) -> int:
-        return 2 * self._text.num_hidden_layers * self._key_width * self.dtype.itemsize
+        by_formula = 2 * self._attention_layers * self._key_width * self.dtype.itemsize
+        return (self.measured and self.measured.cache_token) or by_formula
+
+    @property
+    def state_row(self) -> int:
+        return self._sizes.state_row
 
     @cached_property
     def host_token(self) -> int:
         """The bytes per token that offloading keeps in CPU memory."""
-        return self._text.num_hidden_layers * self._text.hidden_size * self.dtype.itemsize
+        return self._text.num_hidden_layers * self._sizes.layer_input
 
-    def update(self, tokens: int, keep: Keep, repeated: int = 0) -> int:
+    def update(self, tokens: int, keep: Keep, repeated: int = 0, scored: int | None = None) -> int:
         """The peak of one forward and backward pass, above the weights.
 
         `repeated` counts prompt tokens whose keys attention gathers again. Omit it if `tokens` came from `token_cost`.
+        `scored` counts the tokens that go through the head, which by default is all.
         """
         config, size = self._text, self.dtype.itemsize
-        state, layer = config.hidden_size * size, self._layer_token
-        inner = 2 * self._inner_width * size * self.lean_layers
+        sizes, state = self._sizes, self._sizes.layer_input
         kept = {
-            Keep.ALL: config.num_hidden_layers * (layer + inner),
-            Keep.BLOCK_INPUTS: config.num_hidden_layers * layer,
+            Keep.ALL: sizes.all_activations,
+            Keep.BLOCK_INPUTS: sizes.block_inputs,
             Keep.INPUT: self.host_token,
             Keep.INPUT_ON_HOST: state,
         }[keep]
 
+        scored = tokens if scored is None else scored
         if self.fused_head:
-            tile = 4 * min(TILE_WIDTH, config.vocab_size) * (2 if self.uses_triton else 4)
-            at_the_head = tokens * (2 * state + 4 * config.hidden_size) + min(tokens * tile, SCRATCH_BYTES)
+            tile = 4 * min(TILE_WIDTH, config.vocab_size) * (2 if self.uses_triton or not self._is_capped else 4)
+            at_the_head = tokens * state + scored * (state + 4 * config.hidden_size) + min(scored * tile, SCRATCH_BYTES)
         else:
-            at_the_head = tokens * 4 * config.vocab_size * 4
+            at_the_head = scored * 4 * config.vocab_size * 4
         wide = tokens * self._inner_width
-        in_the_mlp = (min(wide, SLICE_ELEMENTS) if self.lean_layers else wide) * (3 * size + 8 * (not self.uses_triton))
+        in_the_mlp = wide * size  # A plain MLP frees what it has stored as its gradients come.
+        if self.lean_layers:
+            in_the_mlp = min(tokens * self._lean_width, SLICE_ELEMENTS) * (3 * size + 8 * (not self.uses_triton))
         in_attention = tokens * 3 * self._query_width * size
-        in_a_layer = tokens * (2 * state + layer * keep.recomputes) + max(in_the_mlp, in_attention)
         again = repeated * 2 * self._query_width * size  # in one layer, and as much for its gradient
-        stored = 0 if keep.recomputes else config.num_hidden_layers * again
-        return tokens * kept + stored + max(at_the_head, in_a_layer + again * (1 + keep.recomputes))
+        stored = 0 if keep.recomputes else self._attention_layers * again
+        # A mixture has freed its experts' activations by the time that this gradient is made.
+        copies = keep.recomputes + (not getattr(config, "num_experts_per_tok", None))
+        in_a_layer = max(
+            tokens * sizes.largest_layer * keep.recomputes + in_the_mlp,
+            tokens * (2 * state + sizes.largest_attention_layer * keep.recomputes)
+            + max(in_the_mlp, in_attention)
+            + again * copies,
+        )
+        return tokens * kept + stored + max(at_the_head, in_a_layer)
 
     def most_tokens(self, room: int, keep: Keep) -> int:
         """The most tokens whose forward and backward pass fits in `room` bytes."""
         return bisect_right(range(1, 2**24), room, key=lambda tokens: self.update(tokens, keep))
+
+    @cached_property
+    def _sizes(self) -> Measured:
+        if self.measured:
+            return self.measured
+        layers, layer, size = self._text.num_hidden_layers, self._layer_token, self.dtype.itemsize
+        inner = 2 * self._inner_width * size * self.lean_layers
+        return Measured(layers * (layer + inner), layers * layer, layer, layer, self._text.hidden_size * size, None, 0)
+
+    @cached_property
+    def _attention_layers(self) -> int:
+        return max(
+            1, sum(attends(self._text))
+        )
 
     @cached_property
     def _layer_token(self) -> int:
@@ -79,6 +125,10 @@ class Footprint:
         return values * self.dtype.itemsize
 
     @cached_property
+    def _is_capped(self) -> bool:
+        return logit_transform(self.config)[1] is not None
+
+    @cached_property
     def _text(self) -> PretrainedConfig:
         return self.config.get_text_config()
 
@@ -92,7 +142,13 @@ class Footprint:
         return heads * head_size(self._text)
 
     @cached_property
+    def _lean_width(self) -> int:
+        """In a mixture, only a shared expert runs as a fused MLP."""
+        return getattr(self._text, "shared_expert_intermediate_size", None) or self._inner_width
+
+    @cached_property
     def _inner_width(self) -> int:
         config = self._text
         experts = getattr(config, "num_experts_per_tok", None) or 1
-        return experts * (getattr(config, "intermediate_size", None) or 4 * config.hidden_size)
+        width = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        return experts * (width or 4 * config.hidden_size)
