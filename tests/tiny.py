@@ -41,8 +41,9 @@ PACKED = {
         {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
     ),
 }
-PADDED = {"lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]})}
+PADDED = {"bloom": ("bloom", {})}  # Its attention is its own.
 ARCHITECTURES = PACKED | PADDED
+HYBRID = {"lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]})}  # packed from transformers 5.15 on
 
 
 def tokenizer():
@@ -62,7 +63,7 @@ def tokenizer():
 
 
 def config(name="llama", **changes):
-    model_type, own = ARCHITECTURES[name]
+    model_type, own = (ARCHITECTURES | HYBRID)[name]
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     if name == "qwen2" and not hasattr(transformers.Qwen2Config(), "layer_types"):
@@ -78,7 +79,7 @@ def config(name="llama", **changes):
         "bos_token_id": BOS,
         "eos_token_id": EOS,
     }
-    if name != "gpt2":
+    if name not in ("gpt2", "bloom"):
         shared |= {"intermediate_size": 128, "num_key_value_heads": 2, "head_dim": 16}
     return transformers.AutoConfig.for_model(model_type, **shared | own | changes)
 

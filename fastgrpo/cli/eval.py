@@ -63,6 +63,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--temperature", type=float, metavar="X", help="default: 1; 0 is greedy")
     add("--generation-kwargs", type=json_object, metavar="JSON", help="more SamplingParams fields, such as stop")
     add("--chat-template-kwargs", type=json_object, metavar="JSON")
+    add("--fetch-images", action="store_true", help="download the images that rows give by an address")
     add("--seed", type=int, help="default: 0")
     add("--json", action="store_true", help="print JSON in place of a table")
     add("--warm-start", metavar="FOLDER", help="also compare with this adapter, if the warm-up was not fastgrpo's own")

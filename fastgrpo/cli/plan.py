@@ -17,8 +17,8 @@ from fastgrpo.model.memory.footprint import Footprint, Measured
 from fastgrpo.model.methods import checkpointing_setting
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.quantisation import quantise_experts_on_meta
-from fastgrpo.modeling.activations import Keep
 from fastgrpo.modeling import layers
+from fastgrpo.modeling.activations import Keep
 from fastgrpo.modeling.states import has_known_layers
 from fastgrpo.patches.architecture import context_limit, hollow_model
 from fastgrpo.patches.dispatch import fused_attention_on_meta

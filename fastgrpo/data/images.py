@@ -34,7 +34,8 @@ def in_columns(columns: Mapping[str, Any]) -> list[Any]:
         if isinstance(value, str) and value.lstrip().startswith("["):
             value = chats.from_cell(value) if isinstance(chats.from_cell(value), list) else value
         is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object)
-        if found := [each for each in (value if is_list else [value]) if _is_given(each)]:
+        listed: Any = value if is_list else [value]
+        if found := list(filter(_is_given, listed)):
             return found
     return []
 
@@ -88,7 +89,7 @@ def with_paths_from(folder: Path, row: dict[str, Any]) -> dict[str, Any]:
 
 def fetched(source: Any, *, allowed: bool) -> Any:
     """The bytes at an address. Any other source is returned as it is."""
-    address = (source.get("bytes") or source.get("path")) if isinstance(source, Mapping) else source
+    address: Any = (source.get("bytes") or source.get("path")) if isinstance(source, Mapping) else source
     if not is_address(address):
         return source
     if not allowed:

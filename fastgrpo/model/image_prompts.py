@@ -58,8 +58,9 @@ def encode(
 def check_takes_images(model: PreTrainedModel) -> None:
     if not has_towers(model.config) or image_token_id(model) is None:
         raise ValueError(
-            f"there is an image, and {model.name_or_path or type(model).__name__} is a text model, which cannot see it. "
-            "Load a vision model with FastVisionModel, or remove the image parts and any column named image or images."
+            f"there is an image, and {model.name_or_path or type(model).__name__} is a text model, which cannot see "
+            "it. Load a vision model with FastVisionModel, or remove the image parts and any column named image or "
+            "images."
         )
 
 

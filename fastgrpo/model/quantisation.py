@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 from transformers import BitsAndBytesConfig, PretrainedConfig, PreTrainedModel
 
+from fastgrpo.kernels.experts_torch import Stacked
 from fastgrpo.model.precision import Bits, nf4_config
 from fastgrpo.modeling import packed_experts
-from fastgrpo.modeling.experts import Stacked, experts_in, is_packed
+from fastgrpo.modeling.experts import experts_in, is_packed
 from fastgrpo.patches.architecture import has_towers, hollow_model, towers
 from fastgrpo.patches.expert_loading import as_stored_in_mxfp4, each_weight_through
 from fastgrpo.patches.experts import projection_names

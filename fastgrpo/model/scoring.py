@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain, islice
@@ -126,9 +126,9 @@ class Scorer:
         if kl_to is not None:
             with torch.no_grad(), runtime.evaluating(), kl_to.applied(), runtime.autocast():
                 reference = predict(runtime, rows.inputs, temperature)
-        with runtime.autocast():
-            with router_loss(runtime.model, rows.repeats()) if balances_experts else nullcontext([]) as balance:
-                policy = predict(runtime, replace(rows.inputs, asks_routers=balances_experts), temperature, batch.keep)
+        with runtime.autocast(), ExitStack() as stack:
+            balance = stack.enter_context(router_loss(runtime.model, rows.repeats())) if balances_experts else []
+            policy = predict(runtime, replace(rows.inputs, asks_routers=balances_experts), temperature, batch.keep)
             logprobs, entropy = map(rows.per_token, policy.logprobs(rows.targets))
             entropy = rows.per_token(policy.entropy()) if trains_entropy else entropy
             kl = None if reference is None else rows.per_token(policy.kl(reference))

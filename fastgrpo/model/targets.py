@@ -112,6 +112,7 @@ def _warn_of_missed_kinds(wanted: list[str], found: list[str], asked: object) ->
 
     if found and (missed := sorted(kinds(wanted) - kinds(found))):
         logger.warning(
-            "fastgrpo: target_modules=%.200r leaves these kinds of layer without an adapter: %s. A model usually learns "
-            "faster with one on every layer, which you get by leaving target_modules out.", asked, ", ".join(missed),
+            "fastgrpo: target_modules=%.200r leaves these kinds of layer without an adapter: %s. A model usually "
+            "learns faster with one on every layer, which you get by leaving target_modules out.",
+            asked, ", ".join(missed),
         )  # fmt: skip

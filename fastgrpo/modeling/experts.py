@@ -68,7 +68,9 @@ def forward(module: Any, hidden_states: Tensor, *routing: Tensor, **named: Tenso
 def can_take_over(module: nn.Module) -> bool:
     """Whether `forward` does all that this module, and any wrappers inside it, would do."""
     experts, wrappers = unwrapped(module)
-    return is_experts(experts) and all(getattr(x, "parameter_name", None) in projection_names(experts) for x in wrappers)
+    return is_experts(experts) and all(
+        getattr(x, "parameter_name", None) in projection_names(experts) for x in wrappers
+    )
 
 
 def _adapters(wrappers: list[Any], name: str) -> Iterator[tuple[Tensor, Tensor, float]]:

@@ -30,9 +30,7 @@ class ModelInput:
     keep: Tensor | None = None
     recurrence: Recurrence | None = None  # for a hybrid's other layers, as `attention` is for its attention
     asks_routers: bool = False  # whether a mixture of experts computes its load-balancing loss
-    images: Sequence[
-        AfterImage
-    ] = ()  # the places that hold or follow an image, until `with_images` has dealt with them
+    images: Sequence[AfterImage] = ()  # the places that hold or follow an image, until `with_images` has run
     change: Callable[[Keywords], Keywords] | None = None  # puts the images' features into the language model's call
 
     def kept(self, states: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastgrpo.kernels.experts import matrix_of
+from fastgrpo.kernels.experts_torch import Stacked
 from fastgrpo.modeling import experts as stacked
 from fastgrpo.patches.experts import adapt_4bit_experts, projection_names
 
@@ -23,7 +24,7 @@ def can_pack(experts: Any) -> bool:
     return all(size % BLOCK == 0 for size in inputs)
 
 
-def in_nf4(experts: Any, weight: Tensor) -> stacked.Stacked:
+def in_nf4(experts: Any, weight: Tensor) -> Stacked:
     """Quantises one expert at a time. A scale is its block's largest weight, so the weights' own dtype holds it."""
     weight = weight.detach().mT if experts.is_transposed else weight.detach()
     codes = weight.new_empty(*weight.shape[:2], weight.shape[2] // 2, dtype=torch.uint8)
@@ -33,19 +34,19 @@ def in_nf4(experts: Any, weight: Tensor) -> stacked.Stacked:
         packed, state = quantise(weight[expert].contiguous(), blocksize=BLOCK, quant_type="nf4")
         codes[expert], scales[expert] = packed.view(codes.shape[1:]), state.absmax.view(scales.shape[1:])
         values = state.code.clone()
-    return stacked.Stacked(codes, scales, values)
+    return Stacked(codes, scales, values)
 
 
-def from_mxfp4(blocks: Tensor, exponents: Tensor, dtype: torch.dtype) -> stacked.Stacked:
+def from_mxfp4(blocks: Tensor, exponents: Tensor, dtype: torch.dtype) -> Stacked:
     """Nothing is rounded. MXFP4 puts a byte's first code in its low half, and its scales are powers of two."""
     codes = blocks.flatten(2)
     for own in codes:
         own.copy_(own << 4 | own >> 4)
     values = torch.tensor([*_MXFP4, *(-value for value in _MXFP4)], device=blocks.device)
-    return stacked.Stacked(codes, exponents.float().sub_(127).exp2_().to(dtype), values)
+    return Stacked(codes, exponents.float().sub_(127).exp2_().to(dtype), values)
 
 
-def install(experts: Any, name: str, matrices: stacked.Stacked) -> None:
+def install(experts: Any, name: str, matrices: Stacked) -> None:
     setattr(experts, name, nn.Parameter(matrices.weight, requires_grad=False))
     experts.register_buffer(f"{name}_scales", matrices.scales)
     experts.register_buffer("code_values", matrices.values)

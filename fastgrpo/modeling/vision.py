@@ -115,7 +115,7 @@ class Vision:
 
 
 def read(model: PreTrainedModel, ids: Tensor, call: Keywords) -> Encoded:
-    places = (ids == vision.image_token_id(model)).nonzero()[:, 0]
+    places = torch.as_tensor(ids == vision.image_token_id(model)).nonzero()[:, 0]
     features = torch.stack([call["inputs_embeds"][0, places], *(call.get(vision.DEEP_FEATURES) or ())], 1)
     two_way = vision.two_way_layers(call.get("attention_mask"), int(places[0]))
     if (positions := call.get("position_ids")) is None or positions.ndim < 3:

@@ -21,7 +21,7 @@ MXFP4_BLOCK = 32
 def each_weight_through(convert: Callable[[Any, str, Tensor], Tensor]) -> Iterator[None]:
     """Inside the block, experts get `convert(experts, name, weight)` in place of each weight that has been read."""
 
-    def hook(module: nn.Module, name: str, weight: nn.Parameter | None) -> nn.Parameter | None:
+    def hook(module: nn.Module, name: str, weight: nn.Parameter | None) -> Any:
         if weight is None or weight.is_meta or not is_experts(module) or name not in projection_names(module):
             return None
         converted = nn.Parameter(convert(module, name, weight), requires_grad=False)
@@ -38,7 +38,7 @@ def each_weight_through(convert: Callable[[Any, str, Tensor], Tensor]) -> Iterat
 
 @contextmanager
 def as_stored_in_mxfp4() -> Iterator[None]:
-    """Inside the block, new experts have `NAME_blocks` and `NAME_scales` in place of each weight, as such a file has."""
+    """Inside the block, new experts have `NAME_blocks` and `NAME_scales` in place of each weight, as the file does."""
 
     def hook(_: nn.Module, __: str, experts: Any) -> None:
         if experts is None or not is_experts(experts):

@@ -23,7 +23,7 @@ class _NoVideos(PushToHubMixin):
     @classmethod
     def from_pretrained(cls, folder: str, **_: Any) -> "_NoVideos":
         paths = (Path(folder, "video_preprocessor_config.json"), Path(folder, "processor_config.json"))
-        own, whole = (json.loads(path.read_bytes()) if path.exists() else {} for path in paths)
+        own, whole = (json.loads(path.read_bytes() if path.exists() else "{}") for path in paths)
         return cls(whole.get("video_processor", own))
 
     def to_dict(self) -> dict[str, Any]:

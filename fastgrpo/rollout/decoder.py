@@ -49,9 +49,7 @@ class DecodeBatch:
     def __init__(self, lanes: Sequence[Lane], count: int) -> None:
         self.lanes, self.count = lanes, count
         self.table = array("i", [SPARE_PAGE] * TOKENS_PER_STEP)  # It begins with the pages of the dummy rows.
-        self.inputs: list[
-            tuple[int, ...]
-        ] = []  # the `rows` of `Contexts`, the token, the slot and the position's shift
+        self.inputs: list[tuple[int, ...]] = []  # the `rows` of `Contexts`, the token, its slot, its position's shift
         self.draws: list[tuple[int, Row, TokenIds]] = []  # the input, the row, and the drafted tokens that come first
         prompts: dict[int, int] = {}  # where each starts in the table, by its last page
         for twins, draft in lanes:

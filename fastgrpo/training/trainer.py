@@ -166,8 +166,10 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         """`Scorer.score`, with what the loss needs under the settings as they are now."""
         args = self.args
         kl_to = self._reference if args.beta and args.kl_estimator == "exact" else None
-        extras = {"trains_entropy": bool(args.entropy_coef), "balances_experts": bool(self._loss.router_coefficient)}
-        return partial(self._scorer.score, temperature=args.temperature, kl_to=kl_to, **extras)
+        return partial(
+            self._scorer.score, temperature=args.temperature, kl_to=kl_to, trains_entropy=bool(args.entropy_coef),
+            balances_experts=bool(self._loss.router_coefficient),
+        )  # fmt: skip
 
     def _start_step(self, model: nn.Module) -> None:
         self._monitor.start_step()

@@ -57,7 +57,7 @@ def roomy(folder_of):
     return lambda name="llama": tiny.load(folder_of(name, max_position_embeddings=256), max_seq_length=256)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "gemma3", "lfm2", "bloom"])
 def test_later_turns_have_the_log_probs_of_a_plain_forward_pass(roomy, name):
     model = roomy(name)
     trajectories = play(model)

@@ -27,7 +27,7 @@ def said(text):
     return {"role": "assistant", "content": text}
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "bloom"])
 def test_the_weights_move_as_in_plain_supervised_training(folder_of, name):
     model, tokenizer = tiny.load(folder_of(name)), tiny.tokenizer()
     rows = [{"prompt": "say " * count, "completion": "hello"[:count]} for count in (1, 3, 5)]

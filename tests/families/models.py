@@ -38,6 +38,7 @@ DELTA = three_axes([2, 1, 1], partial_rotary_factor=0.5) | {
     "linear_num_key_heads": 2, "linear_num_value_heads": 4,
 }  # fmt: skip
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+GPT_OSS = {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 2**17}
 # As in the small Gemma 4s: an embedding for each layer, and last layers that reuse the keys and values of earlier ones.
 GEMMA4 = {
     "num_hidden_layers": 4, "sliding_window": 8, "layer_types": WINDOW["layer_types"] * 2, "num_kv_shared_layers": 2,
@@ -77,7 +78,7 @@ FAMILIES = {
     "gemma3": ("gemma3", WINDOW | {"query_pre_attn_scalar": 16}, TOWER | {"image_size": 16}, GEMMA3_IDS),
     "gemma4_text": ("gemma4_text", GEMMA4),
     "gemma4": ("gemma4", GEMMA4 | {"use_bidirectional_attention": "vision"}, GEMMA4_TOWER, GEMMA4_IDS),
-    "gpt_oss": ("gpt_oss", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2, "max_position_embeddings": 2**17}),
+    "gpt_oss": ("gpt_oss", WINDOW | GPT_OSS),
     "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
     "lfm3": ("lfm3", WINDOW | {"num_hidden_layers": 3, "layer_types": ["conv", *WINDOW["layer_types"]]}),
     "granite_hybrid": (

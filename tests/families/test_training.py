@@ -55,4 +55,4 @@ def test_it_trains_in_4_bits_and_exports_in_4_bits(family, tmp_path, name):
     assert logs(trainer)[0]["sampling/sampling_logp_difference/max"] < 1e-3
     model.save_pretrained_merged(tmp_path / "merged", save_method="merged_4bit")
     _, found = models.auto_class(name).from_pretrained(tmp_path / "merged", output_loading_info=True, device_map="cpu")
-    assert not (found["missing_keys"] or found["unexpected_keys"])
+    assert [*found["missing_keys"], *found["unexpected_keys"]] == []

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastgrpo import SamplingParams
-from fastgrpo.model import memory, scoring
+from fastgrpo.model import fast_paths, memory, scoring
 from fastgrpo.model.engines import AutoEngine
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
@@ -109,9 +109,10 @@ def test_an_interrupted_calls_graphs_end_with_it(load, monkeypatch):
 
 
 @pytest.mark.one_card
-@pytest.mark.parametrize("name", ["llama", "lfm2"])  # packed and padded
-def test_attention_never_goes_to_cudnn(folder_of, name):
-    model, allowed = tiny.load(folder_of(name)).train(), set()
+@pytest.mark.parametrize("is_packed", [True, False])
+def test_attention_never_goes_to_cudnn(folder_of, monkeypatch, is_packed):
+    monkeypatch.setattr(fast_paths, "has_known_layers", lambda _: is_packed)
+    model, allowed = tiny.load(folder_of()).train(), set()
     runtime = Runtime.of(model)
 
     class Attention(Watcher):

@@ -13,10 +13,19 @@ import json
 
 import torch
 
-from fastgrpo.kernels import cards, decode_triton, epilogues_triton, layers_triton, sampling_triton, tiles_triton
+from fastgrpo.kernels import (
+    cards,
+    decode_triton,
+    epilogues_triton,
+    experts_triton,
+    layers_triton,
+    sampling_triton,
+    tiles_triton,
+)
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
+from fastgrpo.kernels.experts_torch import Stacked
 from fastgrpo.kernels.layers_torch import FourBit
 from fastgrpo.kernels.sampling_torch import Filters
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
@@ -64,6 +73,21 @@ def epilogues(dtype, width, inner, heads, key_heads, size, rank, flag):
     epilogues_triton.rotated(*inputs, angles, angles, (norm, norm) if flag else None)
 
 
+def experts(dtype, count, outputs, inputs, block):
+    x, chosen = empty(32, inputs, dtype=dtype), empty(32, dtype=torch.int64)
+    codes, scales = empty(count, outputs, inputs // 2, dtype=torch.uint8), empty(count, outputs, inputs // block)
+    experts_triton.indexed_product(x, Stacked(codes, scales.to(dtype), empty(16)), chosen)
+    experts_triton.indexed_product(x, Stacked(empty(count, outputs, inputs, dtype=dtype)), chosen)
+    experts_triton.indexed_product(x, Stacked(empty(count, 16, inputs)), chosen)  # an adapter's A
+
+
+def sinks():
+    query, key = empty(8, 64, 64, dtype=torch.bfloat16), empty(8, 8, 64, dtype=torch.bfloat16)
+    contexts = Contexts(empty(1024, dtype=torch.int32), empty(4, 8, dtype=torch.int64), 1024)
+    options = AttentionOptions(0.1, window=128, sinks=empty(64, dtype=torch.bfloat16))
+    decode_triton.decode_attention(query, key, key, key, key, contexts, options)
+
+
 def sampler():
     logits, uniforms = empty(8, 151936, dtype=torch.float16), empty(8, dtype=torch.float64)
     sampling_triton.sample(logits, Filters(), uniforms, None)
@@ -81,7 +105,7 @@ def compile_all(capability, only, *, disassemble):
             usage = cubin.usage(kernel, args, capability, disassemble=disassemble or name in SPLIT_KERNELS, **options)
             variants[name, str(options), str([getattr(x, "dtype", x) for x in args])] = usage
 
-    for module in (tiles_triton, layers_triton, decode_triton, epilogues_triton, sampling_triton):
+    for module in (tiles_triton, layers_triton, decode_triton, epilogues_triton, experts_triton, sampling_triton):
         module.launch = compile_launch
     with cards.standing_for(cards.Card(divmod(capability, 10), 40)):
         head()
@@ -90,6 +114,9 @@ def compile_all(capability, only, *, disassemble):
         layers(torch.float32, 256, 8, 4, 256, True)  # Gemma's heads
         epilogues(torch.float16, 1536, 8960, 12, 2, 128, 16, False)
         epilogues(torch.bfloat16, 8192, 28672, 64, 8, 128, 4, True)
+        experts(torch.float16, 128, 1536, 2048, 64)  # Qwen3-30B-A3B
+        experts(torch.bfloat16, 32, 5760, 2880, 32)  # gpt-oss-20b
+        sinks()
         sampler()
     return list(variants.values())
 

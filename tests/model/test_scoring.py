@@ -13,6 +13,7 @@ from fastgrpo.model.engines import best_engine
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.activations import Keep
+from fastgrpo.patches import recurrence
 from fastgrpo.rollout.padded import PaddedEngine
 from tests import tiny
 from tests.device import DEVICE
@@ -159,7 +160,8 @@ def test_attention_grows_in_step_with_the_group(folder_of):
 
 
 def test_an_unknown_hybrid_is_caught_and_runs_padded(folder_of, monkeypatch, caplog):
-    monkeypatch.setattr(fast_paths, "is_plain_attention", lambda model: True)
+    monkeypatch.setattr(fast_paths, "has_known_layers", lambda model: True)
+    monkeypatch.setattr(recurrence, "_replaceable", lambda source: {})
     for dtype in (torch.float32, torch.bfloat16):
         with pytest.raises(SelfCheckError, match="packed attention on Lfm2ForCausalLM"):
             our_logprobs(tiny.load(folder_of("lfm2"), dtype=dtype))

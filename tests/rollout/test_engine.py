@@ -17,7 +17,7 @@ from tests import tiny
 from tests.device import DEVICE
 
 PROMPTS = ["what is 12 + 30?", "a", "the quick brown fox jumps over the lazy dog", "count: 1 2 3"]
-ENGINES = pytest.mark.parametrize("name", ["llama", "lfm2"])  # one for the built-in engine and one for the padded one
+ENGINES = pytest.mark.parametrize("name", ["llama", "lfm2", "bloom"])  # with pages, with states too, and padded
 
 
 def completions(model, prompts=PROMPTS, **params):
@@ -167,7 +167,7 @@ def test_the_checkpoints_generation_settings_do_not_leak_in(folder_of, name):
     assert model.generation_config.repetition_penalty == 5.0
 
 
-@pytest.mark.parametrize("name", ["gpt2", "lfm2"])
+@pytest.mark.parametrize("name", ["gpt2", "bloom"])
 def test_the_context_limits_each_row(folder_of, name):
     model = tiny.load(folder_of(name))
     rows = completions(model, ["a" * 120, "b" * 100], max_tokens=None, ignore_eos=True)

@@ -11,7 +11,7 @@ from tests.rollout.contract import PROMISES, PROMPTS, finish
 
 
 @pytest.mark.parametrize("promise", PROMISES)
-@pytest.mark.parametrize(("name", "kind"), [("llama", "BuiltinEngine"), ("lfm2", "PaddedEngine")])
+@pytest.mark.parametrize(("name", "kind"), [("llama", "BuiltinEngine"), ("bloom", "PaddedEngine")])
 def test_the_engine_keeps_its_promises(folder_of, name, kind, promise):
     model = tiny.load(folder_of(name)).eval()
     engine = best_engine(Runtime.of(model))

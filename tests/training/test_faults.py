@@ -44,7 +44,7 @@ def run_out(model, where, is_too_much):
 
 
 @pytest.mark.parametrize("where", ["forward", "backward", "reference"])
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "lfm2", "bloom"])
 def test_an_update_that_runs_out_of_memory_has_the_same_gradient(folder_of, tmp_path, caplog, name, where):
     settings = {"beta": 0.3, "max_steps": 3, "learning_rate": 0.01}
     roomy = make_trainer(tiny.load(folder_of(name)), tmp_path, vowels, **settings)
@@ -75,7 +75,7 @@ def test_a_sequence_that_fits_only_when_recomputed(llama, folder_of, tmp_path):
     assert tiny.distance(moved(make_trainer(llama, tmp_path, vowels)), expected) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "lfm2", "bloom"])
 def test_sampling_that_runs_out_of_memory_gives_the_same_completions(folder_of, name):
     def sample(model):
         torch.manual_seed(5)

@@ -61,7 +61,7 @@ def test_each_token_is_weighted_by_its_probability_now_over_that_when_it_was_sam
     assert tiny.distance(tiny.trainable(llama) - tiny.trainable(model), -0.5 * tiny.gradient(model)) < 1e-3
 
 
-@pytest.mark.parametrize("name", ["llama", "lfm2"])
+@pytest.mark.parametrize("name", ["llama", "lfm2", "bloom"])
 def test_long_completions_go_on_across_updates_and_none_is_dropped_or_late(folder_of, tmp_path, name):
     trained, unfinished = Trained(), AtEachStep(lambda: [len(r.token_ids) for r in engine().rows.values()])
     extra = {"advantage_func": trained, "callbacks": [unfinished]}

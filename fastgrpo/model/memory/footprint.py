@@ -107,9 +107,7 @@ class Footprint:
 
     @cached_property
     def _attention_layers(self) -> int:
-        return max(
-            1, sum(attends(self._text))
-        )
+        return max(1, sum(attends(self._text)))
 
     @cached_property
     def _layer_token(self) -> int:
