@@ -11,6 +11,9 @@ if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
     from fastgrpo.fast_model import FastModel as FastModel
     from fastgrpo.fast_model import FastVisionModel as FastVisionModel
     from fastgrpo.model.precision import is_bfloat16_supported as is_bfloat16_supported
+    from fastgrpo.rewards.code.in_process import check_python_modules as check_python_modules
+    from fastgrpo.rewards.code.in_process import create_locked_down_function as create_locked_down_function
+    from fastgrpo.rewards.code.in_process import execute_with_time_limit as execute_with_time_limit
     from fastgrpo.rollout.params import SamplingParams as SamplingParams
     from fastgrpo.training.config import GRPOConfig as GRPOConfig
     from fastgrpo.training.trainer import GRPOTrainer as GRPOTrainer
@@ -29,8 +32,11 @@ _MODULES = {
     "GRPOTrainer": "fastgrpo.training.trainer",
     "PatchFastRL": "fastgrpo.trl_bridge.patching",
     "SamplingParams": "fastgrpo.rollout.params",
+    "check_python_modules": "fastgrpo.rewards.code.in_process",
+    "create_locked_down_function": "fastgrpo.rewards.code.in_process",
     "doctor": "fastgrpo.diagnosis.report",
     "evaluate": "fastgrpo.evaluation",
+    "execute_with_time_limit": "fastgrpo.rewards.code.in_process",
     "is_bfloat16_supported": "fastgrpo.model.precision",
     "load_prompts": "fastgrpo.data.rows",
     "patch": "fastgrpo.trl_bridge.patching",

@@ -1,5 +1,7 @@
 """`FastModel`, the way in: load a model, and attach an adapter."""
 
+import inspect
+import logging
 import os
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -16,8 +18,12 @@ from fastgrpo.model.precision import Bits
 from fastgrpo.model.runtime import Runtime, VllmSettings
 from fastgrpo.model.serving import make_way_for, vllm_engine
 from fastgrpo.model.targets import ALL, Parts
+from fastgrpo.model.unsloth_keywords import naming_unknown_keywords, without_unsloths
+from fastgrpo.modeling import host_embedding
 from fastgrpo.patches.architecture import has_towers
 from fastgrpo.trl_bridge.patching import patch_on_import
+
+logger = logging.getLogger(__name__)
 
 Checkpointing = bool | Literal["auto", "offload", "unsloth"]
 
@@ -38,12 +44,14 @@ class FastModel:
         load_in_4bit: bool | None = None,
         *,
         load_in_8bit: bool = False,
+        load_in_16bit: bool = False,
         full_finetuning: bool = False,
         engine: Literal["auto", "builtin", "vllm"] = "auto",
         fast_inference: bool = False,
         max_lora_rank: int | None = None,
         gpu_memory_utilization: float | None = None,
         use_gradient_checkpointing: Checkpointing = "auto",
+        offload_embedding: bool = False,
         device_map: object = None,
         token: str | bool | None = None,
         revision: str | None = None,
@@ -57,9 +65,12 @@ class FastModel:
         otherwise, or fastgrpo saved them: those open in the bits that they were trained in.
         `dtype=None` follows the device. `engine="vllm"` starts vLLM on the same weights or raises, and
         `fast_inference=True` tries it. `max_lora_rank` limits only vLLM. Weights in a pickle need `allow_pickle`.
+        `offload_embedding` keeps the input embeddings in the host's memory, unless the output layer shares them.
         Other keywords go to transformers' `from_pretrained`. TRL is patched, now or when it is imported.
         """
-        modes = {"load_in_4bit": load_in_4bit, "load_in_8bit": load_in_8bit, "full_finetuning": full_finetuning}
+        kwargs, unquantised = without_unsloths(kwargs), "full_finetuning" if full_finetuning else "load_in_16bit"
+        modes = {"load_in_4bit": load_in_4bit, "load_in_8bit": load_in_8bit}
+        modes[unquantised] = full_finetuning or load_in_16bit
         if len(chosen := [name for name, value in modes.items() if value]) > 1:
             raise ValueError(f"{' and '.join(chosen)} exclude each other. Set only one of them.")
         if not isinstance(max_seq_length, int) or max_seq_length < 2:
@@ -79,20 +90,23 @@ class FastModel:
         bits: Bits = 8 if load_in_8bit else 4 if load_in_4bit else None
         if load_in_4bit is None and not chosen:
             bits = bits_as_saved(name, hub, default=4)
-        model = load(
-            name,
-            max_seq_length=max_seq_length,
-            dtype=kwargs.pop("torch_dtype", dtype),
-            bits=bits,
-            device=one_device(device_map),
-            hub=hub,
-            allow_pickle=allow_pickle,
-            **kwargs,
-        )
+        with naming_unknown_keywords(kwargs, inspect.signature(FastModel.from_pretrained).parameters, "transformers"):
+            model = load(
+                name,
+                max_seq_length=max_seq_length,
+                dtype=kwargs.pop("torch_dtype", dtype),
+                bits=bits,
+                device=one_device(device_map),
+                hub=hub,
+                allow_pickle=allow_pickle,
+                **kwargs,
+            )
         runtime = Runtime.of(model)
         runtime.gpu_memory_utilization, runtime.checkpointing = gpu_memory_utilization, checkpointing
         runtime.vllm = vllm
         vllm_engine(runtime, training=full_finetuning)
+        if offload_embedding:
+            _offload_embedding(runtime, is_trained=full_finetuning)
         attach_methods(model)
         if runtime.adapter_folder:
             warm_weights.load(model, runtime.adapter_folder)
@@ -126,7 +140,7 @@ class FastModel:
 
         A model that already has an adapter with these settings is returned as it is, so a cell can be run again.
         """
-        runtime = Runtime.of(model)
+        runtime, kwargs = Runtime.of(model), without_unsloths(kwargs)
         if use_gradient_checkpointing is not None:
             runtime.checkpointing = checkpointing_setting(use_gradient_checkpointing)
         if loftq_config:
@@ -137,10 +151,9 @@ class FastModel:
             finetune_vision_layers, finetune_language_layers, finetune_attention_modules, finetune_mlp_modules,
             finetune_experts,
         )  # fmt: skip
-        config, is_default = (
-            adapters.lora_config(model, settings, parts),
-            target_modules in (None, ALL) and parts == Parts(),
-        )
+        with naming_unknown_keywords(kwargs, inspect.signature(FastModel.get_peft_model).parameters, "PEFT"):
+            config = adapters.lora_config(model, settings, parts)
+        is_default = target_modules in (None, ALL) and parts == Parts()
         if hasattr(model, "peft_config"):
             is_wrapped = isinstance(model, peft.PeftModel)
             # A saved adapter may be from the first release, whose default covered more.
@@ -154,9 +167,12 @@ class FastModel:
             raise ValueError(
                 f"This model already has an adapter{which}. Train that one, or load the base model again for a new one."
             )
+        was_offloaded = host_embedding.bring_back(runtime.model)  # The adapter may be on the embeddings too.
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(random_state)  # PEFT draws the first weights on the CPU.
             adapted = adapters.attach(model, config)
+        if was_offloaded:
+            _offload_embedding(runtime)
         runtime.has_default_targets = is_default
         vllm_engine(runtime)  # to learn now whether vLLM can serve this adapter
         attach_methods(adapted)
@@ -178,6 +194,14 @@ class FastVisionModel(FastModel):
 
 
 FastLanguageModel = FastModel  # Unsloth's other name
+
+
+def _offload_embedding(runtime: Runtime, *, is_trained: bool = False) -> None:
+    obstacle = "vLLM reads the embeddings on the GPU" if runtime.uses_vllm else host_embedding.obstacle(runtime.model)
+    if obstacle := "full_finetuning trains the embeddings" if is_trained else obstacle:
+        logger.warning("fastgrpo: offload_embedding has no effect, since %s.", obstacle)
+    elif runtime.device.type != "cpu":
+        host_embedding.move_to_host(runtime.model)
 
 
 def _vllm_settings(engine: str, fast_inference: bool, max_lora_rank: int | None) -> VllmSettings | None:

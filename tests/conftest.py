@@ -25,6 +25,8 @@ if not torch.cuda.is_available():
     collect_ignore.append("gpu")
 if not simulated_gpu.is_active():
     collect_ignore.append("simulated_gpu")
+if not importlib.util.find_spec("PIL"):  # A GPU machine may lack it. The tests of the GPU then say so.
+    collect_ignore += ["families/test_images.py", "families/test_image_files.py"]
 # `make matrix` runs this one by name.
 collect_ignore.append("gpu_check/test_wheels.py")
 

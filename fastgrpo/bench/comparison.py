@@ -1,4 +1,4 @@
-"""Decides the runs of the parts `learning`, `ahead` and `agents`, and gives each a process of its own."""
+"""Decides the runs of the parts `learning`, `ahead`, `agents` and `images`, and gives each a process of its own."""
 
 import argparse
 import itertools
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.bench import agents, ahead, learning
+from fastgrpo.bench import agents, ahead, images, learning
 from fastgrpo.bench.contenders import Setting
 from fastgrpo.bench.sweep import Sweep
 from fastgrpo.bench.trial import TrialError, in_own_process
@@ -17,11 +17,12 @@ from fastgrpo.bench.work import prepare
 
 Settings = dict[str, Any]
 
-PARTS = ("learning", "ahead", "agents")
+PARTS = ("learning", "ahead", "agents", "images")
 _OURS: dict[str, list[Settings]] = {
     "learning": [{}, {"recipe": "fast"}],
     "ahead": [{"max_staleness": 7}],
     "agents": [{}],
+    "images": [{}],
 }
 _THEIRS: dict[str, list[Settings]] = {
     "learning": [
@@ -30,6 +31,7 @@ _THEIRS: dict[str, list[Settings]] = {
     ],
     "ahead": [{"generation_batch_size": 8 * ahead.STEP_SIZE}],
     "agents": [{}],
+    "images": [{"per_device_train_batch_size": size} for size in (8, 2)],
 }
 # A step's completions, the tokens of a usual prompt and completion, and the micro-batches for TRL to try.
 _UPDATES = {
@@ -61,13 +63,16 @@ class Comparison:
             shared = {"model": in_own_process(agents.teach_the_tool, folders, self.deadline, strict=True)}
             shared |= {"steps": options.steps or agents.STEPS, "tool_seconds": options.tool_seconds}
             cases = [shared | {"kind": kind} for kind in agents.KINDS]
+        elif part == "images":
+            tokens = options.completion_tokens or images.MAX_TOKENS
+            cases = [{"steps": options.steps or images.STEPS, "max_tokens": tokens}]
         else:
             shared = {
                 "steps": options.steps or ahead.STEPS,
                 "max_tokens": options.completion_tokens or ahead.MAX_TOKENS,
             }
             cases = [shared | {"data": options.data, "judge_seconds": options.judge_seconds}]
-        function: Any = {"learning": learning, "ahead": ahead, "agents": agents}[part].run_once
+        function: Any = {"learning": learning, "ahead": ahead, "agents": agents, "images": images}[part].run_once
         for case, (contender, settings) in itertools.product(cases, rows):
             name = f"{contender}'s {part} run with {json.dumps(settings)}"
             name += f" on {case['task']}, seed {case['seed']}," if part == "learning" else ""

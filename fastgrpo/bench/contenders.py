@@ -20,6 +20,7 @@ from fastgrpo.bench.meter import Meter
 from fastgrpo.bench.work import GROUP_SIZE, Work
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.precision import choose_dtype, default_device, nf4_config
+from fastgrpo.patches.architecture import auto_class
 from fastgrpo.patches.loading import dtype_keyword, keep_4bit_layout, without_hub_kernels, without_mistral_format
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.rollout.params import SamplingParams
@@ -92,7 +93,9 @@ def trl_trainer(name: str, model: Any, config: dict[str, Any], rows: Sequence[An
 
     dtype, dataset = _dtype(name), datasets.Dataset.from_list(rows)
     args = trl.GRPOConfig(**{"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16} | config)
-    return trl.GRPOTrainer(model, args=args, train_dataset=dataset, processing_class=_tokenizer(name), **arguments)
+    return trl.GRPOTrainer(
+        model, args=args, train_dataset=dataset, **{"processing_class": _tokenizer(name)} | arguments
+    )
 
 
 def with_unsloth(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
@@ -175,9 +178,8 @@ def plain_model(model: str, adapter: str, bits: int = 16) -> peft.PeftModel:
     """Loads with transformers and PEFT alone. Hub kernels are off, so that the benchmark needs no network."""
     dtype, device = _dtype(model), default_device()
     options = dtype_keyword(dtype) | ({"quantization_config": nf4_config(dtype)} if bits == 4 else {})
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        model, device_map={"": device}, **without_hub_kernels(**options)
-    )
+    loader = auto_class(transformers.AutoConfig.from_pretrained(model))
+    base = loader.from_pretrained(model, device_map={"": device}, **without_hub_kernels(**options))
     keep_4bit_layout(base)
     ignore_old_torchao()
     return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)

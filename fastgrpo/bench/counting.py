@@ -12,12 +12,14 @@ from functools import partial
 from typing import Any
 
 import torch
+import transformers
+from packaging.version import Version
 from transformers import DynamicCache
 
 from fastgrpo.bench import roofline
 from fastgrpo.bench.counter import Counter
 from fastgrpo.bench.decoding import decoding, groups_in
-from fastgrpo.bench.shapes import config_of
+from fastgrpo.bench.shapes import IN_MXFP4, config_of
 from fastgrpo.bench.work import GROUP_SIZE, RANK
 from fastgrpo.kernels.cards import standing_for
 from fastgrpo.model import memory, packing, scoring
@@ -32,8 +34,8 @@ from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.scheduler import Prefill
 
 _DTYPE = torch.float16
-_CARD_BYTES = 15 * 2**30  # a T4
 _QWEN, _LLAMA = "Qwen2.5-1.5B", "Llama-3.1-8B"
+_MIXTURES = {"gpt-oss-20b": 15, "Qwen3-30B-A3B": 22}  # with the GiB of a T4 and of an L4
 _HALFWAY = 384  # through a completion of 768 tokens
 DECODE_ROWS = (8, 32, 128)
 
@@ -48,6 +50,7 @@ class Job:
     quantised: bool = True
     checkpointing: memory.Checkpointing = None
     rows: int = GROUP_SIZE
+    card_gib: int = 15  # a T4. The plan fills what there is.
 
     def __str__(self) -> str:
         weights = "4-bit" if self.quantised else "16-bit"
@@ -67,6 +70,9 @@ def cases() -> Iterator[dict[str, Any]]:
         yield _case("decode step", Job(_QWEN, 256, _HALFWAY, quantised), plain_decode_step, "transformers")
     for scale in (1, 10):
         yield _case("update", job(_QWEN, 256 * scale, 768 * scale, checkpointing=True, rows=1), update)
+    if job(_QWEN, 1, 1).quantised and Version(transformers.__version__).major >= 5:
+        for shape, card_gib in _MIXTURES.items():
+            yield _case("whole step", Job(shape, 256, 1792, card_gib=card_gib), whole_step)
 
 
 def decode_cases(row_counts: Sequence[int], bits: Sequence[int]) -> Iterator[dict[str, Any]]:
@@ -113,7 +119,7 @@ def hollow(job: Job) -> tuple[Any, Runtime]:
     base = hollow_model(config_of(job.shape), _DTYPE)
     if job.quantised:
         quantise_on_meta(base, _DTYPE)
-        quantise_experts_on_meta(base)
+        quantise_experts_on_meta(base, mxfp4=job.shape in IN_MXFP4)
     return estimate.with_adapter(base, RANK), Runtime(base, None, _DTYPE, job.prompt + job.completion)
 
 
@@ -194,7 +200,7 @@ def _training(model: Any) -> Iterator[tuple[Counter, torch.optim.Optimizer]]:
 def _update(runtime: Runtime, job: Job, counter: Counter, *, reference: bool) -> None:
     prompt, mask = (0,) * job.prompt, (True,) * job.completion
     sequences = [packing.TokenSequence(prompt, (row,) * job.completion, mask) for row in range(job.rows)]
-    plan = memory.plan_update(scoring.footprint(runtime), "cuda", _room(counter), job.checkpointing)
+    plan = memory.plan_update(scoring.footprint(runtime), "cuda", _room(job, counter), job.checkpointing)
     runtime.model.train()
     for trains in [False] * reference + [True]:
         for part in plan.batches(sequences, packed=True):
@@ -205,14 +211,14 @@ def _update(runtime: Runtime, job: Job, counter: Counter, *, reference: bool) ->
                 loss.backward()
 
 
-def _room(counter: Counter) -> int:
-    return int((_CARD_BYTES - counter.live_bytes) * memory.USABLE["cuda"])
+def _room(job: Job, counter: Counter) -> int:
+    return int((job.card_gib * 2**30 - counter.live_bytes) * memory.USABLE["cuda"])
 
 
 @contextmanager
 def _decoding(runtime: Runtime, job: Job, counter: Counter) -> Iterator[Callable[[], None]]:
     """Runs a prompt, and gives the decode step."""
-    engine = BuiltinEngine(runtime.model, None, runtime.max_seq_length, partial(_room, counter), _DTYPE)
+    engine = BuiltinEngine(runtime.model, None, runtime.max_seq_length, partial(_room, job, counter), _DTYPE)
     sizes = (job.rows, job.prompt, job.completion)
     with torch.no_grad(), runtime.evaluating():
         runner, batch = decoding(engine, SamplingParams(), *sizes)

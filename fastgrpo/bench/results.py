@@ -96,6 +96,8 @@ def markdown(record: dict[str, Any]) -> str:
         blocks += _ahead(runs)
     if runs := record.get("agents"):
         blocks += _agents(runs)
+    if runs := record.get("images"):
+        blocks += _images(runs)
     return "\n\n".join([*blocks, *record.get("failures", ())]) + "\n"
 
 
@@ -197,6 +199,21 @@ def _agents(runs: Sequence[dict[str, Any]]) -> list[str]:
     return [
         f"## Agents\n\n{steps} steps of training, with a tool that takes {seconds:g} s.",
         _table("Tool | With | Settings", "Seconds | Turns | Episodes a second | Times TRL's best", map(row, runs)),
+    ]
+
+
+def _images(runs: Sequence[dict[str, Any]]) -> list[str]:
+    theirs = [run["seconds"] for run in runs if run["arguments"]["contender"] == "trl" and "error" not in run]
+
+    def row(run: dict[str, Any]) -> str:
+        if "error" in run:
+            return f"{_row_name(run)} | failed |"
+        times = f"{min(theirs) / run['seconds']:.2f}" if theirs else ""
+        return f"{_row_name(run)} | {run['seconds']:.1f} | {times}"
+
+    return [
+        f"## Images\n\nA step of {GROUP_SIZE} completions of {runs[0]['arguments']['max_tokens']} tokens on one image.",
+        _table("With | Settings", "Seconds | Times TRL's best", map(row, runs)),
     ]
 
 

@@ -4,15 +4,17 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-import peft
 import torch
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from fastgrpo.bench.shapes import SHAPES, config_of
 from fastgrpo.data.rows import load_prompts
+from fastgrpo.model import adapters
 from fastgrpo.model.precision import choose_dtype, default_device
+from fastgrpo.model.targets import Parts
 from fastgrpo.model.tokens import encode
+from fastgrpo.patches.architecture import auto_class
 from fastgrpo.patches.loading import dtype_keyword, without_hub_kernels, without_mistral_format
 from fastgrpo.patches.torchao import ignore_old_torchao
 
@@ -74,13 +76,12 @@ def _save_random_model(folder: Path, shape: str) -> str:
 
 def save_adapter(folder: Path, model: str, seed: int = 0, b_std: float = 1e-3) -> str:
     """By default the adapter's B matrices are not zero, so that every matrix has a gradient to compare."""
-    base = transformers.AutoModelForCausalLM.from_pretrained(
-        model, **without_hub_kernels(**dtype_keyword(torch.bfloat16))
-    )
+    loader = auto_class(transformers.AutoConfig.from_pretrained(model))
+    base = loader.from_pretrained(model, **without_hub_kernels(**dtype_keyword(torch.bfloat16)))
     torch.manual_seed(seed)
-    config = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules="all-linear", task_type="CAUSAL_LM")
     ignore_old_torchao()
-    adapted = peft.get_peft_model(base, config)
+    config = adapters.lora_config(base, {"r": RANK, "lora_alpha": RANK, "target_modules": None}, Parts())
+    adapted = adapters.attach(base, config)
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=b_std)

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.bench import agents, ahead, comparison, counting, learning, results, sweep, timing, work
+from fastgrpo.bench import agents, ahead, comparison, counting, images, learning, results, sweep, timing, work
 from fastgrpo.bench.shapes import SHAPES
 from fastgrpo.bench.tasks import TASKS
 from fastgrpo.cli.numbers import positive_float, positive_int
@@ -62,12 +62,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         nargs="+",
         choices=timing.PARTS,
         default=timing.DEFAULT_PARTS,
-        help="what to time (default: all but learning, ahead and agents, which need a real model)",
+        help="what to time (default: all but learning, ahead, agents and images, which need a real model)",
     )
     add(
         "--model",
         help=f"a Hub name, a folder, or for random weights one of {', '.join(SHAPES)} "
-        f"(default: {shape}; for learning, ahead and agents, {demo.MODEL})",
+        f"(default: {shape}; for learning, ahead and agents, {demo.MODEL}; for images, {images.MODEL})",
     )
     add("--data", help="prompts with worked answers, such as GSM8K (default: random tokens)")
     add("--prompt-tokens", type=positive_int, default=work.PROMPT_TOKENS, help="default: %(default)s")
@@ -100,13 +100,13 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         "--minutes",
         type=positive_float,
         help=f"a time limit, which also stops a running trial (default: {_GPU_MINUTES} on a GPU, "
-        "but none for learning, ahead and agents)",
+        "but none for the parts that need a real model)",
     )
     add("--output", type=Path, default="bench-results", help="for results.json and results.md (default: %(default)s)")
     _add_training_flags(parser)
     args = parser.parse_args(argv)
     trains = bool(set(args.parts) & set(comparison.PARTS))
-    args.model = args.model or (demo.MODEL if trains else shape)
+    args.model = args.model or (images.MODEL if "images" in args.parts else demo.MODEL if trains else shape)
     args.minutes = args.minutes or (_GPU_MINUTES if on_gpu and not trains else None)
     if trains and args.model in SHAPES:
         parser.error(f"{args.model} has random weights, and these parts need a real model. Leave out --model.")
@@ -128,7 +128,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 
 def _add_training_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("for --parts learning, ahead and agents").add_argument
+    add = parser.add_argument_group("for --parts learning, ahead, agents and images").add_argument
     add_row = partial(add, action="append", type=_json_object, metavar="JSON")
     add_row("--settings", help="fields of fastgrpo's GRPOConfig. Repeat it for each row of the table")
     add_row("--trl-settings", help="the same for TRL's GRPOConfig")

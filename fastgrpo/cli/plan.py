@@ -16,7 +16,7 @@ from fastgrpo.model.memory.estimate import StepEstimate, gib
 from fastgrpo.model.memory.footprint import Footprint, Measured
 from fastgrpo.model.methods import checkpointing_setting
 from fastgrpo.model.precision import choose_dtype, default_device
-from fastgrpo.model.quantisation import quantise_experts_on_meta
+from fastgrpo.model.quantisation import is_mxfp4, quantise_experts_on_meta
 from fastgrpo.modeling import layers
 from fastgrpo.modeling.activations import Keep
 from fastgrpo.modeling.states import has_known_layers
@@ -80,7 +80,7 @@ def forecast(args: argparse.Namespace) -> Forecast:
     quantised = quantised and not args.full_finetuning
     model = hollow_model(config, dtype)
     if quantised:
-        quantise_experts_on_meta(model)
+        quantise_experts_on_meta(model, mxfp4=is_mxfp4(config))
     if not args.full_finetuning:
         model = estimate.with_adapter(model, args.lora_rank, on_experts=args.finetune_experts).get_base_model()
     weights, training = estimate.standing_bytes(model, quantised=quantised, has_reference=args.beta > 0)

@@ -56,10 +56,13 @@ class Job:
     engine: Literal["builtin", "vllm", "auto"] = option("builtin", "builtin, vllm, or auto (vLLM if it can be used).")
     gpu_memory_utilization: float | None = option(None, "The share of the GPU that the KV cache may fill up to.")
     offload: bool = option(False, "Always offload activations to the CPU, not only when GPU memory is short.")
+    offload_embedding: bool = option(False, "Keep the input embeddings in the CPU's memory, unless they are tied.")
     dtype: str | None = option(None, "float32, float16 or bfloat16. By default it is chosen for the device.")
     full_finetuning: bool = option(False, "Train all weights instead of an adapter.")
     lora_rank: int = option(16, "The rank of a new adapter.")
     lora_alpha: float | None = option(None, "The adapter is scaled by alpha / rank. By default it is the rank.")
+    finetune_vision_layers: bool = option(False, "Put a new adapter on the vision tower too.")
+    finetune_experts: bool = option(False, "Put a new adapter on a mixture's experts too.")
     trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
     allow_pickle: bool = option(False, "Load weights from a .bin file, which can run code.")
 

@@ -104,11 +104,19 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         max_lora_rank=max(job.lora_rank, VllmSettings.max_lora_rank),
         gpu_memory_utilization=job.gpu_memory_utilization,
         use_gradient_checkpointing="offload" if job.offload else "auto",
+        offload_embedding=job.offload_embedding,
         device_map="cpu" if config.use_cpu else None,
         trust_remote_code=job.trust_remote_code,
         allow_pickle=job.allow_pickle,
     )
     if not (job.full_finetuning or isinstance(model, PeftModel)):
         alpha = job.lora_rank if job.lora_alpha is None else job.lora_alpha
-        model = FastModel.get_peft_model(model, r=job.lora_rank, lora_alpha=alpha, random_state=config.seed)
+        model = FastModel.get_peft_model(
+            model,
+            r=job.lora_rank,
+            lora_alpha=alpha,
+            random_state=config.seed,
+            finetune_vision_layers=job.finetune_vision_layers,
+            finetune_experts=job.finetune_experts,
+        )
     return model, tokenizer

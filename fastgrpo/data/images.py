@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import requests
 
 from fastgrpo.data import chats
 from fastgrpo.text import quoted
@@ -97,6 +96,8 @@ def fetched(source: Any, *, allowed: bool) -> Any:
             f"the image {quoted(address):.200} is an address, which fastgrpo does not fetch unless you ask. "
             "Download it and give its path, or set fetch_images=True (--fetch-images)."
         )
+    import requests  # Only now, so that `make gpu-check` does without it.
+
     try:
         with requests.get(address.strip(), timeout=_FETCH_SECONDS, stream=True) as response:
             response.raise_for_status()

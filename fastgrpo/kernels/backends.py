@@ -70,4 +70,5 @@ decode_code = functools.partial(_checked_module, "decode", "decode attention", p
 sink_decode_code = functools.partial(_checked_module, "decode", "decode attention with sinks", probes.decode_with_sinks)
 epilogue_code = functools.partial(_checked_module, "epilogues", "decode epilogues", probes.epilogues)
 expert_code = functools.partial(_checked_module, "experts", "product of experts", probes.experts)
+embedding_code = functools.partial(_checked_module, "embedding", "lookup in pinned memory", probes.embedding)
 sampling_code = functools.partial(_checked_module, "sampling", "sampler", probes.sampling)

@@ -85,6 +85,13 @@ def experts(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[
     return [code.indexed_product(draw(3, 128), each, torch.tensor([2, 0, 2], device=device)) for each in kinds]
 
 
+def embedding(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
+    table = _source(torch.device("cpu"), dtype)(5, 1100)
+    table = table.pin_memory() if device.type == "cuda" else table
+    # Fetching the result waits for the kernel, so the table is not freed under it.
+    return [code.rows_of(table, torch.tensor([[4, 0, 4]], device=device)).cpu()]
+
+
 def sampling(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """The vocabulary spans two chunks, and the two rows draw their tokens from different chunks."""
     (logits, marks), results = _source(device, dtype)(2, 2, 6000), []

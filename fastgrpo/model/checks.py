@@ -23,6 +23,7 @@ from fastgrpo.modeling.lora import lively_adapter
 from fastgrpo.modeling.vision import Vision, read
 from fastgrpo.patches.architecture import embedding_shape, language_model, logit_transform
 from fastgrpo.patches.recurrence import routed_recurrence
+from fastgrpo.patches.vllm import text_model
 from fastgrpo.patches.vllm.lora import Adapter
 from fastgrpo.patches.wrappers import adaptable_layers
 from fastgrpo.rollout.engine import Engine, generate
@@ -163,7 +164,7 @@ def _random_adapter(model: PreTrainedModel, seed: int) -> Adapter:
 
     return {
         name: (draw(_RANK, layer.in_features), draw(layer.out_features, _RANK) * _STRENGTH)
-        for name, layer in adaptable_layers(model).items()
+        for name, layer in text_model.without_towers(model, adaptable_layers(model)).items()
     }
 
 

@@ -91,7 +91,7 @@ def processor_folder(name: str, location: Mapping[str, Any]) -> Path | None:
 
 def save_processor(model: PreTrainedModel, folder: Path) -> None:
     """Save the tokenizer first. A processor brings its own, with the chat template for images."""
-    vision = Vision.of(model)
+    vision = Vision.of(model) if has_towers(model.config) else Vision()
     if isinstance(vision.processor, ProcessorMixin):
         vision.processor.save_pretrained(folder)
     elif vision.folder:

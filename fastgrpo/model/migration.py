@@ -5,6 +5,7 @@ The first release loaded Qwen3.5 without its tower, so its adapters name `model.
 """
 
 import json
+import logging
 import re
 import tempfile
 from collections.abc import Iterator
@@ -17,8 +18,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fastgrpo.model import note
+from fastgrpo.modeling.packed_experts import has_packed_experts
 from fastgrpo.patches.architecture import language_model
 from fastgrpo.patches.wrappers import base_model
+
+logger = logging.getLogger(__name__)
 
 _WEIGHTS, _CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
@@ -67,6 +71,14 @@ def widen_default_adapter(model: PeftModel, checkpoint: Path) -> None:
             model.delete_adapter(name)
             model.add_adapter(name, config)
             model.set_adapter(name)
+
+
+def warn_if_experts_differ(model: nn.Module, checkpoint: Path) -> None:
+    if has_packed_experts(model) and not note.has_4bit_experts(note.read(checkpoint)):
+        logger.warning(
+            "fastgrpo: %s was trained on unquantised experts, and this model has them in 4 bits, which changes its "
+            "outputs a little. To go on exactly as before, load the model from that folder.", checkpoint.name,
+        )  # fmt: skip
 
 
 def _saved_names(folder: Path) -> list[str]:

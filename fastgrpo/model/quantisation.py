@@ -15,7 +15,7 @@ from fastgrpo.model.precision import Bits, nf4_config
 from fastgrpo.modeling import packed_experts
 from fastgrpo.modeling.experts import experts_in, is_packed
 from fastgrpo.patches.architecture import has_towers, hollow_model, towers
-from fastgrpo.patches.expert_loading import as_stored_in_mxfp4, each_weight_through
+from fastgrpo.patches.expert_loading import MXFP4_BLOCK, as_stored_in_mxfp4, each_weight_through
 from fastgrpo.patches.experts import projection_names
 from fastgrpo.patches.loading import silence_8bit_casts
 
@@ -95,10 +95,12 @@ def with_4bit_experts(load: Callable[[], PreTrainedModel], config: PretrainedCon
     return model
 
 
-def quantise_experts_on_meta(model: nn.Module) -> None:
+def quantise_experts_on_meta(model: nn.Module, *, mxfp4: bool = False) -> None:
     for experts in filter(packed_experts.can_pack, experts_in(model).values()):
         for name in projection_names(experts):
-            packed_experts.install(experts, name, packed_experts.in_nf4(experts, getattr(experts, name)))
+            codes, scales, values = packed_experts.in_nf4(experts, getattr(experts, name))
+            scales = scales.repeat(1, 1, packed_experts.BLOCK // MXFP4_BLOCK if mxfp4 else 1)
+            packed_experts.install(experts, name, Stacked(codes, scales, values))
 
 
 def warn_of_unquantised_experts(model: nn.Module, bits: Bits) -> None:

@@ -1,6 +1,5 @@
 """Decides whether vLLM serves a model, and keeps it running for as long as it can."""
 
-import copy
 import gc
 import importlib.util
 import logging
@@ -16,11 +15,13 @@ from fastgrpo.model import checks, memory
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.runtime import Runtime, VllmSettings
 from fastgrpo.modeling import lora
+from fastgrpo.modeling.experts import experts_in
+from fastgrpo.modeling.packed_experts import has_packed_experts
 from fastgrpo.modeling.states import has_known_layers, observe
 from fastgrpo.patches import launch
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.patches.architecture import context_limit
-from fastgrpo.patches.vllm import KNOWN_RELEASES, cache, kernels, options, quantised
+from fastgrpo.patches.vllm import KNOWN_RELEASES, cache, kernels, options, quantised, text_model
 from fastgrpo.patches.vllm.server import Server
 from fastgrpo.patches.wrappers import base_parameters
 from fastgrpo.rollout.vllm import VllmEngine
@@ -122,11 +123,9 @@ def _start(runtime: Runtime, vllm: VllmSettings) -> None:
 
 def _start_checked(runtime: Runtime, vllm: VllmSettings, *, cuda_graphs: bool) -> None:
     model, settings = runtime.model, _settings(runtime, vllm.max_lora_rank, cuda_graphs)
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
+    config, parameters = text_model.config(model), text_model.tensors(model)
     if settings.quantised:
         quantised.list_skipped_layers(model, config)
-    parameters = base_parameters(model)
     server = Server(parameters, config, runtime.tokenizer, settings)
     with server.stopped_on_error():
         if copied := server.unshared(parameters):
@@ -144,12 +143,17 @@ def _lasting_obstacle(runtime: Runtime) -> str | None:
         return _NOT_INSTALLED
     options.prepare_environment()
     model, capability = runtime.model, _capability(runtime.device)
-    has_towers = model.config.get_text_config() is not model.config
-    if has_towers or any("experts" in name or isinstance(module, Conv1D) for name, module in model.named_modules()):
+    if has_packed_experts(model):
+        return "it has no kernel for experts in 4 bits as they are stored here"
+    # GPT-2's layers and gpt-oss's experts are transposed, and before transformers 5 each expert is a module.
+    if any(
+        isinstance(module, Conv1D) or (name.endswith("experts") and getattr(module, "is_transposed", True))
+        for name, module in model.named_modules()
+    ):
         return f"it lays out the weights of {type(model).__name__} in another way, so they cannot be shared"
     with runtime.checking():
-        if not has_known_layers(model) or observe(model).per_row:
-            return f"{type(model).__name__} has more state than keys and values"
+        if not has_known_layers(model):
+            return f"{type(model).__name__} has layers whose state fastgrpo does not know"
     if getattr(model, "is_loaded_in_4bit", False):
         if not options.has_bitsandbytes():
             return f"it needs a plugin for 4-bit weights. Run `pip install {options.PLUGIN}`"
@@ -170,7 +174,9 @@ def _settings(runtime: Runtime, max_lora_rank: int, cuda_graphs: bool) -> option
     releases = cache.can_release(device)
     footprint, share = Footprint(config, runtime.dtype), runtime.gpu_memory_utilization
     tokens = memory.lasting_cache_tokens(footprint, device, max_tokens, share, released=releases)
-    tokens = min(tokens, options.MAX_ROWS * max_tokens)
+    with runtime.checking():  # vLLM keeps a state twice: where its prefix cache ends, and as it is now.
+        state_bytes = 2 * sum(state.nbytes for state in observe(runtime.model).per_row)
+    tokens = min(tokens, options.MAX_ROWS * (max_tokens + state_bytes // footprint.cache_token))
     return options.Settings(
         device=device,
         capability=_capability(device),
@@ -183,6 +189,8 @@ def _settings(runtime: Runtime, max_lora_rank: int, cuda_graphs: bool) -> option
         free_share=memory.free_share(device),
         releases_cache=releases,
         cuda_graphs=cuda_graphs,
+        lora_targets=text_model.lora_targets(runtime.model) if experts_in(runtime.model) else (),
+        state_bytes=state_bytes,
     )
 
 

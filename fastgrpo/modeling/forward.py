@@ -46,8 +46,8 @@ def hidden_states(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
         captured.append(inputs.kept(args[0]))
         return args[0][..., :0, :]
 
-    with model.get_output_embeddings().register_forward_pre_hook(capture):
-        _run(model, inputs)
+    with model.get_output_embeddings().register_forward_pre_hook(capture), _prepared(model, inputs) as keywords:
+        model(**keywords)
     (states,) = captured
     return states
 
@@ -61,8 +61,8 @@ def logits(model: PreTrainedModel, inputs: ModelInput) -> Tensor:
         narrowed = True
         return inputs.kept(args[0])[None]
 
-    with model.get_output_embeddings().register_forward_pre_hook(narrow):
-        result = _run(model, inputs).logits
+    with model.get_output_embeddings().register_forward_pre_hook(narrow), _prepared(model, inputs) as keywords:
+        result = model(**keywords).logits
     return result[0] if narrowed else inputs.kept(result)
 
 
@@ -81,7 +81,9 @@ def with_images(model: PreTrainedModel, inputs: ModelInput) -> ModelInput:
     return replace(inputs, images=(), **placed._asdict())
 
 
-def _run(model: PreTrainedModel, inputs: ModelInput) -> Any:
+@contextmanager
+def _prepared(model: PreTrainedModel, inputs: ModelInput) -> Iterator[dict[str, Any]]:
+    """Gives the keywords with which to call the model inside the block."""
     inputs = with_images(model, inputs)
     keywords = {} if inputs.position_ids is None else {"position_ids": inputs.position_ids}
     if inputs.attention and keywords and MASKS_EVERY_ATTENTION:
@@ -89,4 +91,4 @@ def _run(model: PreTrainedModel, inputs: ModelInput) -> Any:
         keywords["attention_mask"] = inputs.input_ids.new_zeros(len(inputs.input_ids), 1, 1, 1, dtype=model.dtype)
     flags = {"output_router_logits": True} if inputs.asks_routers else {}
     with routed(model, inputs), changing_language_inputs(model, inputs.change) if inputs.change else nullcontext():
-        return model(input_ids=inputs.input_ids, use_cache=False, **keywords, **flags)
+        yield {"input_ids": inputs.input_ids, "use_cache": False, **keywords, **flags}

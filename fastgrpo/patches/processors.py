@@ -30,7 +30,7 @@ class _NoVideos(PushToHubMixin):
         return self.settings
 
 
-def load_processor(folder: Path, *, trust_remote_code: bool) -> ProcessorMixin:
+def load_processor(folder: Path | str, *, trust_remote_code: bool) -> ProcessorMixin:
     def loader(theirs: Any, mapping: Any, kind: str) -> Any:
         return _NoVideos if kind == "video_processor" else theirs(mapping, kind)
 

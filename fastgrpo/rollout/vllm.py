@@ -8,9 +8,9 @@ import torch
 from transformers import PreTrainedModel
 
 from fastgrpo.modeling.lora import lora_matrices
+from fastgrpo.patches.vllm import text_model
 from fastgrpo.patches.vllm.lora import Adapter
 from fastgrpo.patches.vllm.server import Server
-from fastgrpo.patches.wrappers import adaptable_layers
 from fastgrpo.rollout.engine import Engine
 from fastgrpo.rollout.rows import Row
 
@@ -34,7 +34,8 @@ class VllmEngine(Engine):
                 self._seeds = random.Random(f"{seed}/after {done}" if done else seed)
             if not self._has_adapter:
                 self._is_awake = self._has_adapter = True
-                self.server.begin(self.adapter or lora_matrices(self.model) or _zero_adapter(self.model))
+                adapter = text_model.renamed(self.model, self.adapter or lora_matrices(self.model))
+                self.server.begin(adapter or _zero_adapter(self.model))
             self._abort_all_but(set(rows))
             sent, suppressed = set(self._sent.values()), rows[0].params.suppress_tokens or ()
             for row in [row for row in rows if row not in sent][: (self.max_rows or len(rows)) - len(sent)]:
@@ -83,7 +84,7 @@ class VllmEngine(Engine):
 
 def _zero_adapter(model: PreTrainedModel) -> Adapter:
     """An adapter that changes nothing. Given no adapter at all, some releases go on using the last one."""
-    name, layer = next(iter(adaptable_layers(model).items()))
+    name, layer = next(iter(text_model.layers(model).items()))
     return {name: (torch.zeros(1, layer.in_features), torch.zeros(layer.out_features, 1))}
 
 

@@ -18,6 +18,7 @@ from fastgrpo.trl_bridge.patching import PATCHES
 from tests import tiny
 from tests.device import DEVICE
 from tests.episodes import stage
+from tests.families import models
 
 pytestmark = pytest.mark.slow
 
@@ -270,6 +271,15 @@ def test_the_agents_part_runs_both_libraries_with_both_kinds_of_tool(tmp_path, o
     found = [(run["arguments"]["kind"], run["arguments"]["contender"], run["episodes"]) for run in runs]
     assert found == [(kind, name, 32) for kind in ("plain", "async") for name in ("fastgrpo", "trl")]
     assert f"| {runs[1]['seconds'] / runs[0]['seconds']:.2f} |" in (tmp_path / "results.md").read_text()
+
+
+@pytest.mark.newest
+def test_the_images_part_runs_both_libraries(tmp_path, one_process):
+    flags = (
+        '--parts images --steps 1 --completion-tokens 2 --peers trl --trl-settings {"per_device_train_batch_size":8}'
+    )
+    ours, theirs = bench(models.save(tmp_path / "model", "gemma3"), tmp_path, flags)["images"]
+    assert f"| {theirs['seconds'] / ours['seconds']:.2f} |" in (tmp_path / "results.md").read_text()
 
 
 def test_completions_that_are_left_over_fail_the_run(folder_of, tmp_path, questions):

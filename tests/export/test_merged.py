@@ -66,6 +66,7 @@ def test_merged_16bit(folder_of, tmp_path, ids, caplog, name, lora, options):
         pytest.skip("this PEFT needs a GPU for DoRA on 4-bit weights")
     model = train_the_rest(tiny.load(folder_of(name), lora, attn_implementation="eager", **options))
     before = {key: value.clone() for key, value in model.state_dict().items()}
+    caplog.clear()
     model.save_pretrained_merged(tmp_path)
     # Gemma is written in bf16, which rounds eight times as coarsely.
     assert error_over_change(plain(tmp_path), model, ids) < 0.02 * (8 if "gemma" in name else 1)

@@ -16,6 +16,7 @@ import torch
 from fastgrpo.kernels import (
     cards,
     decode_triton,
+    embedding_triton,
     epilogues_triton,
     experts_triton,
     layers_triton,
@@ -31,6 +32,7 @@ from fastgrpo.kernels.sampling_torch import Filters
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 from tests.kernels import cubin
 
+MODULES = (tiles_triton, layers_triton, decode_triton, epilogues_triton, experts_triton, sampling_triton)
 SPLIT_KERNELS = ("sums_kernel", "dots_kernel")
 
 
@@ -105,7 +107,7 @@ def compile_all(capability, only, *, disassemble):
             usage = cubin.usage(kernel, args, capability, disassemble=disassemble or name in SPLIT_KERNELS, **options)
             variants[name, str(options), str([getattr(x, "dtype", x) for x in args])] = usage
 
-    for module in (tiles_triton, layers_triton, decode_triton, epilogues_triton, experts_triton, sampling_triton):
+    for module in (*MODULES, embedding_triton):
         module.launch = compile_launch
     with cards.standing_for(cards.Card(divmod(capability, 10), 40)):
         head()
@@ -117,6 +119,7 @@ def compile_all(capability, only, *, disassemble):
         experts(torch.float16, 128, 1536, 2048, 64)  # Qwen3-30B-A3B
         experts(torch.bfloat16, 32, 5760, 2880, 32)  # gpt-oss-20b
         sinks()
+        embedding_triton.rows_of(empty(201088, 2880, dtype=torch.bfloat16), empty(1, 8, dtype=torch.int64))
         sampler()
     return list(variants.values())
 

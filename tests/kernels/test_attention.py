@@ -1,5 +1,6 @@
 """Decode attention and packed attention, against fp64 attention over one sequence at a time."""
 
+import dataclasses
 import weakref
 
 import pytest
@@ -16,6 +17,7 @@ from tests.device import DEVICE
 from tests.kernels.reference import DTYPES
 
 OPTIONS = [AttentionOptions(0.3), AttentionOptions(0.3, window=9), AttentionOptions(0.3, softcap=1.5)]
+WITH_SINKS = pytest.param(AttentionOptions(0.3, window=40, sinks=torch.linspace(-1, 3, 10, device=DEVICE)), id="sinks")
 SEGMENTS = [
     Segment(range(70)),
     Segment(range(70, 150), range(70)),
@@ -33,7 +35,13 @@ def exact(query, key, value, options):
     scores = scores if options.softcap is None else options.softcap * (scores / options.softcap).tanh()
     behind = (torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))).to(DEVICE)
     scores = scores.masked_fill((behind < 0) | (behind >= (options.window or len(key))), -torch.inf)
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), value)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.double()[:, None, None].expand(-1, len(query), 1)], 2)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(key)], value)
+
+
+def for_heads(options, heads):
+    return options if options.sinks is None else dataclasses.replace(options, sinks=options.sinks[-heads:])
 
 
 def shuffled_table(pages):
@@ -52,15 +60,17 @@ def code(request, monkeypatch):
     return {"torch": decode_torch, "cpu": decode_cpu}.get(request.param, decode_triton)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, WITH_SINKS], ids=str)
 @pytest.mark.parametrize(
     ("dtype", "heads", "key_heads", "size"),
     list(zip(DTYPES, (6, 10, 2), (2, 1, 2), (16, 24, 128), strict=True)),
     ids=str,
 )
 def test_decode_attention(code, monkeypatch, options, dtype, heads, key_heads, size):
+    if code is decode_cpu and options.sinks is not None:
+        code = decode_torch  # The engine makes the same choice.
     monkeypatch.setattr(decode_triton, "_MOST_SLOTS", 2)  # so that a split takes several rounds
-    dtype = torch.float32 if code is decode_cpu else dtype
+    dtype, options = torch.float32 if code is decode_cpu else dtype, for_heads(options, heads)
     # Two rows share a prompt. The last has none, like a row that only fills a batch. The rest of the cache is garbage.
     rows = [(10, 70, 100, 85), (10, 70, 130, 70), (0, 3, 160, 4), (0, 0, 190, 0)]
     table = shuffled_table(200)
@@ -121,11 +131,11 @@ def assert_exact(way, options):
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, WITH_SINKS], ids=str)
 @pytest.mark.parametrize("pairs", [2**20, 100], ids=["whole", "in parts"])
 def test_packed_attention(monkeypatch, options, pairs):
     monkeypatch.setattr(attention, "MASKED_PAIRS", pairs)
-    assert_exact(PackedAttention(SEGMENTS, DEVICE).by_sdpa, options)
+    assert_exact(PackedAttention(SEGMENTS, DEVICE).by_sdpa, for_heads(options, 4))
 
 
 def test_the_corner_mask_that_a_gpu_gets(monkeypatch):

@@ -72,14 +72,14 @@ def test_a_row_only_ever_reads_its_own_context_and_no_page_is_lost(limit):
         before, prefills = set(scheduler.running), scheduler.schedule(rows)
         born |= {row: weights for row in scheduler.running if row not in before}
         assert list(scheduler.running) == rows[: len(scheduler.running)] != []
-        for ids, pages, start, started in prefills:
+        for ids, pages, start, started, _ in prefills:
             cache |= {pages[index]: (ids[: index + 1], weights) for index in range(start, len(ids))}
             for row in started:
                 row.token_ids.append(draw.randrange(2))
         for twins in twins_of(scheduler):
             scheduler.merge(twins)
             cache[twins[0].pages[twins[0].row.length - 1]] = (twins[0].row.all_ids, weights)
-            for row, pages, _ in twins:
+            for row, pages, *_ in twins:
                 assert [cache[page][0] for page in pages[: row.length]] == [
                     row.all_ids[: index + 1] for index in range(row.length)
                 ]
@@ -112,7 +112,7 @@ def test_a_later_turn_reads_its_own_context_and_is_prefilled_again_only_when_pag
         if draw.random() < 0.03:
             scheduler.pool.forget()
         scheduler.keep_only(rows)
-        for ids, pages, start, started in scheduler.schedule(rows):
+        for ids, pages, start, started, _ in scheduler.schedule(rows):
             cache |= {pages[index]: ids[: index + 1] for index in range(start, len(ids))}
             again += start < getattr(started[0], "cached", 0)
             for row in started:
@@ -122,7 +122,7 @@ def test_a_later_turn_reads_its_own_context_and_is_prefilled_again_only_when_pag
         for twins in twins_of(scheduler):
             scheduler.merge(twins)
             cache[twins[0].pages[twins[0].row.length - 1]] = twins[0].row.all_ids
-            for row, pages, _ in twins:
+            for row, pages, *_ in twins:
                 assert [cache[page] for page in pages[: row.length]] == [
                     row.all_ids[: n + 1] for n in range(row.length)
                 ]

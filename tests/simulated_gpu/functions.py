@@ -31,7 +31,10 @@ class Functions(TorchFunctionMode):
             return _convert(name, *args, **kwargs)
         if function is Tensor.pin_memory:
             counts.pinned_buffers += 1
-            return args[0].clone()
+            pinned = args[0].clone()
+            with unwatched():
+                pinned.untyped_storage().is_simulated_pinned = True
+            return pinned
         return _call(function, name, args, dict(kwargs))
 
 

@@ -49,9 +49,8 @@ def compare(folder_of, tmp_path):
         ours = make_trainer(
             model, tmp_path / "ours", rewards, trainer=shared, use_vllm=as_vllm, **settings, **ours_only or {}
         )
-        extra = {"router_aux_loss_coef": 0.0} if name == "mixtral" else {}
         fastgrpo.unpatch()
-        args = trl.GRPOConfig(output_dir=str(tmp_path / "trl"), bf16=False, **SETTINGS | settings | extra)
+        args = trl.GRPOConfig(output_dir=str(tmp_path / "trl"), bf16=False, **SETTINGS | settings)
         theirs = trl.GRPOTrainer(plain, rewards, args, datasets.Dataset.from_list(ROWS), **shared)
         if as_vllm:  # TRL then treats the rollouts as vLLM's, and has no engine to give weights to.
             theirs.use_vllm, theirs._last_loaded_step = True, -1
@@ -76,6 +75,11 @@ def test_every_loss(compare, loss_type, policy, beta):
         assert mine.keys() == {*expected, "num_tokens", *COSTS}
         for name in expected.keys() - different:
             assert mine[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), name
+
+
+def test_the_routers_balancing_loss(compare):
+    ours, theirs = compare("mixtral", router_aux_loss_coef=2.0)
+    assert [x["aux_loss"] for x in ours] == pytest.approx([x["aux_loss"] for x in theirs], rel=1e-3)
 
 
 @pytest.mark.parametrize("loss_type", LOSSES)

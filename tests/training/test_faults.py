@@ -8,13 +8,14 @@ from fastgrpo.model import fast_paths, scoring
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.panels import Panels
 from fastgrpo.modeling.products import Product
+from fastgrpo.patches.architecture import decoder_layers
 from tests import tiny
 from tests.training.runs import logs, make_trainer, moved, vowels
 
 
 def checked(model):
     """With its self-checks done, so that they meet no injected fault. A hooked layer decodes by a path of its own."""
-    with model.get_base_model().model.layers[0].register_forward_hook(lambda *_: None):
+    with decoder_layers(model.get_base_model())[0].register_forward_hook(lambda *_: None):
         model.fast_generate("a")
     assert scoring.footprint(Runtime.of(model))
     fast_paths.packs(Runtime.of(model))
@@ -30,16 +31,18 @@ def run_out(model, where, is_too_much):
             failures.append(size)
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    def hook(_, args, output):
+    def hook(layer, args, output):
         states = output[0] if isinstance(output, tuple) else output
         if where == "backward" and states.requires_grad:
             states.register_hook(lambda gradient: fail(gradient.shape[:2].numel()))
-        elif (where == "forward" and states.requires_grad) or (where == "reference" and states.shape[1] > 1):
+        elif (where == "forward" and states.requires_grad and layer.training) or (
+            where == "reference" and states.shape[1] > 1
+        ):
             fail(states.shape[:2].numel() if where == "forward" or not torch.is_grad_enabled() else 0)
         elif where == "sampling" and states.shape[1] == 1:
             fail(len(states))
 
-    checked(model).get_base_model().model.layers[0].register_forward_hook(hook)
+    decoder_layers(checked(model).get_base_model())[0].register_forward_hook(hook)
     return failures
 
 

@@ -124,6 +124,12 @@ def test_the_users_config_is_not_changed(llama, tmp_path):
     assert args.to_dict() == before
 
 
+def test_unsloths_own_fields_of_the_config_are_accepted(tmp_path):
+    fastgrpo.patch()
+    added = {"unsloth_num_chunks": -1, "unsloth_grpo_mini_batch": 2, "max_seq_length": 64}
+    assert trl().GRPOConfig(output_dir=str(tmp_path), bf16=False, beta=0.25, **added).beta == 0.25
+
+
 def test_our_config_in_trls_trainer_is_refused(llama, tmp_path):
     with pytest.raises(TypeError, match="both from trl, or both from fastgrpo"):
         trl().GRPOTrainer(llama, [len], fastgrpo.GRPOConfig(output_dir=str(tmp_path)))

@@ -6,7 +6,10 @@ from tests import tiny
 from tests.with_vllm import RELEASE
 
 if not torch.cuda.is_available():
-    import tests.with_vllm.cpu_platform  # noqa: F401
+    import tests.with_vllm.cpu_platform
+
+    if RELEASE >= (0, 35):
+        import tests.with_vllm.cpu_families  # noqa: F401
 
 # 0.6.6 refuses LoRA on a CPU, so there it has a file of its own.
 if RELEASE >= (0, 7) or torch.cuda.is_available():
@@ -14,6 +17,8 @@ if RELEASE >= (0, 7) or torch.cuda.is_available():
 else:
     needs_lora = ("adapters", "lifetime", "ranks", "sampling", "sampling_ahead", "starting_again", "trl", "weights")
     collect_ignore = [f"test_{name}.py" for name in needs_lora]
+if RELEASE < (0, 35):  # These releases run beside transformers 4, which lacks most of the families.
+    collect_ignore.append("test_families.py")
 
 
 @pytest.fixture

@@ -26,6 +26,8 @@ def build_grpo(
     for name, own_name in (("temperature", "temperature"), ("max_tokens", "max_completion_length")):
         if name in overrides:
             keywords[own_name] = overrides.pop(name)
+    # Unsloth adds these to TRL's config. They size its own chunks of work, which here follow free memory.
+    keywords = {name: x for name, x in keywords.items() if not name.startswith("unsloth_") and name != "max_seq_length"}
     kept = {"vllm_sampling_params": overrides}
     if "max_prompt_length" not in field_names(config):
         kept["max_prompt_length"] = keywords.pop("max_prompt_length", None)

@@ -32,6 +32,8 @@ class Settings:
     free_share: float  # of the device's memory
     releases_cache: bool
     cuda_graphs: bool
+    lora_targets: tuple[str, ...] = ()  # If none are named, vLLM makes room for an adapter on every expert too.
+    state_bytes: int = 0  # of one row's convolutions and recurrences, in a hybrid
 
     @property
     def before_ampere(self) -> bool:
@@ -118,10 +120,15 @@ def arguments(settings: Settings) -> dict[str, Any]:
         "kv_cache_memory_bytes": settings.cache_bytes + 2 * block_size * settings.cache_bytes // settings.cache_tokens,
         "disable_hybrid_kv_cache_manager": True,  # so that a block holds its tokens for every layer
         "enable_sleep_mode": settings.releases_cache,
+        "moe_backend": "auto" if on_cpu else "triton",  # The others rearrange the experts' weights.
+        "lora_target_modules": list(settings.lora_targets) or None,
         "swap_space": 0,  # The default pins 4 GiB of the host's memory.
     }
     if settings.before_ampere:
         where_known["attention_backend"] = os.environ.get("VLLM_ATTENTION_BACKEND") or old_gpu_attention()
+    if settings.state_bytes:  # vLLM chooses a block that is large enough for a layer's state.
+        del wanted["block_size"], wanted["num_gpu_blocks_override"], where_known["disable_hybrid_kv_cache_manager"]
+        wanted["max_num_seqs"] = max(1, min(MAX_ROWS, settings.cache_bytes // settings.state_bytes))
     return wanted | {name: value for name, value in where_known.items() if name in known}
 
 

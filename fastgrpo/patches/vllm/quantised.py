@@ -6,7 +6,7 @@ matches names by other rules than transformers does. So it gets a list made from
 
 from transformers import PretrainedConfig, PreTrainedModel
 
-from fastgrpo.patches.wrappers import adaptable_layers
+from fastgrpo.patches.vllm import text_model
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -40,14 +40,14 @@ def list_skipped_layers(model: PreTrainedModel, config: PretrainedConfig) -> Non
 
 
 def _quantised_layers(model: PreTrainedModel) -> dict[str, bool]:
-    return {name: hasattr(layer.weight, "quant_state") for name, layer in adaptable_layers(model).items()}
+    return {name: hasattr(layer.weight, "quant_state") for name, layer in text_model.layers(model).items()}
 
 
 def _parts_by_layer(model: PreTrainedModel) -> dict[str, list[str]]:
     """For each of vLLM's linear layers, the names of transformers' layers that it is made of."""
     fused_name = {part: fused for fused, parts in _FUSED.items() for part in parts}
     layers: dict[str, list[str]] = {}
-    for name in adaptable_layers(model):
+    for name in text_model.layers(model):
         parent, _, part = name.rpartition(".")
         layers.setdefault(f"{parent}.{fused_name.get(part, part)}", []).append(name)
     return layers

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any, ClassVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
 from fastgrpo.patches.vllm import cache, compiling, isolation, leftovers, options, weights
@@ -29,7 +29,7 @@ class Server:
 
     def __init__(
         self,
-        parameters: Mapping[str, nn.Parameter],
+        parameters: Mapping[str, Tensor],
         config: PretrainedConfig,
         tokenizer: PreTrainedTokenizerBase,
         settings: options.Settings,
@@ -40,6 +40,7 @@ class Server:
         self.llm: Any = None
         self.model: Any = None  # vLLM's own
         self._slot: AdapterSlot | None = None
+        self._copied: set[str] = set()
         self.calls: Counter[int] = Counter()  # under each of torch's seeds
         self._lora_request: Any = None
         self._request_ids = itertools.count()
@@ -52,10 +53,10 @@ class Server:
             tokenizer.save_pretrained(self._folder.name)
             self._start(parameters)
 
-    def _start(self, parameters: Mapping[str, nn.Parameter]) -> None:
+    def _start(self, parameters: Mapping[str, Tensor]) -> None:
         def load(model: nn.Module) -> None:
             self.model = model
-            weights.share(parameters, model)
+            self._copied = weights.share(parameters, model)
 
         settings = self.settings
         arguments = options.arguments(settings)
@@ -87,10 +88,11 @@ class Server:
     def is_running(self) -> bool:
         return Server._running is self
 
-    def unshared(self, parameters: Mapping[str, nn.Parameter]) -> list[str]:
-        """The names of the parameters whose storage vLLM's model does not use."""
+    def unshared(self, parameters: Mapping[str, Tensor]) -> list[str]:
+        """The names of the parameters whose storage vLLM's model does not use, though they were handed to it."""
         held = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
-        return [name for name, parameter in parameters.items() if parameter.untyped_storage().data_ptr() not in held]
+        handed = {name: parameter for name, parameter in parameters.items() if name not in self._copied}
+        return [name for name, parameter in handed.items() if parameter.untyped_storage().data_ptr() not in held]
 
     @contextmanager
     def stopped_on_error(self) -> Iterator[None]:
@@ -105,7 +107,9 @@ class Server:
         """Take the KV cache back if it was released, and serve `adapter` to the requests that follow."""
         assert self._slot is not None
         self._restore()
-        self._lora_request = self._slot.fill(adapter)
+        self._lora_request = self._slot.fill(
+            {weights.in_their_words(f"{name}.", self.model)[:-1]: x for name, x in adapter.items()}
+        )
 
     def add(self, prompt_ids: Sequence[int], keywords: Mapping[str, Any], suppressed: Sequence[int] = ()) -> str:
         """Queue a request, with keywords for vLLM's SamplingParams. Returns its id."""

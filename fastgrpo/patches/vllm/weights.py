@@ -19,6 +19,11 @@ from torch import Tensor, nn
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.vllm.lookup import find
 
+_FUSED = {"gate_up_proj": ["gate_proj", "up_proj"]}  # Mixtures leave it out of their own table.
+# transformers renames these as it loads them, so they are in none of vLLM's tables.
+_UNLISTED = {"Lfm3ForCausalLM": {".g_proj.": ".gate_proj."}, "GraniteMoeHybridForCausalLM": {".router.": ".gate."}}
+_EXPERTS = {".experts.gate_up_proj": ".experts.w13_weight", ".experts.down_proj": ".experts.w2_weight"}
+
 
 @contextmanager
 def loading_by(load: Callable[[nn.Module], None], load_format: str) -> Iterator[None]:
@@ -45,33 +50,61 @@ def _drop_storage(_: nn.Module, __: str, parameter: nn.Parameter | None) -> None
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def share(ours: Mapping[str, nn.Parameter], model: nn.Module) -> None:
-    """Point vLLM's `model` at `ours`, the trainer's base parameters. They are matched by name, not by layer class."""
+def share(ours: Mapping[str, Tensor], model: Any) -> set[str]:
+    """Point vLLM's `model` at `ours`, the trainer's base tensors. They are matched by name, not by layer class.
+
+    A vector that vLLM keeps in another form, such as the decay of a recurrence, goes through its own loader. Returns
+    the names of those copies.
+    """
     fused: dict[str, list[str]] = getattr(model, "packed_modules_mapping", {})
-    unused = {id(parameter): name for name, parameter in ours.items()}
+    named = {in_their_words(name, model): tensor for name, tensor in ours.items()}
+    unused, unfilled = {id(tensor) for tensor in ours.values()}, list[str]()
     for name, theirs in model.named_parameters():
-        path, _, kind = name.rpartition(".")
+        path, _, kind = name.replace(".routed_experts.", ".").rpartition(".")
         parent, _, layer = path.rpartition(".")
-        names = [name] if name in ours else [f"{parent}.{part}.{kind}" for part in fused.get(layer, [layer])]
-        if not all(part in ours for part in names):
-            raise ValueError(f"its model has a weight {name}, which the transformers model lacks")
-        if name in ours and len(getattr(model.get_submodule(path), "output_sizes", ())) > 1:
+        names = [f"{path}.{kind}"]
+        if names[0] not in named:
+            names = [f"{parent}.{part}.{kind}" for part in fused.get(layer) or _FUSED.get(layer, [layer])]
+        elif len(getattr(model.get_submodule(path), "output_sizes", ())) > 1 and theirs.dim() < 3:
             # A layer that transformers has fused already. Without this entry, vLLM silently gives it no adapter.
             fused.setdefault(layer, [layer])
-        parts = [ours[part] for part in names]
+        if not all(part in named for part in names) or (theirs.dim() == 1 and named[names[0]].dtype != theirs.dtype):
+            unfilled.append(name)
+            continue
+        parts = [named[part] for part in names]
         if any(hasattr(part, "quant_state") != hasattr(theirs, "pack_factor") for part in parts):
             raise ValueError(f"its model and the transformers model disagree on whether {name} is quantised")
         if hasattr(theirs, "pack_factor"):
             _share_4bit(parts, theirs, model.get_submodule(path).quant_method)
         else:
             _share(parts, theirs, theirs.shape)
-        for part in parts:
-            unused.pop(id(part), None)
-    if unused:
-        raise ValueError(f"its model has no place for the weight {unused.popitem()[1]}")
+        unused -= set(map(id, parts))
+    for mixer in (module for module in model.modules() if hasattr(module, "conv_weights")):
+        mixer.conv_weights = mixer.conv1d.weight.flatten(1)  # Mamba's layer took this view of the empty weight.
+    return _copy_vectors({name: x for name, x in ours.items() if id(x) in unused}, model, unfilled)
 
 
-def _share(parts: list[nn.Parameter], theirs: Tensor, shape: torch.Size) -> None:
+def in_their_words(name: str, model: nn.Module) -> str:
+    """vLLM's table of names also fuses layers, which is done elsewhere here. So only its plain renamings apply."""
+    table = getattr(getattr(model, "hf_to_vllm_mapper", None), "orig_to_new_substr", {}) | _EXPERTS
+    table |= _UNLISTED.get(type(model).__name__, {})
+    for old, new in table.items():
+        name = name.replace(old, new, 1) if isinstance(new, str) else name
+    return name
+
+
+def _copy_vectors(left: Mapping[str, Tensor], model: Any, unfilled: list[str]) -> set[str]:
+    if matrices := [name for name in unfilled if model.get_parameter(name).dim() > 1]:
+        raise ValueError(f"its model has a weight {matrices[0]}, which the transformers model lacks")
+    if matrices := [name for name, tensor in left.items() if tensor.dim() > 1]:
+        raise ValueError(f"its model has no place for the weight {matrices[0]}")
+    loaded = model.load_weights((name, tensor.detach().clone()) for name, tensor in left.items()) if left else ()
+    if missing := [name for name in unfilled if name not in loaded]:
+        raise ValueError(f"its model has a weight {missing[0]}, which the transformers model lacks")
+    return set(left)
+
+
+def _share(parts: list[Tensor], theirs: Tensor, shape: torch.Size) -> None:
     dtype = theirs.data.dtype  # In some releases a 4-bit parameter's own `dtype` claims to be the model's.
     if len(parts) == 1 and parts[0].shape == shape and parts[0].dtype == dtype:
         theirs.data = parts[0].data

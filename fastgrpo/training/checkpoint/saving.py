@@ -87,6 +87,7 @@ class SavingTrainer(OwnCheckpoints):
                         migration.widen_default_adapter(self.model, start)
                 if self._ranks.is_first:
                     if start:
+                        migration.warn_if_experts_differ(self.model, start)
                         settings.check_against(start, is_finished=first_step(start) >= steps > 0)
                     staging.clear_leftovers(self._checkpoints.root)
             self._saved_step = self._computed_step = first_step(start)
