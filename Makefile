@@ -108,7 +108,7 @@ deepspeed-0.20.3 = deepspeed==0.20.3 trl==1.20.0
 # 0.19.1 has bitsandbytes built in, and gets the plugin to show that it does no harm.
 WITH_PLUGIN = 0.19.1 0.35.0
 
-matrix: newest triton-3.6 $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) \
+matrix: newest simulated triton-3.6 $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) \
 		$(DEEPSPEEDS:%=matrix-deepspeed-%) package-sdist package-git wheels-work extras
 	$(MAKE) docs/compatibility.md
 

@@ -21,7 +21,7 @@ from transformers import PreTrainedModel
 
 from fastgrpo.data.images import open_image
 from fastgrpo.kernels.attention import AttentionOptions
-from fastgrpo.modeling.image_tokens import AfterImage, Images, last_image_token
+from fastgrpo.modeling.image_tokens import AfterImage, Images, ImageToken, last_image_token
 from fastgrpo.patches import vision
 from fastgrpo.patches.architecture import towers
 from fastgrpo.patches.attention import Attention
@@ -91,10 +91,7 @@ class Vision:
         _trim(self._encoded, CACHE_BYTES, lambda each: each.features.nbytes)
         return self._encoded[images]
 
-    def position_shift(self, model: PreTrainedModel, prompt_ids: Sequence[int]) -> int:
-        """What to add to the index of each token after this prompt, to get its position."""
-        if (token := last_image_token(prompt_ids)) is None:
-            return 0
+    def shift_after(self, model: PreTrainedModel, token: ImageToken) -> int:
         return (self._encoded.get(token.images) or self.encode(model, token.images)).shifts[token.index]
 
     def language_inputs(self, model: PreTrainedModel, images: Images) -> tuple[Tensor, Keywords]:
@@ -112,6 +109,12 @@ class Vision:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_encoded": OrderedDict(), "_processed": OrderedDict()}
+
+
+def position_shift(model: PreTrainedModel, prompt_ids: Sequence[int]) -> int:
+    """What to add to the index of each token after this prompt, to get its position."""
+    token = last_image_token(prompt_ids)
+    return 0 if token is None else Vision.of(model).shift_after(model, token)
 
 
 def read(model: PreTrainedModel, ids: Tensor, call: Keywords) -> Encoded:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastgrpo.modeling.vision import Vision
+from fastgrpo.modeling import vision
 from fastgrpo.rollout.costs import costs_of
 from fastgrpo.rollout.decoder import DecodeBatch
 from fastgrpo.rollout.engine import MAX_ROWS, Engine
@@ -100,7 +100,7 @@ class BuiltinEngine(Engine):
             sample_next([row for each in part for row in each.rows], logits)
         if running := [each for each in scheduler.running.values() if not each.row.completion]:
             for row in [each.row for each in running if each.row.position_shift is None]:
-                row.position_shift = Vision.of(self.model).position_shift(self.model, row.request.prompt_ids)
+                row.position_shift = vision.position_shift(self.model, row.request.prompt_ids)
             lanes, count = planner.plan(running, most_rows)
             for lane in lanes:
                 scheduler.merge(lane.twins)

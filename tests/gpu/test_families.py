@@ -1,25 +1,35 @@
 """Hybrids, attention sinks, experts and offloaded embeddings on a GPU: they train, and decode inside CUDA graphs."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from fastgrpo import SamplingParams
+from fastgrpo.kernels import embedding_triton, experts_triton
+from fastgrpo.modeling import experts, host_embedding
 from fastgrpo.patches.dispatch import model_tensors
 from tests import tiny
 from tests.families import models, steps
 from tests.training.runs import logs
 
 pytestmark = pytest.mark.one_card
+SLOW = [("qwen3_5_moe_text", 4), ("gpt_oss", 16)]  # in Triton's interpreter
 SHORT = {"max_completion_length": 4, "per_device_train_batch_size": 4}
 
 
 @pytest.mark.parametrize(
-    ("name", "bits"), [("qwen3_5_moe_text", 4), ("gpt_oss", 16), ("granite_hybrid", 16)], indirect=["bits"]
+    ("name", "bits"),
+    [("granite_hybrid", 16), *(pytest.param(*case, marks=pytest.mark.matrix_only) for case in SLOW)],
+    indirect=["bits"],
 )
-def test_a_step_samples_in_graphs_and_scores_what_it_sampled(tmp_path, name, bits, half, seen):
+def test_a_step_samples_in_graphs_and_scores_what_it_sampled(tmp_path, name, bits, half, seen, monkeypatch):
+    # A simulated card would take the kernels' torch versions, and that for experts waits for the host.
+    monkeypatch.setattr(experts, "expert_code", lambda *_: experts_triton)
+    # With the usual scale, the one step in fp16 might be skipped.
+    monkeypatch.setattr(torch.amp, "GradScaler", partial(torch.amp.GradScaler, init_scale=2.0**8))
     lora = {"finetune_experts": name == "gpt_oss"}
     model = tiny.load(models.save(tmp_path / "base", name), lora, dtype=None, load_in_4bit=bits == 4)
     gradient, _, trainer = steps.step(model, tmp_path / "run", **SHORT)
@@ -38,7 +48,9 @@ def test_a_step_on_an_image(tmp_path, half, seen):
     assert logs(trainer)[0]["sampling/sampling_logp_difference/mean"] < 30 * torch.finfo(half).eps
 
 
-def test_offloaded_embeddings_leave_the_gpu_and_change_no_result(folder_of, tmp_path, seen):
+def test_offloaded_embeddings_leave_the_gpu_and_change_no_result(folder_of, tmp_path, seen, monkeypatch):
+    monkeypatch.setattr(host_embedding, "embedding_code", lambda *_: embedding_triton)
+
     def held(model):
         return sum(x.nbytes for x in model_tensors(model))
 
