@@ -7,6 +7,7 @@ if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
     from fastgrpo.data.rows import load_prompts as load_prompts
     from fastgrpo.diagnosis.report import doctor as doctor
     from fastgrpo.evaluation import evaluate as evaluate
+    from fastgrpo.evaluation.asking import ask as ask
     from fastgrpo.fast_model import FastLanguageModel as FastLanguageModel
     from fastgrpo.fast_model import FastModel as FastModel
     from fastgrpo.fast_model import FastVisionModel as FastVisionModel
@@ -32,6 +33,7 @@ _MODULES = {
     "GRPOTrainer": "fastgrpo.training.trainer",
     "PatchFastRL": "fastgrpo.trl_bridge.patching",
     "SamplingParams": "fastgrpo.rollout.params",
+    "ask": "fastgrpo.evaluation.asking",
     "check_python_modules": "fastgrpo.rewards.code.in_process",
     "create_locked_down_function": "fastgrpo.rewards.code.in_process",
     "doctor": "fastgrpo.diagnosis.report",

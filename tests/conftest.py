@@ -44,6 +44,13 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _own_notes_of_trust(tmp_path_factory):
+    """The Hub's cache stays where it is."""
+    os.environ.setdefault("HF_HOME", importlib.import_module("huggingface_hub.constants").HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _trl_as_installed():
     """Loading a model patches TRL."""

@@ -57,6 +57,7 @@ class Comparison:
         if part == "learning":
             shared = {"steps": options.steps or learning.STEPS, "target": options.target}
             shared["max_seconds"] = options.run_minutes and 60 * options.run_minutes
+            shared |= {"gym": options.gym} if options.gym else {}
             cases = [shared | {"task": task, "seed": seed} for task in options.task for seed in range(options.seeds)]
         elif part == "agents":
             folders = {"model": options.model, "folder": str(self.folder / "agent")}

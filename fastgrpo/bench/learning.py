@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fastgrpo.bench.tasks import TASKS, Task
+from fastgrpo.bench.tasks import TASKS, Task, of_reasoning_gym
 from fastgrpo.bench.training import Clock, train
 from fastgrpo.bench.work import save_adapter
 from fastgrpo.data import demo
@@ -36,13 +36,15 @@ def run_once(
     steps: int = STEPS,
     target: float = TARGET,
     max_seconds: float | None = None,
+    gym: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Trains once in this process, with "fastgrpo" or "trl". `settings` are fields of that library's `GRPOConfig`.
 
     The record describes the first step that reached the target or, if `reached` is False, the last step.
+    `gym` has the arguments of `of_reasoning_gym`, for a task that is not one of `TASKS`.
     """
-    chosen, settings = TASKS[task], dict(settings or {})
-    rows, held_out = (list(Rows.of(part).as_chat(demo.SETTINGS["system_prompt"])) for part in chosen.rows())
+    chosen, settings = of_reasoning_gym(**gym) if gym else TASKS[task], dict(settings or {})
+    rows, held_out = (list(Rows.of(part).as_chat(chosen.system_prompt)) for part in chosen.rows())
     if settings.get("recipe") != "fast":
         settings.setdefault("learning_rate", LEARNING_RATE)
     settings = {"seed": seed, "max_steps": steps, "max_completion_length": chosen.max_tokens} | settings
@@ -110,6 +112,7 @@ def _scorer(adapter: str, task: Task, rows: Sequence[Row]) -> Callable[[Path], f
                 model.get_parameter(name).copy_(weight)
             outputs = model.fast_generate(prompts, params)
         completions = [[{"role": "assistant", "content": output.outputs[0].text}] for output in outputs]
-        return statistics.fmean(task.reward(completions=completions, answer=[row["answer"] for row in rows]))
+        columns = {name: [row[name] for row in rows] for name in rows[0]}
+        return statistics.fmean(task.reward(completions=completions, prompts=columns.pop("prompt"), **columns))
 
     return score

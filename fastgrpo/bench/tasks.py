@@ -9,7 +9,8 @@ from typing import Any
 
 from fastgrpo.data import demo
 from fastgrpo.data.columns import Row
-from fastgrpo.rewards import answer_match
+from fastgrpo.data.rows import load_prompts
+from fastgrpo.rewards import answer_match, reasoning_gym_score
 
 _WORDS = (
     "apple", "bread", "button", "candle", "castle", "chair", "cloud", "flower", "forest", "garden", "hammer", "horse",
@@ -21,8 +22,9 @@ _TRAINING, _HELD_OUT = 1000, 200
 @dataclass(frozen=True)
 class Task:
     rows: Callable[[], tuple[list[Row], list[Row]]]  # for training, and held out
-    reward: Callable[..., Sequence[Any]]  # 1 for a right answer, and otherwise 0
+    reward: Callable[..., Sequence[Any]]  # 1 for a right answer
     max_tokens: int
+    system_prompt: str | None = demo.SETTINGS["system_prompt"]
 
 
 def _word_lists() -> tuple[list[Row], list[Row]]:
@@ -40,6 +42,13 @@ def names_only_the_answer(completions: Sequence[Any], answer: Sequence[str], **_
     """A completion that names any other word of the lists is wrong, so repeating the list earns nothing."""
     named = (set(re.findall("[a-z]+", messages[-1]["content"].lower())) & set(_WORDS) for messages in completions)
     return [float(words == {truth}) for words, truth in zip(named, answer, strict=True)]
+
+
+def of_reasoning_gym(data: str, max_completion_length: int, system_prompt: str | None) -> Task:
+    def rows() -> tuple[list[Row], list[Row]]:
+        return list(load_prompts(data, split="train")), list(load_prompts(data, split="test"))
+
+    return Task(rows, reasoning_gym_score, max_completion_length, system_prompt)
 
 
 TASKS = {

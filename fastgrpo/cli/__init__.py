@@ -12,6 +12,8 @@ from fastgrpo.text import printable
 _COMMANDS = {
     "train": "train a model on your prompts, or with no --data on a small demo task",
     "eval": "compare a trained adapter with its base model, on held-out prompts",
+    "chat": "try a trained model beside its base model",
+    "compare": "compare the curves and the settings of two runs",
     "export": "write a trained adapter as a merged model, or as GGUF files",
     "doctor": "check that training works here, and say what to install if not",
     "plan": "say what fits on a GPU, and the longest context, without downloading weights",
@@ -25,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="fastgrpo",
         description="GRPO for language models on one ordinary GPU.",
-        epilog="commands:\n" + "\n".join(f"  {name:8}{summary}" for name, summary in _COMMANDS.items()),
+        epilog="commands:\n" + "\n".join(f"  {name:9}{summary}" for name, summary in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"fastgrpo {__version__}")

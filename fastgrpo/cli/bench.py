@@ -13,8 +13,9 @@ from typing import Any
 from fastgrpo.bench import agents, ahead, comparison, counting, images, learning, results, sweep, timing, work
 from fastgrpo.bench.shapes import SHAPES
 from fastgrpo.bench.tasks import TASKS
+from fastgrpo.cli import settings
 from fastgrpo.cli.numbers import positive_float, positive_int
-from fastgrpo.data import demo
+from fastgrpo.data import demo, reasoning_gym
 from fastgrpo.data.rows import load_prompts
 from fastgrpo.model.precision import default_device
 from fastgrpo.text import printable
@@ -105,6 +106,17 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--output", type=Path, default="bench-results", help="for results.json and results.md (default: %(default)s)")
     _add_training_flags(parser)
     args = parser.parse_args(argv)
+    args.gym = None
+    if args.config:
+        job, config = settings.parse(["--config", args.config])
+        if not (job.data or "").startswith(reasoning_gym.PREFIX):
+            parser.error("--config takes a settings file whose data is a reasoning-gym task, as in examples/gcd.yaml.")
+        args.model, args.task = args.model or job.model, [job.data]
+        args.gym = {
+            "data": job.data,
+            "system_prompt": job.system_prompt,
+            "max_completion_length": config.max_completion_length,
+        }
     trains = bool(set(args.parts) & set(comparison.PARTS))
     args.model = args.model or (images.MODEL if "images" in args.parts else demo.MODEL if trains else shape)
     args.minutes = args.minutes or (_GPU_MINUTES if on_gpu and not trains else None)
@@ -133,6 +145,7 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add_row("--settings", help="fields of fastgrpo's GRPOConfig. Repeat it for each row of the table")
     add_row("--trl-settings", help="the same for TRL's GRPOConfig")
     add("--task", nargs="+", choices=TASKS, default=list(TASKS), help="default: all of them")
+    add("--config", metavar="FILE", help="for learning: take the model and a reasoning-gym task from a settings file")
     add("--seeds", type=positive_int, default=3, help="how many times each row learns each task (default: 3)")
     add("--target", type=positive_float, default=learning.TARGET, help="the score to reach (default: %(default)s)")
     add("--run-minutes", type=positive_float, help="a learning run fails after this much training time")
@@ -147,6 +160,6 @@ def _add_training_flags(parser: argparse.ArgumentParser) -> None:
 
 def _json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError):
-        if isinstance(settings := json.loads(text), dict):
-            return settings
+        if isinstance(fields := json.loads(text), dict):
+            return fields
     raise argparse.ArgumentTypeError(f"""{text} must be a JSON object, such as '{{"learning_rate": 3e-4}}'""")

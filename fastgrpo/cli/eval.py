@@ -3,48 +3,122 @@
 import argparse
 import dataclasses
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
-from fastgrpo.cli import names, prompts, trained
+from fastgrpo.cli import jobs, names, prompts, trained
 from fastgrpo.cli.numbers import positive_float, positive_int, without_exponents
 from fastgrpo.cli.settings import json_object
 from fastgrpo.data import demo
 from fastgrpo.data.files import MAX_CHARACTERS
 from fastgrpo.data.rows import Rows
 from fastgrpo.episodes.types import EpisodeSettings
-from fastgrpo.evaluation import evaluate
+from fastgrpo.evaluation import constant, evaluate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.report.records import or_none
+from fastgrpo.report.runs import FROM_PYTHON, PROMPTING
+from fastgrpo.text import printable
 
 _EVALUATE_OPTIONS = (
     "num_generations", "max_completion_length", "temperature", "pass_reward", "reward_weights", "generation_kwargs",
     "chat_template_kwargs", "seed", "warm_start", *vars(EpisodeSettings()),
 )  # fmt: skip
 _EPISODES = 100  # for an environment without data
+_TRAINED_ROWS = 200  # that are scored, if a run held none out
+_AS_IN_TRAINING = (
+    *PROMPTING, *vars(EpisodeSettings()), "prompt_template", "reward", "reward_weights", "tools", "environment",
+    "environment_factory", "eval_episodes", "temperature", "generation_kwargs", "max_seq_length",
+)  # fmt: skip
+_ITS_DATA = (
+    "data", "split", "eval_data", "eval_split", "eval_share", "prompt_column", "answer_column", "encoding",
+    "max_row_characters",
+)  # fmt: skip
 
 
 def run(argv: Sequence[str]) -> None:
-    args = _parse(without_exponents(argv))
+    args = _parse(argv)
     rewards, agent = names.find_rewards(args), names.find_agent(args)
-    if args.data is not None:
-        rows = prompts.read(args.data, args.split, args, rewards)
-    else:
-        rows = prompts.without_data(args.limit or _EPISODES) if names.has_environment(args) else Rows.of(demo.rows()[1])
+    rows = _rows(args, rewards)
     model = trained.load(args, max_seq_length=args.max_seq_length)
     rows = prompts.for_model(rows[: args.limit], args, Runtime.of(model).tokenizer)
     settings = {name: value for name in _EVALUATE_OPTIONS if (value := getattr(args, name)) is not None}
     result = evaluate(model, rewards, rows, **settings, **agent)
     plain = dataclasses.asdict(result, dict_factory=lambda pairs: {name: or_none(value) for name, value in pairs})
     print(json.dumps(plain, indent=2) if args.json else result)
+    if not args.json and (line := constant.describe(rewards, rows)):
+        print(line)
+
+
+def _rows(args: argparse.Namespace, rewards: Sequence[Callable[..., Any]]) -> Rows:
+    if args.data is None:
+        return (
+            prompts.without_data(args.limit or args.episodes)
+            if names.has_environment(args)
+            else Rows.of(demo.rows()[1])
+        )
+    rows = prompts.read(args.data, args.split, args, rewards)
+    if args.eval_share:
+        return rows.hold_out(args.eval_share)[1]
+    if args.trained_split and not rows[:_EPISODES].without(prompts.read(args.data, args.trained_split, args, rewards)):
+        _say(
+            "the run held no prompts out, so these are some that it was trained on, and the score may be too good. "
+            "Give others with --data, or train with --eval-share 0.1."
+        )
+        return rows[: args.limit or _TRAINED_ROWS]
+    return rows
+
+
+def _say(text: str) -> None:
+    print(printable(f"fastgrpo: {text}"), file=sys.stderr)
+
+
+def _from_the_run(args: argparse.Namespace, given: Collection[str]) -> dict[str, Any]:
+    """Defaults for the flags that were not `given`, so that the model is asked and judged as it was in training."""
+    needed = {*_AS_IN_TRAINING, *(() if "data" in given else _ITS_DATA), FROM_PYTHON}
+    needed -= {"reward_weights"} if "reward" in given else set()
+    job = jobs.read(args.model, needed=needed, given=set(given) - {"split"}, trust=args.trust_job)
+    if (in_python := job.pop(FROM_PYTHON, None)) is not None:
+        _check_nothing_is_missing(args.model, in_python, job, given)
+    data = {name: job.pop(name) for name in ("eval_data", "eval_split", "split", "eval_episodes") if name in job}
+    if job:
+        _say(f"these settings are the run's own: {', '.join(job)}.")
+    if "eval_data" in data:
+        job |= {"data": data["eval_data"], "eval_share": None, "split": data.get("eval_split", "test")}
+    elif "eval_share" in job:
+        job["split"] = data.get("split", "train")
+    elif "data" in job:
+        job |= {"split": data.get("eval_split", "test"), "trained_split": data.get("split", "train")}
+    return job | {"episodes": data.get("eval_episodes", _EPISODES)}
+
+
+def _check_nothing_is_missing(
+    folder: str, in_python: Mapping[str, Any], job: Mapping[str, Any], given: Collection[str]
+) -> None:
+    """The functions of a Python program are not in its folder."""
+    missing = [
+        f"--{name.replace('_', '-')} FILE.py:NAME for {own}" for name, own in in_python.items() if name not in given
+    ]
+    if not {*job, *given} & {"data", "eval_data", "environment", "environment_factory"}:
+        raise ValueError(
+            f"{folder} was trained from Python, on rows that cannot be read again. Give "
+            f"{' and '.join(['--data FILE', *missing])}, or call fastgrpo.evaluate in that program."
+        )
+    if missing:
+        _say(
+            f"{folder} was trained from Python, and is scored here without its own code. Give {' and '.join(missing)}."
+        )
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="fastgrpo eval", description="Mean reward and pass@k on held-out prompts, without the adapter and with it."
+        prog="fastgrpo eval",
+        description="Mean reward and pass@k on held-out prompts, without the adapter and with it. "
+        "For a run's folder, the data, the rewards, the system prompt and the limits are by default those of the run.",
     )
     trained.add_flags(parser)
     add = parser.add_argument
-    add("--data", help="a file or a Hub data set, as for train (default: the demo's held-out prompts)")
+    add("--data", help="a file or a Hub data set, as for train (default: the run's held-out prompts, or the demo's)")
     add("--split", default="test", help="which split of a Hub data set to use (default: test)")
     add("--limit", type=positive_int, metavar="N", help="take only the first N prompts")
     add("--reward", nargs="+", action="extend", help="as for train; pass@k uses the first one")
@@ -55,7 +129,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--prompt-template", metavar="TEXT", help="as for train")
     add("--encoding", default="utf-8", help="of the data file (default: utf-8)")
     add("--max-row-characters", type=positive_int, default=MAX_CHARACTERS, metavar="N", help="default: a million")
-    add("--system-prompt", metavar="TEXT", help="give the system prompt that the model was trained with")
+    add("--system-prompt", metavar="TEXT", help="default: the one that the model was trained with")
     add("--no-chat", dest="chat", action="store_false", help="do not apply the chat template to plain prompts")
     add("--num-generations", type=positive_int, metavar="N", help="completions for each prompt (default: 4)")
     add("--max-completion-length", type=positive_int, metavar="N", help="default: 512")
@@ -65,6 +139,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--chat-template-kwargs", type=json_object, metavar="JSON")
     add("--fetch-images", action="store_true", help="download the images that rows give by an address")
     add("--seed", type=int, help="default: 0")
+    add("--trust-job", action="store_true", help=jobs.TRUST_HELP)
     add("--json", action="store_true", help="print JSON in place of a table")
     add("--warm-start", metavar="FOLDER", help="also compare with this adapter, if the warm-up was not fastgrpo's own")
     add = parser.add_argument_group("tools, environments and thinking, as for train").add_argument
@@ -76,8 +151,19 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--max-tool-calling-iterations", type=int, metavar="N")
     add("--tool-timeout", type=positive_float, metavar="SECONDS", help="default: 60")
     add("--tools-in-threads", action=argparse.BooleanOptionalAction)
-    args = parser.parse_args(argv)
+    args = trained.parse(parser, argv)
+    # argparse gives no default to a name that the namespace has already, so only the flags fill this one.
+    unset = {name: None for name in vars(args) if name != "folder"}
+    given = [
+        name
+        for name, x in vars(parser.parse_args(without_exponents(argv), argparse.Namespace(**unset))).items()
+        if x is not None
+    ]
+    vars(args).update(
+        {"eval_share": None, "trained_split": None}
+        | {name: x for name, x in _from_the_run(args, given).items() if name not in given}
+    )
     if args.data is None and not names.has_environment(args):
-        parser.set_defaults(**{name: demo.SETTINGS[name] for name in ("system_prompt", "max_completion_length")})
-        args = parser.parse_args(argv)
+        for name in ("system_prompt", "max_completion_length"):
+            setattr(args, name, demo.SETTINGS[name] if getattr(args, name) is None else getattr(args, name))
     return args

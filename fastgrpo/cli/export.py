@@ -7,9 +7,12 @@ from pathlib import Path
 from fastgrpo.cli import trained
 from fastgrpo.model import export
 from fastgrpo.model.export import gguf_file
+from fastgrpo.model.loading import check_name
+from fastgrpo.report.runs import run_folder
 from fastgrpo.text import printable
 
-_SAVE_METHODS = ("merged_16bit", "merged_4bit", "lora")
+_FOLDERS = {"merged_16bit": "merged", "merged_4bit": "merged-4bit", "lora": "adapter"}
+_SAVE_METHODS = tuple(_FOLDERS)
 
 
 def run(argv: Sequence[str]) -> None:
@@ -42,11 +45,20 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     trained.add_flags(parser)
     forms = "merged_16bit (default), merged_4bit or lora; or GGUF quantisation methods, such as q8_0, f16 and q4_k_m"
     parser.add_argument("--to", nargs="+", default=["merged_16bit"], metavar="FORM", help=forms)
-    where = parser.add_mutually_exclusive_group(required=True)
-    where.add_argument("--output-dir", metavar="FOLDER", help="where to write")
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "--output-dir", metavar="FOLDER", help="default: merged, gguf or adapter, inside the run's folder"
+    )
     where.add_argument("--push-to-hub", metavar="YOU/NAME", help="a Hub repository; needs HF_TOKEN or a saved login")
     parser.add_argument("--private", action="store_true", help="make a new repository private")
-    args = parser.parse_args(argv)
+    args = trained.parse(parser, argv)
+    if not (args.output_dir or args.push_to_hub):
+        if not (folder := Path(args.model).expanduser()).is_dir():
+            check_name(args.model)
+            parser.error(f"{args.model} is no folder here, so say where to write with --output-dir.")
+        # Not inside a checkpoint, which a later one may replace.
+        suffix = f"-{folder.resolve().name}" * (run_folder(folder) != folder)
+        args.output_dir = run_folder(folder) / (_FOLDERS.get(args.to[0], "gguf") + suffix)
 
     if not (len(args.to) == 1 and args.to[0] in _SAVE_METHODS):
         try:

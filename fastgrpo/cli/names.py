@@ -21,9 +21,13 @@ _LIMITS = ("timeout", "retries", "max_failures")
 
 def find_rewards(flags: Any) -> list[Callable[..., Any]]:
     """Without `--reward`, an environment or a reasoning-gym task gives its own, and other data gets `answer_match`."""
+    return list(map(find_reward, reward_names(flags)))
+
+
+def reward_names(flags: Any) -> list[str]:
     is_gym = (flags.data or "").startswith(reasoning_gym.PREFIX)
     default = [] if has_environment(flags) else ["reasoning_gym_score" if is_gym else "answer_match"]
-    return [find_reward(entry) for entry in flags.reward or default]
+    return flags.reward or default
 
 
 def find_reward(entry: str) -> Callable[..., Any]:

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import difflib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -12,11 +12,12 @@ from typing import Any, Literal
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from fastgrpo.cli import settings_file
+from fastgrpo.cli import jobs, settings_file
 from fastgrpo.cli.names import READY_MADE
 from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.data import demo
 from fastgrpo.data.files import MAX_CHARACTERS
+from fastgrpo.report.runs import FROM_PYTHON, JOB, read_job, run_folder
 from fastgrpo.training.config import GRPOConfig, option
 from fastgrpo.training.recipes import RECIPES
 
@@ -32,6 +33,7 @@ class Job:
         None, "A JSONL, CSV, Parquet or other file, a Hub NAME[:SUBSET] or reasoning-gym:TASK. Omit for a demo."
     )
     eval_data: str | None = option(None, "Held-out prompts, scored before and after training.")
+    eval_share: float | None = option(None, "Hold out this share of the prompts in --data instead, such as 0.1.")
     reward: list[str] | None = option(
         None, f"Any of {', '.join(READY_MADE)} and FILE.py:FUNC. The first is the default."
     )
@@ -53,7 +55,9 @@ class Job:
     chat: bool = option(True, "Send plain prompts as chat messages, if the model has a chat template.")
     max_seq_length: int = option(2048, "The most tokens in a prompt and its completion together.")
     load_in_4bit: bool | None = option(None, "Load the base model in 4 bits (default: as trained, or else on a GPU).")
-    engine: Literal["builtin", "vllm", "auto"] = option("builtin", "builtin, vllm, or auto (vLLM if it can be used).")
+    engine: Literal["builtin", "vllm", "auto"] = option(
+        "builtin", "builtin, vllm, or auto: vLLM if it works, as with fast_inference=True."
+    )
     gpu_memory_utilization: float | None = option(None, "The share of the GPU that the KV cache may fill up to.")
     offload: bool = option(False, "Always offload activations to the CPU, not only when GPU memory is short.")
     offload_embedding: bool = option(False, "Keep the input embeddings in the CPU's memory, unless they are tied.")
@@ -65,6 +69,9 @@ class Job:
     finetune_experts: bool = option(False, "Put a new adapter on a mixture's experts too.")
     trust_remote_code: bool = option(False, "Run the Python code that comes with the model.")
     allow_pickle: bool = option(False, "Load weights from a .bin file, which can run code.")
+    trust_job: bool = option(
+        False, "Follow a folder's job even if it runs code, though the folder was not trained here."
+    )
 
 
 _JOB_FIELDS = {field.name for field in dataclasses.fields(Job)}
@@ -72,7 +79,7 @@ _FIELDS = _JOB_FIELDS | {field.name for field in dataclasses.fields(GRPOConfig) 
 # The help lists our own fields, and these few of TrainingArguments' hundred.
 _SHOWN = {*_JOB_FIELDS, *GRPOConfig.__annotations__} - {"remove_unused_columns", "use_vllm", "vllm_sampling_params"} | {
     "output_dir", "max_steps", "num_train_epochs", "per_device_train_batch_size", "save_steps", "seed", "report_to",
-    "save_total_limit", "resume_from_checkpoint",
+    "save_total_limit", "resume_from_checkpoint", "eval_steps",
 }  # fmt: skip
 _DEFAULTS = {
     "output_dir": "outputs",
@@ -82,21 +89,64 @@ _DEFAULTS = {
     "report_to": "none",
 }
 _ADAPTER_DEFAULTS = {"learning_rate": 1e-5}
+_TASKS = ("data", "environment", "environment_factory")  # With none of these, the task is the demo's.
 
 
 def parse(argv: Sequence[str]) -> tuple[Job, GRPOConfig]:
-    given = _parse_flags(argv, "fastgrpo train")
+    return split(merged(argv))
+
+
+def split(settings: Mapping[str, Any]) -> tuple[Job, GRPOConfig]:
+    job = Job(**{name: value for name, value in settings.items() if name in _JOB_FIELDS})
+    if job.eval_share is not None and (job.eval_data or not job.data):
+        raise ValueError("--eval-share holds out a part of --data. Give it with --data, and without --eval-data.")
+    return job, GRPOConfig(**{name: value for name, value in settings.items() if name not in _JOB_FIELDS})
+
+
+def merged(argv: Sequence[str]) -> dict[str, Any]:
+    """Flags override a settings file, that the job of a run that is resumed, and that the defaults."""
+    names_a_run = bool(argv) and not argv[0].startswith("-")
+    given = _parse_flags(argv[names_a_run:], "fastgrpo train")
     if path := given.get("config"):
-        given = _parse_flags(list(_file_flags(Path(path))), f"fastgrpo train: {path}".replace("%", "%%")) | given
+        given = _from_file(settings_file.read(Path(path)), path) | given
+    if names_a_run:
+        if not read_job(run_folder(Path(argv[0]).expanduser())):
+            raise ValueError(
+                f"{argv[0]} has no {JOB}, so it is no run that can be resumed by its name. Repeat the run's own "
+                "command with --resume-from-checkpoint. For a new run, give --data FILE or --config FILE."
+            )
+        given = _resuming(Path(argv[0]).expanduser()) | given
+    if given.get("resume_from_checkpoint") and (names_a_run or not given.keys() & {"model", *_TASKS}):
+        given = _job_to_resume(given) | given
     defaults: dict[str, Any] = (
         _DEFAULTS
         | ({} if given.get("full_finetuning") else _ADAPTER_DEFAULTS)
-        | ({} if given.keys() & {"data", "environment", "environment_factory"} else demo.SETTINGS)
+        | ({} if given.keys() & set(_TASKS) else demo.SETTINGS)
     )
     recipe = RECIPES.get((defaults | given).get("recipe", "trl"), {})
-    settings = {name: value for name, value in defaults.items() if name not in recipe} | given
-    job = Job(**{name: settings.pop(name) for name in _JOB_FIELDS & settings.keys()})
-    return job, GRPOConfig(**settings)
+    return {name: value for name, value in defaults.items() if name not in recipe} | given
+
+
+def _resuming(folder: Path) -> dict[str, Any]:
+    root = run_folder(folder)
+    return {"output_dir": str(root), "resume_from_checkpoint": True if root == folder else str(folder)}
+
+
+def _job_to_resume(given: Mapping[str, Any]) -> dict[str, Any]:
+    start = given["resume_from_checkpoint"]
+    if str(start).lower() == "false":
+        return {}
+    folder = given.get("output_dir", _DEFAULTS["output_dir"]) if str(start).lower() == "true" else start
+    job = jobs.read(folder, needed=None, given=given, trust=given.get("trust_job", False))
+    if FROM_PYTHON in job:
+        raise ValueError(
+            f"{folder} was trained from Python. To go on with it, run that program with resume_from_checkpoint=True."
+        )
+    return _from_file(job, Path(folder, JOB)) | ({"output_dir": str(run_folder(Path(folder)))} if job else {})
+
+
+def _from_file(settings: Mapping[Any, Any], path: str | Path) -> dict[str, Any]:
+    return _parse_flags(list(_file_flags(settings, path)), f"fastgrpo train: {path}".replace("%", "%%"))
 
 
 class _Parser(HfArgumentParser):
@@ -140,7 +190,8 @@ def _parse_flags(argv: Sequence[str], source: str) -> dict[str, Any]:
     parser = _Parser(
         [Job, GRPOConfig],
         prog=source,
-        usage="fastgrpo train [--model M] [--data FILE_OR_HUB_NAME] [--reward NAME_OR_FILE.py:FUNC] [options]",
+        usage="fastgrpo train [--model M] [--data FILE_OR_HUB_NAME] [--reward NAME_OR_FILE.py:FUNC] [options]\n"
+        "       fastgrpo train FOLDER [options]    (resumes the run in that folder)",
         epilog="The other fields of transformers' TrainingArguments are flags too.",
         formatter_class=argparse.HelpFormatter,
         allow_abbrev=False,
@@ -151,10 +202,10 @@ def _parse_flags(argv: Sequence[str], source: str) -> dict[str, Any]:
     return vars(namespace)
 
 
-def _file_flags(path: Path) -> Iterator[str]:
+def _file_flags(settings: Mapping[Any, Any], path: str | Path) -> Iterator[str]:
     """Converts the file to flags, so that one parser checks and converts both."""
     seen = set()
-    for key, value in settings_file.read(path).items():
+    for key, value in settings.items():
         if (name := str(key).replace("-", "_")) in seen:
             raise ValueError(f"{path}: {name} is set twice, with hyphens and with underscores. Keep one.")
         seen.add(name)

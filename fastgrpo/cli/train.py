@@ -1,18 +1,19 @@
 """`fastgrpo train`: loads the data and the model, trains, and scores held-out prompts before and after."""
 
-import math
+import shlex
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from fastgrpo.cli import names, prompts, settings, trained
+from fastgrpo.cli import jobs, names, prompts, settings, trained
 from fastgrpo.cli.settings import Job
 from fastgrpo.data import demo, reasoning_gym
 from fastgrpo.data.rows import Rows
+from fastgrpo.evaluation import constant, intervals
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.runtime import VllmSettings
 from fastgrpo.report.run_logger import REPORT
@@ -27,10 +28,12 @@ from fastgrpo.training.warm_start import warm_start
 
 def run(argv: Sequence[str]) -> None:
     # Check the settings, rewards and data first, because the model is slow to load.
-    job, config = settings.parse(argv)
+    job, config = settings.split(given := settings.merged(argv))
     rewards, agent = names.find_rewards(job), names.find_agent(job)
     train_rows, held_out = _rows(job, config, rewards)
     examples = job.warm_start_data and prompts.read(job.warm_start_data, job.split, job, [])
+    if examples and job.eval_share and not (examples := examples.without(held_out)):
+        raise ValueError("Every prompt in --warm-start-data is also held out. Give it other examples.")
     folder, start = Path(config.output_dir), None
     if not job.dry_run:
         folder.mkdir(parents=True, exist_ok=True)
@@ -39,6 +42,7 @@ def run(argv: Sequence[str]) -> None:
     model, tokenizer = _model(job, config)
     train_rows, held_out = (prompts.for_model(rows, job, tokenizer) for rows in (train_rows, held_out))
     trainer = GRPOTrainer(model, rewards, config, train_rows, held_out or None, tokenizer, **agent)
+    trainer._job = jobs.to_keep({"model": job.model} | given | {"reward": names.reward_names(job) or None})
 
     def say(text: str) -> None:
         if trainer.is_world_process_zero():
@@ -50,11 +54,16 @@ def run(argv: Sequence[str]) -> None:
         say(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
     is_accuracy = rewards == [answer_match] and config.reward_weights is None and not names.has_environment(job)
 
+    scores: list[Tensor] = []  # each held-out prompt's reward, in each evaluation
+
     def report(when: str) -> None:
         if held_out and not job.dry_run:
-            reward = trainer.evaluate().get("eval_reward", math.nan)
-            score = f"accuracy {when}: {reward:.1%}" if is_accuracy else f"reward {when}: {reward:.3f}"
-            say(f"Held-out {score} on {len(held_out):,} prompts")
+            trainer.evaluate()
+            scores.append(trainer._held_out_rewards)
+            score = (intervals.share if is_accuracy else intervals.mean)(scores[-1]).shown(
+                share=is_accuracy, signed=False
+            )
+            say(f"Held-out {'accuracy' if is_accuracy else 'reward'} {when}: {score} on {len(scores[-1]):,} prompts")
 
     report("before")
     if examples and not start:  # A checkpoint has had its warm start.
@@ -68,10 +77,19 @@ def run(argv: Sequence[str]) -> None:
     if job.dry_run:
         trainer.dry_run()
         return
+    if trainer.is_world_process_zero():
+        jobs.note_as_trusted(folder, trainer._described())
     trainer.train(start or False)
     report("after")
+    if scores:
+        change = intervals.mean(scores[-1] - scores[0]).shown(share=is_accuracy, signed=True)
+        say(f"Change: {change}. The brackets hold 95% intervals, so believe a change whose interval leaves out 0.")
+        if line := constant.describe(rewards, held_out):
+            say(line)
+        trainer.create_model_card()
     kind = "adapter" if isinstance(model, PeftModel) else "model"
     say(f"The {kind} is in {folder}, and the report in {folder / REPORT}")
+    say(f"Try it with: fastgrpo chat {shlex.quote(str(folder))}")
 
 
 def _rows(job: Job, config: GRPOConfig, rewards: list[Callable[..., Any]]) -> tuple[Rows, Rows]:
@@ -84,7 +102,9 @@ def _rows(job: Job, config: GRPOConfig, rewards: list[Callable[..., Any]]) -> tu
         train_rows, held_out = map(Rows.of, demo.rows())
     else:
         train_rows, held_out = prompts.read(job.data, job.split, job, rewards), Rows.of([])
-        if job.data.startswith(reasoning_gym.PREFIX) and job.eval_data is None:
+        if job.eval_share is not None:
+            train_rows, held_out = train_rows.hold_out(job.eval_share)
+        elif job.data.startswith(reasoning_gym.PREFIX) and job.eval_data is None:
             held_out = prompts.read(job.data, job.eval_split, job, rewards)
     return train_rows, held_out if job.eval_data is None else prompts.read(job.eval_data, job.eval_split, job, rewards)
 

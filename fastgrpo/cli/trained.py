@@ -1,11 +1,13 @@
-"""Loads a trained model for `eval` and `export`, with the base model quantised as it was in training."""
+"""Loads a trained model for `eval`, `chat` and `export`, with the base model quantised as it was in training."""
 
 import argparse
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
 
+from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.fast_model import FastModel
 from fastgrpo.model.loading import bits_as_saved
 from fastgrpo.model.precision import Bits
@@ -13,12 +15,21 @@ from fastgrpo.model.precision import Bits
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--model", required=True, help="a run's output folder, a checkpoint, or any adapter or model")
+    add("folder", nargs="?", metavar="MODEL", help="a run's output folder, a checkpoint, or any adapter or model")
+    add("--model", help="another way to give it")
     add("--load-in-4bit", action=argparse.BooleanOptionalAction, help="default: the same as in training")
     add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: chosen for the device")
     add("--cpu", action="store_true", help="run on the CPU even if there is a GPU")
     add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
     add("--allow-pickle", action="store_true", help="load weights from a .bin file, which can run code")
+
+
+def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    args = parser.parse_args(without_exponents(argv))
+    if (args.folder is None) == (args.model is None):
+        parser.error(f"name one model, right after the command, as in `{parser.prog} outputs`.")
+    args.model = args.model or args.folder
+    return args
 
 
 def load(args: argparse.Namespace, **options: Any) -> nn.Module:

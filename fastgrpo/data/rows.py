@@ -1,10 +1,11 @@
 """Loads a file or a Hub data set as rows that have a `prompt` and, if the data has one, an `answer`."""
 
+import hashlib
 import os
 import pickle
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from fastgrpo.data import frames, images, reasoning_gym
 from fastgrpo.data.columns import Columns, Row
 from fastgrpo.data.files import MAX_CHARACTERS, DataFile, Record
 from fastgrpo.data.sources import read_records
+from fastgrpo.waiting import progress_bar
 
 
 def load_prompts(
@@ -45,7 +47,7 @@ def load_prompts(
         records = ((f"{name}, row {number}", item) for number, item in enumerate(items, 1))
 
     def checked() -> Iterator[Row]:
-        for place, record in records:
+        for place, record in progress_bar("Reading the prompts", "rows", records):
             try:
                 row = columns.row(record)
             except ValueError as error:
@@ -55,7 +57,17 @@ def load_prompts(
 
     if not (rows := Rows.of(checked())):
         raise ValueError(f"{name} has no rows. It needs at least one prompt.")
-    return rows
+    if not isinstance(source, str | os.PathLike):
+        return rows
+    reading = {"prompt_column": prompt_column, "answer_column": answer_column, "prompt_template": prompt_template}
+    reading |= {"encoding": None if encoding == "utf-8" else encoding}
+    return replace(rows, origin={"data": findable(name), "split": split} | {k: x for k, x in reading.items() if x})
+
+
+def findable(source: str) -> str:
+    """A file or a folder by its absolute path, so that it is found from anywhere. Any other name stays as it is."""
+    path = os.path.expanduser(source)  # noqa: PTH111  (Unlike Path's, these never raise.)
+    return os.path.abspath(path) if os.path.exists(path) else source  # noqa: PTH100, PTH110
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,7 +75,9 @@ class Rows(Sequence[Row]):
     """A sequence of rows kept in a temporary file, so that a large data set takes no memory."""
 
     _fetch: Callable[[int], Row]
-    _numbers: range
+    _numbers: Sequence[int]
+    # How to read these rows again, in the names of the command line's settings. It is empty if that is not known.
+    origin: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Rows":
@@ -97,4 +111,43 @@ class Rows(Sequence[Row]):
                 messages = [{"role": "system", "content": system_prompt}, *messages]
             return row | {"prompt": messages}
 
-        return Rows(fetch, self._numbers)
+        return Rows(fetch, self._numbers, self.origin)
+
+    def hold_out(self, share: float = 0.1) -> tuple["Rows", "Rows"]:
+        """Rows to train on, and a `share` of the prompts to test on: `train_rows, test_rows = rows.hold_out(0.1)`.
+
+        Rows with the same prompt stay on one side, even if its case or spacing differs. The choice follows from the
+        prompts' text alone, so it is the same in every run, whatever the order of the rows.
+        """
+        if not 0 < share < 1:
+            raise ValueError(f"The held-out share is {share!r}. Give one between 0 and 1, such as 0.1 for a tenth.")
+        keys = list(map(_prompt_key, self))
+        if len(distinct := sorted(set(keys))) < 2:
+            raise ValueError("All the rows have the same prompt, so none can be held out. Add other prompts.")
+        held = set(distinct[: min(max(round(share * len(distinct)), 1), len(distinct) - 1)])
+        origin = {**self.origin, "eval_share": share} if self.origin and "eval_share" not in self.origin else {}
+
+        def side(*, is_held: bool) -> Rows:
+            numbers = [number for number, key in zip(self._numbers, keys, strict=True) if (key in held) == is_held]
+            return Rows(self._fetch, numbers, origin)
+
+        return side(is_held=False), side(is_held=True)
+
+    def without(self, others: Iterable[Row]) -> "Rows":
+        """The rows whose prompt is not among those of `others`."""
+        taken = set(map(_prompt_key, others))
+        return Rows(self._fetch, [number for number in self._numbers if _prompt_key(self._fetch(number)) not in taken])
+
+
+def _prompt_key(row: Row) -> bytes:
+    """A system message is left out, and an image counts by its content, since its path may change."""
+    content, pictures = row["prompt"], list[Any]()
+    if images.has_images(content, row):
+        content, pictures = images.in_row(content, row)
+    said = [content] if isinstance(content, str) else [x.get("content") for x in content if x["role"] != "system"]
+    parts = (part for each in said for part in (each if isinstance(each, list) else [each]))
+    text = " ".join(str(part.get("text", "") if isinstance(part, Mapping) else part) for part in parts)
+    key = hashlib.blake2b(" ".join(text.casefold().split()).encode(errors="replace"), digest_size=16)
+    for picture in pictures:
+        key.update(picture.encode() if images.is_address(picture) else images.open_image(picture).tobytes())
+    return key.digest()

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
-from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase, TrainerState
 
 from fastgrpo.episodes.choice import choose_task
@@ -32,7 +31,7 @@ from fastgrpo.training.groups import GroupRunner
 from fastgrpo.training.prompts import PromptRules, PromptSource, in_batches
 from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.rewards.models import Reward, as_functions
-from fastgrpo.training.types import ScoredGroup, stacked_rewards, trajectories_of
+from fastgrpo.training.types import stacked_rewards, trajectories_of
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,12 +118,9 @@ def evaluate(
     prompts = list(PromptSource(dataset, PromptRules(task)).once())
 
     def by_prompt(title: str) -> dict[str, Tensor]:
-        batches, groups = in_batches(iter(prompts), max(MAX_ROWS // params.n, 1)), list[ScoredGroup]()
-        bar = tqdm(total=len(prompts), desc=title, unit="prompt", leave=False, delay=2)
-        with bar, GroupRunner(runtime, rewards, task) as runner:
-            for batch in runner.each_batch(batches, params, TrainerState()):
-                groups += batch
-                bar.update(len(batch))
+        batches = in_batches(iter(prompts), max(MAX_ROWS // params.n, 1))
+        with GroupRunner(runtime, rewards, task) as runner:
+            groups = [group for batch in runner.each_batch(batches, params, TrainerState(), title) for group in batch]
         totals, by_name = stacked_rewards(groups)
         values = {"reward": totals.nanmean(1)}
         if len(by_name) > 1:

@@ -35,6 +35,7 @@ from fastgrpo.patches.loading import (
 )
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.wrappers import base_model
+from fastgrpo.report.runs import Run
 
 logger = logging.getLogger(__name__)
 
@@ -110,6 +111,7 @@ def load(
         min(max_seq_length or limit, limit),
         adapter_folder=folder,
         base_vocabulary=size_of_base,
+        run=Run.read(Path(name)) if Path(name).is_dir() else Run(),
     ).attach()
     if not is_adapter:
         return model

@@ -13,6 +13,7 @@ from fastgrpo.model.memory import Checkpointing
 from fastgrpo.patches.architecture import context_limit
 from fastgrpo.patches.loading import keep_4bit_layout
 from fastgrpo.patches.wrappers import base_model
+from fastgrpo.report.runs import Run
 
 _ATTRIBUTE = "_fastgrpo_runtime"
 
@@ -42,6 +43,7 @@ class Runtime:
     has_default_targets: bool = False  # whether `get_peft_model` chose the adapter's layers
     max_rows: int | None = None  # that are sampled at once; set after running out of memory
     warm_weights: dict[str, torch.Tensor] = field(default_factory=dict)  # the adapter's, after `warm_start`
+    run: Run = field(default_factory=Run)  # that trained the model, if that is known
 
     def __post_init__(self) -> None:
         keep_4bit_layout(self.model)

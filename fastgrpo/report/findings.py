@@ -6,14 +6,25 @@ from statistics import fmean
 from typing import NamedTuple
 
 from fastgrpo.report.records import History, points
+from fastgrpo.report.runs import Run
 
 # With fewer log entries than this, the start and the end of a run are not compared.
 _MIN_LOGS = 8
+_NEAR_THE_BEST = 0.85
 
 
 class Finding(NamedTuple):
     title: str
     advice: str
+    is_good: bool = False
+
+
+def headline(history: History) -> str:
+    """Held-out prompts are the better evidence, so they come first if they were scored before and after."""
+    before, after = Run(history=history).held_out
+    if before is None or after is None:
+        return verdict(history)
+    return f"The held-out reward went from {before:.3g} to {after:.3g}."
 
 
 def verdict(history: History) -> str:
@@ -28,8 +39,18 @@ def verdict(history: History) -> str:
     return f"The reward {'rose' if after > before else 'fell'} from {before:.3g} to {after:.3g}."
 
 
-def findings(history: History) -> Iterator[Finding]:
-    if (flat := _recent_mean(history, "frac_reward_zero_std")) > 0.8:
+def findings(history: History, best_reward: float | None = None) -> Iterator[Finding]:
+    """`best_reward` is the highest that a completion is known to have got."""
+    if is_learned := best_reward is not None and _is_learned(history, best_reward):
+        yield Finding(
+            "The model has learned the task",
+            f"Lately the training reward is {_recent_mean(history, 'reward'):.3g}, near the best that was seen, "
+            f"{best_reward:.3g}. Groups with no spread and a low entropy are normal then, and more steps would add "
+            "little. Read some completions below to check that they deserve their reward. To go further, use harder "
+            "prompts.",
+            is_good=True,
+        )
+    if (flat := _recent_mean(history, "frac_reward_zero_std")) > 0.8 and not is_learned:
         yield Finding(
             "No spread in rewards",
             f"Lately, in {flat:.0%} of groups every completion got the same reward, and such a group teaches nothing. "
@@ -49,7 +70,7 @@ def findings(history: History) -> Iterator[Finding]:
             "describe its use more clearly to the model.",
         )
     first, last = _ends(history, "entropy")
-    if first and fmean(last) < fmean(first) / 4:
+    if first and fmean(last) < fmean(first) / 4 and not is_learned:
         yield Finding(
             "Entropy is collapsing",
             f"It fell from {fmean(first):.3g} to {fmean(last):.3g}, so the model has nearly stopped exploring. That "
@@ -69,6 +90,16 @@ def findings(history: History) -> Iterator[Finding]:
             "Many steps were skipped",
             f"The gradient was not finite in {skipped[-1][1]:.0f} steps. Lower learning_rate, or use float32.",
         )
+
+
+def _is_learned(history: History, best_reward: float) -> bool:
+    """A model that has mastered only a reward for form, or only partial credit, is stuck and has not learned."""
+    names = {key for entry in history for key in entry if key.startswith("rewards/") and key.endswith("/mean")}
+    is_never_earned = any({value for _, value in points(history, name)} == {0} for name in names)
+    rewards = [value for _, value in points(history, "reward")]
+    if len(rewards) < _MIN_LOGS or best_reward < 1 or is_never_earned:
+        return False
+    return fmean(rewards[:3]) < _NEAR_THE_BEST * best_reward <= _recent_mean(history, "reward")
 
 
 def _ends(history: History, name: str) -> tuple[list[float], list[float]]:

@@ -33,9 +33,10 @@ def escaped(text: object) -> str:
     return html.escape(printable(str(text).replace("\t", "    ")))
 
 
-def chart(title: str, series: Mapping[str, Points], width: int = 360) -> str:
-    """An SVG line chart by step, or '' if there are no points. A long series is drawn with its moving average."""
-    series = {name: _downsampled(points) for name, points in series.items() if points}
+def chart(title: str, series: Mapping[str, Points], width: int = 360, unit: str = "step") -> str:
+    """An SVG line chart by `unit`, or '' if there are no points. A long series is drawn with its moving average."""
+    colours = dict(zip(series, COLOURS, strict=False))  # A name has its colour even where another has no points.
+    series = {name: _downsampled(series[name]) for name in colours if series[name]}
     if not series:
         return ""
     steps, values = zip(*(point for points in series.values() for point in points), strict=True)
@@ -62,16 +63,17 @@ def chart(title: str, series: Mapping[str, Points], width: int = 360) -> str:
         if first <= step <= last and step == int(step)
     ]
     legend = ""
-    for colour, (name, points) in zip(COLOURS, series.items(), strict=False):
+    for name, points in series.items():
+        colour = colours[name]
         if len(points) < 8:
             parts += [f'<circle cx="{x(a)}" cy="{y(b)}" r="3" fill="{colour}"/>' for a, b in points]
         parts.append(line(points, f'stroke="{colour}" opacity=".3"'))
         if len(points) >= 8:
             parts.append(line(_smoothed(points), f'stroke="{colour}" stroke-width="2"'))
-        legend += f'<span style="color:{colour}">{escaped(name)}</span>' * (len(series) > 1)
+        legend += f'<span style="color:{colour}">{escaped(name)}</span>' * (len(colours) > 1)
     return (
         f'<figure><figcaption>{escaped(title)}{legend}</figcaption><svg viewBox="0 0 {width} {_HEIGHT}" role="img" '
-        f'aria-label="{escaped(title)}, by step">{"".join(parts)}</svg></figure>'
+        f'aria-label="{escaped(title)}, by {unit}">{"".join(parts)}</svg></figure>'
     )
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from fastgrpo.report import markup
-from fastgrpo.report.findings import findings, verdict
+from fastgrpo.report.findings import findings, headline
 from fastgrpo.report.markup import escaped
 from fastgrpo.report.records import Example, History, points
 
@@ -36,7 +36,7 @@ _PAGE = """<!doctype html>
 <meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{name}: fastgrpo run</title>
+<title>{name}: fastgrpo</title>
 <style>
 :root {{ color-scheme: light dark; }}
 body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 72em; margin: 1.5em auto; padding: 0 1.2em; }}
@@ -44,18 +44,22 @@ h1 {{ font-size: 1.5em; margin: .1em 0 .6em; }}
 h2 {{ font-size: 1.15em; margin: 1.3em 0 .6em; border-bottom: 1px solid #8884; }}
 .charts {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(19em, 1fr)); gap: 1em 1.5em; }}
 .finding {{ border-left: 4px solid #e8710a; background: #e8710a18; padding: .5em .9em; margin: .6em 0; }}
+.finding.good {{ border-color: #1e9e6a; background: #1e9e6a18; }}
+th, td {{ text-align: left; vertical-align: top; padding: .15em 1.5em .15em 0; overflow-wrap: anywhere; }}
 .time {{ display: flex; height: 1.1em; margin: .3em 0 1em; border-radius: 4px; overflow: hidden; }}
 {style}</style>
 <body class="fastgrpo">
-<small>{name} &middot; step {step} of {steps}</small>
-<h1>{verdict}</h1>
+<small>{caption}</small>
+<h1>{headline}</h1>
 {body}
 </body>
 </html>
 """
 
 
-def page(name: str, steps: int, history: History, examples: Sequence[Example]) -> str:
+def page(name: str, steps: int, history: History, examples: Sequence[Example], ending: str = "") -> str:
+    """`ending` says why the run stopped early, or which checkpoint was kept."""
+
     def charts(wanted: dict[str, dict[str, str]]) -> str:
         drawn = (
             markup.chart(title, {label: points(history, metric) for label, metric in lines.items()})
@@ -70,8 +74,12 @@ def page(name: str, steps: int, history: History, examples: Sequence[Example]) -
         for key in names
         if key.startswith("rewards/") and not key.endswith("/std")
     }
-    body = [f'<p class="finding"><b>{escaped(title)}.</b> {escaped(advice)}</p>' for title, advice in findings(history)]
-    body = body or ["<p>None of the usual problems was found.</p>"]
+    best = [reward for example in examples if (reward := example["best"]["reward"]) is not None]
+    found = [
+        f'<p class="finding{" good" * is_good}"><b>{escaped(title)}.</b> {escaped(advice)}</p>'
+        for title, advice, is_good in findings(history, max(best, default=None))
+    ]
+    body = [f"<p>{escaped(ending)}</p>"] * bool(ending) + (found or ["<p>None of the usual problems was found.</p>"])
     body += ["<h2>Rewards</h2>", charts(rewards), "<h2>Training</h2>", charts(_CHARTS), f"<p>{escaped(_LOSS)}</p>"]
     body += ["<h2>Time and memory</h2>", _time_shares(history), charts(_COSTS)]
     if errors := sum((Counter(example.get("errors", {})) for example in examples), Counter[str]()):
@@ -80,14 +88,14 @@ def page(name: str, steps: int, history: History, examples: Sequence[Example]) -
     if examples:
         chosen = sorted({round(i * (len(examples) - 1) / (_EXAMPLES - 1)) for i in range(_EXAMPLES)}, reverse=True)
         body += ["<h2>Sample groups, newest first</h2>", *(markup.example(examples[index]) for index in chosen)]
-    return _PAGE.format(
-        name=escaped(name),
-        step=history[-1]["step"] if history else 0,
-        steps=steps,
-        verdict=escaped(verdict(history)),
-        style=markup.STYLE,
-        body="\n".join(body),
-    )
+    caption = f"{name} \N{MIDDLE DOT} step {history[-1]['step'] if history else 0} of {steps}"
+    return document(name, caption, headline(history), "\n".join(body))
+
+
+def document(name: str, caption: str, headline: str, body: str) -> str:
+    """`body` is HTML, and the others are text."""
+    texts = {"name": name, "caption": caption, "headline": headline}
+    return _PAGE.format(**{key: escaped(text) for key, text in texts.items()}, style=markup.STYLE, body=body)
 
 
 def _held_out(key: str) -> str:

@@ -41,6 +41,7 @@ _AT_LEAST = {
     "max_completion_length": 1,
     "max_tokens_per_batch": 1,
     "max_staleness": 0,
+    "early_stopping_patience": 1,
     "flat_group_retries": 0,
     "probe_generations": 2,
     "beta": 0,
@@ -48,6 +49,7 @@ _AT_LEAST = {
     "epsilon": 0,
     "epsilon_high": 0,
 }
+_STEPS_BETWEEN_EVALUATIONS = 20
 _WHOLE_NUMBERS = ("max_staleness", "flat_group_retries", "probe_generations")
 _ABOVE_ZERO = ("temperature", "delta", "sapo_temperature_pos", "sapo_temperature_neg")
 _SET_BY_THE_TRAINER = {"n", "temperature", "max_tokens", "seed"}
@@ -164,6 +166,9 @@ class GRPOConfig(TrainingArguments):
         None, "The weight of a mixture's balancing loss (default: the model's)."
     )
     fetch_images: bool = option(False, "Download the images that rows give by an http or https address.")
+    early_stopping_patience: int | None = option(
+        None, "Stop after this many evaluations in a row without a better held-out reward, and keep the best weights."
+    )
 
     def __new__(cls, *positional: Any, **keywords: Any) -> "GRPOConfig":
         known = [field.name for field in dataclasses.fields(cls)]
@@ -187,6 +192,8 @@ class GRPOConfig(TrainingArguments):
             self.epsilon_high = 5.0
         if self.vllm_importance_sampling_cap is not None:
             self.vllm_importance_sampling_clip_max = self.vllm_importance_sampling_cap
+        if self.early_stopping_patience is not None:
+            self._keep_the_best()
         self.metric_for_best_model: str | None
         is_ranked = self.load_best_model_at_end or self.lr_scheduler_type == "reduce_lr_on_plateau"
         if is_ranked and self.metric_for_best_model is None:
@@ -271,6 +278,14 @@ class GRPOConfig(TrainingArguments):
             raise ValueError("generation_batch_size and steps_per_generation say the same thing. Set only one of them.")
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:
             raise ValueError("loss_type='dr_grpo' divides by max_completion_length. Set it.")
+
+    def _keep_the_best(self) -> None:
+        """Any evaluation may be the best, so each needs a checkpoint."""
+        self.load_best_model_at_end = True
+        self.eval_strategy: Any = "steps" if self.eval_strategy == "no" else self.eval_strategy
+        self.eval_steps: float = self.eval_steps or _STEPS_BETWEEN_EVALUATIONS
+        self.save_strategy, self.save_steps = self.eval_strategy, self.eval_steps
+        self.save_total_limit: int = self.save_total_limit or 2
 
     def _follow_device(self) -> None:
         self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()

@@ -69,7 +69,7 @@ def print_completions(groups: Sequence[ScoredGroup], samples: Sequence[Sample], 
         if not trajectory.interaction and len(trajectory.messages) == 1:
             lines.append(f"    {quoted(trajectory.text)}")
         else:
-            lines += [f"    {said['role']}: {quoted(said['text'])}" for said in _conversation(trajectory)]
+            lines += [f"    {said['role']}: {quoted(said['text'])}" for said in conversation(trajectory)]
             lines += [f"    error: {quoted(text)}" for text in _errors([trajectory])]
     print(printable("\n".join(lines)), flush=True)
 
@@ -102,13 +102,13 @@ def _answer(group: ScoredGroup, index: int) -> Answer:
     trajectory = group.trajectories[index]
     answer = Answer(text=_shortened(trajectory.text), reward=or_none(group.rewards[index].item()), rewards=by_name)
     if trajectory.interaction or len(trajectory.messages) > 1:
-        answer["messages"], answer["errors"] = _conversation(trajectory), list(map(_shortened, _errors([trajectory])))
+        answer["messages"], answer["errors"] = conversation(trajectory), list(map(_shortened, _errors([trajectory])))
     if group.notes[index]:
         answer["notes"] = _as_json(group.notes[index])
     return answer
 
 
-def _conversation(trajectory: Trajectory) -> list[Said]:
+def conversation(trajectory: Trajectory) -> list[Said]:
     """Every message, with its thought and its calls written out, and the observation that ended the game."""
     said = []
     for message in trajectory.messages:

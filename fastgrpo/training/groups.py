@@ -22,6 +22,7 @@ from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.training.advantages import total_rewards
 from fastgrpo.training.rewards.functions import RewardCall, Rewards
 from fastgrpo.training.types import Logged, ScoredGroup
+from fastgrpo.waiting import progress_bar
 
 
 @dataclass(eq=False)
@@ -138,21 +139,29 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         return [self._logged.popleft() for _ in range(len(self._logged))]
 
     def each_batch(
-        self, batches: Iterable[Sequence[Prompt]], params: SamplingParams, state: TrainerState
+        self, batches: Iterable[Sequence[Prompt]], params: SamplingParams, state: TrainerState, title: str | None = None
     ) -> Iterator[list[ScoredGroup]]:
-        """For weights that do not change. While async reward functions judge one batch, the next is sampled."""
-        judged: list[PendingGroup] | None = None
-        for prompts in batches:
-            groups = self.start(prompts, params)
-            while self.sampling:
-                self.sample(state)
-            self.engine.pause()
+        """For weights that do not change. While async reward functions judge one batch, the next is sampled.
+
+        With a `title`, a progress bar counts the completions.
+        """
+        batches, judged = list(batches), None
+        total, ended = sum(map(len, batches)) * params.n, 0
+        with progress_bar(title or "", "completions", total=total, disable=title is None) as bar:
+            for prompts in batches:
+                groups = self.start(prompts, params)
+                while self.sampling:
+                    self.sample(state)
+                    bar.update(ended + sum(len(group.trajectories) for group in groups) - bar.n)
+                self.engine.pause()
+                ended += len(prompts) * params.n
+                bar.update(ended - bar.n)
+                if judged is not None:
+                    yield list(map(self.result, judged))
+                self.score(state)
+                judged = groups
             if judged is not None:
                 yield list(map(self.result, judged))
-            self.score(state)
-            judged = groups
-        if judged is not None:
-            yield list(map(self.result, judged))
 
     def _attach(self, call: RewardCall, groups: Sequence[PendingGroup]) -> None:
         self._running.add(call.future)

@@ -13,7 +13,7 @@ from fastgrpo.training.config import GRPOConfig
 
 logger = logging.getLogger(__name__)
 
-_READ_ONCE = (
+READ_ONCE = (
     "num_generations", "per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size",
     "steps_per_generation", "num_iterations", "max_staleness", "recipe", "max_prompt_length", "chat_template_kwargs",
     "reward_weights", "max_tokens_per_batch", "disable_dropout", "vllm_sampling_params", "vllm_importance_sampling_cap",
@@ -36,7 +36,7 @@ class LateChanges:
     def __init__(self, trainer: Trainer, given: GRPOConfig) -> None:
         """`given` is the user's own config, of which `trainer.args` is a copy."""
         self._args, self._given, self._rollout_func = trainer.args, given, trainer.rollout_func
-        self._read_once = _values(trainer.args, _READ_ONCE)
+        self._read_once = _values(trainer.args, READ_ONCE)
         self._of_the_optimizer = _values(trainer.args, _OF_THE_OPTIMIZER)
         self._as_given = _values(given, [*GRPOConfig.__annotations__, *_OF_THE_OPTIMIZER, "max_steps", "output_dir"])
         self._of_the_run: dict[str, Any] = {}

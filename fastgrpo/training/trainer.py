@@ -1,5 +1,6 @@
 """`GRPOTrainer`. `training_step` is the whole algorithm, and transformers runs the optimizer and the callbacks."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,7 @@ from fastgrpo.episodes.choice import choose_task
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import EpisodeSettings, Prompt
 from fastgrpo.model import warm_weights
+from fastgrpo.model.engines import best_engine
 from fastgrpo.model.memory import resolved_checkpointing
 from fastgrpo.model.prepare import keep_trainable_in_fp32
 from fastgrpo.model.reference import Reference
@@ -28,8 +30,10 @@ from fastgrpo.patches.wrappers import through_wrapper
 from fastgrpo.report.progress import LivePlot, ProgressBar
 from fastgrpo.report.run_logger import RunLogger
 from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.training import recipes, setup
+from fastgrpo.training import job, recipes, setup
 from fastgrpo.training.advantages import AdvantageFunction, with_advantages
+from fastgrpo.training.advice import StepTime, advice
+from fastgrpo.training.checkpoint import drive
 from fastgrpo.training.checkpoint.folders import Resume, first_step
 from fastgrpo.training.checkpoint.run_settings import RunSettings
 from fastgrpo.training.checkpoint.saving import SavingTrainer
@@ -37,9 +41,10 @@ from fastgrpo.training.checkpoint.state import ResumeState
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import print_completions, why_nothing_is_learned
 from fastgrpo.training.distributed import Ranks
+from fastgrpo.training.early_stopping import EarlyStopping
 from fastgrpo.training.gradients import GradientGuard
 from fastgrpo.training.groups import GroupRunner
-from fastgrpo.training.late_changes import LateChanges
+from fastgrpo.training.late_changes import READ_ONCE, LateChanges
 from fastgrpo.training.loaders import PromptLoaders
 from fastgrpo.training.losses import LossFunction, LossStats, PolicyLoss, with_entropy_masks
 from fastgrpo.training.metrics import Metrics, group_metrics, loss_metrics, merged
@@ -50,7 +55,7 @@ from fastgrpo.training.rewards.models import Reward, as_functions
 from fastgrpo.training.rollout_func import call_rollout_func
 from fastgrpo.training.rollouts import Rollouts
 from fastgrpo.training.schedule import Schedule
-from fastgrpo.training.types import Sample, ScoredGroup
+from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards
 
 
 class GRPOTrainer(PromptLoaders, SavingTrainer):
@@ -61,6 +66,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
     """
 
     _rollouts: Rollouts  # made anew by each call of `train`
+    _job: Mapping[str, Any] | None = None  # The command line knows more of it than the trainer can tell.
+    _held_out_rewards: Tensor  # each prompt's mean, in the latest evaluation
 
     def __init__(
         self,
@@ -86,6 +93,11 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         if not isinstance(args, GRPOConfig):
             raise TypeError(f"args is a {type(args).__module__}.{type(args).__name__}. Pass a fastgrpo.GRPOConfig.")
         setup.refuse_overrides(self)
+        if args.early_stopping_patience and eval_dataset is None:
+            raise ValueError(
+                "early_stopping_patience needs held-out prompts. Pass eval_dataset, for example from rows.hold_out(0.1)"
+                ", or --eval-share 0.1 on the command line."
+            )
         model, runtime = setup.prepare_model(model, processing_class, peft_config, args)
         self.rollout_func, template = rollout_func, args.chat_template_kwargs or {}
         self._schedule = Schedule.of(args)
@@ -130,6 +142,9 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         # A launcher's processes are not the notebook's kernel, so they print.
         self._progress = (LivePlot if is_in_notebook() and self._ranks.count == 1 else ProgressBar)()
         self.add_callback(self._run_logger)
+        self.add_callback(EarlyStopping(partial(setattr, self._run_logger, "stop_reason")))
+        self._given_settings = job.changed_settings(args)
+        self._agent = {"tools": tools, "environment_factory": environment_factory, "environment": environment}
         if drop_progress_bar(self):
             self.add_callback(self._progress)
         if self._ranks.is_first and not task.has_environment:  # There, rows with one prompt are different problems.
@@ -237,6 +252,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._rollouts.finish_step(drift)
         if self.args.flat_group_retries and self._monitor.gives_up():
             self.control.should_training_stop = True
+            self._run_logger.stop_reason = "For a long time, no prompt had anything to teach."
         summary = self._monitor.finish_step(number, step, self._scorer.runtime.device)
         self._progress.latest = self._run_logger.latest = summary
         self._run_logger.notes = self._monitor.notes(number)
@@ -265,6 +281,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._rollouts = Rollouts(runner, self._resume_state.queue, self.args, self._schedule, self._ranks)
         self._monitor = Monitor(self._ranks.is_first)
         self._progress.latest = self._run_logger.latest = None
+        self._run_logger.job = self._described()
         if self._ranks.is_first:
             lines = [recipes.describe(vars(self.args)), memory_plan(self._scorer, self._schedule, self.args)]
             print("\n".join(lines) + f"\nResuming from {start}" * bool(start), flush=True)
@@ -278,33 +295,80 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
             with self._ranks.together():
                 if self._ranks.is_first:
                     self.save_model()
+        if self._ranks.is_first:
+            for line in filter(None, [self._run_logger.ending, drive.FLUSH * drive.holds(Path(self.args.output_dir))]):
+                print(line, flush=True)
         return output
 
-    def dry_run(self, groups: int = 3) -> None:
-        """Sample a few groups as training would, and print their rewards. Nothing is trained or written."""
+    def _described(self) -> dict[str, Any]:
+        """The batch and the other settings that shape the trainer are as they were given. The rest may have changed."""
+        now = {name: value for name, value in job.changed_settings(self.args).items() if name not in READ_ONCE}
+        settings = {name: value for name, value in self._given_settings.items() if name in READ_ONCE} | now
+        if self._job is not None:
+            return {**self._job, **settings}
+        described = job.job_of_a_program
+        return (
+            described(self.model, self._rewards.functions, self.train_dataset, self.eval_dataset, self._agent)
+            | settings
+        )
+
+    def dry_run(self, groups: int = 3, *, sampled: int = 16) -> None:
+        """Samples as training would, prints the first `groups` with their rewards, and says what to change.
+
+        The advice is from `sampled` groups, or those of one step if that is more. Nothing is trained or written.
+        """
         self._late_changes.check(self)
-        prompts = list(islice(self._training_prompts().once(), groups))
-        params = self.args.sampling_params(self._schedule.group_size)
+        schedule, source = self._schedule, self._training_prompts()
+        prompts = list(islice(source.once(), max(groups, sampled)))
+        timed, rest = prompts[: schedule.prompts_per_batch], prompts[schedule.prompts_per_batch :]
+        params = self.args.sampling_params(schedule.group_size)
         with self._ranks.together():
-            (scored,) = self._scored([prompts], params, Metrics())
-        samples = self._with_advantages(scored)
+            if self.rollout_func is None:
+                best_engine(self._scorer.runtime)  # Its self-checks are no part of a step.
+            started = time.perf_counter()
+            (scored,) = self._scored([timed], params, Metrics(), "Dry run")
+            seconds, reward_seconds = time.perf_counter() - started, self._reward_seconds
+            scored += chain(*self._scored([rest] * bool(rest), params, Metrics(), "Dry run"))
+            samples = self._with_advantages(scored)
+            scale = schedule.prompts_per_batch / len(timed) / schedule.steps_per_batch
+            step = StepTime(scale * (seconds - reward_seconds), scale * reward_seconds, self._update_seconds(samples))
         if self._ranks.is_first:
-            print_completions(scored, samples)
+            print_completions(scored, samples, groups * params.n)
             if reason := why_nothing_is_learned(scored, samples):
                 print(f"\nThese groups would teach nothing. {reason}")
+            print(advice(scored, samples, step, self._total_steps(), self.args), flush=True)
+
+    def _update_seconds(self, samples: list[Sample]) -> float:
+        """Times a step's forward and backward passes, on up to a step of those groups that need them."""
+        size = self._schedule.group_size
+        groups = (samples[first : first + size] for first in range(0, len(samples), size))
+        needed = [sample for group in groups if any(map(self._loss.needs, group)) for sample in group]
+        if not (step := needed[: self._schedule.step_size]):
+            return 0.0
+        self._scorer.plan(self._scorer.checkpointing)  # which runs the self-checks
+        started, step_size = time.perf_counter(), self._schedule.step_size
+        step = self._with_entropy_masks(self._with_fixed_logprobs(step, size, reused=False), size)
+        for attempt in self._scorer.attempts(self._own(step, size)):
+            with attempt, torch.enable_grad():
+                for batch in attempt.micro_batches:
+                    (loss := self._loss(self._score(batch), batch, step)[0]).backward()
+                    loss.item()  # It waits for the GPU.
+        self.model.zero_grad()
+        return (time.perf_counter() - started) * (step_size / len(step)) * (len(needed) / len(samples))
 
     def evaluation_loop(
         self, dataloader: list[list[Prompt]], *_: Any, metric_key_prefix: str = "eval", **__: Any
     ) -> EvalLoopOutput:
         """The seed is fixed, so two evaluations differ only by the model, and training's random state is untouched."""
         self._late_changes.check(self)
-        args, metrics = self.args, Metrics()
+        args, metrics, means = self.args, Metrics(), [torch.zeros(0, dtype=torch.float64)]
         params = args.sampling_params(args.num_generations_eval or args.num_generations, seed=args.seed)
         self.callback_handler.eval_dataloader = dataloader
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
         with torch.no_grad(), self._scorer.runtime.evaluating(), self._ranks.together(), self._ranks.signals.allowed():
-            for groups in self._scored(dataloader, params, metrics):
+            for groups in self._scored(dataloader, params, metrics, "Evaluating"):
+                means.append(stacked_rewards(groups)[0].nanmean(1))
                 samples = self._with_fixed_logprobs(self._with_advantages(groups), params.n, reused=False)
                 samples = self._with_entropy_masks(samples, params.n)
                 for attempt in self._scorer.attempts(self._own(samples, params.n)):
@@ -312,15 +376,18 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
                         stats = [self._loss(self._score(batch), batch, samples)[1] for batch in attempt.micro_batches]
                 metrics.add({"loss": self._record_loss(stats, samples, metrics)[0]}, len(samples))
                 self.control: Any = self.callback_handler.on_prediction_step(args, self.state, self.control)
+        self._held_out_rewards = torch.cat(means)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.pop().items()}
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=sum(map(len, dataloader)))
 
     def _scored(
-        self, batches: list[list[Prompt]], params: SamplingParams, metrics: Metrics
+        self, batches: list[list[Prompt]], params: SamplingParams, metrics: Metrics, title: str
     ) -> Iterator[list[ScoredGroup]]:
         """A group for every prompt, sampled with the weights as they are. Each rank samples its share."""
+        shown = title if self._ranks.is_first and not self.args.disable_tqdm else None
         with self._new_runner() as runner:
-            for share in runner.each_batch(map(self._ranks.share, batches), params, self.state):
+            for share in runner.each_batch(map(self._ranks.share, batches), params, self.state, shown):
+                self._reward_seconds = runner.reward_seconds
                 shares, logged = zip(*self._ranks.gather((share, runner.pop_logged())), strict=True)
                 groups = self._ranks.joined(shares)
                 metrics.add(group_metrics(groups), len(groups) * params.n)
@@ -333,6 +400,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
             logs.update(monitor.metrics.pop(), num_tokens=self.state.num_input_tokens_seen)
             if self._resume_state.skipped_steps:
                 logs["skipped_steps"] = self._resume_state.skipped_steps
+        if "train_loss" in logs and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+            logs["kept_step"] = first_step(Path(self.state.best_model_checkpoint))
         if "loss" in logs and self.args.log_completions and monitor.groups and self._ranks.is_first:
             print_completions(monitor.groups, monitor.samples, self.args.num_completions_to_print)
         super().log(logs, *args, **kwargs)

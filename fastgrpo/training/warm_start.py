@@ -9,7 +9,6 @@ from typing import Any
 import peft
 import torch
 from torch import nn
-from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.data import frames
@@ -26,6 +25,7 @@ from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.scoring import Scorer
 from fastgrpo.training.gradients import GradientGuard
 from fastgrpo.training.prompts import number_of_rows
+from fastgrpo.waiting import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ def _train(runtime: Runtime, steps: Sequence[Sequence[TokenSequence]], learning_
     optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=0.0)
     # The usual first scale, 2**16, would cost a short run many of its steps.
     scaler = torch.amp.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.dtype == torch.float16)
-    losses, bar = [], tqdm(steps, desc="Warm start", unit="step", leave=False, delay=2)
+    losses, bar = [], progress_bar("Warm start", "steps", steps)
     model.train()
     model.zero_grad()
     for number, step in enumerate(bar):

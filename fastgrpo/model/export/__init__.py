@@ -6,6 +6,7 @@ import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import wraps
 from pathlib import Path
 from typing import ParamSpec, TypeVar
@@ -16,12 +17,13 @@ from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from fastgrpo.model import warm_weights
-from fastgrpo.model.export import adapter, gguf_file, merged
+from fastgrpo.model.export import adapter, described, gguf_file, merged
 from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check_repository
 from fastgrpo.model.export.gguf_vocabulary import Unsupported
 from fastgrpo.model.image_prompts import save_processor
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches import launch
+from fastgrpo.report.card import CARD
 from fastgrpo.staging import staged
 
 logger = logging.getLogger(__name__)
@@ -76,6 +78,8 @@ def save_pretrained_merged(
         (tokenizer or runtime.tokenizer).save_pretrained(stage)
         if not isinstance(tokenizer, ProcessorMixin):
             save_processor(runtime.model, stage)
+        described.write_card(runtime, stage, folder, "adapter" if save_method == "lora" else "model")
+        described.write_prompting(runtime, stage, folder)
 
 
 @_on_rank_zero
@@ -85,13 +89,22 @@ def save_pretrained_gguf(
     tokenizer: PreTrainedTokenizerBase | None = None,
     quantization_method: str | Sequence[str] = "q8_0",
 ) -> list[Path]:
-    """Write the merged model for llama.cpp, a file for each method. Returns their paths."""
+    """Write the merged model for llama.cpp, a file for each method. Returns their paths.
+
+    The Modelfile beside them, for Ollama, names the first.
+    """
     runtime, folder = Runtime.of(model), Path(save_directory).expanduser()
     tokenizer = tokenizer.tokenizer if isinstance(tokenizer, ProcessorMixin) else tokenizer
     methods = gguf_file.checked_methods(quantization_method)
     try:
         with staged(folder) as stage:
-            return [folder / name for name in gguf_file.write(runtime, tokenizer or runtime.tokenizer, stage, methods)]
+            names = gguf_file.write(runtime, tokenizer or runtime.tokenizer, stage, methods)
+            described.write_modelfile(
+                replace(runtime, tokenizer=tokenizer or runtime.tokenizer), stage, folder, names[0]
+            )
+            if not (folder / CARD).exists() or not any(folder.glob("*.safetensors")):  # Else the card is theirs.
+                described.write_card(runtime, stage, folder, "gguf")
+        return [folder / name for name in names]
     except Unsupported as reason:
         save_pretrained_merged(model, folder, tokenizer)
         logger.warning(
@@ -160,11 +173,12 @@ def _uploaded(
     """Yields a folder that is then uploaded. `save_method` is None for GGUF files, which conflict with nothing."""
     api = HfApi(token=None if token == "" else token)
     repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id  # A bad token fails before the work.
+    existing = api.list_repo_files(repo_id)
     if save_method:
-        check_repository(
-            repo_id, api.list_repo_files(repo_id), Runtime.of(model).model, is_adapter=save_method == "lora"
-        )
+        check_repository(repo_id, existing, Runtime.of(model).model, is_adapter=save_method == "lora")
     with tempfile.TemporaryDirectory(prefix="fastgrpo-upload-") as folder:
         yield Path(folder)
+        if CARD in existing:  # It may have been edited there.
+            Path(folder, CARD).unlink(missing_ok=True)
         stale = list(WEIGHT_FILES) if save_method in MERGED_BITS else None
         api.upload_folder(repo_id=repo_id, folder_path=folder, commit_message=message, delete_patterns=stale)

@@ -18,6 +18,7 @@ from fastgrpo.model.export.verify import ExportError
 from fastgrpo.model.quantisation import never_quantised
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.architecture import checkpoint_tensors
+from fastgrpo.waiting import progress_bar
 
 _PROBES = 4
 
@@ -51,7 +52,7 @@ class MergedWeights:
 
     def __iter__(self) -> Iterator[Weight]:
         head, kept = self._meta_model.get_output_embeddings(), tuple(f"{name}." for name in self.never_quantised)
-        for name, expected in self._meta_model.state_dict().items():
+        for name, expected in progress_bar("Exporting", "tensors", self._meta_model.state_dict().items()):
             path, _, leaf = name.rpartition(".")
             kind, module = self._meta_model.get_submodule(path), self._runtime.model.get_submodule(path)
             if kind is head and leaf == "weight" and self.is_tied:

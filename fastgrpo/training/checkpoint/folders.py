@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fastgrpo import staging
+from fastgrpo.training.checkpoint import drive
 
 logger = logging.getLogger(__name__)
 
@@ -55,16 +57,20 @@ class Checkpoints:
     @contextmanager
     def writing(self, step: int) -> Iterator[Path]:
         """A folder to fill, which then becomes the checkpoint in one rename."""
+        on_drive = drive.holds(self.root)
         try:
-            with staging.scratch(self.root) as scratch:
+            with staging.scratch(Path(tempfile.gettempdir()) if on_drive else self.root) as scratch:
                 (folder := scratch / "checkpoint").mkdir()
                 yield folder
                 files = {file.as_posix(): _checksum(folder / file) for file in staging.flushed(folder)}
                 manifest = {"format": FORMAT, "crc32": files}
                 (folder / MANIFEST).write_text(json.dumps(manifest, indent=2))
                 staging.flushed(folder)
-                staging.remove(self.path(step))
-                folder.rename(self.path(step))
+                if on_drive:
+                    drive.deliver(folder, self.path(step))
+                else:
+                    staging.remove(self.path(step))
+                    folder.rename(self.path(step))
         except Exception as error:  # torch and safetensors each have their own for a full disk.
             raise OSError(
                 f"{self.path(step)} could not be written ({error}). Earlier checkpoints are untouched. If the disk "
@@ -76,7 +82,10 @@ class Checkpoints:
         *older, _ = (path for path in self.all() if _step(path) <= step)
         spare = [path for path in older if not (best and path.name == Path(best).name)]
         for path in spare[: max(len(older) + 1 - count, 0)]:
-            staging.remove(path)
+            self.remove(path)
+
+    def remove(self, checkpoint: Path) -> None:
+        (drive.retire if drive.holds(self.root) else staging.remove)(checkpoint)
 
     def _chosen(self, resume: Resume) -> Path | None:
         if isinstance(resume, str) and resume.lower() in ("true", "false"):  # from a flag or a settings file

@@ -12,10 +12,12 @@ from transformers import TrainerCallback
 
 from fastgrpo import staging
 from fastgrpo.model import migration, warm_weights
+from fastgrpo.model.export.described import write_card
 from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check_repository
 from fastgrpo.model.image_prompts import save_processor
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.trainer import OwnCheckpoints
+from fastgrpo.report.run_logger import RunLogger
 from fastgrpo.text import printable
 from fastgrpo.training.checkpoint.folders import Checkpoints, Resume, first_step
 from fastgrpo.training.checkpoint.lock import RunLock, locked
@@ -37,6 +39,7 @@ class _AfterEachStep(TrainerCallback):
 
 class SavingTrainer(OwnCheckpoints):
     _ranks: Ranks
+    _run_logger: RunLogger
     _resume_state: ResumeState
     _settings: RunSettings
     _lock: RunLock  # on the first rank
@@ -63,8 +66,21 @@ class SavingTrainer(OwnCheckpoints):
             with staging.staged(folder, [warm_weights.FILE] if is_adapter else WEIGHT_FILES) as stage:
                 self._write_model(stage)
                 save_processor(Runtime.of(self.model).model, stage)
+                self._write_card(stage, folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        """Writes README.md into `output_dir` again, with any evaluation that came after training."""
+        if self.args.should_save:
+            with staging.staged(Path(self.args.output_dir)) as stage:
+                self._write_card(stage, Path(self.args.output_dir))
+
+    def _write_card(self, stage: Path, folder: Path) -> None:
+        runtime = Runtime.of(self.model)
+        if self._run_logger.run.history:
+            runtime.run = self._run_logger.run
+        write_card(runtime, stage, folder, "adapter" if isinstance(self.model, PeftModel) else "model")
 
     @property
     def _checkpoints(self) -> Checkpoints:
@@ -109,18 +125,25 @@ class SavingTrainer(OwnCheckpoints):
         if self._ranks.is_first:
             self._lock.check()
             while self._in_the_way:
-                staging.remove(self._in_the_way.pop())
+                self._checkpoints.remove(self._in_the_way.pop())
 
     @contextmanager
     def _saving_if_stopped(self) -> Iterator[None]:
         with self._ranks.signals.held():
             try:
                 yield
-            except BaseException:
+            except BaseException as error:
                 if self._ranks.is_first and min(self._computed_step, self.state.global_step) > self._saved_step:
                     self._save_last()
+                self._report_failure(error)
                 self._ranks.wait_after_failure()
                 raise
+
+    def _report_failure(self, error: BaseException) -> None:
+        cause = f"It failed with {type(error).__name__}: {error!s:.300}" if isinstance(error, Exception) else ""
+        newest = "".join(f" To go on, resume from {path.name}." for path in self._checkpoints.all()[-1:])
+        self._run_logger.stop_reason = f"{cause.rstrip('. ') or 'It was interrupted'}.{newest}"
+        self._run_logger.write_report()
 
     def _save_last(self) -> None:
         """No older checkpoint is deleted for this one, since whatever stopped the run may have spoiled its weights."""

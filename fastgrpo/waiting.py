@@ -1,0 +1,20 @@
+"""A progress bar for any wait that may be long."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from tqdm import tqdm
+
+from fastgrpo.text import printable
+
+SECONDS_BEFORE_A_BAR = 2.0
+
+
+def progress_bar(title: str, unit: str, items: Iterable[Any] | None = None, **options: Any) -> tqdm:
+    """It appears only once the wait has lasted a moment. In a log it is redrawn seldom, and its last state stays."""
+    is_redrawn = sys.stderr.isatty() or "ipykernel" in sys.modules
+    return tqdm(
+        items, desc=printable(title), unit=f" {unit}", delay=SECONDS_BEFORE_A_BAR, leave=not is_redrawn, miniters=0,
+        mininterval=0.1 if is_redrawn else SECONDS_BEFORE_A_BAR, **options,
+    )  # fmt: skip
