@@ -13,7 +13,7 @@ LLAMA_CPP = $(if $(shell command -v micromamba),.envs/llama.cpp/.ready)
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 
-.PHONY: demo test newest triton-3.6 simulated quick lint format bench gpu-check gpu-wheels matrix wheels-work extras clean
+.PHONY: demo test newest triton-3.6 simulated quick lint format bench gpu-check gpu-wheels matrix wheels-work ollama extras clean
 
 demo: .venv/.ready
 	$(BIN)/fastgrpo train --overwrite-output-dir
@@ -83,6 +83,10 @@ clean:
 	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge 'llama.cpp=*=cpu*'
 	touch $@
 
+.envs/ollama/.ready:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge 'ollama=*=cpu*'
+	touch $@
+
 # Older stacks, and each TRL and vLLM beside the libraries of its day. A vLLM gets the Triton that its torch pins.
 STACKS = oldest colab
 TRLS = 0.15.2 0.18.1 0.22.2 0.22.2-colab 0.29.1
@@ -109,7 +113,7 @@ deepspeed-0.20.3 = deepspeed==0.20.3 trl==1.20.0
 WITH_PLUGIN = 0.19.1 0.35.0
 
 matrix: newest simulated triton-3.6 $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) \
-		$(DEEPSPEEDS:%=matrix-deepspeed-%) package-sdist package-git wheels-work extras
+		$(DEEPSPEEDS:%=matrix-deepspeed-%) package-sdist package-git wheels-work ollama extras
 	$(MAKE) docs/compatibility.md
 
 docs/compatibility.md: $(wildcard .venv/results.xml .envs/*/results.xml)
@@ -132,6 +136,9 @@ matrix-%: .envs/%/.ready
 
 wheels-work: .venv/.ready
 	$(call PYTEST,.venv) --numprocesses 0 tests/gpu_check/test_wheels.py
+
+ollama: .venv/.ready .envs/ollama/.ready
+	PATH=$(CURDIR)/.envs/ollama/bin:$$PATH $(call PYTEST,.venv) --numprocesses 0 tests/export/test_in_ollama.py
 
 package-%: .venv/.ready
 	PYTHON=$(PYTHON) TORCH=$(TORCH) tests/package.sh $*

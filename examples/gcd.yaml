@@ -1,4 +1,4 @@
-# SmolLM2-360M tries to find the greatest common divisor of two numbers up to 60. It runs on a CPU.
+# SmolLM2-360M finds the greatest common divisor of two numbers up to 60. It runs on a CPU.
 #
 #     pip install ".[reasoning-gym]"
 #     fastgrpo train --config examples/gcd.yaml

@@ -27,8 +27,8 @@ if not simulated_gpu.is_active():
     collect_ignore.append("simulated_gpu")
 if not importlib.util.find_spec("PIL"):  # A GPU machine may lack it. The tests of the GPU then say so.
     collect_ignore += ["families/test_images.py", "families/test_image_files.py"]
-# `make matrix` runs this one by name.
-collect_ignore.append("gpu_check/test_wheels.py")
+# `make matrix` runs these two by name.
+collect_ignore += ["gpu_check/test_wheels.py", "export/test_in_ollama.py"]
 
 
 def pytest_report_header():

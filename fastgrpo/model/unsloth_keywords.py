@@ -1,4 +1,4 @@
-"""The keywords of Unsloth's `from_pretrained` and `get_peft_model` that fastgrpo has no setting for."""
+"""The keywords of Unsloth's ways to load, adapt and save a model that fastgrpo has no setting for."""
 
 import difflib
 import logging
@@ -14,6 +14,7 @@ _IGNORED = (
     "disable_log_stats", "fix_tokenizer", "float32_mixed_precision", "fullgraph", "max_seq_length", "random_state",
     "return_logits", "temporary_location", "text_only", "use_exact_model_name",
 )  # fmt: skip
+FOR_SAVING = ("maximum_memory_usage", "temporary_location")  # An export here holds one shard at a time.
 _WITH_A_NOTICE = {"float8_kv_cache": "the KV cache keeps the model's own precision"}
 # They pass when they are False or None. Each has the way out.
 _REFUSED = {
@@ -43,8 +44,8 @@ def without_unsloths(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 @contextmanager
-def naming_unknown_keywords(passed_on: Iterable[str], own: Iterable[str], library: str) -> Iterator[None]:
-    """If `library` rejects one of the keywords that were `passed_on` to it, the error says what to do."""
+def naming_unknown_keywords(passed_on: Iterable[str], own: Iterable[str], library: str | None) -> Iterator[None]:
+    """If `library`, or else fastgrpo, rejects one of the keywords that were `passed_on` to it, the error says what to do."""
     try:
         yield
     except TypeError as error:
@@ -52,4 +53,5 @@ def naming_unknown_keywords(passed_on: Iterable[str], own: Iterable[str], librar
             raise
         similar = difflib.get_close_matches(found[1], list(own), n=1, cutoff=0.8)
         advice = f"Did you mean {similar[0]!r}? If not, leave it out." if similar else "Leave it out."
-        raise TypeError(f"Neither fastgrpo nor the installed {library} knows {found[1]!r}. {advice}") from None
+        who = f"Neither fastgrpo nor the installed {library} knows" if library else "fastgrpo does not implement"
+        raise TypeError(f"{who} {found[1]!r}. {advice}") from None

@@ -176,7 +176,7 @@ def test_any_failure_is_one_message_without_a_token(monkeypatch, capsys):
     def fails(argv):
         raise KeyError(token) from OSError(token)
 
-    monkeypatch.setattr(settings, "parse", fails)
+    monkeypatch.setattr(settings, "merged", fails)
     assert main(["train"]) == 1
     assert re.fullmatch(r"fastgrpo train: error: KeyError: 'hf_...'. .*--traceback.*\n", capsys.readouterr().err)
     assert main(["--traceback", "train"]) == 1

@@ -10,6 +10,7 @@ import torch
 from fastgrpo import FastModel
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.adapters import adapters_disabled
+from fastgrpo.report.runs import Run
 from tests import bpe, tiny
 
 pytestmark = [
@@ -105,3 +106,13 @@ def test_a_missing_llama_quantize_is_named_before_the_work(llama, tmp_path, monk
     with pytest.raises(FileNotFoundError, match="llama-quantize, which is not on the PATH"):
         llama.save_pretrained_gguf(tmp_path, quantization_method="q4_k_m")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_modelfile_and_a_card_stand_beside_the_file(tmp_path):
+    """`make ollama` gives such a file to Ollama."""
+    model = tiny.load(bpe.save(tmp_path / "base", "llama", "llama3"))
+    Runtime.of(model).run = Run({"system_prompt": "be brief"})
+    (path,) = model.save_pretrained_gguf(tmp_path / "gguf")
+    lines = path.with_name("Modelfile").read_text().splitlines()
+    assert {f"FROM ./{path.name}", 'SYSTEM """be brief"""', 'PARAMETER stop "<end>"'} < set(lines)
+    assert "ollama create" in path.with_name("README.md").read_text()

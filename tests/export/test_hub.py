@@ -93,7 +93,7 @@ def test_the_command(llama, hub, tmp_path, monkeypatch):
 def test_gguf(hub, tmp_path):
     model = tiny.load(bpe.save(tmp_path / "base", "llama", "llama3"))
     model.push_to_hub_gguf("me/model", quantization_method=["f16", "q8_0"], token="hf_secret")
-    assert {path.name: path.read_bytes()[:4] for path in hub.folder.iterdir()} == {
+    assert {path.name: path.read_bytes()[:4] for path in hub.folder.glob("*.gguf")} == {
         "model.F16.gguf": b"GGUF",
         "model.Q8_0.gguf": b"GGUF",
     }

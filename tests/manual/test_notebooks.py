@@ -5,16 +5,17 @@ import shutil
 from pathlib import Path
 
 import pytest
-import transformers
 
 from tests import bpe
+from tests.episodes import stage
+from tests.families import models
 
 pytestmark = [pytest.mark.slow, pytest.mark.newest]
 FOLDER = Path(__file__).parents[2] / "notebooks"
 
 
 def execute(name, scratch, **settings):
-    """The executed cells. pip really installs the library, from the notebook's own SOURCE, into a folder apart."""
+    """The executed cells. pip really installs the library, from the clone around the notebook, into a folder apart."""
     import nbclient
     import nbformat
 
@@ -53,16 +54,19 @@ def shown(cells):
 def test_a_notebook_trains_compares_and_saves(tmp_path, name):
     rows = [{"question": f"What is {n} + 1?", "answer": f"It is <<{n}+1>>.\n#### {n + 1}"} for n in range(6)]
     (data := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    model, out = bpe.save(tmp_path / "model", "qwen2", "qwen", use_sliding_window=False), tmp_path / "out"
+    savers = {"agent": stage.save, "images": lambda folder: models.save(folder, "gemma3")}
+    save = savers.get(name, lambda folder: bpe.save(folder, "qwen2", "qwen", use_sliding_window=False))
+    model, out = save(tmp_path / "model"), tmp_path / "out"
     cells = execute(
         name, tmp_path, MODEL=model, TRAIN_DATA=str(data), TEST_DATA=str(data), OUTPUT_DIR=str(out), STEPS=3,
-        MAX_COMPLETION_LENGTH=8, TEST_PROMPTS=3, ENGINE="builtin",
+        MAX_COMPLETION_LENGTH=8, TEST_PROMPTS=3, TEST_SHARE=1 / 30, ENGINE="builtin",
     )  # fmt: skip
 
     text = shown(cells)
     assert "Training works here." in text
     assert "3 prompts, 4 completions each" in text
-    assert "pass@4" in text
+    assert all(part in text for part in ("pass@4", "Recipe 'fast'", "of the groups would teach"))
+    assert "Trained model:" in shown(cells[-1:])
     if name == "kaggle_two_t4":
         assert "on each of 2 ranks" in text
     else:
@@ -70,4 +74,4 @@ def test_a_notebook_trains_compares_and_saves(tmp_path, name):
     metrics = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     assert [entry["step"] for entry in metrics if "loss" in entry] == [1, 2, 3]
     assert ("kl" in metrics[0]) == (name == "own_data")
-    transformers.AutoModelForCausalLM.from_pretrained(out / "merged")
+    models.auto_class("gemma3" if name == "images" else name).from_pretrained(out / "merged")

@@ -2,11 +2,13 @@
 
 import copy
 import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 from fastgrpo import GRPOTrainer
+from fastgrpo.cli import main
 from tests import bpe, tiny
 from tests.training.runs import ROWS, make_trainer, moved, vowels
 
@@ -30,6 +32,18 @@ def test_the_readmes_example(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "out/adapter_model.safetensors").exists()
     assert (tmp_path / "out/report.html").exists()
     assert "pass@4" in capsys.readouterr().out
+
+
+@pytest.mark.newest
+def test_every_command_of_the_tutorial(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, model = (ROOT / "docs/tutorial.md").read_text(), bpe.save(tmp_path / "model", "llama", "llama3")
+    exec(first_example("docs/tutorial.md"), {})
+    settings = re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1].replace("max_steps: 30", "max_steps: 2")
+    Path("numbers.yaml").write_text(settings.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model))
+    commands = re.findall(r"^fastgrpo (.*)", text, re.MULTILINE)
+    assert [main(shlex.split(command)) for command in commands] == [0] * 8
+    assert all(Path(name).exists() for name in ("comparison.html", "out/merged/config.json", "out/gguf/Modelfile"))
 
 
 def test_the_reward_example(llama, tmp_path):

@@ -108,3 +108,10 @@ def test_a_function_from_text_sees_its_own_names_and_not_the_callers():
     for source in ("x = 1", "def f(): pass\ndef g(): pass", "def f(): pass\nraise SystemExit"):
         with pytest.raises(ValueError, match="The code"):
             create_locked_down_function(source)
+
+
+def test_the_keywords_for_saving(llama, tmp_path):
+    llama.save_pretrained_merged(tmp_path, maximum_memory_usage=0.5, temporary_location="x")
+    assert (tmp_path / "model.safetensors").exists()
+    with pytest.raises(TypeError, match=r"does not implement 'save_metod'\. Did you mean 'save_method'"):
+        llama.save_pretrained_merged(tmp_path, save_metod="lora")

@@ -204,6 +204,24 @@ def test_the_usual_problems_are_named(curves, titles):
     assert [finding.title for finding in findings(history(**curves))] == titles
 
 
+SOLVED = {"reward": (0.1, 1.05), "frac_reward_zero_std": (0.5, 1), "entropy": (1.5, 0.02)}
+ALARMS = ["No spread in rewards", "Entropy is collapsing"]
+
+
+@pytest.mark.parametrize(
+    ("curves", "best", "titles"),
+    [
+        (SOLVED, 1.0, ["The model has learned the task"]),
+        (SOLVED | {"reward": (0.1, 0.5)}, 1.0, ALARMS),  # It always gives one answer.
+        (SOLVED | {"reward": (0.1, 0.3)}, 0.3, ALARMS),  # It has only partial credit.
+        (SOLVED | {"rewards/correct/mean": (0, 0)}, 1.0, ALARMS),  # It has only the reward for form.
+        (SOLVED | {"reward": (1, 1)}, 1.0, ALARMS),  # It had nothing to learn.
+    ],
+)
+def test_flat_groups_are_no_alarm_once_the_task_is_learned(curves, best, titles):
+    assert [finding.title for finding in findings(history(**curves), best)] == titles
+
+
 def test_the_verdict():
     assert "rose from 0.2" in verdict(history())
     assert "fell from" in verdict(history(reward=(1, 0.5)))

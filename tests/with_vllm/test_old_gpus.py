@@ -17,7 +17,7 @@ T4 = options.Settings(torch.device("cuda"), (7, 5), torch.float16, True, 1024, 2
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [70, 75])
 def test_the_kernels_compile(capability, tmp_path, monkeypatch):
-    """With the Triton that this release pins. docs/vllm.md records the results."""
+    """With the Triton that this release pins. docs/engines.md records the results."""
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     if capability == 70 and RELEASE >= (0, 20):
         assert kernels.obstacle(capability) == "it has no code for sm_70"

@@ -1,5 +1,6 @@
 """Saves and uploads models, with Unsloth's API. No export changes the live model, and each checks what it wrote."""
 
+import inspect
 import logging
 import os
 import shlex
@@ -22,6 +23,7 @@ from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check
 from fastgrpo.model.export.gguf_vocabulary import Unsupported
 from fastgrpo.model.image_prompts import save_processor
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.unsloth_keywords import FOR_SAVING, naming_unknown_keywords
 from fastgrpo.patches import launch
 from fastgrpo.report.card import CARD
 from fastgrpo.staging import staged
@@ -40,7 +42,10 @@ def _on_rank_zero(export: Callable[Arguments, Result]) -> Callable[Arguments, Re
 
     @wraps(export)
     def guarded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
-        return None if launch.rank() else export(*args, **kwargs)
+        for name in FOR_SAVING:
+            kwargs.pop(name, None)
+        with naming_unknown_keywords(kwargs, inspect.signature(export).parameters, None):
+            return None if launch.rank() else export(*args, **kwargs)
 
     return guarded
 
