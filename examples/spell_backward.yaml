@@ -1,4 +1,4 @@
-# SmolLM2-360M tries to spell short words backwards, which it does not learn in so short a run. It runs on a CPU.
+# SmolLM2-360M tries to spell short words backwards, and does not learn to. It runs on a CPU.
 #
 #     pip install ".[reasoning-gym]"
 #     fastgrpo train --config examples/spell_backward.yaml

@@ -17,7 +17,7 @@ SANDBOX = None
 def problem(divisor, rest):
     cases = [list(range(stop)) for stop in (0, 9, 40)]
     return {
-        "prompt": f"Write a Python function total(numbers) that sums those that leave {rest} when divided by {divisor}.",
+        "prompt": f"Write a Python function total(xs) that sums each x in xs with x % {divisor} == {rest}.",
         "tests": [f"assert total({case}) == {sum(case[rest::divisor])}" for case in cases],
     }
 

@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastgrpo.cli import jobs, names, prompts, trained
+from fastgrpo.cli import eval_defaults, jobs, names, prompts, trained
 from fastgrpo.cli.numbers import positive_float, positive_int, without_exponents
 from fastgrpo.cli.settings import json_object
 from fastgrpo.data import demo
@@ -17,8 +17,6 @@ from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.evaluation import constant, evaluate
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.report.records import or_none
-from fastgrpo.report.runs import FROM_PYTHON, PROMPTING
-from fastgrpo.text import printable
 
 _EVALUATE_OPTIONS = (
     "num_generations", "max_completion_length", "temperature", "pass_reward", "reward_weights", "generation_kwargs",
@@ -26,14 +24,6 @@ _EVALUATE_OPTIONS = (
 )  # fmt: skip
 _EPISODES = 100  # for an environment without data
 _TRAINED_ROWS = 200  # that are scored, if a run held none out
-_AS_IN_TRAINING = (
-    *PROMPTING, *vars(EpisodeSettings()), "prompt_template", "reward", "reward_weights", "tools", "environment",
-    "environment_factory", "eval_episodes", "temperature", "generation_kwargs", "max_seq_length",
-)  # fmt: skip
-_ITS_DATA = (
-    "data", "split", "eval_data", "eval_split", "eval_share", "prompt_column", "answer_column", "encoding",
-    "max_row_characters",
-)  # fmt: skip
 
 
 def run(argv: Sequence[str]) -> None:
@@ -51,63 +41,23 @@ def run(argv: Sequence[str]) -> None:
 
 
 def _rows(args: argparse.Namespace, rewards: Sequence[Callable[..., Any]]) -> Rows:
+    if args.data is None and names.has_environment(args):
+        return prompts.without_data(args.limit or args.eval_episodes)
     if args.data is None:
-        return (
-            prompts.without_data(args.limit or args.episodes)
-            if names.has_environment(args)
-            else Rows.of(demo.rows()[1])
-        )
+        return Rows.of(demo.rows()[1])
     rows = prompts.read(args.data, args.split, args, rewards)
     if args.eval_share:
         return rows.hold_out(args.eval_share)[1]
-    if args.trained_split and not rows[:_EPISODES].without(prompts.read(args.data, args.trained_split, args, rewards)):
-        _say(
-            "the run held no prompts out, so these are some that it was trained on, and the score may be too good. "
-            "Give others with --data, or train with --eval-share 0.1."
+    if args.trained_split and not rows[:_TRAINED_ROWS].without(
+        prompts.read(args.data, args.trained_split, args, rewards)
+    ):
+        print(
+            "fastgrpo: the run held no prompts out, so these are some that it was trained on, and the score may be too "
+            "good. Give others with --data, or train with --eval-share 0.1.",
+            file=sys.stderr,
         )
         return rows[: args.limit or _TRAINED_ROWS]
     return rows
-
-
-def _say(text: str) -> None:
-    print(printable(f"fastgrpo: {text}"), file=sys.stderr)
-
-
-def _from_the_run(args: argparse.Namespace, given: Collection[str]) -> dict[str, Any]:
-    """Defaults for the flags that were not `given`, so that the model is asked and judged as it was in training."""
-    needed = {*_AS_IN_TRAINING, *(() if "data" in given else _ITS_DATA), FROM_PYTHON}
-    needed -= {"reward_weights"} if "reward" in given else set()
-    job = jobs.read(args.model, needed=needed, given=set(given) - {"split"}, trust=args.trust_job)
-    if (in_python := job.pop(FROM_PYTHON, None)) is not None:
-        _check_nothing_is_missing(args.model, in_python, job, given)
-    data = {name: job.pop(name) for name in ("eval_data", "eval_split", "split", "eval_episodes") if name in job}
-    if job:
-        _say(f"these settings are the run's own: {', '.join(job)}.")
-    if "eval_data" in data:
-        job |= {"data": data["eval_data"], "eval_share": None, "split": data.get("eval_split", "test")}
-    elif "eval_share" in job:
-        job["split"] = data.get("split", "train")
-    elif "data" in job:
-        job |= {"split": data.get("eval_split", "test"), "trained_split": data.get("split", "train")}
-    return job | {"episodes": data.get("eval_episodes", _EPISODES)}
-
-
-def _check_nothing_is_missing(
-    folder: str, in_python: Mapping[str, Any], job: Mapping[str, Any], given: Collection[str]
-) -> None:
-    """The functions of a Python program are not in its folder."""
-    missing = [
-        f"--{name.replace('_', '-')} FILE.py:NAME for {own}" for name, own in in_python.items() if name not in given
-    ]
-    if not {*job, *given} & {"data", "eval_data", "environment", "environment_factory"}:
-        raise ValueError(
-            f"{folder} was trained from Python, on rows that cannot be read again. Give "
-            f"{' and '.join(['--data FILE', *missing])}, or call fastgrpo.evaluate in that program."
-        )
-    if missing:
-        _say(
-            f"{folder} was trained from Python, and is scored here without its own code. Give {' and '.join(missing)}."
-        )
 
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -153,16 +103,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add("--tools-in-threads", action=argparse.BooleanOptionalAction)
     args = trained.parse(parser, argv)
     # argparse gives no default to a name that the namespace has already, so only the flags fill this one.
-    unset = {name: None for name in vars(args) if name != "folder"}
-    given = [
-        name
-        for name, x in vars(parser.parse_args(without_exponents(argv), argparse.Namespace(**unset))).items()
-        if x is not None
-    ]
-    vars(args).update(
-        {"eval_share": None, "trained_split": None}
-        | {name: x for name, x in _from_the_run(args, given).items() if name not in given}
-    )
+    flags = parser.parse_args(without_exponents(argv), argparse.Namespace(**dict.fromkeys(vars(args))))
+    given = [name for name, value in vars(flags).items() if value is not None]
+    vars(args).update(eval_share=None, trained_split=None, eval_episodes=_EPISODES)
+    vars(args).update(eval_defaults.from_the_run(args, given))
     if args.data is None and not names.has_environment(args):
         for name in ("system_prompt", "max_completion_length"):
             setattr(args, name, demo.SETTINGS[name] if getattr(args, name) is None else getattr(args, name))

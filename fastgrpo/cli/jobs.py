@@ -45,7 +45,9 @@ def read(folder: str, *, needed: Collection[str] | None, given: Collection[str],
     whole = runs.read_job(root)
     job = {name: x for name, x in whole.items() if name not in (*_NEVER_KEPT, *given) and x is not None}
     job = {name: value for name, value in job.items() if needed is None or name in needed}
-    if "reward" not in (*given, *job) and str(job.get("data")).startswith(reasoning_gym.PREFIX):
+    job |= {name: [job[name]] for name in ("reward", "tools") if not isinstance(job.get(name, []), list)}
+    is_gym = any(str(job.get(name)).startswith(reasoning_gym.PREFIX) for name in ("data", "eval_data"))
+    if is_gym and "reward" not in given and not job.get("reward"):  # That is the reward which it would get.
         job["reward"] = ["reasoning_gym_score"]
     if trust:
         note_as_trusted(root, whole)

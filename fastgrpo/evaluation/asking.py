@@ -25,6 +25,8 @@ from fastgrpo.training.rewards.functions import Rewards
 
 Chat = Sequence[Mapping[str, Any]]
 
+_LIMITS = ("thinking_budget", "max_turns", "max_turn_length", "max_tool_calling_iterations")
+
 
 @dataclass(frozen=True, repr=False)
 class Answers:
@@ -34,11 +36,9 @@ class Answers:
     trained: str
 
     def __repr__(self) -> str:
-        answers = (
-            {"Base model": self.base, "Trained model": self.trained}
-            if self.base is not None
-            else {"Model": self.trained}
-        )
+        answers = {"Base model": self.base, "Trained model": self.trained}
+        if self.base is None:
+            answers = {"Model": self.trained}
         # Each line of an answer is indented, so that none can pass for one of ours.
         return "\n".join(f"{who}:\n{textwrap.indent(printable(str(text)), '    ')}" for who, text in answers.items())
 
@@ -97,9 +97,6 @@ class Asker:
         with GroupRunner(runtime, Rewards([_unjudged], None), task) as runner:
             ((group,),) = runner.each_batch([prompts], params, TrainerState(), "Answering")
         return _text(group.trajectories[0])
-
-
-_LIMITS = ("thinking_budget", "max_turns", "max_turn_length", "max_tool_calling_iterations")
 
 
 def _unjudged(completions: Sequence[Any], **_: Any) -> list[float]:

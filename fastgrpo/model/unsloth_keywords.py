@@ -45,7 +45,7 @@ def without_unsloths(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def naming_unknown_keywords(passed_on: Iterable[str], own: Iterable[str], library: str | None) -> Iterator[None]:
-    """If `library`, or else fastgrpo, rejects one of the keywords that were `passed_on` to it, the error says what to do."""
+    """If one of the keywords that were `passed_on` to `library`, or to us, is rejected, the error says what to do."""
     try:
         yield
     except TypeError as error:

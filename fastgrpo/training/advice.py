@@ -88,7 +88,7 @@ def _time(time: StepTime, steps: int, args: GRPOConfig) -> str:
     }[max(time._fields, key=time._asdict().__getitem__)]
     return (
         f"A step takes about {sum(time):.1f} s: {parts}.{whole} That leaves out evaluations, and changes as the "
-        f"answers get longer or shorter. To be quicker, lower max_steps, or {cure}."
+        f"answers get longer or shorter. To be quicker, take fewer steps, or {cure}."
     )
 
 

@@ -34,7 +34,7 @@ def changed_settings(args: GRPOConfig) -> dict[str, Any]:
     return changed
 
 
-def job_of_a_program(
+def of_a_program(
     model: nn.Module, rewards: Mapping[str, Any], train_rows: Any, held_out: Any, agent: Mapping[str, Any]
 ) -> dict[str, Any]:
     """What can be told of a run from Python. Its own functions and classes are only named, under `from_python`."""

@@ -68,6 +68,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
     _rollouts: Rollouts  # made anew by each call of `train`
     _job: Mapping[str, Any] | None = None  # The command line knows more of it than the trainer can tell.
     _held_out_rewards: Tensor  # each prompt's mean, in the latest evaluation
+    _reward_seconds: float  # of the latest evaluation or dry run
 
     def __init__(
         self,
@@ -306,11 +307,8 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         settings = {name: value for name, value in self._given_settings.items() if name in READ_ONCE} | now
         if self._job is not None:
             return {**self._job, **settings}
-        described = job.job_of_a_program
-        return (
-            described(self.model, self._rewards.functions, self.train_dataset, self.eval_dataset, self._agent)
-            | settings
-        )
+        rows = self.train_dataset, self.eval_dataset
+        return job.of_a_program(self.model, self._rewards.functions, *rows, self._agent) | settings
 
     def dry_run(self, groups: int = 3, *, sampled: int = 16) -> None:
         """Samples as training would, prints the first `groups` with their rewards, and says what to change.

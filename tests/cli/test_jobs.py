@@ -127,6 +127,8 @@ def test_a_folder_from_elsewhere_runs_its_code_only_when_asked(train, home, caps
         "tools: [mine.py:seen]",
         "environment-factory: mine.py:seen",
         "data: reasoning-gym:gcd",
+        "{eval_data: 'reasoning-gym:gcd', reward: []}",
+        "reward: mine.py:seen",
         "fetch_images: true",
     ],
 )
