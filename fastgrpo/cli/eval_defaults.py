@@ -3,11 +3,12 @@
 import argparse
 import logging
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
-from fastgrpo.cli import jobs
+from fastgrpo.cli import jobs, settings
 from fastgrpo.episodes.types import EpisodeSettings
-from fastgrpo.report.runs import FROM_PYTHON, PROMPTING
+from fastgrpo.report.runs import FROM_PYTHON, JOB, PROMPTING
 from fastgrpo.text import printable
 
 logger = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ def from_the_run(args: argparse.Namespace, given: Collection[str]) -> dict[str, 
     job = jobs.read(args.model, needed=needed, given=set(given) - {"split"}, trust=args.trust_job)
     if (in_python := job.pop(FROM_PYTHON, None)) is not None:
         _check_nothing_is_missing(args.model, in_python, job, given)
+    job = settings.checked(job, Path(args.model, JOB))
     if "data" in given and job.get("reward") in _CHOSEN_BY_THE_DATA and not job.keys() & {*_ENVIRONMENTS}:
         del job["reward"]
     if job:

@@ -12,7 +12,8 @@ from typing import Any, Literal
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from fastgrpo.cli import jobs, settings_file
+from fastgrpo import settings_file
+from fastgrpo.cli import jobs
 from fastgrpo.cli.names import READY_MADE
 from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.data import demo
@@ -108,7 +109,7 @@ def merged(argv: Sequence[str]) -> dict[str, Any]:
     names_a_run = bool(argv) and not argv[0].startswith("-")
     given = _parse_flags(argv[names_a_run:], "fastgrpo train")
     if path := given.get("config"):
-        given = _from_file(settings_file.read(Path(path)), path) | given
+        given = checked(settings_file.read(Path(path)), path) | given
     if names_a_run:
         if not read_job(run_folder(Path(argv[0]).expanduser())):
             raise ValueError(
@@ -142,10 +143,11 @@ def _job_to_resume(given: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(
             f"{folder} was trained from Python. To go on with it, run that program with resume_from_checkpoint=True."
         )
-    return _from_file(job, Path(folder, JOB)) | ({"output_dir": str(run_folder(Path(folder)))} if job else {})
+    return checked(job, Path(folder, JOB)) | ({"output_dir": str(run_folder(Path(folder)))} if job else {})
 
 
-def _from_file(settings: Mapping[Any, Any], path: str | Path) -> dict[str, Any]:
+def checked(settings: Mapping[str, Any], path: str | Path) -> dict[str, Any]:
+    """The settings of the file at `path`, each converted to its type."""
     return _parse_flags(list(_file_flags(settings, path)), f"fastgrpo train: {path}".replace("%", "%%"))
 
 
@@ -202,16 +204,14 @@ def _parse_flags(argv: Sequence[str], source: str) -> dict[str, Any]:
     return vars(namespace)
 
 
-def _file_flags(settings: Mapping[Any, Any], path: str | Path) -> Iterator[str]:
+def _file_flags(settings: Mapping[str, Any], path: str | Path) -> Iterator[str]:
     """Converts the file to flags, so that one parser checks and converts both."""
-    seen = set()
-    for key, value in settings.items():
-        if (name := str(key).replace("-", "_")) in seen:
-            raise ValueError(f"{path}: {name} is set twice, with hyphens and with underscores. Keep one.")
-        seen.add(name)
+    for name, value in settings.items():
         if name not in _FIELDS - {"config"}:
-            raise ValueError(f"{path}: {_unknown(str(key))}")
+            raise ValueError(f"{path}: {_unknown(name)}")
         if isinstance(value, list):
+            if flag := next((x for x in value if isinstance(x, str) and x.startswith("--")), None):
+                raise ValueError(f"{path}: the list of {name} holds the flag {flag!r}. Give each setting its own line.")
             yield from (f"--{name}", *map(_as_flag, value)) if value else ()
         elif value is False and name.endswith("_strategy"):
             yield f"--{name}=no"  # YAML reads a bare `no` as False.

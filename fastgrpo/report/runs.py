@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from fastgrpo import settings_file
 from fastgrpo.report.records import History, points
 from fastgrpo.text import without_tokens
 
@@ -52,15 +51,7 @@ def run_folder(folder: Path) -> Path:
 
 
 def read_job(folder: Path) -> dict[str, Any]:
-    if not (path := folder / JOB).is_file():
-        return {}
-    try:
-        job = yaml.safe_load(path.read_bytes())
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} cannot be read ({error}). Mend it, or delete it.") from None
-    if not isinstance(job, dict | None):
-        raise ValueError(f"{path} must hold names with values, like `max_steps: 9`. Mend it, or delete it.")
-    return {str(name).replace("-", "_"): value for name, value in (job or {}).items()}
+    return settings_file.read(path) if (path := folder / JOB).is_file() else {}
 
 
 def write_job(folder: Path, job: Mapping[str, Any]) -> None:
@@ -68,8 +59,7 @@ def write_job(folder: Path, job: Mapping[str, Any]) -> None:
 
 
 def as_yaml(settings: Mapping[str, Any]) -> str:
-    plain = json.loads(without_tokens(json.dumps(settings, default=str)))
-    return yaml.safe_dump(plain, sort_keys=False, allow_unicode=True, width=1000)
+    return settings_file.as_yaml(json.loads(without_tokens(json.dumps(settings, default=str))))
 
 
 def records(path: Path, last_step: int | None = None) -> Iterator[Any]:

@@ -143,14 +143,14 @@ def easy_task(monkeypatch):
     """The tiny model can learn to answer with a digit. On the clock, a step takes a second and an evaluation 1,000."""
     seen = SimpleNamespace(now=0.0, prompts=[], patched=[])
 
-    def is_digit(completions, prompts=None, **_):
-        seen.now += 1 if prompts else 1000
-        if prompts:
+    def is_digit(completions, prompts, answer, **_):
+        seen.now += 1 if (is_training := answer[0] != "held out") else 1000
+        if is_training:
             seen.prompts.append(sorted(prompt[-1]["content"] for prompt in prompts))
             seen.patched.append(bool(PATCHES.verdicts))
         return [float(messages[-1]["content"].isdigit()) for messages in completions]
 
-    rows = [{"prompt": f"q{number}", "answer": ""} for number in range(140)]
+    rows = [{"prompt": f"q{number}", "answer": "held out" * (number >= 100)} for number in range(140)]
     monkeypatch.setitem(tasks.TASKS, "digit", tasks.Task(lambda: (rows[:100], rows[100:]), is_digit, 1))
     monkeypatch.setattr(training, "now", lambda: seen.now)
     return seen

@@ -13,6 +13,7 @@ from huggingface_hub import ModelCard
 
 from fastgrpo import FastModel, ask, load_prompts
 from fastgrpo.cli import main
+from fastgrpo.report import runs
 from fastgrpo.rewards import answer_match
 from tests import tiny
 from tests.report.test_report import Page
@@ -139,11 +140,38 @@ def test_whatever_reaches_out_needs_trust(home, capsys, line):
     assert not (home / "imported").exists()
 
 
-@pytest.mark.parametrize(("text", "message"), [("- a", "must hold names with values"), ("a: [", "cannot be read")])
+@pytest.mark.parametrize("flags", ["--trust-remote-code", "--reward, 'mine.py:seen'", "'--reward=mine.py:seen'"])
+def test_a_list_in_a_job_cannot_hold_flags(train, home, capsys, flags):
+    job = train() / "fastgrpo_job.yaml"
+    (home / "imported").unlink()
+    job.write_text(f"{{data: rows.csv, reward: [answer_match], reward_weights: [1, {flags}]}}")
+    assert main(["train", "out"]) == main(["eval", "out"]) == 1
+    assert capsys.readouterr().err.count("the list of reward_weights holds the flag") == 2
+    assert not (home / "imported").exists()
+
+
+def test_a_job_reads_back_as_it_was_written_or_edited(tmp_path):
+    runs.write_job(tmp_path, job := {"system_prompt": "1e3", "answer_column": "no", "learning_rate": 1e-5})
+    assert runs.read_job(tmp_path) == job
+    (tmp_path / runs.JOB).write_text("\ufefflearning-rate: 1e-5\r\n", encoding="utf-8")
+    assert runs.read_job(tmp_path) == {"learning_rate": 1e-5}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("- a", "holds a list"), ("a: [", "cannot be read"), ("seed: 1\nseed: 2", "cannot be read: 'seed' is set again")],
+)
 def test_a_damaged_job_is_named(home, capsys, text, message):
     (home / "fastgrpo_job.yaml").write_text(text)
     assert main(["eval", "."]) == 1
     assert f"fastgrpo_job.yaml {message}" in capsys.readouterr().err
+
+
+def test_a_wrong_value_in_an_edited_job_is_named(home, capsys):
+    (home / "fastgrpo_job.yaml").write_text("temperature: 0,7")
+    with pytest.raises(SystemExit):
+        main(["eval", "."])
+    assert "fastgrpo_job.yaml: error: argument --temperature: invalid float value" in capsys.readouterr().err
 
 
 def test_a_run_from_python_remembers_what_a_file_can_hold(home, llama, capsys):

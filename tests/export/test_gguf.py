@@ -69,7 +69,7 @@ def test_a_real_model_in_each_precision(tmp_path, caplog):
     model, _ = FastModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32", load_in_4bit=False)
     model = tiny.warm_up(FastModel.get_peft_model(model, r=4, lora_alpha=64))
     paths = model.save_pretrained_gguf(tmp_path / "out", quantization_method=["q8_0", "q4_k_m"])
-    assert sorted((tmp_path / "out").iterdir()) == sorted(paths)
+    assert set((tmp_path / "out").iterdir()) == {*paths, tmp_path / "out/Modelfile", tmp_path / "out/README.md"}
     errors = [error_over_change(path, model, tmp_path) for path in paths]
     assert errors[0] < 0.15
     assert errors[1] < 1  # Four bits move so small a model a long way, but it is nearer than the base model is.

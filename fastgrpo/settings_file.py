@@ -1,4 +1,4 @@
-"""Reads a YAML or TOML file of settings."""
+"""Reads a YAML or TOML file of settings, and writes YAML that reads back the same."""
 
 import re
 import sys
@@ -28,10 +28,17 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+class _Dumper(yaml.SafeDumper):
+    """Puts quotes around a text that `_Loader` would take for a number."""
 
 
-def read(path: Path) -> dict[Any, Any]:
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, None)
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, None)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Hyphens in the names become underscores."""
     if path.suffix.lower() not in (".yaml", ".yml", ".toml"):
         raise ValueError(f"{path} is not a kind of settings file that fastgrpo reads. Use .yaml, .yml or .toml.")
     try:
@@ -41,4 +48,13 @@ def read(path: Path) -> dict[Any, Any]:
         raise ValueError(f"The settings in {path} cannot be read: {error}") from error
     if not isinstance(settings, dict | None):
         raise ValueError(f"{path} holds a {type(settings).__name__}. It needs names with values, like `max_steps: 9`.")
-    return settings or {}
+    named: dict[str, Any] = {}
+    for key, value in (settings or {}).items():
+        if (name := str(key).replace("-", "_")) in named:
+            raise ValueError(f"{path}: {name} is set twice, with hyphens and with underscores. Keep one.")
+        named[name] = value
+    return named
+
+
+def as_yaml(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
