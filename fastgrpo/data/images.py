@@ -4,8 +4,9 @@ import base64
 import io
 import os
 import re
+import unicodedata
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,18 +19,36 @@ from fastgrpo.text import quoted
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-COLUMNS = ("images", "image")
 MOST_PIXELS = 8192 * 8192
+_COLUMNS = ("images", "image")
 _MOST_FETCHED_BYTES = 64 * 2**20
 _FETCH_SECONDS = 30
 _KINDS = ("image", "image_url")  # of a message's parts
 _SOURCE_KEYS = ("image", "image_url", "path", "url", "base64")
 _ADDRESS = re.compile(r"\s*https?://", re.IGNORECASE)
+_FILE_NAME = re.compile(r".{1,300}\.(png|jpe?g|webp|gif|bmp|tiff?)\s*", re.IGNORECASE)
+
+
+def column_names(names: Iterable[str]) -> list[str]:
+    """Those of `names` that hold images, whatever their case and the spaces around them."""
+    return [name for wanted in _COLUMNS for name in names if str(name).strip().casefold() == wanted]
+
+
+def overlooked_columns(columns: Mapping[str, Any]) -> list[str]:
+    """The columns that seem to hold images, though the model is not shown them, such as `image_path`."""
+
+    def seems_one(value: Any) -> bool:
+        if isinstance(value, str):
+            return bool(_FILE_NAME.fullmatch(value)) or value.startswith("data:image/")
+        return type(value).__module__.startswith("PIL.")
+
+    others = {name: value for name, value in columns.items() if name not in ("prompt", "answer")}
+    return [name for name, value in others.items() if any(map(seems_one, in_columns({"image": value})))]
 
 
 def in_columns(columns: Mapping[str, Any]) -> list[Any]:
     """A table's cell may hold a list as text, and an empty cell holds no image."""
-    for value in (columns.get(name) for name in COLUMNS):
+    for value in (columns[name] for name in column_names(columns)):
         if isinstance(value, str) and value.lstrip().startswith("["):
             value = chats.from_cell(value) if isinstance(chats.from_cell(value), list) else value
         is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object)
@@ -74,13 +93,16 @@ def with_paths_from(folder: Path, row: dict[str, Any]) -> dict[str, Any]:
     """A data file's row, with each relative path that leads to a file from `folder` made absolute."""
 
     def resolved(value: Any) -> Any:
-        is_there = isinstance(value, str) and os.path.isfile(folder / value.strip())  # noqa: PTH113  (It never raises.)
-        return str(folder / value.strip()) if is_there else value
+        if not isinstance(value, str):
+            return value
+        # macOS takes an accented letter as one character or as two, where Linux sees different names.
+        names = (value.strip(), *(unicodedata.normalize(form, value.strip()) for form in ("NFC", "NFD")))
+        return next((str(folder / x) for x in names if os.path.isfile(folder / x)), value)  # noqa: PTH113  (It never raises.)
 
     for part in filter(_is_image, _parts(row["prompt"])):
         holder = part["image_url"] if isinstance(part.get("image_url"), dict) else part
         holder.update({key: resolved(holder[key]) for key in _SOURCE_KEYS if key in holder})
-    for name in [name for name in COLUMNS if in_columns({name: row.get(name)})]:
+    for name in [name for name in column_names(row) if in_columns({name: row[name]})]:
         paths, is_one = [*map(resolved, in_columns({name: row[name]}))], in_columns({name: row[name]})[0] is row[name]
         row[name] = paths[0] if is_one else paths
     return row

@@ -14,6 +14,7 @@ from torch.utils.data import IterableDataset
 from fastgrpo.data import chats, frames, images
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.types import NO_PROMPT, Prompt
+from fastgrpo.kernels.selfcheck import warn_once
 from fastgrpo.model.prepare import PromptLimit
 from fastgrpo.text import quoted
 
@@ -52,6 +53,11 @@ class PromptRules:
             )
         columns = {name: value for name, value in row.items() if name != "prompt"}
         if not images.has_images(content, columns):
+            if index == 0 and (overlooked := images.overlooked_columns(columns)):
+                warn_once(
+                    f"The column {quoted(overlooked[0]):.80} seems to hold images, and the model will not see them. "
+                    "If it should, rename that column to 'image'."
+                )
             prompt = self.task.prompt(content, columns) if self.tokenises else Prompt(content, (), columns)
             return replace(prompt, seed=index)
         with _in_row(index):
@@ -162,7 +168,7 @@ def warn_of_overlap(training: Any, held_out: Any) -> None:
 
     def prompts(dataset: Any) -> Iterator[str]:
         names = getattr(dataset, "column_names", None) or ()
-        if "prompt" in names and number_of_rows(dataset) and set(names).isdisjoint(images.COLUMNS):
+        if "prompt" in names and number_of_rows(dataset) and not images.column_names(names):
             dataset = dataset.with_format(None).select_columns("prompt") if dataset.format["type"] != "custom" else ()
         elif frames.is_frame(dataset):
             dataset = frames.records(dataset)

@@ -29,6 +29,7 @@ def pixels(row):
     [
         ("rows.csv", "prompt,image\nWhat is this?,pictures/é 1.png\n"),
         ("rows.csv", '\ufeffprompt,images\r\nWhat is this?,"[""pictures/é 1.png""]"\r\n'),
+        ("rows.csv", "Prompt, Image\nWhat is this?,pictures/e\u0301 1.png\n"),
         ("rows.jsonl", json.dumps({"prompt": "What is this?", "image": " pictures/é 1.png"})),
         (
             "rows.jsonl",
@@ -105,12 +106,22 @@ def test_an_address_is_fetched_when_asked_for(family, tmp_path, site):
     [
         {"prompt": QUESTION, "image": noise(0)},
         {"prompt": "what?", "images": ["a.png"]},
+        {"prompt": "what?", "IMAGE": "a.png"},
         {"prompt": [{"role": "user", "content": [{"type": "image", "image": noise(0)}]}]},
     ],
 )
 def test_a_text_model_refuses_images(llama, tmp_path, row):
     with pytest.raises(ValueError, match=r"In row 0, there is an image, and .* is a text model"):
         make_trainer(llama, tmp_path, steps.scattered, [row] * 2).train()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "warns"),
+    [("image_path", "a.JPG", True), ("photos", [noise(0)], True), ("answer", "a.png", False), ("note", "png", False)],
+)
+def test_images_in_a_column_of_another_name_are_not_passed_over_in_silence(llama, tmp_path, caplog, name, value, warns):
+    make_trainer(llama, tmp_path, steps.scattered, [{"prompt": "what?", name: value}] * 2, max_steps=2).train()
+    assert caplog.text.count(f"{name!r} seems to hold images") == warns
 
 
 def test_the_command_line_trains_a_tower_on_a_table_of_paths(family, tmp_path):
