@@ -83,13 +83,14 @@ class Footprint:
         in_attention = tokens * 3 * self._query_width * size
         again = repeated * 2 * self._query_width * size  # in one layer, and as much for its gradient
         stored = 0 if keep.recomputes else self._attention_layers * again
-        # A mixture has freed its experts' activations by the time that this gradient is made.
-        copies = keep.recomputes + (not getattr(config, "num_experts_per_tok", None))
+        # By the time that this gradient is made, a mixture's experts and a plain MLP have freed what they had stored.
+        freed = again if getattr(config, "num_experts_per_tok", None) else 4 * wide * size * (not self.lean_layers)
         in_a_layer = max(
             tokens * sizes.largest_layer * keep.recomputes + in_the_mlp,
             tokens * (2 * state + sizes.largest_attention_layer * keep.recomputes)
             + max(in_the_mlp, in_attention)
-            + again * copies,
+            + again * keep.recomputes
+            + max(again - freed, 0),
         )
         return tokens * kept + stored + max(at_the_head, in_a_layer)
 
