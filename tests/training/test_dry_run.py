@@ -1,7 +1,9 @@
 """What a dry run advises, and that a long wait shows its progress."""
 
 import re
+import sys
 import time
+import types
 
 import pytest
 import torch
@@ -73,6 +75,7 @@ def test_it_changes_neither_the_model_nor_the_run_that_follows(folder_of, tmp_pa
 
 def test_evaluations_show_their_progress_in_a_log(llama, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(waiting, "SECONDS_BEFORE_A_BAR", 0)
+    monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))  # A script may have imported it.
     make_trainer(llama, tmp_path, vowels, disable_tqdm=False).evaluate(ROWS)
     evaluate(llama, vowels, ROWS, max_completion_length=30)
     log = capsys.readouterr().err
