@@ -210,7 +210,7 @@ def test_defaults_are_trls():
     sooner = {"recipe", "max_staleness", "flat_group_retries", "probe_generations", "skip_flat_prompts"}
     others = {"kl_estimator", "max_tokens_per_batch", "overwrite_output_dir"}
     others |= {"max_turns", "max_turn_length", "thinking_budget", "tool_timeout", "tools_in_threads"}
-    others |= {"max_concurrent_episodes", "fetch_images"}
+    others |= {"max_concurrent_episodes", "fetch_images", "early_stopping_patience"}
     assert ours.keys() - theirs.keys() == unsloths | sooner | others
     assert {name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default} == {
         "bf16",
