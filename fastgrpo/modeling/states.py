@@ -40,7 +40,8 @@ def observe(model: PreTrainedModel) -> LayerStates:
         return outputs
 
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    logits = forward.logits(model, forward.ModelInput(token, token, attention, recurrence=recurrence))
+    # With positions, older transformers would get a stand-in for the mask, which a model's own attention cannot read.
+    logits = forward.logits(model, forward.ModelInput(token, attention=attention, recurrence=recurrence))
     return LayerStates(options, per_token, per_row, logits.shape[1])
 
 
