@@ -40,7 +40,8 @@ class Runner:
         self._width = 0  # the most draws that the forward pass and the decoder are made for
         self._forward: DecodeForward | None = None
         self._decoder: Decoder | None = None
-        self._options, per_token, per_row, self._vocabulary = observe(model)
+        with self._fused_layers():
+            self._options, per_token, per_row, self._vocabulary = observe(model)
         self.cache, self.states = KVCache(per_token, model.device), StateCache(per_row, model.device)
 
     @property
@@ -94,7 +95,7 @@ class Runner:
             recurrence=self.states.prefilling(prefills),
             images=after_images(zip((each.ids for each in prefills), spans, starts, strict=False)),
         )
-        with layers.swapped(layers.for_sequences(self._model) if self._fused_dtype else {}):
+        with self._fused_layers():
             return forward.logits(self._model, inputs)
 
     def decoder(self, batch: DecodeBatch) -> Decoder:
@@ -121,6 +122,9 @@ class Runner:
         sizes_and_graphs, shifts = (self._vocabulary, self._width, entries, capture), has_towers(self._model.config)
         self._decoder = Decoder(logits, self.cache, self.states, params, *sizes_and_graphs, shifts=shifts)
         return self._decoder
+
+    def _fused_layers(self) -> AbstractContextManager[None]:
+        return layers.swapped(layers.for_sequences(self._model) if self._fused_dtype else {})
 
     def _row_bytes(self, rows: int) -> int:
         """What `rows` rows need whatever their lengths."""
