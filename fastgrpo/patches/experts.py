@@ -86,7 +86,12 @@ def router_loss_coefficient(model: PreTrainedModel) -> float | None:
     """The model's own weight for its routers' load-balancing loss, or None if it has no such loss."""
     config = model.config.get_text_config()
     has_loss = hasattr(config, "output_router_logits") and hasattr(_source(model), _ROUTER_LOSS)
-    return getattr(config, "router_aux_loss_coef", 0.0) if has_loss else None
+    is_dense = getattr(config, "num_local_experts", None) == 0  # Granite's dense models share a class with mixtures.
+    # Some releases of transformers 5 record no router logits for Granite. Version 4 gathers them without a recorder.
+    recorded = getattr(language_model(model), "_can_record_outputs", None) or ["router_logits"]
+    if is_dense or not has_loss or "router_logits" not in recorded:
+        return None
+    return getattr(config, "router_aux_loss_coef", 0.0)
 
 
 @contextmanager

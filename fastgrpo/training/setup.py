@@ -116,7 +116,7 @@ def router_coefficient(args: GRPOConfig, runtime: Runtime) -> float:
     if asked and own is None:
         raise ValueError(
             f"router_aux_loss_coef={asked} needs a mixture of experts with a balancing loss, and "
-            f"{type(runtime.model).__name__} has none. Leave it out."
+            f"{type(runtime.model).__name__} has none in this version of transformers. Leave it out."
         )
     return (own or 0.0) if asked is None else asked
 

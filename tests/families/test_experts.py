@@ -150,6 +150,13 @@ def test_experts_that_stay_unquantised_are_named(family, caplog):
     assert "the experts are not quantised" in caplog.text
 
 
+def test_a_dense_model_of_a_mixtures_class_trains_without_a_balancing_loss(family, tmp_path):
+    model = tiny.load(family("granite_hybrid", num_local_experts=0, num_experts_per_tok=0, router_aux_loss_coef=0.01))
+    gradient, _, trainer = steps.step(model, tmp_path)
+    assert gradient.norm() > 0
+    assert "aux_loss" not in logs(trainer)[0]
+
+
 def test_a_dense_model_refuses_the_settings_for_experts(folder_of, llama, tmp_path):
     with pytest.raises(ValueError, match="finetune_experts=True needs a mixture of experts"):
         tiny.load(folder_of(), WITH_EXPERTS)
