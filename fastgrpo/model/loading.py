@@ -82,6 +82,8 @@ def load(
             model = quantisation.with_4bit_experts(read, config, dtype)
         else:
             model = read()
+            if quantisation.is_mxfp4(config):
+                quantisation.cast_dequantised_experts(model, dtype)
     if bits and note.has_4bit_experts(noted):
         quantisation.warn_of_unquantised_experts(model, bits)
     if stored:

@@ -103,6 +103,12 @@ def quantise_experts_on_meta(model: nn.Module, *, mxfp4: bool = False) -> None:
             packed_experts.install(experts, name, Stacked(codes, scales, values))
 
 
+def cast_dequantised_experts(model: nn.Module, dtype: torch.dtype) -> None:
+    """Some releases of transformers unpack MXFP4 to bfloat16, whatever dtype was asked for."""
+    for experts in experts_in(model).values():
+        experts.to(dtype)
+
+
 def warn_of_unquantised_experts(model: nn.Module, bits: Bits) -> None:
     left = [
         weight
