@@ -42,4 +42,10 @@ def load_processor(folder: Path | str, *, trust_remote_code: bool) -> ProcessorM
         if loaders is not None and not is_torchvision_available():
             stack.enter_context(wrapped(type(loaders), "__getitem__", loader))
             stack.enter_context(wrapped(ProcessorMixin, "check_argument_for_proper_class", check))
-        return AutoProcessor.from_pretrained(str(folder), **without_mistral_format(trust_remote_code=trust_remote_code))
+        options = without_mistral_format(trust_remote_code=trust_remote_code)
+        try:
+            return AutoProcessor.from_pretrained(str(folder), **options)
+        except ModuleNotFoundError as error:  # transformers' own message names only the processor.
+            if getattr(error.__cause__, "name", None) != "torchvision":
+                raise
+            raise ImportError("This model's processor needs torchvision. Run `pip install torchvision`.") from error

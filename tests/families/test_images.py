@@ -1,11 +1,15 @@
 """Training on images, against plain transformers with the model's own processor."""
 
+import importlib
 import json
 import pickle
+import sys
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
+from transformers.utils import _LazyModule
 
 from fastgrpo import FastModel, FastVisionModel, SamplingParams, evaluate, warm_start
 from fastgrpo.kernels import selfcheck
@@ -20,6 +24,8 @@ from tests.training.runs import RESUMABLE, logs, make_trainer, moved
 # The same text and the same number of tokens, so that only the pixels tell the two prompts apart.
 ALIKE = [{"prompt": QUESTION, "images": [noise(seed)]} for seed in (0, 1)]
 UNLIKE = [{"prompt": QUESTION, "images": images} for images in ([noise(2, (24, 48)), noise(3)], [])]
+# In older transformers, Gemma 4's processor needs torchvision, which does not import beside the tests' CPU torch.
+NAMES = [pytest.param(name, marks=[pytest.mark.newest] if name == "gemma4" else []) for name in models.PROCESSORS]
 
 
 def assert_step_is_plain(name, folder, scratch, rows, lora=None, **options):
@@ -38,7 +44,7 @@ def assert_step_is_plain(name, folder, scratch, rows, lora=None, **options):
 
 
 @pytest.mark.parametrize(("rows", "checkpointing"), [(ALIKE, False), (UNLIKE, True)], ids=["alike", "unlike"])
-@pytest.mark.parametrize("name", models.PROCESSORS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_step_has_the_plain_gradient_and_runs_a_frozen_tower_once_a_prompt(
     family, tmp_path, name, rows, checkpointing
 ):
@@ -46,13 +52,24 @@ def test_a_step_has_the_plain_gradient_and_runs_a_frozen_tower_once_a_prompt(
     assert len(calls) == sum(bool(row["images"]) for row in rows)
 
 
-@pytest.mark.parametrize("name", models.PROCESSORS)
+@pytest.mark.parametrize("name", NAMES)
 def test_a_trained_tower_gets_the_plain_gradient_from_one_pass_for_each_group(family, tmp_path, name):
     lora = {"finetune_vision_layers": True, "finetune_language_layers": False}
     model, gradient, calls = assert_step_is_plain(name, family(name), tmp_path, ALIKE, lora)
     assert gradient.norm() > 0
     assert not any("language_model" in key for key, weight in model.named_parameters() if weight.requires_grad)
     assert sum(calls) == 2
+
+
+def test_a_processor_that_cannot_be_imported_without_torchvision_says_so(family, monkeypatch):
+    folder = family("gemma3")
+    # transformers imports a processor's module when the class is first asked for, and then replaces the error.
+    lazy = _LazyModule("tests.families", __file__, {"needs_torchvision": ["Processor"]})
+    monkeypatch.setitem(sys.modules, "torchvision", None)
+    monkeypatch.setattr(lazy, "_get_module", lambda _: importlib.import_module("torchvision"))
+    monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda *_, **__: lazy.Processor)
+    with pytest.raises(ImportError, match="Run `pip install torchvision`"):
+        pictures.load(folder)
 
 
 def test_padded_rows_hold_images_too(family, tmp_path, monkeypatch):
