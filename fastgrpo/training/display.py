@@ -86,15 +86,18 @@ def why_nothing_is_learned(groups: Sequence[ScoredGroup], samples: Sequence[Samp
         return f"Every reward is None. Check the columns and the text that the reward functions read. {example}"
     if any(sample.advantage for sample in samples):
         return "The completions whose rewards differ are masked. Raise max_completion_length, or check env_mask."
+    learned = "If the answers are right, the model has mastered these prompts: stop here, or give it harder ones."
     if all(len({each.completion_ids for each in group.trajectories}) == 1 for group in groups):
-        return f"The completions in each group are identical. Raise temperature, top_k or top_p. {example}"
+        advice = "If they are wrong, raise temperature, top_k or top_p."
+        return f"The completions in each group are identical. {learned} {advice} {example}"
     if (nanstd(totals, 1) > 1e-8).any():
         return "The rewards differ, but advantage_func gives every completion 0."
     values = totals[~totals.isnan()].unique()
     same = f"Every completion gets {values.item():g}." if len(values) == 1 else "The reward depends only on the prompt."
     if all(trajectory.truncated for trajectory in trajectories):
         return f"{same} All are cut off at the length limit, so raise max_completion_length. {example}"
-    return f"{same} The task may be too hard or too easy: check the reward function, or give partial credit. {example}"
+    advice = "If they are wrong, the task may be too hard: check the reward function, or give partial credit."
+    return f"{same} {learned} {advice} {example}"
 
 
 def _answer(group: ScoredGroup, index: int) -> Answer:

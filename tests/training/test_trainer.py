@@ -301,9 +301,9 @@ def test_evaluation_is_repeatable_and_leaves_training_alone(folder_of, tmp_path)
 @pytest.mark.parametrize(
     ("reward", "settings", "cause"),
     [
-        (constant, {}, "Every completion gets 0.1. The task may be too hard"),
+        (constant, {}, "Every completion gets 0.1. If the answers are right, the model has mastered"),
         (constant, {"generation_kwargs": {"ignore_eos": True}}, "raise max_completion_length"),
-        (vowels, {"top_k": 1}, "completions in each group are identical"),
+        (vowels, {"top_k": 1}, "in each group are identical. If the answers are right, the model has mastered"),
         (vowels, {"generation_kwargs": {"ignore_eos": True}, "mask_truncated_completions": True}, "are masked"),
         (lambda prompts, **_: [None] * len(prompts), {}, "Every reward is None"),
         (vowels, {}, None),
