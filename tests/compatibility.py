@@ -20,7 +20,7 @@ Python {python} and torch {torch}. No row has run on a GPU. For your own set, ru
 
 A test is skipped where a release lacks what it tests, such as a loss type or an architecture. The skipped ones include
 tests that are known to fail: on transformers 5.15, [the memory plan](memory.md) is too low for Granite.
-[vLLM](vllm.md#releases) says what a CPU leaves untested there, and [Migrating](migrating.md#drift) lists
+[vLLM](engines.md#releases) says what a CPU leaves untested there, and [Migrating](migrating.md#drift) lists
 the shims.
 """
 
