@@ -302,6 +302,7 @@ def test_evaluation_is_repeatable_and_leaves_training_alone(folder_of, tmp_path)
     ("reward", "settings", "cause"),
     [
         (constant, {}, "Every completion gets 0.1. If the answers are right, the model has mastered"),
+        (constant, {}, "If they are wrong, the task may be too hard"),
         (constant, {"generation_kwargs": {"ignore_eos": True}}, "raise max_completion_length"),
         (vowels, {"top_k": 1}, "in each group are identical. If the answers are right, the model has mastered"),
         (vowels, {"generation_kwargs": {"ignore_eos": True}, "mask_truncated_completions": True}, "are masked"),
