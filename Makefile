@@ -20,7 +20,7 @@ demo: .venv/.ready
 
 # With the tests that are marked matrix_only, CI would take over 40 minutes.
 test: export PYTEST_ADDOPTS = $(if $(filter matrix,$(MAKECMDGOALS)),,-m "not matrix_only")
-test: newest simulated package-wheel matrix-vllm-0.6.6 matrix-vllm-0.35.0
+test: newest simulated package-wheel matrix-vllm-0.6.6 matrix-vllm-0.36.0
 
 newest: .venv/.ready $(LLAMA_CPP)
 	$(call RECORDED,.venv)
@@ -89,9 +89,9 @@ clean:
 
 # Older stacks, and each TRL and vLLM beside the libraries of its day. A vLLM gets the Triton that its torch pins.
 STACKS = oldest colab
-TRLS = 0.15.2 0.18.1 0.22.2 0.22.2-colab 0.29.1
+TRLS = 0.15.2 0.18.1 0.22.2 0.22.2-colab 0.29.1 1.20.0
 DEEPSPEEDS = 0.16.3 0.16.4 0.20.3
-VLLMS = 0.6.6 0.7.3 0.10.2 0.13.0 0.19.1 0.35.0
+VLLMS = 0.6.6 0.7.3 0.10.2 0.13.0 0.19.1 0.35.0 0.36.0
 oldest = transformers==4.48.3 peft==0.14.0 accelerate==1.3.0 datasets==3.2.0
 colab = 'transformers==5.15.*' 'peft==0.20.*' 'triton==3.6.*' 'torchao==0.10.*'
 vllm-0.6.6 = $(oldest) 'pyarrow<21' triton==3.1.0
@@ -100,17 +100,19 @@ vllm-0.10.2 = transformers==4.56.2 peft==0.17.1 triton==3.4.0 trl==0.22.2
 vllm-0.13.0 = transformers==4.57.6 peft==0.18.0 triton==3.5.0 trl==0.22.2
 vllm-0.19.1 = transformers==4.57.6 peft==0.18.0 triton==3.6.0 trl==0.29.1
 vllm-0.35.0 = triton==3.8.0 trl==1.20.0
+vllm-0.36.0 = triton==3.8.0 trl==1.21.0
 trl-0.15.2 = trl==0.15.2 $(oldest)
 trl-0.18.1 = trl==0.18.1 transformers==4.52.4 peft==0.15.2 accelerate==1.7.0 datasets==3.6.0
 trl-0.22.2 = trl==0.22.2 transformers==4.56.2 peft==0.17.1 accelerate==1.10.1 datasets==4.0.0
 trl-0.29.1 = trl==0.29.1 jmespath transformers==5.3.0 peft==0.18.1 accelerate==1.13.0 datasets==4.8.3
+trl-1.20.0 = trl==1.20.0
 # What a notebook gets that pins TRL and takes Colab's transformers.
 trl-0.22.2-colab = trl==0.22.2 $(colab)
 deepspeed-0.16.3 = deepspeed==0.16.3 trl==0.14.0 $(oldest) setuptools
 deepspeed-0.16.4 = deepspeed==0.16.4 trl==0.14.0 $(oldest) setuptools
-deepspeed-0.20.3 = deepspeed==0.20.3 trl==1.20.0
+deepspeed-0.20.3 = deepspeed==0.20.3 trl==1.21.0
 # 0.19.1 has bitsandbytes built in, and gets the plugin to show that it does no harm.
-WITH_PLUGIN = 0.19.1 0.35.0
+WITH_PLUGIN = 0.19.1 0.35.0 0.36.0
 
 matrix: newest simulated triton-3.6 $(STACKS:%=matrix-%) $(TRLS:%=matrix-trl-%) $(VLLMS:%=matrix-vllm-%) \
 		$(DEEPSPEEDS:%=matrix-deepspeed-%) package-sdist package-git wheels-work ollama extras

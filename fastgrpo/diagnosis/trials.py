@@ -56,12 +56,16 @@ def planned(machine: Machine) -> Iterator[tuple[str, Callable[[str], str], bool]
     if quantised:  # Unquantised layers run different code, in PEFT and in fastgrpo, which can fail separately.
         yield "fastgrpo's trainer on unquantised weights", partial(ours, quantised=False), True
     if machine.versions["trl"]:
-        yield "TRL's trainer", partial(train, library="trl", engine="builtin"), True
+        theirs = partial(train, library="trl", engine="builtin")
+        yield "TRL's trainer", theirs, True
+        yield "TRL's trainer with use_vllm=True", partial(theirs, use_vllm=True), True
     if machine.versions["vllm"]:  # Last, since it is the likeliest to crash the process.
         yield "fastgrpo's trainer with vLLM", partial(train, library="fastgrpo", engine="vllm"), False
+        if machine.versions["trl"]:  # as a notebook has it, with fast_inference=True
+            yield "TRL's trainer with vLLM", partial(train, library="trl", engine="vllm", use_vllm=True), False
 
 
-def _train(folder: str, *, library: str, engine: Any, quantised: bool) -> str:
+def _train(folder: str, *, library: str, engine: Any, quantised: bool, use_vllm: bool = False) -> str:
     model, tokenizer = FastModel.from_pretrained(folder, 128, load_in_4bit=quantised, engine=engine, max_lora_rank=8)
     model = FastModel.get_peft_model(model, r=8)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -74,6 +78,7 @@ def _train(folder: str, *, library: str, engine: Any, quantised: bool) -> str:
     args = module.GRPOConfig(
         output_dir=f"{folder}/output", max_steps=_STEPS, per_device_train_batch_size=4, num_generations=4,
         max_completion_length=8, beta=0.04, learning_rate=1e-3, save_strategy="no", report_to="none", disable_tqdm=True,
+        use_vllm=use_vllm,
     )  # fmt: skip
     rows = datasets.Dataset.from_list([{"prompt": f"{number} + 1 ="} for number in range(8)])
     trainer = module.GRPOTrainer(model, reward, args, rows, processing_class=tokenizer)

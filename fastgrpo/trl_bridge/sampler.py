@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -14,6 +15,7 @@ from fastgrpo.model import engines
 from fastgrpo.model.methods import PromptInput, complete
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import Messages, encode
+from fastgrpo.patches.stand_in import StandIn
 from fastgrpo.patches.trl.generation import Sampled, StopToken
 from fastgrpo.rollout.outputs import RequestOutput
 from fastgrpo.rollout.params import SamplingParams
@@ -29,17 +31,17 @@ class TrlSampler:
     runtime: Runtime
     overrides: Mapping[str, Any]
     exact: bool  # whether TRL will take each completion as it is, and not look for its end
-    must_answer: bool  # TRL counts on the engine's log-probs
+    stands_in_for_vllm: bool  # If so, TRL counts on the engine's log-probs.
 
     def __call__(self, ids: Tensor, mask: Tensor, config: GenerationConfig) -> Sampled | None:
         prompts = [tuple(compress(*row)) for row in zip(ids.tolist(), mask.tolist(), strict=True)]
         room = self.runtime.max_seq_length - max(map(len, prompts))
-        if room < 1 and not self.must_answer:
+        if room < 1 and not self.stands_in_for_vllm:
             return None
         params = self._params(config)
         if not self.exact:  # A row that stopped short for want of room would look finished.
             params = dataclasses.replace(params, max_tokens=min(params.max_tokens or room, room))
-        completions = self._complete(prompts, params)
+        completions = self.complete(prompts, params)
 
         rows, ends = list(map(_token_ids, completions)), self._end_ids(config)
         width = max(map(len, rows))
@@ -53,12 +55,12 @@ class TrlSampler:
 
     def as_vllm(self, config: GenerationConfig, prompts: Sequence[Sequence[int]], *_: object, **__: object) -> Any:
         """The result of TRL's `VLLMGeneration.generate`: one completion for each prompt."""
-        completions = self._complete([tuple(prompt) for prompt in prompts], self._params(config))
+        completions = self.complete([tuple(prompt) for prompt in prompts], self._params(config))
         rows = list(map(_token_ids, completions))
         logprobs = [[[logprob] for logprob in completion.logprobs] for completion in completions]
         return list(prompts), rows, logprobs, [[[token] for token in row] for row in rows], None
 
-    def _complete(self, prompts: list[TokenIds], params: SamplingParams) -> list[Completion]:
+    def complete(self, prompts: list[TokenIds], params: SamplingParams) -> list[Completion]:
         return [group[0] for group in engines.generate(self.runtime, prompts, params)]
 
     def _params(self, config: GenerationConfig) -> SamplingParams:
@@ -86,24 +88,33 @@ def _token_ids(completion: Completion) -> list[int]:
     return [*ids, StopToken(last) if completion.finish_reason == "stop" else last]
 
 
-@dataclass
-class SharedLLM:
-    """The part of `vllm.LLM` that rollout functions use."""
+def shared_llm(runtime: Runtime) -> StandIn:
+    """For `vllm.LLM`, as TRL and rollout functions use it."""
+    model_config = StandIn("llm.llm_engine.model_config", max_model_len=runtime.max_seq_length)
+    return StandIn(
+        "llm",
+        generate=partial(_generate, runtime),
+        chat=partial(_chat, runtime),
+        llm_engine=StandIn("llm.llm_engine", model_config=model_config),
+    )
 
-    runtime: Runtime
 
-    def generate(
-        self, prompts: PromptInput | Sequence[PromptInput], sampling_params: object = None, use_tqdm: bool = False
-    ) -> list[RequestOutput]:
-        return complete(self.runtime, prompts, sampling_params)
+def _generate(
+    runtime: Runtime,
+    prompts: PromptInput | Sequence[PromptInput],
+    sampling_params: object = None,
+    use_tqdm: bool = False,
+) -> list[RequestOutput]:
+    return complete(runtime, prompts, sampling_params)
 
-    def chat(
-        self,
-        messages: Any,
-        sampling_params: object = None,
-        use_tqdm: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> list[RequestOutput]:
-        chats: Sequence[Messages] = [messages] if isinstance(messages[0], Mapping) else messages
-        prompts = (encode(chat, self.runtime.tokenizer, chat_template_kwargs or {}) for chat in chats)
-        return complete(self.runtime, [{"prompt_token_ids": ids} for ids in prompts], sampling_params)
+
+def _chat(
+    runtime: Runtime,
+    messages: Any,
+    sampling_params: object = None,
+    use_tqdm: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> list[RequestOutput]:
+    chats: Sequence[Messages] = [messages] if isinstance(messages[0], Mapping) else messages
+    prompts = (encode(chat, runtime.tokenizer, chat_template_kwargs or {}) for chat in chats)
+    return complete(runtime, [{"prompt_token_ids": ids} for ids in prompts], sampling_params)

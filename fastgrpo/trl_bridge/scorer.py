@@ -44,8 +44,8 @@ class TrlScorer:
         logprobs, entropies = (blank.index_put((places,), values).view(-1, width) for values in (logprobs, entropies))
         return logprobs, entropies
 
-    def attach_if_correct(self, model: nn.Module) -> bool:
-        """Score for the trainer if TRL's own code gives the same log-probs, as a new release might not."""
+    def is_correct(self, model: nn.Module) -> bool:
+        """Whether TRL's own code gives the same log-probs on every rank, as a new release might not."""
         runtime = self._runtime_of(model)
 
         def check() -> None:
@@ -57,9 +57,7 @@ class TrlScorer:
             checks.check_scores(runtime.model, runtime.dtype, partial(logprobs, self), partial(logprobs, None))
 
         works = fast_paths.works(runtime, self.path, check, weakref.ref(self.trainer), fallback="TRL's own scoring")
-        works = all(gather_object([works]))
-        scoring.attach(self.trainer, self if works else None)
-        return works
+        return all(gather_object([works]))
 
     def _scores(self, runtime: Runtime, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
         if not sequences:
@@ -90,7 +88,11 @@ class LockstepScorer(TrlScorer):
 
     def first_call(self, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> tuple[Tensor, Tensor] | None:
         """The self-check waits until now, since DeepSpeed moves and casts a model only as training begins."""
-        return self(model, ids, mask, width) if self.attach_if_correct(model) else None
+        if not self.is_correct(model):
+            scoring.attach(self.trainer, None)
+            return None
+        scoring.attach(self.trainer, self)
+        return self(model, ids, mask, width)
 
     def _scores(self, runtime: Runtime, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
         filler = TokenSequence((0,), (0,), (True,))

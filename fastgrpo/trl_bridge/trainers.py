@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from fastgrpo.model.serving import vllm_engine
 from fastgrpo.patches import trainer as shims
 from fastgrpo.patches.architecture import context_limit
 from fastgrpo.patches.loading import loading_as_we_do
-from fastgrpo.patches.trl import configs, generation, modules, scoring
+from fastgrpo.patches.trl import configs, generation, modules, rehearsal, scoring
 from fastgrpo.patches.trl.construction import field_names, weights_left_alone
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.report.run_logger import RunLogger
@@ -27,8 +28,9 @@ from fastgrpo.trl_bridge import coverage
 from fastgrpo.trl_bridge.prompts import as_dataset, without_long_prompts
 from fastgrpo.trl_bridge.protection import Protection
 from fastgrpo.trl_bridge.rewards import with_own_arguments
-from fastgrpo.trl_bridge.sampler import OUR_NAMES, SharedLLM, TrlSampler
+from fastgrpo.trl_bridge.sampler import OUR_NAMES, TrlSampler
 from fastgrpo.trl_bridge.scorer import LockstepScorer, TrlScorer
+from fastgrpo.trl_bridge.seams import Seams, TrlReleaseError, rehearsed
 
 logger = logging.getLogger(__name__)
 
@@ -54,6 +56,21 @@ def build_sft(trainer: Any, keywords: dict[str, Any], construct: Construct) -> N
 
 
 def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> None:
+    try:
+        _build_grpo(trainer, keywords, construct)
+    except AttributeError as error:
+        is_about_trl = error.obj is trainer or isinstance(error.obj, modules.grpo().GRPOConfig)
+        if is_about_trl and _was_raised_by_us(error):
+            raise TrlReleaseError(f"its {type(error.obj).__name__} has no {error.name}") from error
+        raise
+
+
+def _was_raised_by_us(error: Exception) -> bool:
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals["__name__"].startswith("fastgrpo.")
+
+
+def _build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> None:
     model, args = keywords.get("model"), keywords.get("args") or modules.grpo().GRPOConfig(output_dir="trainer_output")
     if model is None:
         raise TypeError("GRPOTrainer needs a model. Pass one, or its name, as the first argument.")
@@ -90,12 +107,7 @@ def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> 
         prepare.check_gradient_flows(runtime)
     else:  # DeepSpeed will cast the weights, and may partition them.
         runtime = _runtime_for(trainer, uses_vllm=False)
-    keeps_groups = _attach_scorer(trainer, runtime, _checkpointing(args, runtime))
-    if not_sampling:
-        logger.warning("fastgrpo: TRL's own generation runs, since %s.", not_sampling)
-        generation.attach(trainer, None, keeps_groups=keeps_groups)
-    else:
-        _attach_sampler(trainer, runtime, args, keeps_groups=keeps_groups)
+    _attach_seams(trainer, runtime, args, not_sampling)
 
 
 def _construct(
@@ -159,25 +171,40 @@ def _runtime_for(trainer: Any, *, uses_vllm: bool) -> Runtime:
     return runtime
 
 
-def _attach_scorer(trainer: Any, runtime: Runtime, checkpointing: Checkpointing) -> bool:
-    """Returns whether groups should stay together, for their prompts to be shared."""
+def _attach_seams(trainer: Any, runtime: Runtime, asked: Any, not_sampling: str | None) -> None:
+    """`asked` is the user's own config, and `not_sampling` the reason why our engines cannot serve it."""
+    checkpointing = _checkpointing(asked, runtime)
+    is_deepspeed = coverage.zero_stage(asked) is not None
+    scorer = _scorer(trainer, runtime, checkpointing)
+    keeps_groups = bool(scorer) and (is_deepspeed or fast_paths.packs(runtime)) and coverage.order_is_free(trainer)
+    if not_sampling:
+        logger.warning("fastgrpo: TRL's own generation runs, since %s.", not_sampling)
+        seams = Seams(None, scorer, keeps_groups)
+    else:
+        seams = Seams(_sampler(trainer, runtime, asked), scorer, keeps_groups)
+        if scorer or not is_deepspeed:  # TRL's own scoring would run the model, which DeepSpeed has not placed yet.
+            seams = rehearsed(trainer, seams)
+    seams.attach(trainer)
+    if seams.sampler:
+        vllm_engine(runtime, training=True)
+    if seams.keeps_groups and not is_deepspeed:
+        # Ranks that took different numbers of micro-batches would wait for each other for ever.
+        most_tokens = min(gather_object([Scorer(runtime).plan(checkpointing).most_tokens]))
+        _one_group_a_batch(trainer, most_tokens, runtime.max_seq_length)
+
+
+def _scorer(trainer: Any, runtime: Runtime, checkpointing: Checkpointing) -> scoring.ScoreRows | None:
     if obstacle := coverage.scoring_obstacle(trainer, runtime.model.config):
         logger.warning("fastgrpo: TRL's own scoring runs, since %s.", obstacle)
-        return False
-    if (stage := coverage.zero_stage(trainer.args)) is not None:
-        if stage == 3:
-            logger.warning("fastgrpo: the model's own layers run, since ZeRO-3 gathers a weight only for its module.")
-        recomputes = any(getattr(trainer.args, name) for name in shims.CHECKPOINTING_FIELDS)
-        scoring.attach(trainer, LockstepScorer(trainer, runtime, recomputes).first_call)
-        return coverage.order_is_free(trainer)
-
-    packs = fast_paths.packs(runtime)
-    works = TrlScorer(trainer, runtime, checkpointing).attach_if_correct(trainer.model)
-    keeps_groups = works and packs and coverage.order_is_free(trainer)
-    # Ranks that took different numbers of micro-batches would wait for each other for ever.
-    if most_tokens := min(gather_object([Scorer(runtime).plan(checkpointing).most_tokens if keeps_groups else 0])):
-        _one_group_a_batch(trainer, most_tokens, runtime.max_seq_length)
-    return keeps_groups
+        return None
+    stage = coverage.zero_stage(trainer.args)
+    if stage is None:
+        scorer = TrlScorer(trainer, runtime, checkpointing)
+        return scorer if scorer.is_correct(trainer.model) else None
+    if stage == 3:
+        logger.warning("fastgrpo: the model's own layers run, since ZeRO-3 gathers a weight only for its module.")
+    recomputes = any(getattr(trainer.args, name) for name in shims.CHECKPOINTING_FIELDS)
+    return LockstepScorer(trainer, runtime, recomputes).first_call
 
 
 def _one_group_a_batch(trainer: Any, most_tokens: int, max_seq_length: int) -> None:
@@ -195,22 +222,23 @@ def _one_group_a_batch(trainer: Any, most_tokens: int, max_seq_length: int) -> N
         shims.note_batch_size(trainer)
 
 
-def _attach_sampler(trainer: Any, runtime: Runtime, asked: Any, *, keeps_groups: bool) -> None:
-    """`asked` is the user's own config."""
+def _sampler(trainer: Any, runtime: Runtime, asked: Any) -> TrlSampler:
     if asked.use_vllm and not runtime.uses_vllm:
         logger.warning("fastgrpo: the built-in engine samples. For vLLM, load the model with engine='vllm'.")
     if asked.use_vllm and not hasattr(asked, "top_k"):
         trainer.generation_config.top_k = None  # transformers' default, which vLLM would not have had
-    vllm_engine(runtime, training=True)
 
+    exact = generation.takes_exact_completions(trainer)
+    if asked.use_vllm and not exact:
+        if rehearsal.has_rollout_func(trainer):
+            raise TrlReleaseError("it does not find where this release would give vLLM to rollout_func")
+        if getattr(asked, "vllm_importance_sampling_correction", False):
+            logger.warning(
+                "fastgrpo: this TRL cannot be given the engine's log-probs, so it does not correct for vLLM."
+            )
     overrides = {name: value for name, value in _generation_kwargs(asked).items() if name in OUR_NAMES}
     overrides |= getattr(asked, "vllm_sampling_params", None) or {}
-    exact = generation.takes_exact_completions(trainer)
-    sampler = TrlSampler(runtime, overrides, exact, must_answer=asked.use_vllm and exact)
-    generation.attach(trainer, sampler, keeps_groups=keeps_groups)
-    if sampler.must_answer:
-        as_vllm = partial(sampler.as_vllm, trainer.generation_config)
-        generation.stand_in_for_vllm(trainer, SharedLLM(runtime), as_vllm, runtime.max_seq_length)
+    return TrlSampler(runtime, overrides, exact, stands_in_for_vllm=asked.use_vllm and exact)
 
 
 def _generation_kwargs(args: Any) -> dict[str, Any]:

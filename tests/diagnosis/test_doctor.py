@@ -48,6 +48,8 @@ def test_it_trains_offline_and_leaves_torch_out_of_the_caller():
     has_trl = importlib.util.find_spec("trl") is not None
     assert f"{'applied    ' if has_trl else 'not needed '}GRPOTrainer's scoring" in text
     assert ("passed     TRL's trainer: 2 steps" in text) == has_trl
+    assert ("passed     TRL's trainer with use_vllm=True: 2 steps" in text) == has_trl
+    assert ("passed     the rehearsal of TRL's calls" in text) == has_trl
     assert text.endswith("Training works here.\n")
 
 

@@ -13,6 +13,7 @@ import datasets
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 import fastgrpo
@@ -40,6 +41,7 @@ def test_grpo_with_data_loader_workers(folder_of, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*experimental")
+@pytest.mark.skipif(Version(TRL) >= Version("1.21"), reason="TRL 1.21 removed online DPO")
 def test_online_dpo_with_data_loader_workers(folder_of, tmp_path):
     fastgrpo.patch()
     home = importlib.import_module("trl.experimental.online_dpo") if TRL >= "0.29" else trl()

@@ -159,7 +159,7 @@ def without_a_class(monkeypatch):
 @pytest.mark.parametrize("drift", [ignoring_updates, ignoring_adapters, without_a_class])
 def test_an_unknown_vllm_fails_at_the_start(wide, monkeypatch, drift):
     message = drift(monkeypatch)
-    with pytest.raises(RuntimeError, match=f"{message}.*known to work: .*0.35.0"):
+    with pytest.raises(RuntimeError, match=f"{message}.*known to work: .*0.36.0"):
         FastModel.from_pretrained(wide(), 128, "bfloat16", False, engine="vllm")
     assert Server._running is None
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from transformers import GenerationConfig
 
 from fastgrpo.patches.attributes import is_wrapped, replaced, wrapped
+from fastgrpo.patches.stand_in import StandIn
 from fastgrpo.patches.trl import modules
 
 _STATE = "_fastgrpo_generation"
@@ -76,19 +76,20 @@ def attach(trainer: Any, sampler: Sampler | None, *, keeps_groups: bool) -> None
     setattr(trainer, _STATE, _State(sampler, keeps_groups))
 
 
-def stand_in_for_vllm(trainer: Any, llm: Any, generate: Callable[..., Any], max_tokens: int) -> None:
+def stand_in_for_vllm(trainer: Any, llm: StandIn, generate: Callable[..., Any]) -> None:
     """Make a trainer that was built without vLLM act as if it had a vLLM whose weights are always up to date."""
     getattr(trainer, _STATE).stands_in_for_vllm = True
     trainer.use_vllm = trainer.args.use_vllm = True
-    trainer.vllm_mode, trainer._last_loaded_step = "colocate", -1
-    llm.llm_engine = SimpleNamespace(model_config=SimpleNamespace(max_model_len=max_tokens))
-    trainer.llm, trainer._move_model_to_vllm = llm, _noop
-    trainer.vllm_generation = SimpleNamespace(
-        llm=llm, generate=generate, sync_weights=_noop, structured_outputs_regex=None
+    trainer.vllm_mode = "colocate"
+    trainer._last_loaded_step = -1
+    trainer._move_model_to_vllm = _noop
+    trainer.llm = llm
+    trainer.vllm_generation = StandIn(
+        "vllm_generation", llm=llm, generate=generate, sync_weights=_noop, sleep=_noop, structured_outputs_regex=None
     )
 
 
-def _noop() -> None:
+def _noop(*_: object, **__: object) -> None:
     pass
 
 
@@ -100,7 +101,7 @@ def _prepare_inputs(original: Callable[..., Any], trainer: Any, /, *args: Any, *
             stack.enter_context(_stops_count_as_eos(trainer))
         if state.keeps_groups:
             names = [name for name in _SHUFFLES if hasattr(modules.grpo(), name)]
-            stack.enter_context(replaced(modules.grpo(), **dict.fromkeys(names, lambda batch, *_: batch)))
+            stack.enter_context(replaced(modules.grpo(), **dict.fromkeys(names, lambda batch, *_, **__: batch)))
         return original(trainer, *args, **kwargs)
 
 

@@ -10,7 +10,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -57,11 +56,13 @@ def _compile_only(capability: int) -> list[Any]:
     from triton.backends import backends
     from triton.backends.compiler import GPUTarget
 
-    backends["nvidia"].driver.is_active = staticmethod(lambda: True)  # vLLM imports no Triton without a driver.
-    target = GPUTarget("cuda", capability, 32)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
-    )
+    kind = backends["nvidia"].driver
+    kind.is_active = staticmethod(lambda: True)  # vLLM imports no Triton without a driver.
+    driver = object.__new__(kind)  # Triton's own, without the constructor that loads CUDA
+    driver.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+    driver.get_current_device = lambda: 0
+    driver.get_current_stream = lambda _: 0
+    triton.runtime.driver.set_active(driver)
     run, compiled = triton.JITFunction.run, []
     triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
     return compiled
