@@ -75,7 +75,8 @@ class Counter(Watcher):
     def observe(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
         inputs = [x for x in tensors_in((args, kwargs)) if x.device.type == self._device]
         outputs = [x for x in tensors_in(result) if x.device.type == self._device]
-        if (inputs or outputs) and launches_a_kernel(operation):
+        is_empty = bool(outputs) and not any(x.numel() for x in outputs)  # torch then launches nothing.
+        if (inputs or outputs) and launches_a_kernel(operation) and not is_empty:
             name = operation.overloadpacket.__name__
             moved = [*inputs, *outputs]
             if name in _GATHERS:

@@ -112,7 +112,7 @@ def _kernels(config: Any, device: torch.device, dtype: torch.dtype) -> Iterator[
     weights = [randn(*shape, scale=shape[1] ** -0.5) for shape in shapes]
     adapters = [randn(*s, scale=0.1 * s[1] ** -0.5).requires_grad_() for n, k in shapes for s in ((RANK, k), (n, RANK))]
     gate, up, down = (
-        Projection(weight.detach, None, len(weight), a, b, 1.0)
+        Projection(weight, None, (len(weight), weight.shape[1]), a, b, 1.0)
         for weight, a, b in zip(weights, adapters[::2], adapters[1::2], strict=True)
     )
 

@@ -13,7 +13,33 @@ class Card(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
 
+    @property
+    def rates(self) -> "Rates":
+        """A card that is not listed counts as an RTX 4090."""
+        return RATES.get(self.capability, RATES[8, 9])
 
+
+class Rates(NamedTuple):
+    """What a GPU sustains in a second."""
+
+    bytes: float
+    flops: float  # of matrix products in half precision
+    plain_flops: float  # without tensor cores
+
+
+def _assumed(bandwidth: float, flops: float, plain_flops: float) -> Rates:
+    """The shares of NVIDIA's data sheet that we assume for a card of which we know no measurement."""
+    return Rates(0.85 * bandwidth, 0.7 * flops, 0.7 * plain_flops)
+
+
+# By capability. Under its 70 W cap, a T4 sustains about 24 TFLOP/s where its data sheet has 65.
+RATES = {
+    (7, 0): _assumed(900e9, 125e12, 15.7e12),  # V100 SXM
+    (7, 5): Rates(240e9, 24e12, 3e12),
+    (8, 0): _assumed(1555e9, 312e12, 19.5e12),  # A100
+    (8, 9): _assumed(1008e9, 165e12, 82.6e12),  # RTX 4090
+    (9, 0): _assumed(3350e9, 989e12, 67e12),  # H100 SXM
+}
 T4 = Card((7, 5), 40)
 _simulated: ContextVar[Card] = ContextVar("fastgrpo_card", default=T4)
 

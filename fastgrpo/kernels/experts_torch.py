@@ -1,5 +1,6 @@
-"""The experts' product for a few unsorted rows, in torch. `experts_triton` must give the same results."""
+"""The experts' product for a few rows, in torch. `experts_triton` must give the same results."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -28,8 +29,8 @@ class Stacked(NamedTuple):
         return FourBit(self.weight[expert].flatten(), self.values, self.block, self.scales[expert].flatten())
 
 
-def indexed_product(x: Tensor, matrices: Stacked, experts: Tensor) -> Tensor:
-    """Each row of `x` [rows, inputs] times the transposed matrix of its entry in `experts` [rows]."""
+def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
+    """`x` is [rows, inputs]. Rows `starts[e]` to `starts[e + 1]` are multiplied by expert `e`'s transposed matrix."""
 
     def matrix(expert: int) -> Tensor:
         if matrices.scales is None:
@@ -38,5 +39,6 @@ def indexed_product(x: Tensor, matrices: Stacked, experts: Tensor) -> Tensor:
         dequantise(matrices.four_bit(expert), out.view(-1))
         return out
 
-    products = [matrix(expert) @ row.float() for row, expert in zip(x, experts.tolist(), strict=True)]
-    return torch.stack(products).to(x.dtype)
+    spans = itertools.pairwise(starts.tolist())
+    products = [x[start:end].float() @ matrix(expert).T for expert, (start, end) in enumerate(spans) if start < end]
+    return torch.cat(products).to(x.dtype)

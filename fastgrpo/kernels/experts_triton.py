@@ -1,24 +1,38 @@
 """The experts' product for decoding. `experts_torch` documents the arguments and the result.
 
-Each program reads its row's expert from a tensor, so the host never learns the routing, and a CUDA graph can replay
-the launch. 4-bit weights are read as they are stored. Neighbouring programs work on the same outputs of different rows,
-so rows that chose the same expert find its weights in the cache.
+A program takes some outputs of one expert, and multiplies a tile of that expert's rows by each piece of weight that it
+reads. It finds those rows in a tensor, so the host never learns the routing, and a CUDA graph can replay the launch.
+4-bit weights are read as they are stored.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastgrpo.kernels.cards import card_of
 from fastgrpo.kernels.experts_torch import Stacked
 from fastgrpo.kernels.launching import Cost, launch
 
-_OUTPUTS, _INPUTS = 64, 64  # of a program's tile
+_COLUMNS = 32  # of each load. Two loads make one block of NF4.
+_MOST_SUMMED_ROWS = 8  # Without tensor cores, more would not fit in registers.
+_FEWEST_DOT_ROWS, _MOST_DOT_ROWS = 16, 64
+
+
+@triton.jit
+def _add_product(total: tl.tensor, x: tl.tensor, weight: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
+    """`x` is [rows, columns] and `weight` [outputs, columns]. Without `DOT`, the caller sums the columns at the end."""
+    if DOT:
+        total = tl.dot(x, tl.trans(weight.to(x.dtype)), total)
+    else:
+        total += x.to(tl.float32)[:, None, :] * weight.to(tl.float32)[None, :, :]
+    return total
 
 
 @triton.jit
 def experts_kernel(
     x_ptr: tl.tensor,
-    experts_ptr: tl.tensor,
+    starts_ptr: tl.tensor,
     weight_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     values_ptr: tl.tensor,
@@ -29,38 +43,73 @@ def experts_kernel(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     PACKED: tl.constexpr,
+    DOT: tl.constexpr,
     ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    row, output = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-    expert, inside, column = tl.load(experts_ptr + row), output[:, None] < OUTPUTS, tl.arange(0, COLUMNS)[None, :]
+    expert = tl.program_id(1).to(tl.int64)
+    output = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    is_output = output < OUTPUTS
+    column = tl.arange(0, COLUMNS)[None, :]
     weight_ptr += expert * expert_stride + output[:, None] * output_stride
-    x_ptr += row * INPUTS
-    total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, INPUTS, BLOCK):
-        if PACKED:  # A column is one byte, and the tile is one block of each output.
-            byte = tl.load(weight_ptr + start // 2 + column, mask=inside, other=0).to(tl.int32)
-            block = (expert * OUTPUTS + output[:, None]) * (INPUTS // BLOCK) + start // BLOCK
-            first = tl.load(values_ptr + (byte >> 4)) * tl.load(x_ptr + start + 2 * column).to(tl.float32)
-            second = tl.load(values_ptr + (byte & 15)) * tl.load(x_ptr + start + 2 * column + 1).to(tl.float32)
-            total += (first + second) * tl.load(scales_ptr + block, mask=inside, other=0.0).to(tl.float32)
-        else:
-            is_input = start + column < INPUTS
-            weight = tl.load(weight_ptr + (start + column) * input_stride, mask=inside & is_input, other=0.0)
-            total += weight.to(tl.float32) * tl.load(x_ptr + start + column, mask=is_input, other=0.0).to(tl.float32)
-    tl.store(out_ptr + row * OUTPUTS + output, tl.sum(total, 1), mask=output < OUTPUTS)
+    scales_ptr += (expert * OUTPUTS + output[:, None]) * (INPUTS // BLOCK)
+
+    first_row = tl.load(starts_ptr + expert)
+    end = tl.load(starts_ptr + expert + 1)
+    while first_row < end:
+        row = first_row + tl.arange(0, ROWS)[:, None]
+        is_row = row < end
+        inputs_ptr = x_ptr + row * INPUTS
+        total = tl.zeros((ROWS, WIDTH) if DOT else (ROWS, WIDTH, COLUMNS), tl.float32)
+        for start in range(0, INPUTS, BLOCK):
+            if PACKED:  # A column is one byte, and a round takes one block of each output.
+                byte = tl.load(weight_ptr + start // 2 + column, mask=is_output[:, None], other=0).to(tl.int32)
+                scale = tl.load(scales_ptr + start // BLOCK, mask=is_output[:, None], other=0.0).to(tl.float32)
+                even = tl.load(inputs_ptr + start + 2 * column, mask=is_row, other=0.0)
+                odd = tl.load(inputs_ptr + start + 2 * column + 1, mask=is_row, other=0.0)
+                total = _add_product(total, even, tl.load(values_ptr + (byte >> 4)) * scale, DOT)
+                total = _add_product(total, odd, tl.load(values_ptr + (byte & 15)) * scale, DOT)
+            else:
+                is_input = start + column < INPUTS
+                place = weight_ptr + (start + column) * input_stride
+                weight = tl.load(place, mask=is_output[:, None] & is_input, other=0.0)
+                x = tl.load(inputs_ptr + start + column, mask=is_row & is_input, other=0.0)
+                total = _add_product(total, x, weight, DOT)
+        result = total if DOT else tl.sum(total, 2)
+        tl.store(out_ptr + row * OUTPUTS + output[None, :], result, mask=is_row & is_output[None, :])
+        first_row += ROWS
 
 
-def indexed_product(x: Tensor, matrices: Stacked, experts: Tensor) -> Tensor:
-    (_, outputs, inputs), (weight, scales, values), is_packed = matrices.shape, matrices, matrices.scales is not None
-    out, rows = x.new_empty(len(x), outputs), min(_OUTPUTS, triton.next_power_of_2(outputs))
-    block = matrices.block if is_packed else min(_INPUTS, triton.next_power_of_2(inputs))
+def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
+    experts, outputs, inputs = matrices.shape
+    weight, scales, values = matrices
+    is_packed = scales is not None
+    out = x.new_empty(len(x), outputs)
+    if not is_packed:
+        scales = values = out  # They are not read.
+
+    # Most experts get at most twice their share of the rows. One that gets more is read again for each further tile.
+    rows = triton.next_power_of_2(triton.cdiv(2 * len(x), experts))
+    on_tensor_cores = card_of(x.device).capability >= (8, 0) and x.dtype != torch.float32  # They round fp32 to TF32.
+    if on_tensor_cores:
+        rows = min(max(rows, _FEWEST_DOT_ROWS), _MOST_DOT_ROWS)
+        width = 64
+    else:
+        rows = min(rows, _MOST_SUMMED_ROWS)
+        width = 32
+    block = matrices.block if is_packed else _COLUMNS
+    columns = block // 2 if is_packed else block
+
+    # For counting, the rows are spread evenly over the experts.
+    active, tiles = min(len(x), experts), triton.cdiv(len(x), experts * rows)
+    read = [weight[:active], scales[:active]] if is_packed else [weight[:active]]
     launch(
-        experts_kernel, (len(x), triton.cdiv(outputs, rows)), out,
-        x.contiguous(), experts, weight, scales if is_packed else out, values if is_packed else out, out,
-        *weight.stride(),
-        OUTPUTS=outputs, INPUTS=inputs, PACKED=is_packed, ROWS=rows, BLOCK=block, COLUMNS=block // (1 + is_packed),
-        num_warps=4 if is_packed else 8, cost=Cost((x, out, weight[: len(x)]), 2 * out.numel() * inputs),
+        experts_kernel, (triton.cdiv(outputs, width), experts), out,
+        x.contiguous(), starts, weight, scales, values, out, *weight.stride(),
+        OUTPUTS=outputs, INPUTS=inputs, PACKED=is_packed, DOT=on_tensor_cores, ROWS=rows, WIDTH=width, BLOCK=block,
+        COLUMNS=columns, num_warps=4,
+        cost=Cost([x, out, *read * tiles], 2 * out.numel() * inputs, on_tensor_cores),
     )  # fmt: skip
     return out

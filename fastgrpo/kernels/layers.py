@@ -89,6 +89,8 @@ class _Glu(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        upstream, gate, up = (x.clone(memory_format=torch.contiguous_format) for x in (upstream, *ctx.saved_tensors))
-        ctx.code.glu_backward_(upstream, gate, up, ctx.gelu)
-        return None, gate, up, None
+        gate, up = ctx.saved_tensors
+        grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
+        upstream = upstream.clone(memory_format=torch.contiguous_format)  # The kernel overwrites it.
+        ctx.code.glu_backward_(upstream, gate, up, grad_gate, grad_up, ctx.gelu)
+        return None, grad_gate, grad_up, None

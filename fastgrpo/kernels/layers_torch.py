@@ -55,15 +55,15 @@ def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     return _activated(gate.float(), gelu).mul_(up).to(gate.dtype)
 
 
-def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> None:
-    """Overwrite `gate` and `up` with their gradients, and `upstream` with the result of the forward pass."""
+def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor, gelu: bool) -> None:
+    """Write the two gradients, which may be `gate` and `up` themselves. `upstream` gets the forward pass's result."""
     x32, grad = gate.float(), upstream.float() * up
     active = _activated(x32, gelu)
     aten = torch.ops.aten
-    gate.copy_(aten.gelu_backward(grad, x32, approximate="tanh") if gelu else aten.silu_backward(grad, x32))
+    grad_gate.copy_(aten.gelu_backward(grad, x32, approximate="tanh") if gelu else aten.silu_backward(grad, x32))
     torch.mul(active, upstream, out=grad)
     upstream.copy_(active.mul_(up))
-    up.copy_(grad)
+    grad_up.copy_(grad)
 
 
 def block_scales(weight: FourBit) -> Tensor:
@@ -75,10 +75,11 @@ def block_scales(weight: FourBit) -> Tensor:
 
 
 def dequantise(weight: FourBit, out: Tensor) -> None:
+    """`out` is contiguous, or a matrix of whole blocks with a gap after each row."""
     scales = block_scales(weight)
     pairs = torch.cartesian_prod(weight.values, weight.values)  # the two weights that each byte stands for
     blocks = pairs.index_select(0, weight.packed.int()).view(len(scales), weight.block)
-    out.view_as(blocks).copy_(blocks.mul_(scales[:, None]))
+    out.copy_(blocks.mul_(scales[:, None]).view_as(out))
 
 
 def _activated(gate: Tensor, gelu: bool) -> Tensor:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgrpo.kernels.launching import launch
+from fastgrpo.kernels.launching import Cost, launch
 from fastgrpo.kernels.layers_torch import FourBit
 
 _ELEMENTS = 2048  # that one program handles, unless a single row is longer
@@ -99,6 +99,8 @@ def rope_kernel(
 def glu_kernel(
     gate_ptr: tl.tensor,
     up_ptr: tl.tensor,
+    grad_gate_ptr: tl.tensor,
+    grad_up_ptr: tl.tensor,
     out_ptr: tl.tensor,
     count: tl.tensor,
     GELU: tl.constexpr,
@@ -119,8 +121,8 @@ def glu_kernel(
     active = gate * share
     if BACKWARD:
         upstream = tl.load(out_ptr + places, mask=inside, other=0.0).to(tl.float32)
-        tl.store(gate_ptr + places, upstream * up * (share + active * (1.0 - share) * slope), mask=inside)
-        tl.store(up_ptr + places, upstream * active, mask=inside)
+        tl.store(grad_gate_ptr + places, upstream * up * (share + active * (1.0 - share) * slope), mask=inside)
+        tl.store(grad_up_ptr + places, upstream * active, mask=inside)
     tl.store(out_ptr + places, active * up, mask=inside)
 
 
@@ -136,6 +138,8 @@ def dequantise_kernel(
     blocks: tl.tensor,
     NESTED: tl.constexpr,
     OUTER_BLOCK: tl.constexpr,
+    BLOCKS_IN_ROW: tl.constexpr,
+    GAP: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -148,16 +152,23 @@ def dequantise_kernel(
     column = tl.arange(0, BLOCK)[None, :]
     byte = tl.load(packed_ptr + block * (BLOCK // 2) + column // 2, mask=inside, other=0).to(tl.int32)
     code = tl.where(column % 2 == 0, byte >> 4, byte & 15)
+    if GAP:
+        out_ptr += block // BLOCKS_IN_ROW * GAP
     tl.store(out_ptr + block * BLOCK + column, tl.load(values_ptr + code) * scale, mask=inside)
 
 
 def dequantise(weight: FourBit, out: Tensor) -> None:
     is_nested, at_once = weight.outer_scales is not None, max(1, _ELEMENTS // weight.block)
     nested = (weight.outer_scales, weight.scale_values, weight.scale_offset) if is_nested else (weight.scales,) * 3
+    blocks_in_row, gap = 1, 0
+    if not out.is_contiguous():
+        blocks_in_row = out.shape[1] // weight.block
+        gap = out.stride(0) - out.shape[1]
     launch(
         dequantise_kernel, (triton.cdiv(len(weight.scales), at_once),), out,
         weight.packed, weight.values, weight.scales, *nested, out, len(weight.scales),
-        NESTED=is_nested, OUTER_BLOCK=weight.outer_block, ROWS=at_once, BLOCK=weight.block, num_warps=8,
+        NESTED=is_nested, OUTER_BLOCK=weight.outer_block, BLOCKS_IN_ROW=blocks_in_row, GAP=gap, ROWS=at_once,
+        BLOCK=weight.block, num_warps=8,
     )  # fmt: skip
 
 
@@ -190,16 +201,18 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -
 
 def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     out = torch.empty_like(gate)
-    _glu(gate, up, out, gelu, backward=False)
+    _glu((gate, up, gate, up, out), gelu, Cost((gate, up, out)), backward=False)
     return out
 
 
-def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, gelu: bool) -> None:
-    _glu(gate, up, upstream, gelu, backward=True)
+def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor, gelu: bool) -> None:
+    tensors = (gate, up, grad_gate, grad_up, upstream)
+    _glu(tensors, gelu, Cost((*tensors, upstream)), backward=True)
 
 
-def _glu(gate: Tensor, up: Tensor, out: Tensor, gelu: bool, *, backward: bool) -> None:
+def _glu(tensors: tuple[Tensor, ...], gelu: bool, cost: Cost, *, backward: bool) -> None:
+    count = tensors[0].numel()
     launch(
-        glu_kernel, (triton.cdiv(gate.numel(), _ELEMENTS),), out,
-        gate, up, out, gate.numel(), GELU=gelu, BACKWARD=backward, BLOCK=_ELEMENTS, num_warps=8,
+        glu_kernel, (triton.cdiv(count, _ELEMENTS),), tensors[-1],
+        *tensors, count, GELU=gelu, BACKWARD=backward, BLOCK=_ELEMENTS, num_warps=8, cost=cost,
     )  # fmt: skip

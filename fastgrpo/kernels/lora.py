@@ -1,9 +1,11 @@
-"""A LoRA linear layer and a gated MLP on frozen weights, which keep only their inputs for backward.
+"""A LoRA linear layer and a gated MLP on frozen weights, which keep only their inputs and `x @ a.T` for backward.
 
-The MLP works through its rows in slices, so its wide intermediates never exist for a whole sequence.
+Unless it is asked to store them, the MLP works through its rows in slices, so that its wide intermediates never exist
+for a whole sequence.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,19 +14,21 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastgrpo.kernels.backends import layer_code
+from fastgrpo.kernels.layers_torch import FourBit
 from fastgrpo.kernels.torch_settings import product_dtype, without_autocast
 
-# The size of one slice's intermediate tensor. For an 8B model that is over 1,000 rows, enough to amortise dequantising.
+# The size of one slice's intermediate tensor. For an 8B model that is over 1,000 rows.
 SLICE_ELEMENTS = 2**24
+_ALIGNMENT = 8  # Tensor cores want rows that begin at a multiple of 16 bytes.
 
 
 @dataclass(frozen=True)
 class Projection:
-    """`x @ weight().T + bias + scale * x @ a.T @ b.T`."""
+    """`x @ weight.T + bias + scale * x @ a.T @ b.T`, where `weight` is frozen and has the shape [outputs, inputs]."""
 
-    weight: Callable[[], Tensor]  # Returns the frozen weight, in a buffer that any projection may overwrite next.
+    weight: Tensor | FourBit
     bias: Tensor | None
-    outputs: int
+    shape: tuple[int, int]
     a: Tensor | None = None
     b: Tensor | None = None
     scale: float = 0.0
@@ -43,111 +47,185 @@ def lora_mlp(
 
 
 class _CastProjection:
-    """A projection for one forward or backward call, with its LoRA matrices cast to that call's dtype."""
+    """A projection for one forward or backward call, dequantised and cast once, to that call's dtype.
 
-    def __init__(self, projection: Projection, a: Tensor | None, b: Tensor | None, dtype: torch.dtype) -> None:
-        self._projection, self._dtype = projection, dtype
-        self._adapter = None if a is None or b is None else (a.to(dtype), b.to(dtype))
+    `low` is always `x @ a.T`, [rows, rank]. Without an adapter its rank is 0.
+
+    Adding the adapter's term to a product reads and writes that product again. In an MLP some products are several
+    times as wide as their input. So as a 4-bit weight is written out, B is put beside it, or A below it, and one
+    product adds both terms: `[x, low] @ [weight, b].T`.
+    """
+
+    def __init__(self, projection: Projection, a: Tensor | None, b: Tensor | None, like: Tensor) -> None:
+        self._bias, self._scale = projection.bias, projection.scale
+        self._adapter = None if a is None or b is None else (a.to(like.dtype), b.to(like.dtype))
+        self._with_b: Tensor | None = None  # [outputs, inputs + rank]
+        self._with_a: Tensor | None = None  # [outputs + rank, inputs]
         self.gradients: list[Tensor | None] = [None, None]  # of a and b, summed in fp32
+        if isinstance(projection.weight, Tensor):
+            self._weight = projection.weight.to(like.dtype)
+        else:
+            self._weight = self._space_for(projection.shape, projection.weight.block, like)
+            layer_code(like.device, like.dtype).dequantise(projection.weight, self._weight)
 
-    def forward(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        bias, weight = self._projection.bias, self._weight()
-        out = torch.mm(x, weight.T, out=out) if bias is None else torch.addmm(bias.to(x.dtype), x, weight.T, out=out)
+    def _space_for(self, shape: tuple[int, int], block: int, like: Tensor) -> Tensor:
+        outputs, inputs = shape
+        if self._adapter is None or len(self._adapter[0]) % _ALIGNMENT or inputs % block:
+            return like.new_empty(shape)
+        a, b = self._adapter
+        if outputs >= 2 * inputs:
+            self._with_b = like.new_empty(outputs, inputs + len(a))
+            self._with_b[:, inputs:] = b
+            return self._with_b[:, :inputs]
+        if inputs >= 2 * outputs:
+            self._with_a = like.new_empty(outputs + len(a), inputs)
+            self._with_a[outputs:] = a
+            return self._with_a[:outputs]
+        return like.new_empty(shape)
+
+    def low(self, x: Tensor) -> Tensor:
+        return x @ self._adapter[0].T if self._adapter else x.new_empty(len(x), 0)
+
+    def forward(self, x: Tensor, low: Tensor, out: Tensor | None = None) -> Tensor:
+        if self._with_b is not None:
+            return self._with_bias(torch.cat([x, low * self._scale], 1), self._with_b, out)
+        out = self._with_bias(x, self._weight, out)
         if self._adapter:
-            a, b = self._adapter
-            out.addmm_(x @ a.T, b.T, alpha=self._projection.scale)
+            out.addmm_(low, self._adapter[1].T, alpha=self._scale)
         return out
 
-    def input_gradient(self, upstream: Tensor, onto: Tensor | None = None) -> Tensor:
-        result = upstream @ self._weight() if onto is None else onto.addmm_(upstream, self._weight())
-        if self._adapter:
-            a, b = self._adapter
-            result.addmm_(upstream @ b, a, alpha=self._projection.scale)
-        return result
+    def low_gradient(self, upstream: Tensor) -> Tensor:
+        """Before the adapter's scale."""
+        return upstream @ self._adapter[1] if self._adapter else upstream.new_empty(len(upstream), 0)
 
-    def add_adapter_gradients(self, upstream: Tensor, x: Tensor) -> None:
-        if self._adapter:
-            a, b = self._adapter
-            for index, part in enumerate(((upstream @ b).T @ x, upstream.T @ (x @ a.T))):
-                part, total = part.float().mul_(self._projection.scale), self.gradients[index]
-                self.gradients[index] = part if total is None else total.add_(part)
+    def input_gradient(self, upstream: Tensor, grad_low: Tensor, out: Tensor | None = None) -> Tensor:
+        if self._with_a is not None:
+            return torch.mm(torch.cat([upstream, grad_low * self._scale], 1), self._with_a, out=out)
+        return self._add_adapters_share(torch.mm(upstream, self._weight, out=out), grad_low)
 
-    def _weight(self) -> Tensor:
-        return self._projection.weight().to(self._dtype)
+    def add_input_gradient(self, upstream: Tensor, grad_low: Tensor, total: Tensor) -> None:
+        self._add_adapters_share(total.addmm_(upstream, self._weight), grad_low)
+
+    def add_adapter_gradients(self, upstream: Tensor, grad_low: Tensor, x: Tensor, low: Tensor) -> None:
+        if not self._adapter:
+            return
+        for index, product in enumerate((grad_low.T @ x, upstream.T @ low)):
+            part = product.float().mul_(self._scale)
+            total = self.gradients[index]
+            self.gradients[index] = part if total is None else total.add_(part)
+
+    def _with_bias(self, x: Tensor, weight: Tensor, out: Tensor | None) -> Tensor:
+        if self._bias is None:
+            return torch.mm(x, weight.T, out=out)
+        return torch.addmm(self._bias.to(x.dtype), x, weight.T, out=out)
+
+    def _add_adapters_share(self, grad_x: Tensor, grad_low: Tensor) -> Tensor:
+        if self._adapter:
+            grad_x.addmm_(grad_low, self._adapter[0], alpha=self._scale)
+        return grad_x
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, projection: Projection, a: Tensor | None, b: Tensor | None) -> Tensor:
         ctx.projection = projection
-        ctx.save_for_backward(None if a is None else x, a, b)
-        out = x.new_empty(*x.shape[:-1], projection.outputs)
+        layer = _CastProjection(projection, a, b, x)
+        out = x.new_empty(*x.shape[:-1], projection.shape[0])
+        rows = _rows(x)
         with without_autocast(x):
-            _CastProjection(projection, a, b, x.dtype).forward(_rows(x), _rows(out))
+            low = layer.low(rows)
+            layer.forward(rows, low, _rows(out))
+        ctx.save_for_backward(None if a is None else x, low, a, b)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, a, b = ctx.saved_tensors
-        layer, rows = _CastProjection(ctx.projection, a, b, upstream.dtype), _rows(upstream)
+        x, low, a, b = ctx.saved_tensors
+        layer = _CastProjection(ctx.projection, a, b, upstream)
+        rows = _rows(upstream)
+        grad_x = None
         with without_autocast(upstream):
+            grad_low = layer.low_gradient(rows)
             if any(ctx.needs_input_grad[2:]):
-                layer.add_adapter_gradients(rows, _rows(x))
-            grad_x = layer.input_gradient(rows).unflatten(0, upstream.shape[:-1]) if ctx.needs_input_grad[0] else None
+                layer.add_adapter_gradients(rows, grad_low, _rows(x), low)
+            if ctx.needs_input_grad[0]:
+                grad_x = layer.input_gradient(rows, grad_low).unflatten(0, upstream.shape[:-1])
         return grad_x, None, *layer.gradients
 
 
 class _Mlp(torch.autograd.Function):
+    """For each slice it saves the three `low`s. With `stores` there is one slice, and `gate(x)` and `up(x)` too."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, projections: tuple[Projection, ...], gelu: bool, stores: bool, *adapters: Tensor | None
     ) -> Tensor:
-        ctx.projections, ctx.gelu = projections, gelu
-        stored: list[Tensor] = []
-        gate, up, down = _cast_projections(projections, adapters, x.dtype)
-        code, out = layer_code(x.device, x.dtype), x.new_empty(*x.shape[:-1], projections[2].outputs)
+        rows = _rows(x)
+        slices = [slice(None)] if stores else _slices(len(rows), projections[0].shape[0])
+        ctx.projections, ctx.gelu, ctx.slices = projections, gelu, slices
+        gate, up, down = _cast_projections(projections, adapters, x)
+        code = layer_code(x.device, x.dtype)
+        out = x.new_empty(*x.shape[:-1], projections[2].shape[0])
+
+        def run_slice(inputs: Tensor, outputs: Tensor) -> list[Tensor]:
+            gate_low, up_low = gate.low(inputs), up.low(inputs)
+            inner = [gate.forward(inputs, gate_low), up.forward(inputs, up_low)]
+            hidden = code.glu(*inner, gelu)
+            down_low = down.low(hidden)
+            down.forward(hidden, down_low, outputs)
+            return [gate_low, up_low, down_low, *inner] if stores else [gate_low, up_low, down_low]
+
         with without_autocast(x):
-            for inputs, outputs in _slices(projections[0].outputs, x, out):
-                inner = gate.forward(inputs), up.forward(inputs)
-                down.forward(code.glu(*inner, gelu), outputs)
-                stored += inner * stores
-                del inner
-        ctx.save_for_backward(x, *adapters, *stored)
+            saved = [tensor for part in slices for tensor in run_slice(rows[part], _rows(out)[part])]
+        ctx.save_for_backward(x, *adapters, *saved)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        x, *saved = ctx.saved_tensors
-        (gate, up, down), stored = _cast_projections(ctx.projections, saved[:6], x.dtype), saved[6:]
-        code, grad_x = layer_code(x.device, x.dtype), x.new_zeros(x.shape)
+        x, *rest = ctx.saved_tensors
+        adapters, saved = rest[:6], rest[6:]
+        gate, up, down = _cast_projections(ctx.projections, adapters, x)
+        code = layer_code(x.device, x.dtype)
+        grad_x = x.new_empty(x.shape)
 
-        def add_slice(inputs: Tensor, grad_out: Tensor, grad_inputs: Tensor) -> None:
-            grad_gate, grad_up = (stored.pop(0).clone() if stored else layer.forward(inputs) for layer in (gate, up))
-            hidden = down.input_gradient(grad_out)
-            # This overwrites gate(x) and up(x) with their gradients, and the gradient of `hidden` with its value.
-            code.glu_backward_(hidden, grad_gate, grad_up, ctx.gelu)
-            down.add_adapter_gradients(grad_out, hidden)
-            for layer, gradient in ((gate, grad_gate), (up, grad_up)):
-                layer.add_adapter_gradients(gradient, inputs)
-                layer.input_gradient(gradient, onto=grad_inputs)
+        def run_slice(inputs: Tensor, grad_out: Tensor, grad_inputs: Tensor, own: Sequence[Tensor]) -> None:
+            gate_low, up_low, down_low, *inner = own
+            if inner:  # They must stay as they are, since autograd may run this again.
+                grad_gate, grad_up = map(torch.empty_like, inner)
+            else:
+                inner = [gate.forward(inputs, gate_low), up.forward(inputs, up_low)]
+                grad_gate, grad_up = inner
+            grad_down_low = down.low_gradient(grad_out)
+            hidden = down.input_gradient(grad_out, grad_down_low)
+            code.glu_backward_(hidden, *inner, grad_gate, grad_up, ctx.gelu)  # `hidden` now has its value.
+            down.add_adapter_gradients(grad_out, grad_down_low, hidden, down_low)
 
+            grad_gate_low, grad_up_low = gate.low_gradient(grad_gate), up.low_gradient(grad_up)
+            gate.add_adapter_gradients(grad_gate, grad_gate_low, inputs, gate_low)
+            up.add_adapter_gradients(grad_up, grad_up_low, inputs, up_low)
+            gate.input_gradient(grad_gate, grad_gate_low, grad_inputs)
+            up.add_input_gradient(grad_up, grad_up_low, grad_inputs)
+
+        count = len(saved) // len(ctx.slices)
+        rows, grad_rows = _rows(x), _rows(upstream)
         with without_autocast(x):
-            for parts in _slices(ctx.projections[0].outputs, x, upstream, grad_x):
-                add_slice(*parts)
+            for index, part in enumerate(ctx.slices):
+                run_slice(rows[part], grad_rows[part], _rows(grad_x)[part], saved[index * count : (index + 1) * count])
         return grad_x, None, None, None, *gate.gradients, *up.gradients, *down.gradients
 
 
-def _cast_projections(projections: tuple[Projection, ...], adapters: Any, dtype: torch.dtype) -> list[_CastProjection]:
-    return [_CastProjection(*parts, dtype) for parts in zip(projections, adapters[::2], adapters[1::2], strict=True)]
+def _cast_projections(projections: tuple[Projection, ...], adapters: Any, like: Tensor) -> list[_CastProjection]:
+    return [_CastProjection(*parts, like) for parts in zip(projections, adapters[::2], adapters[1::2], strict=True)]
 
 
 def _rows(x: Tensor) -> Tensor:
     return x.reshape(-1, x.shape[-1])
 
 
-def _slices(width: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    """Split the rows into slices of about equal size, so that the last one is not too small to be efficient."""
-    count = -(-len(_rows(tensors[0])) * width // SLICE_ELEMENTS)
-    return zip(*(_rows(tensor).chunk(max(count, 1)) for tensor in tensors), strict=True)
+def _slices(rows: int, width: int) -> list[slice]:
+    """They are about equally long, so that the last one is not too small to be efficient."""
+    count = max(1, math.ceil(rows * width / SLICE_ELEMENTS))
+    size = max(1, math.ceil(rows / count))
+    return [slice(start, start + size) for start in range(0, max(rows, 1), size)]

@@ -38,12 +38,12 @@ def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[T
         results += code.rope(draw(3, 12, 64), draw(3, 2, 64), draw(3, 64), draw(3, 64), flag)
         upstream, gate, up = draw(3, 16, 96)
         results += [code.glu(gate, up, flag), upstream, gate, up]
-        code.glu_backward_(upstream, gate, up, flag)
+        code.glu_backward_(upstream, gate, up, gate, up, flag)
     wide = _source(device, torch.float32)
     codes = (wide(48 * 32) * 999).long().to(torch.uint8)
-    results += [draw(48 * 64), draw(48 * 64)]
+    results += [draw(48 * 64), draw(24, 128 + 8)]
     code.dequantise(FourBit(codes, wide(16), 64, wide(48)), results[-2])
-    code.dequantise(FourBit(codes, wide(16), 64, codes[:48], 16, wide(3), wide(256), wide(1)[0]), results[-1])
+    code.dequantise(FourBit(codes, wide(16), 64, codes[:48], 16, wide(3), wide(256), wide(1)[0]), results[-1][:, :128])
     return results
 
 
@@ -82,7 +82,8 @@ def experts(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[
     draw, wide = _source(device, dtype), _source(device, torch.float32)
     codes = (wide(3, 72, 64) * 999).long().to(torch.uint8)
     kinds = Stacked(codes, draw(3, 72, 2) / 8, wide(16)), Stacked(wide(3, 128, 12).mT / 8)
-    return [code.indexed_product(draw(3, 128), each, torch.tensor([2, 0, 2], device=device)) for each in kinds]
+    starts = torch.tensor([0, 1, 1, 35], device=device)  # One expert has no rows, and one more than a tile of them.
+    return [code.sorted_product(draw(35, 128), each, starts) for each in kinds]
 
 
 def embedding(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

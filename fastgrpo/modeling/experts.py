@@ -45,13 +45,14 @@ def forward(module: Any, hidden_states: Tensor, *routing: Tensor, **named: Tenso
     chosen, weights = sorted([*routing, *named.values()], key=torch.is_floating_point)
     x, per_token, chosen = hidden_states.to(product_dtype(hidden_states)), chosen.shape[1], chosen.flatten()
     is_few = len(x) <= FEW_TOKENS and not torch.is_grad_enabled()
+    chosen, order = chosen.sort(stable=True)
+    x = x.index_select(0, order // per_token)
+    count = len(experts.down_proj)
     if is_few and (code := expert_code(x.device, x.dtype)) is not experts_torch:
-        x, order = x.repeat_interleave(per_token, 0), None
-        product: Product = partial(code.indexed_product, experts=chosen)
+        starts = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device))
+        product: Product = partial(code.sorted_product, starts=starts)
     else:
-        chosen, order = chosen.sort(stable=True)
-        x = x.index_select(0, order // per_token)
-        product = partial(grouped_product, counts=_counts(chosen, len(experts.down_proj)))
+        product = partial(grouped_product, counts=_counts(chosen, count))
 
     def project(name: str, x: Tensor) -> Tensor:
         out = product(x, matrices(experts, name))
@@ -61,7 +62,7 @@ def forward(module: Any, hidden_states: Tensor, *routing: Tensor, **named: Tenso
 
     up, down = projection_names(experts)
     out = project(down, activated(experts, project(up, x)).to(x.dtype))
-    out = (out if order is None else out.index_select(0, order.argsort())).view(-1, per_token, out.shape[1])
+    out = out.index_select(0, order.argsort()).view(-1, per_token, out.shape[1])
     return (out * weights[..., None].to(out.dtype)).sum(1, dtype=out.dtype).to(hidden_states.dtype)
 
 

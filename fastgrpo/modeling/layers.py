@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from fastgrpo.kernels import layers, layers_torch
 from fastgrpo.kernels.lora import lora_linear, lora_mlp
 from fastgrpo.modeling import experts
-from fastgrpo.modeling.projections import Projections, is_untouched
+from fastgrpo.modeling.projections import is_untouched, projection_of
 from fastgrpo.patches.architecture import language_model
 from fastgrpo.patches.wrappers import base_model
 
@@ -52,15 +52,15 @@ def swapped(forwards: Forwards) -> Iterator[None]:
 
 def for_sequences(model: nn.Module, *, stores: bool = False) -> Forwards:
     """The forwards to swap in for whole sequences. Call it in the train mode and grad mode that the model will use."""
-    forwards, projections = row_wise(model), Projections(model)
+    forwards = row_wise(model)
     head = model.get_output_embeddings()  # type: ignore[operator]
     for module in text_modules(model):
         if module in forwards and type(module).__name__ in _GATED:
             parts = [module.get_submodule(name) for name in ("gate_proj", "up_proj", "down_proj")]
-            gate, up, down = map(projections.of, parts)
+            gate, up, down = map(projection_of, parts)
             if gate and up and down and is_untouched(*parts):
                 forwards[module] = partial(lora_mlp, gate=gate, up=up, down=down, gelu=is_gelu(module), stores=stores)
-        elif module is not head and type(module) is not nn.Linear and (projection := projections.of(module)):
+        elif module is not head and type(module) is not nn.Linear and (projection := projection_of(module)):
             forwards[module] = partial(lora_linear, projection=projection)
     return forwards
 

@@ -1,14 +1,11 @@
 """Extracts the frozen weight and the LoRA matrices from PEFT's and bitsandbytes' linear layers, for our kernels."""
 
-import weakref
-from functools import partial
 from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from fastgrpo.kernels.backends import layer_code
 from fastgrpo.kernels.layers_torch import FourBit
 from fastgrpo.kernels.lora import Projection
 from fastgrpo.modeling.lora import active_adapters
@@ -16,32 +13,16 @@ from fastgrpo.patches.architecture import has_hooks
 
 Adapter = tuple[Tensor, Tensor, float] | tuple[()]  # A, B and the scale, if the layer has an adapter
 
-# Each model has one buffer to dequantise into. It is freed once no forward pass or autograd graph refers to it.
-_buffers: weakref.WeakValueDictionary[tuple[int, torch.dtype], Tensor] = weakref.WeakValueDictionary()
 
-
-class Projections:
-    """Makes a `Projection` from each of a model's linear layers. The 4-bit ones share a buffer to dequantise into."""
-
-    def __init__(self, model: Any) -> None:
-        states = [layer.weight.quant_state for layer in model.modules() if is_4bit(layer)]
-        self._key, self._largest = id(model), max((state.shape.numel() for state in states), default=0)
-
-    def of(self, layer: Any) -> Projection | None:
-        """Returns None if the layer trains its base weight, or is more than a linear layer with plain LoRA."""
-        if (parts := base_and_adapter(layer)) is None:
-            return None
-        base, adapter = parts
-        if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in base.parameters()):
-            return None
-        weight = partial(_dequantised, base.weight, self._buffer(base.weight)) if is_4bit(base) else base.weight.detach
-        return Projection(weight, base.bias, base.out_features, *adapter)
-
-    def _buffer(self, weight: Any) -> Tensor:
-        key = (self._key, weight.quant_state.dtype)
-        if (buffer := _buffers.get(key)) is None or buffer.is_inference():
-            buffer = _buffers[key] = torch.empty(self._largest, dtype=key[1], device=weight.device)
-        return buffer
+def projection_of(layer: Any) -> Projection | None:
+    """Returns None if the layer trains its base weight, or is more than a linear layer with plain LoRA."""
+    if (parts := base_and_adapter(layer)) is None:
+        return None
+    base, adapter = parts
+    if torch.is_grad_enabled() and any(parameter.requires_grad for parameter in base.parameters()):
+        return None
+    weight = four_bit(base.weight) if is_4bit(base) else base.weight.detach()
+    return Projection(weight, base.bias, (base.out_features, base.in_features), *adapter)
 
 
 def base_and_adapter(layer: Any) -> tuple[Any, Any] | None:
@@ -81,10 +62,3 @@ def four_bit(weight: Any) -> FourBit:
     if not state.nested:
         return FourBit(*plain)
     return FourBit(*plain, state.state2.blocksize, state.state2.absmax, state.state2.code, state.offset)
-
-
-def _dequantised(weight: Any, buffer: Tensor) -> Tensor:
-    """Dequantise into `buffer` in one launch. bitsandbytes takes three, and on some devices cannot use a buffer."""
-    out = buffer[: weight.quant_state.shape.numel()]
-    layer_code(buffer.device, buffer.dtype).dequantise(four_bit(weight), out)
-    return out.view(weight.quant_state.shape)

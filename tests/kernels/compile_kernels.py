@@ -55,10 +55,11 @@ def layers(dtype, width, heads, key_heads, size, flag):
     layers_triton.rms_norm_backward(x, x, weight, 1e-6, 0.0)
     layers_triton.rope(query, key, angles, angles, flag)
     layers_triton.glu(x, x, flag)
-    layers_triton.glu_backward_(x, x, x, flag)
+    layers_triton.glu_backward_(x, x, x, x, x, flag)
     codes, numbers = empty(2048, dtype=torch.uint8), empty(256)
     nested = (codes, 256, numbers, numbers, numbers) if dtype != torch.float32 else (numbers,)
     layers_triton.dequantise(FourBit(codes, numbers, 64, *nested), x)
+    layers_triton.dequantise(FourBit(codes, numbers, 64, *nested), empty(8, width + 16, dtype=dtype)[:, :width])
     options = AttentionOptions(0.1, softcap=50.0 if flag else None)
     contexts = Contexts(empty(1024, dtype=torch.int32), empty(4, 8, dtype=torch.int64), 1024)
     decode_triton.decode_attention(query, key, key, key, key, contexts, options)
@@ -76,11 +77,12 @@ def epilogues(dtype, width, inner, heads, key_heads, size, rank, flag):
 
 
 def experts(dtype, count, outputs, inputs, block):
-    x, chosen = empty(32, inputs, dtype=dtype), empty(32, dtype=torch.int64)
+    starts = empty(count + 1, dtype=torch.int64)
     codes, scales = empty(count, outputs, inputs // 2, dtype=torch.uint8), empty(count, outputs, inputs // block)
-    experts_triton.indexed_product(x, Stacked(codes, scales.to(dtype), empty(16)), chosen)
-    experts_triton.indexed_product(x, Stacked(empty(count, outputs, inputs, dtype=dtype)), chosen)
-    experts_triton.indexed_product(x, Stacked(empty(count, 16, inputs)), chosen)  # an adapter's A
+    for x in (empty(count // 2, inputs, dtype=dtype), empty(32 * count, inputs, dtype=dtype)):  # each size of tile
+        experts_triton.sorted_product(x, Stacked(codes, scales.to(dtype), empty(16)), starts)
+    experts_triton.sorted_product(x, Stacked(empty(count, outputs, inputs, dtype=dtype)), starts)
+    experts_triton.sorted_product(x, Stacked(empty(count, 16, inputs)), starts)  # an adapter's A
 
 
 def sinks():

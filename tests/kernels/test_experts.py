@@ -4,9 +4,11 @@ import pytest
 import torch
 
 from fastgrpo.kernels import embedding_torch, embedding_triton, experts_torch, experts_triton
+from fastgrpo.kernels.cards import Card, standing_for
 from fastgrpo.kernels.experts import grouped_product
 from fastgrpo.kernels.experts_torch import Stacked
 from tests.device import DEVICE
+from tests.interpreter import loads_of
 from tests.kernels.reference import DTYPES
 
 
@@ -26,13 +28,31 @@ def assert_near(actual, expected):
     assert (actual - expected).norm() < max(2 * torch.finfo(actual.dtype).eps, 1e-5) * expected.norm()
 
 
+@pytest.fixture(params=[(7, 5), (8, 0)], ids=["sums", "dots"])
+def card(request):
+    """A real card takes its own way both times."""
+    with standing_for(Card(request.param, 40)):
+        yield
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("kind", ["transposed", "nf4", "mxfp4"])
 @pytest.mark.parametrize("code", [experts_torch, experts_triton], ids=["torch", "triton"])
-def test_each_row_meets_its_own_expert(code, kind, dtype):
-    (matrices, plain), x = stacked(kind, dtype), torch.randn(5, 192).to(DEVICE, dtype)
-    experts = torch.tensor([3, 0, 3, 1, 0], device=DEVICE)
-    assert_near(code.indexed_product(x, matrices, experts), torch.einsum("roi,ri->ro", plain[experts], x.double()))
+def test_each_row_meets_its_own_expert(card, code, kind, dtype):
+    (matrices, plain), x = stacked(kind, dtype), torch.randn(21, 192).to(DEVICE, dtype)
+    experts = [0, 0, 1] + [3] * 18  # more than a tile of rows
+    actual = code.sorted_product(x, matrices, torch.tensor([0, 2, 3, 3, 21], device=DEVICE))
+    assert_near(actual, torch.einsum("roi,ri->ro", plain[experts], x.double()))
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="only Triton's interpreter shows the loads")
+@pytest.mark.parametrize(("counts", "reads"), [([4, 4, 4, 4], 4), ([8, 0, 7, 1], 3), ([0, 9, 0, 7], 3)])
+def test_an_expert_is_read_once_for_a_tile_of_its_rows(counts, reads):
+    matrices, _ = stacked("mxfp4", torch.float16)
+    starts = torch.tensor([0, *counts]).cumsum(0)
+    with loads_of(matrices.weight) as loads:
+        experts_triton.sorted_product(torch.randn(16, 192).half(), matrices, starts)
+    assert sum(loads) == reads * matrices.weight[0].numel()
 
 
 @pytest.mark.parametrize("kind", ["transposed", "nf4", "mxfp4"])

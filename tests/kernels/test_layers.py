@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from fastgrpo.kernels import backends, layers, layers_torch, layers_triton, lora
 from fastgrpo.kernels.lora import Projection, lora_linear, lora_mlp
 from fastgrpo.kernels.selfcheck import SelfCheckError
+from fastgrpo.modeling.projections import four_bit
 from tests.device import DEVICE
 from tests.kernels.reference import DTYPES
 
@@ -81,7 +82,6 @@ def test_glu(code, dtype, gelu, scale):
 @pytest.mark.parametrize(("kind", "nested", "block"), [("nf4", True, 64), ("nf4", False, 128), ("fp4", True, 64)])
 def test_dequantise_is_bitsandbytes(code, dtype, kind, nested, block):
     functional = pytest.importorskip("bitsandbytes.functional")
-    from fastgrpo.modeling.projections import four_bit
 
     weight = draw(dtype, 130, 256).detach()
     packed, state = functional.quantize_4bit(weight, blocksize=block, compress_statistics=nested, quant_type=kind)
@@ -90,17 +90,23 @@ def test_dequantise_is_bitsandbytes(code, dtype, kind, nested, block):
     torch.testing.assert_close(out, functional.dequantize_4bit(packed, state))
 
 
-def projections(dtype, shapes, buffer):
-    """Their weights pass through one buffer, as 4-bit ones do."""
+def projections(dtype, shapes, *, rank=4, quantised=False):
     weights = [draw(dtype, *shape, scale=shape[1] ** -0.5).detach() for shape in shapes]
     bias = draw(dtype, shapes[0][0]).detach()
-    adapters = [draw(torch.float32, *s, scale=0.2) for n, k in shapes for s in ((4, k), (n, 4))]
+    adapters = [draw(torch.float32, *s, scale=0.2) for n, k in shapes for s in ((rank, k), (n, rank))]
+    stored = weights
+    if quantised:
+        functional = pytest.importorskip("bitsandbytes.functional")
+        stored = []
+        for index, weight in enumerate(weights):
+            packed, state = functional.quantize_4bit(weight, compress_statistics=True, quant_type="nf4")
+            packed.quant_state = state
+            stored.append(four_bit(packed))
+            weights[index] = functional.dequantize_4bit(packed, state)
 
     def ours(index, *adapters):
-        def weight():
-            return buffer[: weights[index].numel()].view_as(weights[index]).copy_(weights[index])
-
-        return Projection(weight, None if index else bias, shapes[index][0], *adapters[2 * index : 2 * index + 2], 0.5)
+        own = adapters[2 * index : 2 * index + 2]
+        return Projection(stored[index], None if index else bias, shapes[index], *own, 0.5)
 
     def exact(index, x, *adapters):
         merged = weights[index].double() + 0.5 * adapters[2 * index + 1] @ adapters[2 * index]
@@ -110,18 +116,19 @@ def projections(dtype, shapes, buffer):
 
 
 @EACH_DTYPE
-def test_lora_linear(dtype):
-    adapters, ours, exact = projections(dtype, [(40, 24)], torch.empty(960, dtype=dtype, device=DEVICE))
-    inputs = [draw(dtype, 2, 7, 24), *adapters]
+@pytest.mark.parametrize(("shape", "quantised"), [((40, 24), False), ((128, 64), True), ((64, 128), True)])
+def test_lora_linear(dtype, shape, quantised):
+    adapters, ours, exact = projections(dtype, [shape], rank=8, quantised=quantised)
+    inputs = [draw(dtype, 2, 7, shape[1]), *adapters]
     assert_agree(lambda x, *ab: lora_linear(x, ours(0, *ab)), lambda *args: exact(0, *args), inputs, dtype)
 
 
 @EACH_DTYPE
 @pytest.mark.parametrize(("gelu", "stores"), [(False, False), (True, False), (False, True)])
-def test_lora_mlp_in_slices_keeps_only_its_input(code, monkeypatch, dtype, gelu, stores):
+def test_lora_mlp_in_slices_keeps_only_its_input_and_the_thin_products(code, monkeypatch, dtype, gelu, stores):
     monkeypatch.setattr(lora, "SLICE_ELEMENTS", 200)
-    buffer, saved = torch.empty(960, dtype=dtype, device=DEVICE), []
-    adapters, ours, exact = projections(dtype, [(40, 24), (40, 24), (24, 40)], buffer)
+    adapters, ours, exact = projections(dtype, [(40, 24), (40, 24), (24, 40)])
+    saved = []
 
     def fused(x, *ab):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
@@ -132,7 +139,32 @@ def test_lora_mlp_in_slices_keeps_only_its_input(code, monkeypatch, dtype, gelu,
 
     inputs = [draw(dtype, 2, 7, 24), *adapters]
     assert_agree(fused, plain, inputs, dtype, roundings=4)
-    assert sum(map(torch.numel, saved)) == sum(map(torch.numel, inputs)) + stores * 2 * 14 * 40
+    assert sum(map(torch.numel, saved)) == sum(map(torch.numel, inputs)) + 3 * 14 * 4 + stores * 2 * 14 * 40
+
+
+@EACH_DTYPE
+@pytest.mark.parametrize("stores", [False, True])
+@pytest.mark.parametrize("rank", [4, 8])  # Only the second is put beside the weight.
+def test_a_4bit_mlp_dequantises_each_weight_once_each_way(code, monkeypatch, dtype, stores, rank):
+    monkeypatch.setattr(lora, "SLICE_ELEMENTS", 600)
+    adapters, ours, exact = projections(dtype, [(128, 64), (128, 64), (64, 128)], rank=rank, quantised=True)
+    backends.layer_code(DEVICE, dtype)  # Its self-check dequantises too.
+    written, dequantise = [], code.dequantise
+    monkeypatch.setattr(code, "dequantise", lambda weight, out: written.append(out) or dequantise(weight, out))
+
+    def fused(x, *ab):
+        return lora_mlp(x, *(ours(index, *ab) for index in range(3)), gelu=False, stores=stores)
+
+    def plain(x, *ab):
+        return exact(2, activated(exact(0, x, *ab), False) * exact(1, x, *ab), *ab)
+
+    inputs = [draw(dtype, 2, 7, 64), *adapters]
+    assert_agree(fused, plain, inputs, dtype, roundings=4)
+    assert [out.is_contiguous() for out in written] == [rank == 4, rank == 4, True] * 2
+
+    output = fused(*inputs).sum()
+    first, second = (torch.autograd.grad(output, inputs, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
 
 
 @EACH_DTYPE

@@ -1,5 +1,7 @@
 """Which of a model's layers get our kernels, and that the result is still the model's."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -49,14 +51,21 @@ def test_a_model_on_the_triton_kernels(folder_of, as_on_a_gpu, monkeypatch, name
     assert backends.decode_code(model.device, torch.float32).__name__.endswith("_triton")
 
 
-def test_4bit_weights_share_one_buffer_that_ends_with_the_pass(folder_of):
+def test_no_dequantised_weight_waits_for_the_backward_pass(folder_of, monkeypatch):
     pytest.importorskip("bitsandbytes")
     model = tiny.load(folder_of(), load_in_4bit=True).train()
+    code, written = backends.layer_code(model.device, torch.float32), []
+    dequantise = code.dequantise
+
+    def watched(weight, out):
+        written.append(weakref.ref(out.untyped_storage()))
+        dequantise(weight, out)
+
+    monkeypatch.setattr(code, "dequantise", watched)
     logprobs = our_logprobs(model)
-    key = (id(Runtime.of(model).model), torch.float32)
-    assert projections._buffers[key].numel() == 64 * 128
-    del logprobs
-    assert key not in projections._buffers
+    assert logprobs.requires_grad
+    assert written
+    assert not any(storage() is not None for storage in written)
 
 
 @pytest.mark.parametrize("use", [our_logprobs, lambda model: model.fast_generate("a")], ids=["scoring", "decoding"])

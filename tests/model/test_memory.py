@@ -87,7 +87,7 @@ def test_plan_needs_only_the_config(tmp_path, capsys):
     config_of("Llama-3.1-8B").save_pretrained(tmp_path)
     assert main(["plan", "--model", str(tmp_path), "--gpu-memory", "15"]) == 0
     text = capsys.readouterr().out
-    assert "Weights:  5.4" in text  # 6.98 billion at 4.127 bits, 1.05 billion at 16, and the buffer
+    assert "Weights:  5.6" in text  # 6.98 billion at 4.127 bits, and at 16 bits 1.05 billion and one MLP
     assert "That fits." in text
     assert 20_000 < int(text.partition("Longest context: ")[2].split()[0].replace(",", "")) < 131_072
     assert main(["plan", "--model", str(tmp_path), "--gpu-memory", "15", "--no-load-in-4bit"]) == 1

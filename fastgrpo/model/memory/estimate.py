@@ -36,7 +36,7 @@ def standing_bytes(model: nn.Module, *, quantised: bool, has_reference: bool) ->
     matrices = [layer.weight for layer in adaptable_layers(model).values() if layer in text] * quantised
     frozen = sum(x.nbytes for x in (*model.parameters(), *model.buffers()) if not x.requires_grad)
     frozen -= sum(matrix.nbytes - int(matrix.numel() * _NF4_BYTES) for matrix in matrices)
-    frozen += max((matrix.nbytes for matrix in matrices), default=0)  # the buffer to dequantise into
+    frozen += 3 * max((matrix.nbytes for matrix in matrices), default=0)  # An MLP's weights are dequantised together.
     return frozen, sum(p.numel() for p in model.parameters() if p.requires_grad) * 4 * (4 + has_reference)
 
 

@@ -79,7 +79,10 @@ class Footprint:
         wide = tokens * self._inner_width
         in_the_mlp = wide * size  # A plain MLP frees what it has stored as its gradients come.
         if self.lean_layers:
-            in_the_mlp = min(tokens * self._lean_width, SLICE_ELEMENTS) * (3 * size + 8 * (not self.uses_triton))
+            at_once = tokens * self._lean_width
+            if keep is not Keep.ALL:
+                at_once = min(at_once, SLICE_ELEMENTS)
+            in_the_mlp = at_once * (3 * size + 8 * (not self.uses_triton))
         in_attention = tokens * 3 * self._query_width * size
         again = repeated * 2 * self._query_width * size  # in one layer, and as much for its gradient
         stored = 0 if keep.recomputes else self._attention_layers * again
