@@ -13,6 +13,7 @@ from tests import interpreter, simulated_gpu
 simulated_gpu.activate()
 # No fallback may hide a broken fast path.
 os.environ["FASTGRPO_STRICT"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # So the load on the CPU changes no rounding.
 os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -45,10 +46,15 @@ def _seed():
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _own_notes_of_trust(tmp_path_factory):
+def _own_cache_folder(tmp_path_factory):
     """The Hub's cache stays where it is."""
+    from fastgrpo import user_cache
+    from fastgrpo.kernels import cpu
+
     os.environ.setdefault("HF_HOME", importlib.import_module("huggingface_hub.constants").HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    # Tests compare in fp32 on any CPU, in the processes that they start too.
+    user_cache.remembered(cpu.question(), lambda: False)
 
 
 @pytest.fixture(autouse=True)

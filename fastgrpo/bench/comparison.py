@@ -12,7 +12,7 @@ from typing import Any
 from fastgrpo.bench import agents, ahead, images, learning
 from fastgrpo.bench.contenders import Setting
 from fastgrpo.bench.sweep import Sweep
-from fastgrpo.bench.trial import TrialError, in_own_process
+from fastgrpo.bench.trial import OutOfTime, TrialError, in_own_process
 from fastgrpo.bench.work import prepare
 
 Settings = dict[str, Any]
@@ -48,6 +48,7 @@ class Comparison:
     folder: Path
     deadline: float | None  # on `time.monotonic`
     failures: list[str]
+    out_of_time: list[str]
 
     def runs(self, part: str) -> Iterator[dict[str, Any]]:
         """Yields each run's record. All rows run with one seed before any runs with the next."""
@@ -82,7 +83,8 @@ class Comparison:
             try:
                 result = in_own_process(function, arguments, self.deadline, strict=contender == "fastgrpo")
             except TrialError as error:
-                self.failures.append(f"{name} {error}")
+                notes = self.out_of_time if isinstance(error, OutOfTime) else self.failures
+                notes.append(f"{name} {error}")
                 result = {"error": str(error)}
             yield {"arguments": arguments} | result
 
@@ -100,6 +102,6 @@ class Comparison:
         if len(sizes) == 1:
             return sizes[0]
         work = prepare(self.folder, self.options.model, None, prompt_tokens, completion_tokens)
-        sweep = Sweep(work, 1, self.deadline, failures=self.failures)
+        sweep = Sweep(work, 1, self.deadline, failures=self.failures, out_of_time=self.out_of_time)
         best = sweep.search(Setting("update", "trl", rows=rows), sizes)
         return best.micro_batch if best else min(sizes)

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from fastgrpo.bench.meter import Meter
 from fastgrpo.bench.work import GROUP_SIZE, Work
 from fastgrpo.fast_model import FastModel
-from fastgrpo.model.precision import choose_dtype, default_device, nf4_config
+from fastgrpo.model.precision import choose_dtype, default_device, gains_from_cpu_bf16, nf4_config
 from fastgrpo.patches.architecture import auto_class
 from fastgrpo.patches.loading import dtype_keyword, keep_4bit_layout, without_hub_kernels, without_mistral_format
 from fastgrpo.patches.torchao import ignore_old_torchao
@@ -171,7 +171,9 @@ def _tokenizer(model: str) -> Any:
 
 
 def _dtype(model: str) -> torch.dtype:
-    return choose_dtype(None, default_device(), transformers.AutoConfig.from_pretrained(model))
+    """A peer's best precision. Where we multiply in bf16 on a CPU, it gets its weights in bf16 too."""
+    device, config = default_device(), transformers.AutoConfig.from_pretrained(model)
+    return torch.bfloat16 if gains_from_cpu_bf16(None, device, config) else choose_dtype(None, device, config)
 
 
 def plain_model(model: str, adapter: str, bits: int = 16) -> peft.PeftModel:

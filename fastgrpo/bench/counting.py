@@ -34,7 +34,7 @@ from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.scheduler import Prefill
 
 _DTYPE = torch.float16
-_QWEN, _LLAMA = "Qwen2.5-1.5B", "Llama-3.1-8B"
+QWEN, _LLAMA = "Qwen2.5-1.5B", "Llama-3.1-8B"
 _MIXTURES = {"gpt-oss-20b": 15, "Qwen3-30B-A3B": 22}  # with the GiB of a T4 and of an L4
 _HALFWAY = 384  # through a completion of 768 tokens
 DECODE_ROWS = (8, 32, 128)
@@ -62,26 +62,28 @@ def cases() -> Iterator[dict[str, Any]]:
     job = partial(Job, quantised=importlib.util.find_spec("bitsandbytes") is not None)
     settings: tuple[memory.Checkpointing, ...] = ("offload", True, None)
     for checkpointing in settings:
-        yield _case("whole step", job(_QWEN, 256, 768, checkpointing=checkpointing), whole_step)
-    yield _case("whole step", job(_QWEN, 256, 768, checkpointing=True), plain_step, "transformers")
+        yield _case("whole step", job(QWEN, 256, 768, checkpointing=checkpointing), whole_step)
+    yield _case("whole step", job(QWEN, 256, 768, checkpointing=True), plain_step, "transformers")
+    yield _case("update", job(QWEN, 256, 768), update)
     yield _case("update", job(_LLAMA, 1000, 19000, rows=1), update)
-    for quantised in dict.fromkeys([job(_QWEN, 1, 1).quantised, False]):
-        yield _case("decode step", Job(_QWEN, 256, _HALFWAY, quantised), decode_step)
-        yield _case("decode step", Job(_QWEN, 256, _HALFWAY, quantised), plain_decode_step, "transformers")
+    for quantised in dict.fromkeys([job(QWEN, 1, 1).quantised, False]):
+        yield _case("decode step", Job(QWEN, 256, _HALFWAY, quantised), decode_step)
+        yield _case("decode step", Job(QWEN, 256, _HALFWAY, quantised), plain_decode_step, "transformers")
     for scale in (1, 10):
-        yield _case("update", job(_QWEN, 256 * scale, 768 * scale, checkpointing=True, rows=1), update)
-    if job(_QWEN, 1, 1).quantised and Version(transformers.__version__).major >= 5:
+        yield _case("update", job(QWEN, 256 * scale, 768 * scale, checkpointing=True, rows=1), update)
+    if job(QWEN, 1, 1).quantised and Version(transformers.__version__).major >= 5:
         for shape, card_gib in _MIXTURES.items():
             yield _case("whole step", Job(shape, 256, 1792, card_gib=card_gib), whole_step)
+        yield _case("decode step", Job("gpt-oss-20b", 256, _HALFWAY, rows=32), decode_step)
 
 
 def decode_cases(row_counts: Sequence[int], bits: Sequence[int]) -> Iterator[dict[str, Any]]:
     """The decode step on each card, whose rules decide which kernels run and which weights are copied."""
     for width in bits:
-        model = hollow(Job(_QWEN, 256, _HALFWAY, width == 4))
-        for name, (card, rates) in roofline.CARDS.items():
+        model = hollow(Job(QWEN, 256, _HALFWAY, width == 4))
+        for name, card in roofline.CARDS.items():
             for rows in row_counts:
-                job = Job(_QWEN, 256, _HALFWAY, width == 4, rows=rows)
+                job = Job(QWEN, 256, _HALFWAY, width == 4, rows=rows)
                 with fused_attention_on_meta(), standing_for(card):
                     counter = decode_step(job, model)
                 least = roofline.least(model[1].model, _DTYPE, rows, groups_in(rows), job.prompt, job.completion)
@@ -93,8 +95,8 @@ def decode_cases(row_counts: Sequence[int], bits: Sequence[int]) -> Iterator[dic
                     "moved_bytes": counter.moved_bytes,
                     "least_bytes_in_use": counter.needed_bytes,
                     "least_bytes_as_stored": least.bytes,
-                    "modelled_seconds": roofline.modelled_seconds(counter.launched, rates),
-                    "roofline_seconds": least.seconds(rates),
+                    "modelled_seconds": roofline.modelled_seconds(counter.launched, card.rates),
+                    "roofline_seconds": least.seconds(card.rates),
                 }
 
 

@@ -12,6 +12,7 @@ import torch
 from fastgrpo.bench import roofline
 from fastgrpo.bench.meter import median_seconds
 from fastgrpo.bench.work import GROUP_SIZE
+from fastgrpo.kernels.cards import Rates
 from fastgrpo.model.engines import best_engine
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import Watcher, tensors_in
@@ -73,7 +74,7 @@ def groups_in(rows: int) -> int:
 
 
 def measure(
-    runtime: Runtime, rates: roofline.Rates, rows: int, prompt_length: int, own_length: int, repeats: int
+    runtime: Runtime, rates: Rates, rows: int, prompt_length: int, own_length: int, repeats: int
 ) -> dict[str, Any]:
     """The time includes copying the tokens to the host, which happens once in every few."""
     engine = best_engine(runtime)
@@ -103,11 +104,11 @@ def measure(
     }
 
 
-def measured_rates(device: torch.device, dtype: torch.dtype) -> roofline.Rates:
+def measured_rates(device: torch.device, dtype: torch.dtype) -> Rates:
     """What this device reaches on a large copy, and on a large matrix product."""
     size = MATRIX_SIZE[device.type]
     source = torch.ones(16, size, size, dtype=dtype, device=device)
     target, matrix = source.clone(), torch.randn(size, size, dtype=dtype, device=device)
     matrix @ matrix  # The first call loads cuBLAS.
     flops = 2 * size**3 / median_seconds(lambda: matrix @ matrix, 5)
-    return roofline.Rates(2 * source.nbytes / median_seconds(lambda: target.copy_(source), 5), flops, flops)
+    return Rates(2 * source.nbytes / median_seconds(lambda: target.copy_(source), 5), flops, flops)

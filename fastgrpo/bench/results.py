@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from fastgrpo.bench import t4_steps
 from fastgrpo.bench.contenders import BETA, Setting
 from fastgrpo.bench.kernel_trials import TOKENS
 from fastgrpo.bench.roofline import LAUNCH_SECONDS
@@ -75,6 +76,8 @@ def markdown(record: dict[str, Any]) -> str:
         blocks.append(_table("Part | Work | With | Checkpointing", "TFLOP | Launches | GB moved | Peak GiB", rows))
     if modelled := record.get("modelled"):
         blocks += _modelled(modelled)
+    if steps := record.get("t4_steps"):
+        blocks += _t4_steps(steps)
     if kernels := record.get("kernels"):
         rows = (
             f"{k['kernel']} | {k['contender']} | {1e3 * k['seconds']:,.2f} | {k['peak_bytes'] / 2**20:.1f} | "
@@ -98,7 +101,7 @@ def markdown(record: dict[str, Any]) -> str:
         blocks += _agents(runs)
     if runs := record.get("images"):
         blocks += _images(runs)
-    return "\n\n".join([*blocks, *record.get("failures", ())]) + "\n"
+    return "\n\n".join([*blocks, *record.get("failures", ()), *record.get("out_of_time", ())]) + "\n"
 
 
 def _modelled(cases: Sequence[dict[str, Any]]) -> list[str]:
@@ -114,8 +117,22 @@ def _modelled(cases: Sequence[dict[str, Any]]) -> list[str]:
         "Qwen2.5-1.5B at a context of 640 tokens. The Least columns are the GB needed to read the weights and the KV "
         "cache once, with the weights as decoding uses them or as they are stored. The roofline is for the latter. "
         f"The model gives each launch {LAUNCH_SECONDS * 1e6:.0f} microseconds, plus its bytes or its arithmetic at the "
-        "card's peak rate. A real card will be slower.",
+        "rate that the card sustains on large work. Small kernels reach less, so a real card will be slower.",
         _table("Card", numbers, rows),
+    ]
+
+
+def _t4_steps(cases: Sequence[dict[str, Any]]) -> list[str]:
+    rows = (
+        f"{c['rows']} | {c['decode_seconds']:.1f} | {c['update_seconds']:.1f} | {c['tokens_a_second']:,.0f} | "
+        f"{c['releases']} of {t4_steps.STEPS}"
+        for c in cases
+    )
+    return [
+        "## Whole steps on a T4: a model, not a measurement",
+        f"Qwen2.5-1.5B in 4 bits, on prompts of {t4_steps.PROMPT} tokens. The times are for completions of "
+        f"{t4_steps.LONGEST} tokens, and the releases for {t4_steps.SHORTEST} to {t4_steps.LONGEST}.",
+        _table("Rows", "Decoding, s | Update, s | Tokens a second | Steps that release the engine", rows),
     ]
 
 

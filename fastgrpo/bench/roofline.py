@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastgrpo.bench.counter import Launch
-from fastgrpo.kernels.cards import Card
+from fastgrpo.kernels.cards import T4, Card, Rates
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.patches.architecture import head_size
 from fastgrpo.patches.dispatch import stored_tensors
@@ -14,21 +14,7 @@ from fastgrpo.patches.dispatch import stored_tensors
 LAUNCH_SECONDS = 2e-6  # assumed for each kernel in a CUDA graph, besides its work
 
 
-class Rates(NamedTuple):
-    """A GPU's peak rates, per second."""
-
-    bytes: float
-    flops: float  # of matrix products in the model's precision
-    plain_flops: float  # without tensor cores
-
-
-# From NVIDIA's data sheets. The V100 and the H100 are the SXM models.
-CARDS = {
-    "T4": (Card((7, 5), 40), Rates(320e9, 65e12, 8.1e12)),
-    "V100": (Card((7, 0), 80), Rates(900e9, 125e12, 15.7e12)),
-    "RTX 4090": (Card((8, 9), 128), Rates(1008e9, 165e12, 82.6e12)),
-    "H100": (Card((9, 0), 132), Rates(3350e9, 989e12, 67e12)),
-}
+CARDS = {"T4": T4, "V100": Card((7, 0), 80), "RTX 4090": Card((8, 9), 128), "H100": Card((9, 0), 132)}
 
 
 class Bound(NamedTuple):
@@ -54,7 +40,7 @@ def least(model: Any, dtype: torch.dtype, rows: int, prompts: int, prompt_length
 
 
 def modelled_seconds(launches: Iterable[Launch], rates: Rates) -> float:
-    """Each launch takes as long as its bytes or its arithmetic would at the card's peak rate, whichever is longer."""
+    """Each launch takes as long as its bytes or its arithmetic would at the card's rates, whichever is longer."""
     return sum(
         LAUNCH_SECONDS + max(x.bytes / rates.bytes, x.flops / (rates.flops if x.on_tensor_cores else rates.plain_flops))
         for x in launches

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from fastgrpo.bench.contenders import Setting
-from fastgrpo.bench.trial import Trial, TrialError, run_trial
+from fastgrpo.bench.trial import OutOfTime, Trial, TrialError, run_trial
 from fastgrpo.bench.work import GROUP_SIZE, Work
 
 # What each peer must have installed. Liger and Unsloth train through TRL, and only on a GPU.
@@ -27,6 +27,7 @@ class Sweep:
     deadline: float | None  # on `time.monotonic`
     trials: list[Trial] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
+    out_of_time: list[str] = field(default_factory=list)
 
     def run(
         self,
@@ -81,6 +82,9 @@ class Sweep:
         print(f"Timing {name}", file=sys.stderr, flush=True)
         try:
             self.trials.append(run_trial(self.work, setting, self.steps, self.deadline, strict=is_ours))
+        except OutOfTime as error:
+            self.out_of_time.append(f"{name} {error}")
+            return None
         except TrialError as error:
             self.failures.append(f"{name} {error}")
             return None

@@ -19,9 +19,9 @@ from transformers import AutoConfig
 
 from fastgrpo.bench import comparison, decoding, kernel_trials, results, work
 from fastgrpo.bench.contenders import fast_model
-from fastgrpo.bench.roofline import Rates
 from fastgrpo.bench.shapes import SHAPES, config_of
 from fastgrpo.bench.sweep import Sweep
+from fastgrpo.kernels.cards import Rates
 from fastgrpo.model.precision import choose_dtype, default_device
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.text import printable
@@ -40,12 +40,15 @@ def measure(options: argparse.Namespace, record: dict[str, Any], save: Callable[
     device, model = default_device(), options.model
     deadline = time.monotonic() + 60 * options.minutes if options.minutes else None
     config = config_of(model) if model in SHAPES else AutoConfig.from_pretrained(model)
-    dtype, failures = choose_dtype(None, device, config), list[str]()
+    dtype = choose_dtype(None, device, config)
+    failures: list[str] = []
+    out_of_time: list[str] = []
 
     with tempfile.TemporaryDirectory(prefix="fastgrpo-bench-") as folder:
         if set(options.parts) & {"decode", *_WITH_PEERS}:
             task = work.prepare(Path(folder), model, options.data, options.prompt_tokens, options.completion_tokens)
-        record |= {"model": f"Random weights in {model}'s shape" if model in SHAPES else model, "failures": failures}
+        record |= {"model": f"Random weights in {model}'s shape" if model in SHAPES else model}
+        record |= {"failures": failures, "out_of_time": out_of_time}
         if "kernels" in options.parts or device.type == "cuda":  # On a GPU, always check the kernels first.
             print("Checking and timing the kernels", file=sys.stderr, flush=True)
             with _recording_failure("kernels", failures):
@@ -56,9 +59,9 @@ def measure(options: argparse.Namespace, record: dict[str, Any], save: Callable[
                 record |= {"rates": rates._asdict(), "decode": []}
                 for bits in options.bits:
                     with _recording_failure(f"decode step in {bits} bits", failures):
-                        record["decode"].extend(_decode_steps(task, rates, bits, options, deadline))
+                        record["decode"].extend(_decode_steps(task, rates, bits, options, deadline, out_of_time))
         if parts := [part for part in _WITH_PEERS if part in options.parts]:
-            sweep = Sweep(task, options.steps or _STEPS, deadline, failures=failures)
+            sweep = Sweep(task, options.steps or _STEPS, deadline, failures=failures, out_of_time=out_of_time)
             # Large batches are usually fastest on a GPU, and small ones on a CPU.
             sizes = options.micro_batches or [2**power for power in range(8 if device.type == "cuda" else 4)]
             micro_batches = sorted(sizes, reverse=device.type == "cuda")
@@ -67,19 +70,26 @@ def measure(options: argparse.Namespace, record: dict[str, Any], save: Callable[
             finally:
                 record |= results.timed(task, sweep.trials)
         for part in [part for part in comparison.PARTS if part in options.parts]:
-            for run in comparison.Comparison(options, Path(folder), deadline, failures).runs(part):
+            for run in comparison.Comparison(options, Path(folder), deadline, failures, out_of_time).runs(part):
                 record.setdefault(part, []).append(run)
                 save()
 
 
 def _decode_steps(
-    task: work.Work, rates: Rates, bits: int, options: argparse.Namespace, deadline: float | None
+    task: work.Work,
+    rates: Rates,
+    bits: int,
+    options: argparse.Namespace,
+    deadline: float | None,
+    out_of_time: list[str],
 ) -> Iterator[dict[str, Any]]:
     """Times decoding halfway through a completion. A failed self-check raises, so that no fallback is timed."""
     runtime, lengths = None, (len(task.prompt_ids), max(2, task.new_tokens // 2))
     for rows in options.rows:
         if deadline is not None and time.monotonic() > deadline:
-            raise TimeoutError(f"the time ran out before {rows} rows. Raise --minutes.")
+            name = f"fastgrpo's decode step of {rows} rows in {bits} bits"
+            out_of_time.append(f"{name} was not run, because time ran out. Raise --minutes.")
+            continue
         print(f"Timing fastgrpo's decode step of {rows} rows in {bits} bits", file=sys.stderr, flush=True)
         with mock.patch.dict(os.environ, FASTGRPO_STRICT="1"):
             runtime = runtime or Runtime.of(fast_model(task, bits)[0])

@@ -38,6 +38,10 @@ class TrialError(RuntimeError):
     """The trial did not finish, for example because it ran out of memory."""
 
 
+class OutOfTime(TrialError):
+    """The benchmark's time limit came first, which says nothing about the trial."""
+
+
 def run_trial(work: Work, setting: Setting, steps: int, deadline: float | None, *, strict: bool) -> Trial:
     arguments = {"work": dataclasses.asdict(work), "setting": dataclasses.asdict(setting), "steps": steps}
     prelude = "import unsloth; " * (setting.contender == "unsloth")
@@ -60,7 +64,7 @@ def in_own_process(
     """
     timeout = None if deadline is None else deadline - time.monotonic()
     if timeout is not None and timeout <= 0:
-        raise TrialError("was not run, because time ran out. Raise --minutes.")
+        raise OutOfTime("was not run, because time ran out. Raise --minutes.")
     with tempfile.TemporaryDirectory(prefix="fastgrpo-bench-") as folder:
         (Path(folder) / "call.json").write_text(json.dumps([function.__module__, function.__name__, arguments]))
         command = [sys.executable, "-c", f"{prelude}import {__name__} as trial; trial.main({folder!r})"]
@@ -71,7 +75,7 @@ def in_own_process(
                 command, env=environment, timeout=timeout, capture_output=True, text=True, errors="replace", check=False
             )
         except subprocess.TimeoutExpired:
-            raise TrialError("was stopped, because time ran out. Raise --minutes.") from None
+            raise OutOfTime("was stopped, because time ran out. Raise --minutes.") from None
         if process.returncode:
             last_line = process.stderr.strip().rpartition("\n")[2]
             raise TrialError(f"ended with status {process.returncode}: {last_line}")

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.bench import agents, ahead, comparison, counting, images, learning, results, sweep, timing, work
+from fastgrpo.bench import agents, ahead, comparison, counting, images, learning, results, sweep, t4_steps, timing, work
 from fastgrpo.bench.shapes import SHAPES
 from fastgrpo.bench.tasks import TASKS
 from fastgrpo.cli import settings
@@ -40,6 +40,8 @@ def run(argv: Sequence[str]) -> int:
             print("Counting on the meta device, which takes a few minutes", file=sys.stderr, flush=True)
             record["counted"] = list(counting.cases())
             record["modelled"] = list(counting.decode_cases(args.rows, args.bits))
+            if 4 in args.bits:
+                record["t4_steps"] = list(t4_steps.cases())
         else:
             timing.measure(args, record, save)
     finally:

@@ -15,6 +15,7 @@ from fastgrpo.data import reasoning_gym
 from fastgrpo.data.rows import findable
 from fastgrpo.report import runs
 from fastgrpo.text import quoted
+from fastgrpo.user_cache import cache_folder
 
 TRUST_HELP = "follow a folder's job even if it runs code, though the folder was not trained here"
 # These belong to one command, or must be asked for each time. They are neither kept nor read.
@@ -70,9 +71,8 @@ def note_as_trusted(folder: Path, job: Mapping[str, Any]) -> None:
 
 
 def _note(folder: Path, job: Mapping[str, Any]) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     key = json.dumps([str(folder.resolve()), _risky(job)], sort_keys=True, default=str)
-    return cache / "fastgrpo" / "trusted" / hashlib.sha256(key.encode()).hexdigest()
+    return cache_folder() / "trusted" / hashlib.sha256(key.encode()).hexdigest()
 
 
 def _risky(job: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from fastgrpo.modeling.activations import Keep
 from fastgrpo.modeling.states import has_known_layers
 from fastgrpo.patches.architecture import context_limit, hollow_model
 from fastgrpo.patches.dispatch import fused_attention_on_meta
+from fastgrpo.patches.residual import can_have_fp32_residual, keep_residual_in_fp32
 from fastgrpo.text import printable
 
 logger = logging.getLogger(__name__)
@@ -79,6 +80,8 @@ def forecast(args: argparse.Namespace) -> Forecast:
     quantised = hasattr(config, "quantization_config") or (on_gpu if args.load_in_4bit is None else args.load_in_4bit)
     quantised = quantised and not args.full_finetuning
     model = hollow_model(config, dtype)
+    if dtype == torch.float16 and can_have_fp32_residual(config):
+        keep_residual_in_fp32(model)
     if quantised:
         quantise_experts_on_meta(model, mxfp4=is_mxfp4(config))
     if not args.full_finetuning:
@@ -122,7 +125,7 @@ def _machine(args: argparse.Namespace, config: PretrainedConfig) -> tuple[torch.
         return torch.device("cuda"), getattr(torch, args.dtype or "bfloat16"), free
     device = default_device()
     free = int(memory.usable_bytes(device) / memory.USABLE[device.type])
-    return device, choose_dtype(args.dtype, device, config), free
+    return device, choose_dtype(args.dtype, device, config, fp32_residual=True), free
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:

@@ -204,10 +204,11 @@ def _needs_no_mask(query: Tensor, key: Tensor, value: Tensor, options: Attention
 def _gather(packed: Tensor, places: Tensor, heads: int) -> Tensor:
     """From [1, fewer heads, tokens, size] to [places, heads, size].
 
-    Below sm_80, SDPA's own grouped heads force its quadratic back end, so the heads are repeated here.
+    Below sm_80, SDPA's own grouped heads force its quadratic back end, so the heads are repeated here. One head is
+    copied too: at a head stride of 0, CUDA's kernel reads the wrong row of its mask (pytorch#191937).
     """
-    tokens = packed[0].transpose(0, 1).index_select(0, places)
-    return tokens[:, :, None].expand(-1, -1, heads // tokens.shape[1], -1).flatten(1, 2)
+    tokens = packed.squeeze(0).transpose(0, 1).index_select(0, places)
+    return tokens[:, :, None].expand(-1, -1, heads // tokens.shape[1], -1).flatten(1, 2).contiguous()
 
 
 @functools.cache

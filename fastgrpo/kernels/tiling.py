@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastgrpo.kernels import cpu
 from fastgrpo.kernels.matmul import matmul, widens_operands
 from fastgrpo.kernels.torch_settings import without_autocast
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
@@ -43,6 +44,8 @@ class Tiling:
 
     def project(self, tile: Tensor, weight: Tensor, columns: slice) -> Tensor:
         """A backward tile times its part of the weight: [rows, hidden size], in fp32."""
+        if tile.device.type == "cpu" and self.dtype == torch.bfloat16 and cpu.is_bf16_faster():
+            return torch.mm(tile, weight[columns].to(self.dtype)).float()  # Unlike a logit, it may be rounded.
         return matmul(tile, weight[columns].to(self.dtype))
 
 

@@ -6,6 +6,7 @@ pass is skipped if the difference is so small that it passes whatever is measure
 """
 
 import dataclasses
+import math
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,12 +16,15 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from fastgrpo.kernels.attention import SHORT
 from fastgrpo.model.heads import PlainPrediction
 from fastgrpo.model.packing import Batch, TokenSequence, pack, pad
 from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.image_tokens import images_of
 from fastgrpo.modeling.lora import lively_adapter
+from fastgrpo.modeling.states import observe
 from fastgrpo.modeling.vision import Vision, read
+from fastgrpo.patches import residual
 from fastgrpo.patches.architecture import embedding_shape, language_model, logit_transform
 from fastgrpo.patches.recurrence import routed_recurrence
 from fastgrpo.patches.vllm import text_model
@@ -41,6 +45,11 @@ _GRADIENT_ROWS = 8  # fewer than the distinct tokens, so that each row has a gra
 _TEMPERATURE = 1.5
 _RANK = 8
 _STRENGTH = 0.3  # of a probing adapter's output, over its input
+_LONG_COMPLETION_LENGTH = 3  # so few that a fault in the first token alone moves the upper quartile
+_TILE = 32
+_PARAMS = SamplingParams(
+    n=_COMPLETIONS, max_tokens=_COMPLETION_LENGTH, temperature=_TEMPERATURE, top_p=0.8, ignore_eos=True, seed=0
+)
 
 CONTEXT_NEEDED = max(_PROMPT_LENGTHS) + _COMPLETION_LENGTH
 ADAPTER_CONTEXT_NEEDED = 64
@@ -90,18 +99,53 @@ def check_engine(
     dtype: torch.dtype,
     prompt_lengths: Sequence[int] = _PROMPT_LENGTHS,
     name: str = "log-probs",
+    params: SamplingParams = _PARAMS,
+    layout: Callable[..., Batch] = pad,
 ) -> None:
     """The log-probs that an engine reports are those of a forward pass over the text that it wrote."""
     draw = _token_source(model)
-    params = SamplingParams(
-        n=_COMPLETIONS, max_tokens=_COMPLETION_LENGTH, temperature=_TEMPERATURE, top_p=0.8, ignore_eos=True, seed=0
-    )
     prompts = [draw(length) for length in prompt_lengths]
     groups = zip(prompts, generate(engine, prompts, params), strict=True)
     pairs = [(prompt, completion) for prompt, group in groups for completion in group]
-    batch = pad([TokenSequence(prompt, c.token_ids, (True,) * len(c.token_ids)) for prompt, c in pairs], model.device)
+    sequences = [TokenSequence(prompt, c.token_ids, (True,) * len(c.token_ids)) for prompt, c in pairs]
+    batch = layout(sequences, model.device)
     reported = torch.tensor([logprob for _, c in pairs for logprob in c.logprobs], device=model.device)
     _compare(name, reported, _score(model, batch)[0], lambda: _score(model, batch, rounding_step(model, dtype))[0])
+
+
+def long_prompt_length(model: PreTrainedModel, max_seq_length: int) -> int | None:
+    """A length past a block of attention, and past every window that a row could outgrow. None if rows are too short.
+
+    It is one more than a multiple of 32, so that the last query is alone in a tile of CUDA's attention kernel.
+    """
+    most = max_seq_length - _LONG_COMPLETION_LENGTH
+    windows = [each.window or 0 for each in observe(model).options]
+    window = max([0, *(window for window in windows if window < most)])
+    tiles = min(math.ceil((window + SHORT) / _TILE), (most - 1) // _TILE)
+    return tiles * _TILE + 1 if tiles > 0 else None
+
+
+@torch.no_grad()
+def check_long_row(model: PreTrainedModel, dtype: torch.dtype, length: int) -> None:
+    """Packed attention gives the model's own hidden states at the end of a long prompt, and just after it."""
+    draw = _token_source(model)
+    sequence = TokenSequence(draw(length), draw(_LONG_COMPLETION_LENGTH), (True,) * _LONG_COMPLETION_LENGTH)
+
+    def states(layout: Callable[..., Batch], jitter: float = 0.0) -> Tensor:
+        with _disturbed(model, jitter):
+            return forward.hidden_states(model, layout([sequence], model.device).inputs).float()
+
+    name = f"hidden states after {length} tokens"
+    _compare(name, states(pack), states(pad), partial(states, pad, rounding_step(model, dtype)))
+
+
+def check_long_prompt(model: PreTrainedModel, engine: Engine, dtype: torch.dtype, *, packed: bool) -> None:
+    """`check_engine` after a long prompt. With `packed`, the pass that it is compared with runs that prompt once."""
+    if length := long_prompt_length(model, engine.max_seq_length):
+        params = dataclasses.replace(_PARAMS, n=2 * _COMPLETIONS, max_tokens=_LONG_COMPLETION_LENGTH)
+        check_engine(
+            model, engine, dtype, [length], f"log-probs after {length} tokens", params, pack if packed else pad
+        )
 
 
 def padded_rows(model: PreTrainedModel) -> tuple[Tensor, Tensor, int]:
@@ -189,6 +233,24 @@ def check_head(model: PreTrainedModel) -> None:
     scale, cap = logit_transform(model.config)
     expected = ramps[0][0] * scale
     torch.testing.assert_close(actual.float(), expected if cap is None else cap * torch.tanh(expected / cap))
+
+
+@torch.no_grad()
+def check_fp32_residual(model: PreTrainedModel) -> None:
+    """Gives a model in fp16 its fp32 residual stream, with which it must end in the states that it reaches in fp32."""
+    first = getattr(model.config.get_text_config(), "bos_token_id", None) or 0  # Its activations are the largest.
+    inputs = forward.ModelInput(torch.tensor([(first, *_token_source(model)(_TILE - 1))], device=model.device))
+
+    def states(jitter: float = 0.0) -> Tensor:
+        with _disturbed(model, jitter):
+            return forward.hidden_states(model, inputs).float()
+
+    if not residual.has_fp32_residual(model):  # The check runs again after running out of memory.
+        residual.keep_residual_in_fp32(model)
+    with residual.each_layer_in_fp32(model):
+        plain = states()
+    # Only in fp16 does the jitter show what the rounding in each layer adds up to.
+    _compare("hidden states", plain, states(), partial(states, torch.finfo(torch.float16).eps))
 
 
 def rounding_step(model: PreTrainedModel, dtype: torch.dtype) -> float:

@@ -10,6 +10,7 @@ from fastgrpo.kernels.out_of_memory import OutOfMemoryGuard
 from fastgrpo.kernels.torch_settings import without_cudnn_attention
 from fastgrpo.model import fast_paths, serving
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.threads import THREADS
 from fastgrpo.rollout import engine
 from fastgrpo.rollout.engine import MAX_ROWS, Engine
 from fastgrpo.rollout.padded import PaddedEngine
@@ -66,6 +67,7 @@ class AutoEngine(Engine):
 
     def advance(self, rows: list[Row]) -> None:
         inner = self._inner_engine()
+        THREADS.adjust()
         with OutOfMemoryGuard() as guard:
             inner.advance(rows)
         if guard.ran_out():
@@ -114,6 +116,7 @@ class AutoEngine(Engine):
         self._sampling_mode = ExitStack()
         for mode in (runtime.evaluating(), runtime.autocast(keep_casts=True), without_cudnn_attention()):
             self._sampling_mode.enter_context(mode)
+        self._sampling_mode.enter_context(THREADS.following_the_load(runtime.device))
         return self._inner
 
     def _give_model_back(self) -> None:

@@ -17,7 +17,7 @@ from fastgrpo.modeling.foreign import foreign_patches
 from fastgrpo.modeling.llama import llama_parts
 from fastgrpo.modeling.lora import has_live_adapter
 from fastgrpo.modeling.states import has_known_layers
-from fastgrpo.rollout import graphs
+from fastgrpo.rollout import graphs, tuning
 from fastgrpo.rollout.builtin import BuiltinEngine
 
 
@@ -40,8 +40,11 @@ def packs(runtime: Runtime) -> bool:
         # A backward pass would upset DeepSpeed, so there the caller checks the log-probs.
         if not (runtime.partitioned or _packs_fused(runtime)):
             checks.check_training(runtime.model, runtime.dtype, packed=True)
+        if not runtime.partitioned and (length := checks.long_prompt_length(runtime.model, runtime.max_seq_length)):
+            checks.check_long_row(runtime.model, runtime.dtype, length)
 
-    return works(runtime, "packed attention", check, runtime.partitioned, fallback="padded rows")
+    key = (runtime.partitioned, runtime.max_seq_length)
+    return works(runtime, "packed attention", check, *key, fallback="padded rows")
 
 
 def fuses_head(runtime: Runtime) -> bool:
@@ -89,9 +92,17 @@ def builtin_engine(runtime: Runtime) -> BuiltinEngine | None:
         watched = replace(engine, graphs=lambda: nullcontext(graphs.without_waiting))
         captured = replace(engine, graphs=partial(graphs.cuda_graphs, runtime.device))
         plain = "decoding without CUDA graphs"
-        if decodes("decoding without waits", watched, plain) and decodes("CUDA graphs", captured, plain):
+        if not decodes("decoding without waits", watched, plain):
+            warn_once(f"{type(model).__name__} decodes without CUDA graphs, since its forward pass waits for the GPU.")
+        elif decodes("CUDA graphs", captured, plain):
             engine = captured
-    return replace(engine, max_seq_length=runtime.max_seq_length)
+
+    engine = replace(engine, max_seq_length=runtime.max_seq_length)
+    long_prompt = partial(checks.check_long_prompt, model, engine, runtime.dtype, packed=packs(runtime))
+    path = "decoding after a long prompt"
+    if not works(runtime, path, long_prompt, runtime.max_seq_length, fallback="transformers' generate"):
+        return None
+    return replace(engine, race=tuning.dense_wins) if engine.graphs else engine
 
 
 def warn_of_foreign_patches(runtime: Runtime) -> None:

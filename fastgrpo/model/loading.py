@@ -1,5 +1,6 @@
 """Loads a model from the Hub or a folder onto one device, in a dtype that suits the device."""
 
+import gc
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -19,17 +20,25 @@ from transformers import (
 )
 from transformers.utils import cached_file, find_adapter_config_file
 
-from fastgrpo.model import note, quantisation
+from fastgrpo.kernels.selfcheck import verified
+from fastgrpo.model import checks, note, quantisation
 from fastgrpo.model.image_prompts import processor_folder
 from fastgrpo.model.migration import in_current_names
-from fastgrpo.model.precision import Bits, choose_dtype, default_device
+from fastgrpo.model.precision import Bits, choose_dtype, default_device, gains_from_cpu_bf16
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.modeling.vision import Vision
-from fastgrpo.patches.architecture import auto_class, context_limit, has_attention_softcap, has_towers
+from fastgrpo.patches.architecture import (
+    auto_class,
+    context_limit,
+    has_attention_softcap,
+    has_towers,
+    overflows_in_fp16,
+)
 from fastgrpo.patches.loading import (
     bitsandbytes_allowed_on_a_cpu,
     compute_in,
     dtype_keyword,
+    keep_4bit_layout,
     without_hub_kernels,
     without_mistral_format,
 )
@@ -67,7 +76,12 @@ def load(
             f"{base_name!r} is stored in {stored} bits, so it cannot be loaded with {asked}. Leave that out, or load "
             "the unquantised model that it was made from."
         )
-    dtype = choose_dtype(dtype, device, config)
+    is_bf16_for_speed = gains_from_cpu_bf16(dtype, device, config)
+    dtype = choose_dtype(dtype, device, config, fp32_residual=True)
+    in_fp32 = partial(
+        load, name, max_seq_length=max_seq_length, dtype=torch.float32, bits=bits, device=device, hub=hub,
+        allow_pickle=allow_pickle, **model_kwargs,
+    )  # fmt: skip
     if has_attention_softcap(config):
         model_kwargs.setdefault("attn_implementation", "eager")
     if "quantization_config" not in model_kwargs:
@@ -86,8 +100,12 @@ def load(
                 quantisation.cast_dequantised_experts(model, dtype)
     if bits and note.has_4bit_experts(noted):
         quantisation.warn_of_unquantised_experts(model, bits)
-    if stored:
+    if stored:  # The checkpoint sets a dtype, which has overridden the one asked for.
         compute_in(model, dtype)
+    if dtype == torch.float16 and overflows_in_fp16(config) and not _works_with_fp32_residual(model):
+        del model
+        gc.collect()
+        return in_fp32()
 
     # An adapter's folder may hold the tokenizer that it was trained with, chat template and all.
     source, source_hub = (
@@ -109,10 +127,11 @@ def load(
     Runtime(
         model,
         tokenizer,
-        dtype,
+        torch.bfloat16 if is_bf16_for_speed else dtype,
         min(max_seq_length or limit, limit),
         adapter_folder=folder,
         base_vocabulary=size_of_base,
+        is_bf16_for_speed=is_bf16_for_speed,
         run=Run.read(Path(name)) if Path(name).is_dir() else Run(),
     ).attach()
     if not is_adapter:
@@ -121,6 +140,13 @@ def load(
         return PeftModel.from_pretrained(model, name, is_trainable=True, **location)
     with in_current_names(weights.parent, model) as renamed:  # By its folder, since PEFT ignores `local_files_only`.
         return PeftModel.from_pretrained(model, str(renamed), is_trainable=True)
+
+
+def _works_with_fp32_residual(model: PreTrainedModel) -> bool:
+    keep_4bit_layout(model)
+    check = partial(checks.check_fp32_residual, model)
+    path = f"float16 products on {type(model).__name__}"
+    return verified(path, check, model.device, fallback="float32", owner=model)
 
 
 def bits_as_saved(name: str, hub: Mapping[str, Any], default: Bits) -> Bits:

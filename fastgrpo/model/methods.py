@@ -21,6 +21,7 @@ from fastgrpo.model.tokens import encode
 from fastgrpo.modeling.packed_experts import has_packed_experts
 from fastgrpo.patches.adapters import adapters_disabled, saved_adapter
 from fastgrpo.patches.checkpointing import enable_input_require_grads
+from fastgrpo.patches.residual import config_for_other_programs, has_fp32_residual
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.rollout.outputs import RequestOutput, request_output
 from fastgrpo.rollout.params import SamplingParams, as_sampling_params
@@ -101,6 +102,8 @@ def save_pretrained(model: Any, /, save_directory: str | os.PathLike[str], *args
         note.write(model, Path(save_directory))
         if isinstance(model, PeftModel):
             warm_weights.save(model, Path(save_directory))
+        elif has_fp32_residual(model):
+            config_for_other_programs(model).save_pretrained(save_directory)
 
 
 def merge_and_unload(model: PeftModel, /, *args: Any, **kwargs: Any) -> PreTrainedModel:

@@ -159,6 +159,20 @@ def token_cost(sequences: Sequence[TokenSequence], *, packed: bool) -> int:
     return _Tally(packed).add(sequences).cost
 
 
+LENGTH_KINDS = range(3)
+
+
+def length_kind(sequence: TokenSequence, longest_short_row: int | None) -> int:
+    """Under LongRoPE, only sequences of one kind may share a pass: 0 is short, and 2 is long.
+
+    The kind in between is long only if its last token is run, as it is for a router's loss.
+    """
+    if longest_short_row is None:
+        return 0
+    excess = len(sequence.prompt_ids) + len(sequence.completion_ids) - longest_short_row
+    return min(max(excess, 0), 2)
+
+
 def split(
     sequences: Sequence[AnySequence], budget: int, *, packed: bool, enough: int | None = None
 ) -> list[list[AnySequence]]:

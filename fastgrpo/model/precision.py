@@ -6,14 +6,18 @@ from typing import Any, Literal
 import torch
 from transformers import BitsAndBytesConfig, PretrainedConfig, TrainingArguments
 
+from fastgrpo.kernels import cpu
 from fastgrpo.patches import launch
 from fastgrpo.patches.architecture import overflows_in_fp16
+from fastgrpo.patches.residual import can_have_fp32_residual
 
 logger = logging.getLogger(__name__)
 
 Bits = Literal[4, 8] | None  # None is unquantised.
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_UNSET = (None, "auto")
+_NARROWEST_FOR_CPU_BF16 = 512  # The products of a narrower model take less time than the work around them.
 
 
 def default_device() -> torch.device:
@@ -37,9 +41,14 @@ def asked_dtype(args: TrainingArguments) -> torch.dtype | None:
     return torch.float16 if args.fp16 else torch.bfloat16 if args.bf16 else None
 
 
-def choose_dtype(requested: torch.dtype | str | None, device: torch.device, config: PretrainedConfig) -> torch.dtype:
-    """The dtype to compute in: the one requested where that works, and otherwise the device's best."""
-    if requested is None or requested == "auto":
+def choose_dtype(
+    requested: torch.dtype | str | None, device: torch.device, config: PretrainedConfig, *, fp32_residual: bool = False
+) -> torch.dtype:
+    """The dtype of the weights: the one requested where that works, and otherwise the device's best.
+
+    `fp32_residual` says that the caller can keep the residual stream of a model that would overflow in fp32.
+    """
+    if requested in _UNSET:
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16 if has_bf16(device) else torch.float16
     elif (name := str(requested).removeprefix("torch.")) in _DTYPES:
         dtype = _DTYPES[name]
@@ -51,10 +60,16 @@ def choose_dtype(requested: torch.dtype | str | None, device: torch.device, conf
     if dtype == torch.bfloat16 and not has_bf16(device):
         logger.warning("fastgrpo: this GPU has no bfloat16, so float16 is used instead.")
         dtype = torch.float16
-    if dtype == torch.float16 and overflows_in_fp16(config):
+    if dtype == torch.float16 and overflows_in_fp16(config) and not (fp32_residual and can_have_fp32_residual(config)):
         logger.warning("fastgrpo: Gemma overflows in float16, so it computes in float32.")
         dtype = torch.float32
     return dtype
+
+
+def gains_from_cpu_bf16(requested: torch.dtype | str | None, device: torch.device, config: PretrainedConfig) -> bool:
+    """Whether to multiply in bf16 on a CPU. The weights stay in fp32, so exports and the adapter lose nothing."""
+    is_wide = getattr(config.get_text_config(), "hidden_size", 0) >= _NARROWEST_FOR_CPU_BF16
+    return requested in _UNSET and device.type == "cpu" and is_wide and cpu.is_bf16_faster()
 
 
 def nf4_config(dtype: torch.dtype, **options: Any) -> BitsAndBytesConfig:

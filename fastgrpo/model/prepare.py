@@ -38,14 +38,17 @@ def runtime_for_trainer(
     """
     if tokenizer is not None:
         runtime.tokenizer = tokenizer
-    dtype = runtime.dtype
-    if dtype == torch.float32 and (args.bf16 or not args.use_cpu):
-        dtype = choose_dtype(asked_dtype(args) or dtype, args.device, runtime.model.config)
-    return dataclasses.replace(runtime, dtype=dtype)
+    own = dataclasses.replace(runtime)
+    if asked_dtype(args) or not args.use_cpu:  # The user has chosen, or the trainer will move the model to a GPU.
+        own.go_back_to_fp32()
+    if own.dtype == torch.float32 and (args.bf16 or not args.use_cpu):
+        own.dtype = choose_dtype(asked_dtype(args) or own.dtype, args.device, runtime.model.config)
+    return own
 
 
 def precision_flags(runtime: Runtime) -> dict[str, bool]:
-    return {"fp16": runtime.dtype == torch.float16, "bf16": runtime.dtype == torch.bfloat16}
+    """For `TrainingArguments`. They do not show our own choice of bf16, so that a resumed run can take it back."""
+    return {"fp16": runtime.stored_dtype == torch.float16, "bf16": runtime.stored_dtype == torch.bfloat16}
 
 
 def keep_trainable_in_fp32(model: nn.Module) -> None:

@@ -41,6 +41,7 @@ class Runtime:
     base_vocabulary: int | None = None  # the rows of the embeddings, as they are in the base model's files
     has_merged_adapter: bool = False  # If so, the base weights are no longer those of any file.
     has_default_targets: bool = False  # whether `get_peft_model` chose the adapter's layers
+    is_bf16_for_speed: bool = False  # On a CPU, `dtype` is bf16 by our choice, and the weights are in fp32.
     max_rows: int | None = None  # that are sampled at once; set after running out of memory
     warm_weights: dict[str, torch.Tensor] = field(default_factory=dict)  # the adapter's, after `warm_start`
     run: Run = field(default_factory=Run)  # that trained the model, if that is known
@@ -80,6 +81,17 @@ class Runtime:
     @property
     def uses_vllm(self) -> bool:
         return self.vllm is not None and self.vllm.enabled
+
+    def go_back_to_fp32(self) -> None:
+        """If bf16 was only our choice for this CPU."""
+        if self.is_bf16_for_speed:
+            self.dtype = torch.float32
+            self.is_bf16_for_speed = False
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """The precision that was asked for, or that the weights were loaded in."""
+        return torch.float32 if self.is_bf16_for_speed else self.dtype
 
     def autocast(self, *, keep_casts: bool = False) -> torch.autocast:
         """`keep_casts` reuses half-precision copies of fp32 weights, which is safe only while nothing is trained."""

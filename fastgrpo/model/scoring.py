@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import Any, Generic, NamedTuple
 
 import torch
@@ -21,10 +21,12 @@ from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.packing import AnySequence, TokenSequence
 from fastgrpo.model.reference import Reference
 from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.threads import THREADS
 from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.activations import Keep
 from fastgrpo.patches.checkpointing import checkpointed
 from fastgrpo.patches.experts import router_loss
+from fastgrpo.patches.rotary import longest_short_row
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +36,7 @@ class MicroBatch(Generic[AnySequence]):
     sequences: Sequence[AnySequence]
     keep: Keep = Keep.ALL  # which activations are stored for the backward pass
     can_shrink: bool = False  # whether splitting it, or storing less, would take less memory
+    fits: bool = True  # by the plan. One sequence alone may not, and is tried all the same.
 
 
 class Scores(NamedTuple):
@@ -60,31 +63,58 @@ class Scorer:
     _needs_engines_memory: bool = False  # True once a micro-batch has run out of memory beside a paused engine
 
     def micro_batches(self, sequences: Sequence[AnySequence], at_once: bool = False) -> list[MicroBatch[AnySequence]]:
-        """With `at_once`, the caller makes one loss of them all, so all their activations must fit together.
-
-        A paused engine keeps its memory only if the micro-batches are the same as they would be without it.
-        """
+        """With `at_once`, the caller makes one loss of them all, so all their activations must fit together."""
         runtime, device = self.runtime, self.runtime.device
-        cut = partial(self._cut, sequences, at_once)
+        held = engines.held_bytes(runtime)
         # Checkpointing asks for a low peak. A CPU has no graphs to lose, so an idle engine is cheap to start again.
         saves_memory = self.checkpointing and device.type == "cpu" and not engines.has_unfinished_rows(runtime)
-        if (held := engines.held_bytes(runtime)) and not (self._needs_engines_memory or saves_memory):
-            # An optimizer step that runs out of memory cannot be tried again, so its share is set aside.
-            room = memory.usable_bytes(device) - memory.optimizer_bytes(runtime.model) * torch.is_grad_enabled()
-            if room > 0 and (batches := cut(room)) == cut(memory.usable_bytes(device) + memory.usable(held, device)):
+        if held and not (self._needs_engines_memory or saves_memory):
+            batches = self.beside_engine(sequences, memory.usable_bytes(device), held, at_once=at_once)
+            if batches is not None:
                 return batches
         if held:
             engines.release(runtime)
-        return cut(memory.usable_bytes(device))
+        return self.cut(sequences, memory.usable_bytes(device), at_once=at_once)
 
-    def _cut(self, sequences: Sequence[AnySequence], at_once: bool, room: int) -> list[MicroBatch[AnySequence]]:
-        trains, packed, batches = torch.is_grad_enabled(), fast_paths.packs(self.runtime), []
+    def beside_engine(
+        self, sequences: Sequence[AnySequence], room: int, held: int, *, at_once: bool = False
+    ) -> list[MicroBatch[AnySequence]] | None:
+        """The micro-batches for `room` bytes, or None if the update needs the `held` bytes of a paused engine too.
+
+        On a GPU a released engine must copy its weights and capture its graphs again, which costs more than smaller
+        micro-batches do. So it stays unless it makes the update recompute. On a CPU it must change nothing.
+        """
+        device = self.runtime.device
+        alone = self.cut(sequences, room + memory.usable(held, device), at_once=at_once)
+        if torch.is_grad_enabled():  # An optimizer step that runs out of memory cannot be tried again.
+            room -= memory.optimizer_bytes(self.runtime.model)
+        if room <= 0:
+            return None
+        beside = self.cut(sequences, room, at_once=at_once)
+        if device.type == "cpu":
+            stays = beside == alone
+        else:
+            stays = all(batch.fits for batch in beside) and _recomputed_rows(beside) <= _recomputed_rows(alone)
+        return beside if stays else None
+
+    def cut(
+        self, sequences: Sequence[AnySequence], room: int, *, at_once: bool = False
+    ) -> list[MicroBatch[AnySequence]]:
+        trains = torch.is_grad_enabled()
+        packed = fast_paths.packs(self.runtime)
         plan = self.plan(self.checkpointing if trains else True, room).at_most(self._token_cap)
         limit = self.max_tokens and min(self.max_tokens, self._token_cap)
         whole = packing.token_cost(sequences, packed=packed) if at_once else 0
-        for part in plan.batches(sequences, packed=packed, limit=limit):
-            keep = plan.keep(whole or packing.token_cost(part, packed=packed))
-            batches.append(MicroBatch(part, keep if trains else Keep.ALL, len(part) > 1 or keep is not plan.leanest))
+        kind = partial(packing.length_kind, longest_short_row=longest_short_row(self.runtime.model.config))
+        batches = []
+        for _, alike in groupby(sequences, kind):
+            for part in plan.batches(list(alike), packed=packed, limit=limit):
+                tokens = packing.token_cost(part, packed=packed)
+                if trains:
+                    tokens = max(tokens, whole)
+                keep = plan.keep(tokens)
+                can_shrink = len(part) > 1 or keep is not plan.leanest
+                batches.append(MicroBatch(part, keep if trains else Keep.ALL, can_shrink, tokens <= plan.most_tokens))
         return batches
 
     def attempts(self, sequences: Sequence[AnySequence]) -> Iterator[Attempt[AnySequence]]:
@@ -119,6 +149,7 @@ class Scorer:
         """The entropy has a gradient only with `trains_entropy`, which takes another pass through the head."""
         if self._latest is None:
             fast_paths.warn_of_foreign_patches(self.runtime)
+        THREADS.adjust()
         self._latest, runtime = batch, self.runtime
         sequences = [*map(_with_last_token_run, batch.sequences)] if balances_experts else batch.sequences
         rows = (packing.pack if fast_paths.packs(runtime) else packing.pad)(sequences, runtime.device)
@@ -157,9 +188,8 @@ class Scorer:
     def plan(self, checkpointing: memory.Checkpointing, room: int | None = None) -> memory.UpdatePlan:
         """For `room` bytes or, by default, for the memory that is free now."""
         sizes, device = self.footprint, self.runtime.device
-        return memory.plan_update(
-            sizes, device.type, memory.usable_bytes(device) if room is None else room, checkpointing
-        )
+        room = memory.usable_bytes(device) if room is None else room
+        return memory.plan_update(sizes, memory.kind_of(device), room, checkpointing)
 
     @cached_property
     def footprint(self) -> Footprint:
@@ -175,6 +205,10 @@ class Scorer:
             f"max_prompt_length, or load with {checkpointing}load_in_4bit=True or a smaller model. "
             "`fastgrpo plan` says what fits."
         )
+
+
+def _recomputed_rows(batches: Sequence[MicroBatch[Any]]) -> int:
+    return sum(len(batch.sequences) for batch in batches if batch.keep.recomputes)
 
 
 def _with_last_token_run(sequence: TokenSequence) -> TokenSequence:
@@ -211,7 +245,7 @@ def footprint(runtime: Runtime) -> Footprint:
         with runtime.checking():
             measured = measuring.measure(model, packed=packed, fused=fused)
     lean, on_gpu = fused and layers.has_lean_mlp(model), runtime.device.type != "cpu"
-    return Footprint(model.config, runtime.dtype, lean, fast_paths.fuses_head(runtime), on_gpu, measured)
+    return Footprint(model.config, runtime.stored_dtype, lean, fast_paths.fuses_head(runtime), on_gpu, measured)
 
 
 def zero_loss(runtime: Runtime) -> Tensor:

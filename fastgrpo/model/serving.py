@@ -11,7 +11,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from fastgrpo.kernels.selfcheck import try_to_start
-from fastgrpo.model import checks, memory
+from fastgrpo.model import checks, fast_paths, memory
 from fastgrpo.model.memory.footprint import Footprint
 from fastgrpo.model.runtime import Runtime, VllmSettings
 from fastgrpo.modeling import lora
@@ -21,6 +21,8 @@ from fastgrpo.modeling.states import has_known_layers, observe
 from fastgrpo.patches import launch
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.patches.architecture import context_limit
+from fastgrpo.patches.residual import has_fp32_residual
+from fastgrpo.patches.rotary import longest_short_row
 from fastgrpo.patches.vllm import KNOWN_RELEASES, cache, kernels, options, quantised, text_model
 from fastgrpo.patches.vllm.server import Server
 from fastgrpo.patches.wrappers import base_parameters
@@ -107,6 +109,7 @@ def _obstacle(runtime: Runtime, vllm: VllmSettings, training: bool) -> str | Non
 
 def _start(runtime: Runtime, vllm: VllmSettings) -> None:
     Server.stop_running()
+    runtime.go_back_to_fp32()  # vLLM computes in the dtype of the weights that it shares.
     launch.join_the_others(runtime.device)
     with_graphs, on_gpu = partial(_start_checked, runtime, vllm, cuda_graphs=True), runtime.device.type == "cuda"
     try:
@@ -130,9 +133,11 @@ def _start_checked(runtime: Runtime, vllm: VllmSettings, *, cuda_graphs: bool) -
     with server.stopped_on_error():
         if copied := server.unshared(parameters):
             raise ValueError(f"it made a copy of {copied[0]}")
+        packed = fast_paths.packs(runtime)
         with runtime.checking(), adapters_disabled(model):
             engine = VllmEngine(model, runtime.tokenizer, settings.max_tokens, server)
             checks.check_adapters(model, engine, runtime.dtype)
+            checks.check_long_prompt(model, engine, runtime.dtype, packed=packed)
     _servers[vllm] = server, _addresses(runtime)
     weakref.finalize(vllm, server.stop)
 
@@ -154,6 +159,10 @@ def _lasting_obstacle(runtime: Runtime) -> str | None:
     with runtime.checking():
         if not has_known_layers(model):
             return f"{type(model).__name__} has layers whose state fastgrpo does not know"
+    if runtime.max_seq_length > (short := longest_short_row(model.config) or runtime.max_seq_length):
+        return f"it would give LongRoPE's long frequencies to short rows too. Lower max_seq_length to {short}"
+    if has_fp32_residual(model):
+        return "in float16 this model needs its residual stream in float32"
     if getattr(model, "is_loaded_in_4bit", False):
         if not options.has_bitsandbytes():
             return f"it needs a plugin for 4-bit weights. Run `pip install {options.PLUGIN}`"

@@ -20,8 +20,8 @@ from fastgrpo.kernels.backends import epilogue_code
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.layers import rms_norm
 from fastgrpo.modeling import experts, forward, layers
+from fastgrpo.modeling.cpu_copies import CpuCopy, cpu_copies
 from fastgrpo.modeling.llama import LayerParts, Linear, LlamaParts, llama_parts
-from fastgrpo.modeling.panels import Panels, in_panels
 from fastgrpo.modeling.products import Budget, JoinedAdapters, Product, products
 from fastgrpo.modeling.projections import is_4bit, is_untouched, plain_lora
 from fastgrpo.patches.architecture import language_model
@@ -37,7 +37,7 @@ class DecodeForward(ABC):
         self,
         model: PreTrainedModel,
         dtype: torch.dtype,
-        copies: Sequence[Product | JoinedAdapters | Panels],
+        copies: Sequence[Product | JoinedAdapters | CpuCopy],
         called: Iterable[Tensor],
     ) -> None:
         self._model, self._dtype, self._copies, self._fingerprint = model, dtype, copies, fingerprint(model)
@@ -141,20 +141,20 @@ _Project = Callable[[Tensor], list[Projected]]
 
 def _projections(
     groups: Sequence[Sequence[_Family]], budget: Budget
-) -> tuple[list[_Project], list[Product | JoinedAdapters | Panels]]:
+) -> tuple[list[_Project], list[Product | JoinedAdapters | CpuCopy]]:
     """A function for each group of families that share an input, and the copies that they all hold."""
     linears = [[linear for family in group for linear in family] for group in groups]
-    panels = in_panels(linears, budget)
-    others = [family for group, has in zip(groups, panels, strict=True) if not has for family in group]
-    left = replace(budget, room=budget.room - sum(x.nbytes for x in panels if x))
+    on_cpu = cpu_copies(linears, budget)
+    others = [family for group, has in zip(groups, on_cpu, strict=True) if not has for family in group]
+    left = replace(budget, room=budget.room - sum(x.nbytes for x in on_cpu if x))
     bases = products([[linear.base for linear in family] for family in others], left)
     unused = iter(bases)
     made = [
         has or _Projections(own, [next(unused) for _ in group], budget.dtype)
-        for group, own, has in zip(groups, linears, panels, strict=True)
+        for group, own, has in zip(groups, linears, on_cpu, strict=True)
     ]
     adapters = [x.adapters for x in made if isinstance(x, _Projections)]
-    return [*made], [x for x in (*panels, *bases, *adapters) if x]
+    return [*made], [x for x in (*on_cpu, *bases, *adapters) if x]
 
 
 class _Layer(NamedTuple):

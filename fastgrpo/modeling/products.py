@@ -1,13 +1,15 @@
 """Multiplies by the weights during decoding, from copies that are quicker to use than the model's own.
 
-A 4-bit weight goes through bitsandbytes' fused kernel at the batch sizes for which it has one. For the other sizes it
-is dequantised once, into a copy. Joining layers that share an input into one product needs a copy too, and so does
-casting a weight. Base weights are copied only while they fit in memory, and the model's own weights never change.
+A 4-bit weight goes through bitsandbytes' fused kernel at the batch sizes for which it has one, unless a copy is timed
+to be faster. For the other sizes it is dequantised once, into a copy. Joining layers that share an input into one
+product needs a copy too, and so does casting a weight. Base weights are copied only while they fit in memory, and the
+model's own weights never change.
 """
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,12 +22,18 @@ from fastgrpo.kernels.selfcheck import warn_once
 from fastgrpo.modeling.projections import Adapter, four_bit, is_4bit
 from fastgrpo.patches.fused_gemm import has_fused_gemm
 
+Call = Callable[[], object]
+# Takes a device, a product's shape in words, and a function that prepares the fused and the dense way to compute it.
+# Returns whether the dense way is faster.
+Race = Callable[[torch.device, str, Callable[[], tuple[Call, Call]]], bool]
+
 
 @dataclass(frozen=True)
 class Budget:
     dtype: torch.dtype
     batch_sizes: Sequence[int]  # every batch size that the rollout may use
     room: int  # the bytes available for copies of weights
+    race: Race | None = None  # Without it, a fused kernel is used wherever there is one.
 
 
 class JoinedAdapters:
@@ -67,16 +75,17 @@ class Product:
         self._dense: Tensor | None = None
         self._packed: tuple[Tensor, Any] | None = None
         self._bias: Tensor | None = None
+        self._faster_dense: set[int] = set()  # batch sizes at which the dense copy beats the fused kernel
 
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         """Returns one output for each layer."""
         x = x.to(self._dtype)
-        is_fused = self.is_fused(x.numel() // self._inputs)
+        rows = x.numel() // self._inputs
+        is_fused = self.is_fused(rows) and rows not in self._faster_dense
         if self._dense is not None and not (is_fused and (self._packed or len(self._layers) == 1)):
             return F.linear(x, self._dense, self._bias).split(self._widths, -1)
         if self._packed:
-            multiply = importlib.import_module("bitsandbytes").matmul_4bit
-            return multiply(x, self._packed[0].t(), self._packed[1], bias=self._bias).split(self._widths, -1)
+            return _fused_product(x, *self._packed, self._bias).split(self._widths, -1)
         return [type(layer).forward(layer, x).to(self._dtype) for layer in self._layers]
 
     @property
@@ -106,12 +115,15 @@ class Product:
     def dequantises(self, rows: int) -> bool:
         return bool(self._states) and self._dense is None and not self.is_fused(rows)
 
-    def make_copies(self, batch_sizes: Sequence[int], room: int) -> int:
+    def make_copies(self, batch_sizes: Sequence[int], room: int, race: Race | None = None) -> int:
         """Make the copies of the weights that would save time and fit in `room` bytes. Returns the bytes left."""
         weights, joins = sum(self._widths) * self._inputs, len(self._layers) > 1
-        fused = [self.is_fused(rows) for rows in batch_sizes]
+        dense_fits = weights * self._dtype.itemsize <= room
+        if race and dense_fits:
+            self._faster_dense = {rows for rows in batch_sizes if self.is_fused(rows) and self._dense_wins(rows, race)}
+        fused = [self.is_fused(rows) and rows not in self._faster_dense for rows in batch_sizes]
         converts = any(layer.weight.dtype != self._dtype for layer in self._layers)
-        if (joins or converts or self._states) and not all(fused) and weights * self._dtype.itemsize <= room:
+        if (joins or converts or self._states) and not all(fused) and dense_fits:
             self._dense = self._dense_copy()
             room -= self._dense.nbytes
         if joins and any(fused) and (size := weights // 2 + 4 * weights // self._states[0].blocksize) <= room:
@@ -122,6 +134,17 @@ class Product:
             biases = [zeros[: layer.out_features] if layer.bias is None else layer.bias for layer in self._layers]
             self._bias = torch.cat([bias.to(self._dtype) for bias in biases])
         return room
+
+    def _dense_wins(self, rows: int, race: Race) -> bool:
+        def prepare() -> tuple[Call, Call]:
+            x = torch.ones(rows, self._inputs, dtype=self._dtype, device=self._device)
+            weight = self._layers[0].weight
+            packed = self._packed_copy() if len(self._layers) > 1 else (weight.data, weight.quant_state)
+            return partial(_fused_product, x, *packed), partial(F.linear, x, self._dense_copy())
+
+        state = self._states[0]
+        form = f"{state.quant_type} in blocks of {state.blocksize}, nested={state.nested}"
+        return race(self._device, f"{rows} x {self._inputs} x {self._widths} in {self._dtype}, {form}", prepare)
 
     def _dense_copy(self) -> Tensor:
         copy = torch.empty(sum(self._widths), self._inputs, dtype=self._dtype, device=self._device)
@@ -146,11 +169,15 @@ class Product:
         return torch.cat([part.packed for part in parts])[:, None], state
 
 
+def _fused_product(x: Tensor, packed: Tensor, state: Any, bias: Tensor | None = None) -> Tensor:
+    return importlib.import_module("bitsandbytes").matmul_4bit(x, packed.t(), state, bias=bias)
+
+
 def products(families: Sequence[Sequence[Any]], budget: Budget) -> list[Product]:
     """One `Product` per list of layers. Those that would be dequantised at the largest batch get their copies first."""
     made, room, full = [Product(layers, budget.dtype) for layers in families], budget.room, max(budget.batch_sizes)
     for product in sorted(made, key=lambda product: not product.dequantises(full)):
-        room = product.make_copies(budget.batch_sizes, room)
+        room = product.make_copies(budget.batch_sizes, room, budget.race)
     if any(product.dequantises(full) for product in made):
         warn_once(
             "there is too little memory to keep all the 4-bit weights dequantised while sampling, so some are "

@@ -67,15 +67,17 @@ def bitsandbytes_allowed_on_a_cpu() -> AbstractContextManager[None]:
     return replaced(integration, is_ipex_available=lambda: True) if needs_ipex else nullcontext()
 
 
-def compute_in(model: nn.Module, dtype: torch.dtype) -> None:
-    """Make a quantised model compute in `dtype`. Its checkpoint sets a dtype, which overrides the one asked for."""
+def compute_in(
+    model: nn.Module, dtype: torch.dtype, casts: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+) -> None:
+    """Make a model, quantised or not, compute in `dtype`. Of its plain parameters, those in one of `casts` are cast."""
     for module in model.modules():
         if hasattr(module, "compute_dtype"):
             vars(module)["compute_dtype"] = dtype
     for parameter in model.parameters():
         if state := getattr(parameter, "quant_state", None):
             state.dtype = dtype
-        elif parameter.dtype in (torch.float16, torch.bfloat16):
+        elif parameter.dtype in casts:
             parameter.data = parameter.data.to(dtype)
 
 

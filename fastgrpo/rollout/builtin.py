@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 
 from fastgrpo.modeling import vision
+from fastgrpo.modeling.products import Race
+from fastgrpo.patches import rotary
 from fastgrpo.rollout.costs import costs_of
 from fastgrpo.rollout.decoder import DecodeBatch
 from fastgrpo.rollout.engine import MAX_ROWS, Engine
@@ -19,7 +21,7 @@ from fastgrpo.rollout.graphs import Capture
 from fastgrpo.rollout.planner import Planner
 from fastgrpo.rollout.rows import Row, sample_next
 from fastgrpo.rollout.runner import Runner
-from fastgrpo.rollout.scheduler import Prefill, Scheduler
+from fastgrpo.rollout.scheduler import TOKENS_PER_STEP, Prefill, RunningRow, Scheduler
 
 PREFILL_TOKENS = 2048  # in one forward pass, unless a single prompt has more
 PREFIX_TOKENS_PER_TOKEN = 8  # Attention copies a cached prefix for each prompt, so this many count as one new token.
@@ -36,11 +38,17 @@ class BuiltinEngine(Engine):
     cache_bytes: Callable[[], int]  # the room that is free; asked again after a pause, since training takes some
     fused_dtype: torch.dtype | None = None  # None leaves the model's layers as they are
     graphs: Callable[[], AbstractContextManager[Capture]] | None = None
+    race: Race | None = None  # chooses between bitsandbytes' fused kernel and a dequantised copy
     _parts: Parts | None = field(default=None, init=False)
     _paused: bool = field(default=False, init=False)
     _trained: bool = field(default=False, init=False)  # since the last step
+    _runs_long_rows: bool = field(default=False, init=False)  # as `is_long` has them
 
     def advance(self, rows: list[Row]) -> None:
+        if all(self.is_long(row) != self._runs_long_rows for row in rows):
+            self.free_memory()  # The cached keys were rotated by the other frequencies.
+            self._runs_long_rows = not self._runs_long_rows
+        rows = [row for row in rows if self.is_long(row) == self._runs_long_rows]
         try:
             self._advance(rows, *self._ready_parts())
         except BaseException:
@@ -67,7 +75,10 @@ class BuiltinEngine(Engine):
 
     def new_runner(self) -> Runner:
         # One row at a time is the last resort after running out of memory, so then no weights are copied either.
-        return Runner(self.model, 0 if self.max_rows == 1 else self.cache_bytes(), self.fused_dtype, self.graphs)
+        room = 0 if self.max_rows == 1 else self.cache_bytes()
+        length = self.longest_short_row + 1 if self._runs_long_rows else 2
+        rotations = rotary.with_fixed_frequencies(self.model, length)
+        return Runner(self.model, room, self.fused_dtype, self.graphs, rotations, self.race)
 
     def _ready_parts(self) -> Parts:
         if self._parts is None:
@@ -98,15 +109,23 @@ class BuiltinEngine(Engine):
             logits = runner.prefill(part)
             logits = logits.index_select(0, torch.tensor(sources, device=logits.device))
             sample_next([row for each in part for row in each.rows], logits)
-        if running := [each for each in scheduler.running.values() if not each.row.completion]:
+        running = [each for each in scheduler.running.values() if not each.row.completion]
+        running = [each for each in running if self.is_long(each.row) == self._runs_long_rows]
+        if running:
             for row in [each.row for each in running if each.row.position_shift is None]:
                 row.position_shift = vision.position_shift(self.model, row.request.prompt_ids)
-            lanes, count = planner.plan(running, most_rows)
+            lanes, count = planner.plan(running, most_rows, self._most_tokens(running))
             for lane in lanes:
                 scheduler.merge(lane.twins)
             batch = DecodeBatch(lanes, count)
             for row, tokens in runner.decoder(batch).run(batch):
                 row.extend(tokens)
+
+    def _most_tokens(self, running: Sequence[RunningRow]) -> int:
+        """That a row may get in this step. None may turn long in the middle of it."""
+        if self._runs_long_rows:
+            return TOKENS_PER_STEP
+        return min(TOKENS_PER_STEP, self.longest_short_row + 1 - max(each.row.length for each in running))
 
 
 def _passes(prefills: Sequence[Prefill]) -> Iterator[list[Prefill]]:

@@ -12,6 +12,7 @@ from fastgrpo.kernels.attention import AttentionOptions, PackedAttention, Segmen
 from fastgrpo.kernels.backends import decode_code, sink_decode_code
 from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.selfcheck import verified
+from fastgrpo.kernels.torch_settings import without_autocast
 from fastgrpo.patches.attention import Attention
 from fastgrpo.rollout.scheduler import Prefill
 
@@ -56,8 +57,9 @@ class KVCache(Pages):
 
         def through_the_cache(states: Tensor) -> Tensor:
             """Writing comes first, since a prompt may share the prefix of one that is earlier in this row."""
-            cached = next(tensors).index_copy_(0, written, states[0].transpose(0, 1))
-            return cached.index_select(0, read).transpose(0, 1)[None] if earlier else states
+            cached = next(tensors)
+            cached.index_copy_(0, written, states[0].transpose(0, 1).to(cached.dtype))
+            return cached.index_select(0, read).transpose(0, 1)[None].to(states.dtype) if earlier else states
 
         return lambda query, key, value, options: packed(
             query, through_the_cache(key), through_the_cache(value), options
@@ -69,9 +71,11 @@ class KVCache(Pages):
 
         def attention(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
             first = next(layer)
+            keys, values = self.tensors[first : first + 2]
+            query, key, value = (x[:, :, 0].to(keys.dtype) for x in (query, key, value))
             code = _decode_code(key, contexts, options) if key.shape == value.shape else decode_torch
-            new = (x[:, :, 0] for x in (query, key, value))
-            return code.decode_attention(*new, *self.tensors[first : first + 2], contexts, options)[:, None]
+            with without_autocast(query):
+                return code.decode_attention(query, key, value, keys, values, contexts, options)[:, None]
 
         return attention
 

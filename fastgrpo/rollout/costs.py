@@ -21,10 +21,6 @@ from fastgrpo.rollout.graphs import captured_size
 CPU_STEP_INPUTS = 16
 CPU_DRAWS, GPU_DRAWS = 16, 32  # the widest batches in which drafts may pay
 
-# Bytes a second, from NVIDIA's data sheets for a V100, a T4, an A100 and an H100. Other cards count as an RTX 4090.
-BANDWIDTHS = {(7, 0): 900e9, (7, 5): 320e9, (8, 0): 1555e9, (9, 0): 3350e9}
-OTHER_BANDWIDTH = 1008e9
-FLOPS_PER_BYTE = 100  # about half of what those cards' tensor cores could do while a byte is read
 LAYER_SECONDS = 30e-6  # assumed for a layer's launches in a CUDA graph
 LOOK_SECONDS, LOOK_SECONDS_PER_ROW = 300e-6, 30e-6  # assumed for reading the tokens and preparing the next batch
 
@@ -40,7 +36,8 @@ def costs_of(model: PreTrainedModel, cache: KVCache) -> Costs:
         return Costs(lambda inputs, _: CPU_STEP_INPUTS + inputs, lambda _: 0.0, CPU_DRAWS)
 
     device, dtype, layers, page_bytes = cache.device, cache.tensors[0].dtype, len(cache.tensors) // 2, cache.page_bytes
-    bandwidth = BANDWIDTHS.get(card_of(device).capability, OTHER_BANDWIDTH)
+    rates = card_of(device).rates
+    flops_per_byte = rates.flops / rates.bytes
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
     shapes = Counter((layer.out_features, layer.in_features, is_4bit(layer)) for layer in linears)
 
@@ -50,11 +47,11 @@ def costs_of(model: PreTrainedModel, cache: KVCache) -> Costs:
         total = 0.0
         for (outputs, inputs, quantised), count in shapes.items():
             stays_packed = quantised and has_fused_gemm(device, dtype, size, outputs, inputs, 64)
-            total += count * outputs * inputs * max(0.5 if stays_packed else dtype.itemsize, 2 * size / FLOPS_PER_BYTE)
+            total += count * outputs * inputs * max(0.5 if stays_packed else dtype.itemsize, 2 * size / flops_per_byte)
         return total
 
     def step(inputs: int, context: int) -> float:
         moved = product_bytes(captured_size(inputs)) + inputs * context * page_bytes
-        return layers * LAYER_SECONDS + moved / bandwidth
+        return layers * LAYER_SECONDS + moved / rates.bytes
 
     return Costs(step, lambda rows: LOOK_SECONDS + rows * LOOK_SECONDS_PER_ROW, GPU_DRAWS)

@@ -1,13 +1,16 @@
 """The interface that the built-in, padded and vLLM engines share, and `generate` on top of it."""
 
+import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from fastgrpo.patches import rotary
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.rows import Row, eos_token_ids
 from fastgrpo.rollout.sampler import sample_alike
@@ -72,6 +75,14 @@ class Engine(AbstractContextManager["Engine"]):
     def free_memory(self) -> None:
         """Drop all that `advance` keeps between calls."""
 
+    def is_long(self, row: Row) -> bool:
+        """Whether the row's next token gets LongRoPE's long frequencies. If so, no short row may run beside it."""
+        return row.length > self.longest_short_row
+
+    @cached_property
+    def longest_short_row(self) -> int:
+        return rotary.longest_short_row(self.model.config) or sys.maxsize
+
     def new_seed(self) -> int:
         """For requests without a seed. It comes from torch's generator, so `torch.manual_seed` covers sampling."""
         return int(torch.randint(2**62, ()))
@@ -107,12 +118,16 @@ class Engine(AbstractContextManager["Engine"]):
 
 
 def generate(engine: Engine, prompts: Sequence[TokenIds], params: SamplingParams) -> list[list[Completion]]:
-    """`params.n` completions of each prompt, in order."""
-    ended: list[Completion] = []
+    """`params.n` completions of each prompt, in order. Afterwards the engine is released."""
     with engine:
-        for request in engine.requests(prompts, params):
-            engine.submit(request)
-        while engine.rows:
-            ended += engine.step()
+        return finish_requests(engine, prompts, params)
+
+
+def finish_requests(engine: Engine, prompts: Sequence[TokenIds], params: SamplingParams) -> list[list[Completion]]:
+    for request in engine.requests(prompts, params):
+        engine.submit(request)
+    ended: list[Completion] = []
+    while engine.rows:
+        ended += engine.step()
     ended.sort(key=lambda completion: completion.request_id)
     return [ended[start : start + params.n] for start in range(0, len(ended), params.n)]

@@ -1,6 +1,6 @@
 """CUDA graphs: the hundreds of kernel launches for one token, captured once and replayed as one."""
 
-import functools
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -11,6 +11,9 @@ from fastgrpo.kernels.selfcheck import NotNeeded
 Work = Callable[[], None]
 # Runs the work once, and returns a function that repeats it on the same memory.
 Capture = Callable[[Work], Work]
+
+_idle_streams: list[torch.cuda.Stream] = []  # Each keeps a cuBLAS workspace, so they are used again.
+_busy_streams: list[torch.cuda.Stream] = []
 
 
 def captured_size(rows: int) -> int:
@@ -23,15 +26,17 @@ def captured_size(rows: int) -> int:
 def cuda_graphs(device: torch.device) -> Iterator[Capture]:
     """End the block before the KV cache moves, since a graph holds its addresses.
 
-    The graphs end with the block, even if a traceback still holds them. When a graph ends, torch frees the cuBLAS
-    workspace of its stream. Left to the garbage collector, that could happen while later graphs use it.
+    When a graph ends, torch frees the cuBLAS workspace of the stream that it was captured on, though other graphs may
+    use it (pytorch#193402). So a block has a stream to itself, and its graphs all end with it, even if a traceback
+    still holds them.
     """
     with torch.cuda.device(device):
         torch.cuda.empty_cache()  # While it captures, the allocator cannot give idle memory back.
         pool = torch.cuda.graph_pool_handle()
 
     def capture(work: Work) -> Work:
-        graph, stream, current = torch.cuda.CUDAGraph(), _stream(device), torch.cuda.current_stream(device)
+        graph = torch.cuda.CUDAGraph()
+        current = torch.cuda.current_stream(device)
         graphs.callback(graph.reset)
         stream.wait_stream(current)
         try:
@@ -48,7 +53,7 @@ def cuda_graphs(device: torch.device) -> Iterator[Capture]:
             current.wait_stream(stream)
         return graph.replay
 
-    with ExitStack() as graphs:
+    with _own_stream(device) as stream, ExitStack() as graphs:
         yield capture
 
 
@@ -71,6 +76,20 @@ def without_waiting(work: Work) -> Work:
     return watched
 
 
-@functools.cache
-def _stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+@contextmanager
+def _own_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
+    # torch hands out the same 32 streams in turn, so a new one may be in use too.
+    new = (torch.cuda.Stream(device) for _ in range(32))
+    free = (each for each in itertools.chain(_idle_streams, new) if each.device == device and each not in _busy_streams)
+    stream = next(free, None)
+    if stream is None:
+        raise RuntimeError(
+            "Every CUDA stream holds the graphs of an engine. Delete the models that you no longer need."
+        )
+    _idle_streams[:] = [each for each in _idle_streams if each != stream]
+    _busy_streams.append(stream)
+    try:
+        yield stream
+    finally:
+        _busy_streams.remove(stream)
+        _idle_streams.append(stream)

@@ -27,7 +27,11 @@ class PaddedEngine(Engine):
             )
         ranked = sorted(rows, key=lambda row: -row.length)[: min(MAX_ROWS, self.max_rows or MAX_ROWS)]
         device, pad, width = self.model.device, self.tokenizer.pad_token_id or 0, ranked[0].length
-        rows = list(takewhile(lambda row: width + row.remaining <= self.max_seq_length, ranked))
+        alike = [row for row in ranked if self.is_long(row) == self.is_long(ranked[0])]
+        rows = list(takewhile(lambda row: width + row.remaining <= self.max_seq_length, alike))
+        most_tokens = max(row.remaining for row in rows)
+        if not self.is_long(rows[0]):  # The batch ends before its first row turns long.
+            most_tokens = min(most_tokens, self.longest_short_row + 1 - width)
 
         def choose(_: Tensor, scores: Tensor) -> Tensor:
             """Sample here, and mask every other token, so that transformers' greedy search takes ours."""
@@ -46,7 +50,7 @@ class PaddedEngine(Engine):
             self.model.generate(
                 input_ids=ids,
                 attention_mask=ids.new_tensor([[0] * (width - row.length) + [1] * row.length for row in rows]),
-                max_new_tokens=max(row.remaining for row in rows),
+                max_new_tokens=most_tokens,
                 use_cache=True,
                 logits_processor=LogitsProcessorList([choose]),
                 stopping_criteria=StoppingCriteriaList([finished]),

@@ -25,13 +25,15 @@ class Planner:
         """Earlier rollouts must not count, since a resumed run never saw them."""
         self._drafter = Drafter()
 
-    def plan(self, running: Sequence[RunningRow], most_rows: int) -> tuple[list[Lane], int]:
+    def plan(
+        self, running: Sequence[RunningRow], most_rows: int, most_tokens: int = TOKENS_PER_STEP
+    ) -> tuple[list[Lane], int]:
         """The lanes that give the most tokens for their cost, and how many passes to run before the host looks."""
         rows, size = [each.row for each in running], len(running)
         look, context = self._costs.look(size), sum(row.length for row in rows) // size
         # Looking less often as the rows grow wastes at most a fifth of the passes, however short the answers are.
         unseen = max(1, max(len(row.token_ids) for row in rows) // 4) if look else 1
-        count = min(unseen, TOKENS_PER_STEP, *(row.remaining for row in rows))
+        count = min(unseen, most_tokens, *(row.remaining for row in rows))
         if self._has_states:  # Each row must advance its own recurrent states, and cannot take a wrong draft back.
             return [Lane([each]) for each in running], count
         plain_rate = size / (self._costs.step(size, context) + look / count)
@@ -42,7 +44,7 @@ class Planner:
         lanes = [Lane(twins) for twins in by_state.values()]
         self._drafter.follow(rows)
         spare = min(self._costs.most_draws, most_rows) - size
-        drafts, guesses = self._drafts(lanes, spare) if spare > 0 else ({}, [])
+        drafts, guesses = self._drafts(lanes, spare, most_tokens) if spare > 0 else ({}, [])
         tokens = itertools.accumulate((DRAFT_WORTH * chance for chance, _ in guesses), initial=size)
         rates = [gain / (self._costs.step(inputs, context) + look) for inputs, gain in enumerate(tokens, len(lanes))]
         if max(rates) <= plain_rate:
@@ -51,12 +53,14 @@ class Planner:
             lanes[index] = Lane(lanes[index].twins, tuple(drafts[index][:length]))
         return lanes, 1
 
-    def _drafts(self, lanes: Sequence[Lane], spare: int) -> tuple[dict[int, list[int]], list[tuple[float, int]]]:
+    def _drafts(
+        self, lanes: Sequence[Lane], spare: int, most_tokens: int
+    ) -> tuple[dict[int, list[int]], list[tuple[float, int]]]:
         """A draft for each lane of one row. Then the chance and the lane of the `spare` likeliest tokens, in order."""
         self._drafter.read()
         drafts, guesses = defaultdict(list), []
         for index, ((first, *others), _) in enumerate(lanes):
-            most = 0 if others else min(TOKENS_PER_STEP, first.row.remaining) - 1
+            most = 0 if others else min(most_tokens, first.row.remaining) - 1
             for token, chance in itertools.islice(self._drafter.draft(first.row), most):
                 if chance < LEAST_CHANCE:
                     break

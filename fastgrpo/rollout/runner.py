@@ -10,9 +10,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastgrpo.modeling import forward, layers
-from fastgrpo.modeling.decoding import DecodeForward, decode_forward
+from fastgrpo.modeling.decoding import DecodeForward, Logits, decode_forward
 from fastgrpo.modeling.image_tokens import after_images
-from fastgrpo.modeling.products import Budget
+from fastgrpo.modeling.products import Budget, Race
 from fastgrpo.modeling.states import observe
 from fastgrpo.patches.architecture import has_towers
 from fastgrpo.rollout.cache import KVCache
@@ -32,16 +32,29 @@ class Runner:
     """Everything is made when it is first needed, and made again only when a batch outgrows it."""
 
     def __init__(
-        self, model: PreTrainedModel, room: int, fused_dtype: torch.dtype | None,
+        self,
+        model: PreTrainedModel,
+        room: int,
+        fused_dtype: torch.dtype | None,
         graphs: Callable[[], AbstractContextManager[Capture]] | None,
-    ) -> None:  # fmt: skip
-        self._model, self._fused_dtype, self._graphs, self._cleanup = model, fused_dtype, graphs, ExitStack()
+        rotations: layers.Forwards,
+        race: Race | None,
+    ) -> None:
+        """`rotations` take the place of the model's rotary embeddings in the decode step."""
+        self._model = model
+        self._fused_dtype = fused_dtype
+        self._graphs = graphs
+        self._rotations = rotations
+        self._race = race
+        self._cleanup = ExitStack()
         self._room = self._first_room = room
         self._width = 0  # the most draws that the forward pass and the decoder are made for
         self._forward: DecodeForward | None = None
         self._decoder: Decoder | None = None
         with self._fused_layers():
             self._options, per_token, per_row, self._vocabulary = observe(model)
+        if model.device.type == "cpu" and model.dtype == torch.float32:
+            per_token = [x.float() for x in per_token]  # Under autocast too, since attention is quickest so there.
         self.cache, self.states = KVCache(per_token, model.device), StateCache(per_row, model.device)
 
     @property
@@ -115,8 +128,9 @@ class Runner:
             claim = _pages_at_most([twin.row for lane in batch.lanes for twin in lane.twins]) * self.cache.page_bytes
             left = self._room - self._row_bytes(self._width) - max(self.cache.nbytes, min(claim, self._room // 2))
             sizes = sorted({captured_size(rows) for rows in range(1, self._width + 1)})
-            self._forward = decode_forward(self._model, self._options, Budget(self._fused_dtype, sizes, left))
-        logits = self._forward or partial(forward.logits, self._model)
+            budget = Budget(self._fused_dtype, sizes, left, self._race)
+            self._forward = decode_forward(self._model, self._options, budget)
+        logits = partial(_with_forwards, self._rotations, self._forward or partial(forward.logits, self._model))
         capture = self._cleanup.enter_context(self._graphs()) if self._graphs else None
         entries = 2 * max(len(batch.table), self.cache.pages)
         sizes_and_graphs, shifts = (self._vocabulary, self._width, entries, capture), has_towers(self._model.config)
@@ -129,6 +143,11 @@ class Runner:
     def _row_bytes(self, rows: int) -> int:
         """What `rows` rows need whatever their lengths."""
         return rows * self._vocabulary * SAMPLER_BYTES_PER_LOGIT + max(rows, self.states.pages) * self.states.page_bytes
+
+
+def _with_forwards(forwards: layers.Forwards, logits: Logits, inputs: forward.ModelInput) -> Tensor:
+    with layers.swapped(forwards):
+        return logits(inputs)
 
 
 def _pages_at_most(rows: Sequence[Row]) -> int:

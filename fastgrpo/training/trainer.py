@@ -24,6 +24,7 @@ from fastgrpo.model.memory import resolved_checkpointing
 from fastgrpo.model.prepare import keep_trainable_in_fp32
 from fastgrpo.model.reference import Reference
 from fastgrpo.model.scoring import MicroBatch, Scorer, Scores, zero_loss
+from fastgrpo.model.threads import THREADS
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling, forward_restored
 from fastgrpo.patches.wrappers import through_wrapper
@@ -267,8 +268,11 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
         self._late_changes.before_training(self)
         rows, tools = self._training_prompts().dataset, self._rules.task.definitions
-        settings = RunSettings.of(self.model, self.args, self._rewards.functions, rows, tools)
-        with self._run_folder(asked, settings, self._total_steps()) as start:
+        settings = RunSettings.of(self.model, self.args, self._rewards.functions, rows, tools, self._scorer.runtime)
+        with (
+            self._run_folder(asked, settings, self._total_steps()) as start,
+            THREADS.following_the_load(self.args.device),
+        ):
             return self._train_from(start, kwargs)
 
     def _train_from(self, start: Path | None, options: Mapping[str, Any]) -> TrainOutput:
@@ -276,6 +280,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._resume_state = ResumeState(self._prompt_queue(first_step(start)), self.accelerator.scaler)
         self._keep_reference()
         if start:
+            self._settings.keep_precision_of(start)
             self._resume_state.load(start, with_queue=not self.args.ignore_data_skip)
             warm_weights.load(self.model, start)
         runner = self._new_runner(samples_ahead=self._schedule.batches_ahead > 0)
@@ -285,6 +290,10 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._run_logger.job = self._described()
         if self._ranks.is_first:
             lines = [recipes.describe(vars(self.args)), memory_plan(self._scorer, self._schedule, self.args)]
+            if self._scorer.runtime.is_bf16_for_speed:
+                lines.append(
+                    "Multiplying in bfloat16, which this CPU does faster. For fp32, load with dtype='float32'."
+                )
             print("\n".join(lines) + f"\nResuming from {start}" * bool(start), flush=True)
         with self._saving_if_stopped(), forward_restored(self.model):
             try:

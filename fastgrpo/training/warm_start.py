@@ -23,6 +23,7 @@ from fastgrpo.model.methods import attach_methods
 from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.scoring import Scorer
+from fastgrpo.model.threads import THREADS
 from fastgrpo.training.gradients import GradientGuard
 from fastgrpo.training.prompts import number_of_rows
 from fastgrpo.waiting import progress_bar
@@ -64,7 +65,9 @@ def warm_start(
     rate = (3e-4 if is_adapter else 2e-5) if learning_rate is None else learning_rate
     with torch.random.fork_rng([runtime.device] * (runtime.device.type == "cuda")), torch.enable_grad():
         torch.manual_seed(seed)  # for dropout
-        losses = _train(runtime, [sequences[i : i + batch_size] for i in range(0, len(sequences), batch_size)], rate)
+        steps = [sequences[i : i + batch_size] for i in range(0, len(sequences), batch_size)]
+        with THREADS.following_the_load(runtime.device):
+            losses = _train(runtime, steps, rate)
     if is_adapter:
         warm_weights.remember(model)
     return losses

@@ -92,9 +92,14 @@ def order_is_free(trainer: Any) -> bool:
         and args.gradient_accumulation_steps % args.steps_per_generation == 0
         and args.loss_type in _ORDER_FREE_LOSSES
         and getattr(args, "top_entropy_quantile", 1.0) == 1.0
-        and not (args.use_liger_kernel or getattr(args, "use_liger_loss", False))
-        and not scoring.has_own_loss(trainer)
+        and has_usual_loss(trainer)
     )
+
+
+def has_usual_loss(trainer: Any) -> bool:
+    """Whether the loss takes its log-probs from the call that we answer. Liger's and a subclass's may not."""
+    uses_liger = trainer.args.use_liger_kernel or getattr(trainer.args, "use_liger_loss", False)
+    return not uses_liger and not scoring.has_own_loss(trainer)
 
 
 def _config(model: nn.Module | str, args: Any) -> PretrainedConfig | None:

@@ -13,6 +13,8 @@ from fastgrpo import staging
 from fastgrpo.model import note
 from fastgrpo.model.export.destinations import check_not_the_base
 from fastgrpo.model.prepare import check_base_can_be_found
+from fastgrpo.model.runtime import Runtime
+from fastgrpo.model.threads import THREADS
 from fastgrpo.patches.trl.checkpoints import save_atomically
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.text import printable
@@ -29,8 +31,10 @@ logger = logging.getLogger(__name__)
 class Protection(TrainerCallback):
     """Only the one trainer object is changed, and not its class."""
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._signals = trainer, Signals()
+    def __init__(self, trainer: Any, runtime: Runtime | None) -> None:
+        self._trainer = trainer
+        self._runtime = runtime
+        self._signals = Signals()
         self._settings: RunSettings | None = None
         self._saved_step, self._weights_are_whole = 0, False
         # DeepSpeed and FSDP partition the weights and keep the optimizer, so their settings are not compared.
@@ -64,6 +68,7 @@ class Protection(TrainerCallback):
         check_base_can_be_found(trainer.model)
         self._weights_are_whole = False
         with ExitStack() as stack:
+            stack.enter_context(THREADS.following_the_load(trainer.args.device))
             if trainer.is_world_process_zero():
                 stack.enter_context(locked(folder))
                 staging.clear_leftovers(folder)
@@ -82,12 +87,13 @@ class Protection(TrainerCallback):
     def _compare_settings(self, folder: Path, resume: Any) -> None:
         trainer, args = self._trainer, self._trainer.args
         rewards = Rewards(trainer.reward_funcs, None).functions if trainer.reward_funcs else {}
-        self._settings = RunSettings.of(trainer.model, args, rewards, trainer.train_dataset)
+        self._settings = RunSettings.of(trainer.model, args, rewards, trainer.train_dataset, runtime=self._runtime)
         start = next(reversed(Checkpoints(folder).all()), None) if resume is True else resume and Path(resume)
         if start and (start / "trainer_state.json").exists():  # If not, TRL says what is missing.
             epoch = TrainerState.load_from_json(str(start / "trainer_state.json")).epoch or 0
             is_finished = first_step(start) >= args.max_steps if args.max_steps > 0 else epoch >= args.num_train_epochs
             self._settings.check_against(start, is_finished=is_finished)
+            self._settings.keep_precision_of(start)
 
     def _save_last(self) -> None:
         try:

@@ -1,8 +1,9 @@
 """The model's engine, for TRL's padded prompts and for a `rollout_func` that expects vLLM."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import compress
 from typing import Any
@@ -17,6 +18,7 @@ from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.tokens import Messages, encode
 from fastgrpo.patches.stand_in import StandIn
 from fastgrpo.patches.trl.generation import Sampled, StopToken
+from fastgrpo.rollout.engine import finish_requests
 from fastgrpo.rollout.outputs import RequestOutput
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.types import Completion, TokenIds
@@ -32,6 +34,7 @@ class TrlSampler:
     overrides: Mapping[str, Any]
     exact: bool  # whether TRL will take each completion as it is, and not look for its end
     stands_in_for_vllm: bool  # If so, TRL counts on the engine's log-probs.
+    engine: engines.AutoEngine | None = field(default=None, kw_only=True)  # if one is kept between rollouts
 
     def __call__(self, ids: Tensor, mask: Tensor, config: GenerationConfig) -> Sampled | None:
         prompts = [tuple(compress(*row)) for row in zip(ids.tolist(), mask.tolist(), strict=True)]
@@ -61,7 +64,21 @@ class TrlSampler:
         return list(prompts), rows, logprobs, [[[token] for token in row] for row in rows], None
 
     def complete(self, prompts: list[TokenIds], params: SamplingParams) -> list[Completion]:
-        return [group[0] for group in engines.generate(self.runtime, prompts, params)]
+        if self.engine is None:
+            return [group[0] for group in engines.generate(self.runtime, prompts, params)]
+        groups = finish_requests(self.engine, prompts, params)
+        self.engine.weights_changed()  # They will have, by the next rollout.
+        return [group[0] for group in groups]
+
+    @contextmanager
+    def keeping_its_engine(self) -> Iterator[None]:
+        """So that its CUDA graphs and its copies of weights are made once, and not for every rollout."""
+        self.engine = engines.AutoEngine(self.runtime)
+        try:
+            with self.engine:
+                yield
+        finally:
+            self.engine = None
 
     def _params(self, config: GenerationConfig) -> SamplingParams:
         settings: dict[str, Any] = {

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from fastgrpo.model import checks, fast_paths
 from fastgrpo.model.memory import Checkpointing
-from fastgrpo.model.packing import TokenSequence
+from fastgrpo.model.packing import LENGTH_KINDS, TokenSequence, length_kind
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.scoring import MicroBatch, Scorer, zero_loss
 from fastgrpo.modeling.activations import Keep
+from fastgrpo.patches.rotary import longest_short_row
 from fastgrpo.patches.trl import scoring
 from fastgrpo.patches.wrappers import base_model, through_wrapper
 
@@ -34,7 +35,8 @@ class TrlScorer:
         if not all(row.prompt_ids for row in rows):
             return None
         # TRL has shuffled the groups, and only neighbours share a prompt.
-        order = sorted((index for index, row in enumerate(rows) if row.scored), key=lambda i: rows[i].prompt_ids)
+        scored = [index for index, row in enumerate(rows) if row.scored]
+        order = sorted(scored, key=lambda index: (self._kind(rows[index]), rows[index].prompt_ids))
         runtime = self._runtime_of(model)
         logprobs, entropies = through_wrapper(model, partial(self._scores, runtime, [rows[index] for index in order]))
 
@@ -66,6 +68,13 @@ class TrlScorer:
         parts = [scorer.score(batch, self._temperature) for batch in scorer.micro_batches(sequences, at_once=True)]
         return torch.cat([part.logprobs for part in parts]), torch.cat([part.entropy for part in parts])
 
+    def _kind(self, sequence: TokenSequence) -> int:
+        return length_kind(sequence, self._longest_short_row)
+
+    @cached_property
+    def _longest_short_row(self) -> int | None:
+        return longest_short_row(self.runtime.model.config)
+
     @cached_property
     def _policy_scorer(self) -> Scorer:
         """It is kept, since a new one looks at every module of the model."""
@@ -82,7 +91,7 @@ class TrlScorer:
 
 
 class LockstepScorer(TrlScorer):
-    """DeepSpeed needs the same forward passes on every rank, so each call makes exactly one, whatever its rows."""
+    """DeepSpeed needs the same forward passes on every rank, so each call makes as many, whatever its rows."""
 
     path = "scoring under DeepSpeed"
 
@@ -95,6 +104,12 @@ class LockstepScorer(TrlScorer):
         return self(model, ids, mask, width)
 
     def _scores(self, runtime: Runtime, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
+        kinds = [0] if self._longest_short_row is None else LENGTH_KINDS
+        parts = [self._one_pass(runtime, [each for each in sequences if self._kind(each) == kind]) for kind in kinds]
+        logprobs, entropies = zip(*parts, strict=True)
+        return torch.cat(logprobs), torch.cat(entropies)
+
+    def _one_pass(self, runtime: Runtime, sequences: list[TokenSequence]) -> tuple[Tensor, Tensor]:
         filler = TokenSequence((0,), (0,), (True,))
         batch = MicroBatch(sequences or [filler], Keep.INPUT if self.checkpointing else Keep.ALL)
         logprobs, entropies, *_ = Scorer(runtime).score(batch, self._temperature)

@@ -16,6 +16,7 @@ from fastgrpo.kernels.selfcheck import NotNeeded, try_to_start
 from fastgrpo.patches.trl import TESTED_RELEASE, generation, rehearsal, scoring
 from fastgrpo.rollout.params import SamplingParams
 from fastgrpo.rollout.types import Completion, TokenIds
+from fastgrpo.trl_bridge import coverage
 from fastgrpo.trl_bridge.sampler import TrlSampler, shared_llm
 
 _PATH = "the rehearsal of TRL's calls"
@@ -115,8 +116,8 @@ def _failure(trainer: Any, seams: Seams) -> Exception | None:
 
 def _rehearse(trainer: Any, seams: Seams, *, training: bool) -> None:
     completion = _completion(trainer)
-    sampler = seams.sampler and _ScriptedSampler(**vars(seams.sampler), completion=tuple(completion))
-    scorer = seams.scorer and _ScriptedScorer()
+    sampler = _ScriptedSampler(**vars(seams.sampler), completion=tuple(completion)) if seams.sampler else None
+    scorer = _ScriptedScorer() if seams.scorer else None
     double = rehearsal.double_of(trainer, completion)
     Seams(sampler, scorer, seams.keeps_groups).attach(double)
     inputs = rehearsal.run_one_batch(double, training=training)
@@ -126,7 +127,7 @@ def _rehearse(trainer: Any, seams: Seams, *, training: bool) -> None:
             raise ValueError("TRL no longer samples by the call that fastgrpo answers")
         if not any(_begins_each_row(completion, value) for value in inputs.values()):
             raise ValueError("the engine's tokens did not reach TRL's loss")
-    if isinstance(scorer, _ScriptedScorer) and not scorer.calls:
+    if scorer and not scorer.calls and coverage.has_usual_loss(double):
         raise ValueError("TRL no longer scores by the call that fastgrpo answers")
 
 

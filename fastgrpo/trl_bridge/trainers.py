@@ -4,7 +4,7 @@ import copy
 import logging
 import traceback
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 from accelerate.utils import gather_object
@@ -94,7 +94,7 @@ def _build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) ->
     loaded = _construct(trainer, keywords | data | {"args": args}, construct, modules.grpo(), changes)
     trainer.reward_funcs = list(map(with_own_arguments, trainer.reward_funcs))
     trainer.add_callback(RunLogger())
-    Protection(trainer)
+    Protection(trainer, loaded)
     warn_of_overlap(keywords.get("train_dataset"), keywords.get("eval_dataset"))
     without_long_prompts(trainer, loaded.max_seq_length if loaded else None)
 
@@ -187,10 +187,19 @@ def _attach_seams(trainer: Any, runtime: Runtime, asked: Any, not_sampling: str 
     seams.attach(trainer)
     if seams.sampler:
         vllm_engine(runtime, training=True)
+    # Our scoring releases an engine whose memory it needs. vLLM keeps its graphs even when it is released.
+    plans_the_update = seams.scorer is not None and coverage.has_usual_loss(trainer) and not is_deepspeed
+    if seams.sampler and plans_the_update and runtime.device.type == "cuda" and not runtime.uses_vllm:
+        trainer.train = update_wrapper(partial(_with_one_engine, seams.sampler, trainer.train), trainer.train)
     if seams.keeps_groups and not is_deepspeed:
         # Ranks that took different numbers of micro-batches would wait for each other for ever.
         most_tokens = min(gather_object([Scorer(runtime).plan(checkpointing).most_tokens]))
         _one_group_a_batch(trainer, most_tokens, runtime.max_seq_length)
+
+
+def _with_one_engine(sampler: TrlSampler, train: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with sampler.keeping_its_engine():
+        return train(*args, **kwargs)
 
 
 def _scorer(trainer: Any, runtime: Runtime, checkpointing: Checkpointing) -> scoring.ScoreRows | None:

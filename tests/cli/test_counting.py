@@ -7,11 +7,11 @@ from torch.utils import flop_counter
 from fastgrpo.bench import counting, decoding, results, roofline, shapes
 from fastgrpo.bench.counter import Counter, Launch
 from fastgrpo.kernels import layers_triton
-from fastgrpo.kernels.cards import standing_for
+from fastgrpo.kernels.cards import Rates, standing_for
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import fused_attention_on_meta
 
-T4, V100 = (roofline.CARDS[name][0] for name in ("T4", "V100"))
+T4, V100 = (roofline.CARDS[name] for name in ("T4", "V100"))
 
 
 def meta(*shape, dtype=torch.float32):
@@ -68,7 +68,7 @@ def test_a_weight_that_bitsandbytes_dequantises_is_written_and_read_again():
 def test_the_products_that_are_timed_alone_are_those_with_weights(llama, monkeypatch):
     timed = []
     monkeypatch.setattr(decoding, "median_seconds", lambda work, _: timed.append(work) or 1.0)
-    record = decoding.measure(Runtime.of(llama), roofline.Rates(1, 1, 1), 8, 100, 2, 1)
+    record = decoding.measure(Runtime.of(llama), Rates(1, 1, 1), 8, 100, 2, 1)
     with torch.no_grad(), flop_counter.FlopCounterMode(display=False) as counter:
         timed[1]()
     base = 2 * 64 * (2 * 64 + 2 * 32 + 3 * 128) + 46 * 64
@@ -78,7 +78,7 @@ def test_the_products_that_are_timed_alone_are_those_with_weights(llama, monkeyp
 
 def test_the_model_takes_the_longer_of_bytes_and_arithmetic():
     launches = [Launch(300, 1000, True), Launch(100, 5000, True), Launch(100, 5000, False)]
-    seconds = roofline.modelled_seconds(launches, roofline.Rates(bytes=100, flops=1000, plain_flops=500))
+    seconds = roofline.modelled_seconds(launches, Rates(bytes=100, flops=1000, plain_flops=500))
     assert seconds == pytest.approx(3 + 5 + 10 + 3 * roofline.LAUNCH_SECONDS, abs=1e-9)
 
 

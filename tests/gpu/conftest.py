@@ -1,9 +1,13 @@
+import os
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
 import torch
 
+from fastgrpo.kernels.cards import T4
+from fastgrpo.rollout import tuning
 from tests import tiny
 
 
@@ -15,10 +19,16 @@ def _offline_on_a_gpu(monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
 
-@pytest.fixture
-def half():
-    """The half precision that this card has arithmetic for."""
-    return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+@pytest.fixture(autouse=True)
+def half(monkeypatch):
+    """The half precision that this card has arithmetic for. With GPU_AS_A_T4=1, a newer card takes a T4's paths."""
+    if not os.environ.get("GPU_AS_A_T4"):
+        return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+    for module in ("model.precision", "training.config"):
+        monkeypatch.setattr(f"fastgrpo.{module}.has_bf16", lambda device: device.type != "cuda")
+    for module in ("decode_triton", "experts_triton"):
+        monkeypatch.setattr(f"fastgrpo.kernels.{module}.card_of", lambda _: T4)
+    return torch.float16
 
 
 @pytest.fixture
@@ -65,3 +75,13 @@ def seen(monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted_replay)
     monkeypatch.setattr(torch, "empty", counted_empty)
     return seen
+
+
+@pytest.fixture(autouse=True)
+def winner(monkeypatch):
+    """Which product is said to win each race, so that a test's path does not depend on timing. None times them."""
+    winner, timed = SimpleNamespace(name="fused"), tuning.dense_wins
+    monkeypatch.setattr(
+        tuning, "dense_wins", lambda *race: timed(*race) if winner.name is None else winner.name == "dense"
+    )
+    return winner

@@ -17,7 +17,8 @@ def tolerance(dtype):
 def plain_twin(model, folder):
     """A copy of `model` with the same adapter, whose base weights have the values that the card computes with."""
     twin = tiny.plain(model.name_or_path, attn_implementation="eager").float()
-    live = {name.replace(".base_layer", ""): weight for name, weight in model.get_base_model().named_parameters()}
+    named = model.get_base_model().named_parameters(remove_duplicate=False)
+    live = {name.replace(".base_layer", ""): weight for name, weight in named}
     twin.load_state_dict({name: _values(live[name]).cpu() for name in twin.state_dict()})
     model.save_pretrained(folder)
     return peft.PeftModel.from_pretrained(twin, folder, is_trainable=True, torch_device="cpu")

@@ -51,3 +51,7 @@ def test_a_merged_export_gives_the_same_logits_on_a_cpu(load, half, tmp_path):
     assert tiny.distance(merged(ids).logits, expected) < tolerance(half)
     with twin.disable_adapter():
         assert tiny.distance(twin(ids).logits, expected) > 2 * tolerance(half)
+
+
+def test_a_model_loads_in_the_cards_precision_or_the_precision_that_was_forced(folder_of, half):
+    assert tiny.load(folder_of(), dtype=None).dtype == half

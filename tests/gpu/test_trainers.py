@@ -49,6 +49,16 @@ def test_our_trainer_follows_the_gradient_of_grpo(check_one_step, tmp_path):
 
 
 @pytest.mark.one_card
+def test_the_8_bit_optimizer_steps_as_adamw_does(load, tmp_path):
+    """bitsandbytes launches it on the default stream, whatever the current one is."""
+    moves = []
+    for optim in ("adamw_8bit", "adamw_torch"):
+        settings = SHORT | {"optim": optim, "learning_rate": 1e-3, "max_steps": 1}
+        moves.append(moved(with_a_low_loss_scale(make_trainer(load(), tmp_path / optim, varied, **settings))))
+    assert tiny.distance(*moves) < 0.1
+
+
+@pytest.mark.one_card
 def test_suppressed_tokens_in_graphs_and_an_entropy_bonus(load, seen, tmp_path):
     reward = Spy(lambda completions, **_: [0.0] * len(completions))  # So only the bonus moves the weights.
     settings = {"generation_kwargs": {"suppress_tokens": list(range(20))}, "entropy_coef": 1.0, "max_steps": 1}

@@ -15,6 +15,7 @@ from fastgrpo.model.runtime import Runtime
 from fastgrpo.rollout.engine import Engine
 from fastgrpo.rollout.types import Request
 from tests import tiny
+from tests.device import DEVICE
 from tests.rollout.contract import GREEDY, PROMISES, PROMPTS, assert_greedy, finish
 
 GROUP = [TokenSequence((5,) * 10, (row,) * 40, (True,) * 40) for row in range(8)]
@@ -107,8 +108,9 @@ def test_rows_keep_their_tokens_when_sampling_runs_out_of_memory(llama, paused, 
     assert_greedy(llama, PROMPTS[2], finish(paused)[0], 20)
 
 
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="tests/gpu has the rule for a GPU")
 @pytest.mark.parametrize(("room", "stays"), [(2**28, True), (2**20, False), (2**10, False)])
-def test_the_cache_stays_only_if_the_update_is_the_same_beside_it(llama, holder, monkeypatch, room, stays):
+def test_on_a_cpu_the_cache_stays_only_if_the_update_is_the_same_beside_it(llama, holder, monkeypatch, room, stays):
     monkeypatch.setattr(memory, "usable_bytes", lambda _: room + CACHE_BYTES - holder.held_bytes)
     scorer = scoring.Scorer(Runtime.of(llama))
     assert scorer.micro_batches(GROUP) == [scoring.MicroBatch(GROUP, can_shrink=True)]

@@ -29,6 +29,8 @@ class Functions(TorchFunctionMode):
             return function(*args, **kwargs)
         if function in (Tensor.to, Tensor.type_as, Tensor.cpu, Tensor.cuda):
             return _convert(name, *args, **kwargs)
+        if name == "scaled_dot_product_attention":
+            args = _with_the_mask_that_cuda_reads(*args)
         if function is Tensor.pin_memory:
             counts.pinned_buffers += 1
             pinned = args[0].clone()
@@ -48,6 +50,21 @@ def watched(function, *, keeps_destination=False):
             return _with_destination(state.destination if keeps_destination else None, function, args, kwargs)
 
     return with_the_mode
+
+
+def _with_the_mask_that_cuda_reads(*args):
+    """Without gradients, with keys at head stride 0, a query that is alone in its tile gets the first query's mask.
+
+    That is pytorch#191937, in the memory-efficient kernel.
+    """
+    if len(args) < 4 or type(args[3]) is not Tensor or not _is_on_gpu(args[0]):
+        return args
+    query, key, value, mask, *rest = args
+    has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
+    if has_gradient or key.stride(1) or value.stride(1) or query.shape[2] % 32 != 1:
+        return args
+    with Functions():
+        return query, key, value, torch.cat([mask[..., :-1, :], mask[..., :1, :]], -2), *rest
 
 
 def _is_on_gpu(tensor):

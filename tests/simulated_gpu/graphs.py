@@ -1,11 +1,12 @@
 """CUDA graphs as tapes. As on a card, a capture changes no memory, and a replay runs none of the caller's Python."""
 
 import contextlib
+import weakref
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.simulated_gpu import randomness
+from tests.simulated_gpu import randomness, streams
 from tests.simulated_gpu.memory import tensors_in, unwatched
 from tests.simulated_gpu.state import counts, state
 
@@ -61,14 +62,23 @@ def _frozen(value):
     return value
 
 
+_captured = weakref.WeakSet()
+
+
 class CUDAGraph:
+    """As in torch, resetting one frees the cuBLAS workspace of all graphs from its stream (pytorch#193402)."""
+
     def __init__(self, keep_graph=False):
         self._tape = None
+        self._stream = None
+        self._has_workspace = True
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         if state.tape is not None or self._tape is not None:
             raise RuntimeError("A capture is under way, or this CUDAGraph instance already owns a captured graph.")
         state.tape = Tape()
+        self._stream = streams.current_stream()
+        _captured.add(self)
 
     def capture_end(self):
         self._tape, state.tape = state.tape, None
@@ -79,11 +89,16 @@ class CUDAGraph:
     def replay(self):
         if self._tape is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
+        if not self._has_workspace:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered (cuBLAS's workspace was freed)")
         counts.replays += 1
         with on_the_card():
             self._tape.play()
 
     def reset(self):
+        if self._tape is not None:
+            for other in _captured:
+                other._has_workspace &= other._stream != self._stream
         self._tape = None
 
     def register_generator_state(self, generator):

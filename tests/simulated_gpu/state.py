@@ -18,6 +18,7 @@ class Counts:
 
 class _State(threading.local):
     tape = None  # while a graph is captured
+    stream = None  # the current one, unless that is the default
     sync_debug_mode = 0
     # Where the torch function that is running puts its results. With None, they follow each operator's inputs.
     destination = None

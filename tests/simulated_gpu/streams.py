@@ -1,8 +1,12 @@
 """Streams and events. All work is done at once and in order, so only a wait by the host has any effect."""
 
+import contextlib
+import itertools
 import time
 
-from tests.simulated_gpu.state import wait
+import torch
+
+from tests.simulated_gpu.state import state, wait
 
 
 class Event:
@@ -29,8 +33,19 @@ class Event:
 
 
 class Stream:
-    def __init__(self, device=None, priority=0):
-        self.device = device
+    """As in torch, new streams come in turn from a pool of 32."""
+
+    _ids = itertools.cycle(range(1, 33))
+
+    def __init__(self, device=None, priority=0, *, stream_id=None):
+        self.device = torch.device("cuda", 0)
+        self.stream_id = next(self._ids) if stream_id is None else stream_id
+
+    def __eq__(self, other):
+        return isinstance(other, Stream) and other.stream_id == self.stream_id
+
+    def __hash__(self):
+        return self.stream_id
 
     def wait_stream(self, stream):
         """This stream waits, and the host does not."""
@@ -45,3 +60,24 @@ class Stream:
 
     def synchronize(self):
         wait("Stream.synchronize")
+
+
+DEFAULT = Stream(stream_id=0)
+
+
+def current_stream(device=None):
+    return state.stream or DEFAULT
+
+
+def set_stream(stream):
+    state.stream = stream
+
+
+@contextlib.contextmanager
+def stream(chosen):
+    before = current_stream()
+    set_stream(chosen or before)
+    try:
+        yield
+    finally:
+        set_stream(before)

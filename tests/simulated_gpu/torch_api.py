@@ -18,7 +18,7 @@ _CONTEXT_BYTES = 300 * 2**20  # CUDA's own share of the card
 
 
 class _NoEffect(contextlib.nullcontext):
-    """With one card and no real streams, there is nothing to switch to."""
+    """With one card, there is nothing to switch to."""
 
     def __init__(self, *_, **__):
         super().__init__()
@@ -46,8 +46,7 @@ def _cuda_functions(card):
         "get_device_capability": (card.major, card.minor),
         "get_device_name": card.name,
         "get_device_properties": card,
-        "current_stream": streams.Stream(),
-        "default_stream": streams.Stream(),
+        "default_stream": streams.DEFAULT,
         "graph_pool_handle": (0, 1),
     } | dict.fromkeys(["_lazy_init", "init", "set_device", "empty_cache", "ipc_collect"])
     return {name: lambda *_, value=value, **__: value for name, value in constants.items()} | {
@@ -62,7 +61,10 @@ def _cuda_functions(card):
         "get_rng_state_all": lambda: [generator.get_state()],
         "set_rng_state": lambda new_state, device=None: generator.set_state(new_state),
         "set_rng_state_all": lambda new_states: generator.set_state(*new_states),
-        **dict.fromkeys(["stream", "device", "device_of"], _NoEffect),
+        **dict.fromkeys(["device", "device_of"], _NoEffect),
+        "current_stream": streams.current_stream,
+        "set_stream": streams.set_stream,
+        "stream": streams.stream,
         "Stream": streams.Stream,
         "Event": streams.Event,
         "synchronize": lambda device=None: wait("synchronize"),

@@ -6,7 +6,7 @@ import torch
 from fastgrpo import SamplingParams
 from fastgrpo.model import fast_paths, scoring
 from fastgrpo.model.runtime import Runtime
-from fastgrpo.modeling.panels import Panels
+from fastgrpo.modeling.cpu_copies import Panels
 from fastgrpo.modeling.products import Product
 from fastgrpo.patches.architecture import decoder_layers
 from tests import tiny

@@ -68,6 +68,7 @@ def alter(tmp_path, monkeypatch):
 @pytest.mark.parametrize("use_vllm", [False, True])
 def test_the_rehearsal_passes_and_leaves_no_trace(llama, tmp_path, work, use_vllm):
     reward, held_out = Spy(), datasets.Dataset.from_list(ROWS[:4])
+    reward.__name__ = "spy"  # Older releases ask for it.
     with recorded() as verdicts:
         trainer = make(llama, tmp_path, trainer={"reward_funcs": reward, "eval_dataset": held_out}, use_vllm=use_vllm)
     assert ("the rehearsal of TRL's calls", "passed", "") in verdicts

@@ -1,4 +1,4 @@
-"""The kernels of vLLM 0.35 for experts, convolutions and recurrences, in plain torch. Import it after `cpu_platform`.
+"""The kernels of newer vLLM for experts, convolutions and recurrences, in plain torch. Import it after `cpu_platform`.
 
 The layers around them, their adapters, and the cache of states are all vLLM's own.
 """
@@ -39,11 +39,14 @@ def convolution_step(x, windows, weight, bias, activation, slots, *_):
 
 
 @operator
-def mamba_chunk_scan_fwd_cpu(out, states, x, dt, a, b, c, skip, _, starts):
+def mamba_chunk_scan_fwd_cpu(out, states, x, dt, a, b, c, skip, _, starts, chunk_states=None, chunk_starts=None):
+    chunk_ending_at = {} if chunk_states is None else {end - 1: i for i, end in enumerate(chunk_starts[1:].tolist())}
     for row, (start, stop) in enumerate(itertools.pairwise(starts.tolist())):
         for token in range(start, stop):
             own = (each[token] for each in (x, dt[..., None], b, c))
             states[row], out[token] = mamba_step(states[row], a[:, None, None], skip[:, None], *own)
+            if token in chunk_ending_at:  # From 0.36, for its prefix cache.
+                chunk_states[chunk_ending_at[token]] = states[row]
 
 
 @operator

@@ -25,7 +25,8 @@ def write(runtime: Runtime, folder: Path, bits: int, max_shard_size: int | str, 
     model, weights = runtime.model, MergedWeights(runtime)
     config, verifier = weights.config, Verifier(hasattr(model, "peft_config"))
     # Prefer fp16 if the model fits its range: three more mantissa bits keep more of the adapter's change.
-    dtype = dtype or (torch.bfloat16 if runtime.dtype == torch.bfloat16 or overflows_in_fp16(config) else torch.float16)
+    needs_range = runtime.stored_dtype == torch.bfloat16 or overflows_in_fp16(config)
+    dtype = dtype or (torch.bfloat16 if needs_range else torch.float16)
 
     def stored(weight: Weight) -> dict[str, Tensor]:
         value, before = weight.value, weight.before

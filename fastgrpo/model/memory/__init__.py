@@ -140,7 +140,12 @@ def usable_bytes(device: torch.device) -> int:
 
 
 def usable(free: int, device: torch.device) -> int:
-    return int(free * USABLE[device.type])
+    return int(free * USABLE[kind_of(device)])
+
+
+def kind_of(device: torch.device) -> str:
+    """`meta` stands for a GPU whose work is being counted."""
+    return "cpu" if device.type == "cpu" else "cuda"
 
 
 def optimizer_bytes(model: torch.nn.Module) -> int:

@@ -20,6 +20,7 @@ from fastgrpo.modeling import forward, layers
 from fastgrpo.modeling.states import observe
 from fastgrpo.patches.architecture import attends, decoder_layers
 from fastgrpo.patches.attention import UnsupportedAttention
+from fastgrpo.patches.residual import has_fp32_residual
 
 _WITH_A_FORMULA = (
     "llama",
@@ -36,7 +37,8 @@ _WITH_A_FORMULA = (
 
 
 def has_formula(model: PreTrainedModel) -> bool:
-    return model.config.get_text_config().model_type in _WITH_A_FORMULA or not decoder_layers(model)
+    is_listed = model.config.get_text_config().model_type in _WITH_A_FORMULA
+    return not decoder_layers(model) or (is_listed and not has_fp32_residual(model))
 
 
 def measure(model: PreTrainedModel, *, packed: bool, fused: bool) -> Measured:

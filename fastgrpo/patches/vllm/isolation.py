@@ -32,6 +32,33 @@ def own_randomness(device: torch.device, seed: int) -> Iterator[None]:
         np.random.set_state(states[1])
 
 
+class OwnStream:
+    """vLLM moves its thread to a CUDA stream of its own, and leaves it there.
+
+    bitsandbytes' 8-bit optimizers launch on the default stream whatever the current one is, and so would race with the
+    trainer's backward pass. So vLLM has its stream only during our calls, and each side waits for the other's work.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        callers = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(callers)
+        torch.cuda.set_stream(self._stream)  # vLLM wraps this function, to know the current stream.
+        try:
+            yield
+        finally:
+            self._stream = torch.cuda.current_stream(self._device)  # vLLM may have chosen another.
+            torch.cuda.set_stream(callers)
+            callers.wait_stream(self._stream)
+
+
 def with_real_stdout() -> AbstractContextManager[object]:
     """vLLM silences stdout through its file descriptor while it starts, and a notebook's stdout has none."""
     try:

@@ -45,6 +45,7 @@ class Server:
         self._lora_request: Any = None
         self._request_ids = itertools.count()
         self._released = False
+        self._stream = isolation.OwnStream(settings.device)
         self._owns_process_group = not torch.distributed.is_initialized()
         # vLLM reads its config and tokenizer from a folder. With this one it needs no Hub, and finds no weights.
         self._folder = tempfile.TemporaryDirectory(prefix="fastgrpo-vllm-")
@@ -63,7 +64,7 @@ class Server:
         for name, value in options.environment(settings).items():
             os.environ.setdefault(name, value)
         if settings.device.type == "cuda":
-            torch.cuda.synchronize(settings.device)  # vLLM moves this thread to a stream of its own.
+            torch.cuda.synchronize(settings.device)  # Older releases move to a new stream without waiting for ours.
         with ExitStack() as stack:
             stack.enter_context(isolation.process_settings_kept())
             stack.enter_context(isolation.with_real_stdout())
@@ -96,9 +97,13 @@ class Server:
 
     @contextmanager
     def stopped_on_error(self) -> Iterator[None]:
-        """An error or an interrupt inside vLLM leaves its scheduler in an unknown state, so it must start again."""
+        """Make every call into vLLM inside this block, where it has its own stream.
+
+        An error or an interrupt leaves its scheduler in an unknown state, so it must start again.
+        """
         try:
-            yield
+            with self._stream.entered():
+                yield
         except BaseException as error:
             self.stop(after=error)
             raise
@@ -161,7 +166,10 @@ class Server:
             return
         Server._running = None
         leftovers.clear_frames(after)
-        with suppress(RuntimeError):  # with no room for the cache, or after an error on the device
+        with (
+            suppress(RuntimeError),
+            self._stream.entered(),
+        ):  # with no room for the cache, or after an error on the device
             cache.wait_for_the_last_step(self.settings.device)
             self._restore()  # Older releases cannot free what they have unmapped.
         with self._alone():

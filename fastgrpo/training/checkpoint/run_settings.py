@@ -18,6 +18,7 @@ from transformers import TrainingArguments
 
 from fastgrpo.model import note
 from fastgrpo.model.precision import bits_of
+from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.rewards.wrappers import Wrapper
 from fastgrpo.text import printable, without_tokens
@@ -44,6 +45,7 @@ _SAMPLED_WEIGHTS = 16  # of each tensor
 class RunSettings:
     model: nn.Module
     values: dict[str, Any]
+    runtime: Runtime | None = None  # the trainer's own, if the model is one of ours
 
     @classmethod
     def of(
@@ -53,6 +55,7 @@ class RunSettings:
         rewards: Mapping[str, object],
         dataset: Any,
         tools: Mapping[str, object] | None = None,
+        runtime: Runtime | None = None,
     ) -> "RunSettings":
         values = {
             "config": {name: value for name, value in args.to_dict().items() if name not in _NOT_COMPARED},
@@ -62,10 +65,17 @@ class RunSettings:
             "tools": {name: _checksum(_definition(tool)) for name, tool in (tools or {}).items()},
             "data": _fingerprint(dataset),
         }
-        return cls(model, json.loads(without_tokens(_as_json(values))))
+        return cls(model, json.loads(without_tokens(_as_json(values))), runtime)
 
     def save(self, folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(self.values, indent=2))
+        precision = {"dtype": str(self.runtime.dtype)} if self.runtime else {}
+        (folder / _FILE).write_text(json.dumps(self.values | precision, indent=2))
+
+    def keep_precision_of(self, checkpoint: Path) -> None:
+        """A run that did not begin in bf16 goes on in fp32, even on a CPU where a new run would take bf16."""
+        stored = json.loads((checkpoint / _FILE).read_bytes()) if (checkpoint / _FILE).exists() else {}
+        if self.runtime and stored.get("dtype") != str(torch.bfloat16):
+            self.runtime.go_back_to_fp32()
 
     def check_against(self, checkpoint: Path, *, is_finished: bool) -> None:
         """Lists what has changed since `checkpoint`, and raises if the run cannot go on with those changes."""
