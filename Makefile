@@ -13,7 +13,8 @@ LLAMA_CPP = $(if $(shell command -v micromamba),.envs/llama.cpp/.ready)
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 
-.PHONY: demo test newest triton-3.6 simulated quick lint format bench gpu-check gpu-wheels matrix wheels-work ollama extras clean
+.PHONY: demo test newest triton-3.6 simulated quick lint format bench gpu-check gpu-wheels matrix latest latest-libraries \
+	latest-vllm wheels-work ollama extras clean
 
 demo: .venv/.ready
 	$(BIN)/fastgrpo train --overwrite-output-dir
@@ -53,10 +54,13 @@ bench: .venv/.ready
 
 # For a GPU machine without a network. It runs in $(PYTHON) as that is, and installs nothing.
 GPU_RESULTS ?= gpu-results
-GPU_MINUTES ?= 8
+GPU_MINUTES ?= 7.5
 GPU_WHEELS ?= .gpu-wheels
-gpu-check:
-	@$(PYTHON) $(if $(SIMULATED_GPU),-m tests.simulated_gpu $(SIMULATED_GPU)) -m tests.gpu_check \
+# The first of its parts, which then names the next. tests/gpu_check/parts.py lists them.
+gpu-check: gpu-check-paths
+
+gpu-check-%:
+	@$(PYTHON) $(if $(SIMULATED_GPU),-m tests.simulated_gpu $(SIMULATED_GPU)) -m tests.gpu_check --part=$* \
 		--output="$(GPU_RESULTS)" --minutes=$(GPU_MINUTES) --wheels="$(GPU_WHEELS)" \
 		--tests="$(GPU_TESTS)" --pytest-args="$(PYTEST_ARGS)" --bench-args="$(BENCH_ARGS)"
 
@@ -136,6 +140,25 @@ matrix-deepspeed-%: .envs/deepspeed-%/.ready
 matrix-%: .envs/%/.ready
 	$(call RECORDED,.envs/$*) -m "not newest" --ignore tests/kernels --ignore tests/training/test_against_trl.py
 
+# What `pip install` gives today, with no pin and past our own upper bounds. The environments are made anew each time.
+latest:
+	$(MAKE) --keep-going latest-libraries latest-vllm
+
+latest-libraries: | .venv/.ready $(LLAMA_CPP)
+	$(PYTHON) -m venv --clear .envs/latest
+	.envs/latest/bin/pip install --quiet torch
+	$(INSTALL) --python .envs/latest --refresh --editable . --group test --group optional trl
+	$(call LIST_RELEASES,.envs/latest)
+	$(call PYTEST,.envs/latest)
+
+latest-vllm: | .venv/.ready
+	$(call MAKE_VLLM_ENVIRONMENT,.envs/latest-vllm,vllm vllm-bnb-plugin --refresh,triton trl --refresh)
+	$(call LIST_RELEASES,.envs/latest-vllm)
+	$(call PYTEST,.envs/latest-vllm) tests/with_vllm
+
+LIST_RELEASES = $(BIN)/uv pip list --quiet --python $(1) \
+	| grep -E '^(torch|triton|transformers|peft|accelerate|bitsandbytes|datasets|trl|vllm) '
+
 wheels-work: .venv/.ready
 	$(call PYTEST,.venv) --numprocesses 0 tests/gpu_check/test_wheels.py
 
@@ -160,11 +183,15 @@ extras: .venv/.ready
 	$(INSTALL) --python $(@D) --editable . --group test $($*)
 	touch $@
 
-# The official wheel, without the CUDA libraries that it asks for.
 .envs/vllm-%/.ready: pyproject.toml Makefile | .venv/.ready
-	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet $(TORCH)
-	$(INSTALL) --python $(@D) --no-deps vllm==$* $(if $(filter $*,$(WITH_PLUGIN)),vllm-bnb-plugin)
-	$(@D)/bin/python -I tests/with_vllm/requirements.py > $(@D)/requirements.txt
-	$(INSTALL) --python $(@D) --editable . --group test -r $(@D)/requirements.txt ipykernel $(TORCH) $(vllm-$*)
+	$(call MAKE_VLLM_ENVIRONMENT,$(@D),vllm==$* $(if $(filter $*,$(WITH_PLUGIN)),vllm-bnb-plugin),$(vllm-$*))
 	touch $@
+
+# Takes a folder, vLLM and the other libraries. vLLM is the official wheel, without the CUDA libraries that it asks for.
+define MAKE_VLLM_ENVIRONMENT
+	$(PYTHON) -m venv $(if $(findstring latest,$(1)),--clear) $(1)
+	$(1)/bin/pip install --quiet $(TORCH)
+	$(INSTALL) --python $(1) --no-deps $(2)
+	$(1)/bin/python -I tests/with_vllm/requirements.py > $(1)/requirements.txt
+	$(INSTALL) --python $(1) --editable . --group test -r $(1)/requirements.txt ipykernel $(TORCH) $(3)
+endef

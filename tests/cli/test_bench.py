@@ -106,7 +106,8 @@ def test_a_peer_steps_at_its_fastest_setting_and_time_runs_out(monkeypatch):
     late = sweep.Sweep(work.Work("", "", [], [], 1), 1, time.monotonic())
     late.run(["rollout"], [], [1])
     assert late.trials == []
-    assert late.failures == [
+    assert late.failures == []
+    assert late.out_of_time == [
         "fastgrpo's rollout of 8 rows (defaults) was not run, because time ran out. Raise --minutes."
     ]
 

@@ -44,16 +44,24 @@ def _write_plan(names):
         _write("not run", name)
 
 
-def summary(path):
-    """Lines for a reader: the counts, each failure, and the reasons for the skips."""
+def _latest(path):
     latest = {}
     for outcome, name, detail in map(json.loads, path.read_text().splitlines()):
         if outcome != "not run" or name not in latest:
             latest[name] = (outcome, detail.strip().partition("\n")[0][:200])
-    counts = Counter(outcome for outcome, _ in latest.values())
+    return latest
+
+
+def counts(path):
+    return Counter(outcome for outcome, _ in _latest(path).values())
+
+
+def summary(path):
+    """Lines for a reader: the counts, each failure, and the reasons for the skips."""
+    latest, totals = _latest(path), counts(path)
     skips = Counter((name.partition("::")[0], why) for name, (outcome, why) in latest.items() if outcome == "skipped")
     return [
-        ", ".join(f"{counts[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped", "not run")) + ".",
+        ", ".join(f"{totals[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped", "not run")) + ".",
         *(f"- Failed: {name}: {detail}" for name, (outcome, detail) in latest.items() if outcome == "failed"),
         *(f"- Skipped {count} in {file}: {why}" for (file, why), count in skips.items()),
     ]

@@ -13,7 +13,7 @@ _SECONDS_TO_END = 8
 
 
 def run_stage(command, environment, log, seconds):
-    """Returns what went wrong, or None. The stage and all that it started have ended within `seconds`."""
+    """Returns the exit status, or None if time ran out. All that the stage started has ended within `seconds`."""
     deadline = time.monotonic() + seconds
     with log.open("w") as output:
         print("$", shlex.join(command), file=output, flush=True)
@@ -22,14 +22,13 @@ def run_stage(command, environment, log, seconds):
             start_new_session=True,
         )  # fmt: skip
     try:
-        status = process.wait(max(seconds - _SECONDS_TO_END, seconds / 2))
+        return process.wait(max(seconds - _SECONDS_TO_END, seconds / 2))
     except subprocess.TimeoutExpired:
         os.killpg(process.pid, signal.SIGINT)  # pytest then prints the failures that it has met so far.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(deadline - time.monotonic())
-        return f"ran out of time after {seconds:.0f} seconds (see {log.name})"
+        return None
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-    return f"ended with status {status} (see {log.name})" if status else None

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import zipfile
+from functools import partial
 
 import pytest
 
@@ -32,18 +33,17 @@ def test_with_the_wheels_nothing_is_skipped(folder_of, tmp_path):
     wheels, results = tmp_path / "wheels", tmp_path / "results"
     run = make("gpu-wheels", GPU_WHEELS=wheels, GPU_PYTHON=f"3.{sys.version_info.minor}")
     assert not run.returncode, run.stdout
-    run = make(
-        "gpu-check",
-        SIMULATED_GPU=90,
-        PYTHON=python_with([*BARE, "pandas", "pyarrow", "pytest-xdist"], tmp_path / "python"),
-        GPU_WHEELS=wheels,
-        GPU_RESULTS=results,
-        GPU_MINUTES=20,
-        GPU_TESTS="tests/gpu/test_trainers.py tests/gpu/test_commands.py::test_doctor_trains_on_the_card",
-        BENCH_ARGS=f"--model {folder_of()} --parts decode --steps 1 --prompt-tokens 8 --completion-tokens 20",
-    )
+    python = python_with([*BARE, "pandas", "pyarrow", "pytest-xdist"], tmp_path / "python")
+    check = partial(make, SIMULATED_GPU=90, PYTHON=python, GPU_WHEELS=wheels, GPU_RESULTS=results, GPU_MINUTES=20)
+    tests = "tests/gpu/test_trainers.py tests/gpu/test_commands.py::test_doctor_trains_on_the_card"
+    run = check("gpu-check-faults", GPU_TESTS=tests)
     assert not run.returncode, run.stdout
     assert "bitsandbytes, datasets, dill, multiprocess, trl, webencodings, xxhash." in run.stdout
     assert " passed, 0 failed, 0 skipped, 0 not run." in run.stdout
-    timed = json.loads((results / "results.json").read_text())["decode"]
-    assert [(step["bits"], step["rows"]) for step in timed] == [(b, r) for b in (16, 4) for r in (8, 32, 128)]
+    assert "Everything passed." in run.stdout
+
+    flags = f"--model {folder_of()} --parts decode --steps 1 --prompt-tokens 8 --completion-tokens 20"
+    run = check("gpu-check-bench", BENCH_ARGS=flags)
+    assert not run.returncode, run.stdout
+    timed = json.loads((results / "bench/results.json").read_text())["decode"]
+    assert [(step["bits"], step["rows"]) for step in timed] == [(b, r) for b in (4, 16) for r in (8, 32, 128)]
