@@ -5,6 +5,7 @@ import torch
 
 from fastgrpo import SamplingParams, user_cache
 from fastgrpo.model import engines, memory
+from fastgrpo.model.packing import TokenSequence
 from fastgrpo.model.runtime import Runtime
 from fastgrpo.model.scoring import Scorer
 from fastgrpo.modeling.activations import Keep
@@ -12,19 +13,20 @@ from fastgrpo.rollout import tuning
 from tests import tiny
 from tests.gpu.test_decoding import PARAMS, FourBitProducts, assert_logprobs_are_the_models
 from tests.gpu.test_trainers import varied, with_a_low_loss_scale
-from tests.model.test_engine_lifetime import CACHE_BYTES, GROUP, holder  # noqa: F401
+from tests.model.test_engine_lifetime import CACHE_BYTES, holder  # noqa: F401
 from tests.training.runs import logs
 
 pytestmark = pytest.mark.one_card
+GROUP = [TokenSequence((5,) * 100, (row,) * 600, (True,) * 600) for row in range(8)]
 
 
 @pytest.mark.parametrize(
     ("checkpointing", "fitting", "stays"),
     [
-        (None, (250, Keep.ALL), True),
-        (None, (30, Keep.BLOCK_INPUTS), False),
-        ("offload", (120, Keep.INPUT_ON_HOST), True),
-        ("offload", (30, Keep.INPUT_ON_HOST), False),
+        (None, (2500, Keep.ALL), True),
+        (None, (300, Keep.BLOCK_INPUTS), False),
+        ("offload", (1200, Keep.INPUT_ON_HOST), True),
+        ("offload", (300, Keep.INPUT_ON_HOST), False),
     ],
 )
 def test_the_engine_stays_unless_the_update_would_recompute(llama, holder, monkeypatch, checkpointing, fitting, stays):  # noqa: F811
