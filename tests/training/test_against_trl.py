@@ -1,7 +1,7 @@
 """On the same rollouts, the weights move as they do under unpatched TRL, and the metrics agree."""
 
 import random
-from types import SimpleNamespace
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -54,7 +54,7 @@ def compare(folder_of, tmp_path):
         theirs = trl.GRPOTrainer(plain, rewards, args, datasets.Dataset.from_list(ROWS), **shared)
         if as_vllm:  # TRL then treats the rollouts as vLLM's, and has no engine to give weights to.
             theirs.use_vllm, theirs._last_loaded_step = True, -1
-            theirs.vllm_generation = SimpleNamespace(sync_weights=lambda: None)
+            theirs.vllm_generation = Mock()
         assert tiny.distance(moved(ours), moved(theirs)) < 1e-3
         return logs(ours), logs(theirs)
 
