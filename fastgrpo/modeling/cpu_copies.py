@@ -5,6 +5,7 @@ narrow, contiguous panel of the transposed weight is read as it is. The adapter 
 precise enough for, so it costs nothing at each token.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 import torch
@@ -15,30 +16,57 @@ from fastgrpo.modeling.llama import Linear
 from fastgrpo.modeling.products import Budget
 
 
-class Panels:
-    """Multiplies one input by some linear layers, with their biases and adapters. A panel has `width` outputs."""
+class CpuCopy(ABC):
+    """Multiplies one input by some linear layers, with their biases and adapters."""
+
+    def __init__(self, linears: Sequence[Linear]) -> None:
+        self._linears = linears
+        self._outputs = [base.out_features for base, _ in linears]
+
+    def __call__(self, x: Tensor) -> list[Projected]:
+        outputs = self._product(x).split_with_sizes(self._outputs, 1)
+        return [
+            Projected(output if base.bias is None else output.add_(base.bias))
+            for output, (base, _) in zip(outputs, self._linears, strict=True)
+        ]
+
+    @property
+    def copied(self) -> list[Tensor]:
+        return [x for base, adapter in self._linears for x in (base.weight, *adapter[:2])]
+
+    def refresh(self) -> None:
+        self._write(everything=False)
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int: ...
+
+    @abstractmethod
+    def _product(self, x: Tensor) -> Tensor:
+        """The outputs of all the layers side by side, without their biases."""
+
+    @abstractmethod
+    def _write(self, *, everything: bool) -> None:
+        """Copies the weights that training can change, or with `everything` all of them."""
+
+
+class Panels(CpuCopy):
+    """A panel has `width` outputs."""
 
     def __init__(self, linears: Sequence[Linear], width: int) -> None:
-        self._linears, self._width, self._outputs = linears, width, [base.out_features for base, _ in linears]
+        super().__init__(linears)
+        self._width = width
         weight = linears[0].base.weight
         self._panels = weight.new_empty(sum(self._outputs) // width, weight.shape[1], width)
         self._write(everything=True)
 
-    def __call__(self, x: Tensor) -> list[Projected]:
+    def _product(self, x: Tensor) -> Tensor:
         products = torch.bmm(x.expand(len(self._panels), -1, -1), self._panels)  # [panels, rows, width]
-        outputs = products.transpose(0, 1).flatten(1).split_with_sizes(self._outputs, 1)
-        return _with_biases(outputs, self._linears)
+        return products.transpose(0, 1).flatten(1)
 
     @property
     def nbytes(self) -> int:
         return self._panels.nbytes
-
-    @property
-    def copied(self) -> list[Tensor]:
-        return _matrices(self._linears)
-
-    def refresh(self) -> None:
-        self._write(everything=False)
 
     def _write(self, *, everything: bool) -> None:
         parts = self._panels.split([outputs // self._width for outputs in self._outputs])
@@ -53,39 +81,31 @@ class Panels:
         return weight.unflatten(0, (-1, self._width)).mT
 
 
-class Bf16Weights:
-    """Multiplies like `Panels`, and also takes and gives fp32. Only the products are in bf16.
+class Bf16Weights(CpuCopy):
+    """Takes and gives fp32. Only the products are in bf16.
 
     bf16 would round a small adapter away, so it is not added in. Its A matrices are further rows of the weight, and
     its B matrices the blocks of one more product.
     """
 
     def __init__(self, linears: Sequence[Linear]) -> None:
-        self._linears = linears
-        self._outputs = [base.out_features for base, _ in linears]
+        super().__init__(linears)
         self._ranks = [len(adapter[0]) if adapter else 0 for _, adapter in linears]
         weight = linears[0].base.weight
         self._weight = weight.new_empty(sum(self._outputs) + sum(self._ranks), weight.shape[1], dtype=torch.bfloat16)
         self._b = weight.new_zeros(sum(self._ranks), sum(self._outputs))  # scaled
         self._write(everything=True)
 
-    def __call__(self, x: Tensor) -> list[Projected]:
+    def _product(self, x: Tensor) -> Tensor:
         products = (x.bfloat16() @ self._weight.T).float()
         joined, low = products.split_with_sizes([self._b.shape[1], len(self._b)], 1)
         if len(self._b):
             joined.addmm_(low, self._b)
-        return _with_biases(joined.split_with_sizes(self._outputs, 1), self._linears)
+        return joined
 
     @property
     def nbytes(self) -> int:
         return self._weight.nbytes + self._b.nbytes
-
-    @property
-    def copied(self) -> list[Tensor]:
-        return _matrices(self._linears)
-
-    def refresh(self) -> None:
-        self._write(everything=False)
 
     def _write(self, *, everything: bool) -> None:
         count = len(self._linears)
@@ -97,9 +117,6 @@ class Bf16Weights:
                 a, b, scale = adapter
                 parts[count + index].copy_(a)
                 self._b.split(self._ranks)[index].split(self._outputs, 1)[index].copy_(b.T * scale)
-
-
-CpuCopy = Panels | Bf16Weights
 
 
 def cpu_copies(groups: Sequence[Sequence[Linear]], budget: Budget) -> list[CpuCopy | None]:
@@ -123,14 +140,3 @@ def cpu_copies(groups: Sequence[Sequence[Linear]], budget: Budget) -> list[CpuCo
 
 def _is_plain_fp32(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear and layer.weight.device.type == "cpu" and layer.weight.dtype == torch.float32
-
-
-def _with_biases(outputs: Sequence[Tensor], linears: Sequence[Linear]) -> list[Projected]:
-    return [
-        Projected(output if base.bias is None else output.add_(base.bias))
-        for output, (base, _) in zip(outputs, linears, strict=True)
-    ]
-
-
-def _matrices(linears: Sequence[Linear]) -> list[Tensor]:
-    return [x for base, adapter in linears for x in (base.weight, *adapter[:2])]
