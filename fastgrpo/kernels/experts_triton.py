@@ -22,8 +22,8 @@ _FEWEST_DOT_ROWS, _MOST_DOT_ROWS = 16, 64
 @triton.jit
 def _add_product(total: tl.tensor, x: tl.tensor, weight: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
     """`x` is [rows, columns] and `weight` [outputs, columns]. Without `DOT`, the caller sums the columns at the end."""
-    if DOT:
-        total = tl.dot(x, tl.trans(weight.to(x.dtype)), total)
+    if DOT:  # With the weight on the left, the warps divide it among them, and none unpacks what another has.
+        total = tl.dot(weight.to(x.dtype), tl.trans(x), total)
     else:
         total += x.to(tl.float32)[:, None, :] * weight.to(tl.float32)[None, :, :]
     return total
@@ -62,8 +62,9 @@ def experts_kernel(
         row = first_row + tl.arange(0, ROWS)[:, None]
         is_row = row < end
         inputs_ptr = x_ptr + row * INPUTS
-        total = tl.zeros((ROWS, WIDTH) if DOT else (ROWS, WIDTH, COLUMNS), tl.float32)
-        for start in range(0, INPUTS, BLOCK):
+        total = tl.zeros((WIDTH, ROWS) if DOT else (ROWS, WIDTH, COLUMNS), tl.float32)
+        # A pipeline would take every look-up of a 4-bit value through shared memory.
+        for start in tl.range(0, INPUTS, BLOCK, num_stages=1 if PACKED else None):
             if PACKED:  # A column is one byte, and a round takes one block of each output.
                 byte = tl.load(weight_ptr + start // 2 + column, mask=is_output[:, None], other=0).to(tl.int32)
                 scale = tl.load(scales_ptr + start // BLOCK, mask=is_output[:, None], other=0.0).to(tl.float32)
@@ -77,7 +78,7 @@ def experts_kernel(
                 weight = tl.load(place, mask=is_output[:, None] & is_input, other=0.0)
                 x = tl.load(inputs_ptr + start + column, mask=is_row & is_input, other=0.0)
                 total = _add_product(total, x, weight, DOT)
-        result = total if DOT else tl.sum(total, 2)
+        result = tl.trans(total) if DOT else tl.sum(total, 2)
         tl.store(out_ptr + row * OUTPUTS + output[None, :], result, mask=is_row & is_output[None, :])
         first_row += ROWS
 

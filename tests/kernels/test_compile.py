@@ -20,10 +20,10 @@ def test_compiles_without_spills(capability, tmp_path):
     assert process.returncode == 0, process.stderr[-3000:]
 
     variants = [cubin.Usage(**usage) for usage in json.loads(process.stdout)]
-    assert len(variants) == 32 + 3 * 8 + 2 * 3 + 2 * 3 + 2 + 1 + 5
+    assert len(variants) == 32 + 3 * 9 + 2 * 3 + 2 * 4 + 2 + 1 + 5
     for usage in variants:
         assert usage.spilled_bytes == 0, usage
-        assert (usage.dots > 0) == (usage.kernel == "dots_kernel"), usage
+        assert (usage.dots > 0) == usage.constants.get("DOT", usage.kernel == "dots_kernel"), usage
         assert usage.registers * 32 * usage.warps <= 65536, usage
         assert usage.shared_bytes <= 48 * 1024, usage
 
