@@ -8,6 +8,8 @@ import pytest
 import vllm
 
 import fastgrpo
+from fastgrpo.diagnosis import trials
+from fastgrpo.diagnosis.known_issues import Machine
 from fastgrpo.rollout.params import as_sampling_params
 from tests import bpe, notebook_scripts, tiny
 from tests.training.runs import logs, moved
@@ -64,3 +66,14 @@ def test_trl_cannot_import_this_vllm_without_the_shim():
     )
     assert "GuidedDecodingParams" in plain.stderr
     assert patched.returncode == 0, patched.stderr
+
+
+@pytest.mark.parametrize("name", ["fastgrpo's trainer with vLLM", "TRL's trainer with vLLM"])
+def test_doctors_trials_sample_from_vllm(name, tmp_path, monkeypatch):
+    started, start = [], vllm.LLM.__init__
+    monkeypatch.setattr(vllm.LLM, "__init__", lambda *args, **kwargs: started.append(1) or start(*args, **kwargs))
+    machine = Machine({library: metadata.version(library) for library in ("bitsandbytes", "trl", "vllm")})
+    (trial,) = (trial for title, trial, _ in trials.planned(machine) if title == name)
+    trials.save_model(str(tmp_path))
+    assert trial(str(tmp_path)) == "2 steps in float32, on 4-bit weights"
+    assert len(started) == 1
