@@ -121,7 +121,8 @@ def test_4bit_activations_stay_in_fp16(wide, monkeypatch):
 
     assert dtypes_multiplied() == {torch.float16}
     monkeypatch.setattr(weights, "multiply_in_own_dtype", lambda *_: None)
-    monkeypatch.setattr("fastgrpo.model.checks.check_adapters", lambda *_: None)
+    for check in ("check_adapters", "check_long_prompt"):  # Each would notice the coarser rounding.
+        monkeypatch.setattr(f"fastgrpo.model.checks.{check}", lambda *_, **__: None)
     assert dtypes_multiplied() == {torch.bfloat16}
 
 
