@@ -156,3 +156,8 @@ def test_warmup_ratio_on_any_transformers(tmp_path):
     fastgrpo.patch()
     for config in (trl().GRPOConfig, trl().SFTConfig, fastgrpo.GRPOConfig):
         assert config(str(tmp_path), warmup_ratio=0.1).get_warmup_steps(95) == 10
+
+
+def test_patching_leaves_no_note_that_every_model_would_inherit():
+    fastgrpo.patch()
+    assert not [name for name in vars(transformers.PreTrainedModel) if name.endswith("_cached_value")]

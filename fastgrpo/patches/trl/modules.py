@@ -79,7 +79,11 @@ def unusable_vllm_hidden() -> Iterator[None]:
 def removed_attributes() -> Iterator[None]:
     """Older TRL uses a model's `warnings_issued` and a trainer's `use_apex`, which transformers 5 has removed."""
     load("trl")
-    if hasattr(PreTrainedModel(PretrainedConfig()), "warnings_issued"):
+
+    class Probe(PreTrainedModel):
+        """Making a model notes on its class what that can do. On the base class, every model would inherit the note."""
+
+    if hasattr(Probe(PretrainedConfig()), "warnings_issued"):
         raise NotNeeded("transformers still has these attributes")
     with replaced(PreTrainedModel, warnings_issued={}), replaced(Trainer, use_apex=False):
         yield
