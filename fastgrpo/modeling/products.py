@@ -80,8 +80,7 @@ class Product:
     def __call__(self, x: Tensor) -> Sequence[Tensor]:
         """Returns one output for each layer."""
         x = x.to(self._dtype)
-        rows = x.numel() // self._inputs
-        is_fused = self.is_fused(rows) and rows not in self._faster_dense
+        is_fused = self._prefers_fused(x.numel() // self._inputs)
         if self._dense is not None and not (is_fused and (self._packed or len(self._layers) == 1)):
             return F.linear(x, self._dense, self._bias).split(self._widths, -1)
         if self._packed:
@@ -121,7 +120,7 @@ class Product:
         dense_fits = weights * self._dtype.itemsize <= room
         if race and dense_fits:
             self._faster_dense = {rows for rows in batch_sizes if self.is_fused(rows) and self._dense_wins(rows, race)}
-        fused = [self.is_fused(rows) and rows not in self._faster_dense for rows in batch_sizes]
+        fused = [self._prefers_fused(rows) for rows in batch_sizes]
         converts = any(layer.weight.dtype != self._dtype for layer in self._layers)
         if (joins or converts or self._states) and not all(fused) and dense_fits:
             self._dense = self._dense_copy()
@@ -134,6 +133,9 @@ class Product:
             biases = [zeros[: layer.out_features] if layer.bias is None else layer.bias for layer in self._layers]
             self._bias = torch.cat([bias.to(self._dtype) for bias in biases])
         return room
+
+    def _prefers_fused(self, rows: int) -> bool:
+        return self.is_fused(rows) and rows not in self._faster_dense
 
     def _dense_wins(self, rows: int, race: Race) -> bool:
         def prepare() -> tuple[Call, Call]:

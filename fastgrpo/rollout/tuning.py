@@ -10,13 +10,12 @@ from importlib import import_module
 
 import torch
 
+from fastgrpo.modeling.products import Call
 from fastgrpo.rollout.graphs import Capture, cuda_graphs
 from fastgrpo.user_cache import remembered
 
 _REPEATS = 7
 _LEAST_GAIN = 1.05  # A tie goes to the fused kernel, which needs no copy.
-
-Call = Callable[[], object]
 
 
 def dense_wins(device: torch.device, shape: str, prepare: Callable[[], tuple[Call, Call]]) -> bool:
