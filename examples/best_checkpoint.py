@@ -17,7 +17,10 @@ def main(model_name=MODEL, output_dir="outputs/best_checkpoint", steps=200, toke
     model, _ = FastModel.from_pretrained(model_name, load_in_4bit=False)
     model = FastModel.get_peft_model(model)
     triples = [random.Random(seed).sample(range(10, 100), 3) for seed in range(600)]
-    rows = [{"prompt": "Which is the largest: {}, {} or {}?".format(*x), "answer": max(x)} for x in triples]
+    rows = [
+        {"prompt": "Which is the largest: {}, {} or {}?".format(*x), "answer": max(x)}
+        for x in triples
+    ]
     rest, test_rows = load_prompts(rows).as_chat("Answer briefly.").hold_out(0.1)
     train_rows, validation_rows = rest.hold_out(0.1)
 

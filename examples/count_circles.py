@@ -26,11 +26,18 @@ def picture_row(seed):
         left, top = (CELL * place + generator.randint(8, 28) for place in divmod(cell, 3))
         shape = draw.ellipse if number < circles else draw.rectangle
         shape((left, top, left + 60, top + 60), fill=generator.choice(COLOURS))
-    return {"prompt": [{"role": "user", "content": QUESTION}], "image": image, "answer": str(circles)}
+    return {
+        "prompt": [{"role": "user", "content": QUESTION}],
+        "image": image,
+        "answer": str(circles),
+    }
 
 
 def correct(completions, answer, **_):
-    return [float(chat[0]["content"].strip(" .\n") == count) for chat, count in zip(completions, answer, strict=True)]
+    return [
+        float(chat[0]["content"].strip(" .\n") == count)
+        for chat, count in zip(completions, answer, strict=True)
+    ]
 
 
 def main():
@@ -38,7 +45,9 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--output-dir", default="outputs/count_circles")
     parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--pictures", type=int, default=64, help="to train on, and as many again are held out")
+    parser.add_argument(
+        "--pictures", type=int, default=64, help="to train on, and as many again are held out"
+    )
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
 
@@ -59,8 +68,14 @@ def main():
         save_strategy="no",
         report_to="none",
     )
-    GRPOTrainer(model, correct, config, rows[: options.pictures], processing_class=processor).train()
-    print(evaluate(model, correct, rows[options.pictures :], num_generations=8, max_completion_length=4))
+    GRPOTrainer(
+        model, correct, config, rows[: options.pictures], processing_class=processor
+    ).train()
+    print(
+        evaluate(
+            model, correct, rows[options.pictures :], num_generations=8, max_completion_length=4
+        )
+    )
 
 
 if __name__ == "__main__":

@@ -12,19 +12,42 @@ from fastgrpo import FastModel, GRPOConfig, GRPOTrainer, ask, evaluate, load_pro
 from fastgrpo.rewards import llm_judge
 
 MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
-RUBRIC = "A good reply apologises once, offers one concrete next step, and has at most two sentences."
-THINGS = ["kettle", "laptop", "lamp", "printer", "drill", "radio", "blender", "fan", "camera", "heater"]
-TROUBLES = ["has not arrived", "arrived broken", "was billed twice", "is the wrong colour", "stopped working"]
+RUBRIC = (
+    "A good reply apologises once, offers one concrete next step, and has at most two sentences."
+)
+THINGS = [
+    "kettle",
+    "laptop",
+    "lamp",
+    "printer",
+    "drill",
+    "radio",
+    "blender",
+    "fan",
+    "camera",
+    "heater",
+]
+TROUBLES = [
+    "has not arrived",
+    "arrived broken",
+    "was billed twice",
+    "is the wrong colour",
+    "stopped working",
+]
 
 
 def main(address, judge_name, model_name=MODEL, output_dir="outputs/judge", steps=100, tokens=96):
     model, _ = FastModel.from_pretrained(model_name)
     model = FastModel.get_peft_model(model)
     rows = [{"prompt": f"My {thing} {trouble}."} for thing in THINGS for trouble in TROUBLES]
-    train_rows, test_rows = load_prompts(rows).as_chat("You answer a shop's customers.").hold_out(0.2)
+    train_rows, test_rows = (
+        load_prompts(rows).as_chat("You answer a shop's customers.").hold_out(0.2)
+    )
     judge = llm_judge(RUBRIC, model=judge_name, base_url=address)
 
-    config = GRPOConfig(output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens)
+    config = GRPOConfig(
+        output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens
+    )
     GRPOTrainer(model, judge, config, train_rows).train()
     print(evaluate(model, judge, test_rows, pass_reward=0.8, max_completion_length=tokens))
     print(ask(model, "My toaster caught fire."))

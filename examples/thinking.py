@@ -12,7 +12,9 @@ MODEL = "Qwen/Qwen3-0.6B"
 def main(model_name=MODEL, output_dir="outputs/thinking", steps=100, tokens=256):
     model, _ = FastModel.from_pretrained(model_name)
     model = FastModel.get_peft_model(model)
-    rows = [{"prompt": f"What is {n} * 7 - {n + 13}?", "answer": 6 * n - 13} for n in range(100, 400)]
+    rows = [
+        {"prompt": f"What is {n} * 7 - {n + 13}?", "answer": 6 * n - 13} for n in range(100, 400)
+    ]
     train_rows, test_rows = load_prompts(rows).as_chat("Put the answer in \\boxed{}.").hold_out(0.1)
     # A thought that is still open after three quarters of the tokens is closed, and the rest are for the answer.
     limits = {"max_completion_length": tokens, "thinking_budget": tokens * 3 // 4}

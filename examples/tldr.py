@@ -8,7 +8,9 @@ import argparse
 from fastgrpo import FastModel, GRPOConfig, GRPOTrainer, load_prompts
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--data", default="trl-lib/tldr", help="posts that end in 'TL;DR:', in a column named prompt")
+parser.add_argument(
+    "--data", default="trl-lib/tldr", help="posts that end in 'TL;DR:', in a column named prompt"
+)
 parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--output-dir", default="outputs/tldr")
 args = parser.parse_args()
@@ -26,7 +28,9 @@ def words_of_the_post(prompts, completions, **_):
     return list(map(overlap, prompts, completions))
 
 
-model, tokenizer = FastModel.from_pretrained("openai-community/gpt2", max_seq_length=640, load_in_4bit=False)
+model, tokenizer = FastModel.from_pretrained(
+    "openai-community/gpt2", max_seq_length=640, load_in_4bit=False
+)
 model = FastModel.get_peft_model(model)
 config = GRPOConfig(
     output_dir=args.output_dir,

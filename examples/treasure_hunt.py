@@ -13,7 +13,19 @@ from functools import partial
 
 from fastgrpo import FastModel, GRPOConfig, GRPOTrainer, evaluate
 
-TRAINING = ["kitchen", "garden", "cellar", "attic", "library", "garage", "tower", "barn", "hall", "bedroom", "shed"]
+TRAINING = [
+    "kitchen",
+    "garden",
+    "cellar",
+    "attic",
+    "library",
+    "garage",
+    "tower",
+    "barn",
+    "hall",
+    "bedroom",
+    "shed",
+]
 HELD_OUT = ["forest", "museum", "station", "cave", "school", "market", "harbour", "church"]
 SCENES = [
     "You are in the {here}. A note says: go to the {there}.",
@@ -50,7 +62,9 @@ def won(environments, **_):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--games", type=int, default=200, help="how many held-out games to play")
@@ -60,7 +74,12 @@ def main():
 
     model, _ = FastModel.from_pretrained(args.model, max_seq_length=256, load_in_4bit=False)
     model = FastModel.get_peft_model(model, random_state=args.seed)
-    row = {"prompt": [{"role": "system", "content": "Answer briefly."}, {"role": "user", "content": ""}]}
+    row = {
+        "prompt": [
+            {"role": "system", "content": "Answer briefly."},
+            {"role": "user", "content": ""},
+        ]
+    }
     limits = {"max_turn_length": 8, "max_completion_length": 160}
     config = GRPOConfig(
         output_dir=args.output_dir,
@@ -77,7 +96,9 @@ def main():
     GRPOTrainer(model, args=config, train_dataset=[row] * 1000, environment=TreasureHunt).train()
     held_out = partial(TreasureHunt, HELD_OUT)
     print("pass@1 is the share of the games that are won.")
-    print(evaluate(model, won, [row] * args.games, environment=held_out, num_generations=1, **limits))
+    print(
+        evaluate(model, won, [row] * args.games, environment=held_out, num_generations=1, **limits)
+    )
 
 
 if __name__ == "__main__":

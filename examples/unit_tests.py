@@ -26,10 +26,14 @@ def main(model_name=MODEL, output_dir="outputs/unit_tests", steps=100, tokens=19
     model, _ = FastModel.from_pretrained(model_name)
     model = FastModel.get_peft_model(model)
     rows = [problem(divisor, rest) for divisor in range(2, 16) for rest in range(divisor)]
-    train_rows, test_rows = load_prompts(rows).as_chat("Answer with one block of Python.").hold_out(0.1)
+    train_rows, test_rows = (
+        load_prompts(rows).as_chat("Answer with one block of Python.").hold_out(0.1)
+    )
     reward = partial(unit_tests, partial_credit=True, max_seconds=2, sandbox=SANDBOX)
 
-    config = GRPOConfig(output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens)
+    config = GRPOConfig(
+        output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens
+    )
     GRPOTrainer(model, reward, config, train_rows).train()
     print(evaluate(model, reward, test_rows, max_completion_length=tokens))
 

@@ -16,7 +16,10 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def tagged_answer(completions, answer, **_):
     """Only a right answer inside the tags counts."""
     right = answer_match(completions=completions, answer=answer)
-    return [score * ("<answer>" in chat[0]["content"]) for score, chat in zip(right, completions, strict=True)]
+    return [
+        score * ("<answer>" in chat[0]["content"])
+        for score, chat in zip(right, completions, strict=True)
+    ]
 
 
 def main(model_name=MODEL, output_dir="outputs/warm_up", steps=30, tokens=16):
@@ -27,9 +30,13 @@ def main(model_name=MODEL, output_dir="outputs/warm_up", steps=30, tokens=16):
     train_rows, test_rows = load_prompts(rows).as_chat().hold_out(0.1)
 
     warm_start(
-        model, [row | {"completion": f"<answer>{row['answer']}</answer>"} for row in train_rows[:40]], max_steps=20
+        model,
+        [row | {"completion": f"<answer>{row['answer']}</answer>"} for row in train_rows[:40]],
+        max_steps=20,
     )
-    config = GRPOConfig(output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens)
+    config = GRPOConfig(
+        output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens
+    )
     GRPOTrainer(model, tagged_answer, config, train_rows).train()
     print(evaluate(model, tagged_answer, test_rows, max_completion_length=tokens))
 

@@ -10,17 +10,17 @@ import peft
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from fastgrpo.model import adapters, warm_weights
-from fastgrpo.model.image_prompts import processor_of
-from fastgrpo.model.loading import bits_as_saved, load, one_device
-from fastgrpo.model.methods import attach_methods, checkpointing_setting, for_inference, for_training
-from fastgrpo.model.precision import Bits
-from fastgrpo.model.runtime import Runtime, VllmSettings
-from fastgrpo.model.serving import make_way_for, vllm_engine
-from fastgrpo.model.targets import ALL, Parts
-from fastgrpo.model.unsloth_keywords import naming_unknown_keywords, without_unsloths
-from fastgrpo.modeling import host_embedding
+from fastgrpo.layers import host_embedding
+from fastgrpo.methods import attach_methods, checkpointing_setting, for_inference, for_training
 from fastgrpo.patches.architecture import has_towers
+from fastgrpo.policy import adapters, warm_weights
+from fastgrpo.policy.image_prompts import processor_of
+from fastgrpo.policy.loading import bits_as_saved, load, one_device
+from fastgrpo.policy.policy import Policy, VllmSettings
+from fastgrpo.policy.precision import Bits
+from fastgrpo.policy.serving import make_way_for, vllm_engine
+from fastgrpo.policy.targets import ALL, Parts
+from fastgrpo.policy.unsloth_keywords import naming_unknown_keywords, without_unsloths
 from fastgrpo.trl_bridge.patching import patch_on_import
 
 logger = logging.getLogger(__name__)
@@ -68,7 +68,10 @@ class FastModel:
         `offload_embedding` keeps the input embeddings in the host's memory, unless the output layer shares them.
         Other keywords go to transformers' `from_pretrained`. TRL is patched, now or when it is imported.
         """
-        kwargs, unquantised = without_unsloths(kwargs), "full_finetuning" if full_finetuning else "load_in_16bit"
+        kwargs, unquantised = (
+            without_unsloths(kwargs),
+            "full_finetuning" if full_finetuning else "load_in_16bit",
+        )
         modes = {"load_in_4bit": load_in_4bit, "load_in_8bit": load_in_8bit}
         modes[unquantised] = full_finetuning or load_in_16bit
         if len(chosen := [name for name, value in modes.items() if value]) > 1:
@@ -78,11 +81,17 @@ class FastModel:
                 f"max_seq_length={max_seq_length!r} must be a whole number: prompt and completion, in tokens."
             )
         if gpu_memory_utilization is not None and not 0 < gpu_memory_utilization <= 1:
-            raise ValueError(f"gpu_memory_utilization={gpu_memory_utilization!r} must be above 0 and at most 1.")
+            raise ValueError(
+                f"gpu_memory_utilization={gpu_memory_utilization!r} must be above 0 and at most 1."
+            )
         vllm = _vllm_settings(engine, fast_inference, max_lora_rank)
         checkpointing = checkpointing_setting(use_gradient_checkpointing)
 
-        hub = {"token": None if token == "" else token, "revision": revision, "trust_remote_code": trust_remote_code}
+        hub = {
+            "token": None if token == "" else token,
+            "revision": revision,
+            "trust_remote_code": trust_remote_code,
+        }
         hub |= {name: kwargs.pop(name) for name in _HUB_KEYWORDS if name in kwargs}
         if vllm:
             make_way_for(vllm)
@@ -90,7 +99,9 @@ class FastModel:
         bits: Bits = 8 if load_in_8bit else 4 if load_in_4bit else None
         if load_in_4bit is None and not chosen:
             bits = bits_as_saved(name, hub, default=4)
-        with naming_unknown_keywords(kwargs, inspect.signature(FastModel.from_pretrained).parameters, "transformers"):
+        with naming_unknown_keywords(
+            kwargs, inspect.signature(FastModel.from_pretrained).parameters, "transformers"
+        ):
             model = load(
                 name,
                 max_seq_length=max_seq_length,
@@ -101,17 +112,17 @@ class FastModel:
                 allow_pickle=allow_pickle,
                 **kwargs,
             )
-        runtime = Runtime.of(model)
-        runtime.gpu_memory_utilization, runtime.checkpointing = gpu_memory_utilization, checkpointing
-        runtime.vllm = vllm
-        vllm_engine(runtime, training=full_finetuning)
+        policy = Policy.of(model)
+        policy.gpu_memory_utilization, policy.checkpointing = gpu_memory_utilization, checkpointing
+        policy.vllm = vllm
+        vllm_engine(policy, training=full_finetuning)
         if offload_embedding:
-            _offload_embedding(runtime, is_trained=full_finetuning)
+            _offload_embedding(policy, is_trained=full_finetuning)
         attach_methods(model)
-        if runtime.adapter_folder:
-            warm_weights.load(model, runtime.adapter_folder)
+        if policy.adapter_folder:
+            warm_weights.load(model, policy.adapter_folder)
         patch_on_import()
-        return model, runtime.tokenizer
+        return model, policy.tokenizer
 
     @staticmethod
     def get_peft_model(
@@ -140,26 +151,40 @@ class FastModel:
 
         A model that already has an adapter with these settings is returned as it is, so a cell can be run again.
         """
-        runtime, kwargs = Runtime.of(model), without_unsloths(kwargs)
+        policy, kwargs = Policy.of(model), without_unsloths(kwargs)
         if use_gradient_checkpointing is not None:
-            runtime.checkpointing = checkpointing_setting(use_gradient_checkpointing)
+            policy.checkpointing = checkpointing_setting(use_gradient_checkpointing)
         if loftq_config:
             kwargs |= {"loftq_config": loftq_config, "init_lora_weights": "loftq"}
-        settings = {"r": r, "target_modules": target_modules, "lora_alpha": lora_alpha, "lora_dropout": lora_dropout}
+        settings = {
+            "r": r,
+            "target_modules": target_modules,
+            "lora_alpha": lora_alpha,
+            "lora_dropout": lora_dropout,
+        }
         settings |= {"bias": bias, "use_rslora": use_rslora} | kwargs
         parts = Parts(
-            finetune_vision_layers, finetune_language_layers, finetune_attention_modules, finetune_mlp_modules,
+            finetune_vision_layers,
+            finetune_language_layers,
+            finetune_attention_modules,
+            finetune_mlp_modules,
             finetune_experts,
-        )  # fmt: skip
-        with naming_unknown_keywords(kwargs, inspect.signature(FastModel.get_peft_model).parameters, "PEFT"):
+        )
+        with naming_unknown_keywords(
+            kwargs, inspect.signature(FastModel.get_peft_model).parameters, "PEFT"
+        ):
             config = adapters.lora_config(model, settings, parts)
         is_default = target_modules in (None, ALL) and parts == Parts()
         if hasattr(model, "peft_config"):
             is_wrapped = isinstance(model, peft.PeftModel)
             # A saved adapter may be from the first release, whose default covered more.
-            is_older = is_default and not runtime.has_default_targets and runtime.adapter_folder is not None
+            is_older = (
+                is_default and not policy.has_default_targets and policy.adapter_folder is not None
+            )
             others = (
-                list(adapters.differences(model, config, settings, allows_more_layers=is_older)) if is_wrapped else []
+                list(adapters.differences(model, config, settings, allows_more_layers=is_older))
+                if is_wrapped
+                else []
             )
             if is_wrapped and not others:
                 return model
@@ -167,14 +192,18 @@ class FastModel:
             raise ValueError(
                 f"This model already has an adapter{which}. Train that one, or load the base model again for a new one."
             )
-        was_offloaded = host_embedding.bring_back(runtime.model)  # The adapter may be on the embeddings too.
+        was_offloaded = host_embedding.bring_back(
+            policy.model
+        )  # The adapter may be on the embeddings too.
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(random_state)  # PEFT draws the first weights on the CPU.
+            torch.default_generator.manual_seed(
+                random_state
+            )  # PEFT draws the first weights on the CPU.
             adapted = adapters.attach(model, config)
         if was_offloaded:
-            _offload_embedding(runtime)
-        runtime.has_default_targets = is_default
-        vllm_engine(runtime)  # to learn now whether vLLM can serve this adapter
+            _offload_embedding(policy)
+        policy.has_default_targets = is_default
+        vllm_engine(policy)  # to learn now whether vLLM can serve this adapter
         attach_methods(adapted)
         return adapted
 
@@ -183,28 +212,36 @@ class FastVisionModel(FastModel):
     """`FastModel` for a model that reads images. It gives the processor in place of the tokenizer."""
 
     @staticmethod
-    def from_pretrained(model_name: str | os.PathLike[str], *args: Any, **kwargs: Any) -> tuple[PreTrainedModel, Any]:
+    def from_pretrained(
+        model_name: str | os.PathLike[str], *args: Any, **kwargs: Any
+    ) -> tuple[PreTrainedModel, Any]:
         """Takes the arguments of `FastModel.from_pretrained`. Returns the model and its processor."""
         model, _ = FastModel.from_pretrained(model_name, *args, **kwargs)
         if not has_towers(model.config):
             raise ValueError(
                 f"{os.fspath(model_name)} is a text model, and has no vision tower. Load it with FastModel."
             )
-        return model, processor_of(Runtime.of(model))
+        return model, processor_of(Policy.of(model))
 
 
 FastLanguageModel = FastModel  # Unsloth's other name
 
 
-def _offload_embedding(runtime: Runtime, *, is_trained: bool = False) -> None:
-    obstacle = "vLLM reads the embeddings on the GPU" if runtime.uses_vllm else host_embedding.obstacle(runtime.model)
+def _offload_embedding(policy: Policy, *, is_trained: bool = False) -> None:
+    obstacle = (
+        "vLLM reads the embeddings on the GPU"
+        if policy.uses_vllm
+        else host_embedding.obstacle(policy.model)
+    )
     if obstacle := "full_finetuning trains the embeddings" if is_trained else obstacle:
         logger.warning("fastgrpo: offload_embedding has no effect, since %s.", obstacle)
-    elif runtime.device.type != "cpu":
-        host_embedding.move_to_host(runtime.model)
+    elif policy.device.type != "cpu":
+        host_embedding.move_to_host(policy.model)
 
 
-def _vllm_settings(engine: str, fast_inference: bool, max_lora_rank: int | None) -> VllmSettings | None:
+def _vllm_settings(
+    engine: str, fast_inference: bool, max_lora_rank: int | None
+) -> VllmSettings | None:
     if engine not in ("auto", "builtin", "vllm"):
         raise ValueError(f"engine={engine!r} is not known. Pass 'auto', 'builtin' or 'vllm'.")
     if engine == "builtin" or (engine == "auto" and not fast_inference):

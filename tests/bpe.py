@@ -27,7 +27,9 @@ SIZE = 448
 def tokenizer(kind):
     backend = _sentencepiece() if kind == "sentencepiece" else _byte_level(SPLITS[kind])
     if kind != "qwen":
-        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", tiny.BOS)])
+        backend.post_processor = processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", tiny.BOS)]
+        )
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         pad_token="<pad>",
@@ -47,7 +49,10 @@ def save(folder, name, kind, **changes):
 def _byte_level(split):
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Sequence(
-        [pre_tokenizers.Split(Regex(split), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+        [
+            pre_tokenizers.Split(Regex(split), "isolated"),
+            pre_tokenizers.ByteLevel(False, use_regex=False),
+        ]
     )
     backend.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -58,14 +63,24 @@ def _byte_level(split):
 def _sentencepiece():
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = pre_tokenizers.Metaspace()
-    trained.train_from_iterator(TEXT, _trainer(SIZE - 8, [*tiny.SPECIAL, *(f"<0x{b:02X}>" for b in range(256))]))
+    trained.train_from_iterator(
+        TEXT, _trainer(SIZE - 8, [*tiny.SPECIAL, *(f"<0x{b:02X}>" for b in range(256))])
+    )
     description = json.loads(trained.to_str())["model"]
-    backend = Tokenizer(models.BPE(description["vocab"], list(map(tuple, description["merges"])), byte_fallback=True))
+    backend = Tokenizer(
+        models.BPE(
+            description["vocab"], list(map(tuple, description["merges"])), byte_fallback=True
+        )
+    )
     backend.add_special_tokens(tiny.SPECIAL)
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    backend.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
     return backend
 
 
 def _trainer(size, special, **options):
-    return trainers.BpeTrainer(vocab_size=size, special_tokens=special, show_progress=False, **options)
+    return trainers.BpeTrainer(
+        vocab_size=size, special_tokens=special, show_progress=False, **options
+    )

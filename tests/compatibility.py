@@ -5,9 +5,20 @@ from importlib import metadata
 from pathlib import Path
 from xml.etree import ElementTree
 
-LIBRARIES = {"TRL": "trl", "vLLM": "vllm", "transformers": "transformers", "peft": "peft", "accelerate": "accelerate"}
+LIBRARIES = {
+    "TRL": "trl",
+    "vLLM": "vllm",
+    "transformers": "transformers",
+    "peft": "peft",
+    "accelerate": "accelerate",
+}
 LIBRARIES |= {"DeepSpeed": "deepspeed"}
-SUITES = {".venv": "All", "trl": "TRL's trainers", "vllm": "The vLLM engine", "deepspeed": "TRL under ZeRO"}
+SUITES = {
+    ".venv": "All",
+    "trl": "TRL's trainers",
+    "vllm": "The vLLM engine",
+    "deepspeed": "TRL under ZeRO",
+}
 PAGE = """\
 # Compatibility
 
@@ -26,16 +37,27 @@ the shims.
 
 
 def versions(environment):
-    found = metadata.distributions(path=[str(path) for path in environment.glob("lib/*/site-packages")])
-    return {distribution.name.lower(): distribution.version.partition("+")[0] for distribution in found}
+    found = metadata.distributions(
+        path=[str(path) for path in environment.glob("lib/*/site-packages")]
+    )
+    return {
+        distribution.name.lower(): distribution.version.partition("+")[0] for distribution in found
+    }
 
 
 def row(environment):
     counts = ElementTree.parse(environment / "results.xml").find("testsuite").attrib
     skipped, failed = int(counts["skipped"]), int(counts["failures"]) + int(counts["errors"])
-    suite, installed = SUITES.get(environment.name.partition("-")[0], "Our trainer and engine"), versions(environment)
+    suite, installed = (
+        SUITES.get(environment.name.partition("-")[0], "Our trainer and engine"),
+        versions(environment),
+    )
     cells = [suite, *(installed.get(name, "") for name in LIBRARIES.values())]
-    return "| " + " | ".join(map(str, [*cells, int(counts["tests"]) - skipped - failed, skipped, failed])) + " |"
+    return (
+        "| "
+        + " | ".join(map(str, [*cells, int(counts["tests"]) - skipped - failed, skipped, failed]))
+        + " |"
+    )
 
 
 if __name__ == "__main__":

@@ -13,20 +13,26 @@ from tests import interpreter, simulated_gpu
 simulated_gpu.activate()
 # No fallback may hide a broken fast path.
 os.environ["FASTGRPO_STRICT"] = "1"
-os.environ.setdefault("OMP_NUM_THREADS", str(torch.get_num_threads()))  # So the load on the CPU changes no rounding.
+os.environ.setdefault(
+    "OMP_NUM_THREADS", str(torch.get_num_threads())
+)  # So the load on the CPU changes no rounding.
 os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     interpreter.improve(importlib.import_module("triton.runtime.interpreter"))
 
 # `make test` and `make matrix` run each of these folders by name, in environments that have its library.
-collect_ignore = [f"with_{name}" for name in ("vllm", "trl", "deepspeed") if not importlib.util.find_spec(name)]
+collect_ignore = [
+    f"with_{name}" for name in ("vllm", "trl", "deepspeed") if not importlib.util.find_spec(name)
+]
 # `make test` runs these two by name, on simulated cards.
 if not torch.cuda.is_available():
     collect_ignore.append("gpu")
 if not simulated_gpu.is_active():
     collect_ignore.append("simulated_gpu")
-if not importlib.util.find_spec("PIL"):  # A GPU machine may lack it. The tests of the GPU then say so.
+if not importlib.util.find_spec(
+    "PIL"
+):  # A GPU machine may lack it. The tests of the GPU then say so.
     collect_ignore += ["families/test_images.py", "families/test_image_files.py"]
 # `make matrix` runs these two by name.
 collect_ignore += ["gpu_check/test_wheels.py", "export/test_in_ollama.py"]
@@ -35,7 +41,11 @@ collect_ignore += ["gpu_check/test_wheels.py", "export/test_in_ollama.py"]
 def pytest_report_header():
     import triton
 
-    where = torch.cuda.get_device_name() if torch.cuda.is_available() else "the CPU, in Triton's interpreter"
+    where = (
+        torch.cuda.get_device_name()
+        if torch.cuda.is_available()
+        else "the CPU, in Triton's interpreter"
+    )
     simulated = "a simulated " if simulated_gpu.is_active() else ""
     return f"torch {torch.__version__}, Triton {triton.__version__}, on {simulated}{where}"
 
@@ -48,8 +58,8 @@ def _seed():
 @pytest.fixture(autouse=True, scope="session")
 def _own_cache_folder(tmp_path_factory):
     """The Hub's cache stays where it is."""
-    from fastgrpo import user_cache
     from fastgrpo.kernels import cpu
+    from fastgrpo.util import user_cache
 
     os.environ.setdefault("HF_HOME", importlib.import_module("huggingface_hub.constants").HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
@@ -70,7 +80,9 @@ def folder_of(tmp_path_factory):
     """Saves a tiny model once, and gives its folder."""
     from tests import tiny
 
-    return functools.cache(lambda name="llama", **changes: tiny.save(tmp_path_factory.mktemp(name), name, **changes))
+    return functools.cache(
+        lambda name="llama", **changes: tiny.save(tmp_path_factory.mktemp(name), name, **changes)
+    )
 
 
 @pytest.fixture

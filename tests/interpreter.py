@@ -18,7 +18,11 @@ def improve(interpreter):
 
 def _patch_the_language_once_a_launch(interpreter):
     """The interpreter patches `triton.language` anew at each call inside a kernel, which is most of its time."""
-    execute, patch_language, patched = interpreter.GridExecutor.__call__, interpreter._patch_lang, {}
+    execute, patch_language, patched = (
+        interpreter.GridExecutor.__call__,
+        interpreter._patch_lang,
+        {},
+    )
 
     def patch_once(function):
         if function.__module__ not in patched:
@@ -39,9 +43,13 @@ def _mend_bfloat16_products(interpreter):
     def widened(x):
         if not x.dtype.scalar.is_bf16():
             return x
-        return interpreter.TensorHandle((x.data.astype(np.uint32) << 16).view(np.float32), interpreter.tl.float32)
+        return interpreter.TensorHandle(
+            (x.data.astype(np.uint32) << 16).view(np.float32), interpreter.tl.float32
+        )
 
-    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: multiply(self, widened(a), widened(b), *rest)
+    interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: multiply(
+        self, widened(a), widened(b), *rest
+    )
 
 
 @contextlib.contextmanager
@@ -52,8 +60,17 @@ def loads_of(tensor):
     load, counts = InterpreterBuilder.create_masked_load, []
 
     def counting(self, pointers, mask, *rest, **named):
-        addresses = np.unique(pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)])
-        counts.append(int(((addresses >= tensor.data_ptr()) & (addresses < tensor.data_ptr() + tensor.nbytes)).sum()))
+        addresses = np.unique(
+            pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        )
+        counts.append(
+            int(
+                (
+                    (addresses >= tensor.data_ptr())
+                    & (addresses < tensor.data_ptr() + tensor.nbytes)
+                ).sum()
+            )
+        )
         return load(self, pointers, mask, *rest, **named)
 
     with mock.patch.object(InterpreterBuilder, "create_masked_load", counting):

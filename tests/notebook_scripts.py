@@ -16,7 +16,8 @@ def run(name, model, monkeypatch, folder, *, trainer, sampling_params="fastgrpo"
     path = Path(__file__).parent / "with_trl" / "notebooks" / f"{name}.py"
     source = path.read_text().replace("from trl import GRPO", f"from {trainer} import GRPO")
     source = source.replace(
-        "\nmodel, tokenizer =", f"\nfrom {sampling_params} import SamplingParams; model, tokenizer ="
+        "\nmodel, tokenizer =",
+        f"\nfrom {sampling_params} import SamplingParams; model, tokenizer =",
     )
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "argv", [str(path), model])
@@ -31,7 +32,9 @@ def run(name, model, monkeypatch, folder, *, trainer, sampling_params="fastgrpo"
     assert history[0]["learning_rate"] < 3e-3  # the warm-up
     # So short a run may change no sampled token, and does change their log-probs.
     base, trained = (
-        names["model"].fast_generate(names["text"], names["sampling_params"], lora_request=request)[0].outputs[0]
+        names["model"]
+        .fast_generate(names["text"], names["sampling_params"], lora_request=request)[0]
+        .outputs[0]
         for request in (None, names["model"].load_lora("saved_lora"))
     )
     assert (base.text, trained.text) == (names["before"], names["after"])
@@ -41,7 +44,10 @@ def run(name, model, monkeypatch, folder, *, trainer, sampling_params="fastgrpo"
     assert len(list(Path("gguf").glob("*.gguf"))) == 1
 
     merged = tiny.plain("merged").float().to(names["model"].device)
-    assert transformers.AutoTokenizer.from_pretrained("merged").chat_template == names["tokenizer"].chat_template
+    assert (
+        transformers.AutoTokenizer.from_pretrained("merged").chat_template
+        == names["tokenizer"].chat_template
+    )
     ids = torch.tensor([names["tokenizer"].encode(names["text"])], device=merged.device)
     assert tiny.distance(merged(ids).logits, names["model"].eval()(ids).logits) < 0.01
     return names

@@ -8,12 +8,13 @@ import transformers
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
 from fastgrpo import FastModel
-from fastgrpo.model import fast_paths, packing
 from fastgrpo.patches.loading import without_hub_kernels
+from fastgrpo.policy import fast_paths, packing
 
 SPECIAL = ["<pad>", "<s>", "</s>", "<end>"]
 VOCABULARY = {
-    token: index for index, token in enumerate([*SPECIAL, *string.ascii_lowercase, *string.digits, *" .:+=?"])
+    token: index
+    for index, token in enumerate([*SPECIAL, *string.ascii_lowercase, *string.digits, *" .:+=?"])
 }
 PAD, BOS, EOS, END = range(4)
 CHAT_TEMPLATE = (
@@ -27,23 +28,39 @@ ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
 # Each is a model type and what it adds to the shared config.
 PACKED = {
     "llama": ("llama", {}),
-    "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1, "tie_word_embeddings": True}),
+    "qwen2": (
+        "qwen2",
+        WINDOW | {"use_sliding_window": True, "max_window_layers": 1, "tie_word_embeddings": True},
+    ),
     "qwen3": ("qwen3", {}),
     "mistral": ("mistral", WINDOW),
     "gemma": ("gemma", {}),
-    "gemma2": ("gemma2", ALTERNATING | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "gemma2": (
+        "gemma2",
+        ALTERNATING | {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    ),
     "gemma3": ("gemma3_text", ALTERNATING),
     "phi3": ("phi3", WINDOW),
-    "granite": ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.4, "embedding_multiplier": 2.0}),
+    "granite": (
+        "granite",
+        {"logits_scaling": 3.0, "attention_multiplier": 0.4, "embedding_multiplier": 2.0},
+    ),
     "mixtral": ("mixtral", WINDOW | {"num_local_experts": 4, "num_experts_per_tok": 2}),
     "gpt2": (
         "gpt2",
-        {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0, "scale_attn_by_inverse_layer_idx": True},
+        {
+            "resid_pdrop": 0.0,
+            "embd_pdrop": 0.0,
+            "attn_pdrop": 0.0,
+            "scale_attn_by_inverse_layer_idx": True,
+        },
     ),
 }
 PADDED = {"bloom": ("bloom", {})}  # Its attention is its own.
 ARCHITECTURES = PACKED | PADDED
-HYBRID = {"lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]})}  # packed from transformers 5.15 on
+HYBRID = {
+    "lfm2": ("lfm2", {"layer_types": ["conv", "full_attention"]})
+}  # packed from transformers 5.15 on
 
 
 def tokenizer():
@@ -67,7 +84,9 @@ def config(name="llama", **changes):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {model_type}")
     if name == "qwen2" and not hasattr(transformers.Qwen2Config(), "layer_types"):
-        own = own | {"use_sliding_window": False}  # Those releases leave the window out of the mask.
+        own = own | {
+            "use_sliding_window": False
+        }  # Those releases leave the window out of the mask.
     shared = {
         "vocab_size": len(VOCABULARY),
         "hidden_size": 64,
@@ -87,7 +106,9 @@ def config(name="llama", **changes):
 def save(folder, name="llama", **changes):
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(1)
-        model = transformers.AutoModelForCausalLM.from_config(config(name, **changes), attn_implementation="eager")
+        model = transformers.AutoModelForCausalLM.from_config(
+            config(name, **changes), attn_implementation="eager"
+        )
     model.save_pretrained(folder)
     tokenizer().save_pretrained(folder)
     return str(folder)
@@ -104,7 +125,9 @@ def load(folder, lora=None, **options):
 
 def plain(folder, **options):
     """transformers' own model, to compare with. On a GPU it would otherwise fetch kernels from the Hub."""
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, **without_hub_kernels(**options))
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, **without_hub_kernels(**options)
+    )
 
 
 def warm_up(model, seed=2):
@@ -123,7 +146,11 @@ def trainable(model):
 
 def gradient(model):
     """Every trainable parameter's gradient, in one vector. They are cleared."""
-    parts = [torch.zeros_like(p) if p.grad is None else p.grad for p in model.parameters() if p.requires_grad]
+    parts = [
+        torch.zeros_like(p) if p.grad is None else p.grad
+        for p in model.parameters()
+        if p.requires_grad
+    ]
     model.zero_grad()
     return torch.cat([part.flatten() for part in parts])
 
@@ -136,7 +163,8 @@ def plain_log_softmax(model, prompt_ids, completion_ids, temperature=1.0):
     """The distribution of each completion token, by the model's ordinary forward pass over this one sequence."""
     ids = torch.tensor([[*prompt_ids, *completion_ids]], device=model.device)
     return (
-        model(input_ids=ids, use_cache=False).logits[0, len(prompt_ids) - 1 : -1].float() / temperature
+        model(input_ids=ids, use_cache=False).logits[0, len(prompt_ids) - 1 : -1].float()
+        / temperature
     ).log_softmax(1)
 
 
@@ -145,6 +173,6 @@ def plain_logprobs(model, prompt_ids, completion_ids, temperature=1.0):
     return everything[range(len(completion_ids)), list(completion_ids)]
 
 
-def batch(runtime, sequences):
+def batch(policy, sequences):
     """Laid out as the trainer would, packed or padded."""
-    return (packing.pack if fast_paths.packs(runtime) else packing.pad)(sequences, runtime.device)
+    return (packing.pack if fast_paths.packs(policy) else packing.pad)(sequences, policy.device)

@@ -48,13 +48,25 @@ def teach_the_tool(model: str, folder: str) -> str:
     adapted, tokenizer = FastModel.from_pretrained(model, load_in_4bit=False)
     tokenizer.chat_template, tokenizer.response_template = _TEMPLATE, _RESPONSE_TEMPLATE
     adapted = FastModel.get_peft_model(adapted)
-    warm_start(adapted, list(map(_worked_row, range(10, 100))), max_steps=_WARM_STEPS, learning_rate=2e-3, tools=[look])
+    warm_start(
+        adapted,
+        list(map(_worked_row, range(10, 100))),
+        max_steps=_WARM_STEPS,
+        learning_rate=2e-3,
+        tools=[look],
+    )
     adapted.save_pretrained_merged(folder)
     return folder
 
 
 def run_once(
-    contender: str, settings: Mapping[str, Any], *, model: str, kind: str, steps: int, tool_seconds: float
+    contender: str,
+    settings: Mapping[str, Any],
+    *,
+    model: str,
+    kind: str,
+    steps: int,
+    tool_seconds: float,
 ) -> dict[str, Any]:
     """Trains once in this process. `model` is from `teach_the_tool`."""
     clock, generator, turns = Clock(), random.Random(0), list[int]()
@@ -69,16 +81,33 @@ def run_once(
 
     def reward(completions: Sequence[Any], **_: Any) -> list[float]:
         """Random rewards leave no group flat, so that no library can skip a row."""
-        turns.extend(sum(message["role"] == "assistant" for message in episode) for episode in completions)
+        turns.extend(
+            sum(message["role"] == "assistant" for message in episode) for episode in completions
+        )
         return [generator.random() for _ in completions]
 
     tool = plain if kind == "plain" else awaited
     tool.__name__, tool.__doc__ = look.__name__, look.__doc__
     rows = [{"prompt": _worked_row(box)["prompt"]} for box in range(10, 100)]
-    shared = {"seed": 0, "max_steps": steps, "max_completion_length": MAX_TOKENS, "max_tool_calling_iterations": 2}
+    shared = {
+        "seed": 0,
+        "max_steps": steps,
+        "max_completion_length": MAX_TOKENS,
+        "max_tool_calling_iterations": 2,
+    }
     with tempfile.TemporaryDirectory(prefix="fastgrpo-bench-") as folder:
         adapter = save_adapter(Path(folder) / "adapter", model, b_std=0.0)
-        train(contender, model, adapter, rows, reward, STEP_SIZE, shared | {**settings}, clock, tools=[tool])
+        train(
+            contender,
+            model,
+            adapter,
+            rows,
+            reward,
+            STEP_SIZE,
+            shared | {**settings},
+            clock,
+            tools=[tool],
+        )
     return {
         "episodes": len(clock.curve) * STEP_SIZE,
         "seconds": clock.curve[-1]["seconds"],
@@ -87,7 +116,10 @@ def run_once(
 
 
 def _worked_row(box: int) -> dict[str, Any]:
-    prompt, messages = [{"role": "user", "content": f"Start at box {box}, and follow two notes."}], list[Any]()
+    prompt, messages = (
+        [{"role": "user", "content": f"Start at box {box}, and follow two notes."}],
+        list[Any](),
+    )
     for _ in range(2):
         call = {"type": "function", "function": {"name": "look", "arguments": {"box": box}}}
         messages += [
@@ -95,4 +127,7 @@ def _worked_row(box: int) -> dict[str, Any]:
             {"role": "tool", "name": "look", "content": look(box)},
         ]
         box = int(look(box).rstrip(".").rpartition(" ")[2])
-    return {"prompt": prompt, "completion": [*messages, {"role": "assistant", "content": f"It is {box}."}]}
+    return {
+        "prompt": prompt,
+        "completion": [*messages, {"role": "assistant", "content": f"It is {box}."}],
+    }

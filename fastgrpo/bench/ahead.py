@@ -12,7 +12,9 @@ from fastgrpo.bench.work import GROUP_SIZE, save_adapter
 from fastgrpo.data.rows import load_prompts
 
 STEP_SIZE, STEPS, MAX_TOKENS = GROUP_SIZE, 32, 200
-_LEARNING_RATE = 1e-5  # usual for LoRA. How far fastgrpo may sample ahead depends on how fast the model changes.
+_LEARNING_RATE = (
+    1e-5  # usual for LoRA. How far fastgrpo may sample ahead depends on how fast the model changes.
+)
 
 
 def run_once(
@@ -27,7 +29,12 @@ def run_once(
 ) -> dict[str, Any]:
     """Trains once in this process. With `judge_seconds`, each call of the reward is async and takes that long."""
     rows = [{"prompt": row["prompt"]} for row in load_prompts(data).as_chat()]
-    shared = {"seed": 0, "max_steps": steps, "max_completion_length": max_tokens, "learning_rate": _LEARNING_RATE}
+    shared = {
+        "seed": 0,
+        "max_steps": steps,
+        "max_completion_length": max_tokens,
+        "learning_rate": _LEARNING_RATE,
+    }
     clock, generator, calls = Clock(), random.Random(0), list[list[int]]()
 
     def reward(completion_ids: Sequence[Sequence[int]], **_: Any) -> list[float]:
@@ -42,7 +49,14 @@ def run_once(
     with tempfile.TemporaryDirectory(prefix="fastgrpo-bench-") as folder:
         adapter = save_adapter(Path(folder) / "adapter", model, b_std=0.0)
         train(
-            contender, model, adapter, rows, judge if judge_seconds else reward, STEP_SIZE, shared | {**settings}, clock
+            contender,
+            model,
+            adapter,
+            rows,
+            judge if judge_seconds else reward,
+            STEP_SIZE,
+            shared | {**settings},
+            clock,
         )
     lengths, trained = [length for call in calls for length in call], len(clock.curve) * STEP_SIZE
     if len(lengths) != trained:
@@ -52,7 +66,9 @@ def run_once(
         )
     # TRL does not log its waiting, but it does nothing else during a call.
     waits = (
-        [entry["time/rewards"] for entry in clock.curve] if contender == "fastgrpo" else [judge_seconds] * len(calls)
+        [entry["time/rewards"] for entry in clock.curve]
+        if contender == "fastgrpo"
+        else [judge_seconds] * len(calls)
     )
     return {
         "steps": len(clock.curve),

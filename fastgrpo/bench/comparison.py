@@ -59,10 +59,16 @@ class Comparison:
             shared = {"steps": options.steps or learning.STEPS, "target": options.target}
             shared["max_seconds"] = options.run_minutes and 60 * options.run_minutes
             shared |= {"gym": options.gym} if options.gym else {}
-            cases = [shared | {"task": task, "seed": seed} for task in options.task for seed in range(options.seeds)]
+            cases = [
+                shared | {"task": task, "seed": seed}
+                for task in options.task
+                for seed in range(options.seeds)
+            ]
         elif part == "agents":
             folders = {"model": options.model, "folder": str(self.folder / "agent")}
-            shared = {"model": in_own_process(agents.teach_the_tool, folders, self.deadline, strict=True)}
+            shared = {
+                "model": in_own_process(agents.teach_the_tool, folders, self.deadline, strict=True)
+            }
             shared |= {"steps": options.steps or agents.STEPS, "tool_seconds": options.tool_seconds}
             cases = [shared | {"kind": kind} for kind in agents.KINDS]
         elif part == "images":
@@ -74,14 +80,22 @@ class Comparison:
                 "max_tokens": options.completion_tokens or ahead.MAX_TOKENS,
             }
             cases = [shared | {"data": options.data, "judge_seconds": options.judge_seconds}]
-        function: Any = {"learning": learning, "ahead": ahead, "agents": agents, "images": images}[part].run_once
+        function: Any = {"learning": learning, "ahead": ahead, "agents": agents, "images": images}[
+            part
+        ].run_once
         for case, (contender, settings) in itertools.product(cases, rows):
             name = f"{contender}'s {part} run with {json.dumps(settings)}"
             name += f" on {case['task']}, seed {case['seed']}," if part == "learning" else ""
             print(f"Timing {name.rstrip(',')}", file=sys.stderr, flush=True)
-            arguments = {"contender": contender, "settings": settings, "model": options.model} | case
+            arguments = {
+                "contender": contender,
+                "settings": settings,
+                "model": options.model,
+            } | case
             try:
-                result = in_own_process(function, arguments, self.deadline, strict=contender == "fastgrpo")
+                result = in_own_process(
+                    function, arguments, self.deadline, strict=contender == "fastgrpo"
+                )
             except TrialError as error:
                 notes = self.out_of_time if isinstance(error, OutOfTime) else self.failures
                 notes.append(f"{name} {error}")

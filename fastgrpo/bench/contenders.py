@@ -18,12 +18,17 @@ from torch import Tensor, nn
 
 from fastgrpo.bench.meter import Meter
 from fastgrpo.bench.work import GROUP_SIZE, Work
+from fastgrpo.engine.params import SamplingParams
 from fastgrpo.fast_model import FastModel
-from fastgrpo.model.precision import choose_dtype, default_device, gains_from_cpu_bf16, nf4_config
 from fastgrpo.patches.architecture import auto_class
-from fastgrpo.patches.loading import dtype_keyword, keep_4bit_layout, without_hub_kernels, without_mistral_format
+from fastgrpo.patches.loading import (
+    dtype_keyword,
+    keep_4bit_layout,
+    without_hub_kernels,
+    without_mistral_format,
+)
 from fastgrpo.patches.torchao import ignore_old_torchao
-from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.policy.precision import choose_dtype, default_device, gains_from_cpu_bf16, nf4_config
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
 from fastgrpo.trl_bridge.patching import patch
@@ -66,14 +71,20 @@ def with_fastgrpo(work: Work, setting: Setting, meter: Meter, output_dir: str) -
         **_config(work, setting, meter, output_dir, {"ignore_eos": True}),
     )
     rows = _rows(work, setting, tokenizer)
-    return GRPOTrainer(model, args=args, train_dataset=rows, **_arguments(work, setting, meter)).train()
+    return GRPOTrainer(
+        model, args=args, train_dataset=rows, **_arguments(work, setting, meter)
+    ).train()
 
 
-def with_trl(work: Work, setting: Setting, meter: Meter, output_dir: str, model: Any = None, **options: Any) -> None:
+def with_trl(
+    work: Work, setting: Setting, meter: Meter, output_dir: str, model: Any = None, **options: Any
+) -> None:
     is_patched = setting.contender == "patched trl"
     if is_patched:
         patch()
-    full_length: dict[str, Any] = {"ignore_eos": True} if is_patched else {"min_new_tokens": work.new_tokens}
+    full_length: dict[str, Any] = (
+        {"ignore_eos": True} if is_patched else {"min_new_tokens": work.new_tokens}
+    )
     config = _config(work, setting, meter, output_dir, full_length) | {
         "per_device_train_batch_size": setting.micro_batch,
         "gradient_accumulation_steps": setting.rows // setting.micro_batch,
@@ -85,16 +96,23 @@ def with_trl(work: Work, setting: Setting, meter: Meter, output_dir: str, model:
     trl_trainer(work.model, model, config, rows, **_arguments(work, setting, meter)).train()
 
 
-def trl_trainer(name: str, model: Any, config: dict[str, Any], rows: Sequence[Any], **arguments: Any) -> Any:
+def trl_trainer(
+    name: str, model: Any, config: dict[str, Any], rows: Sequence[Any], **arguments: Any
+) -> Any:
     """TRL's trainer, with the tokenizer and the precision of the base model `name`."""
     os.environ.update(TRL_EXPERIMENTAL_SILENCE="1", HF_HUB_DISABLE_TELEMETRY="1")
     import datasets
     import trl
 
     dtype, dataset = _dtype(name), datasets.Dataset.from_list(rows)
-    args = trl.GRPOConfig(**{"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16} | config)
+    args = trl.GRPOConfig(
+        **{"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16} | config
+    )
     return trl.GRPOTrainer(
-        model, args=args, train_dataset=dataset, **{"processing_class": _tokenizer(name)} | arguments
+        model,
+        args=args,
+        train_dataset=dataset,
+        **{"processing_class": _tokenizer(name)} | arguments,
     )
 
 
@@ -102,7 +120,9 @@ def with_unsloth(work: Work, setting: Setting, meter: Meter, output_dir: str) ->
     """Unsloth must be imported before transformers, which `trial.py` has done."""
     loader = importlib.import_module("unsloth").FastLanguageModel
     model, _ = loader.from_pretrained(
-        work.adapter, use_gradient_checkpointing=setting.checkpointing, load_in_4bit=setting.bits == 4
+        work.adapter,
+        use_gradient_checkpointing=setting.checkpointing,
+        load_in_4bit=setting.bits == 4,
     )
     if setting.part == "rollout":
         loader.for_inference(model)
@@ -118,19 +138,29 @@ def with_transformers(work: Work, setting: Setting, meter: Meter, _: str) -> Non
         return meter.repeat(lambda: _generated(model, work, setting.rows))
     if setting.checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], _LEARNING_RATE, fused=True)
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], _LEARNING_RATE, fused=True
+    )
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
     rewards = torch.tensor(work.rewards, device=device)
     prompts = work.prompts(setting.rows)
     advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4)).repeat(len(prompts))
-    fixed = [torch.tensor(prompt + ids, device=device) for prompt in prompts for ids in work.completion_ids]
+    fixed = [
+        torch.tensor(prompt + ids, device=device)
+        for prompt in prompts
+        for ids in work.completion_ids
+    ]
 
     def logprobs(ids: Tensor) -> Tensor:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            output = model(ids[:, :-1].clamp(min=0), use_cache=False, logits_to_keep=ids.shape[1] - start)
+            output = model(
+                ids[:, :-1].clamp(min=0), use_cache=False, logits_to_keep=ids.shape[1] - start
+            )
         targets = ids[:, start:]
         logits = output.logits[:, -targets.shape[1] :].float().flatten(0, 1)
-        return -nn.functional.cross_entropy(logits, targets.flatten(), reduction="none").view_as(targets)
+        return -nn.functional.cross_entropy(logits, targets.flatten(), reduction="none").view_as(
+            targets
+        )
 
     def step() -> None:
         rows = list(_generated(model, work, setting.rows)) if setting.part == "step" else fixed
@@ -141,10 +171,10 @@ def with_transformers(work: Work, setting: Setting, meter: Meter, _: str) -> Non
             if setting.part == "step":
                 with torch.no_grad(), model.disable_adapter():
                     reference = logprobs(ids)
-            policy = logprobs(ids)
-            loss = -policy.sum(1) @ advantages[part]
+            own = logprobs(ids)
+            loss = -own.sum(1) @ advantages[part]
             if setting.part == "step":
-                loss = loss + BETA * ((reference - policy).expm1() - (reference - policy)).sum()
+                loss = loss + BETA * ((reference - own).expm1() - (reference - own)).sum()
             scaler.scale(loss / sum(len(row) - start for row in rows)).backward()
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -173,13 +203,19 @@ def _tokenizer(model: str) -> Any:
 def _dtype(model: str) -> torch.dtype:
     """A peer's best precision. Where we multiply in bf16 on a CPU, it gets its weights in bf16 too."""
     device, config = default_device(), transformers.AutoConfig.from_pretrained(model)
-    return torch.bfloat16 if gains_from_cpu_bf16(None, device, config) else choose_dtype(None, device, config)
+    return (
+        torch.bfloat16
+        if gains_from_cpu_bf16(None, device, config)
+        else choose_dtype(None, device, config)
+    )
 
 
 def plain_model(model: str, adapter: str, bits: int = 16) -> peft.PeftModel:
     """Loads with transformers and PEFT alone. Hub kernels are off, so that the benchmark needs no network."""
     dtype, device = _dtype(model), default_device()
-    options = dtype_keyword(dtype) | ({"quantization_config": nf4_config(dtype)} if bits == 4 else {})
+    options = dtype_keyword(dtype) | (
+        {"quantization_config": nf4_config(dtype)} if bits == 4 else {}
+    )
     loader = auto_class(transformers.AutoConfig.from_pretrained(model))
     base = loader.from_pretrained(model, device_map={"": device}, **without_hub_kernels(**options))
     keep_4bit_layout(base)
@@ -195,11 +231,19 @@ def _generated(model: Any, work: Work, rows: int) -> Tensor:
     ids = torch.tensor(work.prompts(rows), device=model.device).repeat_interleave(GROUP_SIZE, 0)
     lengths = {"min_new_tokens": work.new_tokens, "max_new_tokens": work.new_tokens}
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "use_cache": True}
-    return model.eval().generate(input_ids=ids, attention_mask=torch.ones_like(ids), **lengths, **sampling)
+    return model.eval().generate(
+        input_ids=ids, attention_mask=torch.ones_like(ids), **lengths, **sampling
+    )
 
 
-def _config(work: Work, setting: Setting, meter: Meter, output_dir: str, full_length: dict[str, Any]) -> dict[str, Any]:
-    sampled = {"beta": BETA, "max_completion_length": work.new_tokens, "generation_kwargs": full_length}
+def _config(
+    work: Work, setting: Setting, meter: Meter, output_dir: str, full_length: dict[str, Any]
+) -> dict[str, Any]:
+    sampled = {
+        "beta": BETA,
+        "max_completion_length": work.new_tokens,
+        "generation_kwargs": full_length,
+    }
     steps = {"max_steps": meter.steps, "learning_rate": _LEARNING_RATE}
     return shared_config(output_dir) | steps | (sampled if setting.part == "step" else {})
 

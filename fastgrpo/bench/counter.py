@@ -14,9 +14,28 @@ from fastgrpo.kernels.launching import Cost, launches_told_to
 from fastgrpo.patches.dispatch import Watcher, launches_a_kernel, tensors_in
 from fastgrpo.patches.fused_gemm import has_fused_gemm
 
-_GATHERS = ("embedding", "gather", "index", "index_select")  # They read only as much as they return.
-_SCATTERS = ("index_add_", "index_copy_", "index_fill_", "index_put_", "scatter_")  # They write only a part.
-_OVERWRITES = ("copy_", "fill_", "zero_", "zeros_like", "ones_like", "new_zeros", "new_ones")  # They read no `self`.
+_GATHERS = (
+    "embedding",
+    "gather",
+    "index",
+    "index_select",
+)  # They read only as much as they return.
+_SCATTERS = (
+    "index_add_",
+    "index_copy_",
+    "index_fill_",
+    "index_put_",
+    "scatter_",
+)  # They write only a part.
+_OVERWRITES = (
+    "copy_",
+    "fill_",
+    "zero_",
+    "zeros_like",
+    "ones_like",
+    "new_zeros",
+    "new_ones",
+)  # They read no `self`.
 
 
 class Launch(NamedTuple):
@@ -72,10 +91,14 @@ class Counter(Watcher):
         """The bytes used of the tensors that were alive at the start, each counted once: a lower bound on traffic."""
         return sum(self._needed.values())
 
-    def observe(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+    def observe(
+        self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
         inputs = [x for x in tensors_in((args, kwargs)) if x.device.type == self._device]
         outputs = [x for x in tensors_in(result) if x.device.type == self._device]
-        is_empty = bool(outputs) and not any(x.numel() for x in outputs)  # torch then launches nothing.
+        is_empty = bool(outputs) and not any(
+            x.numel() for x in outputs
+        )  # torch then launches nothing.
         if (inputs or outputs) and launches_a_kernel(operation) and not is_empty:
             name = operation.overloadpacket.__name__
             moved = [*inputs, *outputs]
@@ -87,7 +110,9 @@ class Counter(Watcher):
                 moved = [*inputs[1:], *outputs]
             extra = _dequantised_bytes(*args[:5]) if name == "gemm_4bit" else 0
             is_half = all(x.dtype != torch.float32 for x in inputs[:2])
-            self.launched.append(Launch(self._move(moved) + extra, _flops(operation, args, kwargs, result), is_half))
+            self.launched.append(
+                Launch(self._move(moved) + extra, _flops(operation, args, kwargs, result), is_half)
+            )
         self._track(outputs)
 
     def _track(self, tensors: Iterable[Tensor]) -> None:
@@ -104,7 +129,9 @@ class Counter(Watcher):
     def _move(self, tensors: Iterable[Tensor]) -> int:
         total = 0
         for x in tensors:
-            size = x.itemsize * math.prod(length for length, stride in zip(x.shape, x.stride(), strict=True) if stride)
+            size = x.itemsize * math.prod(
+                length for length, stride in zip(x.shape, x.stride(), strict=True) if stride
+            )
             if (key := id(x.untyped_storage())) in self._needed:
                 self._needed[key] = max(self._needed[key], size)
             total += size
@@ -120,7 +147,11 @@ def _flops(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result
         # Some releases of torch refuse to count attention that has fewer key heads than query heads.
         is_backward = name.endswith("backward")
         query, key, value = args[is_backward : is_backward + 3]
-        pairs, size, value_size = query.shape[:-1].numel() * key.shape[-2], key.shape[-1], value.shape[-1]
+        pairs, size, value_size = (
+            query.shape[:-1].numel() * key.shape[-2],
+            key.shape[-1],
+            value.shape[-1],
+        )
         return 2 * pairs * (3 * size + 2 * value_size if is_backward else size + value_size)
     if formula := flop_registry.get(operation.overloadpacket):
         return formula(*args, **kwargs, out_val=result)

@@ -21,17 +21,17 @@ from fastgrpo.bench.counter import Counter
 from fastgrpo.bench.decoding import decoding, groups_in
 from fastgrpo.bench.shapes import IN_MXFP4, config_of
 from fastgrpo.bench.work import GROUP_SIZE, RANK
+from fastgrpo.engine.builtin import BuiltinEngine
+from fastgrpo.engine.decoder import Shape
+from fastgrpo.engine.params import SamplingParams
+from fastgrpo.engine.scheduler import Prefill
 from fastgrpo.kernels.cards import standing_for
-from fastgrpo.model import memory, packing, scoring
-from fastgrpo.model.memory import estimate
-from fastgrpo.model.quantisation import quantise_experts_on_meta
-from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.architecture import hollow_model
 from fastgrpo.patches.dispatch import fused_attention_on_meta, model_tensors, quantise_on_meta
-from fastgrpo.rollout.builtin import BuiltinEngine
-from fastgrpo.rollout.decoder import Shape
-from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.rollout.scheduler import Prefill
+from fastgrpo.policy import memory, packing, scoring
+from fastgrpo.policy.memory import estimate
+from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.quantisation import quantise_experts_on_meta
 
 _DTYPE = torch.float16
 QWEN, _LLAMA = "Qwen2.5-1.5B", "Llama-3.1-8B"
@@ -54,7 +54,9 @@ class Job:
 
     def __str__(self) -> str:
         weights = "4-bit" if self.quantised else "16-bit"
-        return f"{self.shape}, {weights}, {self.prompt:,} + {self.rows} x {self.completion:,} tokens"
+        return (
+            f"{self.shape}, {weights}, {self.prompt:,} + {self.rows} x {self.completion:,} tokens"
+        )
 
 
 def cases() -> Iterator[dict[str, Any]]:
@@ -68,9 +70,13 @@ def cases() -> Iterator[dict[str, Any]]:
     yield _case("update", job(_LLAMA, 1000, 19000, rows=1), update)
     for quantised in dict.fromkeys([job(QWEN, 1, 1).quantised, False]):
         yield _case("decode step", Job(QWEN, 256, _HALFWAY, quantised), decode_step)
-        yield _case("decode step", Job(QWEN, 256, _HALFWAY, quantised), plain_decode_step, "transformers")
+        yield _case(
+            "decode step", Job(QWEN, 256, _HALFWAY, quantised), plain_decode_step, "transformers"
+        )
     for scale in (1, 10):
-        yield _case("update", job(QWEN, 256 * scale, 768 * scale, checkpointing=True, rows=1), update)
+        yield _case(
+            "update", job(QWEN, 256 * scale, 768 * scale, checkpointing=True, rows=1), update
+        )
     if job(QWEN, 1, 1).quantised and Version(transformers.__version__).major >= 5:
         for shape, card_gib in _MIXTURES.items():
             yield _case("whole step", Job(shape, 256, 1792, card_gib=card_gib), whole_step)
@@ -86,7 +92,9 @@ def decode_cases(row_counts: Sequence[int], bits: Sequence[int]) -> Iterator[dic
                 job = Job(QWEN, 256, _HALFWAY, width == 4, rows=rows)
                 with fused_attention_on_meta(), standing_for(card):
                     counter = decode_step(job, model)
-                least = roofline.least(model[1].model, _DTYPE, rows, groups_in(rows), job.prompt, job.completion)
+                least = roofline.least(
+                    model[1].model, _DTYPE, rows, groups_in(rows), job.prompt, job.completion
+                )
                 yield {
                     "card": name,
                     "bits": width,
@@ -100,7 +108,9 @@ def decode_cases(row_counts: Sequence[int], bits: Sequence[int]) -> Iterator[dic
                 }
 
 
-def _case(part: str, job: Job, count: Callable[[Job], Counter], contender: str = "fastgrpo") -> dict[str, Any]:
+def _case(
+    part: str, job: Job, count: Callable[[Job], Counter], contender: str = "fastgrpo"
+) -> dict[str, Any]:
     with fused_attention_on_meta():
         counter = count(job)
     setting = {None: "auto", True: "on", False: "off", "offload": "offload"}[job.checkpointing]
@@ -117,39 +127,45 @@ def _case(part: str, job: Job, count: Callable[[Job], Counter], contender: str =
     }
 
 
-def hollow(job: Job) -> tuple[Any, Runtime]:
+def hollow(job: Job) -> tuple[Any, Policy]:
     base = hollow_model(config_of(job.shape), _DTYPE)
     if job.quantised:
         quantise_on_meta(base, _DTYPE)
         quantise_experts_on_meta(base, mxfp4=job.shape in IN_MXFP4)
-    return estimate.with_adapter(base, RANK), Runtime(base, None, _DTYPE, job.prompt + job.completion)
+    return estimate.with_adapter(base, RANK), Policy(
+        base, None, _DTYPE, job.prompt + job.completion
+    )
 
 
 def update(job: Job) -> Counter:
-    model, runtime = hollow(job)
+    model, policy = hollow(job)
     with _training(model) as (counter, optimizer):
-        _update(runtime, job, counter, reference=False)
+        _update(policy, job, counter, reference=False)
         optimizer.step()
     return counter
 
 
 def whole_step(job: Job) -> Counter:
     """Rollouts, the reference's log-probs for the KL, and the update."""
-    model, runtime = hollow(job)
+    model, policy = hollow(job)
     with _training(model) as (counter, optimizer):
-        reference = [parameter.detach().clone() for parameter in model.parameters() if parameter.requires_grad]
-        with _decoding(runtime, job, counter) as step:
+        reference = [
+            parameter.detach().clone()
+            for parameter in model.parameters()
+            if parameter.requires_grad
+        ]
+        with _decoding(policy, job, counter) as step:
             _repeated(step, job.completion - 1, counter)
         del step
-        _update(runtime, job, counter, reference=bool(reference))
+        _update(policy, job, counter, reference=bool(reference))
         optimizer.step()
     return counter
 
 
-def decode_step(job: Job, made: tuple[Any, Runtime] | None = None) -> Counter:
+def decode_step(job: Job, made: tuple[Any, Policy] | None = None) -> Counter:
     """At the completions' end. `made` is what `hollow` gave for these weights."""
-    model, runtime = made or hollow(job)
-    with Counter("meta", model_tensors(model)) as counter, _decoding(runtime, job, counter) as step:
+    model, policy = made or hollow(job)
+    with Counter("meta", model_tensors(model)) as counter, _decoding(policy, job, counter) as step:
         counter.restart()
         step()
     return counter
@@ -171,8 +187,12 @@ def plain_step(job: Job) -> Counter:
     ids = torch.zeros(1, job.prompt + job.completion, dtype=torch.long, device="meta")
 
     def logprobs() -> torch.Tensor:
-        logits = model(ids, attention_mask=_no_mask(), use_cache=False, logits_to_keep=job.completion).logits[0]
-        return -torch.nn.functional.cross_entropy(logits.float(), ids[0, job.prompt :], reduction="none")
+        logits = model(
+            ids, attention_mask=_no_mask(), use_cache=False, logits_to_keep=job.completion
+        ).logits[0]
+        return -torch.nn.functional.cross_entropy(
+            logits.float(), ids[0, job.prompt :], reduction="none"
+        )
 
     with _training(model) as (counter, optimizer):
         with torch.no_grad():
@@ -194,21 +214,37 @@ def _training(model: Any) -> Iterator[tuple[Counter, torch.optim.Optimizer]]:
         parameter.grad = torch.zeros_like(parameter)
     optimizer.step()
     optimizer.zero_grad()
-    state = [tensor for values in optimizer.state.values() for tensor in values.values() if tensor.is_meta]
+    state = [
+        tensor
+        for values in optimizer.state.values()
+        for tensor in values.values()
+        if tensor.is_meta
+    ]
     with Counter("meta", [*model_tensors(model), *state]) as counter:
         yield counter, optimizer
 
 
-def _update(runtime: Runtime, job: Job, counter: Counter, *, reference: bool) -> None:
+def _update(policy: Policy, job: Job, counter: Counter, *, reference: bool) -> None:
     prompt, mask = (0,) * job.prompt, (True,) * job.completion
-    sequences = [packing.TokenSequence(prompt, (row,) * job.completion, mask) for row in range(job.rows)]
-    plan = memory.plan_update(scoring.footprint(runtime), "cuda", _room(job, counter), job.checkpointing)
-    runtime.model.train()
+    sequences = [
+        packing.TokenSequence(prompt, (row,) * job.completion, mask) for row in range(job.rows)
+    ]
+    plan = memory.plan_update(
+        scoring.footprint(policy), "cuda", _room(job, counter), job.checkpointing
+    )
+    policy.model.train()
     for trains in [False] * reference + [True]:
         for part in plan.batches(sequences, packed=True):
             with torch.set_grad_enabled(trains):
-                batch, keep = packing.pack(part, runtime.device), plan.keep(packing.token_cost(part, packed=True))
-                loss = scoring.predict(runtime, batch.inputs, 1.0, keep).logprobs(batch.targets)[0].sum()
+                batch, keep = (
+                    packing.pack(part, policy.device),
+                    plan.keep(packing.token_cost(part, packed=True)),
+                )
+                loss = (
+                    scoring.predict(policy, batch.inputs, 1.0, keep)
+                    .logprobs(batch.targets)[0]
+                    .sum()
+                )
             if trains:
                 loss.backward()
 
@@ -218,21 +254,25 @@ def _room(job: Job, counter: Counter) -> int:
 
 
 @contextmanager
-def _decoding(runtime: Runtime, job: Job, counter: Counter) -> Iterator[Callable[[], None]]:
+def _decoding(policy: Policy, job: Job, counter: Counter) -> Iterator[Callable[[], None]]:
     """Runs a prompt, and gives the decode step."""
-    engine = BuiltinEngine(runtime.model, None, runtime.max_seq_length, partial(_room, job, counter), _DTYPE)
+    engine = BuiltinEngine(
+        policy.model, None, policy.max_seq_length, partial(_room, job, counter), _DTYPE
+    )
     sizes = (job.rows, job.prompt, job.completion)
-    with torch.no_grad(), runtime.evaluating():
+    with torch.no_grad(), policy.evaluating():
         runner, batch = decoding(engine, SamplingParams(), *sizes)
         runner.prefill([Prefill((0,) * job.prompt, range(1, 1 + job.prompt), 0, [], [])])
-        yield partial(runner.decoder(batch).decode_token, Shape(job.rows, runtime.max_seq_length))
+        yield partial(runner.decoder(batch).decode_token, Shape(job.rows, policy.max_seq_length))
 
 
 def _plain_decoding(model: Any, rows: int, length: int) -> Callable[[], object]:
     """Runs the prompts, and gives the work of one pass of `generate`, less its bookkeeping."""
     model.eval()
     cache, ids = DynamicCache(), torch.zeros(rows, length, dtype=torch.long, device="meta")
-    run = partial(model, attention_mask=_no_mask(), past_key_values=cache, use_cache=True, logits_to_keep=1)
+    run = partial(
+        model, attention_mask=_no_mask(), past_key_values=cache, use_cache=True, logits_to_keep=1
+    )
     run(ids)
     return lambda: torch.multinomial(run(ids[:, :1]).logits[:, -1].float().softmax(1), 1)
 

@@ -12,17 +12,17 @@ import torch
 from fastgrpo.bench import roofline
 from fastgrpo.bench.meter import median_seconds
 from fastgrpo.bench.work import GROUP_SIZE
+from fastgrpo.engine.builtin import BuiltinEngine
+from fastgrpo.engine.decoder import DecodeBatch, Lane, Shape
+from fastgrpo.engine.params import SamplingParams
+from fastgrpo.engine.rows import Row
+from fastgrpo.engine.runner import Runner
+from fastgrpo.engine.scheduler import TOKENS_PER_STEP, RunningRow
+from fastgrpo.engine.types import Request
 from fastgrpo.kernels.cards import Rates
-from fastgrpo.model.engines import best_engine
-from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.dispatch import Watcher, tensors_in
-from fastgrpo.rollout.builtin import BuiltinEngine
-from fastgrpo.rollout.decoder import DecodeBatch, Lane, Shape
-from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.rollout.rows import Row
-from fastgrpo.rollout.runner import Runner
-from fastgrpo.rollout.scheduler import TOKENS_PER_STEP, RunningRow
-from fastgrpo.rollout.types import Request
+from fastgrpo.policy.engines import best_engine
+from fastgrpo.policy.policy import Policy
 
 MATRIX_SIZE = {"cuda": 4096, "cpu": 1024}  # enough to reach the device's peak rates
 
@@ -38,12 +38,22 @@ class Products(Watcher):
         self.calls: list[Callable[[], object]] = []
         self._made: WeakSet[torch.UntypedStorage] = WeakSet()
 
-    def observe(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
-        is_product = operation.overloadpacket.__name__ in ("mm", "bmm", "addmm", "addmm_", "gemm_4bit")
+    def observe(
+        self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any
+    ) -> None:
+        is_product = operation.overloadpacket.__name__ in (
+            "mm",
+            "bmm",
+            "addmm",
+            "addmm_",
+            "gemm_4bit",
+        )
         if is_product and any(x.untyped_storage() not in self._made for x in tensors_in(args)):
             self.calls.append(partial(operation, *args, **kwargs))
         if not operation.is_view:
-            self._made.update(x.untyped_storage() for x in tensors_in(result) if x.layout == torch.strided)
+            self._made.update(
+                x.untyped_storage() for x in tensors_in(result) if x.layout == torch.strided
+            )
 
     def repeat(self) -> None:
         for call in self.calls:
@@ -62,7 +72,12 @@ def decoding(
     for index in range(rows):
         group = index // GROUP_SIZE
         prompt, own = 1 + group * prompt_length, first_own + index * own_length
-        row = Row(Request(index, (group,) * prompt_length, params, str(index)), own_length, engine.tokenizer, set())
+        row = Row(
+            Request(index, (group,) * prompt_length, params, str(index)),
+            own_length,
+            engine.tokenizer,
+            set(),
+        )
         row.token_ids = [0] * max(1, own_length - TOKENS_PER_STEP)
         pages = array("i", [*range(prompt, prompt + prompt_length), *range(own, own + own_length)])
         lanes.append(Lane([RunningRow(row, pages, prompt_length, 1 + index)]))
@@ -74,19 +89,21 @@ def groups_in(rows: int) -> int:
 
 
 def measure(
-    runtime: Runtime, rates: Rates, rows: int, prompt_length: int, own_length: int, repeats: int
+    policy: Policy, rates: Rates, rows: int, prompt_length: int, own_length: int, repeats: int
 ) -> dict[str, Any]:
     """The time includes copying the tokens to the host, which happens once in every few."""
-    engine = best_engine(runtime)
+    engine = best_engine(policy)
     if not isinstance(engine, BuiltinEngine):
         raise ValueError("the built-in engine cannot decode this model")
-    with torch.no_grad(), runtime.evaluating(), runtime.autocast(keep_casts=True):
+    with torch.no_grad(), policy.evaluating(), policy.autocast(keep_casts=True):
         runner, batch = decoding(engine, SamplingParams(), rows, prompt_length, own_length)
         try:
             decoder = runner.decoder(batch)
             decoder.run(batch)  # It compiles the kernels and captures the graph.
             seconds = median_seconds(lambda: decoder.run(batch), repeats) / batch.count
-            decoder.run(DecodeBatch(batch.lanes, 1))  # It leaves room for one more token, outside any graph.
+            decoder.run(
+                DecodeBatch(batch.lanes, 1)
+            )  # It leaves room for one more token, outside any graph.
             with Products() as products:
                 decoder.decode_token(Shape(rows, prompt_length + own_length + 1))
         finally:
@@ -94,7 +111,9 @@ def measure(
         with engine.graphs() if engine.graphs else nullcontext() as capture:
             repeat = capture(products.repeat) if capture else products.repeat
             products_seconds = median_seconds(repeat, repeats * batch.count)
-    least = roofline.least(runtime.model, runtime.dtype, rows, groups_in(rows), prompt_length, own_length)
+    least = roofline.least(
+        policy.model, policy.dtype, rows, groups_in(rows), prompt_length, own_length
+    )
     return {
         "context": prompt_length + own_length,
         "graphs": engine.graphs is not None,

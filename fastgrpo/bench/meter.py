@@ -32,7 +32,9 @@ class Meter(TrainerCallback):
 
     def on_pre_optimizer_step(self, *_: object, model: nn.Module, **__: object) -> None:
         if self.gradient is None:
-            self.gradient = torch.cat([p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None])
+            self.gradient = torch.cat(
+                [p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None]
+            )
 
     def on_step_end(self, *_: object, **__: object) -> None:
         self.seconds.append(now() - self._started)

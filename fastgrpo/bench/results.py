@@ -19,14 +19,30 @@ from fastgrpo.bench.sweep import PEERS
 from fastgrpo.bench.trial import Trial
 from fastgrpo.bench.work import GROUP_SIZE, RANK, Work
 
-_LIBRARIES = ("torch", "triton", "transformers", "peft", "trl", "bitsandbytes", "xformers", "liger_kernel", "unsloth")
+_LIBRARIES = (
+    "torch",
+    "triton",
+    "transformers",
+    "peft",
+    "trl",
+    "bitsandbytes",
+    "xformers",
+    "liger_kernel",
+    "unsloth",
+)
 
 
 def heading(*, counted: bool) -> dict[str, Any]:
     cpu = f"{platform.machine()} CPU, {torch.get_num_threads()} threads of {os.cpu_count()}"
-    installed = {found.name.lower().replace("-", "_"): found.version for found in metadata.distributions()}
+    installed = {
+        found.name.lower().replace("-", "_"): found.version for found in metadata.distributions()
+    }
     return {
-        "device": "meta" if counted else torch.cuda.get_device_name() if torch.cuda.is_available() else cpu,
+        "device": "meta"
+        if counted
+        else torch.cuda.get_device_name()
+        if torch.cuda.is_available()
+        else cpu,
         "versions": {name: installed[name] for name in _LIBRARIES if name in installed},
     }
 
@@ -35,9 +51,16 @@ def timed(work: Work, trials: Sequence[Trial]) -> dict[str, Any]:
     gradients = {trial.setting: trial.gradient for trial in trials}
 
     def distance(trial: Trial) -> float | None:
-        ours = gradients.get(Setting("update", "fastgrpo", rows=trial.setting.rows, bits=trial.setting.bits))
+        ours = gradients.get(
+            Setting("update", "fastgrpo", rows=trial.setting.rows, bits=trial.setting.bits)
+        )
         theirs = trial.gradient
-        if trial.setting.part != "update" or ours is None or theirs is None or theirs.shape != ours.shape:
+        if (
+            trial.setting.part != "update"
+            or ours is None
+            or theirs is None
+            or theirs.shape != ours.shape
+        ):
             return None
         return ((ours - theirs).norm() / theirs.norm()).item()
 
@@ -73,7 +96,11 @@ def markdown(record: dict[str, Any]) -> str:
             f"{c['launches']:,} | {_gb(c['moved_bytes'])} | {_gib(c['peak_bytes'])}"
             for c in counted
         )
-        blocks.append(_table("Part | Work | With | Checkpointing", "TFLOP | Launches | GB moved | Peak GiB", rows))
+        blocks.append(
+            _table(
+                "Part | Work | With | Checkpointing", "TFLOP | Launches | GB moved | Peak GiB", rows
+            )
+        )
     if modelled := record.get("modelled"):
         blocks += _modelled(modelled)
     if steps := record.get("t4_steps"):
@@ -84,12 +111,18 @@ def markdown(record: dict[str, Any]) -> str:
             f"{k['difference']:.0e}"
             for k in kernels
         )
-        blocks.append(f"## Kernels\n\nForward and backward, on {TOKENS:,} tokens. Decode kernels run on one group.")
-        blocks.append(_table("Kernel | With", "Milliseconds | Peak MiB | Distance from torch", rows))
+        blocks.append(
+            f"## Kernels\n\nForward and backward, on {TOKENS:,} tokens. Decode kernels run on one group."
+        )
+        blocks.append(
+            _table("Kernel | With", "Milliseconds | Peak MiB | Distance from torch", rows)
+        )
     if record.get("decode"):
         blocks += _decode(record["decode"], record["rates"])
     tables: dict[tuple[str, int, int], list[dict[str, Any]]] = {}
-    for trial in sorted(record.get("trials", ()), key=lambda t: ("update", "rollout", "step").index(t["part"])):
+    for trial in sorted(
+        record.get("trials", ()), key=lambda t: ("update", "rollout", "step").index(t["part"])
+    ):
         tables.setdefault((trial["part"], trial["rows"], trial["bits"]), []).append(trial)
     for key, trials in tables.items():
         blocks += [_title(*key, record), _trial_table(trials), *_comparisons(trials)]
@@ -101,7 +134,9 @@ def markdown(record: dict[str, Any]) -> str:
         blocks += _agents(runs)
     if runs := record.get("images"):
         blocks += _images(runs)
-    return "\n\n".join([*blocks, *record.get("failures", ()), *record.get("out_of_time", ())]) + "\n"
+    return (
+        "\n\n".join([*blocks, *record.get("failures", ()), *record.get("out_of_time", ())]) + "\n"
+    )
 
 
 def _modelled(cases: Sequence[dict[str, Any]]) -> list[str]:
@@ -132,7 +167,11 @@ def _t4_steps(cases: Sequence[dict[str, Any]]) -> list[str]:
         "## Whole steps on a T4: a model, not a measurement",
         f"Qwen2.5-1.5B in 4 bits, on prompts of {t4_steps.PROMPT} tokens. The times are for completions of "
         f"{t4_steps.LONGEST} tokens, and the releases for {t4_steps.SHORTEST} to {t4_steps.LONGEST}.",
-        _table("Rows", "Decoding, s | Update, s | Tokens a second | Steps that release the engine", rows),
+        _table(
+            "Rows",
+            "Decoding, s | Update, s | Tokens a second | Steps that release the engine",
+            rows,
+        ),
     ]
 
 
@@ -141,14 +180,22 @@ def _decode(cases: Sequence[dict[str, Any]], rates: dict[str, float]) -> list[st
     rows = (
         f"{_weights(c['bits'])} | {'yes' if c['graphs'] else 'no'} | {c['rows']} | {1e3 * c['seconds']:.3g} | "
         f"{1e3 * c['roofline_seconds']:.3g} | {c['seconds'] / c['roofline_seconds']:.2f}"
-        + (f" | {1e3 * c['products_seconds']:.3g} | {c['seconds'] / c['products_seconds']:.2f}" if has_products else "")
+        + (
+            f" | {1e3 * c['products_seconds']:.3g} | {c['seconds'] / c['products_seconds']:.2f}"
+            if has_products
+            else ""
+        )
         for c in cases
     )
     products = " | Matrix products alone | Times the products" * has_products
     return [
         f"## The decode step\n\nAt a context of {cases[0]['context']:,} tokens. The roofline is for the weights as "
         f"stored, at the {rates['bytes'] / 1e9:,.0f} GB/s and {rates['flops'] / 1e12:.3g} TFLOP/s measured here.",
-        _table("Weights | CUDA graphs", "Rows | Milliseconds | Roofline | Times the roofline" + products, rows),
+        _table(
+            "Weights | CUDA graphs",
+            "Rows | Milliseconds | Roofline | Times the roofline" + products,
+            rows,
+        ),
     ]
 
 
@@ -161,17 +208,25 @@ def _learning(runs: Sequence[dict[str, Any]]) -> list[str]:
         name: statistics.median(run["seconds"] if run.get("reached") else math.inf for run in own)
         for name, own in by_row.items()
     }
-    best = min((median for name, median in medians.items() if name.startswith("trl")), default=math.inf)
+    best = min(
+        (median for name, median in medians.items() if name.startswith("trl")), default=math.inf
+    )
 
     def row(name: str) -> str:
         own, median = by_row[name], medians[name]
-        times = ", ".join(f"{run['seconds']:.1f} ({run['steps']})" if run.get("reached") else "failed" for run in own)
+        times = ", ".join(
+            f"{run['seconds']:.1f} ({run['steps']})" if run.get("reached") else "failed"
+            for run in own
+        )
         failed = f"{sum(not run.get('reached') for run in own)} of {len(own)}"
         ratio = f"{best / median:.2f}" if max(best, median) < math.inf else ""
         return f"{name} | {times} | {f'{median:.1f}' if median < math.inf else 'failed'} | {failed} | {ratio}"
 
     task, target, steps = (runs[0]["arguments"][name] for name in ("task", "target", "steps"))
-    left, right = "With | Settings | Seconds (steps) for each seed", "Median | Failed | Times sooner than TRL's best"
+    left, right = (
+        "With | Settings | Seconds (steps) for each seed",
+        "Median | Failed | Times sooner than TRL's best",
+    )
     return [
         f"## Learning: {task}\n\nThe training time to a held-out score of {target:.0%}, within {steps} steps.",
         _table(left, right, map(row, by_row)),
@@ -180,7 +235,11 @@ def _learning(runs: Sequence[dict[str, Any]]) -> list[str]:
 
 def _ahead(runs: Sequence[dict[str, Any]]) -> list[str]:
     finished = [run for run in runs if "error" not in run]
-    speeds = [run["trained_tokens"] / run["seconds"] for run in finished if run["arguments"]["contender"] == "trl"]
+    speeds = [
+        run["trained_tokens"] / run["seconds"]
+        for run in finished
+        if run["arguments"]["contender"] == "trl"
+    ]
 
     def row(run: dict[str, Any]) -> str:
         if "error" in run:
@@ -191,7 +250,9 @@ def _ahead(runs: Sequence[dict[str, Any]]) -> list[str]:
             f"{run['waiting_seconds'] / run['seconds']:.0%} | {f'{speed / max(speeds):.2f}' if speeds else ''}"
         )
 
-    steps, tokens, judge = (runs[0]["arguments"][name] for name in ("steps", "max_tokens", "judge_seconds"))
+    steps, tokens, judge = (
+        runs[0]["arguments"][name] for name in ("steps", "max_tokens", "judge_seconds")
+    )
     numbers = "Seconds | Trained tokens | Tokens a second | Waiting for rewards | Times TRL's best"
     return [
         f"## Sampling ahead\n\n{steps} steps of {GROUP_SIZE} completions of up to {tokens} tokens."
@@ -208,19 +269,31 @@ def _agents(runs: Sequence[dict[str, Any]]) -> list[str]:
         kind = run["arguments"]["kind"]
         if "error" in run:
             return f"{kind} | {_row_name(run)} | failed | | |"
-        peers = [x for x in runs if (x["arguments"]["contender"], x["arguments"]["kind"]) == ("trl", kind)]
+        peers = [
+            x
+            for x in runs
+            if (x["arguments"]["contender"], x["arguments"]["kind"]) == ("trl", kind)
+        ]
         times = f"{speed(run) / best:.2f}" if (best := max(map(speed, peers), default=0)) else ""
         return f"{kind} | {_row_name(run)} | {run['seconds']:.1f} | {run['turns']:.2f} | {speed(run):.2f} | {times}"
 
     steps, seconds = (runs[0]["arguments"][name] for name in ("steps", "tool_seconds"))
     return [
         f"## Agents\n\n{steps} steps of training, with a tool that takes {seconds:g} s.",
-        _table("Tool | With | Settings", "Seconds | Turns | Episodes a second | Times TRL's best", map(row, runs)),
+        _table(
+            "Tool | With | Settings",
+            "Seconds | Turns | Episodes a second | Times TRL's best",
+            map(row, runs),
+        ),
     ]
 
 
 def _images(runs: Sequence[dict[str, Any]]) -> list[str]:
-    theirs = [run["seconds"] for run in runs if run["arguments"]["contender"] == "trl" and "error" not in run]
+    theirs = [
+        run["seconds"]
+        for run in runs
+        if run["arguments"]["contender"] == "trl" and "error" not in run
+    ]
 
     def row(run: dict[str, Any]) -> str:
         if "error" in run:
@@ -245,9 +318,17 @@ def _weights(bits: int) -> str:
 def _title(part: str, rows: int, bits: int, record: dict[str, Any]) -> str:
     shortest, longest = min(record["completion_tokens"]), max(record["completion_tokens"])
     lengths = (
-        record["sampled_tokens"] if part != "update" else longest if shortest == longest else f"{shortest} to {longest}"
+        record["sampled_tokens"]
+        if part != "update"
+        else longest
+        if shortest == longest
+        else f"{shortest} to {longest}"
     )
-    name = {"update": "The update", "rollout": "Rollouts", "step": f"Whole steps, with beta {BETA}"}[part]
+    name = {
+        "update": "The update",
+        "rollout": "Rollouts",
+        "step": f"Whole steps, with beta {BETA}",
+    }[part]
     return (
         f"## {name}: {rows} rows, {_weights(bits)} weights\n\n"
         f"Each prompt has {record['prompt_tokens']:,} tokens, and {GROUP_SIZE} completions of {lengths}."
@@ -258,10 +339,13 @@ def _trial_table(trials: Sequence[dict[str, Any]]) -> str:
     has_gradients = trials[0]["part"] == "update"
     rows = (
         f"{t['contender']} | {t['setting']} | {t['seconds']:.3g} | {_gib(t['peak_bytes'])}"
-        + (f" | {t['gradient_difference']:.0e}" if t["gradient_difference"] else " | ") * has_gradients
+        + (f" | {t['gradient_difference']:.0e}" if t["gradient_difference"] else " | ")
+        * has_gradients
         for t in trials
     )
-    return _table("With | Setting", "Seconds | Peak GiB" + " | Gradient's distance" * has_gradients, rows)
+    return _table(
+        "With | Setting", "Seconds | Peak GiB" + " | Gradient's distance" * has_gradients, rows
+    )
 
 
 def _comparisons(trials: Sequence[dict[str, Any]]) -> Iterable[str]:

@@ -5,9 +5,15 @@ from typing import Any
 from transformers import AutoConfig, PretrainedConfig
 
 _FIELDS = (
-    "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
-    "num_key_value_heads", "tie_word_embeddings", "max_position_embeddings",
-)  # fmt: skip
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "tie_word_embeddings",
+    "max_position_embeddings",
+)
 SHAPES: dict[str, tuple[str, tuple[Any, ...]]] = {
     "SmolLM2-135M": ("llama", (49152, 576, 1536, 30, 9, 3, True, 8192)),
     "Qwen2.5-1.5B": ("qwen2", (151936, 1536, 8960, 28, 12, 2, True, 32768)),
@@ -19,8 +25,18 @@ SHAPES: dict[str, tuple[str, tuple[Any, ...]]] = {
 }
 _MORE: dict[str, dict[str, Any]] = {
     "Qwen3.5-small": {"head_dim": 128, "linear_num_key_heads": 8, "linear_num_value_heads": 8},
-    "gpt-oss-20b": {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4, "sliding_window": 128},
-    "Qwen3-30B-A3B": {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768},
+    "gpt-oss-20b": {
+        "head_dim": 64,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+    },
+    "Qwen3-30B-A3B": {
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
 }
 IN_MXFP4 = ("gpt-oss-20b",)
 

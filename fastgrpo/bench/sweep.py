@@ -11,8 +11,16 @@ from fastgrpo.bench.trial import OutOfTime, Trial, TrialError, run_trial
 from fastgrpo.bench.work import GROUP_SIZE, Work
 
 # What each peer must have installed. Liger and Unsloth train through TRL, and only on a GPU.
-PEERS = {"transformers": (), "trl": ("trl",), "liger": ("trl", "liger_kernel"), "unsloth": ("trl", "unsloth")}
-_SAMPLERS = ("transformers", "unsloth")  # The other peers' rollouts are just transformers' `generate`.
+PEERS = {
+    "transformers": (),
+    "trl": ("trl",),
+    "liger": ("trl", "liger_kernel"),
+    "unsloth": ("trl", "unsloth"),
+}
+_SAMPLERS = (
+    "transformers",
+    "unsloth",
+)  # The other peers' rollouts are just transformers' `generate`.
 _CLEARLY_SLOWER = 1.1
 
 
@@ -41,7 +49,9 @@ class Sweep:
         The least important trials run last, in case time runs out, and only at the first size.
         """
         makers = [partial(Setting, rows=rows, bits=bits) for rows, bits in sizes]
-        fitting = [list(dict.fromkeys(min(size, rows) for size in micro_batches)) for rows, _ in sizes]
+        fitting = [
+            list(dict.fromkeys(min(size, rows) for size in micro_batches)) for rows, _ in sizes
+        ]
         for setting, allowed in zip(makers, fitting, strict=True):
             self._compare(setting, parts, peers, allowed)
         if "step" in parts:
@@ -51,7 +61,11 @@ class Sweep:
                 self._try(makers[0]("update", "patched trl", size), is_ours=True)
 
     def _compare(
-        self, setting: Callable[..., Setting], parts: Sequence[str], peers: Sequence[str], micro_batches: Sequence[int]
+        self,
+        setting: Callable[..., Setting],
+        parts: Sequence[str],
+        peers: Sequence[str],
+        micro_batches: Sequence[int],
     ) -> None:
         for part in parts:
             self._try(setting(part, "fastgrpo"), is_ours=True)
@@ -70,9 +84,13 @@ class Sweep:
         for size in micro_batches:
             if trial := self._try(replace(setting, micro_batch=size)):
                 finished.append(trial)
-            if finished and (not trial or trial.seconds > _CLEARLY_SLOWER * min(t.seconds for t in finished)):
+            if finished and (
+                not trial or trial.seconds > _CLEARLY_SLOWER * min(t.seconds for t in finished)
+            ):
                 break
-        if not finished and (trial := self._try(replace(setting, micro_batch=min(micro_batches), checkpointing=True))):
+        if not finished and (
+            trial := self._try(replace(setting, micro_batch=min(micro_batches), checkpointing=True))
+        ):
             finished.append(trial)
         return min(finished, key=lambda trial: trial.seconds).setting if finished else None
 
@@ -81,7 +99,9 @@ class Sweep:
         name = f"{setting.contender}'s {setting.part} of {size} ({setting})"
         print(f"Timing {name}", file=sys.stderr, flush=True)
         try:
-            self.trials.append(run_trial(self.work, setting, self.steps, self.deadline, strict=is_ours))
+            self.trials.append(
+                run_trial(self.work, setting, self.steps, self.deadline, strict=is_ours)
+            )
         except OutOfTime as error:
             self.out_of_time.append(f"{name} {error}")
             return None

@@ -11,14 +11,14 @@ from fastgrpo.bench import counting, roofline
 from fastgrpo.bench.counter import Counter
 from fastgrpo.bench.decoding import decoding
 from fastgrpo.bench.work import GROUP_SIZE
+from fastgrpo.engine.builtin import BuiltinEngine
+from fastgrpo.engine.params import SamplingParams
 from fastgrpo.kernels.cards import T4
-from fastgrpo.model import memory
-from fastgrpo.model.packing import TokenSequence
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.scoring import Scorer
 from fastgrpo.patches.dispatch import fused_attention_on_meta, model_tensors
-from fastgrpo.rollout.builtin import BuiltinEngine
-from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.policy import memory
+from fastgrpo.policy.packing import TokenSequence
+from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.scoring import Scorer
 
 ROWS = (8, 32, 64)
 STEPS = 12
@@ -44,13 +44,13 @@ def cases(row_counts: Sequence[int] = ROWS) -> Iterator[dict[str, Any]]:
             }
 
 
-def releases(runtime: Runtime, rows: int) -> int:
+def releases(policy: Policy, rows: int) -> int:
     """How many of `STEPS` updates take the memory of an engine that holds as much as it can."""
-    optimizer_state = memory.optimizer_bytes(runtime.model) // 2
-    free = _FREE_BYTES - Counter("meta", model_tensors(runtime.model)).live_bytes - optimizer_state
-    held = _engine_bytes(runtime, rows, memory.usable(free, runtime.device))
-    room = memory.usable(free - held, runtime.device)
-    scorer, generator, count = Scorer(runtime), random.Random(0), 0
+    optimizer_state = memory.optimizer_bytes(policy.model) // 2
+    free = _FREE_BYTES - Counter("meta", model_tensors(policy.model)).live_bytes - optimizer_state
+    held = _engine_bytes(policy, rows, memory.usable(free, policy.device))
+    room = memory.usable(free - held, policy.device)
+    scorer, generator, count = Scorer(policy), random.Random(0), 0
     for _ in range(STEPS):
         lengths = [generator.randint(SHORTEST, LONGEST) for _ in range(rows)]
         sequences = [
@@ -61,10 +61,12 @@ def releases(runtime: Runtime, rows: int) -> int:
     return count
 
 
-def _engine_bytes(runtime: Runtime, rows: int, room: int) -> int:
+def _engine_bytes(policy: Policy, rows: int, room: int) -> int:
     """With a cache for every row at its longest, and a dense copy of every weight, as if those had won their races."""
-    engine = BuiltinEngine(runtime.model, None, runtime.max_seq_length, lambda: room, runtime.dtype, race=_dense_wins)
-    with torch.no_grad(), runtime.evaluating():
+    engine = BuiltinEngine(
+        policy.model, None, policy.max_seq_length, lambda: room, policy.dtype, race=_dense_wins
+    )
+    with torch.no_grad(), policy.evaluating():
         runner, batch = decoding(engine, SamplingParams(), rows, PROMPT, LONGEST)
         runner.decoder(batch)
     return runner.nbytes

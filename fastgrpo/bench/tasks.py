@@ -13,9 +13,31 @@ from fastgrpo.data.rows import load_prompts
 from fastgrpo.rewards import answer_match, reasoning_gym_score
 
 _WORDS = (
-    "apple", "bread", "button", "candle", "castle", "chair", "cloud", "flower", "forest", "garden", "hammer", "horse",
-    "ladder", "lemon", "mirror", "ocean", "pencil", "piano", "pillow", "rabbit", "river", "rocket", "tiger", "window",
-)  # fmt: skip
+    "apple",
+    "bread",
+    "button",
+    "candle",
+    "castle",
+    "chair",
+    "cloud",
+    "flower",
+    "forest",
+    "garden",
+    "hammer",
+    "horse",
+    "ladder",
+    "lemon",
+    "mirror",
+    "ocean",
+    "pencil",
+    "piano",
+    "pillow",
+    "rabbit",
+    "river",
+    "rocket",
+    "tiger",
+    "window",
+)
 _TRAINING, _HELD_OUT = 1000, 200
 
 
@@ -32,15 +54,23 @@ def _word_lists() -> tuple[list[Row], list[Row]]:
     generator = random.Random(0)
     chosen = generator.sample(list(itertools.combinations(_WORDS, 4)), _TRAINING + _HELD_OUT)
     rows = [
-        {"prompt": f"List: {', '.join(words)}. What is the last word of the list?", "answer": words[-1]}
+        {
+            "prompt": f"List: {', '.join(words)}. What is the last word of the list?",
+            "answer": words[-1],
+        }
         for words in (generator.sample(four, 4) for four in chosen)
     ]
     return rows[:_TRAINING], rows[_TRAINING:]
 
 
-def names_only_the_answer(completions: Sequence[Any], answer: Sequence[str], **_: Any) -> list[float]:
+def names_only_the_answer(
+    completions: Sequence[Any], answer: Sequence[str], **_: Any
+) -> list[float]:
     """A completion that names any other word of the lists is wrong, so repeating the list earns nothing."""
-    named = (set(re.findall("[a-z]+", messages[-1]["content"].lower())) & set(_WORDS) for messages in completions)
+    named = (
+        set(re.findall("[a-z]+", messages[-1]["content"].lower())) & set(_WORDS)
+        for messages in completions
+    )
     return [float(words == {truth}) for words, truth in zip(named, answer, strict=True)]
 
 

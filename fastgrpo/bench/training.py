@@ -31,7 +31,14 @@ class Clock(TrainerCallback):
         self.curve.append({"step": state.global_step, "seconds": now() - self._started})
 
     def on_log(
-        self, _: object, __: object, control: TrainerControl, *, logs: Any, model: nn.Module, **___: Any
+        self,
+        _: object,
+        __: object,
+        control: TrainerControl,
+        *,
+        logs: Any,
+        model: nn.Module,
+        **___: Any,
     ) -> None:
         if "loss" in logs:  # The last log has only the run's totals.
             self.curve[-1] = logs | self.curve[-1]
@@ -62,22 +69,32 @@ def train(
     micro_batch = settings.get("per_device_train_batch_size", step_size)
     config: dict[str, Any] = contenders.shared_config(str(Path(adapter).with_name("output"))) | {
         "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": max(1, step_size // micro_batch) if contender == "trl" else 1,
+        "gradient_accumulation_steps": max(1, step_size // micro_batch)
+        if contender == "trl"
+        else 1,
         "lr_scheduler_type": "constant",  # so that the limit on steps does not change the result
         **settings,
         "logging_steps": 1,
     }
-    rows = random.Random(config["seed"]).sample(list(rows), len(rows))  # The two libraries would shuffle differently.
+    rows = random.Random(config["seed"]).sample(
+        list(rows), len(rows)
+    )  # The two libraries would shuffle differently.
     if contender == "fastgrpo":
         args = GRPOConfig(**config)
         trainer = GRPOTrainer(
-            FastModel.from_pretrained(adapter, load_in_4bit=False)[0], reward, args, rows, **arguments
+            FastModel.from_pretrained(adapter, load_in_4bit=False)[0],
+            reward,
+            args,
+            rows,
+            **arguments,
         )
     elif contender == "trl":
         unpatch()  # Loading a `FastModel` has patched TRL.
         config = {"gradient_checkpointing": False} | config
         plain = contenders.plain_model(model, adapter)
-        trainer = contenders.trl_trainer(model, plain, config, rows, reward_funcs=reward, **arguments)
+        trainer = contenders.trl_trainer(
+            model, plain, config, rows, reward_funcs=reward, **arguments
+        )
     else:
         raise ValueError(f"contender={contender!r} is not known. Pass 'fastgrpo' or 'trl'.")
     trainer.add_callback(clock)

@@ -42,13 +42,23 @@ class OutOfTime(TrialError):
     """The benchmark's time limit came first, which says nothing about the trial."""
 
 
-def run_trial(work: Work, setting: Setting, steps: int, deadline: float | None, *, strict: bool) -> Trial:
-    arguments = {"work": dataclasses.asdict(work), "setting": dataclasses.asdict(setting), "steps": steps}
+def run_trial(
+    work: Work, setting: Setting, steps: int, deadline: float | None, *, strict: bool
+) -> Trial:
+    arguments = {
+        "work": dataclasses.asdict(work),
+        "setting": dataclasses.asdict(setting),
+        "steps": steps,
+    }
     prelude = "import unsloth; " * (setting.contender == "unsloth")
-    return Trial(setting, *in_own_process(_measure, arguments, deadline, strict=strict, prelude=prelude))
+    return Trial(
+        setting, *in_own_process(_measure, arguments, deadline, strict=strict, prelude=prelude)
+    )
 
 
-def _measure(work: dict[str, Any], setting: dict[str, Any], steps: int) -> tuple[list[float], int, Tensor | None]:
+def _measure(
+    work: dict[str, Any], setting: dict[str, Any], steps: int
+) -> tuple[list[float], int, Tensor | None]:
     meter = Meter(steps + 1)
     with tempfile.TemporaryDirectory() as output_dir:
         CONTENDERS[setting["contender"]](Work(**work), Setting(**setting), meter, output_dir)
@@ -56,7 +66,12 @@ def _measure(work: dict[str, Any], setting: dict[str, Any], steps: int) -> tuple
 
 
 def in_own_process(
-    function: Callable[..., Any], arguments: dict[str, Any], deadline: float | None, *, strict: bool, prelude: str = ""
+    function: Callable[..., Any],
+    arguments: dict[str, Any],
+    deadline: float | None,
+    *,
+    strict: bool,
+    prelude: str = "",
 ) -> Any:
     """Calls `function` in a new process, which is ended at `deadline`, a time on `time.monotonic`.
 
@@ -66,13 +81,25 @@ def in_own_process(
     if timeout is not None and timeout <= 0:
         raise OutOfTime("was not run, because time ran out. Raise --minutes.")
     with tempfile.TemporaryDirectory(prefix="fastgrpo-bench-") as folder:
-        (Path(folder) / "call.json").write_text(json.dumps([function.__module__, function.__name__, arguments]))
-        command = [sys.executable, "-c", f"{prelude}import {__name__} as trial; trial.main({folder!r})"]
+        (Path(folder) / "call.json").write_text(
+            json.dumps([function.__module__, function.__name__, arguments])
+        )
+        command = [
+            sys.executable,
+            "-c",
+            f"{prelude}import {__name__} as trial; trial.main({folder!r})",
+        ]
         # Its temporary files go into our folder, so that they are removed even if it is killed.
         environment = os.environ | {"TMPDIR": folder} | ({"FASTGRPO_STRICT": "1"} if strict else {})
         try:
             process = subprocess.run(
-                command, env=environment, timeout=timeout, capture_output=True, text=True, errors="replace", check=False
+                command,
+                env=environment,
+                timeout=timeout,
+                capture_output=True,
+                text=True,
+                errors="replace",
+                check=False,
             )
         except subprocess.TimeoutExpired:
             raise OutOfTime("was stopped, because time ran out. Raise --minutes.") from None
@@ -84,4 +111,6 @@ def in_own_process(
 
 def main(folder: str) -> None:
     module, name, arguments = json.loads((Path(folder) / "call.json").read_text())
-    torch.save(getattr(importlib.import_module(module), name)(**arguments), Path(folder) / "result.pt")
+    torch.save(
+        getattr(importlib.import_module(module), name)(**arguments), Path(folder) / "result.pt"
+    )

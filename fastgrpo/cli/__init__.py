@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 
 from fastgrpo import __version__
-from fastgrpo.text import printable
+from fastgrpo.util.text import printable
 
 _COMMANDS = {
     "train": "train a model on your prompts, or with no --data on a small demo task",
@@ -27,11 +27,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="fastgrpo",
         description="GRPO for language models on one ordinary GPU.",
-        epilog="commands:\n" + "\n".join(f"  {name:9}{summary}" for name, summary in _COMMANDS.items()),
+        epilog="commands:\n"
+        + "\n".join(f"  {name:9}{summary}" for name, summary in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"fastgrpo {__version__}")
-    parser.add_argument("--traceback", action="store_true", help="show the full traceback of an error")
+    parser.add_argument(
+        "--traceback", action="store_true", help="show the full traceback of an error"
+    )
     parser.add_argument("command", nargs="?", choices=_COMMANDS, help="one of the commands below")
     parser.add_argument("options", nargs=argparse.REMAINDER, help="see `fastgrpo COMMAND --help`")
     args = parser.parse_args(argv)

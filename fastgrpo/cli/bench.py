@@ -10,15 +10,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.bench import agents, ahead, comparison, counting, images, learning, results, sweep, t4_steps, timing, work
+from fastgrpo.bench import (
+    agents,
+    ahead,
+    comparison,
+    counting,
+    images,
+    learning,
+    results,
+    sweep,
+    t4_steps,
+    timing,
+    work,
+)
 from fastgrpo.bench.shapes import SHAPES
 from fastgrpo.bench.tasks import TASKS
 from fastgrpo.cli import settings
 from fastgrpo.cli.numbers import positive_float, positive_int
 from fastgrpo.data import demo, reasoning_gym
 from fastgrpo.data.rows import load_prompts
-from fastgrpo.model.precision import default_device
-from fastgrpo.text import printable
+from fastgrpo.policy.precision import default_device
+from fastgrpo.util.text import printable
 
 _GPU_MINUTES = 7.5
 
@@ -37,7 +49,11 @@ def run(argv: Sequence[str]) -> int:
 
     try:
         if args.count:
-            print("Counting on the meta device, which takes a few minutes", file=sys.stderr, flush=True)
+            print(
+                "Counting on the meta device, which takes a few minutes",
+                file=sys.stderr,
+                flush=True,
+            )
             record["counted"] = list(counting.cases())
             record["modelled"] = list(counting.decode_cases(args.rows, args.bits))
             if 4 in args.bits:
@@ -55,11 +71,16 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     shape = "Qwen2.5-1.5B" if on_gpu else "SmolLM2-135M"
     peers = [peer for peer in sweep.PEERS if not sweep.missing_package(peer)]
     parser = argparse.ArgumentParser(
-        prog="fastgrpo bench", description="Time fastgrpo and other libraries, each at its best. Needs no download."
+        prog="fastgrpo bench",
+        description="Time fastgrpo and other libraries, each at its best. Needs no download.",
     )
     add = parser.add_argument
     add_ints = partial(add, nargs="+", type=int)
-    add("--count", action="store_true", help="only count FLOPs, kernel launches and bytes, on torch's meta device")
+    add(
+        "--count",
+        action="store_true",
+        help="only count FLOPs, kernel launches and bytes, on torch's meta device",
+    )
     add(
         "--parts",
         nargs="+",
@@ -73,8 +94,17 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         f"(default: {shape}; for learning, ahead and agents, {demo.MODEL}; for images, {images.MODEL})",
     )
     add("--data", help="prompts with worked answers, such as GSM8K (default: random tokens)")
-    add("--prompt-tokens", type=positive_int, default=work.PROMPT_TOKENS, help="default: %(default)s")
-    add("--completion-tokens", type=positive_int, help="default: 60 to 200 for the update, and 200 when sampling")
+    add(
+        "--prompt-tokens",
+        type=positive_int,
+        default=work.PROMPT_TOKENS,
+        help="default: %(default)s",
+    )
+    add(
+        "--completion-tokens",
+        type=positive_int,
+        help="default: 60 to 200 for the update, and 200 when sampling",
+    )
     add(
         "--peers",
         nargs="*",
@@ -87,7 +117,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         choices=[*sizes[3:], 256],
         help="completions per step, 8 per prompt (default: 8; with --count, 8 32 128)",
     )
-    add_ints("--bits", choices=(16, 4), help="4 for NF4 weights, 16 for unquantised (default: 16; with --count, both)")
+    add_ints(
+        "--bits",
+        choices=(16, 4),
+        help="4 for NF4 weights, 16 for unquantised (default: 16; with --count, both)",
+    )
     add_ints(
         "--micro-batches",
         choices=sizes,
@@ -105,14 +139,21 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         help=f"a time limit, which also stops a running trial (default: {_GPU_MINUTES} on a GPU, "
         "but none for the parts that need a real model)",
     )
-    add("--output", type=Path, default="bench-results", help="for results.json and results.md (default: %(default)s)")
+    add(
+        "--output",
+        type=Path,
+        default="bench-results",
+        help="for results.json and results.md (default: %(default)s)",
+    )
     _add_training_flags(parser)
     args = parser.parse_args(argv)
     args.gym = None
     if args.config:
         job, config = settings.parse(["--config", args.config])
         if not (job.data or "").startswith(reasoning_gym.PREFIX):
-            parser.error("--config takes a settings file whose data is a reasoning-gym task, as in examples/gcd.yaml.")
+            parser.error(
+                "--config takes a settings file whose data is a reasoning-gym task, as in examples/gcd.yaml."
+            )
         args.model, args.task = args.model or job.model, [job.data]
         args.gym = {
             "data": job.data,
@@ -120,13 +161,19 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
             "max_completion_length": config.max_completion_length,
         }
     trains = bool(set(args.parts) & set(comparison.PARTS))
-    args.model = args.model or (images.MODEL if "images" in args.parts else demo.MODEL if trains else shape)
+    args.model = args.model or (
+        images.MODEL if "images" in args.parts else demo.MODEL if trains else shape
+    )
     args.minutes = args.minutes or (_GPU_MINUTES if on_gpu and not trains else None)
     if trains and args.model in SHAPES:
-        parser.error(f"{args.model} has random weights, and these parts need a real model. Leave out --model.")
+        parser.error(
+            f"{args.model} has random weights, and these parts need a real model. Leave out --model."
+        )
     if "ahead" in args.parts:
         if not args.data:
-            parser.error("--parts ahead needs real prompts. Give --data, for example a file of GSM8K.")
+            parser.error(
+                "--parts ahead needs real prompts. Give --data, for example a file of GSM8K."
+            )
         load_prompts(args.data)  # A bad file is reported now, and not by every run.
     if args.target > 1:
         parser.error("--target is a share of the prompts, at most 1. For 85%, pass 0.85.")
@@ -134,24 +181,52 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     args.rows = args.rows or (counting.DECODE_ROWS if args.count else [work.GROUP_SIZE])
     args.bits = args.bits or ([4, 16] if args.count and has_4bit else [16])
     if 4 in args.bits and not has_4bit:
-        parser.error("--bits 4 needs bitsandbytes. Run `pip install bitsandbytes`, or pass --bits 16.")
+        parser.error(
+            "--bits 4 needs bitsandbytes. Run `pip install bitsandbytes`, or pass --bits 16."
+        )
     for peer in args.peers:
         if package := sweep.missing_package(peer):
-            parser.error(f"the peer {peer} needs {package}. Run `pip install {package}`, or leave it out of --peers.")
+            parser.error(
+                f"the peer {peer} needs {package}. Run `pip install {package}`, or leave it out of --peers."
+            )
     return args
 
 
 def _add_training_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("for --parts learning, ahead, agents and images").add_argument
     add_row = partial(add, action="append", type=_json_object, metavar="JSON")
-    add_row("--settings", help="fields of fastgrpo's GRPOConfig. Repeat it for each row of the table")
+    add_row(
+        "--settings", help="fields of fastgrpo's GRPOConfig. Repeat it for each row of the table"
+    )
     add_row("--trl-settings", help="the same for TRL's GRPOConfig")
     add("--task", nargs="+", choices=TASKS, default=list(TASKS), help="default: all of them")
-    add("--config", metavar="FILE", help="for learning: take the model and a reasoning-gym task from a settings file")
-    add("--seeds", type=positive_int, default=3, help="how many times each row learns each task (default: 3)")
-    add("--target", type=positive_float, default=learning.TARGET, help="the score to reach (default: %(default)s)")
-    add("--run-minutes", type=positive_float, help="a learning run fails after this much training time")
-    add("--judge-seconds", type=positive_float, help="for ahead: make the reward an async call that takes this long")
+    add(
+        "--config",
+        metavar="FILE",
+        help="for learning: take the model and a reasoning-gym task from a settings file",
+    )
+    add(
+        "--seeds",
+        type=positive_int,
+        default=3,
+        help="how many times each row learns each task (default: 3)",
+    )
+    add(
+        "--target",
+        type=positive_float,
+        default=learning.TARGET,
+        help="the score to reach (default: %(default)s)",
+    )
+    add(
+        "--run-minutes",
+        type=positive_float,
+        help="a learning run fails after this much training time",
+    )
+    add(
+        "--judge-seconds",
+        type=positive_float,
+        help="for ahead: make the reward an async call that takes this long",
+    )
     add(
         "--tool-seconds",
         type=positive_float,
@@ -164,4 +239,6 @@ def _json_object(text: str) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(fields := json.loads(text), dict):
             return fields
-    raise argparse.ArgumentTypeError(f"""{text} must be a JSON object, such as '{{"learning_rate": 3e-4}}'""")
+    raise argparse.ArgumentTypeError(
+        f"""{text} must be a JSON object, such as '{{"learning_rate": 3e-4}}'"""
+    )

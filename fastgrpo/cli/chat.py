@@ -8,8 +8,8 @@ from typing import Any
 from fastgrpo.cli import jobs, names, trained
 from fastgrpo.cli.numbers import positive_int
 from fastgrpo.evaluation.asking import Asker
-from fastgrpo.report.runs import FROM_PYTHON
-from fastgrpo.text import printable
+from fastgrpo.runs.run import FROM_PYTHON
+from fastgrpo.util.text import printable
 
 _AGENT = ("tools", "environment_factory")
 
@@ -17,15 +17,28 @@ _AGENT = ("tools", "environment_factory")
 def run(argv: Sequence[str]) -> None:
     args = _parse(argv)
     given = [name for name in _AGENT if getattr(args, name)]
-    job = jobs.read(args.model, needed=(*_AGENT, "max_seq_length", FROM_PYTHON), given=given, trust=args.trust_job)
+    job = jobs.read(
+        args.model,
+        needed=(*_AGENT, "max_seq_length", FROM_PYTHON),
+        given=given,
+        trust=args.trust_job,
+    )
     if "tools" in job.get(FROM_PYTHON, ()) and not args.tools:
-        print("fastgrpo: this model was trained with tools. Give them with --tools FILE.py:FUNC.", file=sys.stderr)
+        print(
+            "fastgrpo: this model was trained with tools. Give them with --tools FILE.py:FUNC.",
+            file=sys.stderr,
+        )
     agent = names.find_agent(argparse.Namespace(**{"environment": None} | vars(args) | job))
     model = trained.load(args, max_seq_length=job.get("max_seq_length", 2048))
     asker = Asker(
-        model, args.system_prompt, args.max_completion_length, args.temperature, args.image, agent["tools"],
+        model,
+        args.system_prompt,
+        args.max_completion_length,
+        args.temperature,
+        args.image,
+        agent["tools"],
         agent["environment_factory"],
-    )  # fmt: skip
+    )
     for question in args.prompt or ():
         chat = [{"role": "user", "content": question}]
         print(asker.answers(chat, chat), flush=True)
@@ -62,16 +75,34 @@ def _lines() -> Iterator[str]:
 
 def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
-        prog="fastgrpo chat", description="Try a trained model beside its base, with the system prompt of its training."
+        prog="fastgrpo chat",
+        description="Try a trained model beside its base, with the system prompt of its training.",
     )
     trained.add_flags(parser)
     add = parser.add_argument
-    add("--prompt", action="append", metavar="TEXT", help="ask only this, and end. It may be repeated")
+    add(
+        "--prompt",
+        action="append",
+        metavar="TEXT",
+        help="ask only this, and end. It may be repeated",
+    )
     add("--image", metavar="FILE", help="a picture to ask about")
     add("--system-prompt", metavar="TEXT", help="default: that of the run")
     add("--max-completion-length", type=positive_int, metavar="N", help="default: that of the run")
-    add("--temperature", type=float, default=0.0, metavar="X", help="default: 0, which takes the likeliest token")
-    add("--tools", nargs="+", action="extend", metavar="FILE.py:FUNC", help="default: those of the run")
+    add(
+        "--temperature",
+        type=float,
+        default=0.0,
+        metavar="X",
+        help="default: 0, which takes the likeliest token",
+    )
+    add(
+        "--tools",
+        nargs="+",
+        action="extend",
+        metavar="FILE.py:FUNC",
+        help="default: those of the run",
+    )
     add("--environment-factory", metavar="FILE.py:CLASS", help="default: that of the run")
     add("--trust-job", action="store_true", help=jobs.TRUST_HELP)
     return trained.parse(parser, argv)

@@ -8,19 +8,36 @@ from typing import Any
 
 from fastgrpo.cli import jobs, settings
 from fastgrpo.episodes.types import EpisodeSettings
-from fastgrpo.report.runs import FROM_PYTHON, JOB, PROMPTING
-from fastgrpo.text import printable
+from fastgrpo.runs.run import FROM_PYTHON, JOB, PROMPTING
+from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
 
 _AS_IN_TRAINING = (
-    *PROMPTING, *vars(EpisodeSettings()), "prompt_template", "reward", "reward_weights", "tools", "environment",
-    "environment_factory", "eval_episodes", "temperature", "generation_kwargs", "max_seq_length",
-)  # fmt: skip
+    *PROMPTING,
+    *vars(EpisodeSettings()),
+    "prompt_template",
+    "reward",
+    "reward_weights",
+    "tools",
+    "environment",
+    "environment_factory",
+    "eval_episodes",
+    "temperature",
+    "generation_kwargs",
+    "max_seq_length",
+)
 _ITS_DATA = (
-    "data", "split", "eval_data", "eval_split", "eval_share", "prompt_column", "answer_column", "encoding",
+    "data",
+    "split",
+    "eval_data",
+    "eval_split",
+    "eval_share",
+    "prompt_column",
+    "answer_column",
+    "encoding",
     "max_row_characters",
-)  # fmt: skip
+)
 _ENVIRONMENTS = ("environment", "environment_factory")
 _CHOSEN_BY_THE_DATA = (["answer_match"], ["reasoning_gym_score"])
 
@@ -36,7 +53,11 @@ def from_the_run(args: argparse.Namespace, given: Collection[str]) -> dict[str, 
     if (in_python := job.pop(FROM_PYTHON, None)) is not None:
         _check_nothing_is_missing(args.model, in_python, job, given)
     job = settings.checked(job, Path(args.model, JOB))
-    if "data" in given and job.get("reward") in _CHOSEN_BY_THE_DATA and not job.keys() & {*_ENVIRONMENTS}:
+    if (
+        "data" in given
+        and job.get("reward") in _CHOSEN_BY_THE_DATA
+        and not job.keys() & {*_ENVIRONMENTS}
+    ):
         del job["reward"]
     if job:
         logger.warning("fastgrpo: these settings are the run's own: %s.", ", ".join(job))
@@ -54,7 +75,11 @@ def _check_nothing_is_missing(
     folder: str, in_python: Mapping[str, Any], job: Mapping[str, Any], given: Collection[str]
 ) -> None:
     """The functions of a Python program are not in its folder."""
-    missing = [f"--{x.replace('_', '-')} FILE.py:NAME for {own}" for x, own in in_python.items() if x not in given]
+    missing = [
+        f"--{x.replace('_', '-')} FILE.py:NAME for {own}"
+        for x, own in in_python.items()
+        if x not in given
+    ]
     if not {*job, *given} & {"data", "eval_data", *_ENVIRONMENTS}:
         raise ValueError(
             f"{folder} was trained from Python, on rows that cannot be read again. Give "

@@ -4,12 +4,12 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from fastgrpo import export
 from fastgrpo.cli import trained
-from fastgrpo.model import export
-from fastgrpo.model.export import gguf_file
-from fastgrpo.model.loading import check_name
-from fastgrpo.report.runs import run_folder
-from fastgrpo.text import printable
+from fastgrpo.export import gguf_file
+from fastgrpo.policy.loading import check_name
+from fastgrpo.runs.run import run_folder
+from fastgrpo.util.text import printable
 
 _FOLDERS = {"merged_16bit": "merged", "merged_4bit": "merged-4bit", "lora": "adapter"}
 _SAVE_METHODS = tuple(_FOLDERS)
@@ -22,7 +22,9 @@ def run(argv: Sequence[str]) -> None:
     if args.push_to_hub:
         private = args.private or None
         if is_gguf:
-            export.push_to_hub_gguf(model, args.push_to_hub, quantization_method=args.to, private=private)
+            export.push_to_hub_gguf(
+                model, args.push_to_hub, quantization_method=args.to, private=private
+            )
         else:
             export.push_to_hub_merged(
                 model, args.push_to_hub, save_method=args.to[0], private=private, dtype=args.dtype
@@ -31,9 +33,13 @@ def run(argv: Sequence[str]) -> None:
         return
     files: list[Path] = []
     if is_gguf:
-        files = export.save_pretrained_gguf(model, args.output_dir, quantization_method=args.to) or []
+        files = (
+            export.save_pretrained_gguf(model, args.output_dir, quantization_method=args.to) or []
+        )
     else:
-        export.save_pretrained_merged(model, args.output_dir, save_method=args.to[0], dtype=args.dtype)
+        export.save_pretrained_merged(
+            model, args.output_dir, save_method=args.to[0], dtype=args.dtype
+        )
     print(printable(f"Wrote {', '.join(map(str, files)) or args.output_dir}"))
 
 
@@ -47,15 +53,23 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--to", nargs="+", default=["merged_16bit"], metavar="FORM", help=forms)
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
-        "--output-dir", metavar="FOLDER", help="default: merged, gguf or adapter, inside the run's folder"
+        "--output-dir",
+        metavar="FOLDER",
+        help="default: merged, gguf or adapter, inside the run's folder",
     )
-    where.add_argument("--push-to-hub", metavar="YOU/NAME", help="a Hub repository; needs HF_TOKEN or a saved login")
+    where.add_argument(
+        "--push-to-hub",
+        metavar="YOU/NAME",
+        help="a Hub repository; needs HF_TOKEN or a saved login",
+    )
     parser.add_argument("--private", action="store_true", help="make a new repository private")
     args = trained.parse(parser, argv)
     if not (args.output_dir or args.push_to_hub):
         if not (folder := Path(args.model).expanduser()).is_dir():
             check_name(args.model)
-            parser.error(f"{args.model} is no folder here, so say where to write with --output-dir.")
+            parser.error(
+                f"{args.model} is no folder here, so say where to write with --output-dir."
+            )
         # Not inside a checkpoint, which a later one may replace.
         suffix = f"-{folder.resolve().name}" * (run_folder(folder) != folder)
         args.output_dir = run_folder(folder) / (_FOLDERS.get(args.to[0], "gguf") + suffix)
@@ -64,5 +78,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         try:
             gguf_file.checked_methods(args.to)
         except ValueError as error:
-            raise ValueError(f"--to takes one of {', '.join(_SAVE_METHODS)}, or GGUF methods. {error}") from None
+            raise ValueError(
+                f"--to takes one of {', '.join(_SAVE_METHODS)}, or GGUF methods. {error}"
+            ) from None
     return args

@@ -13,16 +13,25 @@ from typing import Any
 
 from fastgrpo.data import reasoning_gym
 from fastgrpo.data.rows import findable
-from fastgrpo.report import runs
-from fastgrpo.text import quoted
-from fastgrpo.user_cache import cache_folder
+from fastgrpo.runs import run
+from fastgrpo.util.text import quoted
+from fastgrpo.util.user_cache import cache_folder
 
 TRUST_HELP = "follow a folder's job even if it runs code, though the folder was not trained here"
 # These belong to one command, or must be asked for each time. They are neither kept nor read.
 _NEVER_KEPT = (
-    "config", "dry_run", "trust_job", "output_dir", "overwrite_output_dir", "resume_from_checkpoint", "use_cpu",
-    "trust_remote_code", "allow_pickle", "hub_token", "push_to_hub_token",
-)  # fmt: skip
+    "config",
+    "dry_run",
+    "trust_job",
+    "output_dir",
+    "overwrite_output_dir",
+    "resume_from_checkpoint",
+    "use_cpu",
+    "trust_remote_code",
+    "allow_pickle",
+    "hub_token",
+    "push_to_hub_token",
+)
 _SOURCES = ("model", "data", "eval_data", "warm_start_data")
 _CODE = ("reward", "tools", "environment", "environment_factory")
 _REACHING_OUT = ("fetch_images", "push_to_hub", "report_to", "logging_dir")
@@ -32,30 +41,44 @@ _HARMLESS = ("answer_match", "tag_format", "length_penalty", "none")
 
 def to_keep(settings: Mapping[str, Any]) -> dict[str, Any]:
     """With absolute paths, so that the job can be followed from any folder."""
-    job = {name: value for name, value in settings.items() if name not in _NEVER_KEPT and value is not None}
+    job = {
+        name: value
+        for name, value in settings.items()
+        if name not in _NEVER_KEPT and value is not None
+    }
     job |= {name: findable(job[name]) for name in _SOURCES if name in job}
     return job | {name: _each(_findable_code, job[name]) for name in _CODE if name in job}
 
 
-def read(folder: str, *, needed: Collection[str] | None, given: Collection[str], trust: bool) -> dict[str, Any]:
+def read(
+    folder: str, *, needed: Collection[str] | None, given: Collection[str], trust: bool
+) -> dict[str, Any]:
     """The job of a run, or of its checkpoint, less the settings that are `given`. It is empty if there is none.
 
     `needed` are the settings that the command would follow, or None for all.
     """
-    root = runs.run_folder(Path(os.path.expanduser(folder)))  # noqa: PTH111  (It may be a Hub name.)
-    whole = runs.read_job(root)
-    job = {name: x for name, x in whole.items() if name not in (*_NEVER_KEPT, *given) and x is not None}
+    root = run.run_folder(Path(os.path.expanduser(folder)))  # noqa: PTH111  (It may be a Hub name.)
+    whole = run.read_job(root)
+    job = {
+        name: x for name, x in whole.items() if name not in (*_NEVER_KEPT, *given) and x is not None
+    }
     job = {name: value for name, value in job.items() if needed is None or name in needed}
-    job |= {name: [job[name]] for name in ("reward", "tools") if not isinstance(job.get(name, []), list)}
-    is_gym = any(str(job.get(name)).startswith(reasoning_gym.PREFIX) for name in ("data", "eval_data"))
-    if is_gym and "reward" not in given and not job.get("reward"):  # That is the reward which it would get.
+    job |= {
+        name: [job[name]] for name in ("reward", "tools") if not isinstance(job.get(name, []), list)
+    }
+    is_gym = any(
+        str(job.get(name)).startswith(reasoning_gym.PREFIX) for name in ("data", "eval_data")
+    )
+    if (
+        is_gym and "reward" not in given and not job.get("reward")
+    ):  # That is the reward which it would get.
         job["reward"] = ["reasoning_gym_score"]
     if trust:
         note_as_trusted(root, whole)
     elif (risky := _risky(job)) and not _note(root, whole).exists():
         listed = "; ".join(f"{name}: {quoted(value):.200}" for name, value in risky.items())
         raise ValueError(
-            f"{root} was not trained here, or has been moved or edited, and its {runs.JOB} would run code or use the "
+            f"{root} was not trained here, or has been moved or edited, and its {run.JOB} would run code or use the "
             f"network ({listed}). Read that file. If you trust it, add --trust-job. If not, give those settings "
             "as flags."
         )

@@ -15,7 +15,14 @@ from fastgrpo import rewards
 from fastgrpo.data import reasoning_gym
 from fastgrpo.environments import textarena
 
-READY_MADE = ("answer_match", "tag_format", "length_penalty", "unit_tests", "llm_judge", "reasoning_gym_score")
+READY_MADE = (
+    "answer_match",
+    "tag_format",
+    "length_penalty",
+    "unit_tests",
+    "llm_judge",
+    "reasoning_gym_score",
+)
 _LIMITS = ("timeout", "retries", "max_failures")
 
 
@@ -26,7 +33,9 @@ def find_rewards(flags: Any) -> list[Callable[..., Any]]:
 
 def reward_names(flags: Any) -> list[str]:
     is_gym = (flags.data or "").startswith(reasoning_gym.PREFIX)
-    default = [] if has_environment(flags) else ["reasoning_gym_score" if is_gym else "answer_match"]
+    default = (
+        [] if has_environment(flags) else ["reasoning_gym_score" if is_gym else "answer_match"]
+    )
     return flags.reward or default
 
 
@@ -34,14 +43,25 @@ def find_reward(entry: str) -> Callable[..., Any]:
     """`entry` is one of `fastgrpo.rewards` or FILE.py:FUNCTION, or a JSON object with that `name` and its options."""
     name, options = _with_options(entry, "--reward")
     if "api_key" in options:
-        raise ValueError("A key does not belong in a settings file or a flag. Name its variable with api_key_env.")
-    function = getattr(rewards, name) if name in READY_MADE else _from_file(name, "--reward", ", ".join(READY_MADE))
+        raise ValueError(
+            "A key does not belong in a settings file or a flag. Name its variable with api_key_env."
+        )
+    function = (
+        getattr(rewards, name)
+        if name in READY_MADE
+        else _from_file(name, "--reward", ", ".join(READY_MADE))
+    )
     if not options and function is not rewards.llm_judge:
         return function
-    parameters, is_in_background = inspect.signature(function).parameters, options.pop("in_background", False)
+    parameters, is_in_background = (
+        inspect.signature(function).parameters,
+        options.pop("in_background", False),
+    )
     limits = {key: options.pop(key) for key in _LIMITS if key in options and key not in parameters}
     takes = [
-        key for key, each in parameters.items() if each.default is not each.empty or each.kind is each.KEYWORD_ONLY
+        key
+        for key, each in parameters.items()
+        if each.default is not each.empty or each.kind is each.KEYWORD_ONLY
     ]
     if function is rewards.llm_judge:
         takes.append("rubric")
@@ -50,10 +70,16 @@ def find_reward(entry: str) -> Callable[..., Any]:
                 f"llm_judge needs the option {missing[0]!r}. In a settings file, write "
                 "`reward: [{name: llm_judge, rubric: Is it polite?, model: NAME, base_url: ADDRESS}]`."
             )
-    if unknown := [key for key in options if key not in takes and (name in READY_MADE or key not in parameters)]:
+    if unknown := [
+        key for key in options if key not in takes and (name in READY_MADE or key not in parameters)
+    ]:
         known = ", ".join(dict.fromkeys([*takes, *_LIMITS, "in_background"]))
         raise ValueError(f"The reward {name} has no option {unknown[0]!r}. It takes {known}.")
-    function = function(**options) if function is rewards.llm_judge else functools.partial(function, **options)
+    function = (
+        function(**options)
+        if function is rewards.llm_judge
+        else functools.partial(function, **options)
+    )
     function = rewards.with_limits(function, **limits) if limits else function
     return rewards.in_background(function) if is_in_background else function
 
@@ -81,7 +107,9 @@ def _environment(entry: str | None, flag: str) -> Callable[[], Any] | None:
     try:
         inspect.signature(factory).bind(**options)
     except TypeError as error:
-        raise ValueError(f"{name} cannot be made with the options {options}: {error}. Change them.") from None
+        raise ValueError(
+            f"{name} cannot be made with the options {options}: {error}. Change them."
+        ) from None
     return functools.partial(factory, **options) if options else factory
 
 
@@ -101,12 +129,20 @@ def _from_file(name: str, flag: str, others: str = "") -> Callable[..., Any]:
     file, _, attribute = name.rpartition(":")
     if not file.endswith(".py"):
         kind = "CLASS" if "environment" in flag else "FUNCTION"
-        raise ValueError(f"{flag} {name!r} is not known. Give {f'{others}, or ' * bool(others)}FILE.py:{kind}.")
+        raise ValueError(
+            f"{flag} {name!r} is not known. Give {f'{others}, or ' * bool(others)}FILE.py:{kind}."
+        )
     module = _run_file(Path(file).expanduser().resolve())
     if not callable(function := getattr(module, attribute, None)):
-        found = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        found = [
+            key
+            for key, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__
+        ]
         kind = "class" if "environment" in flag else "function"
-        raise ValueError(f"{file} has no {kind} named {attribute!r}. It defines: {', '.join(found) or 'none'}.")
+        raise ValueError(
+            f"{file} has no {kind} named {attribute!r}. It defines: {', '.join(found) or 'none'}."
+        )
     return function
 
 

@@ -21,4 +21,7 @@ def positive_int(text: str) -> int:
 
 def without_exponents(argv: Iterable[str]) -> list[str]:
     """argparse takes -1e-3 for a flag, and -0.001 for a number."""
-    return [f"{Decimal(word):f}" if re.fullmatch(r"-\d*\.?\d+[eE][-+]?\d{1,3}", word) else word for word in argv]
+    return [
+        f"{Decimal(word):f}" if re.fullmatch(r"-\d*\.?\d+[eE][-+]?\d{1,3}", word) else word
+        for word in argv
+    ]

@@ -9,26 +9,28 @@ import torch
 from transformers import AutoConfig, PretrainedConfig, PreTrainedModel
 
 from fastgrpo.cli.numbers import positive_float, positive_int
-from fastgrpo.model import memory
-from fastgrpo.model.loading import check_name
-from fastgrpo.model.memory import estimate, measuring
-from fastgrpo.model.memory.estimate import StepEstimate, gib
-from fastgrpo.model.memory.footprint import Footprint, Measured
-from fastgrpo.model.methods import checkpointing_setting
-from fastgrpo.model.precision import choose_dtype, default_device
-from fastgrpo.model.quantisation import is_mxfp4, quantise_experts_on_meta
-from fastgrpo.modeling import layers
-from fastgrpo.modeling.activations import Keep
-from fastgrpo.modeling.states import has_known_layers
+from fastgrpo.layers import fusing
+from fastgrpo.layers.activations import Keep
+from fastgrpo.layers.states import has_known_layers
+from fastgrpo.methods import checkpointing_setting
 from fastgrpo.patches.architecture import context_limit, hollow_model
 from fastgrpo.patches.dispatch import fused_attention_on_meta
 from fastgrpo.patches.residual import can_have_fp32_residual, keep_residual_in_fp32
-from fastgrpo.text import printable
+from fastgrpo.policy import memory
+from fastgrpo.policy.loading import check_name
+from fastgrpo.policy.memory import estimate, measuring
+from fastgrpo.policy.memory.estimate import StepEstimate, gib
+from fastgrpo.policy.memory.footprint import Footprint, Measured
+from fastgrpo.policy.precision import choose_dtype, default_device
+from fastgrpo.policy.quantisation import is_mxfp4, quantise_experts_on_meta
+from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
 
 _CUDA_CONTEXT_BYTES = 2**29
-_MAX_FILL = 0.9  # If a step fills more of the free memory than this, fragmentation makes the run fail.
+_MAX_FILL = (
+    0.9  # If a step fills more of the free memory than this, fragmentation makes the run fail.
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,12 +64,20 @@ def run(argv: Sequence[str]) -> int:
         f"Peak:     {gib(result.peak)}. " + ("That fits." if result.fits else "That does not fit."),
     ]
     if longest:
-        limit = "the model's own limit" if longest == result.context_limit else "running one sequence at a time"
+        limit = (
+            "the model's own limit"
+            if longest == result.context_limit
+            else "running one sequence at a time"
+        )
         lines.append(f"Longest context: {longest:,} tokens, {limit}")
     if longest and step.plan.keep(longest) is Keep.INPUT_ON_HOST:
         lines[-1] += f", with {gib(longest * step.footprint.host_token)} of pinned CPU memory"
     if not result.fits:
-        lines.append("Lower --max-seq-length." if longest else "Choose a smaller model, 4 bits or a lower --lora-rank.")
+        lines.append(
+            "Lower --max-seq-length."
+            if longest
+            else "Choose a smaller model, 4 bits or a lower --lora-rank."
+        )
     print(printable("\n".join(lines)))
     return 0 if result.fits else 1
 
@@ -77,7 +87,9 @@ def forecast(args: argparse.Namespace) -> Forecast:
     config = AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     device, dtype, total = _machine(args, config)
     on_gpu = device.type == "cuda"
-    quantised = hasattr(config, "quantization_config") or (on_gpu if args.load_in_4bit is None else args.load_in_4bit)
+    quantised = hasattr(config, "quantization_config") or (
+        on_gpu if args.load_in_4bit is None else args.load_in_4bit
+    )
     quantised = quantised and not args.full_finetuning
     model = hollow_model(config, dtype)
     if dtype == torch.float16 and can_have_fp32_residual(config):
@@ -85,20 +97,30 @@ def forecast(args: argparse.Namespace) -> Forecast:
     if quantised:
         quantise_experts_on_meta(model, mxfp4=is_mxfp4(config))
     if not args.full_finetuning:
-        model = estimate.with_adapter(model, args.lora_rank, on_experts=args.finetune_experts).get_base_model()
-    weights, training = estimate.standing_bytes(model, quantised=quantised, has_reference=args.beta > 0)
+        model = estimate.with_adapter(
+            model, args.lora_rank, on_experts=args.finetune_experts
+        ).get_base_model()
+    weights, training = estimate.standing_bytes(
+        model, quantised=quantised, has_reference=args.beta > 0
+    )
 
     free = max(total - weights - training, 0)
     room = int(free * memory.USABLE[device.type])
     packed, measured = _looked_at(model)
-    footprint = Footprint(config, dtype, lean_layers=layers.has_lean_mlp(model), uses_triton=on_gpu, measured=measured)
-    checkpointing = checkpointing_setting({"on": True, "off": False}.get(args.checkpointing, args.checkpointing))
+    footprint = Footprint(
+        config, dtype, lean_layers=fusing.has_lean_mlp(model), uses_triton=on_gpu, measured=measured
+    )
+    checkpointing = checkpointing_setting(
+        {"on": True, "off": False}.get(args.checkpointing, args.checkpointing)
+    )
     plan = memory.plan_update(footprint, device.type, room, checkpointing)
 
     limit = context_limit(config)
     length = min(args.max_seq_length, limit)
     prompt = min(args.prompt_tokens or length // 4, length - 1)
-    step = StepEstimate(footprint, plan, room, max(prompt, 1), length - prompt, args.num_generations, packed=packed)
+    step = StepEstimate(
+        footprint, plan, room, max(prompt, 1), length - prompt, args.num_generations, packed=packed
+    )
     budget = int(_MAX_FILL * free)
     longest = min(footprint.most_tokens(budget, plan.leanest), budget // footprint.cache_token)
     name = f"{args.model} in {'4 bits' if quantised else str(dtype).removeprefix('torch.')}"
@@ -110,17 +132,23 @@ def _looked_at(model: PreTrainedModel) -> tuple[bool, Measured | None]:
     if measuring.has_formula(model):
         return True, None
     try:
-        with fused_attention_on_meta(), layers.swapped(layers.for_experts(model)):
+        with fused_attention_on_meta(), fusing.swapped(fusing.for_experts(model)):
             packed = has_known_layers(model.eval())
             return packed, measuring.measure(model, packed=packed, fused=True)
     except RuntimeError:
-        logger.warning("fastgrpo: this model cannot run without its weights, so the plan is only a rough one.")
+        logger.warning(
+            "fastgrpo: this model cannot run without its weights, so the plan is only a rough one."
+        )
         return True, None
 
 
-def _machine(args: argparse.Namespace, config: PretrainedConfig) -> tuple[torch.device, torch.dtype, int]:
+def _machine(
+    args: argparse.Namespace, config: PretrainedConfig
+) -> tuple[torch.device, torch.dtype, int]:
     """Returns the device to plan for, the dtype to use on it, and its free bytes."""
-    if args.gpu_memory:  # Assume that this GPU has bf16. If it has only fp16, the sizes are the same.
+    if (
+        args.gpu_memory
+    ):  # Assume that this GPU has bf16. If it has only fp16, the sizes are the same.
         free = int(args.gpu_memory * 2**30) - _CUDA_CONTEXT_BYTES
         return torch.device("cuda"), getattr(torch, args.dtype or "bfloat16"), free
     device = default_device()
@@ -136,16 +164,48 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--model", required=True, help="a Hub name or a folder")
-    add("--gpu-memory", type=positive_float, metavar="GIB", help="plan for a GPU of this size (default: this machine)")
-    add("--max-seq-length", type=positive_int, default=2048, help="tokens in prompt plus completion (default: 2048)")
-    add("--prompt-tokens", type=positive_int, help="how many of those are the prompt (default: a quarter)")
-    add("--num-generations", type=positive_int, default=8, help="completions for a prompt (default: 8)")
+    add(
+        "--gpu-memory",
+        type=positive_float,
+        metavar="GIB",
+        help="plan for a GPU of this size (default: this machine)",
+    )
+    add(
+        "--max-seq-length",
+        type=positive_int,
+        default=2048,
+        help="tokens in prompt plus completion (default: 2048)",
+    )
+    add(
+        "--prompt-tokens",
+        type=positive_int,
+        help="how many of those are the prompt (default: a quarter)",
+    )
+    add(
+        "--num-generations",
+        type=positive_int,
+        default=8,
+        help="completions for a prompt (default: 8)",
+    )
     add("--load-in-4bit", action=argparse.BooleanOptionalAction, help="default: on a GPU only")
-    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: chosen for the device")
+    add(
+        "--dtype", choices=["float32", "float16", "bfloat16"], help="default: chosen for the device"
+    )
     add("--lora-rank", type=positive_int, default=16, help="default: 16")
-    add("--finetune-experts", action="store_true", help="put the adapter on a mixture's experts too")
+    add(
+        "--finetune-experts", action="store_true", help="put the adapter on a mixture's experts too"
+    )
     add("--full-finetuning", action="store_true", help="train all weights instead of an adapter")
-    add("--beta", type=float, default=0.0, help="the KL coefficient; above 0, the reference weights take memory too")
+    add(
+        "--beta",
+        type=float,
+        default=0.0,
+        help="the KL coefficient; above 0, the reference weights take memory too",
+    )
     add("--checkpointing", choices=["auto", "off", "on", "offload"], default="auto")
-    add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the Python code that comes with the model",
+    )
     return parser.parse_args(argv)

@@ -34,5 +34,7 @@ def for_model(rows: Rows, flags: Flags, tokenizer: PreTrainedTokenizerBase) -> R
         return rows.as_chat(flags.system_prompt)
     if flags.system_prompt and flags.data is not None:
         cause = f"{flags.model} has no chat template" if flags.chat else "--no-chat turns chat off"
-        raise ValueError(f"--system-prompt needs chat messages, and {cause}. Put its text in the prompts instead.")
+        raise ValueError(
+            f"--system-prompt needs chat messages, and {cause}. Put its text in the prompts instead."
+        )
     return rows

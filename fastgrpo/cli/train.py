@@ -13,17 +13,17 @@ from fastgrpo.cli import jobs, names, prompts, settings, trained
 from fastgrpo.cli.settings import Job
 from fastgrpo.data import demo, reasoning_gym
 from fastgrpo.data.rows import Rows
+from fastgrpo.episodes.prompts import ROWS_WITHOUT_DATA
 from fastgrpo.evaluation import constant, intervals
 from fastgrpo.fast_model import FastModel
-from fastgrpo.model.runtime import VllmSettings
-from fastgrpo.report.run_logger import REPORT
+from fastgrpo.policy.policy import VllmSettings
 from fastgrpo.rewards import answer_match
-from fastgrpo.text import printable
-from fastgrpo.training.checkpoint.folders import Checkpoints
+from fastgrpo.runs.checkpoints import Checkpoints
+from fastgrpo.runs.run_logger import REPORT
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.prompts import ROWS_WITHOUT_DATA
 from fastgrpo.training.trainer import GRPOTrainer
 from fastgrpo.training.warm_start import warm_start
+from fastgrpo.util.text import printable
 
 
 def run(argv: Sequence[str]) -> None:
@@ -33,16 +33,24 @@ def run(argv: Sequence[str]) -> None:
     train_rows, held_out = _rows(job, config, rewards)
     examples = job.warm_start_data and prompts.read(job.warm_start_data, job.split, job, [])
     if examples and job.eval_share and not (examples := examples.without(held_out)):
-        raise ValueError("Every prompt in --warm-start-data is also held out. Give it other examples.")
+        raise ValueError(
+            "Every prompt in --warm-start-data is also held out. Give it other examples."
+        )
     folder, start = Path(config.output_dir), None
     if not job.dry_run:
         folder.mkdir(parents=True, exist_ok=True)
-        start = Checkpoints(folder).starting_point(config.resume_from_checkpoint, overwrite=config.overwrite_output_dir)
+        start = Checkpoints(folder).starting_point(
+            config.resume_from_checkpoint, overwrite=config.overwrite_output_dir
+        )
 
     model, tokenizer = _model(job, config)
-    train_rows, held_out = (prompts.for_model(rows, job, tokenizer) for rows in (train_rows, held_out))
+    train_rows, held_out = (
+        prompts.for_model(rows, job, tokenizer) for rows in (train_rows, held_out)
+    )
     trainer = GRPOTrainer(model, rewards, config, train_rows, held_out or None, tokenizer, **agent)
-    trainer._job = jobs.to_keep({"model": job.model} | given | {"reward": names.reward_names(job) or None})
+    trainer._job = jobs.to_keep(
+        {"model": job.model} | given | {"reward": names.reward_names(job) or None}
+    )
 
     def say(text: str) -> None:
         if trainer.is_world_process_zero():
@@ -52,7 +60,11 @@ def run(argv: Sequence[str]) -> None:
     say(f"Model: {job.model} on {model.device}, with {count:,} weights to train")
     if job.data or not names.has_environment(job):
         say(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
-    is_accuracy = rewards == [answer_match] and config.reward_weights is None and not names.has_environment(job)
+    is_accuracy = (
+        rewards == [answer_match]
+        and config.reward_weights is None
+        and not names.has_environment(job)
+    )
 
     scores: list[Tensor] = []  # each held-out prompt's reward, in each evaluation
 
@@ -63,16 +75,25 @@ def run(argv: Sequence[str]) -> None:
             score = (intervals.share if is_accuracy else intervals.mean)(scores[-1]).shown(
                 share=is_accuracy, signed=False
             )
-            say(f"Held-out {'accuracy' if is_accuracy else 'reward'} {when}: {score} on {len(scores[-1]):,} prompts")
+            say(
+                f"Held-out {'accuracy' if is_accuracy else 'reward'} {when}: {score} on {len(scores[-1]):,} prompts"
+            )
 
     report("before")
     if examples and not start:  # A checkpoint has had its warm start.
         losses = warm_start(
-            model, prompts.for_model(examples, job, tokenizer), max_steps=job.warm_start_steps,
-            learning_rate=job.warm_start_learning_rate, chat_template_kwargs=config.chat_template_kwargs,
-            tools=agent["tools"], environment_factory=agent["environment_factory"], seed=config.seed,
-        )  # fmt: skip
-        say(f"Warm start: the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in {len(losses)} steps")
+            model,
+            prompts.for_model(examples, job, tokenizer),
+            max_steps=job.warm_start_steps,
+            learning_rate=job.warm_start_learning_rate,
+            chat_template_kwargs=config.chat_template_kwargs,
+            tools=agent["tools"],
+            environment_factory=agent["environment_factory"],
+            seed=config.seed,
+        )
+        say(
+            f"Warm start: the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in {len(losses)} steps"
+        )
         report("after the warm start")
     if job.dry_run:
         trainer.dry_run()
@@ -83,7 +104,9 @@ def run(argv: Sequence[str]) -> None:
     report("after")
     if scores:
         change = intervals.mean(scores[-1] - scores[0]).shown(share=is_accuracy, signed=True)
-        say(f"Change: {change}. The brackets hold 95% intervals, so believe a change whose interval leaves out 0.")
+        say(
+            f"Change: {change}. The brackets hold 95% intervals, so believe a change whose interval leaves out 0."
+        )
         if line := constant.describe(rewards, held_out):
             say(line)
         trainer.create_model_card()
@@ -96,8 +119,13 @@ def _rows(job: Job, config: GRPOConfig, rewards: list[Callable[..., Any]]) -> tu
     """The training rows, and the held-out ones."""
     if job.data is None and names.has_environment(job):
         if config.max_steps <= 0 and not job.dry_run:
-            raise ValueError("An environment never runs out of problems. Say how long to train, as in --max-steps 100.")
-        train_rows, held_out = prompts.without_data(ROWS_WITHOUT_DATA), prompts.without_data(job.eval_episodes)
+            raise ValueError(
+                "An environment never runs out of problems. Say how long to train, as in --max-steps 100."
+            )
+        train_rows, held_out = (
+            prompts.without_data(ROWS_WITHOUT_DATA),
+            prompts.without_data(job.eval_episodes),
+        )
     elif job.data is None:
         train_rows, held_out = map(Rows.of, demo.rows())
     else:
@@ -106,7 +134,9 @@ def _rows(job: Job, config: GRPOConfig, rewards: list[Callable[..., Any]]) -> tu
             train_rows, held_out = train_rows.hold_out(job.eval_share)
         elif job.data.startswith(reasoning_gym.PREFIX) and job.eval_data is None:
             held_out = prompts.read(job.data, job.eval_split, job, rewards)
-    return train_rows, held_out if job.eval_data is None else prompts.read(job.eval_data, job.eval_split, job, rewards)
+    return train_rows, held_out if job.eval_data is None else prompts.read(
+        job.eval_data, job.eval_split, job, rewards
+    )
 
 
 def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizerBase]:

@@ -9,19 +9,38 @@ from torch import nn
 
 from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.fast_model import FastModel
-from fastgrpo.model.loading import bits_as_saved
-from fastgrpo.model.precision import Bits
+from fastgrpo.policy.loading import bits_as_saved
+from fastgrpo.policy.precision import Bits
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", nargs="?", metavar="MODEL", help="a run's output folder, a checkpoint, or any adapter or model")
+    add(
+        "folder",
+        nargs="?",
+        metavar="MODEL",
+        help="a run's output folder, a checkpoint, or any adapter or model",
+    )
     add("--model", help="another way to give it")
-    add("--load-in-4bit", action=argparse.BooleanOptionalAction, help="default: the same as in training")
-    add("--dtype", choices=["float32", "float16", "bfloat16"], help="default: chosen for the device")
+    add(
+        "--load-in-4bit",
+        action=argparse.BooleanOptionalAction,
+        help="default: the same as in training",
+    )
+    add(
+        "--dtype", choices=["float32", "float16", "bfloat16"], help="default: chosen for the device"
+    )
     add("--cpu", action="store_true", help="run on the CPU even if there is a GPU")
-    add("--trust-remote-code", action="store_true", help="run the Python code that comes with the model")
-    add("--allow-pickle", action="store_true", help="load weights from a .bin file, which can run code")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="run the Python code that comes with the model",
+    )
+    add(
+        "--allow-pickle",
+        action="store_true",
+        help="load weights from a .bin file, which can run code",
+    )
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:

@@ -15,7 +15,9 @@ _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", 
 
 def is_chat(value: Any) -> bool:
     """A message that calls tools needs no content."""
-    has_roles = _all_have(value, {"role"}) and all("content" in m or "tool_calls" in m for m in value)
+    has_roles = _all_have(value, {"role"}) and all(
+        "content" in m or "tool_calls" in m for m in value
+    )
     return has_roles or _all_have(value, {"from", "value"})
 
 
@@ -29,7 +31,10 @@ def as_messages(value: Any) -> Any:
                 f"the prompt {value!r:.60} looks like messages, but cannot be read as a list. Save the data as JSONL."
             )
     if _all_have(value, {"from", "value"}) and not _all_have(value, {"role", "content"}):
-        return [{"role": _SHAREGPT_ROLES.get(str(t["from"]), t["from"]), "content": t["value"]} for t in value]
+        return [
+            {"role": _SHAREGPT_ROLES.get(str(t["from"]), t["from"]), "content": t["value"]}
+            for t in value
+        ]
     return value
 
 
@@ -43,4 +48,8 @@ def from_cell(text: str) -> Any:
 
 
 def _all_have(value: object, keys: set[str]) -> bool:
-    return isinstance(value, list) and bool(value) and all(isinstance(m, Mapping) and keys <= m.keys() for m in value)
+    return (
+        isinstance(value, list)
+        and bool(value)
+        and all(isinstance(m, Mapping) and keys <= m.keys() for m in value)
+    )

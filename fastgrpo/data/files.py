@@ -46,7 +46,11 @@ class DataFile:
                 asked = webencodings.Encoding(self.encoding, codecs.lookup(self.encoding))
                 encoding = webencodings.decode(file.read(3), asked, "ignore")[1].codec_info.name
             with files.open(
-                str(self.path), "r", compression="infer", encoding=encoding, errors="surrogateescape"
+                str(self.path),
+                "r",
+                compression="infer",
+                encoding=encoding,
+                errors="surrogateescape",
             ) as text:
                 while chunk := text.readline(_CHUNK_SIZE):
                     if found := _NOT_TEXT.search(chunk):
@@ -57,13 +61,17 @@ class DataFile:
                     yield chunk.removeprefix("\ufeff") if line == 1 else chunk
                     line += chunk[-1] == "\n"
         except LookupError:
-            raise ValueError(f"encoding={self.encoding!r} is not known. Give one such as cp1252 or gbk.") from None
+            raise ValueError(
+                f"encoding={self.encoding!r} is not known. Give one such as cp1252 or gbk."
+            ) from None
         except UnicodeError:
             raise ValueError(
                 f"{self.path}, from line {line}: this is not valid {encoding.upper()} text. {advice}"
             ) from None
         except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-            raise ValueError(f"{self.path} cannot be read ({error}). If it is cut short, copy it again.") from None
+            raise ValueError(
+                f"{self.path} cannot be read ({error}). If it is cut short, copy it again."
+            ) from None
 
     def part(self, names: Collection[str]) -> str:
         """Which of a workbook's sheets, or of a JSON file's lists, to read. Another split never stands in."""

@@ -13,7 +13,9 @@ def is_frame(value: object) -> bool:
 def records(frame: Any) -> Iterator[dict[str, Any]]:
     """In the frame's order, whatever its index is. A missing value becomes None."""
     if not frame.columns.is_unique:
-        raise ValueError(f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one.")
+        raise ValueError(
+            f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one."
+        )
     for cells in frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None):
         yield {str(name): _plain(cell) for name, cell in zip(frame.columns, cells, strict=True)}
 

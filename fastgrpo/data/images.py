@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastgrpo.data import chats
-from fastgrpo.text import quoted
+from fastgrpo.util.text import quoted
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -43,7 +43,9 @@ def overlooked_columns(columns: Mapping[str, Any]) -> list[str]:
         return type(value).__module__.startswith("PIL.")
 
     others = {name: value for name, value in columns.items() if name not in ("prompt", "answer")}
-    return [name for name, value in others.items() if any(map(seems_one, in_columns({"image": value})))]
+    return [
+        name for name, value in others.items() if any(map(seems_one, in_columns({"image": value})))
+    ]
 
 
 def in_columns(columns: Mapping[str, Any]) -> list[Any]:
@@ -51,7 +53,9 @@ def in_columns(columns: Mapping[str, Any]) -> list[Any]:
     for value in (columns[name] for name in column_names(columns)):
         if isinstance(value, str) and value.lstrip().startswith("["):
             value = chats.from_cell(value) if isinstance(chats.from_cell(value), list) else value
-        is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.dtype == object)
+        is_list = isinstance(value, list | tuple) or (
+            isinstance(value, np.ndarray) and value.dtype == object
+        )
         listed: Any = value if is_list else [value]
         if found := list(filter(_is_given, listed)):
             return found
@@ -82,9 +86,16 @@ def in_row(content: Any, columns: Mapping[str, Any]) -> tuple[Any, list[Any]]:
         )
     unused = iter(listed)
     for message in messages:
-        sources += [next(unused) if _source(x) is None else _source(x) for x in message["content"] if _is_image(x)]
+        sources += [
+            next(unused) if _source(x) is None else _source(x)
+            for x in message["content"]
+            if _is_image(x)
+        ]
         # A data set gives every part every key, and some templates take any part with the key "image" for one.
-        filled = ({key: value for key, value in part.items() if value is not None} for part in message["content"])
+        filled = (
+            {key: value for key, value in part.items() if value is not None}
+            for part in message["content"]
+        )
         message["content"] = [{"type": "image"} if _is_image(part) else part for part in filled]
     return messages, sources
 
@@ -96,21 +107,29 @@ def with_paths_from(folder: Path, row: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(value, str):
             return value
         # macOS takes an accented letter as one character or as two, where Linux sees different names.
-        names = (value.strip(), *(unicodedata.normalize(form, value.strip()) for form in ("NFC", "NFD")))
+        names = (
+            value.strip(),
+            *(unicodedata.normalize(form, value.strip()) for form in ("NFC", "NFD")),
+        )
         return next((str(folder / x) for x in names if os.path.isfile(folder / x)), value)  # noqa: PTH113  (It never raises.)
 
     for part in filter(_is_image, _parts(row["prompt"])):
         holder = part["image_url"] if isinstance(part.get("image_url"), dict) else part
         holder.update({key: resolved(holder[key]) for key in _SOURCE_KEYS if key in holder})
     for name in [name for name in column_names(row) if in_columns({name: row[name]})]:
-        paths, is_one = [*map(resolved, in_columns({name: row[name]}))], in_columns({name: row[name]})[0] is row[name]
+        paths, is_one = (
+            [*map(resolved, in_columns({name: row[name]}))],
+            in_columns({name: row[name]})[0] is row[name],
+        )
         row[name] = paths[0] if is_one else paths
     return row
 
 
 def fetched(source: Any, *, allowed: bool) -> Any:
     """The bytes at an address. Any other source is returned as it is."""
-    address: Any = (source.get("bytes") or source.get("path")) if isinstance(source, Mapping) else source
+    address: Any = (
+        (source.get("bytes") or source.get("path")) if isinstance(source, Mapping) else source
+    )
     if not is_address(address):
         return source
     if not allowed:
@@ -125,9 +144,13 @@ def fetched(source: Any, *, allowed: bool) -> Any:
             response.raise_for_status()
             data = response.raw.read(_MOST_FETCHED_BYTES + 1, decode_content=True)
     except Exception as error:  # noqa: BLE001  (Reading the body raises urllib3's errors.)
-        raise ValueError(f"the image {quoted(address):.200} could not be fetched ({error}).") from None
+        raise ValueError(
+            f"the image {quoted(address):.200} could not be fetched ({error})."
+        ) from None
     if len(data) > _MOST_FETCHED_BYTES:
-        raise ValueError(f"the image {quoted(address):.200} is over {_MOST_FETCHED_BYTES >> 20} MiB. Scale it down.")
+        raise ValueError(
+            f"the image {quoted(address):.200} is over {_MOST_FETCHED_BYTES >> 20} MiB. Scale it down."
+        )
     return data
 
 
@@ -144,7 +167,9 @@ def open_image(source: Any) -> "Image":
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = Image.alpha_composite(
+                Image.new("RGBA", image.size, "white"), image.convert("RGBA")
+            )
         return image.convert("RGB")
 
 
@@ -161,7 +186,9 @@ def opened(source: Any) -> Iterator["Image"]:
     is_path = isinstance(source, str | os.PathLike) and not is_inline
     name = f"the image {quoted(str(source)):.200}" if is_path else "an image"
     if not isinstance(source, str | os.PathLike | bytes | np.ndarray | Image.Image):
-        raise ValueError(f"an image is a {type(source).__name__}. Give a path, a file's bytes or a PIL image.")
+        raise ValueError(
+            f"an image is a {type(source).__name__}. Give a path, a file's bytes or a PIL image."
+        )
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
@@ -180,9 +207,13 @@ def opened(source: Any) -> Iterator["Image"]:
     except Image.DecompressionBombError:
         raise ValueError(f"{name} has over {MOST_PIXELS:,} pixels. Scale it down.") from None
     except FileNotFoundError:
-        raise ValueError(f"{name} does not exist. In a data file, a path starts from that file's folder.") from None
+        raise ValueError(
+            f"{name} does not exist. In a data file, a path starts from that file's folder."
+        ) from None
     except (OSError, ValueError, SyntaxError, TypeError) as error:
-        raise ValueError(f"{name} cannot be read ({error}). Save it again as PNG or JPEG.") from None
+        raise ValueError(
+            f"{name} cannot be read ({error}). Save it again as PNG or JPEG."
+        ) from None
 
 
 def as_data_uri(image: "Image", kind: str = "png") -> str:
@@ -197,7 +228,9 @@ def _parts(content: Any) -> list[Any]:
 
 def _as_parts(content: Any) -> Sequence[Mapping[str, Any]]:
     parts = content if isinstance(content, list | tuple) else [content or ""]
-    return [part if isinstance(part, Mapping) else {"type": "text", "text": str(part)} for part in parts]
+    return [
+        part if isinstance(part, Mapping) else {"type": "text", "text": str(part)} for part in parts
+    ]
 
 
 def _is_image(part: object) -> bool:
@@ -214,4 +247,6 @@ def _source(part: Mapping[str, Any]) -> Any:
 
 def _is_given(value: object) -> bool:
     """pandas marks an empty cell with NaN."""
-    return not (value is None or isinstance(value, float) or (isinstance(value, str) and not value.strip()))
+    return not (
+        value is None or isinstance(value, float) or (isinstance(value, str) and not value.strip())
+    )

@@ -40,14 +40,26 @@ def read(file: DataFile, *, may_be_document: bool) -> Iterator[Record]:
             try:
                 record, end = decoder.raw_decode(text, at)
             except json.JSONDecodeError as error:
-                wants_more = error.msg.startswith("Unterminated") or error.pos >= len(text) - _LONGEST_WORD
-                if wants_more and not is_document and len(text) - at > _LONGEST_ESCAPE * file.max_characters:
+                wants_more = (
+                    error.msg.startswith("Unterminated") or error.pos >= len(text) - _LONGEST_WORD
+                )
+                if (
+                    wants_more
+                    and not is_document
+                    and len(text) - at > _LONGEST_ESCAPE * file.max_characters
+                ):
                     raise ValueError(f"{place}: {too_long(file.max_characters)}") from None
                 # Doubling the text means that a long record is parsed only a few times.
                 if not (wants_more and (more := _at_least(len(text) - at, source))):
                     fault = line + text.count("\n", at, error.pos)
-                    problem = f"{error.msg}, on line {fault}" if fault > line and not wants_more else error.msg
-                    raise ValueError(f"{place}: this record is not valid JSON ({problem}). Fix or remove it.") from None
+                    problem = (
+                        f"{error.msg}, on line {fault}"
+                        if fault > line and not wants_more
+                        else error.msg
+                    )
+                    raise ValueError(
+                        f"{place}: this record is not valid JSON ({problem}). Fix or remove it."
+                    ) from None
                 text, at = text[at:] + more, 0
                 continue
             except RecursionError:
@@ -55,10 +67,16 @@ def read(file: DataFile, *, may_be_document: bool) -> Iterator[Record]:
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
             if is_document and (records := json_documents.records_in(record, file)) is not None:
-                yield from ((f"{file.path}, item {number}", each) for number, each in enumerate(records, 1))
+                yield from (
+                    (f"{file.path}, item {number}", each) for number, each in enumerate(records, 1)
+                )
             else:
                 yield place, record
-            line, at, item = line + text.count("\n", at, end), end, None if item is None else item + 1
+            line, at, item = (
+                line + text.count("\n", at, end),
+                end,
+                None if item is None else item + 1,
+            )
     if item is not None:
         raise ValueError(
             f"{file.path}, line {line}: the list has no closing ], so the file may be cut short. Save it again."

@@ -13,7 +13,7 @@ from fastgrpo.data import frames, images, reasoning_gym
 from fastgrpo.data.columns import Columns, Row
 from fastgrpo.data.files import MAX_CHARACTERS, DataFile, Record
 from fastgrpo.data.sources import read_records
-from fastgrpo.waiting import progress_bar
+from fastgrpo.util.waiting import progress_bar
 
 
 def load_prompts(
@@ -40,10 +40,14 @@ def load_prompts(
         name, path = os.fspath(source), Path(source).expanduser().absolute()
         folder = path if path.is_dir() else path.parent
         records = read_records(
-            name, lambda path: DataFile(path, columns.is_header, split, encoding, max_row_characters)
+            name,
+            lambda path: DataFile(path, columns.is_header, split, encoding, max_row_characters),
         )
     else:
-        name, items = f"The {type(source).__name__}", frames.records(source) if frames.is_frame(source) else source
+        name, items = (
+            f"The {type(source).__name__}",
+            frames.records(source) if frames.is_frame(source) else source,
+        )
         records = ((f"{name}, row {number}", item) for number, item in enumerate(items, 1))
 
     def checked() -> Iterator[Row]:
@@ -59,9 +63,16 @@ def load_prompts(
         raise ValueError(f"{name} has no rows. It needs at least one prompt.")
     if not isinstance(source, str | os.PathLike):
         return rows
-    reading = {"prompt_column": prompt_column, "answer_column": answer_column, "prompt_template": prompt_template}
+    reading = {
+        "prompt_column": prompt_column,
+        "answer_column": answer_column,
+        "prompt_template": prompt_template,
+    }
     reading |= {"encoding": None if encoding == "utf-8" else encoding}
-    return replace(rows, origin={"data": findable(name), "split": split} | {k: x for k, x in reading.items() if x})
+    return replace(
+        rows,
+        origin={"data": findable(name), "split": split} | {k: x for k, x in reading.items() if x},
+    )
 
 
 def findable(source: str) -> str:
@@ -81,13 +92,19 @@ class Rows(Sequence[Row]):
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Rows":
-        store = sqlite3.connect("", check_same_thread=False)  # With no name, it is on disk and deletes itself.
+        store = sqlite3.connect(
+            "", check_same_thread=False
+        )  # With no name, it is on disk and deletes itself.
         with store:
             store.execute("create table rows (row)")
-            count = store.executemany("insert into rows values (?)", ((pickle.dumps(row),) for row in rows)).rowcount
+            count = store.executemany(
+                "insert into rows values (?)", ((pickle.dumps(row),) for row in rows)
+            ).rowcount
 
         def fetch(number: int) -> Row:
-            return pickle.loads(store.execute("select row from rows where rowid = ?", (number + 1,)).fetchone()[0])
+            return pickle.loads(
+                store.execute("select row from rows where rowid = ?", (number + 1,)).fetchone()[0]
+            )
 
         return cls(fetch, range(count))
 
@@ -106,7 +123,11 @@ class Rows(Sequence[Row]):
 
         def fetch(number: int) -> Row:
             row = self._fetch(number)
-            messages = [{"role": "user", "content": row["prompt"]}] if isinstance(row["prompt"], str) else row["prompt"]
+            messages = (
+                [{"role": "user", "content": row["prompt"]}]
+                if isinstance(row["prompt"], str)
+                else row["prompt"]
+            )
             if system_prompt and messages[0]["role"] != "system":
                 messages = [{"role": "system", "content": system_prompt}, *messages]
             return row | {"prompt": messages}
@@ -120,15 +141,27 @@ class Rows(Sequence[Row]):
         prompts' text alone, so it is the same in every run, whatever the order of the rows.
         """
         if not 0 < share < 1:
-            raise ValueError(f"The held-out share is {share!r}. Give one between 0 and 1, such as 0.1 for a tenth.")
+            raise ValueError(
+                f"The held-out share is {share!r}. Give one between 0 and 1, such as 0.1 for a tenth."
+            )
         keys = list(map(_prompt_key, self))
         if len(distinct := sorted(set(keys))) < 2:
-            raise ValueError("All the rows have the same prompt, so none can be held out. Add other prompts.")
+            raise ValueError(
+                "All the rows have the same prompt, so none can be held out. Add other prompts."
+            )
         held = set(distinct[: min(max(round(share * len(distinct)), 1), len(distinct) - 1)])
-        origin = {**self.origin, "eval_share": share} if self.origin and "eval_share" not in self.origin else {}
+        origin = (
+            {**self.origin, "eval_share": share}
+            if self.origin and "eval_share" not in self.origin
+            else {}
+        )
 
         def side(*, is_held: bool) -> Rows:
-            numbers = [number for number, key in zip(self._numbers, keys, strict=True) if (key in held) == is_held]
+            numbers = [
+                number
+                for number, key in zip(self._numbers, keys, strict=True)
+                if (key in held) == is_held
+            ]
             return Rows(self._fetch, numbers, origin)
 
         return side(is_held=False), side(is_held=True)
@@ -136,7 +169,10 @@ class Rows(Sequence[Row]):
     def without(self, others: Iterable[Row]) -> "Rows":
         """The rows whose prompt is not among those of `others`."""
         taken = set(map(_prompt_key, others))
-        return Rows(self._fetch, [number for number in self._numbers if _prompt_key(self._fetch(number)) not in taken])
+        return Rows(
+            self._fetch,
+            [number for number in self._numbers if _prompt_key(self._fetch(number)) not in taken],
+        )
 
 
 def _prompt_key(row: Row) -> bytes:
@@ -144,10 +180,20 @@ def _prompt_key(row: Row) -> bytes:
     content, pictures = row["prompt"], list[Any]()
     if images.has_images(content, row):
         content, pictures = images.in_row(content, row)
-    said = [content] if isinstance(content, str) else [x.get("content") for x in content if x["role"] != "system"]
+    said = (
+        [content]
+        if isinstance(content, str)
+        else [x.get("content") for x in content if x["role"] != "system"]
+    )
     parts = (part for each in said for part in (each if isinstance(each, list) else [each]))
-    text = " ".join(str(part.get("text", "") if isinstance(part, Mapping) else part) for part in parts)
-    key = hashlib.blake2b(" ".join(text.casefold().split()).encode(errors="replace"), digest_size=16)
+    text = " ".join(
+        str(part.get("text", "") if isinstance(part, Mapping) else part) for part in parts
+    )
+    key = hashlib.blake2b(
+        " ".join(text.casefold().split()).encode(errors="replace"), digest_size=16
+    )
     for picture in pictures:
-        key.update(picture.encode() if images.is_address(picture) else images.open_image(picture).tobytes())
+        key.update(
+            picture.encode() if images.is_address(picture) else images.open_image(picture).tobytes()
+        )
     return key.digest()

@@ -8,7 +8,7 @@ from typing import Any
 
 from fastgrpo.data import json_records, tables, workbooks
 from fastgrpo.data.files import DataFile, Record
-from fastgrpo.text import as_cause, without_tokens
+from fastgrpo.util.text import as_cause, without_tokens
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
 _TEXT = (".jsonl", ".ndjson", ".json", *_DELIMITERS)
@@ -31,7 +31,9 @@ def read_records(source: str, at: Callable[[Path], DataFile]) -> Iterator[Record
 def _file(file: DataFile, suffix: str) -> Iterator[Record]:
     if suffix not in _SUFFIXES:
         kinds = ", ".join(_SUFFIXES)
-        raise ValueError(f"{file.path} is not a kind of file that fastgrpo reads. Save it as one of {kinds}.")
+        raise ValueError(
+            f"{file.path} is not a kind of file that fastgrpo reads. Save it as one of {kinds}."
+        )
     if suffix == ".parquet":
         return _parquet(file.path)
     if suffix == ".xlsx":
@@ -63,10 +65,16 @@ def _parquet(path: Path) -> Iterator[Record]:
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            rows = (row for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False) for row in batch.to_pylist())
+            rows = (
+                row
+                for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False)
+                for row in batch.to_pylist()
+            )
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{path} is not a valid Parquet file ({error}). Export it again.") from None
+        raise ValueError(
+            f"{path} is not a valid Parquet file ({error}). Export it again."
+        ) from None
 
 
 def _data_set(source: str, at: Callable[[Path], DataFile]) -> Iterator[Record]:
@@ -94,7 +102,9 @@ def _opened(source: str, split: str) -> tuple[list[tuple[Path, str]], Any]:
 
     name, subset = (str(folder), "") if folder.is_dir() else source.partition(":")[::2]
     # Older releases of `datasets` would offer to run the data set's own script, so refuse in advance.
-    runs_scripts = "trust_remote_code" in inspect.signature(datasets.load_dataset_builder).parameters
+    runs_scripts = (
+        "trust_remote_code" in inspect.signature(datasets.load_dataset_builder).parameters
+    )
     options = {"trust_remote_code": False} if runs_scripts else {}
     builder = datasets.load_dataset_builder(name, subset or None, **options)
     addresses = list((builder.config.data_files or {}).get(split, ()))

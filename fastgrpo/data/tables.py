@@ -13,7 +13,9 @@ def read(file: DataFile, delimiters: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), min(file.max_characters, 2**31 - 1)))
     skipped, delimiter, spaced = _find_header(file, delimiters)
     lines = _Lines(file)
-    reader = csv.reader(islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    reader = csv.reader(
+        islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
+    )
 
     def rows() -> Iterator[tuple[str, list[str]]]:
         while True:
@@ -29,7 +31,9 @@ def read(file: DataFile, delimiters: str) -> Iterator[Record]:
     return records(rows(), advice=f", and quote cells that hold {delimiter!r}")
 
 
-def records(rows: Iterable[tuple[str, list[str]]], *, pads: bool = False, advice: str = "") -> Iterator[Record]:
+def records(
+    rows: Iterable[tuple[str, list[str]]], *, pads: bool = False, advice: str = ""
+) -> Iterator[Record]:
     """The first row is the header. With `pads`, a row may end before the last column."""
     header: list[str] = []
     for place, cells in rows:
@@ -37,7 +41,9 @@ def records(rows: Iterable[tuple[str, list[str]]], *, pads: bool = False, advice
             header = _names(cells)
             if repeated := {name for name in header if name and header.count(name) > 1}:
                 raise ValueError(f"{place}: two columns are named {repeated.pop()!r}. Rename one.")
-        elif any(map(str.strip, cells)) and _names(cells) != header:  # Concatenated files repeat the header.
+        elif (
+            any(map(str.strip, cells)) and _names(cells) != header
+        ):  # Concatenated files repeat the header.
             cells += [""] * (len(header) - len(cells)) * pads
             if any(map(str.strip, cells[len(header) :] + header[len(cells) :])):
                 raise ValueError(

@@ -21,7 +21,9 @@ def read(file: DataFile) -> Iterator[Record]:
     try:
         book = openpyxl.load_workbook(file.path, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
-        raise ValueError(f"{file.path} is not a valid Excel workbook ({error}). Save it again.") from None
+        raise ValueError(
+            f"{file.path} is not a valid Excel workbook ({error}). Save it again."
+        ) from None
     with closing(book):
         headers = {
             sheet.title: found
@@ -30,7 +32,9 @@ def read(file: DataFile) -> Iterator[Record]:
         }
         sheet = book[file.part(headers)] if headers else book.worksheets[0]
         lines = islice(enumerate(_cells(sheet), 1), headers.get(sheet.title, 1) - 1, None)
-        rows = ((f"{file.path}, sheet {sheet.title!r}, row {number}", cells) for number, cells in lines)
+        rows = (
+            (f"{file.path}, sheet {sheet.title!r}, row {number}", cells) for number, cells in lines
+        )
         yield from tables.records(rows, pads=True)
 
 
@@ -53,4 +57,8 @@ def _text(cell: Any) -> str:
         return "" if value is None else str(value)
     if layout.endswith("%"):
         return f"{100 * value:.15g}%"
-    return f"{value:0{len(layout)}}" if isinstance(value, int) and set(layout) == {"0"} else f"{value:.15g}"
+    return (
+        f"{value:0{len(layout)}}"
+        if isinstance(value, int) and set(layout) == {"0"}
+        else f"{value:.15g}"
+    )

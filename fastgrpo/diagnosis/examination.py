@@ -25,9 +25,15 @@ def examine(emit: Emit) -> None:
 
         patch()
         for verdict in PATCHES.verdicts.values():
-            emit("patches", verdict._asdict() | ({"status": "applied"} if verdict.status == "passed" else {}))
+            emit(
+                "patches",
+                verdict._asdict() | ({"status": "applied"} if verdict.status == "passed" else {}),
+            )
 
-    with _stage(emit, "making a tiny model"), tempfile.TemporaryDirectory(prefix="fastgrpo-doctor-") as folder:
+    with (
+        _stage(emit, "making a tiny model"),
+        tempfile.TemporaryDirectory(prefix="fastgrpo-doctor-") as folder,
+    ):
         from fastgrpo.diagnosis import trials
         from fastgrpo.kernels.selfcheck import recorded
 
@@ -41,7 +47,11 @@ def examine(emit: Emit) -> None:
                 try:
                     outcome["detail"] = trial(folder)
                 except Exception as error:  # noqa: BLE001  (It is reported.)
-                    outcome |= {"status": "failed", "detail": _described(error), "stops_training": is_needed}
+                    outcome |= {
+                        "status": "failed",
+                        "detail": _described(error),
+                        "stops_training": is_needed,
+                    }
             for verdict in verdicts:
                 emit("checks", verdict._asdict())
             emit("training", outcome)

@@ -23,7 +23,9 @@ def describe() -> Machine:
         driver_gpu=_driver_gpu(),
         torch_cuda=torch.version.cuda,
         torch_architectures=torch.cuda.get_arch_list() if torch.version.cuda else [],
-        vllm_architectures=sorted(kernels.built_architectures()) if has_vllm and gpu and gpu.major < 8 else [],
+        vllm_architectures=sorted(kernels.built_architectures())
+        if has_vllm and gpu and gpu.major < 8
+        else [],
         vllm_has_4bit=not has_vllm or options.has_bitsandbytes(),
     )
 

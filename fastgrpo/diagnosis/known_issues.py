@@ -35,19 +35,39 @@ def problems(machine: Machine) -> Iterator[Problem]:
     has_vllm = versions.get("vllm") is not None
     no_code = f"has no code for this GPU (sm_{capability})"
     if machine.driver_gpu and not machine.gpu:
-        cause = f"needs a driver for CUDA {machine.torch_cuda}" if machine.torch_cuda else "is a build for CPUs"
+        cause = (
+            f"needs a driver for CUDA {machine.torch_cuda}"
+            if machine.torch_cuda
+            else "is a build for CPUs"
+        )
         yield Problem(
             f"torch {cause}, so it does not see the {machine.driver_gpu}, and training would run on the CPU.",
-            f"{_VOLTA} --force-reinstall" if machine.torch_cuda else "pip install --force-reinstall torch",
+            f"{_VOLTA} --force-reinstall"
+            if machine.torch_cuda
+            else "pip install --force-reinstall torch",
             stops_training=False,
         )
-    if capability and machine.torch_architectures and not _covers(machine.torch_architectures, capability):
+    if (
+        capability
+        and machine.torch_architectures
+        and not _covers(machine.torch_architectures, capability)
+    ):
         newest = max(_number(name) for name in machine.torch_architectures)
-        fix = "pip install --upgrade torch" if capability > newest else _VOLTA_VLLM if has_vllm else _VOLTA
+        fix = (
+            "pip install --upgrade torch"
+            if capability > newest
+            else _VOLTA_VLLM
+            if has_vllm
+            else _VOLTA
+        )
         fix = "pip install torch==2.5.1" if capability < 70 else fix
         yield Problem(f"torch {versions['torch']} {no_code}.", fix, stops_training=True)
     vllm_built_for = machine.vllm_architectures
-    if capability and vllm_built_for and not _covers([f"sm_{number}" for number in vllm_built_for], capability):
+    if (
+        capability
+        and vllm_built_for
+        and not _covers([f"sm_{number}" for number in vllm_built_for], capability)
+    ):
         downgrade = _VOLTA_VLLM if capability >= 70 else "pip uninstall vllm"
         fix = downgrade if capability < min(vllm_built_for) else "pip install --upgrade vllm"
         cause = f"vLLM {versions['vllm']} {no_code}, so the built-in engine would sample."
@@ -73,7 +93,8 @@ def problems(machine: Machine) -> Iterator[Problem]:
 def _covers(architectures: Sequence[str], capability: int) -> bool:
     """Machine code runs on later GPUs of its own generation, and PTX on any later GPU."""
     return any(
-        _number(name) <= capability and (name.startswith("compute") or _number(name) // 10 == capability // 10)
+        _number(name) <= capability
+        and (name.startswith("compute") or _number(name) // 10 == capability // 10)
         for name in architectures
     )
 

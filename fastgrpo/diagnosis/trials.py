@@ -14,7 +14,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from fastgrpo.diagnosis.known_issues import Machine
 from fastgrpo.fast_model import FastModel
 from fastgrpo.kernels.selfcheck import Verdict
-from fastgrpo.model.precision import asked_dtype
+from fastgrpo.policy.precision import asked_dtype
 
 _TOKENS = ["<pad>", "</s>", *string.ascii_lowercase, *string.digits, *" .,:+=?!-*/()[]<>#$%&@^_~|"]
 _STEPS = 2
@@ -23,14 +23,27 @@ _STEPS = 2
 def save_model(folder: str) -> None:
     """Saves a tiny random Llama and a tokenizer. The attention heads are wide enough for vLLM's kernels."""
     config = transformers.LlamaConfig(
-        vocab_size=len(_TOKENS), hidden_size=256, intermediate_size=512, num_hidden_layers=2, num_attention_heads=4,
-        num_key_value_heads=2, max_position_embeddings=128, initializer_range=0.06,
-        pad_token_id=0, eos_token_id=1, bos_token_id=None,
-    )  # fmt: skip
+        vocab_size=len(_TOKENS),
+        hidden_size=256,
+        intermediate_size=512,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=128,
+        initializer_range=0.06,
+        pad_token_id=0,
+        eos_token_id=1,
+        bos_token_id=None,
+    )
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    characters = Tokenizer(models.WordLevel({token: index for index, token in enumerate(_TOKENS)}, unk_token="?"))
-    characters.pre_tokenizer, characters.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
+    characters = Tokenizer(
+        models.WordLevel({token: index for index, token in enumerate(_TOKENS)}, unk_token="?")
+    )
+    characters.pre_tokenizer, characters.decoder = (
+        pre_tokenizers.Split(Regex("."), "isolated"),
+        decoders.Fuse(),
+    )
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=characters,
         pad_token="<pad>",
@@ -42,7 +55,9 @@ def save_model(folder: str) -> None:
 def unavailable_paths(machine: Machine) -> Iterator[Verdict]:
     """The fast paths whose self-checks will not run."""
     if (machine.capability or 0) < 70 or not machine.versions["triton"]:
-        yield Verdict("the Triton kernels", "not needed", "they need Triton and a GPU of sm_70 or newer")
+        yield Verdict(
+            "the Triton kernels", "not needed", "they need Triton and a GPU of sm_70 or newer"
+        )
     if not machine.versions["vllm"]:
         yield Verdict("vLLM", "not needed", "it is not installed")
 
@@ -53,20 +68,34 @@ def planned(machine: Machine) -> Iterator[tuple[str, Callable[[str], str], bool]
     train = partial(_train, quantised=quantised)
     ours = partial(train, library="fastgrpo", engine="builtin")
     yield "fastgrpo's trainer", ours, True
-    if quantised:  # Unquantised layers run different code, in PEFT and in fastgrpo, which can fail separately.
+    if (
+        quantised
+    ):  # Unquantised layers run different code, in PEFT and in fastgrpo, which can fail separately.
         yield "fastgrpo's trainer on unquantised weights", partial(ours, quantised=False), True
     if machine.versions["trl"]:
         theirs = partial(train, library="trl", engine="builtin")
         yield "TRL's trainer", theirs, True
         yield "TRL's trainer with use_vllm=True", partial(theirs, use_vllm=True), True
     if machine.versions["vllm"]:  # Last, since it is the likeliest to crash the process.
-        yield "fastgrpo's trainer with vLLM", partial(train, library="fastgrpo", engine="vllm"), False
+        yield (
+            "fastgrpo's trainer with vLLM",
+            partial(train, library="fastgrpo", engine="vllm"),
+            False,
+        )
         if machine.versions["trl"]:  # as a notebook has it, with fast_inference=True
-            yield "TRL's trainer with vLLM", partial(train, library="trl", engine="vllm", use_vllm=True), False
+            yield (
+                "TRL's trainer with vLLM",
+                partial(train, library="trl", engine="vllm", use_vllm=True),
+                False,
+            )
 
 
-def _train(folder: str, *, library: str, engine: Any, quantised: bool, use_vllm: bool = False) -> str:
-    model, tokenizer = FastModel.from_pretrained(folder, 128, load_in_4bit=quantised, engine=engine, max_lora_rank=8)
+def _train(
+    folder: str, *, library: str, engine: Any, quantised: bool, use_vllm: bool = False
+) -> str:
+    model, tokenizer = FastModel.from_pretrained(
+        folder, 128, load_in_4bit=quantised, engine=engine, max_lora_rank=8
+    )
     model = FastModel.get_peft_model(model, r=8)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     before = [parameter.detach().clone() for parameter in trained]
@@ -76,15 +105,27 @@ def _train(folder: str, *, library: str, engine: Any, quantised: bool, use_vllm:
 
     module = importlib.import_module(library)
     args = module.GRPOConfig(
-        output_dir=f"{folder}/output", max_steps=_STEPS, per_device_train_batch_size=4, num_generations=4,
-        max_completion_length=8, beta=0.04, learning_rate=1e-3, save_strategy="no", report_to="none", disable_tqdm=True,
+        output_dir=f"{folder}/output",
+        max_steps=_STEPS,
+        per_device_train_batch_size=4,
+        num_generations=4,
+        max_completion_length=8,
+        beta=0.04,
+        learning_rate=1e-3,
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
         use_vllm=use_vllm,
-    )  # fmt: skip
+    )
     rows = datasets.Dataset.from_list([{"prompt": f"{number} + 1 ="} for number in range(8)])
     trainer = module.GRPOTrainer(model, reward, args, rows, processing_class=tokenizer)
-    if scaler := trainer.accelerator.scaler:  # At the default loss scale, both steps would overflow and be skipped.
+    if (
+        scaler := trainer.accelerator.scaler
+    ):  # At the default loss scale, both steps would overflow and be skipped.
         scale = min(scaler.get_scale(), 64)
-        trainer.accelerator.scaler = torch.amp.GradScaler(trainer.args.device.type, init_scale=scale)
+        trainer.accelerator.scaler = torch.amp.GradScaler(
+            trainer.args.device.type, init_scale=scale
+        )
     trainer.train()
 
     if not all(parameter.isfinite().all() for parameter in trained):

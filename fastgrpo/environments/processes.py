@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fastgrpo.background import call_forked
+from fastgrpo.util.background import call_forked
 
 
 def in_subprocess(tool: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,7 +17,9 @@ def textarena(name: str, **options: Any) -> Callable[[], Any]:
     try:
         library = importlib.import_module("textarena")
     except ImportError:
-        raise ImportError(f"The game {name} needs TextArena. Run `pip install textarena`.") from None
+        raise ImportError(
+            f"The game {name} needs TextArena. Run `pip install textarena`."
+        ) from None
     known = library.envs.registration.ENV_REGISTRY
     if name not in known:
         similar = difflib.get_close_matches(name, known) or ["GuessTheNumber-v0"]
@@ -26,7 +28,9 @@ def textarena(name: str, **options: Any) -> Callable[[], Any]:
     try:
         factory().reset(seed=0)
     except Exception as error:
-        raise ValueError(f"{name} cannot be started with one player and the options {options}: {error}") from error
+        raise ValueError(
+            f"{name} cannot be started with one player and the options {options}: {error}"
+        ) from error
     return factory
 
 

@@ -7,11 +7,11 @@ from fastgrpo.episodes.games import Game
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.tools import Factory, Tool, ToolUse
 from fastgrpo.episodes.types import EpisodeSettings
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.policy.policy import Policy
 
 
 def choose_task(
-    runtime: Runtime,
+    policy: Policy,
     template_kwargs: Mapping[str, Any],
     settings: EpisodeSettings,
     tools: Sequence[Tool] | None,
@@ -19,7 +19,7 @@ def choose_task(
     environment: Factory | None,
     max_prompt_length: int | None = None,
 ) -> Task:
-    shared = runtime, template_kwargs, settings, max_prompt_length
+    shared = policy, template_kwargs, settings, max_prompt_length
     has_tools = bool(tools) or environment_factory is not None
     if has_tools and environment is not None:
         raise ValueError(

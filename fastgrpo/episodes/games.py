@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
 
-from fastgrpo import thinking
-from fastgrpo.background import TimeLimitError, Worker
-from fastgrpo.copies import copied
+from fastgrpo.engine.types import Request
 from fastgrpo.episodes.task import ContractError, InteractiveTask, as_text, own_reward
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import Episode, Interaction, Prompt, Steps
-from fastgrpo.rollout.types import Request
-from fastgrpo.text import quoted
+from fastgrpo.util import thinking
+from fastgrpo.util.background import TimeLimitError, Worker
+from fastgrpo.util.copies import copied
+from fastgrpo.util.text import quoted
 
 _LONGEST_LAST_OBSERVATION = 10_000  # characters. It is only shown.
 _CONTRACT = (
@@ -41,9 +41,17 @@ class Game(InteractiveTask):
                     f"{environment.__name__} needs the argument {needed[0]!r}. Pass a function that makes one, as in "
                     f"environment=lambda: {environment.__name__}({needed[0]}=...)."
                 )
-        self.chat.reply_ids([{"role": "user", "content": "A template that cannot reply fails now."}], is_closed=True)
-        self._factory, self._playing = environment, WeakValueDictionary[int, Interaction]()  # by the instance's id
-        self.own_rewards, self.definitions = [own_reward("environment")], {"environment": environment}
+        self.chat.reply_ids(
+            [{"role": "user", "content": "A template that cannot reply fails now."}], is_closed=True
+        )
+        self._factory, self._playing = (
+            environment,
+            WeakValueDictionary[int, Interaction](),
+        )  # by the instance's id
+        self.own_rewards, self.definitions = (
+            [own_reward("environment")],
+            {"environment": environment},
+        )
 
     def play(self, prompt: Prompt, request: Request) -> Episode:
         worker, interaction = Worker(), Interaction(has_started=False)
@@ -51,8 +59,12 @@ class Game(InteractiveTask):
         try:
             interaction.environment = game = yield self._call(worker, self._factory)
             self._check_instance(game, interaction)
-            opening = yield self._call(worker, partial(game.reset, **_reset_arguments(game, prompt)))
-            if isinstance(opening, tuple) and len(opening) == 2:  # Gymnasium returns the text and its info.
+            opening = yield self._call(
+                worker, partial(game.reset, **_reset_arguments(game, prompt))
+            )
+            if (
+                isinstance(opening, tuple) and len(opening) == 2
+            ):  # Gymnasium returns the text and its info.
                 opening = opening[0]
             transcript = self._transcript(self._with_opening(prompt, _text(opening)), request)
             interaction.has_started = True
@@ -82,7 +94,9 @@ class Game(InteractiveTask):
             )
         self._playing[id(game)] = interaction
 
-    def _moves(self, worker: Worker, transcript: Transcript, interaction: Interaction) -> Steps[float]:
+    def _moves(
+        self, worker: Worker, transcript: Transcript, interaction: Interaction
+    ) -> Steps[float]:
         """Plays to the end, and returns the sum of the rewards."""
         total = 0.0
         for number in itertools.count(1):
@@ -93,7 +107,9 @@ class Game(InteractiveTask):
             total += reward
             if is_done or number == self.settings.max_turns:
                 interaction.last_observation = observation[:_LONGEST_LAST_OBSERVATION]
-                transcript.truncated &= not transcript.room  # A cut at max_turn_length is part of the game.
+                transcript.truncated &= (
+                    not transcript.room
+                )  # A cut at max_turn_length is part of the game.
                 break
             if not transcript.add_replies([{"role": "user", "content": observation}]):
                 self._note_overflow(interaction, "The observation", len(observation))
@@ -115,7 +131,11 @@ def _check_methods(environment: object) -> None:
 
 
 def _required(parameters: Mapping[str, inspect.Parameter]) -> list[str]:
-    named = (each for each in parameters.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD))
+    named = (
+        each
+        for each in parameters.values()
+        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+    )
     return [each.name for each in named if each.default is each.empty]
 
 
@@ -123,10 +143,14 @@ def _reset_arguments(game: Any, prompt: Prompt) -> dict[str, Any]:
     """The row, with the group's seed unless it has its own. `reset` gets as much of that as it takes."""
     row = copied({"prompt": prompt.content, **prompt.columns})
     seed = row.get("seed")
-    row["seed"] = prompt.seed if seed in (None, "") else int(seed) if str(seed).isdecimal() else seed  # CSV has text.
+    row["seed"] = (
+        prompt.seed if seed in (None, "") else int(seed) if str(seed).isdecimal() else seed
+    )  # CSV has text.
     parameters = inspect.signature(game.reset).parameters
     if missing := [name for name in _required(parameters) if name not in row]:
-        raise ContractError(f"reset needs {missing[0]!r}, and the row has only {list(row)}. Add that column.")
+        raise ContractError(
+            f"reset needs {missing[0]!r}, and the row has only {list(row)}. Add that column."
+        )
     takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
     return {name: value for name, value in row.items() if takes_all or name in parameters}
 
@@ -134,10 +158,14 @@ def _reset_arguments(game: Any, prompt: Prompt) -> dict[str, Any]:
 def _step_result(result: Any) -> tuple[str, float, bool]:
     """From three values, or from Gymnasium's five: observation, reward, terminated, truncated and info."""
     if not (isinstance(result, tuple | list) and len(result) in (3, 5)):
-        raise ContractError(f"step returned {quoted(result):.100}. {_CONTRACT} Gymnasium's five values work too.")
+        raise ContractError(
+            f"step returned {quoted(result):.100}. {_CONTRACT} Gymnasium's five values work too."
+        )
     observation, reward, *flags = result[:4]
     if not (reward is None or hasattr(reward, "__float__")):
-        raise ContractError(f"step returned the reward {quoted(reward):.100}, which is not a number. {_CONTRACT}")
+        raise ContractError(
+            f"step returned the reward {quoted(reward):.100}, which is not a number. {_CONTRACT}"
+        )
     if math.isinf(number := float(reward or 0)):
         raise ValueError("The reward is infinite. Return a finite number.")
     return _text(observation), number, any(flags)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from fastgrpo.engine.base import Engine
+from fastgrpo.engine.params import SamplingParams
+from fastgrpo.engine.types import Dialogue, Request
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.types import Episode, Prompt, Trajectory
-from fastgrpo.rollout.engine import Engine
-from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.rollout.types import Dialogue, Request
 
 # A group's trajectories, with None in place of each episode that is still under way.
 Unfinished = list[Trajectory | None]
@@ -34,10 +34,17 @@ class _Running:
 
 class Episodes:
     def __init__(self, engine: Engine, task: Task) -> None:
-        self._engine, self._task, self._ids, self._folder = engine, task, itertools.count(), Path.cwd()
+        self._engine, self._task, self._ids, self._folder = (
+            engine,
+            task,
+            itertools.count(),
+            Path.cwd(),
+        )
         self._queued: deque[_Running] = deque()  # until `max_concurrent_episodes` lets them begin
         self._sampling: dict[int, _Running] = {}  # by the id of the request
-        self._calling: dict[futures.Future[Any], _Running] = {}  # They have no row in the engine meanwhile.
+        self._calling: dict[
+            futures.Future[Any], _Running
+        ] = {}  # They have no row in the engine meanwhile.
         self._new_calls: list[futures.Future[Any]] = []
         self._waits_to_skip = 0
 
@@ -46,7 +53,9 @@ class Episodes:
         groups: list[Unfinished] = [[None] * params.n for _ in prompts]
         for request in self._engine.requests([prompt.token_ids for prompt in prompts], params):
             (index, member), dialogue = divmod(request.id, params.n), Dialogue()
-            episode = self._task.play(prompts[index], replace(request, id=next(self._ids), dialogue=dialogue))
+            episode = self._task.play(
+                prompts[index], replace(request, id=next(self._ids), dialogue=dialogue)
+            )
             self._queued.append(_Running(episode, dialogue, groups[index], member))
         self._begin_queued()
         return groups
@@ -82,7 +91,9 @@ class Episodes:
             if not self._new_calls:
                 break
         if not self._calling:
-            os.chdir(self._folder)  # A tool may have left the folder in which `output_dir` is looked for.
+            os.chdir(
+                self._folder
+            )  # A tool may have left the folder in which `output_dir` is looked for.
 
     def _wait_for_quick_calls(self) -> None:
         calls, self._new_calls = self._new_calls, []

@@ -6,19 +6,19 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import Any
 
-from fastgrpo.background import Job, TimeLimitError, Worker, limit_time, run_into
 from fastgrpo.data import images
+from fastgrpo.engine.rows import eos_token_ids
+from fastgrpo.engine.types import Request, TokenIds
 from fastgrpo.episodes.chat import Chat
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import Episode, EpisodeSettings, Interaction, Prompt
-from fastgrpo.model import image_prompts, tokens
-from fastgrpo.model.prepare import PromptLimit, prompt_limit
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.tokens import Messages
-from fastgrpo.modeling.image_tokens import images_of, last_image_token
-from fastgrpo.rollout.rows import eos_token_ids
-from fastgrpo.rollout.types import Request, TokenIds
-from fastgrpo.text import printable
+from fastgrpo.layers.image_tokens import images_of, last_image_token
+from fastgrpo.policy import image_prompts, tokens
+from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.prepare import PromptLimit, prompt_limit
+from fastgrpo.policy.tokens import Messages
+from fastgrpo.util.background import Job, TimeLimitError, Worker, limit_time, run_into
+from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +33,20 @@ class Task:
     has_environment = False  # If so, a row needs no prompt, since `reset` can supply it.
 
     def __init__(
-        self, runtime: Runtime, template_kwargs: Mapping[str, Any], settings: EpisodeSettings,
+        self,
+        policy: Policy,
+        template_kwargs: Mapping[str, Any],
+        settings: EpisodeSettings,
         max_prompt_length: int | None = None,
-    ) -> None:  # fmt: skip
-        self.chat = Chat(runtime.tokenizer, template_kwargs, eos_token_ids(runtime.model, runtime.tokenizer))
-        self.settings, self._runtime, self._context = settings, runtime, runtime.max_seq_length
-        self.prompt_limit: PromptLimit = prompt_limit(runtime.max_seq_length, max_prompt_length)
-        self.own_rewards: list[Callable[..., Any]] = []  # reward functions that give the environments' rewards
+    ) -> None:
+        self.chat = Chat(
+            policy.tokenizer, template_kwargs, eos_token_ids(policy.model, policy.tokenizer)
+        )
+        self.settings, self._policy, self._context = settings, policy, policy.max_seq_length
+        self.prompt_limit: PromptLimit = prompt_limit(policy.max_seq_length, max_prompt_length)
+        self.own_rewards: list[
+            Callable[..., Any]
+        ] = []  # reward functions that give the environments' rewards
         self.definitions: dict[str, object] = {}  # the user's tools and environments, by name
 
     def prompt(self, content: str | Messages, columns: Mapping[str, Any]) -> Prompt:
@@ -48,15 +55,19 @@ class Task:
     def check_images(self, content: str | Messages, columns: Mapping[str, Any]) -> None:
         """Raises what `prompt` would for a missing or huge image, but reads only the files' headers."""
         if images.has_images(content, columns):
-            image_prompts.check_takes_images(self._runtime.model)
+            image_prompts.check_takes_images(self._policy.model)
             for source in images.in_row(content, columns)[1]:
                 if not (self.settings.fetch_images and images.is_address(source)):
                     with images.opened(images.fetched(source, allowed=self.settings.fetch_images)):
                         pass
 
-    def _encode(self, content: str | Messages, columns: Mapping[str, Any], options: Mapping[str, Any]) -> TokenIds:
+    def _encode(
+        self, content: str | Messages, columns: Mapping[str, Any], options: Mapping[str, Any]
+    ) -> TokenIds:
         if images.has_images(content, columns):
-            return image_prompts.encode(self._runtime, content, columns, options, fetch=self.settings.fetch_images)
+            return image_prompts.encode(
+                self._policy, content, columns, options, fetch=self.settings.fetch_images
+            )
         return tokens.encode(content, self.chat.tokenizer, options)
 
     def play(self, prompt: Prompt, request: Request) -> Episode:
@@ -112,16 +123,22 @@ class InteractiveTask(Task):
         ids: tuple[int, ...] = ()
         if self.chat.could_fit(len(opening), self.prompt_limit.tokens):
             options = {"add_generation_prompt": True} | self._template_options(prompt.columns)
-            ids = self.chat.encode(self.chat.render(joined(self.chat.as_plain_text(opening)), **options))
+            ids = self.chat.encode(
+                self.chat.render(joined(self.chat.as_plain_text(opening)), **options)
+            )
             if images_of(prompt.token_ids):
-                ids = self._with_images_of(prompt, joined(self.chat.as_plain_text(opening)), options)
+                ids = self._with_images_of(
+                    prompt, joined(self.chat.as_plain_text(opening)), options
+                )
         if not 0 < len(ids) <= self.prompt_limit.tokens:
             raise ValueError(
                 f"With the {len(opening):,} characters from reset, the prompt is over {self.prompt_limit.setting}."
             )
         return replace(prompt, content=joined(opening), token_ids=ids)
 
-    def _with_images_of(self, prompt: Prompt, messages: Messages, options: Mapping[str, Any]) -> TokenIds:
+    def _with_images_of(
+        self, prompt: Prompt, messages: Messages, options: Mapping[str, Any]
+    ) -> TokenIds:
         """`messages` are the prompt's, with more text at their end. The images keep the tokens that they have."""
         old, placeholder = prompt.token_ids, last_image_token(prompt.token_ids)
         assert placeholder is not None
@@ -130,7 +147,10 @@ class InteractiveTask(Task):
             self.chat.encode(self.chat.render(images.in_row(each, prompt.columns)[0], **options))
             for each in (prompt.content, messages)
         )
-        same = next((i for i, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]), len(before))
+        same = next(
+            (i for i, pair in enumerate(zip(before, after, strict=False)) if pair[0] != pair[1]),
+            len(before),
+        )
         return old[: max(start, len(old) - len(before) + same)] + after[same:]
 
     def _note_error(self, interaction: Interaction, where: str, error: Exception) -> None:
@@ -142,8 +162,10 @@ class InteractiveTask(Task):
             advice = " To allow more time, raise tool_timeout." * isinstance(error, TimeLimitError)
             logger.warning(
                 "fastgrpo: an episode met an error, and the run goes on. More of this kind are only counted, in the "
-                "metric episodes/errors.%s\n  %s", advice, printable(text).replace("\n", " "),
-            )  # fmt: skip
+                "metric episodes/errors.%s\n  %s",
+                advice,
+                printable(text).replace("\n", " "),
+            )
 
     def _note_overflow(self, interaction: Interaction, what: str, characters: int) -> None:
         error = OverflowError(
@@ -155,7 +177,11 @@ class InteractiveTask(Task):
 
 def as_text(result: object) -> str:
     """What a tool or an environment returned, as the text that the model will read."""
-    if not (isinstance(result, list) and result and all(isinstance(x, Mapping) and "type" in x for x in result)):
+    if not (
+        isinstance(result, list)
+        and result
+        and all(isinstance(x, Mapping) and "type" in x for x in result)
+    ):
         return str(result)
     if any(block["type"] == "image" for block in result):
         raise TypeError(
@@ -168,9 +194,13 @@ def as_text(result: object) -> str:
 def own_reward(name: str, kind: type | None = None) -> Callable[..., list[float | None]]:
     """A reward function that hands on the rewards of the environments, or of those of one class."""
 
-    def reward(environments: list[Any], environment_rewards: list[float | None], **_: Any) -> list[float | None]:
+    def reward(
+        environments: list[Any], environment_rewards: list[float | None], **_: Any
+    ) -> list[float | None]:
         pairs = zip(environments, environment_rewards, strict=True)
-        return [value if kind in (None, type(environment)) else None for environment, value in pairs]
+        return [
+            value if kind in (None, type(environment)) else None for environment, value in pairs
+        ]
 
     reward.__name__ = name
     return reward

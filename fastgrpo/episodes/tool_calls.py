@@ -11,10 +11,10 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from fastgrpo import thinking
 from fastgrpo.episodes.chat import DUMMY_USER, MARK, Chat, dummy_call
 from fastgrpo.episodes.transcript import Turn
 from fastgrpo.episodes.types import Message
+from fastgrpo.util import thinking
 
 Schemas = Sequence[Mapping[str, Any]]  # the tools, as the chat template gets them
 # Splits an answer into its prose and its calls. It raises ValueError if a call is malformed.
@@ -32,7 +32,10 @@ def _tagged_json(answer: str, _: Schemas) -> tuple[str, list[Any]]:
 
 def _tagged_xml(answer: str, schemas: Schemas) -> tuple[str, list[Any]]:
     """Qwen3.5 and Qwen3-Coder: <tool_call><function=add><parameter=a>1</parameter></function></tool_call>"""
-    declared = {schema["function"]["name"]: schema["function"]["parameters"]["properties"] for schema in schemas}
+    declared = {
+        schema["function"]["name"]: schema["function"]["parameters"]["properties"]
+        for schema in schemas
+    }
     calls = []
     for block in _BLOCK.findall(answer):
         if not (found := _FUNCTION.fullmatch(block)):
@@ -41,14 +44,20 @@ def _tagged_xml(answer: str, schemas: Schemas) -> tuple[str, list[Any]]:
         for name, text in arguments.items():
             if declared.get(found[1], {}).get(name, {}).get("type") != "string":
                 with suppress(ValueError):
-                    arguments[name] = json.loads(text.lower() if text in ("True", "False") else text)
+                    arguments[name] = json.loads(
+                        text.lower() if text in ("True", "False") else text
+                    )
         calls.append({"name": found[1], "arguments": arguments})
     return _BLOCK.sub("", answer), calls
 
 
 def _bare_json(answer: str, _: Schemas) -> tuple[str, list[Any]]:
     """Llama 3: {"name": "add", "parameters": {"a": 1}}"""
-    if not (found := re.search(r'\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters"', answer)):
+    if not (
+        found := re.search(
+            r'\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters"', answer
+        )
+    ):
         return answer, []
     call = json.loads(answer[found.start() :])
     return answer[: found.start()].replace("<|python_tag|>", ""), [
@@ -73,13 +82,22 @@ class CallParser:
         """
         try:
             message = self._parsed(turn, schemas)
-            functions = [call.get("function", call) for call in message.pop("tool_calls", None) or ()]
-            calls = [{"name": each["name"], "arguments": each.get("arguments") or {}} for each in functions]
+            functions = [
+                call.get("function", call) for call in message.pop("tool_calls", None) or ()
+            ]
+            calls = [
+                {"name": each["name"], "arguments": each.get("arguments") or {}}
+                for each in functions
+            ]
         except (AttributeError, LookupError, RecursionError, TypeError) as error:
             raise ValueError("It is not an object with a name and arguments.") from error
         if not all(isinstance(call["name"], str) for call in calls):
             raise ValueError("The tool's name is not text.")
-        listed = {"tool_calls": [{"type": "function", "function": call} for call in calls]} if calls else {}
+        listed = (
+            {"tool_calls": [{"type": "function", "function": call} for call in calls]}
+            if calls
+            else {}
+        )
         return {"role": "assistant"} | message | {"content": message.get("content") or ""} | listed
 
     def _parsed(self, turn: Turn, schemas: Schemas) -> Message:
@@ -88,15 +106,21 @@ class CallParser:
         ids = turn.ids[:-1] if turn.ids[-1] in self._chat.endings else turn.ids
         thought, answer, _ = thinking.split(self._tokenizer.decode(ids), turn.open_thought)
         content, calls = self._format(answer, schemas)
-        return {"content": content.strip(), "tool_calls": calls} | ({"reasoning_content": thought} if thought else {})
+        return {"content": content.strip(), "tool_calls": calls} | (
+            {"reasoning_content": thought} if thought else {}
+        )
 
     def _by_tokenizer(self, turn: Turn, schemas: Schemas) -> Message:
         """Older releases of transformers take neither the prefix nor the tools."""
         parse = self._tokenizer.parse_response
         taken = inspect.signature(parse).parameters
         options = {"prefix": list(turn.context), "tools": list(schemas)}
-        message = parse(list(turn.ids), **{name: value for name, value in options.items() if name in taken})
-        return message | {"content": (message.get("content") or "").removesuffix(self._tokenizer.eos_token or "")}
+        message = parse(
+            list(turn.ids), **{name: value for name, value in options.items() if name in taken}
+        )
+        return message | {
+            "content": (message.get("content") or "").removesuffix(self._tokenizer.eos_token or "")
+        }
 
 
 def _example_call(chat: Chat) -> str:
@@ -123,7 +147,9 @@ def _formats_of(example: str) -> Iterator[Format]:
 
 
 def _parses_responses(tokenizer: Any) -> bool:
-    has_template = getattr(tokenizer, "response_template", None) or getattr(tokenizer, "response_schema", None)
+    has_template = getattr(tokenizer, "response_template", None) or getattr(
+        tokenizer, "response_schema", None
+    )
     return bool(has_template) and hasattr(tokenizer, "parse_response")
 
 

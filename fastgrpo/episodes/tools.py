@@ -10,14 +10,14 @@ from typing import Any
 
 from transformers.utils import get_json_schema
 
-from fastgrpo.background import TimeLimitError, Worker
-from fastgrpo.copies import copied
+from fastgrpo.engine.types import Request
 from fastgrpo.episodes.task import ContractError, InteractiveTask, as_text, own_reward
 from fastgrpo.episodes.tool_calls import CallParser, Schemas
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import NO_PROMPT, Episode, Interaction, Message, Prompt, Steps
-from fastgrpo.rollout.types import Request
-from fastgrpo.text import quoted
+from fastgrpo.util.background import TimeLimitError, Worker
+from fastgrpo.util.copies import copied
+from fastgrpo.util.text import quoted
 
 Tool = Callable[..., Any]
 Factory = Callable[[], Any]
@@ -42,16 +42,29 @@ class _Pool:
 
 
 class ToolUse(InteractiveTask):
-    def __init__(self, tools: Sequence[Tool], factory: Factory | Mapping[str, Factory] | None, *arguments: Any) -> None:
+    def __init__(
+        self,
+        tools: Sequence[Tool],
+        factory: Factory | Mapping[str, Factory] | None,
+        *arguments: Any,
+    ) -> None:
         super().__init__(*arguments)
-        if not isinstance(tools, Sequence) or not all(callable(tool) and hasattr(tool, "__name__") for tool in tools):
-            raise TypeError(f"tools is {tools!r:.80}. Pass a list of functions, as in tools=[search].")
+        if not isinstance(tools, Sequence) or not all(
+            callable(tool) and hasattr(tool, "__name__") for tool in tools
+        ):
+            raise TypeError(
+                f"tools is {tools!r:.80}. Pass a list of functions, as in tools=[search]."
+            )
         self._tools, self._parser = tools, CallParser(self.chat)
         self._by_column, self.has_environment = isinstance(factory, Mapping), factory is not None
         factories: Mapping[Any, Any] = factory if isinstance(factory, Mapping) else {None: factory}
         self._pools = {name: self._checked_pool(each) for name, each in factories.items()}
-        kinds = dict.fromkeys(type(box.environment) for pool in self._pools.values() for box in pool.idle)
-        self.own_rewards = [own_reward(kind.__name__, kind) for kind in kinds if hasattr(kind, "get_reward")]
+        kinds = dict.fromkeys(
+            type(box.environment) for pool in self._pools.values() for box in pool.idle
+        )
+        self.own_rewards = [
+            own_reward(kind.__name__, kind) for kind in kinds if hasattr(kind, "get_reward")
+        ]
         self.definitions = _by_name([*tools, *kinds])
 
     def play(self, prompt: Prompt, request: Request) -> Episode:
@@ -109,25 +122,39 @@ class ToolUse(InteractiveTask):
             except ValueError as error:  # As in TRL, the text then counts as the final answer.
                 self._note_error(interaction, "A malformed tool call", ValueError(error))
                 return
-            is_last = rounds == self.settings.max_tool_calling_iterations or rounds + 1 == self.settings.max_turns
-            if is_last or not (calls := [call["function"] for call in message.get("tool_calls", ())]):
+            is_last = (
+                rounds == self.settings.max_tool_calling_iterations
+                or rounds + 1 == self.settings.max_turns
+            )
+            if is_last or not (
+                calls := [call["function"] for call in message.get("tool_calls", ())]
+            ):
                 return
             results = yield from self._results(calls, box, interaction)
             if not transcript.add_replies(results):
-                self._note_overflow(interaction, "A tool's result", sum(len(each["content"]) for each in results))
+                self._note_overflow(
+                    interaction, "A tool's result", sum(len(each["content"]) for each in results)
+                )
                 return
             if not transcript.room:
                 return
 
-    def _results(self, calls: list[Message], box: _Toolbox, interaction: Interaction) -> Steps[list[Message]]:
+    def _results(
+        self, calls: list[Message], box: _Toolbox, interaction: Interaction
+    ) -> Steps[list[Message]]:
         """A turn's async tools run side by side, and its plain ones in order."""
 
         def start(call: Message) -> Future[Any]:
             worker = Worker() if box.tools.get(call["name"]) in self._tools else box.worker
-            return self._call(worker, partial(_run, box.tools, call["name"], copied(call["arguments"])))
+            return self._call(
+                worker, partial(_run, box.tools, call["name"], copied(call["arguments"]))
+            )
 
         is_async = [inspect.iscoroutinefunction(box.tools.get(call["name"])) for call in calls]
-        started, results = [start(call) if early else None for call, early in zip(calls, is_async, strict=True)], []
+        started, results = (
+            [start(call) if early else None for call, early in zip(calls, is_async, strict=True)],
+            [],
+        )
         interaction.tool_calls = (interaction.tool_calls or 0) + len(calls)
         for call, future in zip(calls, started, strict=True):
             tool = box.tools.get(call["name"])
@@ -135,7 +162,9 @@ class ToolUse(InteractiveTask):
                 content = as_text((yield future or start(call)))
             except Exception as error:  # noqa: BLE001
                 interaction.tool_failures += 1
-                self._note_error(interaction, f"The tool {call['name']}" if tool else "An unknown tool", error)
+                self._note_error(
+                    interaction, f"The tool {call['name']}" if tool else "An unknown tool", error
+                )
                 if isinstance(error, TimeLimitError) and tool not in self._tools:
                     raise _Stuck from None
                 content = str({"error": str(error)})
@@ -163,7 +192,9 @@ class ToolUse(InteractiveTask):
                     "an instance of it."
                 )
             box = _Toolbox({})
-            box.environment = box.worker.submit(factory).result() if self.settings.tools_in_threads else factory()
+            box.environment = (
+                box.worker.submit(factory).result() if self.settings.tools_in_threads else factory()
+            )
             if not callable(getattr(box.environment, "reset", None)):
                 raise ValueError(
                     f"{type(box.environment).__name__} has no method 'reset'. Add reset(self, **row), which is called "
@@ -172,7 +203,9 @@ class ToolUse(InteractiveTask):
             box.tools = _by_name(tools := tools + _methods(box.environment))
             pool.idle.append(box)
         if len(_by_name(tools)) < len(tools):
-            raise ValueError(f"Two tools have the same name, among {[tool.__name__ for tool in tools]}. Rename one.")
+            raise ValueError(
+                f"Two tools have the same name, among {[tool.__name__ for tool in tools]}. Rename one."
+            )
         pool.schemas = list(map(_schema, tools))
         return pool
 
@@ -189,7 +222,11 @@ def _run(tools: Mapping[str, Tool], name: str, arguments: Any) -> Any:
 
 def _methods(environment: object) -> list[Tool]:
     names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
-    return [getattr(environment, name) for name in names if name[0] != "_" and name not in ("reset", "get_reward")]
+    return [
+        getattr(environment, name)
+        for name in names
+        if name[0] != "_" and name not in ("reset", "get_reward")
+    ]
 
 
 def _by_name(tools: Sequence[Tool]) -> dict[str, Any]:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fastgrpo import thinking
+from fastgrpo.engine.types import Completion, Request, TokenIds
 from fastgrpo.episodes.chat import Chat
 from fastgrpo.episodes.types import EpisodeSettings, Interaction, Message, Prompt, Steps, Trajectory
-from fastgrpo.rollout.types import Completion, Request, TokenIds
+from fastgrpo.util import thinking
 
 
 class Turn(NamedTuple):
@@ -18,7 +18,9 @@ class Turn(NamedTuple):
 
 
 class Transcript:
-    def __init__(self, prompt: Prompt, request: Request, chat: Chat, settings: EpisodeSettings, context: int) -> None:
+    def __init__(
+        self, prompt: Prompt, request: Request, chat: Chat, settings: EpisodeSettings, context: int
+    ) -> None:
         """`request` is the first turn's, and `context` is the most tokens that the model can read."""
         self.prompt, self.messages, self.truncated = prompt, list[Message](), False
         self._request, self._chat, self._settings, self._context = request, chat, settings, context
@@ -36,7 +38,9 @@ class Transcript:
     def take_turn(self) -> Steps[Turn]:
         """Samples the model's next message. A thought that outlasts the budget is closed, and the model goes on."""
         start, context, budget = len(self._ids), self._all_ids, self._settings.thinking_budget
-        opened = self._chat.open_thought(context) or (None if start else thinking.opened_by(self.prompt.content))
+        opened = self._chat.open_thought(context) or (
+            None if start else thinking.opened_by(self.prompt.content)
+        )
         most = min(self.room, self._settings.max_turn_length or self.room)
         completion, text = yield from self._sample(min(most, budget or most))
         if left := most - len(completion.token_ids) if completion.finish_reason == "length" else 0:
@@ -70,9 +74,16 @@ class Transcript:
 
     def trajectory(self, interaction: Interaction | None = None) -> Trajectory:
         return Trajectory(
-            self.prompt.token_ids, tuple(self._ids), tuple(self._mask), self.prompt, self.messages, self.truncated,
-            tuple(self._logprobs), self._open_thought, interaction,
-        )  # fmt: skip
+            self.prompt.token_ids,
+            tuple(self._ids),
+            tuple(self._mask),
+            self.prompt,
+            self.messages,
+            self.truncated,
+            tuple(self._logprobs),
+            self._open_thought,
+            interaction,
+        )
 
     @property
     def _all_ids(self) -> TokenIds:
@@ -84,7 +95,9 @@ class Transcript:
         if most < self.room or self._ids:
             params = replace(params, max_tokens=most)
         seed = f"{first.seed}/{len(self._ids)}" if self._ids else first.seed
-        completion: Completion = yield replace(first, prompt_ids=self._all_ids, params=params, seed=seed, begun=begun)
+        completion: Completion = yield replace(
+            first, prompt_ids=self._all_ids, params=params, seed=seed, begun=begun
+        )
         self._ids += completion.token_ids
         self._mask += [True] * len(completion.token_ids)
         self._logprobs += completion.logprobs
@@ -93,7 +106,9 @@ class Transcript:
             return completion, completion.text
         if not isinstance(stop, str):
             return completion, self._chat.decode(ids)
-        return completion, self._chat.decode(ids).partition(stop)[0] + stop * params.include_stop_str_in_output
+        return completion, self._chat.decode(ids).partition(stop)[
+            0
+        ] + stop * params.include_stop_str_in_output
 
     def _add_context(self, ids: TokenIds) -> None:
         self._ids += ids

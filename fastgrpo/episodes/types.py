@@ -5,13 +5,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from fastgrpo.model.packing import TokenSequence
-from fastgrpo.model.tokens import Messages
-from fastgrpo.rollout.types import Request, TokenIds
+from fastgrpo.engine.types import Request, TokenIds
+from fastgrpo.policy.packing import TokenSequence
+from fastgrpo.policy.tokens import Messages
 
 Logprobs = tuple[float, ...]
 Message = dict[str, Any]
-NO_PROMPT = [{"role": "user", "content": ""}]  # for a row that leaves the whole prompt to its environment
+NO_PROMPT = [
+    {"role": "user", "content": ""}
+]  # for a row that leaves the whole prompt to its environment
 
 
 @dataclass(frozen=True)
@@ -51,14 +53,20 @@ class Trajectory(TokenSequence):
     prompt: Prompt
     messages: Messages  # that follow the prompt, each with its role
     truncated: bool
-    engine_logprobs: Logprobs | None = None  # of each token, if they are to be compared with the trainer's
-    open_thought: str | None = None  # the tag with which the template opened the thought of the last turn
+    engine_logprobs: Logprobs | None = (
+        None  # of each token, if they are to be compared with the trainer's
+    )
+    open_thought: str | None = (
+        None  # the tag with which the template opened the thought of the last turn
+    )
     interaction: Interaction | None = None
 
     @property
     def text(self) -> str:
         """All that the model wrote, with each turn on a new line."""
-        return "\n".join(message["content"] for message in self.messages if message["role"] == "assistant")
+        return "\n".join(
+            message["content"] for message in self.messages if message["role"] == "assistant"
+        )
 
     @property
     def turns(self) -> int:
@@ -90,15 +98,26 @@ class EpisodeSettings:
         return cls(**{each.name: getattr(config, each.name) for each in fields(cls)})
 
     def __post_init__(self) -> None:
-        for name in [name for name in vars(self) if name not in ("tool_timeout", "tools_in_threads", "fetch_images")]:
+        for name in [
+            name
+            for name in vars(self)
+            if name not in ("tool_timeout", "tools_in_threads", "fetch_images")
+        ]:
             value, least = getattr(self, name), int(name != "max_tool_calling_iterations")
             if value is not None and not (isinstance(value, int) and value >= least):
-                raise ValueError(f"{name}={value!r} is not valid. Give a whole number of at least {least}, or None.")
+                raise ValueError(
+                    f"{name}={value!r} is not valid. Give a whole number of at least {least}, or None."
+                )
         if self.tool_timeout is not None and not 0 < self.tool_timeout < 1e9:
-            raise ValueError(f"tool_timeout={self.tool_timeout!r} is not valid. Give seconds above 0, or None.")
+            raise ValueError(
+                f"tool_timeout={self.tool_timeout!r} is not valid. Give seconds above 0, or None."
+            )
 
     def check_budget(self, max_completion_length: int | None) -> None:
-        for name, most in (("max_completion_length", max_completion_length), ("max_turn_length", self.max_turn_length)):
+        for name, most in (
+            ("max_completion_length", max_completion_length),
+            ("max_turn_length", self.max_turn_length),
+        ):
             if self.thinking_budget and most and self.thinking_budget >= most:
                 raise ValueError(
                     f"thinking_budget={self.thinking_budget} leaves no room for an answer within {name}={most}. "

@@ -12,26 +12,26 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, TrainerState
 
+from fastgrpo.engine.base import MAX_ROWS
+from fastgrpo.engine.params import SamplingParams
 from fastgrpo.episodes.choice import choose_task
+from fastgrpo.episodes.groups import GroupRunner
+from fastgrpo.episodes.prompts import PromptRules, PromptSource, in_batches
+from fastgrpo.episodes.reward_calls import Rewards
+from fastgrpo.episodes.reward_models import Reward, as_functions
+from fastgrpo.episodes.scored import stacked_rewards, trajectories_of
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.evaluation import intervals
 from fastgrpo.evaluation.intervals import Estimate
-from fastgrpo.model import warm_weights
-from fastgrpo.model.adapters import warn_if_base_is_changed
-from fastgrpo.model.loading import tokenizer_for
-from fastgrpo.model.methods import load_lora, using_adapter
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.methods import load_lora, using_adapter
 from fastgrpo.patches.adapters import adapters_disabled
-from fastgrpo.rollout.engine import MAX_ROWS
-from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.text import printable
+from fastgrpo.policy import warm_weights
+from fastgrpo.policy.adapters import warn_if_base_is_changed
+from fastgrpo.policy.loading import tokenizer_for
+from fastgrpo.policy.policy import Policy
 from fastgrpo.training.config import extra_sampling
-from fastgrpo.training.groups import GroupRunner
-from fastgrpo.training.prompts import PromptRules, PromptSource, in_batches
-from fastgrpo.training.rewards.functions import Rewards
-from fastgrpo.training.rewards.models import Reward, as_functions
-from fastgrpo.training.types import stacked_rewards, trajectories_of
+from fastgrpo.util.text import printable
 
 
 @dataclass(frozen=True, repr=False)
@@ -50,15 +50,27 @@ class Evaluation:
     change_by_grpo: Mapping[str, Estimate] = field(default_factory=dict)
 
     def __repr__(self) -> str:
-        columns = {"base": self.base, "warm start": self.warm_start, "adapter": self.adapter, "change": self.change}
+        columns = {
+            "base": self.base,
+            "warm start": self.warm_start,
+            "adapter": self.adapter,
+            "change": self.change,
+        }
         columns["change by GRPO"] = self.change_by_grpo
         table = [["", *self.base]]
         for title, found in columns.items():
-            cells = [one.shown(share=name.startswith("pass@"), signed="change" in title) for name, one in found.items()]
+            cells = [
+                one.shown(share=name.startswith("pass@"), signed="change" in title)
+                for name, one in found.items()
+            ]
             table += [[title, *cells]] if cells else []
         padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in table]
-        title = f"{self.prompts:,} prompts, {self.num_generations} completions each, with 95% intervals"
-        return printable("\n".join([title, *("   ".join(row).rstrip() for row in zip(*padded, strict=True))]))
+        title = (
+            f"{self.prompts:,} prompts, {self.num_generations} completions each, with 95% intervals"
+        )
+        return printable(
+            "\n".join([title, *("   ".join(row).rstrip() for row in zip(*padded, strict=True))])
+        )
 
 
 def evaluate(
@@ -97,16 +109,24 @@ def evaluate(
     another way, `warm_start` is the folder in which it was saved then. The keywords from `tools` on are the trainer's.
     """
     processing_class = tokenizer_for(model, processing_class)
-    runtime, template = Runtime.of(model, processing_class), chat_template_kwargs or {}
+    policy, template = Policy.of(model, processing_class), chat_template_kwargs or {}
     if processing_class is not None:
-        runtime = replace(runtime, tokenizer=processing_class)
+        policy = replace(policy, tokenizer=processing_class)
     episodes = EpisodeSettings(
-        max_turns, max_turn_length, max_tool_calling_iterations, thinking_budget, tool_timeout, tools_in_threads,
-        max_concurrent_episodes, fetch_images,
-    )  # fmt: skip
+        max_turns,
+        max_turn_length,
+        max_tool_calling_iterations,
+        thinking_budget,
+        tool_timeout,
+        tools_in_threads,
+        max_concurrent_episodes,
+        fetch_images,
+    )
     episodes.check_budget(max_completion_length)
-    task = choose_task(runtime, template, episodes, tools, environment_factory, environment)
-    rewards = Rewards(as_functions(reward_funcs, None, runtime.device, template), reward_weights, task.own_rewards)
+    task = choose_task(policy, template, episodes, tools, environment_factory, environment)
+    rewards = Rewards(
+        as_functions(reward_funcs, None, policy.device, template), reward_weights, task.own_rewards
+    )
     warmed_up = _warmed_up(model, warm_start)
     params = SamplingParams(
         n=num_generations,
@@ -119,27 +139,41 @@ def evaluate(
 
     def by_prompt(title: str) -> dict[str, Tensor]:
         batches = in_batches(iter(prompts), max(MAX_ROWS // params.n, 1))
-        with GroupRunner(runtime, rewards, task) as runner:
-            groups = [group for batch in runner.each_batch(batches, params, TrainerState(), title) for group in batch]
+        with GroupRunner(policy, rewards, task) as runner:
+            groups = [
+                group
+                for batch in runner.each_batch(batches, params, TrainerState(), title)
+                for group in batch
+            ]
         totals, by_name = stacked_rewards(groups)
         values = {"reward": totals.nanmean(1)}
         if len(by_name) > 1:
             values |= {f"rewards/{name}": own.nanmean(1) for name, own in by_name.items()}
-        if interactions := [each.interaction for each in trajectories_of(groups) if each.interaction]:
+        if interactions := [
+            each.interaction for each in trajectories_of(groups) if each.interaction
+        ]:
             counts = {"turns": [each.turns for each in trajectories_of(groups)]}
             counts["errors"] = [bool(each.errors) for each in interactions]
-            values |= {f"episodes/{k}": totals.new_tensor(v).view_as(totals).mean(1) for k, v in counts.items()}
+            values |= {
+                f"episodes/{k}": totals.new_tensor(v).view_as(totals).mean(1)
+                for k, v in counts.items()
+            }
         first = by_name[rewards.names[0]]
         successes = (first >= pass_reward).sum(1).tolist()
         unjudged = first.isnan().all(1)
         for k in sorted({params.n, *(2**power for power in range(params.n.bit_length()))}):
-            chances = [1 - math.comb(params.n - count, k) / math.comb(params.n, k) for count in successes]
-            values[f"pass@{k}"] = torch.tensor(chances, dtype=torch.float64).masked_fill(unjudged, math.nan)
+            chances = [
+                1 - math.comb(params.n - count, k) / math.comb(params.n, k) for count in successes
+            ]
+            values[f"pass@{k}"] = torch.tensor(chances, dtype=torch.float64).masked_fill(
+                unjudged, math.nan
+            )
         return values
 
     def estimated(values: Mapping[str, Tensor]) -> dict[str, Estimate]:
         return {
-            name: (intervals.share if name.startswith("pass@") else intervals.mean)(v) for name, v in values.items()
+            name: (intervals.share if name.startswith("pass@") else intervals.mean)(v)
+            for name, v in values.items()
         }
 
     warn_if_base_is_changed(model)
@@ -150,7 +184,11 @@ def evaluate(
         warm = by_prompt("After the warm start") if warmed_up else {}
 
     def change_from(before: Mapping[str, Tensor]) -> dict[str, Estimate]:
-        return {name: intervals.mean(values - before[name]) for name, values in adapter.items() if before}
+        return {
+            name: intervals.mean(values - before[name])
+            for name, values in adapter.items()
+            if before
+        }
 
     return Evaluation(
         len(prompts),
@@ -163,7 +201,9 @@ def evaluate(
     )
 
 
-def _warmed_up(model: nn.Module, folder: str | os.PathLike[str] | None) -> AbstractContextManager[None] | None:
+def _warmed_up(
+    model: nn.Module, folder: str | os.PathLike[str] | None
+) -> AbstractContextManager[None] | None:
     """A block in which the model is as it was after its warm start, or None if it had none."""
     if folder is not None:
         return using_adapter(model, load_lora(model, folder))

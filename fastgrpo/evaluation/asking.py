@@ -9,19 +9,19 @@ from peft import PeftModel
 from torch import nn
 from transformers import TrainerState
 
+from fastgrpo.engine.params import SamplingParams
 from fastgrpo.episodes.choice import choose_task
+from fastgrpo.episodes.groups import GroupRunner
+from fastgrpo.episodes.prompts import PromptRules, PromptSource
+from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import EpisodeSettings, Trajectory
-from fastgrpo.model.adapters import warn_if_base_is_changed
-from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.adapters import adapters_disabled
-from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.text import printable
+from fastgrpo.policy.adapters import warn_if_base_is_changed
+from fastgrpo.policy.policy import Policy
 from fastgrpo.training.config import extra_sampling
 from fastgrpo.training.display import conversation
-from fastgrpo.training.groups import GroupRunner
-from fastgrpo.training.prompts import PromptRules, PromptSource
-from fastgrpo.training.rewards.functions import Rewards
+from fastgrpo.util.text import printable
 
 Chat = Sequence[Mapping[str, Any]]
 
@@ -40,7 +40,10 @@ class Answers:
         if self.base is None:
             answers = {"Model": self.trained}
         # Each line of an answer is indented, so that none can pass for one of ours.
-        return "\n".join(f"{who}:\n{textwrap.indent(printable(str(text)), '    ')}" for who, text in answers.items())
+        return "\n".join(
+            f"{who}:\n{textwrap.indent(printable(str(text)), '    ')}"
+            for who, text in answers.items()
+        )
 
 
 def ask(model: nn.Module, question: str | Chat, **settings: Any) -> Answers:
@@ -68,7 +71,7 @@ class Asker:
     _job: Mapping[str, Any] = field(init=False)
 
     def __post_init__(self) -> None:
-        self._job = Runtime.of(self.model).run.job
+        self._job = Policy.of(self.model).run.job
 
     def answers(self, to_the_base: Chat, to_the_trained: Chat) -> Answers:
         """In a conversation, each model goes on from its own earlier answers."""
@@ -80,21 +83,34 @@ class Asker:
         return Answers(base, self._answer(to_the_trained))
 
     def _answer(self, chat: Chat) -> str:
-        runtime, job = Runtime.of(self.model), self._job
+        policy, job = Policy.of(self.model), self._job
         system = job.get("system_prompt") if self.system_prompt is None else self.system_prompt
         prompt: str | Chat = chat[-1]["content"]
-        if runtime.tokenizer.chat_template and job.get("chat", True):
-            prompt = [*[{"role": "system", "content": system}] * bool(system and chat[0]["role"] != "system"), *chat]
+        if policy.tokenizer.chat_template and job.get("chat", True):
+            prompt = [
+                *[{"role": "system", "content": system}]
+                * bool(system and chat[0]["role"] != "system"),
+                *chat,
+            ]
         limits = EpisodeSettings(**{name: job[name] for name in _LIMITS if name in job})
         task = choose_task(
-            runtime, job.get("chat_template_kwargs") or {}, limits, self.tools, self.environment_factory, None
+            policy,
+            job.get("chat_template_kwargs") or {},
+            limits,
+            self.tools,
+            self.environment_factory,
+            None,
         )
         length = self.max_completion_length or job.get("max_completion_length", 512)
         params = SamplingParams(
-            max_tokens=length, temperature=self.temperature, **extra_sampling(job.get("generation_kwargs"))
+            max_tokens=length,
+            temperature=self.temperature,
+            **extra_sampling(job.get("generation_kwargs")),
         )
-        prompts = list(PromptSource([{"prompt": prompt, "image": self.image}], PromptRules(task)).once())
-        with GroupRunner(runtime, Rewards([_unjudged], None), task) as runner:
+        prompts = list(
+            PromptSource([{"prompt": prompt, "image": self.image}], PromptRules(task)).once()
+        )
+        with GroupRunner(policy, Rewards([_unjudged], None), task) as runner:
             ((group,),) = runner.each_batch([prompts], params, TrainerState(), "Answering")
         return _text(group.trajectories[0])
 

@@ -27,9 +27,13 @@ def mean(values: Tensor) -> Estimate:
     if len(values) < 2:
         return Estimate(values.mean().item(), math.nan, math.nan)
     generator = torch.Generator().manual_seed(0)
-    draws = (torch.randint(len(values), values.shape, generator=generator) for _ in range(_RESAMPLES))
+    draws = (
+        torch.randint(len(values), values.shape, generator=generator) for _ in range(_RESAMPLES)
+    )
     means = torch.stack([values[draw].mean() for draw in draws])
-    return Estimate(values.mean().item(), *means.quantile(means.new_tensor([0.025, 0.975])).tolist())
+    return Estimate(
+        values.mean().item(), *means.quantile(means.new_tensor([0.025, 0.975])).tolist()
+    )
 
 
 def share(values: Tensor) -> Estimate:
@@ -38,4 +42,6 @@ def share(values: Tensor) -> Estimate:
     value, weight = values.mean().item(), _Z**2 / max(len(values), 1)
     centre, reach = value + weight / 2, math.sqrt(weight * value * (1 - value) + weight**2 / 4)
     low, high = (centre - reach) / (1 + weight), (centre + reach) / (1 + weight)
-    return Estimate(value, 0.0 if value == 0 else low, 1.0 if value == 1 else high)  # exactly, whatever the rounding
+    return Estimate(
+        value, 0.0 if value == 0 else low, 1.0 if value == 1 else high
+    )  # exactly, whatever the rounding

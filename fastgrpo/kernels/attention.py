@@ -37,8 +37,12 @@ class AttentionOptions:
     window: int | None = None
     softcap: float | None = None
     dropout: float = 0.0
-    sinks: Tensor | None = None  # For each head, the score of one more key, whose value is zero. gpt-oss has them.
-    two_way: Sequence[range] = ()  # stretches of the row whose tokens see each other both ways, as Gemma's images do
+    sinks: Tensor | None = (
+        None  # For each head, the score of one more key, whose value is zero. gpt-oss has them.
+    )
+    two_way: Sequence[
+        range
+    ] = ()  # stretches of the row whose tokens see each other both ways, as Gemma's images do
 
 
 class Segment(NamedTuple):
@@ -60,28 +64,43 @@ class PackedAttention:
         self._segments, self._device = [segment for segment in segments if segment.own], device
         self._longest = max(len(own) + len(prefix) for own, prefix, _ in self._segments)
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
         """From [1, heads, tokens, size] each to [1, tokens, heads, size]. Keys and values may have fewer heads."""
         is_plain = _has_plain_scores(options) and (options.window or self._longest) >= self._longest
-        uses_xformers = is_plain and _xformers_works(query.device, query.dtype, query.shape[3], value.shape[3])
+        uses_xformers = is_plain and _xformers_works(
+            query.device, query.dtype, query.shape[3], value.shape[3]
+        )
         result = (self.by_xformers if uses_xformers else self.by_sdpa)(query, key, value, options)
         for stretch in options.two_way:
             again = self._both_ways(query, key, value, options, stretch).to(result.dtype)
             result = result.slice_scatter(again, 1, stretch.start, stretch.stop)
         return result
 
-    def by_xformers(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    def by_xformers(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
         places, mask = self._diagonal
         key, value = (_gather(x, places, query.shape[1])[None] for x in (key, value))
         attention = importlib.import_module("xformers.ops").memory_efficient_attention
         return attention(query.transpose(1, 2), key, value, mask, options.dropout, options.scale)
 
-    def by_sdpa(self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+    def by_sdpa(
+        self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+    ) -> Tensor:
         shapes, query_places, key_places, results = self._blocks
 
-        def in_blocks(packed: Tensor, places: Tensor, lengths: list[tuple[int, int]]) -> list[Tensor]:
-            blocks = _gather(packed, places, query.shape[1]).split([rows * length for rows, length in lengths])
-            return [block.unflatten(0, shape).transpose(1, 2) for block, shape in zip(blocks, lengths, strict=True)]
+        def in_blocks(
+            packed: Tensor, places: Tensor, lengths: list[tuple[int, int]]
+        ) -> list[Tensor]:
+            blocks = _gather(packed, places, query.shape[1]).split(
+                [rows * length for rows, length in lengths]
+            )
+            return [
+                block.unflatten(0, shape).transpose(1, 2)
+                for block, shape in zip(blocks, lengths, strict=True)
+            ]
 
         query_shapes, key_shapes = [(r, q) for r, q, _ in shapes], [(r, k) for r, _, k in shapes]
         blocks = zip(
@@ -90,8 +109,12 @@ class PackedAttention:
             in_blocks(value, key_places, key_shapes),
             strict=True,
         )
-        outputs = [_attend_causally(*block, options).transpose(1, 2).flatten(0, 1) for block in blocks]
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, results)[None]
+        outputs = [
+            _attend_causally(*block, options).transpose(1, 2).flatten(0, 1) for block in blocks
+        ]
+        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, results)[
+            None
+        ]
 
     def _both_ways(
         self, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, stretch: range
@@ -102,14 +125,17 @@ class PackedAttention:
         key, value = (_gather(x, seen, query.shape[1]).transpose(0, 1)[None] for x in (key, value))
         visible = torch.ones(len(stretch), len(seen), dtype=torch.bool, device=self._device)
         visible.triu_(len(seen) - len(stretch) - (options.window or len(seen)) + 1)
-        return attend(query[:, :, stretch.start : stretch.stop], key, value, visible, options).transpose(1, 2)
+        return attend(
+            query[:, :, stretch.start : stretch.stop], key, value, visible, options
+        ).transpose(1, 2)
 
     @functools.cached_property
     def _diagonal(self) -> tuple[Tensor, Any]:
         """The places of each segment's keys, and the mask that pairs them with its queries."""
         masks = importlib.import_module("xformers.ops.fmha.attn_bias")
         mask = masks.BlockDiagonalCausalFromBottomRightMask.from_seqlens(
-            [len(own) for own, *_ in self._segments], [len(prefix) + len(own) for own, prefix, _ in self._segments]
+            [len(own) for own, *_ in self._segments],
+            [len(prefix) + len(own) for own, prefix, _ in self._segments],
         )
         places = [place for own, prefix, _ in self._segments for place in (*prefix, *own)]
         return torch.tensor(places, device=self._device), mask
@@ -120,7 +146,9 @@ class PackedAttention:
         blocks: dict[tuple[int, int], list[Segment]] = defaultdict(list)
         for segment in self._segments:
             own, prefix, overlap = segment
-            blocks[len(prefix) - overlap, (max(overlap + len(own), SHORT) - 1).bit_length()].append(segment)
+            blocks[len(prefix) - overlap, (max(overlap + len(own), SHORT) - 1).bit_length()].append(
+                segment
+            )
 
         shapes, queries, keys = [], list[int](), list[int]()
         results = [0] * sum(len(segment.own) for segment in self._segments)
@@ -129,36 +157,60 @@ class PackedAttention:
             for own, prefix, overlap in members:
                 first = len(queries) + overlap
                 results[own.start : own.stop] = range(first, first + len(own))
-                padding = [own[-1]] * (longest - overlap - len(own))  # Causality hides whatever pads the end.
+                padding = [own[-1]] * (
+                    longest - overlap - len(own)
+                )  # Causality hides whatever pads the end.
                 keys += [*prefix, *own, *padding]
                 queries += keys[-longest:]
             shapes.append((len(members), longest, prefix_length + longest))
-        of_queries, of_keys, of_results = (torch.tensor(ids, device=self._device) for ids in (queries, keys, results))
+        of_queries, of_keys, of_results = (
+            torch.tensor(ids, device=self._device) for ids in (queries, keys, results)
+        )
         return shapes, of_queries, of_keys, of_results
 
 
 @without_cudnn_attention()
-def attend(query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: AttentionOptions) -> Tensor:
+def attend(
+    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, options: AttentionOptions
+) -> Tensor:
     """Attention under the mask `visible`. SDPA has no soft cap, so with one the scores are written out."""
     if options.sinks is not None:
-        return _attend_with_sinks(query, key, value, visible, options.sinks, replace(options, sinks=None))
+        return _attend_with_sinks(
+            query, key, value, visible, options.sinks, replace(options, sinks=None)
+        )
     if options.softcap is None:
-        return F.scaled_dot_product_attention(query, key, value, visible, options.dropout, scale=options.scale)
+        return F.scaled_dot_product_attention(
+            query, key, value, visible, options.dropout, scale=options.scale
+        )
     scores = torch.tanh(query @ key.mT * (options.scale / options.softcap)) * options.softcap
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+    weights = (
+        scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32).to(value.dtype)
+    )
     return F.dropout(weights, options.dropout) @ value
 
 
 def _attend_with_sinks(
-    query: Tensor, key: Tensor, value: Tensor, visible: Tensor, sinks: Tensor, options: AttentionOptions
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    visible: Tensor,
+    sinks: Tensor,
+    options: AttentionOptions,
 ) -> Tensor:
     """SDPA has no sinks either. So each query carries its sink in a new column, which only one new key reads."""
     size, columns = query.shape[3], 8  # Fused kernels want a multiple of 8.
-    carried = (sinks / options.scale).to(query.dtype).view(query.shape[1], -1, 1).expand(*query.shape[:3], 1)
+    carried = (
+        (sinks / options.scale)
+        .to(query.dtype)
+        .view(query.shape[1], -1, 1)
+        .expand(*query.shape[:3], 1)
+    )
     query = F.pad(torch.cat([query, carried], 3), (0, columns - 1))
     key, wide_value = (F.pad(x, (0, columns, 1, 0)) for x in (key, value))
     key[:, :, 0, size].fill_(1)
-    return attend(query, key, wide_value, F.pad(visible, (1, 0), value=True), options)[..., : value.shape[3]]
+    return attend(query, key, wide_value, F.pad(visible, (1, 0), value=True), options)[
+        ..., : value.shape[3]
+    ]
 
 
 def _has_plain_scores(options: AttentionOptions) -> bool:
@@ -166,13 +218,17 @@ def _has_plain_scores(options: AttentionOptions) -> bool:
 
 
 @without_cudnn_attention()
-def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
+def _attend_causally(
+    query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+) -> Tensor:
     """Causal attention in which the queries belong to the last of the keys' tokens."""
     queries, keys = query.shape[2], key.shape[2]
     window = min(options.window or keys, keys)
     if window == keys and _has_plain_scores(options) and _needs_no_mask(query, key, value, options):
         if queries == keys or query.is_meta:  # There, only shapes matter.
-            return F.scaled_dot_product_attention(query, key, value, None, options.dropout, True, scale=options.scale)
+            return F.scaled_dot_product_attention(
+                query, key, value, None, options.dropout, True, scale=options.scale
+            )
         # `causal_lower_right` would reserve the host's memory for queries x keys, and fails under a dispatch mode.
         corner = torch.empty(0, device="cpu").as_subclass(CausalBias)
         CausalBias.__init__(corner, CausalVariant.LOWER_RIGHT, queries, keys)
@@ -189,7 +245,9 @@ def _attend_causally(query: Tensor, key: Tensor, value: Tensor, options: Attenti
     outputs, stop = [], keys - queries
     for part in query.split(max(SHORT, MASKED_PAIRS // max(window, math.isqrt(MASKED_PAIRS))), 2):
         seen = slice(max(0, stop - window + 1), stop := stop + part.shape[2])
-        outputs.append(checkpoint(under_mask, part, key[:, :, seen], value[:, :, seen], use_reentrant=False))
+        outputs.append(
+            checkpoint(under_mask, part, key[:, :, seen], value[:, :, seen], use_reentrant=False)
+        )
     return torch.cat(outputs, 2)
 
 
@@ -197,7 +255,9 @@ def _needs_no_mask(query: Tensor, key: Tensor, value: Tensor, options: Attention
     """Whether a fused kernel will take the call. If not, SDPA would quietly write out every score."""
     if query.is_cuda:
         cuda = torch.backends.cuda
-        return cuda.can_use_efficient_attention(cuda.SDPAParams(query, key, value, None, options.dropout, False, False))
+        return cuda.can_use_efficient_attention(
+            cuda.SDPAParams(query, key, value, None, options.dropout, False, False)
+        )
     return query.is_meta or (query.shape == key.shape == value.shape and not options.dropout)
 
 
@@ -208,7 +268,9 @@ def _gather(packed: Tensor, places: Tensor, heads: int) -> Tensor:
     copied too: at a head stride of 0, CUDA's kernel reads the wrong row of its mask (pytorch#191937).
     """
     tokens = packed.squeeze(0).transpose(0, 1).index_select(0, places)
-    return tokens[:, :, None].expand(-1, -1, heads // tokens.shape[1], -1).flatten(1, 2).contiguous()
+    return (
+        tokens[:, :, None].expand(-1, -1, heads // tokens.shape[1], -1).flatten(1, 2).contiguous()
+    )
 
 
 @functools.cache
@@ -218,16 +280,35 @@ def _xformers_applies(device: torch.device) -> bool:
 
 def _xformers_works(device: torch.device, dtype: torch.dtype, size: int, value_size: int) -> bool:
     def check() -> None:
-        segments = [Segment(range(5)), Segment(range(5, 9), range(5)), Segment(range(9, 11), (0, 1, 2, 5), 1)]
+        segments = [
+            Segment(range(5)),
+            Segment(range(5, 9), range(5)),
+            Segment(range(9, 11), (0, 1, 2, 5), 1),
+        ]
         packed = PackedAttention(segments, device)
         generator = torch.Generator().manual_seed(0)
-        shapes = [(1, 4, 11, size), (1, 2, 11, size), (1, 2, 11, value_size), (1, 11, 4, value_size)]
+        shapes = [
+            (1, 4, 11, size),
+            (1, 2, 11, size),
+            (1, 2, 11, value_size),
+            (1, 11, 4, value_size),
+        ]
         with with_own_graph():
-            *inputs, upstream = (torch.randn(s, generator=generator).to(device, dtype).requires_grad_() for s in shapes)
-            outputs = [way(*inputs, AttentionOptions(size**-0.5)) for way in (packed.by_xformers, packed.by_sdpa)]  # type: ignore[call-arg,arg-type]
-            fast, plain = ([output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs)
+            *inputs, upstream = (
+                torch.randn(s, generator=generator).to(device, dtype).requires_grad_()
+                for s in shapes
+            )
+            outputs = [
+                way(*inputs, AttentionOptions(size**-0.5))  # type: ignore[call-arg,arg-type]
+                for way in (packed.by_xformers, packed.by_sdpa)
+            ]
+            fast, plain = (
+                [output, *torch.autograd.grad(output, inputs, upstream)] for output in outputs
+            )
         tolerance = 8 * torch.finfo(dtype).eps + 1e-4
         torch.testing.assert_close(fast, plain, rtol=tolerance, atol=tolerance)
 
     path = f"xformers' attention for {dtype}"
-    return _xformers_applies(device) and verified(path, check, device, size, value_size, fallback="SDPA")
+    return _xformers_applies(device) and verified(
+        path, check, device, size, value_size, fallback="SDPA"
+    )

@@ -17,7 +17,9 @@ from fastgrpo.kernels.transform import Transform
 Backend = Literal["auto", "triton", "torch"]
 
 
-def choose_backend(backend: Backend, device: torch.device, dtype: torch.dtype, transform: Transform) -> ModuleType:
+def choose_backend(
+    backend: Backend, device: torch.device, dtype: torch.dtype, transform: Transform
+) -> ModuleType:
     """For the head: `tiles_triton` or `tiles_torch`."""
     if backend == "torch":
         return _module("tiles", "torch")
@@ -27,7 +29,9 @@ def choose_backend(backend: Backend, device: torch.device, dtype: torch.dtype, t
     if backend != "triton":
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}.")
     if importlib.util.find_spec("triton") is None:
-        raise ImportError("backend='triton' needs Triton. Run `pip install triton`, or pass backend='auto'.")
+        raise ImportError(
+            "backend='triton' needs Triton. Run `pip install triton`, or pass backend='auto'."
+        )
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         raise ValueError(
             f"backend='triton' needs CUDA tensors, and these are on {device}. "
@@ -44,31 +48,47 @@ def _module(family: str, kind: str) -> ModuleType:
 @functools.cache
 def _triton_applies(device: torch.device) -> bool:
     """`meta` stands for a GPU whose work is being counted."""
-    is_gpu = device.type == "meta" or (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0))
+    is_gpu = device.type == "meta" or (
+        device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
+    )
     return is_gpu and importlib.util.find_spec("triton") is not None
 
 
 def _checked_module(
-    family: str, title: str, probe: Callable[..., list[torch.Tensor]], device: torch.device, dtype: torch.dtype
+    family: str,
+    title: str,
+    probe: Callable[..., list[torch.Tensor]],
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> ModuleType:
     def check() -> None:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            fast, plain = (probe(_module(family, kind), device, dtype) for kind in ("triton", "torch"))
+            fast, plain = (
+                probe(_module(family, kind), device, dtype) for kind in ("triton", "torch")
+            )
         for ours, theirs in zip(fast, plain, strict=True):
             # Triton's interpreter, and half-precision attention in torch, round more than once.
             tolerance = 4 * torch.finfo(theirs.dtype).eps + 1e-4
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
     path = f"the Triton {title} for {dtype}"
-    usable = _triton_applies(device) and verified(path, check, device, probe, fallback="plain torch")
+    usable = _triton_applies(device) and verified(
+        path, check, device, probe, fallback="plain torch"
+    )
     return _module(family, "triton" if usable else "torch")
 
 
 # Each takes a device and a dtype, and returns the module to use.
 layer_code = functools.partial(_checked_module, "layers", "layer kernels", probes.layers)
 decode_code = functools.partial(_checked_module, "decode", "decode attention", probes.decode)
-sink_decode_code = functools.partial(_checked_module, "decode", "decode attention with sinks", probes.decode_with_sinks)
-epilogue_code = functools.partial(_checked_module, "epilogues", "decode epilogues", probes.epilogues)
+sink_decode_code = functools.partial(
+    _checked_module, "decode", "decode attention with sinks", probes.decode_with_sinks
+)
+epilogue_code = functools.partial(
+    _checked_module, "epilogues", "decode epilogues", probes.epilogues
+)
 expert_code = functools.partial(_checked_module, "experts", "product of experts", probes.experts)
-embedding_code = functools.partial(_checked_module, "embedding", "lookup in pinned memory", probes.embedding)
+embedding_code = functools.partial(
+    _checked_module, "embedding", "lookup in pinned memory", probes.embedding
+)
 sampling_code = functools.partial(_checked_module, "sampling", "sampler", probes.sampling)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from fastgrpo.user_cache import remembered
+from fastgrpo.util.user_cache import remembered
 
 _LEAST_GAIN = 1.5  # which pays for the casts
 _SHAPE = (256, 1024, 1024)  # rows, inputs and outputs
@@ -47,4 +47,6 @@ def _description() -> str:
     if not listing.exists():
         return platform.processor()
     lines = listing.read_text().splitlines()
-    return " ".join(sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))}))
+    return " ".join(
+        sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))})
+    )

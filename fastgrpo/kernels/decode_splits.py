@@ -10,11 +10,15 @@ import triton
 import triton.language as tl
 
 NOTHING = tl.constexpr(-1e30)
-LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are in base 2, because a GPU's native exponential is exp2.
+LOG2_E = tl.constexpr(
+    1.4426950408889634
+)  # Scores are in base 2, because a GPU's native exponential is exp2.
 
 
 @triton.jit
-def scaled(products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, CAPPED: tl.constexpr) -> tl.tensor:
+def scaled(
+    products: tl.tensor, scale: tl.tensor, softcap: tl.tensor, CAPPED: tl.constexpr
+) -> tl.tensor:
     if CAPPED:
         e = tl.exp(tl.abs(products) * (-2.0 * scale / softcap))
         scores = tl.where(products < 0.0, -softcap, softcap) * LOG2_E * (1.0 - e) / (1.0 + e)
@@ -77,12 +81,18 @@ def sums_kernel(
 
     prompt_start = tl.load(rows_ptr + row, mask=row < count, other=0).to(tl.int32)
     prompt_length = tl.load(rows_ptr + field_stride + row, mask=row < count, other=0).to(tl.int32)
-    own_offset = tl.load(rows_ptr + 2 * field_stride + row, mask=row < count, other=0).to(tl.int32) - prompt_length
+    own_offset = (
+        tl.load(rows_ptr + 2 * field_stride + row, mask=row < count, other=0).to(tl.int32)
+        - prompt_length
+    )
     position = tl.load(rows_ptr + 3 * field_stride + row, mask=row < count, other=0).to(tl.int32)
     first = tl.maximum(position - window + 1, 0)
     rounds = tl.cdiv(tl.max(tl.reshape(position - first, (ROWS,))), 2 * splits)
     seen = first + split * 2 * rounds
-    keys_ptr, values_ptr = keys_ptr + key_head * SIZE + column, values_ptr + key_head * SIZE + column
+    keys_ptr, values_ptr = (
+        keys_ptr + key_head * SIZE + column,
+        values_ptr + key_head * SIZE + column,
+    )
 
     peak = tl.full((HEADS, ROWS, 1), NOTHING / 2, tl.float32)
     mass = tl.zeros((HEADS, ROWS, 1), tl.float32)
@@ -91,19 +101,34 @@ def sums_kernel(
     page_2 = _page(table_ptr, seen + 1, position, prompt_start, prompt_length, own_offset)
     while rounds > 0:
         has_1, has_2 = seen < position, seen + 1 < position
-        place_1, place_2 = page_1.to(tl.int64) * (KEY_HEADS * SIZE), page_2.to(tl.int64) * (KEY_HEADS * SIZE)
+        place_1, place_2 = (
+            page_1.to(tl.int64) * (KEY_HEADS * SIZE),
+            page_2.to(tl.int64) * (KEY_HEADS * SIZE),
+        )
         # The next round's pages are asked for now, so that no load of keys waits for a load from the table.
         page_1 = _page(table_ptr, seen + 2, position, prompt_start, prompt_length, own_offset)
         page_2 = _page(table_ptr, seen + 3, position, prompt_start, prompt_length, own_offset)
         key_1 = tl.load(keys_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0).to(tl.float32)
         key_2 = tl.load(keys_ptr + place_2, mask=has_2 & (column < SIZE), other=0.0).to(tl.float32)
-        value_1 = tl.load(values_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0).to(tl.float32)
-        value_2 = tl.load(values_ptr + place_2, mask=has_2 & (column < SIZE), other=0.0).to(tl.float32)
+        value_1 = tl.load(values_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0).to(
+            tl.float32
+        )
+        value_2 = tl.load(values_ptr + place_2, mask=has_2 & (column < SIZE), other=0.0).to(
+            tl.float32
+        )
 
-        score_1 = tl.where(has_1, scaled(tl.sum(query * key_1, 2, keep_dims=True), scale, softcap, CAPPED), NOTHING)
-        score_2 = tl.where(has_2, scaled(tl.sum(query * key_2, 2, keep_dims=True), scale, softcap, CAPPED), NOTHING)
+        score_1 = tl.where(
+            has_1, scaled(tl.sum(query * key_1, 2, keep_dims=True), scale, softcap, CAPPED), NOTHING
+        )
+        score_2 = tl.where(
+            has_2, scaled(tl.sum(query * key_2, 2, keep_dims=True), scale, softcap, CAPPED), NOTHING
+        )
         new_peak = tl.maximum(peak, tl.maximum(score_1, score_2))
-        kept, weight_1, weight_2 = tl.exp2(peak - new_peak), tl.exp2(score_1 - new_peak), tl.exp2(score_2 - new_peak)
+        kept, weight_1, weight_2 = (
+            tl.exp2(peak - new_peak),
+            tl.exp2(score_1 - new_peak),
+            tl.exp2(score_2 - new_peak),
+        )
         mass = tl.fma(mass, kept, weight_1 + weight_2)
         total = total * kept + weight_1 * value_1 + weight_2 * value_2
         peak = new_peak
@@ -116,7 +141,9 @@ def sums_kernel(
         slot, is_real = (first_head + index) * splits + split, inside & (index < real_heads)
         one = tl.sum(tl.where(member == index, mean, 0.0), 0, keep_dims=True)
         tl.store(means_ptr + slot * SIZE + column, one, mask=is_real)
-    tl.store(masses_ptr + (first_head + member) * splits + split, log_mass, mask=member < real_heads)
+    tl.store(
+        masses_ptr + (first_head + member) * splits + split, log_mass, mask=member < real_heads
+    )
 
 
 @triton.jit(do_not_specialize=["field_stride", "count"])
@@ -154,27 +181,59 @@ def dots_kernel(
         rows = row // ROWS * ROWS + tl.arange(0, ROWS * HEADS) // HEADS
         members = first_member + tl.arange(0, ROWS * HEADS) % HEADS
         shares = tl.load(rows_ptr + rows, mask=rows < count, other=-1) == prompt_start
-        shares &= tl.load(rows_ptr + field_stride + rows, mask=rows < count, other=-1) == prompt_length
+        shares &= (
+            tl.load(rows_ptr + field_stride + rows, mask=rows < count, other=-1) == prompt_length
+        )
         if tl.min(tl.where(shares, rows, count)) == row:
             positions = tl.load(rows_ptr + 3 * field_stride + rows, mask=shares, other=0)
             firsts = tl.where(shares, tl.maximum(positions - window + 1, 0), prompt_length)
             _attend_by_dots(
-                query_ptr, keys_ptr, values_ptr, means_ptr, masses_ptr,
-                (rows * KEY_HEADS + key_head) * GROUP + members, shares & (members < GROUP),
-                firsts, prompt_length, table_ptr + prompt_start, scale, softcap,
-                KEY_HEADS, SIZE, CAPPED, BLOCK, ROWS * HEADS, TOKENS,
-            )  # fmt: skip
+                query_ptr,
+                keys_ptr,
+                values_ptr,
+                means_ptr,
+                masses_ptr,
+                (rows * KEY_HEADS + key_head) * GROUP + members,
+                shares & (members < GROUP),
+                firsts,
+                prompt_length,
+                table_ptr + prompt_start,
+                scale,
+                softcap,
+                KEY_HEADS,
+                SIZE,
+                CAPPED,
+                BLOCK,
+                ROWS * HEADS,
+                TOKENS,
+            )
     else:
-        position, member = tl.load(rows_ptr + 3 * field_stride + row), tl.arange(0, 16)  # `tl.dot` needs 16 or more.
+        position, member = (
+            tl.load(rows_ptr + 3 * field_stride + row),
+            tl.arange(0, 16),
+        )  # `tl.dot` needs 16 or more.
         first = tl.zeros((16,), tl.int64) + tl.maximum(position - window + 1, prompt_length)
         own_offset = tl.load(rows_ptr + 2 * field_stride + row) - prompt_length
         _attend_by_dots(
-            query_ptr, keys_ptr, values_ptr, means_ptr, masses_ptr,
+            query_ptr,
+            keys_ptr,
+            values_ptr,
+            means_ptr,
+            masses_ptr,
             (row * KEY_HEADS + key_head) * GROUP + first_member + member,
             (member < HEADS) & (first_member + member < GROUP),
-            first, position, table_ptr + own_offset, scale, softcap,
-            KEY_HEADS, SIZE, CAPPED, BLOCK, 16, TOKENS,
-        )  # fmt: skip
+            first,
+            position,
+            table_ptr + own_offset,
+            scale,
+            softcap,
+            KEY_HEADS,
+            SIZE,
+            CAPPED,
+            BLOCK,
+            16,
+            TOKENS,
+        )
 
 
 @triton.jit
@@ -216,10 +275,16 @@ def _attend_by_dots(
         keys = tl.load(keys_ptr + place, mask=inside, other=0.0)
         values = tl.load(values_ptr + place, mask=inside, other=0.0)
         # If the queries were loaded before the loop, they would stay in every warp's registers and cause spills.
-        query = tl.load(query_ptr + head[:, None] * SIZE + column, mask=is_real[:, None] & (column < SIZE), other=0.0)
+        query = tl.load(
+            query_ptr + head[:, None] * SIZE + column,
+            mask=is_real[:, None] & (column < SIZE),
+            other=0.0,
+        )
 
         scores = scaled(tl.dot(query, tl.trans(keys)), scale, softcap, CAPPED)
-        scores = tl.where((seen < stop)[None, :] & (seen[None, :] >= first[:, None]), scores, NOTHING)
+        scores = tl.where(
+            (seen < stop)[None, :] & (seen[None, :] >= first[:, None]), scores, NOTHING
+        )
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
         mass = mass * kept + tl.sum(weights, 1)
@@ -229,5 +294,9 @@ def _attend_by_dots(
 
     mass = tl.maximum(mass, 1e-30)
     slot = head * tl.num_programs(2) + tl.program_id(2)
-    tl.store(means_ptr + slot[:, None] * SIZE + column, total / mass[:, None], mask=is_real[:, None] & (column < SIZE))
+    tl.store(
+        means_ptr + slot[:, None] * SIZE + column,
+        total / mass[:, None],
+        mask=is_real[:, None] & (column < SIZE),
+    )
     tl.store(masses_ptr + slot, peak + tl.log2(mass), mask=is_real)

@@ -23,12 +23,16 @@ class Contexts:
     rows: Tensor
     longest: int  # Every position is less than this.
     has_drafts: bool = False  # whether some rows attend to the new tokens of others
-    derived: dict[object, Any] = field(default_factory=dict, init=False)  # what one layer works out for the rest
+    derived: dict[object, Any] = field(
+        default_factory=dict, init=False
+    )  # what one layer works out for the rest
 
     def pages(self, positions: Tensor) -> Tensor:
         """The page of each of `positions`, which is [rows, any number]."""
         prompt_start, prompt_length, own_start, _ = self.rows[:, :, None]
-        entries = positions + torch.where(positions < prompt_length, prompt_start, own_start - prompt_length)
+        entries = positions + torch.where(
+            positions < prompt_length, prompt_start, own_start - prompt_length
+        )
         return self.table.index_select(0, entries.flatten()).view_as(entries).long()
 
     @cached_property
@@ -37,9 +41,14 @@ class Contexts:
 
 
 def decode_attention(
-    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, contexts: Contexts,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    contexts: Contexts,
     options: AttentionOptions,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     """Store each row's new `key` and `value` in the KV cache, and attend over its prompt and its completion so far.
 
     `query`, `key` and `value` are [rows, heads, size], and the cache's `keys` and `values` are [pages, heads, size].
@@ -50,9 +59,15 @@ def decode_attention(
     width = min(contexts.longest, options.window or contexts.longest)
     if width not in contexts.derived:
         seen = contexts.rows[3, :, None] - torch.arange(width, device=query.device)
-        contexts.derived[width] = contexts.pages(seen.clamp(min=0)).flatten(), (seen >= 0)[:, None, None]
+        contexts.derived[width] = (
+            contexts.pages(seen.clamp(min=0)).flatten(),
+            (seen >= 0)[:, None, None],
+        )
     pages, visible = contexts.derived[width]
-    gathered = (x.index_select(0, pages).view(-1, width, *x.shape[1:]).transpose(1, 2) for x in (keys, values))
+    gathered = (
+        x.index_select(0, pages).view(-1, width, *x.shape[1:]).transpose(1, 2)
+        for x in (keys, values)
+    )
     # The query heads that share a key head act as its queries, so no key is repeated.
     grouped = query.reshape(*key.shape[:2], -1, query.shape[2])
     return attend(grouped, next(gathered), next(gathered), visible, options).flatten(1, 2)

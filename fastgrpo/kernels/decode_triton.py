@@ -17,10 +17,15 @@ from fastgrpo.kernels.decode_torch import Contexts
 from fastgrpo.kernels.launching import Cost, launch
 
 _ROWS = 8  # rows in a tile, chosen to match the usual number of completions for a prompt
-_MOST_HEADS, _MOST_COLUMNS = 8, 1024  # per row in one program. More query values would not fit in registers.
+_MOST_HEADS, _MOST_COLUMNS = (
+    8,
+    1024,
+)  # per row in one program. More query values would not fit in registers.
 _MOST_SLOTS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 4
-_FEWEST_TOKENS = 16  # in a split of the longest row. Shorter splits would cost more to join than to compute.
+_FEWEST_TOKENS = (
+    16  # in a split of the longest row. Shorter splits would cost more to join than to compute.
+)
 
 
 @triton.jit(do_not_specialize=["field_stride", "slots"])
@@ -54,7 +59,9 @@ def join_kernel(
     inside = column < SIZE
     query = tl.load(query_ptr + head * SIZE + column, mask=inside, other=0.0).to(tl.float32)
     key = tl.load(key_ptr + (row * KEY_HEADS + key_head) * SIZE + column, mask=inside, other=0.0)
-    value = tl.load(value_ptr + (row * KEY_HEADS + key_head) * SIZE + column, mask=inside, other=0.0)
+    value = tl.load(
+        value_ptr + (row * KEY_HEADS + key_head) * SIZE + column, mask=inside, other=0.0
+    )
 
     own_offset = tl.load(rows_ptr + 2 * field_stride + row) - tl.load(rows_ptr + field_stride + row)
     page = tl.load(table_ptr + own_offset + tl.load(rows_ptr + 3 * field_stride + row))
@@ -65,7 +72,9 @@ def join_kernel(
 
     slot, is_slot = head * slots + tl.arange(0, SLOTS), tl.arange(0, SLOTS) < slots
     masses = tl.load(masses_ptr + slot, mask=is_slot, other=NOTHING)
-    means = tl.load(means_ptr + slot[:, None] * SIZE + column, mask=is_slot[:, None] & inside, other=0.0)
+    means = tl.load(
+        means_ptr + slot[:, None] * SIZE + column, mask=is_slot[:, None] & inside, other=0.0
+    )
     score = scaled(tl.sum(query * key.to(tl.float32)), scale, softcap, CAPPED)
     sink = tl.load(sinks_ptr + tl.program_id(1)).to(tl.float32) * LOG2_E if SINKS else NOTHING
     peak = tl.maximum(tl.maximum(tl.max(masses), score), sink)
@@ -76,16 +85,25 @@ def join_kernel(
 
 
 def decode_attention(
-    query: Tensor, key: Tensor, value: Tensor, keys: Tensor, values: Tensor, contexts: Contexts,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    contexts: Contexts,
     options: AttentionOptions,
-) -> Tensor:  # fmt: skip
+) -> Tensor:
     table, rows, longest = contexts.table, contexts.rows, contexts.longest
-    if contexts.has_drafts:  # The second launch would cache the new tokens too late for the rows that follow them.
+    if (
+        contexts.has_drafts
+    ):  # The second launch would cache the new tokens too late for the rows that follow them.
         keys.index_copy_(0, contexts.new_pages, key)
         values.index_copy_(0, contexts.new_pages, value)
     (count, heads, size), key_heads, card = query.shape, key.shape[1], card_of(query.device)
     group, block = heads // key_heads, max(16, triton.next_power_of_2(size))
-    on_tensor_cores = card.capability >= (8, 0) and query.dtype != torch.float32  # They round fp32 to TF32.
+    on_tensor_cores = (
+        card.capability >= (8, 0) and query.dtype != torch.float32
+    )  # They round fp32 to TF32.
     at_once = min(triton.next_power_of_2(group), _MOST_HEADS, max(1, _MOST_COLUMNS // block))
     if on_tensor_cores:
         at_once = max(at_once, 16 // _ROWS)  # `tl.dot` takes no fewer than 16 queries.
@@ -93,7 +111,9 @@ def decode_attention(
         tuning = {"TOKENS": max(16, min(64, 4096 // block)), "num_warps": 4}
     else:
         kernel, tiles, kinds = sums_kernel, triton.cdiv(count, _ROWS), 1
-        tuning = {"num_warps": max(1, min(8, _ROWS * block * query.itemsize // 512))}  # Each thread loads 16 bytes.
+        tuning = {
+            "num_warps": max(1, min(8, _ROWS * block * query.itemsize // 512))
+        }  # Each thread loads 16 bytes.
     programs = key_heads * triton.cdiv(group, at_once)
     wanted = triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, tiles * programs)
     slots = kinds * min(wanted, triton.cdiv(longest, kinds * _FEWEST_TOKENS), _MOST_SLOTS // kinds)
@@ -102,19 +122,61 @@ def decode_attention(
     means = query.new_empty(count, heads, slots, size)
     masses, out = query.new_empty(count, heads, slots, dtype=torch.float32), torch.empty_like(query)
     numbers = (options.scale, options.softcap or 1.0)
-    shape = {"KEY_HEADS": key_heads, "GROUP": group, "SIZE": size, "CAPPED": options.softcap is not None}
+    shape = {
+        "KEY_HEADS": key_heads,
+        "GROUP": group,
+        "SIZE": size,
+        "CAPPED": options.softcap is not None,
+    }
     launch(
-        kernel, (tiles, programs, slots), means,
-        query, keys, values, table, rows, means, masses, rows.stride(0), count, *numbers, options.window or 2**30,
-        **shape, BLOCK=block, ROWS=_ROWS, HEADS=at_once, **tuning,
-        cost=Cost(flops=4 * query.numel() * min(longest, options.window or longest), on_tensor_cores=on_tensor_cores),
-    )  # fmt: skip
+        kernel,
+        (tiles, programs, slots),
+        means,
+        query,
+        keys,
+        values,
+        table,
+        rows,
+        means,
+        masses,
+        rows.stride(0),
+        count,
+        *numbers,
+        options.window or 2**30,
+        **shape,
+        BLOCK=block,
+        ROWS=_ROWS,
+        HEADS=at_once,
+        **tuning,
+        cost=Cost(
+            flops=4 * query.numel() * min(longest, options.window or longest),
+            on_tensor_cores=on_tensor_cores,
+        ),
+    )
     sinks = masses if options.sinks is None else options.sinks
     launch(
-        join_kernel, (count, heads), out,
-        query, key, value, keys, values, table, rows, means, masses, sinks, out, rows.stride(0), slots, *numbers,
-        **shape, BLOCK=block, SLOTS=triton.next_power_of_2(slots), SINKS=options.sinks is not None,
+        join_kernel,
+        (count, heads),
+        out,
+        query,
+        key,
+        value,
+        keys,
+        values,
+        table,
+        rows,
+        means,
+        masses,
+        sinks,
+        out,
+        rows.stride(0),
+        slots,
+        *numbers,
+        **shape,
+        BLOCK=block,
+        SLOTS=triton.next_power_of_2(slots),
+        SINKS=options.sinks is not None,
         num_warps=4 if slots > 8 else 1,
         cost=Cost(moved=(query, key, value, key, value, means, masses, out)),
-    )  # fmt: skip
+    )
     return out

@@ -14,9 +14,13 @@ _COLUMNS = 1024  # that one program copies
 
 @triton.jit
 def rows_kernel(
-    table_ptr: tl.tensor, ids_ptr: tl.tensor, out_ptr: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr,
+    table_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
+) -> None:
     place, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(ids_ptr + place).to(tl.int64)
     is_inside = column < tl.where((row >= 0) & (row < rows), WIDTH, 0)
@@ -29,7 +33,16 @@ def rows_of(table: Tensor, ids: Tensor) -> Tensor:
     rows, width = table.shape
     out = ids.new_empty(*ids.shape, width, dtype=table.dtype)
     launch(
-        rows_kernel, (ids.numel(), triton.cdiv(width, _COLUMNS)), out, table, ids.contiguous(), out, rows,
-        WIDTH=width, BLOCK=_COLUMNS, num_warps=4, cost=Cost((out, out)),
-    )  # fmt: skip
+        rows_kernel,
+        (ids.numel(), triton.cdiv(width, _COLUMNS)),
+        out,
+        table,
+        ids.contiguous(),
+        out,
+        rows,
+        WIDTH=width,
+        BLOCK=_COLUMNS,
+        num_warps=4,
+        cost=Cost((out, out)),
+    )
     return out

@@ -38,15 +38,25 @@ def gated(gate: Projected, up: Projected, gelu: bool) -> Tensor:
 
 
 def rotated(
-    query: Projected, key: Projected, value: Projected, cos: Tensor, sin: Tensor, norms: tuple[Norm, Norm] | None
+    query: Projected,
+    key: Projected,
+    value: Projected,
+    cos: Tensor,
+    sin: Tensor,
+    norms: tuple[Norm, Norm] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the rotated queries and keys, and the values, each [rows, heads, size]. `cos` and `sin` are [rows, size].
 
     If `norms` are given, they normalise each query head and each key head before the rotation, as Qwen3 does.
     """
-    queries, keys, values = (_summed(x).unflatten(1, (-1, cos.shape[1])) for x in (query, key, value))
+    queries, keys, values = (
+        _summed(x).unflatten(1, (-1, cos.shape[1])) for x in (query, key, value)
+    )
     if norms:
-        queries, keys = layers_torch.rms_norm(queries, *norms[0]), layers_torch.rms_norm(keys, *norms[1])
+        queries, keys = (
+            layers_torch.rms_norm(queries, *norms[0]),
+            layers_torch.rms_norm(keys, *norms[1]),
+        )
     queries, keys = layers_torch.rope(queries, keys, cos, sin, backward=False)
     return queries.to(query.base.dtype), keys.to(key.base.dtype), values.to(value.base.dtype)
 

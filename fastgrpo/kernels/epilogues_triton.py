@@ -11,7 +11,10 @@ from fastgrpo.kernels.epilogues_torch import Norm, Projected
 from fastgrpo.kernels.launching import Cost, launch
 from fastgrpo.kernels.layers_triton import GELU_CUBIC, GELU_SLOPE
 
-_ROWS, _COLUMNS = 8, 256  # of one program of `gated_kernel`, whose rows share each piece of B that it loads
+_ROWS, _COLUMNS = (
+    8,
+    256,
+)  # of one program of `gated_kernel`, whose rows share each piece of B that it loads
 
 
 @triton.jit
@@ -63,10 +66,17 @@ def add_and_norm_kernel(
     row, column = tl.program_id(0), tl.arange(0, BLOCK)
     inside, places = column < WIDTH, row * WIDTH + column
     x = _summed(base_ptr, low_ptr, b_ptr, base_stride, low_stride, row, column, inside, WIDTH, RANK)
-    x = (x + tl.load(residual_ptr + places, mask=inside, other=0.0).to(tl.float32)).to(out_ptr.dtype.element_ty)
+    x = (x + tl.load(residual_ptr + places, mask=inside, other=0.0).to(tl.float32)).to(
+        out_ptr.dtype.element_ty
+    )
     tl.store(new_residual_ptr + places, x, mask=inside)
-    x, weight = x.to(tl.float32), tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32) + offset
-    tl.store(out_ptr + places, x * (1.0 / tl.sqrt(tl.sum(x * x) / WIDTH + eps)) * weight, mask=inside)
+    x, weight = (
+        x.to(tl.float32),
+        tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32) + offset,
+    )
+    tl.store(
+        out_ptr + places, x * (1.0 / tl.sqrt(tl.sum(x * x) / WIDTH + eps)) * weight, mask=inside
+    )
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -91,12 +101,26 @@ def gated_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    row, column = tl.minimum(wanted, count - 1), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    row, column = (
+        tl.minimum(wanted, count - 1),
+        tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :],
+    )
     inside = column < WIDTH
     gate = _summed(
-        gate_ptr, gate_low_ptr, gate_b_ptr, gate_stride, gate_low_stride, row, column, inside, WIDTH, GATE_RANK
+        gate_ptr,
+        gate_low_ptr,
+        gate_b_ptr,
+        gate_stride,
+        gate_low_stride,
+        row,
+        column,
+        inside,
+        WIDTH,
+        GATE_RANK,
     )
-    up = _summed(up_ptr, up_low_ptr, up_b_ptr, up_stride, up_low_stride, row, column, inside, WIDTH, UP_RANK)
+    up = _summed(
+        up_ptr, up_low_ptr, up_b_ptr, up_stride, up_low_stride, row, column, inside, WIDTH, UP_RANK
+    )
     z = gate  # Both activations are gate * sigmoid(z).
     if GELU:
         z = GELU_SLOPE * gate * (1.0 + GELU_CUBIC * gate * gate)
@@ -126,16 +150,23 @@ def _finish_head(
     ROTATES: tl.constexpr,
 ) -> None:
     row, half = tl.program_id(0), tl.arange(0, 2)[:, None]
-    within = half * (SIZE // 2) + tl.arange(0, BLOCK)[None, :]  # the head's two halves, one above the other
+    within = (
+        half * (SIZE // 2) + tl.arange(0, BLOCK)[None, :]
+    )  # the head's two halves, one above the other
     inside, column = within < (half + 1) * (SIZE // 2), head * SIZE + within
-    x = _summed(base_ptr, low_ptr, b_ptr, base_stride, low_stride, row, column, inside, HEADS * SIZE, RANK)
+    x = _summed(
+        base_ptr, low_ptr, b_ptr, base_stride, low_stride, row, column, inside, HEADS * SIZE, RANK
+    )
     if NORMS:
         weight = tl.load(weight_ptr + within, mask=inside, other=0.0).to(tl.float32) + offset
         x = x * (1.0 / tl.sqrt(tl.sum(tl.sum(x * x, 1)) / SIZE + eps)) * weight
     if ROTATES:
         cos = tl.load(cos_ptr + row * SIZE + within, mask=inside, other=0.0).to(tl.float32)
         sin = tl.load(sin_ptr + row * SIZE + within, mask=inside, other=0.0).to(tl.float32)
-        first, second = tl.sum(tl.where(half == 0, x, 0.0), 0), tl.sum(tl.where(half == 1, x, 0.0), 0)
+        first, second = (
+            tl.sum(tl.where(half == 0, x, 0.0), 0),
+            tl.sum(tl.where(half == 1, x, 0.0), 0),
+        )
         x = x * cos + tl.where(half == 0, -second[None, :], first[None, :]) * sin
     tl.store(out_ptr + row * (HEADS * SIZE) + column, x, mask=inside)
 
@@ -181,58 +212,157 @@ def rotated_kernel(
     head = tl.program_id(1)
     if head < HEADS:
         _finish_head(
-            query_ptr, query_low_ptr, query_b_ptr, query_stride, query_low_stride, query_weight_ptr, queries_ptr,
-            cos_ptr, sin_ptr, head, query_eps, query_offset, HEADS, QUERY_RANK, SIZE, BLOCK, NORMS, True,
-        )  # fmt: skip
+            query_ptr,
+            query_low_ptr,
+            query_b_ptr,
+            query_stride,
+            query_low_stride,
+            query_weight_ptr,
+            queries_ptr,
+            cos_ptr,
+            sin_ptr,
+            head,
+            query_eps,
+            query_offset,
+            HEADS,
+            QUERY_RANK,
+            SIZE,
+            BLOCK,
+            NORMS,
+            True,
+        )
     elif head < HEADS + KEY_HEADS:
         _finish_head(
-            key_ptr, key_low_ptr, key_b_ptr, key_stride, key_low_stride, key_weight_ptr, keys_ptr,
-            cos_ptr, sin_ptr, head - HEADS, key_eps, key_offset, KEY_HEADS, KEY_RANK, SIZE, BLOCK, NORMS, True,
-        )  # fmt: skip
+            key_ptr,
+            key_low_ptr,
+            key_b_ptr,
+            key_stride,
+            key_low_stride,
+            key_weight_ptr,
+            keys_ptr,
+            cos_ptr,
+            sin_ptr,
+            head - HEADS,
+            key_eps,
+            key_offset,
+            KEY_HEADS,
+            KEY_RANK,
+            SIZE,
+            BLOCK,
+            NORMS,
+            True,
+        )
     else:
         _finish_head(
-            value_ptr, value_low_ptr, value_b_ptr, value_stride, value_low_stride, key_weight_ptr, values_ptr,
-            cos_ptr, sin_ptr, head - HEADS - KEY_HEADS, 0.0, 0.0, KEY_HEADS, VALUE_RANK, SIZE, BLOCK, False, False,
-        )  # fmt: skip
+            value_ptr,
+            value_low_ptr,
+            value_b_ptr,
+            value_stride,
+            value_low_stride,
+            key_weight_ptr,
+            values_ptr,
+            cos_ptr,
+            sin_ptr,
+            head - HEADS - KEY_HEADS,
+            0.0,
+            0.0,
+            KEY_HEADS,
+            VALUE_RANK,
+            SIZE,
+            BLOCK,
+            False,
+            False,
+        )
 
 
 def add_and_norm(residual: Tensor, update: Projected, norm: Norm) -> tuple[Tensor, Tensor]:
-    (rows, width), new_residual, out = residual.shape, torch.empty_like(residual), torch.empty_like(residual)
+    (rows, width), new_residual, out = (
+        residual.shape,
+        torch.empty_like(residual),
+        torch.empty_like(residual),
+    )
     block = triton.next_power_of_2(width)
     launch(
-        add_and_norm_kernel, (rows,), out,
-        *_arguments(update), residual, norm.weight, new_residual, out, norm.eps, norm.offset,
-        WIDTH=width, RANK=_rank(update), BLOCK=block, num_warps=min(16, max(1, block // 256)), cost=_cost(update),
-    )  # fmt: skip
+        add_and_norm_kernel,
+        (rows,),
+        out,
+        *_arguments(update),
+        residual,
+        norm.weight,
+        new_residual,
+        out,
+        norm.eps,
+        norm.offset,
+        WIDTH=width,
+        RANK=_rank(update),
+        BLOCK=block,
+        num_warps=min(16, max(1, block // 256)),
+        cost=_cost(update),
+    )
     return new_residual, out
 
 
 def gated(gate: Projected, up: Projected, gelu: bool) -> Tensor:
     (rows, width), out = gate.base.shape, gate.base.new_empty(gate.base.shape)
     launch(
-        gated_kernel, (triton.cdiv(rows, _ROWS), triton.cdiv(width, _COLUMNS)), out,
-        *_arguments(gate), *_arguments(up), out, rows,
-        WIDTH=width, GATE_RANK=_rank(gate), UP_RANK=_rank(up), GELU=gelu, ROWS=_ROWS, BLOCK=_COLUMNS, num_warps=2,
+        gated_kernel,
+        (triton.cdiv(rows, _ROWS), triton.cdiv(width, _COLUMNS)),
+        out,
+        *_arguments(gate),
+        *_arguments(up),
+        out,
+        rows,
+        WIDTH=width,
+        GATE_RANK=_rank(gate),
+        UP_RANK=_rank(up),
+        GELU=gelu,
+        ROWS=_ROWS,
+        BLOCK=_COLUMNS,
+        num_warps=2,
         cost=_cost(gate, up),
-    )  # fmt: skip
+    )
     return out
 
 
 def rotated(
-    query: Projected, key: Projected, value: Projected, cos: Tensor, sin: Tensor, norms: tuple[Norm, Norm] | None
+    query: Projected,
+    key: Projected,
+    value: Projected,
+    cos: Tensor,
+    sin: Tensor,
+    norms: tuple[Norm, Norm] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (rows, size), cos, sin = cos.shape, cos.contiguous(), sin.contiguous()
-    queries, keys, values = (x.base.new_empty(rows, x.base.shape[1] // size, size) for x in (query, key, value))
+    queries, keys, values = (
+        x.base.new_empty(rows, x.base.shape[1] // size, size) for x in (query, key, value)
+    )
     (heads, key_heads), unused = (queries.shape[1], keys.shape[1]), Norm(cos, 0.0, 0.0)
     query_norm, key_norm = norms or (unused, unused)
     launch(
-        rotated_kernel, (rows, heads + 2 * key_heads), queries,
-        *_arguments(query), *_arguments(key), *_arguments(value), *query_norm, *key_norm,
-        cos, sin, queries, keys, values,
-        HEADS=heads, KEY_HEADS=key_heads, QUERY_RANK=_rank(query), KEY_RANK=_rank(key), VALUE_RANK=_rank(value),
-        SIZE=size, BLOCK=triton.next_power_of_2(size // 2), NORMS=norms is not None, num_warps=1,
+        rotated_kernel,
+        (rows, heads + 2 * key_heads),
+        queries,
+        *_arguments(query),
+        *_arguments(key),
+        *_arguments(value),
+        *query_norm,
+        *key_norm,
+        cos,
+        sin,
+        queries,
+        keys,
+        values,
+        HEADS=heads,
+        KEY_HEADS=key_heads,
+        QUERY_RANK=_rank(query),
+        KEY_RANK=_rank(key),
+        VALUE_RANK=_rank(value),
+        SIZE=size,
+        BLOCK=triton.next_power_of_2(size // 2),
+        NORMS=norms is not None,
+        num_warps=1,
         cost=_cost(query, key, value),
-    )  # fmt: skip
+    )
     return queries, keys, values
 
 

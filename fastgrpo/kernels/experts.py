@@ -32,12 +32,20 @@ def matrix_of(matrices: Stacked, expert: int, dtype: torch.dtype) -> Tensor:
 
 class _Grouped(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, counts: Sequence[int], weight: Tensor, *quantisation: Any) -> Tensor:
-        ctx.counts, ctx.quantisation, matrices = counts, quantisation, Stacked(weight, *quantisation)
+    def forward(
+        ctx: Any, x: Tensor, counts: Sequence[int], weight: Tensor, *quantisation: Any
+    ) -> Tensor:
+        ctx.counts, ctx.quantisation, matrices = (
+            counts,
+            quantisation,
+            Stacked(weight, *quantisation),
+        )
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         out = x.new_empty(len(x), matrices.shape[1])
         with without_autocast(x):
-            for expert, (rows, results) in enumerate(zip(x.split(counts), out.split(counts), strict=True)):
+            for expert, (rows, results) in enumerate(
+                zip(x.split(counts), out.split(counts), strict=True)
+            ):
                 if len(rows):
                     torch.mm(rows, matrix_of(matrices, expert, x.dtype).T, out=results)
         return out
@@ -50,7 +58,10 @@ class _Grouped(torch.autograd.Function):
         grad_x = upstream.new_empty(len(upstream), matrices.shape[2])
         grad_weight = None if x is None else weight.new_zeros(weight.shape)
         parts = zip(
-            upstream.split(counts), grad_x.split(counts), (grad_x if x is None else x).split(counts), strict=True
+            upstream.split(counts),
+            grad_x.split(counts),
+            (grad_x if x is None else x).split(counts),
+            strict=True,
         )
         with without_autocast(upstream):
             for expert, (rows, results, inputs) in enumerate(parts):

@@ -26,7 +26,9 @@ class Stacked(NamedTuple):
         return self.shape[2] // self.scales.shape[2]
 
     def four_bit(self, expert: int) -> FourBit:
-        return FourBit(self.weight[expert].flatten(), self.values, self.block, self.scales[expert].flatten())
+        return FourBit(
+            self.weight[expert].flatten(), self.values, self.block, self.scales[expert].flatten()
+        )
 
 
 def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
@@ -40,5 +42,9 @@ def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
         return out
 
     spans = itertools.pairwise(starts.tolist())
-    products = [x[start:end].float() @ matrix(expert).T for expert, (start, end) in enumerate(spans) if start < end]
+    products = [
+        x[start:end].float() @ matrix(expert).T
+        for expert, (start, end) in enumerate(spans)
+        if start < end
+    ]
     return torch.cat(products).to(x.dtype)

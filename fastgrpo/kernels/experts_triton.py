@@ -66,8 +66,12 @@ def experts_kernel(
         # A pipeline would take every look-up of a 4-bit value through shared memory.
         for start in tl.range(0, INPUTS, BLOCK, num_stages=1 if PACKED else None):
             if PACKED:  # A column is one byte, and a round takes one block of each output.
-                byte = tl.load(weight_ptr + start // 2 + column, mask=is_output[:, None], other=0).to(tl.int32)
-                scale = tl.load(scales_ptr + start // BLOCK, mask=is_output[:, None], other=0.0).to(tl.float32)
+                byte = tl.load(
+                    weight_ptr + start // 2 + column, mask=is_output[:, None], other=0
+                ).to(tl.int32)
+                scale = tl.load(scales_ptr + start // BLOCK, mask=is_output[:, None], other=0.0).to(
+                    tl.float32
+                )
                 even = tl.load(inputs_ptr + start + 2 * column, mask=is_row, other=0.0)
                 odd = tl.load(inputs_ptr + start + 2 * column + 1, mask=is_row, other=0.0)
                 total = _add_product(total, even, tl.load(values_ptr + (byte >> 4)) * scale, DOT)
@@ -79,7 +83,9 @@ def experts_kernel(
                 x = tl.load(inputs_ptr + start + column, mask=is_row & is_input, other=0.0)
                 total = _add_product(total, x, weight, DOT)
         result = tl.trans(total) if DOT else tl.sum(total, 2)
-        tl.store(out_ptr + row * OUTPUTS + output[None, :], result, mask=is_row & is_output[None, :])
+        tl.store(
+            out_ptr + row * OUTPUTS + output[None, :], result, mask=is_row & is_output[None, :]
+        )
         first_row += ROWS
 
 
@@ -93,7 +99,9 @@ def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
 
     # Most experts get at most twice their share of the rows. One that gets more is read again for each further tile.
     rows = triton.next_power_of_2(triton.cdiv(2 * len(x), experts))
-    on_tensor_cores = card_of(x.device).capability >= (8, 0) and x.dtype != torch.float32  # They round fp32 to TF32.
+    on_tensor_cores = (
+        card_of(x.device).capability >= (8, 0) and x.dtype != torch.float32
+    )  # They round fp32 to TF32.
     if on_tensor_cores:
         rows = min(max(rows, _FEWEST_DOT_ROWS), _MOST_DOT_ROWS)
         width = 64
@@ -107,10 +115,25 @@ def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
     active, tiles = min(len(x), experts), triton.cdiv(len(x), experts * rows)
     read = [weight[:active], scales[:active]] if is_packed else [weight[:active]]
     launch(
-        experts_kernel, (triton.cdiv(outputs, width), experts), out,
-        x.contiguous(), starts, weight, scales, values, out, *weight.stride(),
-        OUTPUTS=outputs, INPUTS=inputs, PACKED=is_packed, DOT=on_tensor_cores, ROWS=rows, WIDTH=width, BLOCK=block,
-        COLUMNS=columns, num_warps=4,
+        experts_kernel,
+        (triton.cdiv(outputs, width), experts),
+        out,
+        x.contiguous(),
+        starts,
+        weight,
+        scales,
+        values,
+        out,
+        *weight.stride(),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        PACKED=is_packed,
+        DOT=on_tensor_cores,
+        ROWS=rows,
+        WIDTH=width,
+        BLOCK=block,
+        COLUMNS=columns,
+        num_warps=4,
         cost=Cost([x, out, *read * tiles], 2 * out.numel() * inputs, on_tensor_cores),
-    )  # fmt: skip
+    )
     return out

@@ -14,7 +14,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastgrpo.kernels.backends import Backend, choose_backend
-from fastgrpo.kernels.tiling import HeadGradient, Tiling, check_head, head_gradients, log_shares, plan_tiles
+from fastgrpo.kernels.tiling import (
+    HeadGradient,
+    Tiling,
+    check_head,
+    head_gradients,
+    log_shares,
+    plan_tiles,
+)
 from fastgrpo.kernels.torch_settings import needs_gradient, product_dtype, without_autocast
 from fastgrpo.kernels.transform import FLOOR, ROW_SUM, Transform
 
@@ -39,7 +46,11 @@ def chunked_kl(
     check_head(hidden, weight, bias)
     check_head(ref_hidden, weight if ref_weight is None else ref_weight, ref_bias, "ref_")
     weights = [weight] if ref_weight is None else [weight, ref_weight]
-    if (len(ref_hidden), len(weights[-1]), ref_hidden.device) != (len(hidden), len(weight), hidden.device):
+    if (len(ref_hidden), len(weights[-1]), ref_hidden.device) != (
+        len(hidden),
+        len(weight),
+        hidden.device,
+    ):
         raise ValueError(
             f"The policy has {len(hidden)} rows and {len(weight)} token ids on {hidden.device}, and the reference "
             f"{len(ref_hidden)} and {len(weights[-1])} on {ref_hidden.device}. "
@@ -47,10 +58,19 @@ def chunked_kl(
         )
     transform = Transform(logit_scale, softcap, temperature)
     dtype = product_dtype(hidden, weight)
-    reference = (None if tensor is None else tensor.detach() for tensor in (ref_hidden, ref_weight, ref_bias))
+    reference = (
+        None if tensor is None else tensor.detach() for tensor in (ref_hidden, ref_weight, ref_bias)
+    )
     with without_autocast(hidden):
         code = choose_backend(backend, hidden.device, dtype, transform)
-        tiling = plan_tiles(weights, dtype, transform, code, tiles=code.KL_TILES, trains=needs_gradient(weight, bias))
+        tiling = plan_tiles(
+            weights,
+            dtype,
+            transform,
+            code,
+            tiles=code.KL_TILES,
+            trains=needs_gradient(weight, bias),
+        )
         return _ChunkedKL.apply(hidden, weight, bias, *reference, tiling, needs_gradient(hidden))
 
 
@@ -82,18 +102,26 @@ class _Operands(NamedTuple):
         if self.bias is not None:
             logits += self.bias[columns]
         if self.ref_bias is not None:
-            gaps += (0.0 if self.bias is None else self.bias[columns]) - self.ref_bias[columns].float()
+            gaps += (0.0 if self.bias is None else self.bias[columns]) - self.ref_bias[
+                columns
+            ].float()
 
-        summary, tiles = tiling.backend.kl_tile(logits, gaps, tiling.transform, tiling.dtype if backward else None)
+        summary, tiles = tiling.backend.kl_tile(
+            logits, gaps, tiling.transform, tiling.dtype if backward else None
+        )
         log_mass, pivot, offset, large, small, spread = summary.double().unbind(1)
-        return _Tile(log_mass, pivot + offset, torch.where(large < 1, small.log1p(), large), spread, tiles)
+        return _Tile(
+            log_mass, pivot + offset, torch.where(large < 1, small.log1p(), large), spread, tiles
+        )
 
 
 class _RunningKL:
     """The divergence over the tiles seen so far, for a block of rows."""
 
     def __init__(self, hidden: Tensor) -> None:
-        self.log_mass = torch.full(hidden.shape[:1], FLOOR, dtype=torch.float64, device=hidden.device)
+        self.log_mass = torch.full(
+            hidden.shape[:1], FLOOR, dtype=torch.float64, device=hidden.device
+        )
         self.mean_gap = torch.zeros_like(self.log_mass)
         self.kl = torch.zeros_like(self.log_mass)
         self.mean_weight = hidden.new_zeros(hidden.shape, dtype=torch.float32)  # times ROW_SUM
@@ -125,12 +153,18 @@ class _ChunkedKL(torch.autograd.Function):
         kl = hidden.new_empty(len(hidden), dtype=torch.float32)
         jacobian = hidden.new_empty(hidden.shape, dtype=torch.float32) if backward else None
         # A trainable head's backward pass needs each row's normaliser and mean gap.
-        row_stats = kl.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
+        row_stats = (
+            kl.new_empty(len(hidden), 2, dtype=torch.float64)
+            if any(ctx.needs_input_grad[1:3])
+            else None
+        )
 
         for rows in tiling.rows(hidden):
             running = _RunningKL(hidden[rows])
             for columns in tiling.columns(weight):
-                running.add_tile(operands.tile(tiling, rows, columns, backward), tiling, weight, columns)
+                running.add_tile(
+                    operands.tile(tiling, rows, columns, backward), tiling, weight, columns
+                )
             kl[rows] = running.kl.clamp(min=0.0)
             if jacobian is not None:
                 jacobian[rows] = running.covariance.mul_(tiling.transform.gain / ROW_SUM)
@@ -153,8 +187,14 @@ class _ChunkedKL(torch.autograd.Function):
             log_mass, mean_gap = row_stats[rows].unbind(1)
             tile = operands.tile(tiling, rows, columns, backward=True)
             probs, centred = tile.backward
-            factors = upstream[rows] * (tile.log_mass - log_mass).exp() * (tiling.transform.gain / ROW_SUM)
+            factors = (
+                upstream[rows]
+                * (tile.log_mass - log_mass).exp()
+                * (tiling.transform.gain / ROW_SUM)
+            )
             total.add_tile(centred, factors * tile.spread, hidden[rows])
             total.add_tile(probs, factors * (tile.mean_gap - mean_gap), hidden[rows])
 
-        return *head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile), *[None] * 5
+        return *head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile), *[
+            None
+        ] * 5

@@ -16,12 +16,21 @@ class Cost(NamedTuple):
     on_tensor_cores: bool = False
 
 
-_DEFAULTS = {"enable_fp_fusion": True}  # Triton 3.9 warns that it will stop fusing products and sums unless asked.
-_listener: ContextVar[Callable[[Cost], None]] = ContextVar("fastgrpo_launches", default=lambda cost: None)
+_DEFAULTS = {
+    "enable_fp_fusion": True
+}  # Triton 3.9 warns that it will stop fusing products and sums unless asked.
+_listener: ContextVar[Callable[[Cost], None]] = ContextVar(
+    "fastgrpo_launches", default=lambda cost: None
+)
 
 
 def launch(
-    kernel: Any, grid: tuple[int, ...], output: Tensor, *args: object, cost: Cost | None = None, **options: object
+    kernel: Any,
+    grid: tuple[int, ...],
+    output: Tensor,
+    *args: object,
+    cost: Cost | None = None,
+    **options: object,
 ) -> None:
     """Run `kernel` on the device of `output`, a tensor that it writes. `cost` is used only on the `meta` device."""
     if output.is_meta:

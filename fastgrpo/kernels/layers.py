@@ -31,12 +31,16 @@ def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, 
 def glu(gate: Tensor, up: Tensor, *, gelu: bool) -> Tensor:
     """SwiGLU, or with `gelu` GeGLU."""
     code, gate, up = layer_code(gate.device, gate.dtype), gate.contiguous(), up.contiguous()
-    return _Glu.apply(code, gate, up, gelu) if needs_gradient(gate, up) else code.glu(gate, up, gelu)
+    return (
+        _Glu.apply(code, gate, up, gelu) if needs_gradient(gate, up) else code.glu(gate, up, gelu)
+    )
 
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, code: ModuleType, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+    def forward(
+        ctx: Any, code: ModuleType, x: Tensor, weight: Tensor, eps: float, offset: float
+    ) -> Tensor:
         ctx.code, ctx.eps, ctx.offset = code, eps, offset
         ctx.save_for_backward(x, weight)
         return code.rms_norm(x, weight, eps, offset)
@@ -75,7 +79,10 @@ def _rotate(
     batch, _, tokens, _ = query.shape
     heads = (x.transpose(1, 2).contiguous().flatten(0, 1) for x in (query, key))
     angles = (x.expand(batch, -1, -1).contiguous().flatten(0, 1) for x in (cos, sin))
-    query, key = (x.unflatten(0, (batch, tokens)).transpose(1, 2) for x in code.rope(*heads, *angles, backward))
+    query, key = (
+        x.unflatten(0, (batch, tokens)).transpose(1, 2)
+        for x in code.rope(*heads, *angles, backward)
+    )
     return query, key
 
 
@@ -91,6 +98,8 @@ class _Glu(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         gate, up = ctx.saved_tensors
         grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
-        upstream = upstream.clone(memory_format=torch.contiguous_format)  # The kernel overwrites it.
+        upstream = upstream.clone(
+            memory_format=torch.contiguous_format
+        )  # The kernel overwrites it.
         ctx.code.glu_backward_(upstream, gate, up, grad_gate, grad_up, ctx.gelu)
         return None, grad_gate, grad_up, None

@@ -23,20 +23,30 @@ class FourBit(NamedTuple):
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """`x / rms(x) * (offset + weight)`, for contiguous rows."""
     x32 = x.float()
-    return (x32 * inverse_rms(x32, eps)).mul_(weight.float() + offset if offset else weight).to(x.dtype)
+    return (
+        (x32 * inverse_rms(x32, eps))
+        .mul_(weight.float() + offset if offset else weight)
+        .to(x.dtype)
+    )
 
 
-def rms_norm_backward(upstream: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+def rms_norm_backward(
+    upstream: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float
+) -> Tensor:
     scale = inverse_rms(x.float(), eps)
     unit, grad = x * scale, upstream * (weight.float() + offset)
-    return grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(scale).to(x.dtype)
+    return (
+        grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(scale).to(x.dtype)
+    )
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
     return x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
 
 
-def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
+def rope(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool
+) -> tuple[Tensor, Tensor]:
     """Apply RoPE. `query` and `key` are [tokens, heads, size], and `cos` and `sin` are [tokens, size]."""
     (sin_1, sin_2), cos = sin.float()[:, None].chunk(2, -1), cos.float()[:, None]
     into_1, into_2 = (sin_2, -sin_1) if backward else (-sin_1, sin_2)
@@ -55,12 +65,16 @@ def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     return _activated(gate.float(), gelu).mul_(up).to(gate.dtype)
 
 
-def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor, gelu: bool) -> None:
+def glu_backward_(
+    upstream: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor, gelu: bool
+) -> None:
     """Write the two gradients, which may be `gate` and `up` themselves. `upstream` gets the forward pass's result."""
     x32, grad = gate.float(), upstream.float() * up
     active = _activated(x32, gelu)
     aten = torch.ops.aten
-    grad_gate.copy_(aten.gelu_backward(grad, x32, approximate="tanh") if gelu else aten.silu_backward(grad, x32))
+    grad_gate.copy_(
+        aten.gelu_backward(grad, x32, approximate="tanh") if gelu else aten.silu_backward(grad, x32)
+    )
     torch.mul(active, upstream, out=grad)
     upstream.copy_(active.mul_(up))
     grad_up.copy_(grad)
@@ -77,7 +91,9 @@ def block_scales(weight: FourBit) -> Tensor:
 def dequantise(weight: FourBit, out: Tensor) -> None:
     """`out` is contiguous, or a matrix of whole blocks with a gap after each row."""
     scales = block_scales(weight)
-    pairs = torch.cartesian_prod(weight.values, weight.values)  # the two weights that each byte stands for
+    pairs = torch.cartesian_prod(
+        weight.values, weight.values
+    )  # the two weights that each byte stands for
     blocks = pairs.index_select(0, weight.packed.int()).view(len(scales), weight.block)
     out.copy_(blocks.mul_(scales[:, None]).view_as(out))
 

@@ -10,7 +10,9 @@ from fastgrpo.kernels.layers_torch import FourBit
 
 _ELEMENTS = 2048  # that one program handles, unless a single row is longer
 HEADS_AT_ONCE = tl.constexpr(8)
-GELU_SLOPE = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi), since 1 + tanh(x) = 2 * sigmoid(2x)
+GELU_SLOPE = tl.constexpr(
+    1.5957691216057308
+)  # 2 * sqrt(2 / pi), since 1 + tanh(x) = 2 * sigmoid(2x)
 GELU_CUBIC = tl.constexpr(0.044715)
 
 
@@ -121,7 +123,11 @@ def glu_kernel(
     active = gate * share
     if BACKWARD:
         upstream = tl.load(out_ptr + places, mask=inside, other=0.0).to(tl.float32)
-        tl.store(grad_gate_ptr + places, upstream * up * (share + active * (1.0 - share) * slope), mask=inside)
+        tl.store(
+            grad_gate_ptr + places,
+            upstream * up * (share + active * (1.0 - share) * slope),
+            mask=inside,
+        )
         tl.store(grad_up_ptr + places, upstream * active, mask=inside)
     tl.store(out_ptr + places, active * up, mask=inside)
 
@@ -150,7 +156,9 @@ def dequantise_kernel(
         outer = tl.load(outer_scales_ptr + block // OUTER_BLOCK, mask=inside, other=0.0)
         scale = tl.load(scale_values_ptr + scale.to(tl.int32)) * outer + tl.load(scale_offset_ptr)
     column = tl.arange(0, BLOCK)[None, :]
-    byte = tl.load(packed_ptr + block * (BLOCK // 2) + column // 2, mask=inside, other=0).to(tl.int32)
+    byte = tl.load(packed_ptr + block * (BLOCK // 2) + column // 2, mask=inside, other=0).to(
+        tl.int32
+    )
     code = tl.where(column % 2 == 0, byte >> 4, byte & 15)
     if GAP:
         out_ptr += block // BLOCKS_IN_ROW * GAP
@@ -159,43 +167,92 @@ def dequantise_kernel(
 
 def dequantise(weight: FourBit, out: Tensor) -> None:
     is_nested, at_once = weight.outer_scales is not None, max(1, _ELEMENTS // weight.block)
-    nested = (weight.outer_scales, weight.scale_values, weight.scale_offset) if is_nested else (weight.scales,) * 3
+    nested = (
+        (weight.outer_scales, weight.scale_values, weight.scale_offset)
+        if is_nested
+        else (weight.scales,) * 3
+    )
     blocks_in_row, gap = 1, 0
     if not out.is_contiguous():
         blocks_in_row = out.shape[1] // weight.block
         gap = out.stride(0) - out.shape[1]
     launch(
-        dequantise_kernel, (triton.cdiv(len(weight.scales), at_once),), out,
-        weight.packed, weight.values, weight.scales, *nested, out, len(weight.scales),
-        NESTED=is_nested, OUTER_BLOCK=weight.outer_block, BLOCKS_IN_ROW=blocks_in_row, GAP=gap, ROWS=at_once,
-        BLOCK=weight.block, num_warps=8,
-    )  # fmt: skip
+        dequantise_kernel,
+        (triton.cdiv(len(weight.scales), at_once),),
+        out,
+        weight.packed,
+        weight.values,
+        weight.scales,
+        *nested,
+        out,
+        len(weight.scales),
+        NESTED=is_nested,
+        OUTER_BLOCK=weight.outer_block,
+        BLOCKS_IN_ROW=blocks_in_row,
+        GAP=gap,
+        ROWS=at_once,
+        BLOCK=weight.block,
+        num_warps=8,
+    )
 
 
-def rms_norm_backward(upstream: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
+def rms_norm_backward(
+    upstream: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float
+) -> Tensor:
     return rms_norm(x, weight, eps, offset, upstream)
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, upstream: Tensor | None = None) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, offset: float, upstream: Tensor | None = None
+) -> Tensor:
     out, width = torch.empty_like(x), x.shape[-1]
     block = triton.next_power_of_2(width)
     rows, at_once = x.numel() // width, max(1, _ELEMENTS // block)
     launch(
-        rms_norm_kernel, (triton.cdiv(rows, at_once),), out,
-        x, weight, x if upstream is None else upstream, out, rows, eps, offset,
-        WIDTH=width, BACKWARD=upstream is not None, ROWS=at_once, BLOCK=block, num_warps=min(16, max(4, block // 512)),
-    )  # fmt: skip
+        rms_norm_kernel,
+        (triton.cdiv(rows, at_once),),
+        out,
+        x,
+        weight,
+        x if upstream is None else upstream,
+        out,
+        rows,
+        eps,
+        offset,
+        WIDTH=width,
+        BACKWARD=upstream is not None,
+        ROWS=at_once,
+        BLOCK=block,
+        num_warps=min(16, max(4, block // 512)),
+    )
     return out
 
 
-def rope(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> tuple[Tensor, Tensor]:
-    (tokens, heads, size), new_query, new_key = query.shape, torch.empty_like(query), torch.empty_like(key)
+def rope(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool
+) -> tuple[Tensor, Tensor]:
+    (tokens, heads, size), new_query, new_key = (
+        query.shape,
+        torch.empty_like(query),
+        torch.empty_like(key),
+    )
     launch(
-        rope_kernel, (tokens, triton.cdiv(heads, HEADS_AT_ONCE.value)), new_query,
-        query, key, cos, sin, new_query, new_key,
-        HEADS=heads, KEY_HEADS=key.shape[1], HALF=size // 2, BACKWARD=backward,
-        BLOCK=triton.next_power_of_2(size // 2), num_warps=4,
-    )  # fmt: skip
+        rope_kernel,
+        (tokens, triton.cdiv(heads, HEADS_AT_ONCE.value)),
+        new_query,
+        query,
+        key,
+        cos,
+        sin,
+        new_query,
+        new_key,
+        HEADS=heads,
+        KEY_HEADS=key.shape[1],
+        HALF=size // 2,
+        BACKWARD=backward,
+        BLOCK=triton.next_power_of_2(size // 2),
+        num_warps=4,
+    )
     return new_query, new_key
 
 
@@ -205,7 +262,9 @@ def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     return out
 
 
-def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor, gelu: bool) -> None:
+def glu_backward_(
+    upstream: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor, gelu: bool
+) -> None:
     tensors = (gate, up, grad_gate, grad_up, upstream)
     _glu(tensors, gelu, Cost((*tensors, upstream)), backward=True)
 
@@ -213,6 +272,14 @@ def glu_backward_(upstream: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor,
 def _glu(tensors: tuple[Tensor, ...], gelu: bool, cost: Cost, *, backward: bool) -> None:
     count = tensors[0].numel()
     launch(
-        glu_kernel, (triton.cdiv(count, _ELEMENTS),), tensors[-1],
-        *tensors, count, GELU=gelu, BACKWARD=backward, BLOCK=_ELEMENTS, num_warps=8, cost=cost,
-    )  # fmt: skip
+        glu_kernel,
+        (triton.cdiv(count, _ELEMENTS),),
+        tensors[-1],
+        *tensors,
+        count,
+        GELU=gelu,
+        BACKWARD=backward,
+        BLOCK=_ELEMENTS,
+        num_warps=8,
+        cost=cost,
+    )

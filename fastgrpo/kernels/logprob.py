@@ -14,7 +14,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fastgrpo.kernels.backends import Backend, choose_backend
-from fastgrpo.kernels.tiling import HeadGradient, Tiling, check_head, head_gradients, log_shares, plan_tiles
+from fastgrpo.kernels.tiling import (
+    HeadGradient,
+    Tiling,
+    check_head,
+    head_gradients,
+    log_shares,
+    plan_tiles,
+)
 from fastgrpo.kernels.torch_settings import needs_gradient, product_dtype, without_autocast
 from fastgrpo.kernels.transform import FLOOR, ROW_SUM, Transform
 
@@ -42,7 +49,12 @@ def fused_logprob(
     with without_autocast(hidden):
         code = choose_backend(backend, hidden.device, dtype, transform)
         tiling = plan_tiles(
-            [weight], dtype, transform, code, tiles=code.LOGPROB_TILES, trains=needs_gradient(weight, bias)
+            [weight],
+            dtype,
+            transform,
+            code,
+            tiles=code.LOGPROB_TILES,
+            trains=needs_gradient(weight, bias),
         )
         return _FusedLogprob.apply(hidden, weight, bias, targets, tiling, needs_gradient(hidden))
 
@@ -54,8 +66,12 @@ class _RunningSoftmax:
         self.hidden, self.targets, self.tiling = hidden, targets.long(), tiling
         self.log_mass = torch.full(targets.shape, FLOOR, dtype=torch.float64, device=hidden.device)
         self.entropy = torch.zeros_like(self.log_mass)
-        self.target = self.log_mass.new_zeros(len(targets), 2)  # the target's logit, and the soft cap's slope there
-        self.mean_weight = hidden.new_zeros(hidden.shape, dtype=torch.float32) if backward else None  # times ROW_SUM
+        self.target = self.log_mass.new_zeros(
+            len(targets), 2
+        )  # the target's logit, and the soft cap's slope there
+        self.mean_weight = (
+            hidden.new_zeros(hidden.shape, dtype=torch.float32) if backward else None
+        )  # times ROW_SUM
 
     def add_tile(self, weight: Tensor, bias: Tensor | None, columns: slice) -> None:
         tiling = self.tiling
@@ -69,7 +85,9 @@ class _RunningSoftmax:
         self.target += summary[:, 2:]
         _, log_share = self.join(summary[:, 0], summary[:, 1])
         if self.mean_weight is not None:
-            self.mean_weight.lerp_(tiling.project(tiles[0], weight, columns), log_share.exp().float()[:, None])
+            self.mean_weight.lerp_(
+                tiling.project(tiles[0], weight, columns), log_share.exp().float()[:, None]
+            )
 
     def join(self, log_mass: Tensor, entropy: Tensor | float) -> tuple[Tensor, Tensor]:
         """Merge in another part of the vocabulary. Returns the log of the old and the new part's share of the total."""
@@ -82,12 +100,22 @@ class _RunningSoftmax:
 class _FusedLogprob(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, tiling: Tiling, backward: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        tiling: Tiling,
+        backward: bool,
     ) -> tuple[Tensor, Tensor]:
         logprob, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         jacobian = hidden.new_empty(hidden.shape, dtype=torch.float32) if backward else None
         # A trainable head's backward pass needs each row's normaliser and its derivative by the target's raw logit.
-        row_stats = logprob.new_empty(len(hidden), 2, dtype=torch.float64) if any(ctx.needs_input_grad[1:3]) else None
+        row_stats = (
+            logprob.new_empty(len(hidden), 2, dtype=torch.float64)
+            if any(ctx.needs_input_grad[1:3])
+            else None
+        )
 
         for rows in tiling.rows(hidden):
             softmax = _RunningSoftmax(hidden[rows], targets[rows], tiling, backward)
@@ -100,7 +128,9 @@ class _FusedLogprob(torch.autograd.Function):
             scale = log_rest.exp() * tiling.transform.gain
             if jacobian is not None and softmax.mean_weight is not None:
                 own = weight[softmax.targets] * target_slope.float()[:, None]
-                jacobian[rows] = own.sub_(softmax.mean_weight, alpha=1 / ROW_SUM).mul_(scale.float()[:, None])
+                jacobian[rows] = own.sub_(softmax.mean_weight, alpha=1 / ROW_SUM).mul_(
+                    scale.float()[:, None]
+                )
             if row_stats is not None:
                 row_stats[rows] = torch.stack([softmax.log_mass, scale * target_slope], dim=1)
 
@@ -119,13 +149,23 @@ class _FusedLogprob(torch.autograd.Function):
             log_mass, target_grad = row_stats[rows].unbind(1)
             local_targets = targets[rows].long() - columns.start
             summary, (probs,) = tiling.backend.logprob_tile(
-                tiling.logits(hidden[rows], weight, bias, columns), local_targets, tiling.transform, tiling.dtype
+                tiling.logits(hidden[rows], weight, bias, columns),
+                local_targets,
+                tiling.transform,
+                tiling.dtype,
             )
             share = (summary[:, 0] - log_mass).exp()
-            total.add_tile(probs, upstream[rows] * share * (-tiling.transform.gain / ROW_SUM), hidden[rows])
+            total.add_tile(
+                probs, upstream[rows] * share * (-tiling.transform.gain / ROW_SUM), hidden[rows]
+            )
             total.add_columns(local_targets, upstream[rows] * target_grad, hidden[rows])
 
-        return *head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile), None, None, None
+        return (
+            *head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile),
+            None,
+            None,
+            None,
+        )
 
 
 def _check_targets(targets: Tensor, hidden: Tensor, vocabulary: int) -> None:

@@ -39,11 +39,23 @@ def lora_linear(x: Tensor, projection: Projection) -> Tensor:
 
 
 def lora_mlp(
-    x: Tensor, gate: Projection, up: Projection, down: Projection, *, gelu: bool, stores: bool = False
+    x: Tensor,
+    gate: Projection,
+    up: Projection,
+    down: Projection,
+    *,
+    gelu: bool,
+    stores: bool = False,
 ) -> Tensor:
     """`down(activation(gate(x)) * up(x))`. `stores` also saves `gate(x)` and `up(x)`, for a faster backward."""
     adapters = (gate.a, gate.b, up.a, up.b, down.a, down.b)
-    return _Mlp.apply(x.to(product_dtype(x)), (gate, up, down), gelu, stores and torch.is_grad_enabled(), *adapters)
+    return _Mlp.apply(
+        x.to(product_dtype(x)),
+        (gate, up, down),
+        gelu,
+        stores and torch.is_grad_enabled(),
+        *adapters,
+    )
 
 
 class _CastProjection:
@@ -56,7 +68,9 @@ class _CastProjection:
     product adds both terms: `[x, low] @ [weight, b].T`.
     """
 
-    def __init__(self, projection: Projection, a: Tensor | None, b: Tensor | None, like: Tensor) -> None:
+    def __init__(
+        self, projection: Projection, a: Tensor | None, b: Tensor | None, like: Tensor
+    ) -> None:
         self._bias, self._scale = projection.bias, projection.scale
         self._adapter = None if a is None or b is None else (a.to(like.dtype), b.to(like.dtype))
         self._with_b: Tensor | None = None  # [outputs, inputs + rank]
@@ -96,9 +110,13 @@ class _CastProjection:
 
     def low_gradient(self, upstream: Tensor) -> Tensor:
         """Before the adapter's scale."""
-        return upstream @ self._adapter[1] if self._adapter else upstream.new_empty(len(upstream), 0)
+        return (
+            upstream @ self._adapter[1] if self._adapter else upstream.new_empty(len(upstream), 0)
+        )
 
-    def input_gradient(self, upstream: Tensor, grad_low: Tensor, out: Tensor | None = None) -> Tensor:
+    def input_gradient(
+        self, upstream: Tensor, grad_low: Tensor, out: Tensor | None = None
+    ) -> Tensor:
         if self._with_a is not None:
             return torch.mm(torch.cat([upstream, grad_low * self._scale], 1), self._with_a, out=out)
         return self._add_adapters_share(torch.mm(upstream, self._weight, out=out), grad_low)
@@ -106,7 +124,9 @@ class _CastProjection:
     def add_input_gradient(self, upstream: Tensor, grad_low: Tensor, total: Tensor) -> None:
         self._add_adapters_share(total.addmm_(upstream, self._weight), grad_low)
 
-    def add_adapter_gradients(self, upstream: Tensor, grad_low: Tensor, x: Tensor, low: Tensor) -> None:
+    def add_adapter_gradients(
+        self, upstream: Tensor, grad_low: Tensor, x: Tensor, low: Tensor
+    ) -> None:
         if not self._adapter:
             return
         for index, product in enumerate((grad_low.T @ x, upstream.T @ low)):
@@ -127,7 +147,9 @@ class _CastProjection:
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, projection: Projection, a: Tensor | None, b: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, projection: Projection, a: Tensor | None, b: Tensor | None
+    ) -> Tensor:
         ctx.projection = projection
         layer = _CastProjection(projection, a, b, x)
         out = x.new_empty(*x.shape[:-1], projection.shape[0])
@@ -159,7 +181,12 @@ class _Mlp(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, projections: tuple[Projection, ...], gelu: bool, stores: bool, *adapters: Tensor | None
+        ctx: Any,
+        x: Tensor,
+        projections: tuple[Projection, ...],
+        gelu: bool,
+        stores: bool,
+        *adapters: Tensor | None,
     ) -> Tensor:
         rows = _rows(x)
         slices = [slice(None)] if stores else _slices(len(rows), projections[0].shape[0])
@@ -177,7 +204,9 @@ class _Mlp(torch.autograd.Function):
             return [gate_low, up_low, down_low, *inner] if stores else [gate_low, up_low, down_low]
 
         with without_autocast(x):
-            saved = [tensor for part in slices for tensor in run_slice(rows[part], _rows(out)[part])]
+            saved = [
+                tensor for part in slices for tensor in run_slice(rows[part], _rows(out)[part])
+            ]
         ctx.save_for_backward(x, *adapters, *saved)
         return out
 
@@ -190,7 +219,9 @@ class _Mlp(torch.autograd.Function):
         code = layer_code(x.device, x.dtype)
         grad_x = x.new_empty(x.shape)
 
-        def run_slice(inputs: Tensor, grad_out: Tensor, grad_inputs: Tensor, own: Sequence[Tensor]) -> None:
+        def run_slice(
+            inputs: Tensor, grad_out: Tensor, grad_inputs: Tensor, own: Sequence[Tensor]
+        ) -> None:
             gate_low, up_low, down_low, *inner = own
             if inner:  # They must stay as they are, since autograd may run this again.
                 grad_gate, grad_up = map(torch.empty_like, inner)
@@ -199,7 +230,9 @@ class _Mlp(torch.autograd.Function):
                 grad_gate, grad_up = inner
             grad_down_low = down.low_gradient(grad_out)
             hidden = down.input_gradient(grad_out, grad_down_low)
-            code.glu_backward_(hidden, *inner, grad_gate, grad_up, ctx.gelu)  # `hidden` now has its value.
+            code.glu_backward_(
+                hidden, *inner, grad_gate, grad_up, ctx.gelu
+            )  # `hidden` now has its value.
             down.add_adapter_gradients(grad_out, grad_down_low, hidden, down_low)
 
             grad_gate_low, grad_up_low = gate.low_gradient(grad_gate), up.low_gradient(grad_up)
@@ -212,12 +245,22 @@ class _Mlp(torch.autograd.Function):
         rows, grad_rows = _rows(x), _rows(upstream)
         with without_autocast(x):
             for index, part in enumerate(ctx.slices):
-                run_slice(rows[part], grad_rows[part], _rows(grad_x)[part], saved[index * count : (index + 1) * count])
+                run_slice(
+                    rows[part],
+                    grad_rows[part],
+                    _rows(grad_x)[part],
+                    saved[index * count : (index + 1) * count],
+                )
         return grad_x, None, None, None, *gate.gradients, *up.gradients, *down.gradients
 
 
-def _cast_projections(projections: tuple[Projection, ...], adapters: Any, like: Tensor) -> list[_CastProjection]:
-    return [_CastProjection(*parts, like) for parts in zip(projections, adapters[::2], adapters[1::2], strict=True)]
+def _cast_projections(
+    projections: tuple[Projection, ...], adapters: Any, like: Tensor
+) -> list[_CastProjection]:
+    return [
+        _CastProjection(*parts, like)
+        for parts in zip(projections, adapters[::2], adapters[1::2], strict=True)
+    ]
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -31,7 +31,9 @@ class Offload:
     def parking(self, states: Tensor) -> AbstractContextManager[object]:
         """Inside the block, if autograd saves `states`, they go to the host."""
         shape = states.shape  # The hooks outlive the block, and must not hold the tensor.
-        return torch.autograd.graph.saved_tensors_hooks(lambda x: self._park(x) if x.shape == shape else x, self._fetch)
+        return torch.autograd.graph.saved_tensors_hooks(
+            lambda x: self._park(x) if x.shape == shape else x, self._fetch
+        )
 
     def close(self) -> None:
         """From now on, only autograd holds what was parked."""
@@ -44,7 +46,9 @@ class Offload:
         if tensor.is_meta:  # It is being counted, and the host's copy is not on the device.
             host = tensor.new_empty(()).expand(tensor.shape)
         else:
-            host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._stream is not None)
+            host = torch.empty(
+                tensor.shape, dtype=tensor.dtype, pin_memory=self._stream is not None
+            )
             self._start_copy(host, tensor.detach())
         self._latest = _Parked(host, tensor.detach(), self._latest)
         return self._latest
@@ -61,7 +65,9 @@ class Offload:
 
     def _on_device(self, parked: _Parked) -> Tensor:
         if parked.device is None:
-            parked.device = torch.empty(parked.host.shape, dtype=parked.host.dtype, device=self._device)
+            parked.device = torch.empty(
+                parked.host.shape, dtype=parked.host.dtype, device=self._device
+            )
             self._start_copy(parked.device, parked.host)
         return parked.device
 

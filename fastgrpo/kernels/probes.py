@@ -16,7 +16,9 @@ from fastgrpo.kernels.sampling_torch import Filters
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 
 
-def tiles(code: ModuleType, device: torch.device, dtype: torch.dtype, softcap: float | None = None) -> list[Tensor]:
+def tiles(
+    code: ModuleType, device: torch.device, dtype: torch.dtype, softcap: float | None = None
+) -> list[Tensor]:
     transform, results = Transform(logit_scale=1.5, softcap=softcap, temperature=0.7), []
     logits, gaps = _source(device, torch.float32)(2, 3, TILE_WIDTH - 16)
     targets = torch.tensor([-1, 5, TILE_WIDTH], device=device)
@@ -33,7 +35,10 @@ capped_tiles = partial(tiles, softcap=8.0)
 def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     draw, results = _source(device, dtype), []
     x, upstream, weight = draw(16, 96), draw(16, 96), draw(96)
-    results += [code.rms_norm(x, weight, 1e-6, 1.0), code.rms_norm_backward(upstream, x, weight, 1e-6, 0.0)]
+    results += [
+        code.rms_norm(x, weight, 1e-6, 1.0),
+        code.rms_norm_backward(upstream, x, weight, 1e-6, 0.0),
+    ]
     for flag in (False, True):
         results += code.rope(draw(3, 12, 64), draw(3, 2, 64), draw(3, 64), draw(3, 64), flag)
         upstream, gate, up = draw(3, 16, 96)
@@ -43,20 +48,38 @@ def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[T
     codes = (wide(48 * 32) * 999).long().to(torch.uint8)
     results += [draw(48 * 64), draw(24, 128 + 8)]
     code.dequantise(FourBit(codes, wide(16), 64, wide(48)), results[-2])
-    code.dequantise(FourBit(codes, wide(16), 64, codes[:48], 16, wide(3), wide(256), wide(1)[0]), results[-1][:, :128])
+    code.dequantise(
+        FourBit(codes, wide(16), 64, codes[:48], 16, wide(3), wide(256), wide(1)[0]),
+        results[-1][:, :128],
+    )
     return results
 
 
-def decode(code: ModuleType, device: torch.device, dtype: torch.dtype, sinks: bool = False) -> list[Tensor]:
+def decode(
+    code: ModuleType, device: torch.device, dtype: torch.dtype, sinks: bool = False
+) -> list[Tensor]:
     """The first two rows share a prompt, and the third has its own. The fourth is a drafted token of the third."""
     draw, results = _source(device, dtype), []
-    rows = torch.tensor([[0, 0, 40, 40], [40, 40, 3, 3], [50, 60, 70, 70], [47, 40, 9, 10]], device=device)
+    rows = torch.tensor(
+        [[0, 0, 40, 40], [40, 40, 3, 3], [50, 60, 70, 70], [47, 40, 9, 10]], device=device
+    )
     table = torch.tensor([entry * 7 % 80 for entry in range(80)], dtype=torch.int32, device=device)
     plain, capped = AttentionOptions(0.2), AttentionOptions(0.2, window=12, softcap=2.0)
-    for count, options in ((3, plain), (4, capped), *[(3, AttentionOptions(0.25, sinks=draw(6) + 3))] * sinks):
-        (keys, values), contexts = draw(2, 80, 2, 64), Contexts(table, rows[:, :count], 48, has_drafts=count == 4)
+    for count, options in (
+        (3, plain),
+        (4, capped),
+        *[(3, AttentionOptions(0.25, sinks=draw(6) + 3))] * sinks,
+    ):
+        (keys, values), contexts = (
+            draw(2, 80, 2, 64),
+            Contexts(table, rows[:, :count], 48, has_drafts=count == 4),
+        )
         query, key, value = draw(count, 6, 64), draw(count, 2, 64), draw(count, 2, 64)
-        results += [code.decode_attention(query, key, value, keys, values, contexts, options), keys, values]
+        results += [
+            code.decode_attention(query, key, value, keys, values, contexts, options),
+            keys,
+            values,
+        ]
     return results
 
 
@@ -73,7 +96,9 @@ def epilogues(code: ModuleType, device: torch.device, dtype: torch.dtype) -> lis
     return [
         *code.add_and_norm(draw(2, 32), projected(32), norm),
         code.gated(projected(96), Projected(draw(2, 96)), False),
-        *code.rotated(projected(64), projected(32), projected(32), draw(2, 32), draw(2, 32), (norm, norm)),
+        *code.rotated(
+            projected(64), projected(32), projected(32), draw(2, 32), draw(2, 32), (norm, norm)
+        ),
     ]
 
 
@@ -82,7 +107,9 @@ def experts(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[
     draw, wide = _source(device, dtype), _source(device, torch.float32)
     codes = (wide(3, 72, 64) * 999).long().to(torch.uint8)
     kinds = Stacked(codes, draw(3, 72, 2) / 8, wide(16)), Stacked(wide(3, 128, 12).mT / 8)
-    starts = torch.tensor([0, 1, 1, 35], device=device)  # One expert has no rows, and one more than a tile of them.
+    starts = torch.tensor(
+        [0, 1, 1, 35], device=device
+    )  # One expert has no rows, and one more than a tile of them.
     return [code.sorted_product(draw(35, 128), each, starts) for each in kinds]
 
 

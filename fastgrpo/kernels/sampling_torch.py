@@ -26,18 +26,26 @@ class Filters(NamedTuple):
     repetition_penalty: float = 1.0
 
 
-def sample(logits: Tensor, filters: Filters, uniforms: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor]:
+def sample(
+    logits: Tensor, filters: Filters, uniforms: Tensor, seen: Tensor | None
+) -> tuple[Tensor, Tensor]:
     """A token for each row of `logits`, and its log-prob at the temperature, before any penalty or filter.
 
     `uniforms` is fp64. `seen` marks each row's tokens so far, if there is a repetition penalty.
     """
-    logits = logits.float() if filters.temperature in (0, 1) else logits.float() / filters.temperature
+    logits = (
+        logits.float() if filters.temperature in (0, 1) else logits.float() / filters.temperature
+    )
     scores = logits
     if seen is not None:
         penalty = filters.repetition_penalty
         scores = logits.where(~seen, torch.where(logits < 0, logits * penalty, logits / penalty))
     probs = scores.softmax(1)
-    tokens = scores.argmax(1, keepdim=True) if filters.temperature == 0 else _drawn(_filtered(probs, filters), uniforms)
+    tokens = (
+        scores.argmax(1, keepdim=True)
+        if filters.temperature == 0
+        else _drawn(_filtered(probs, filters), uniforms)
+    )
     if seen is not None:
         return tokens[:, 0], logits.log_softmax(1).gather(1, tokens)[:, 0]
     # On a CPU, `sum` is more accurate than the sum that `softmax` divided by.
@@ -81,5 +89,7 @@ def _nucleus_floor(probs: Tensor, top_p: float) -> Tensor:
     floor = torch.zeros_like(wanted, dtype=torch.int32)
     for bit in reversed(range(PROBABILITY_BITS)):
         higher = floor + (1 << bit)
-        floor = higher.where((probs * (probs >= higher.view(torch.float32))).sum(1, keepdim=True) >= wanted, floor)
+        floor = higher.where(
+            (probs * (probs >= higher.view(torch.float32))).sum(1, keepdim=True) >= wanted, floor
+        )
     return floor.view(torch.float32)

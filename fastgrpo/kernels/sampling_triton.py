@@ -16,9 +16,14 @@ from fastgrpo.kernels.launching import Cost, launch
 from fastgrpo.kernels.sampling_torch import PROBABILITY_BITS, Filters
 
 _CHUNK = 4096
-BITS_AT_ONCE, CANDIDATES = tl.constexpr(2), tl.constexpr(4)  # With three bits at once, registers would spill.
+BITS_AT_ONCE, CANDIDATES = (
+    tl.constexpr(2),
+    tl.constexpr(4),
+)  # With three bits at once, registers would spill.
 FIRST_SHIFT = tl.constexpr(PROBABILITY_BITS - BITS_AT_ONCE.value)
-LOWEST = tl.constexpr(-3e38)  # Replaces the maximum of a chunk that is all -inf, so that its mass is zero.
+LOWEST = tl.constexpr(
+    -3e38
+)  # Replaces the maximum of a chunk that is all -inf, so that its mass is zero.
 
 
 @triton.jit
@@ -33,10 +38,15 @@ def _scores(
     PENALISES: tl.constexpr,
 ) -> tl.tensor:
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    scores = tl.load(logits_ptr + token, mask=token < VOCABULARY, other=-float("inf")).to(tl.float32) / temperature
+    scores = (
+        tl.load(logits_ptr + token, mask=token < VOCABULARY, other=-float("inf")).to(tl.float32)
+        / temperature
+    )
     if PENALISES:
         is_seen = tl.load(seen_ptr + token, mask=token < VOCABULARY, other=0) != 0
-        scores = tl.where(is_seen, tl.where(scores < 0.0, scores * penalty, scores / penalty), scores)
+        scores = tl.where(
+            is_seen, tl.where(scores < 0.0, scores * penalty, scores / penalty), scores
+        )
     return scores
 
 
@@ -97,8 +107,12 @@ def _highest_floor(
         floors = candidates.to(tl.float32, bitcast=True)[:, None]
         above = tl.zeros((CANDIDATES, CHUNK), tl.float32)
         for chunk in range(CHUNKS):
-            if tl.exp(tl.load(peaks_ptr + chunk) - peak) >= tl.maximum(bits.to(tl.float32, bitcast=True), known):
-                scores = _scores(logits_ptr, seen_ptr, chunk, temperature, penalty, VOCABULARY, CHUNK, PENALISES)
+            if tl.exp(tl.load(peaks_ptr + chunk) - peak) >= tl.maximum(
+                bits.to(tl.float32, bitcast=True), known
+            ):
+                scores = _scores(
+                    logits_ptr, seen_ptr, chunk, temperature, penalty, VOCABULARY, CHUNK, PENALISES
+                )
                 weights = tl.exp(scores - peak)[None, :]
                 if COUNTS:
                     above += tl.where(weights >= floors, 1.0, 0.0)
@@ -110,13 +124,22 @@ def _highest_floor(
 
 
 @triton.jit
-def _inverse_cdf(weights: tl.tensor, uniform: tl.tensor, SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _inverse_cdf(
+    weights: tl.tensor, uniform: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """The entry at which the cumulative distribution passes `uniform`, and how far into that entry this happens."""
-    index, wide = tl.arange(0, SIZE), weights.to(tl.float64)  # In fp32 a running sum would lose the rare tokens.
+    index, wide = (
+        tl.arange(0, SIZE),
+        weights.to(tl.float64),
+    )  # In fp32 a running sum would lose the rare tokens.
     cumulative, target = tl.cumsum(wide, 0), uniform * tl.sum(wide)
-    last = tl.max(tl.where(weights > 0.0, index, 0))  # Rounding must not lead to an entry that has no weight.
+    last = tl.max(
+        tl.where(weights > 0.0, index, 0)
+    )  # Rounding must not lead to an entry that has no weight.
     chosen = tl.min(tl.where((weights > 0.0) & (cumulative > target), index, last))
-    return chosen, tl.sum(tl.where(index == chosen, 1.0 - (cumulative - target) / tl.maximum(wide, 1e-38), 0.0))
+    return chosen, tl.sum(
+        tl.where(index == chosen, 1.0 - (cumulative - target) / tl.maximum(wide, 1e-38), 0.0)
+    )
 
 
 @triton.jit
@@ -151,52 +174,93 @@ def draw_kernel(
         peaks_ptr += 2 * CHUNKS
     peaks = tl.load(peaks_ptr + index, mask=index < CHUNKS, other=LOWEST)
     peak = tl.max(peaks)
-    masses = tl.load(peaks_ptr + CHUNKS + index, mask=index < CHUNKS, other=0.0) * tl.exp(peaks - peak)
+    masses = tl.load(peaks_ptr + CHUNKS + index, mask=index < CHUNKS, other=0.0) * tl.exp(
+        peaks - peak
+    )
 
     floor, mass = tl.zeros((), tl.float32), tl.sum(masses)
     if TOP_K:
         floor = _highest_floor(
-            logits_ptr, seen_ptr, peaks_ptr, temperature, penalty, peak, floor, top_k,
-            VOCABULARY, CHUNK, CHUNKS, PENALISES, True,
-        )  # fmt: skip
+            logits_ptr,
+            seen_ptr,
+            peaks_ptr,
+            temperature,
+            penalty,
+            peak,
+            floor,
+            top_k,
+            VOCABULARY,
+            CHUNK,
+            CHUNKS,
+            PENALISES,
+            True,
+        )
         mass = floor * top_k  # of exactly k tokens, however many tie at the floor
         for chunk in range(CHUNKS if TOP_P else 0):
             if tl.exp(tl.load(peaks_ptr + chunk) - peak) > floor:
-                scores = _scores(logits_ptr, seen_ptr, chunk, temperature, penalty, VOCABULARY, CHUNK, PENALISES)
+                scores = _scores(
+                    logits_ptr, seen_ptr, chunk, temperature, penalty, VOCABULARY, CHUNK, PENALISES
+                )
                 mass += tl.sum(tl.maximum(tl.exp(scores - peak) - floor, 0.0))
     floor = tl.maximum(floor, min_p)
     if TOP_P:
         floor = _highest_floor(
-            logits_ptr, seen_ptr, peaks_ptr, temperature, penalty, peak, floor, top_p * mass,
-            VOCABULARY, CHUNK, CHUNKS, PENALISES, False,
-        )  # fmt: skip
+            logits_ptr,
+            seen_ptr,
+            peaks_ptr,
+            temperature,
+            penalty,
+            peak,
+            floor,
+            top_p * mass,
+            VOCABULARY,
+            CHUNK,
+            CHUNKS,
+            PENALISES,
+            False,
+        )
     if HAS_FLOOR:
         masses = tl.zeros((BLOCK,), tl.float32)
         for chunk in range(CHUNKS):
             if tl.exp(tl.load(peaks_ptr + chunk) - peak) >= floor:
-                scores = _scores(logits_ptr, seen_ptr, chunk, temperature, penalty, VOCABULARY, CHUNK, PENALISES)
+                scores = _scores(
+                    logits_ptr, seen_ptr, chunk, temperature, penalty, VOCABULARY, CHUNK, PENALISES
+                )
                 weights = tl.exp(scores - peak)
-                masses = tl.where(index == chunk, tl.sum(tl.where(weights >= floor, weights, 0.0)), masses)
+                masses = tl.where(
+                    index == chunk, tl.sum(tl.where(weights >= floor, weights, 0.0)), masses
+                )
 
     if GREEDY:
         chosen = tl.min(tl.where(peaks == peak, index, CHUNKS - 1))
-        scores = _scores(logits_ptr, seen_ptr, chosen, temperature, penalty, VOCABULARY, CHUNK, PENALISES)
+        scores = _scores(
+            logits_ptr, seen_ptr, chosen, temperature, penalty, VOCABULARY, CHUNK, PENALISES
+        )
         place = tl.min(tl.where(scores == peak, tl.arange(0, CHUNK), CHUNK - 1))
     else:
         chosen, rest = _inverse_cdf(masses, tl.load(uniforms_ptr + row), BLOCK)
-        scores = _scores(logits_ptr, seen_ptr, chosen, temperature, penalty, VOCABULARY, CHUNK, PENALISES)
+        scores = _scores(
+            logits_ptr, seen_ptr, chosen, temperature, penalty, VOCABULARY, CHUNK, PENALISES
+        )
         weights = tl.exp(scores - peak)
         place, rest = _inverse_cdf(tl.where(weights >= floor, weights, 0.0), rest, CHUNK)
     token = tl.minimum(chosen * CHUNK + place, VOCABULARY - 1)
 
     peaks = tl.load(summary_ptr + index, mask=index < CHUNKS, other=LOWEST)
     peak = tl.max(peaks)
-    mass = tl.sum(tl.load(summary_ptr + CHUNKS + index, mask=index < CHUNKS, other=0.0) * tl.exp(peaks - peak))
+    mass = tl.sum(
+        tl.load(summary_ptr + CHUNKS + index, mask=index < CHUNKS, other=0.0) * tl.exp(peaks - peak)
+    )
     tl.store(tokens_ptr + row, token)
-    tl.store(logprobs_ptr + row, tl.load(logits_ptr + token).to(tl.float32) / temperature - peak - tl.log(mass))
+    tl.store(
+        logprobs_ptr + row,
+        tl.load(logits_ptr + token).to(tl.float32) / temperature - peak - tl.log(mass),
+    )
 
 
-def sample(logits: Tensor, filters: Filters, uniforms: Tensor, seen: Tensor | None) -> tuple[Tensor, Tensor]:
+def sample(
+    logits: Tensor, filters: Filters, uniforms: Tensor, seen: Tensor | None
+) -> tuple[Tensor, Tensor]:
     logits = logits if logits.stride(1) == 1 else logits.contiguous()
     (rows, vocabulary), greedy = logits.shape, filters.temperature == 0
     chunk = min(_CHUNK, triton.next_power_of_2(vocabulary))
@@ -208,18 +272,40 @@ def sample(logits: Tensor, filters: Filters, uniforms: Tensor, seen: Tensor | No
     tokens, logprobs = logits.new_empty(rows, dtype=torch.long), summary.new_empty(rows)
     inputs = (logits, logits if seen is None else seen.contiguous(), summary)
     numbers = (logits.stride(0), float(filters.temperature or 1), float(filters.repetition_penalty))
-    shape = {"VOCABULARY": vocabulary, "CHUNK": chunk, "CHUNKS": chunks, "PENALISES": seen is not None}
+    shape = {
+        "VOCABULARY": vocabulary,
+        "CHUNK": chunk,
+        "CHUNKS": chunks,
+        "PENALISES": seen is not None,
+    }
     # A floor is some token's weight, so that weight must round in the same way wherever it is computed.
     shape |= {"enable_fp_fusion": False}
     launch(chunks_kernel, (rows, chunks), summary, *inputs, *numbers, **shape, num_warps=8)
     # The cost assumes that no chunk is skipped, which is true only for a nearly uniform distribution.
-    readings = (top_k + top_p) * PROBABILITY_BITS // BITS_AT_ONCE.value + (top_k and top_p) + has_floor
+    readings = (
+        (top_k + top_p) * PROBABILITY_BITS // BITS_AT_ONCE.value + (top_k and top_p) + has_floor
+    )
     launch(
-        draw_kernel, (rows,), tokens,
-        *inputs, uniforms.contiguous(), tokens, logprobs, *numbers,
-        float(filters.top_k), float(filters.top_p), float(filters.min_p),
-        **shape, GREEDY=greedy, TOP_K=top_k, TOP_P=top_p, HAS_FLOOR=has_floor,
-        BLOCK=max(2, triton.next_power_of_2(chunks)), num_warps=16 if chunk == _CHUNK else 4,
-        cost=Cost(moved=[*[logits] * readings, logits[:, :chunk], summary, uniforms, tokens, logprobs]),
-    )  # fmt: skip
+        draw_kernel,
+        (rows,),
+        tokens,
+        *inputs,
+        uniforms.contiguous(),
+        tokens,
+        logprobs,
+        *numbers,
+        float(filters.top_k),
+        float(filters.top_p),
+        float(filters.min_p),
+        **shape,
+        GREEDY=greedy,
+        TOP_K=top_k,
+        TOP_P=top_p,
+        HAS_FLOOR=has_floor,
+        BLOCK=max(2, triton.next_power_of_2(chunks)),
+        num_warps=16 if chunk == _CHUNK else 4,
+        cost=Cost(
+            moved=[*[logits] * readings, logits[:, :chunk], summary, uniforms, tokens, logprobs]
+        ),
+    )
     return tokens, logprobs

@@ -61,7 +61,13 @@ def verified(
         return results[key]
     for _ in range(2):
         with without_tf32(), OutOfMemoryGuard() as guard:
-            verdict = judge(path, check, failure=_FAILURE.format(path), fallback=fallback, raises_out_of_memory=True)
+            verdict = judge(
+                path,
+                check,
+                failure=_FAILURE.format(path),
+                fallback=fallback,
+                raises_out_of_memory=True,
+            )
         if not guard.ran_out():
             results[key] = _noted(verdict)
             return results[key]
@@ -96,7 +102,12 @@ def _noted(verdict: Verdict) -> bool:
 
 
 def judge(
-    name: str, attempt: Callable[[], object], *, failure: str, fallback: str, raises_out_of_memory: bool = False
+    name: str,
+    attempt: Callable[[], object],
+    *,
+    failure: str,
+    fallback: str,
+    raises_out_of_memory: bool = False,
 ) -> Verdict:
     """Run `attempt`. If it raises, warn that `fallback` is used instead, or raise under FASTGRPO_STRICT=1."""
     try:
@@ -111,7 +122,9 @@ def judge(
             raise SelfCheckError(
                 f"fastgrpo: {failure} ({cause}). Unset FASTGRPO_STRICT to use {fallback} instead."
             ) from error
-        logger.warning("fastgrpo: %s (%s). Using %s instead, which is slower.", failure, cause, fallback)
+        logger.warning(
+            "fastgrpo: %s (%s). Using %s instead, which is slower.", failure, cause, fallback
+        )
         return Verdict(name, "failed", cause)
     return Verdict(name, "passed")
 

@@ -66,7 +66,18 @@ def kl_tile(
 
     tilted = z.sub_(c)
     large = tilted.logsumexp(1, keepdim=True)
-    series = (c / 720).sub_(1 / 120).mul_(c).add_(1 / 24).mul_(c).sub_(1 / 6).mul_(c).add_(1 / 2).mul_(c).mul_(pc)
+    series = (
+        (c / 720)
+        .sub_(1 / 120)
+        .mul_(c)
+        .add_(1 / 24)
+        .mul_(c)
+        .sub_(1 / 6)
+        .mul_(c)
+        .add_(1 / 2)
+        .mul_(c)
+        .mul_(pc)
+    )
     direct = tilted.clamp_(max=1.0).exp_().sub_(p).add_(pc)
     small = torch.where(c.abs_() < SERIES_LIMIT, series, direct, out=series).sum(1, keepdim=True)
     spread = c.mul_(p).sum(1, keepdim=True).clamp_(min=1e-30)
@@ -85,6 +96,8 @@ def _transformed(logits: Tensor, transform: Transform) -> tuple[Tensor, Tensor |
     return z.mul_(transform.outer), slope
 
 
-def _backward_tile(values: Tensor, total: Tensor | float, slope: Tensor | None, dtype: torch.dtype) -> Tensor:
+def _backward_tile(
+    values: Tensor, total: Tensor | float, slope: Tensor | None, dtype: torch.dtype
+) -> Tensor:
     values.mul_(ROW_SUM / total)
     return (values if slope is None else values.mul_(slope)).to(dtype)

@@ -133,7 +133,9 @@ def kl_kernel(
 def logprob_tile(
     logits: Tensor, targets: Tensor, transform: Transform, dtype: torch.dtype | None
 ) -> tuple[Tensor, list[Tensor]]:
-    return _launch(logprob_kernel, logits, targets, transform, dtype, statistics=4, backward_tiles=1)
+    return _launch(
+        logprob_kernel, logits, targets, transform, dtype, statistics=4, backward_tiles=1
+    )
 
 
 def kl_tile(
@@ -154,7 +156,11 @@ def _launch(
 ) -> tuple[Tensor, list[Tensor]]:
     rows, width = logits.shape
     summary = logits.new_empty(rows, statistics)
-    tiles = [] if dtype is None else [torch.empty_like(logits, dtype=dtype) for _ in range(backward_tiles)]
+    tiles = (
+        []
+        if dtype is None
+        else [torch.empty_like(logits, dtype=dtype) for _ in range(backward_tiles)]
+    )
     launch(
         kernel,
         (rows,),

@@ -16,7 +16,9 @@ from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 # The documented limit is 128 MiB. The difference is left for the allocator's rounding.
 SCRATCH_BYTES = 120 * 2**20
 _WEIGHT_TILE_BYTES = 48 * 2**20
-_CPU_TILE_WIDTH = 1024  # A tile then stays in the cache through the many passes that torch makes over it.
+_CPU_TILE_WIDTH = (
+    1024  # A tile then stays in the cache through the many passes that torch makes over it.
+)
 _HIDDEN_SIZED_BUFFERS = 7
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -45,36 +47,61 @@ class Tiling:
     def project(self, tile: Tensor, weight: Tensor, columns: slice) -> Tensor:
         """A backward tile times its part of the weight: [rows, hidden size], in fp32."""
         if tile.device.type == "cpu" and self.dtype == torch.bfloat16 and cpu.is_bf16_faster():
-            return torch.mm(tile, weight[columns].to(self.dtype)).float()  # Unlike a logit, it may be rounded.
+            return torch.mm(
+                tile, weight[columns].to(self.dtype)
+            ).float()  # Unlike a logit, it may be rounded.
         return matmul(tile, weight[columns].to(self.dtype))
 
 
 def plan_tiles(
-    weights: list[Tensor], dtype: torch.dtype, transform: Transform, backend: ModuleType, *, tiles: int, trains: bool
+    weights: list[Tensor],
+    dtype: torch.dtype,
+    transform: Transform,
+    backend: ModuleType,
+    *,
+    tiles: int,
+    trains: bool,
 ) -> Tiling:
     """Choose the largest tile that fits if `tiles` fp32 tiles exist at once. `trains` says whether the head trains."""
     widens = widens_operands(weights[0].device, dtype)
-    copied = widens or any(weight.dtype != dtype or not weight.is_contiguous() for weight in weights)
+    copied = widens or any(
+        weight.dtype != dtype or not weight.is_contiguous() for weight in weights
+    )
     vector_bytes = 4 * max(1, *(weight.shape[1] for weight in weights))
     column_bytes = vector_bytes * (2 * copied + 2 * trains)
 
     widest = min(TILE_WIDTH, _CPU_TILE_WIDTH) if weights[0].device.type == "cpu" else TILE_WIDTH
     width = min(widest, _aligned(_WEIGHT_TILE_BYTES // max(column_bytes, 1)), len(weights[0]))
     row_bytes = 4 * width * tiles + vector_bytes * _HIDDEN_SIZED_BUFFERS + 512
-    return Tiling(_aligned((SCRATCH_BYTES - width * column_bytes) // row_bytes), width, dtype, transform, backend)
+    return Tiling(
+        _aligned((SCRATCH_BYTES - width * column_bytes) // row_bytes),
+        width,
+        dtype,
+        transform,
+        backend,
+    )
 
 
 def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> None:
-    if hidden.ndim != 2 or weight.ndim != 2 or hidden.shape[1] != weight.shape[1] or len(weight) == 0:
+    if (
+        hidden.ndim != 2
+        or weight.ndim != 2
+        or hidden.shape[1] != weight.shape[1]
+        or len(weight) == 0
+    ):
         raise ValueError(
             f"Expected {prefix}hidden [tokens, H] and {prefix}weight [vocabulary, H], got {list(hidden.shape)} and "
             f"{list(weight.shape)}. Flatten a batch with {prefix}hidden.flatten(0, -2)."
         )
     if bias is not None and bias.shape != weight.shape[:1]:
-        raise ValueError(f"Expected {prefix}bias [{len(weight)}], one for each token id, got {list(bias.shape)}.")
+        raise ValueError(
+            f"Expected {prefix}bias [{len(weight)}], one for each token id, got {list(bias.shape)}."
+        )
     for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", bias)):
         if tensor is not None and tensor.dtype not in _DTYPES:
-            raise TypeError(f"{prefix}{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16.")
+            raise TypeError(
+                f"{prefix}{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16."
+            )
         if tensor is not None and tensor.device != hidden.device:
             raise ValueError(
                 f"{prefix}{name} is on {tensor.device}. Move it to {hidden.device}, where {prefix}hidden is."
@@ -98,7 +125,9 @@ class HeadGradient:
         """Add the effect of a gradient of `factors[:, None] * tile` on the logits."""
         peak = factors.abs().amax().clamp(min=1e-30)
         unit = (factors / peak).float()[:, None]  # At most 1, so that it survives half precision.
-        self.weight.addcmul_(matmul(tile.T, (unit * hidden).to(tile.dtype), may_round=False), peak.float())
+        self.weight.addcmul_(
+            matmul(tile.T, (unit * hidden).to(tile.dtype), may_round=False), peak.float()
+        )
         self.bias.addcmul_(matmul(tile.T, unit.to(tile.dtype), may_round=False)[:, 0], peak.float())
 
     def add_columns(self, columns: Tensor, factors: Tensor, hidden: Tensor) -> None:
@@ -120,7 +149,9 @@ def head_gradients(
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of `hidden`, `weight` and `bias`. If the head trains, `add_tile` recomputes each tile's part."""
     hidden_gradient = None if jacobian is None else torch.empty_like(jacobian, dtype=hidden.dtype)
-    if jacobian is not None:  # The product is taken in fp32, so that the gradient cannot underflow early.
+    if (
+        jacobian is not None
+    ):  # The product is taken in fp32, so that the gradient cannot underflow early.
         torch.mul(jacobian, upstream[:, None], out=hidden_gradient)
     weight_gradient = torch.empty_like(weight) if weight.requires_grad else None
     bias_gradient = torch.empty_like(bias) if bias is not None and bias.requires_grad else None

@@ -8,7 +8,9 @@ from torch import Tensor
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and any(
+        tensor is not None and tensor.requires_grad for tensor in tensors
+    )
 
 
 def product_dtype(x: Tensor, weight: Tensor | None = None) -> torch.dtype:

@@ -16,7 +16,10 @@ def adapters_disabled(model: nn.Module) -> Iterator[None]:
     """Disable the adapters on each layer directly, so that the `PeftModel` around `model` is not needed."""
     with _same_trainable_parameters(model), ExitStack() as stack:
         for layer in model.modules():
-            if isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper) and not layer.disable_adapters:
+            if (
+                isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper)
+                and not layer.disable_adapters
+            ):
                 layer.enable_adapters(False)
                 stack.callback(layer.enable_adapters, True)
         yield
@@ -27,7 +30,9 @@ def saved_adapter(model: nn.Module, path: str, config: PeftConfig) -> Iterator[N
     """Inside the block, use the adapter saved in `path` in place of any adapter that the model has."""
     with _same_trainable_parameters(model), ExitStack() as stack:
         if isinstance(model, PeftModel):
-            config.init_lora_weights = True  # Some starts, such as PiSSA's, would change the base weights again.
+            config.init_lora_weights = (
+                True  # Some starts, such as PiSSA's, would change the base weights again.
+            )
             model.add_adapter(_TEMPORARY_ADAPTER, config)
             stack.callback(model.delete_adapter, _TEMPORARY_ADAPTER)
             model.load_adapter(path, adapter_name=_TEMPORARY_ADAPTER)
@@ -35,7 +40,9 @@ def saved_adapter(model: nn.Module, path: str, config: PeftConfig) -> Iterator[N
             model.set_adapter(_TEMPORARY_ADAPTER)
         else:
             stack.callback(vars(model).pop, "peft_config", None)
-            stack.callback(PeftModel.from_pretrained(model, path, adapter_name=_TEMPORARY_ADAPTER).unload)
+            stack.callback(
+                PeftModel.from_pretrained(model, path, adapter_name=_TEMPORARY_ADAPTER).unload
+            )
         yield
 
 

@@ -21,8 +21,12 @@ from fastgrpo.patches.loading import dtype_keyword
 def logit_transform(config: PretrainedConfig) -> tuple[float, float | None]:
     """The scale (Cohere multiplies, Granite divides) and the soft cap (Gemma 2) that follow the head."""
     config = config.get_text_config()
-    scale = getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
-    return scale / (getattr(config, "logits_scaling", None) or 1.0), getattr(config, "final_logit_softcapping", None)
+    scale = (
+        getattr(config, "logit_scale", None) or getattr(config, "lm_head_multiplier", None) or 1.0
+    )
+    return scale / (getattr(config, "logits_scaling", None) or 1.0), getattr(
+        config, "final_logit_softcapping", None
+    )
 
 
 def layer_configs(config: PretrainedConfig) -> list[Any]:
@@ -35,7 +39,10 @@ def layer_configs(config: PretrainedConfig) -> list[Any]:
 def head_size(config: PretrainedConfig) -> int:
     """The largest, if layers differ."""
     layers = layer_configs(config)[: None if getattr(config, "is_heterogeneous", False) else 1]
-    return max(getattr(each, "head_dim", None) or each.hidden_size // each.num_attention_heads for each in layers)
+    return max(
+        getattr(each, "head_dim", None) or each.hidden_size // each.num_attention_heads
+        for each in layers
+    )
 
 
 def attends(config: PretrainedConfig) -> list[bool]:
@@ -52,7 +59,11 @@ def has_towers(config: PretrainedConfig) -> bool:
 def auto_class(config: PretrainedConfig) -> Any:
     """The class that loads all of a checkpoint. For Qwen3.5, `AutoModelForCausalLM` would leave the tower out."""
     is_text_only = all(name.endswith("ForCausalLM") for name in config.architectures or [""])
-    reads_images = has_towers(config) and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not is_text_only
+    reads_images = (
+        has_towers(config)
+        and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+        and not is_text_only
+    )
     return AutoModelForImageTextToText if reads_images else AutoModelForCausalLM
 
 
@@ -60,19 +71,31 @@ def hollow_model(config: PretrainedConfig, dtype: torch.dtype) -> PreTrainedMode
     """The unquantised model on `meta`, where tensors have shapes and no memory."""
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)
-    trusted = {"trust_remote_code": True} if type(config).__module__.startswith("transformers_modules") else {}
-    with torch.device("meta"):  # A config whose class came with the model shows that the user has trusted its code.
+    trusted = (
+        {"trust_remote_code": True}
+        if type(config).__module__.startswith("transformers_modules")
+        else {}
+    )
+    with torch.device(
+        "meta"
+    ):  # A config whose class came with the model shows that the user has trusted its code.
         return auto_class(config).from_config(config, **dtype_keyword(dtype), **trusted)
 
 
 def language_model(model: PreTrainedModel) -> nn.Module:
     """The part that reads tokens. In a text model that is the whole."""
-    return (model.get_decoder() or model) if has_towers(model.config) and hasattr(model, "get_decoder") else model
+    return (
+        (model.get_decoder() or model)
+        if has_towers(model.config) and hasattr(model, "get_decoder")
+        else model
+    )
 
 
 def decoder_layers(model: PreTrainedModel) -> list[nn.Module]:
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    lists = (module for module in language_model(model).modules() if isinstance(module, nn.ModuleList))
+    lists = (
+        module for module in language_model(model).modules() if isinstance(module, nn.ModuleList)
+    )
     return next((list(layers) for layers in lists if len(layers) == count), [])
 
 
@@ -113,13 +136,17 @@ def checkpoint_tensors(skeleton: PreTrainedModel, name: str, tensor: Tensor) -> 
     """Convert a tensor to its names and layout in a checkpoint. transformers 5 renames and fuses some on loading."""
     if importlib.util.find_spec("transformers.core_model_loading") is None:
         return {name: tensor}
-    return importlib.import_module("transformers.core_model_loading").revert_weight_conversion(skeleton, {name: tensor})
+    return importlib.import_module("transformers.core_model_loading").revert_weight_conversion(
+        skeleton, {name: tensor}
+    )
 
 
 def rotary_settings(model: PreTrainedModel) -> tuple[dict[str, Any], Tensor]:
     """The rotary embedding's settings, under transformers 5's names, and its frequencies."""
     config = model.config
-    settings = dict(getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {})
+    settings = dict(
+        getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    )
     settings.setdefault("rope_type", settings.get("type", "default"))
     settings.setdefault("rope_theta", getattr(config, "rope_theta", None))
     return settings, model.model.rotary_emb.inv_freq.float().cpu()
@@ -128,4 +155,6 @@ def rotary_settings(model: PreTrainedModel) -> tuple[dict[str, Any], Tensor]:
 def has_hooks(module: nn.Module) -> bool:
     """Whether `module` has a forward hook. transformers' own output-capturing hooks are ignored: we never use them."""
     hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
-    return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+    return any(
+        getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks
+    )

@@ -32,7 +32,9 @@ class UnsupportedAttention(Exception):
 
 def is_marked_as_plain_attention(model: PreTrainedModel) -> bool:
     """Whether transformers says that the model keeps only keys and values, and lets its attention be replaced."""
-    return getattr(model, "_supports_attention_backend", True) and not getattr(model, "_is_stateful", False)
+    return getattr(model, "_supports_attention_backend", True) and not getattr(
+        model, "_is_stateful", False
+    )
 
 
 @contextmanager
@@ -51,7 +53,12 @@ def routed_attention(model: PreTrainedModel, attention: Attention | None) -> Ite
 
 
 def _dispatch(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **kwargs: Any
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    **kwargs: Any,
 ) -> tuple[Tensor, None]:
     for name in ("position_bias", "indices"):  # ALiBi and its relatives, and sparse attention
         if kwargs.get(name) is not None:

@@ -18,7 +18,11 @@ from fastgrpo.patches.attributes import replaced
 
 @contextmanager
 def checkpointed(
-    model: PreTrainedModel, patches: Callable[[], AbstractContextManager[object]], *, recompute: bool, on_host: bool
+    model: PreTrainedModel,
+    patches: Callable[[], AbstractContextManager[object]],
+    *,
+    recompute: bool,
+    on_host: bool,
 ) -> Iterator[None]:
     """With `recompute`, backward runs each layer again under `patches()`. `on_host` keeps its input in CPU memory."""
     offload = Offload(model.device) if on_host and offload_works(model.device) else None
@@ -31,7 +35,9 @@ def checkpointed(
                 return layer(*args, **kwargs)
 
         with offload.parking(args[0]) if offload and args else nullcontext():
-            return checkpoint(patched, *args, use_reentrant=False, determinism_check=check, **kwargs)
+            return checkpoint(
+                patched, *args, use_reentrant=False, determinism_check=check, **kwargs
+            )
 
     with ExitStack() as stack:
         if offload:
@@ -39,7 +45,11 @@ def checkpointed(
         for module in model.modules():
             if hasattr(module, "gradient_checkpointing"):
                 stack.enter_context(
-                    replaced(module, gradient_checkpointing=recompute, _gradient_checkpointing_func=run_layer)
+                    replaced(
+                        module,
+                        gradient_checkpointing=recompute,
+                        _gradient_checkpointing_func=run_layer,
+                    )
                 )
         yield
 
@@ -49,7 +59,9 @@ def enable_input_require_grads(model: PreTrainedModel) -> None:
     embeddings = model.get_input_embeddings()
     if _require_grad not in embeddings._forward_hooks.values():
         model._require_grads_hook = embeddings.register_forward_hook(_require_grad)
-        model._require_grads_hooks = [model._require_grads_hook]  # for `disable_input_require_grads`
+        model._require_grads_hooks = [
+            model._require_grads_hook
+        ]  # for `disable_input_require_grads`
 
 
 def _require_grad(_: nn.Module, __: object, output: Tensor) -> None:

@@ -22,7 +22,12 @@ def each_weight_through(convert: Callable[[Any, str, Tensor], Tensor]) -> Iterat
     """Inside the block, experts get `convert(experts, name, weight)` in place of each weight that has been read."""
 
     def hook(module: nn.Module, name: str, weight: nn.Parameter | None) -> Any:
-        if weight is None or weight.is_meta or not is_experts(module) or name not in projection_names(module):
+        if (
+            weight is None
+            or weight.is_meta
+            or not is_experts(module)
+            or name not in projection_names(module)
+        ):
             return None
         converted = nn.Parameter(convert(module, name, weight), requires_grad=False)
         vars(converted)["_is_hf_initialized"] = vars(module)["_is_hf_initialized"] = True
@@ -32,7 +37,9 @@ def each_weight_through(convert: Callable[[Any, str, Tensor], Tensor]) -> Iterat
         stack.enter_context(modules.register_module_parameter_registration_hook(hook))
         # Otherwise threads read every tensor ahead, and the GPU's allocator reserves the model's 16-bit size.
         stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
-        stack.enter_context(replaced(modeling_utils, caching_allocator_warmup=lambda *_, **__: None))
+        stack.enter_context(
+            replaced(modeling_utils, caching_allocator_warmup=lambda *_, **__: None)
+        )
         yield
 
 
@@ -48,7 +55,9 @@ def as_stored_in_mxfp4() -> Iterator[None]:
             weight = experts._parameters.pop(name)
             count, outputs, inputs = (weight.mT if experts.is_transposed else weight).shape
             shape = count, outputs, inputs // MXFP4_BLOCK
-            experts.register_buffer(f"{name}_blocks", weight.new_empty(*shape, MXFP4_BLOCK // 2, dtype=torch.uint8))
+            experts.register_buffer(
+                f"{name}_blocks", weight.new_empty(*shape, MXFP4_BLOCK // 2, dtype=torch.uint8)
+            )
             experts.register_buffer(f"{name}_scales", weight.new_empty(shape, dtype=torch.uint8))
 
     with modules.register_module_module_registration_hook(hook):

@@ -21,7 +21,9 @@ _ROUTER_LOSS = "load_balancing_loss_func"
 def is_experts(module: nn.Module) -> bool:
     """Whether transformers has marked the module as computing `down(gate(up(x)))` for each expert, and no more."""
     marks = vars(module)
-    return "is_transposed" in marks and "has_bias" in marks and not marks.get("has_post_expert_norm")
+    return (
+        "is_transposed" in marks and "has_bias" in marks and not marks.get("has_post_expert_norm")
+    )
 
 
 def projection_names(experts: Any) -> tuple[str, str]:
@@ -46,13 +48,17 @@ def lora_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
     a = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))
     b = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
     # Older releases take every 3-D weight for [experts, inputs, outputs], so there the two change roles.
-    is_as_named = wrapper.get_base_layer().is_transposed or getattr(wrapper, "_did_swap_in_out_features", False)
+    is_as_named = wrapper.get_base_layer().is_transposed or getattr(
+        wrapper, "_did_swap_in_out_features", False
+    )
     return (a, b) if is_as_named else (b.mT, a.mT)
 
 
 @functools.cache
 def adapt_4bit_experts(
-    stand_in: Callable[[Any, str], Tensor | None], forward: Callable[..., Tensor], add: Callable[..., None]
+    stand_in: Callable[[Any, str], Tensor | None],
+    forward: Callable[..., Tensor],
+    add: Callable[..., None],
 ) -> None:
     """Lets PEFT put LoRA on experts that fastgrpo has quantised. It lasts, and changes nothing for other parameters.
 
@@ -63,14 +69,22 @@ def adapt_4bit_experts(
     theirs = {name: getattr(kind, name) for name in ("get_param", "forward", "merge", "unmerge")}
 
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        for name in [x for x in adapter_names or self.active_adapters if x not in self.merged_adapters]:
+        for name in [
+            x for x in adapter_names or self.active_adapters if x not in self.merged_adapters
+        ]:
             if name in self.lora_A:
-                add(self.get_base_layer(), self.parameter_name, self.get_delta_weight(name).detach())
+                add(
+                    self.get_base_layer(), self.parameter_name, self.get_delta_weight(name).detach()
+                )
                 self.merged_adapters.append(name)
 
     def unmerge(self: Any) -> None:
         while self.merged_adapters:
-            add(self.get_base_layer(), self.parameter_name, -self.get_delta_weight(self.merged_adapters.pop()).detach())
+            add(
+                self.get_base_layer(),
+                self.parameter_name,
+                -self.get_delta_weight(self.merged_adapters.pop()).detach(),
+            )
 
     def get_param(self: Any) -> Tensor | None:
         return stand_in(self.get_base_layer(), self.parameter_name)
@@ -86,7 +100,9 @@ def router_loss_coefficient(model: PreTrainedModel) -> float | None:
     """The model's own weight for its routers' load-balancing loss, or None if it has no such loss."""
     config = model.config.get_text_config()
     has_loss = hasattr(config, "output_router_logits") and hasattr(_source(model), _ROUTER_LOSS)
-    is_dense = getattr(config, "num_local_experts", None) == 0  # Granite's dense models share a class with mixtures.
+    is_dense = (
+        getattr(config, "num_local_experts", None) == 0
+    )  # Granite's dense models share a class with mixtures.
     # Some releases of transformers 5 record no router logits for Granite. Version 4 gathers them without a recorder.
     recorded = getattr(language_model(model), "_can_record_outputs", None) or ["router_logits"]
     if is_dense or not has_loss or "router_logits" not in recorded:
@@ -101,7 +117,9 @@ def router_loss(model: PreTrainedModel, repeats: Tensor) -> Iterator[list[Tensor
 
     def weighted(logits: Any, experts: int, chosen: int, *_: object, **__: object) -> Tensor:
         with torch.autocast("cpu" if repeats.is_meta else repeats.device.type, enabled=False):
-            losses.append(theirs(tuple(x.float() for x in logits), experts, chosen, repeats))  # in place of the mask
+            losses.append(
+                theirs(tuple(x.float() for x in logits), experts, chosen, repeats)
+            )  # in place of the mask
         return losses[-1]
 
     with replaced(_source(model), **{_ROUTER_LOSS: weighted}):

@@ -21,7 +21,14 @@ def fingerprint(model: nn.Module) -> list[Any]:
         marks.append((weakref.ref(module), vars(module).get("forward"), hooks))
         if isinstance(module, BaseTunerLayer):
             scales = dict(getattr(module, "scaling", {}))
-            marks.append((list(module.active_adapters), module.disable_adapters, list(module.merged_adapters), scales))
+            marks.append(
+                (
+                    list(module.active_adapters),
+                    module.disable_adapters,
+                    list(module.merged_adapters),
+                    scales,
+                )
+            )
         marks += [(_place(x), _writes(x)) for x in module._parameters.values() if x is not None]
         marks += [_place(x) for x in module._buffers.values() if x is not None]
     return marks
@@ -29,7 +36,15 @@ def fingerprint(model: nn.Module) -> list[Any]:
 
 def _place(x: Tensor) -> tuple[Any, ...]:
     """An address alone would not do, since a new tensor can get that of a freed one."""
-    return id(x), weakref.ref(x.untyped_storage()), x.data_ptr(), x.shape, x.stride(), x.dtype, x.requires_grad
+    return (
+        id(x),
+        weakref.ref(x.untyped_storage()),
+        x.data_ptr(),
+        x.shape,
+        x.stride(),
+        x.dtype,
+        x.requires_grad,
+    )
 
 
 def _writes(x: Tensor) -> int | None:

@@ -5,7 +5,12 @@ import os
 import torch
 from accelerate import PartialState
 
-_OPEN_MPI = {"RANK": "RANK", "SIZE": "WORLD_SIZE", "LOCAL_RANK": "LOCAL_RANK", "LOCAL_SIZE": "LOCAL_WORLD_SIZE"}
+_OPEN_MPI = {
+    "RANK": "RANK",
+    "SIZE": "WORLD_SIZE",
+    "LOCAL_RANK": "LOCAL_RANK",
+    "LOCAL_SIZE": "LOCAL_WORLD_SIZE",
+}
 
 
 def prepare(*, on_cpu: bool) -> None:
@@ -19,7 +24,9 @@ def _adopt_mpi_ranks() -> None:
     """Copy mpirun's variables to torchrun's names. Otherwise, on GPUs, every process would train alone on GPU 0."""
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) == 1 or "WORLD_SIZE" in os.environ:
         return
-    os.environ.update({name: os.environ[f"OMPI_COMM_WORLD_{theirs}"] for theirs, name in _OPEN_MPI.items()})
+    os.environ.update(
+        {name: os.environ[f"OMPI_COMM_WORLD_{theirs}"] for theirs, name in _OPEN_MPI.items()}
+    )
     os.environ.setdefault("MASTER_PORT", "29500")
     if os.environ["LOCAL_WORLD_SIZE"] == os.environ["WORLD_SIZE"]:
         os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
@@ -52,7 +59,14 @@ def join_the_others(device: torch.device) -> None:
 def asked_sharding() -> str | None:
     """Returns "DeepSpeed" or "FSDP" if `accelerate launch` was configured to use it, and otherwise None."""
     names = ("DeepSpeed", "FSDP")
-    return next((n for n in names if os.environ.get(f"ACCELERATE_USE_{n.upper()}", "").lower() in ("true", "1")), None)
+    return next(
+        (
+            n
+            for n in names
+            if os.environ.get(f"ACCELERATE_USE_{n.upper()}", "").lower() in ("true", "1")
+        ),
+        None,
+    )
 
 
 def _variable(name: str, default: int) -> int:

@@ -28,7 +28,9 @@ def without_hub_kernels(**keywords: Any) -> dict[str, Any]:
     Newer transformers downloads kernels as it loads a model on a GPU. That fails without a network, and with one the
     kernels take the place of the layers that fastgrpo would fuse.
     """
-    is_chosen = any(keywords.get(name) is not None for name in ("use_kernels", "kernel_config", "kernels_mode"))
+    is_chosen = any(
+        keywords.get(name) is not None for name in ("use_kernels", "kernel_config", "kernels_mode")
+    )
     if is_chosen or not hasattr(PreTrainedModel, "use_kernels"):
         return keywords
     return keywords | {"use_kernels": False}
@@ -40,17 +42,26 @@ def without_mistral_format(**keywords: Any) -> dict[str, Any]:
     Where mistral_common is installed, as it is beside vLLM, transformers prefers that library's tokenizer for a model
     with a tekken.json. That tokenizer has no chat template. Older transformers would save the keyword as a setting.
     """
-    return {"mistral_format": False} | keywords if hasattr(tokenization_auto, "_use_mistral_format") else keywords
+    return (
+        {"mistral_format": False} | keywords
+        if hasattr(tokenization_auto, "_use_mistral_format")
+        else keywords
+    )
 
 
 @contextmanager
 def loading_as_we_do() -> Iterator[None]:
     """Inside the block, every `from_pretrained` call gets `without_hub_kernels` or `without_mistral_format`."""
-    with _loading_with(PreTrainedModel, without_hub_kernels), _loading_with(AutoTokenizer, without_mistral_format):
+    with (
+        _loading_with(PreTrainedModel, without_hub_kernels),
+        _loading_with(AutoTokenizer, without_mistral_format),
+    ):
         yield
 
 
-def _loading_with(owner: type, complete: Callable[..., dict[str, Any]]) -> AbstractContextManager[None]:
+def _loading_with(
+    owner: type, complete: Callable[..., dict[str, Any]]
+) -> AbstractContextManager[None]:
     load = vars(owner)["from_pretrained"]
 
     @wraps(load)
@@ -68,7 +79,9 @@ def bitsandbytes_allowed_on_a_cpu() -> AbstractContextManager[None]:
 
 
 def compute_in(
-    model: nn.Module, dtype: torch.dtype, casts: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16)
+    model: nn.Module,
+    dtype: torch.dtype,
+    casts: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16),
 ) -> None:
     """Make a model, quantised or not, compute in `dtype`. Of its plain parameters, those in one of `casts` are cast."""
     for module in model.modules():

@@ -22,7 +22,10 @@ class _NoVideos(PushToHubMixin):
 
     @classmethod
     def from_pretrained(cls, folder: str, **_: Any) -> "_NoVideos":
-        paths = (Path(folder, "video_preprocessor_config.json"), Path(folder, "processor_config.json"))
+        paths = (
+            Path(folder, "video_preprocessor_config.json"),
+            Path(folder, "processor_config.json"),
+        )
         own, whole = (json.loads(path.read_bytes() if path.exists() else "{}") for path in paths)
         return cls(whole.get("video_processor", own))
 
@@ -48,4 +51,6 @@ def load_processor(folder: Path | str, *, trust_remote_code: bool) -> ProcessorM
         except ModuleNotFoundError as error:  # transformers' own message names only the processor.
             if getattr(error.__cause__, "name", None) != "torchvision":
                 raise
-            raise ImportError("This model's processor needs torchvision. Run `pip install torchvision`.") from error
+            raise ImportError(
+                "This model's processor needs torchvision. Run `pip install torchvision`."
+            ) from error

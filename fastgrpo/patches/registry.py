@@ -23,7 +23,9 @@ class PatchSet:
                 def enter(patch: Patch = patch) -> None:
                     self._undo.enter_context(patch())
 
-                self.verdicts[name] = judge(name, enter, failure=f"the patch '{name}' failed", fallback=self._fallback)
+                self.verdicts[name] = judge(
+                    name, enter, failure=f"the patch '{name}' failed", fallback=self._fallback
+                )
 
     def undo(self) -> None:
         self._undo.close()

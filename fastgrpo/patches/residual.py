@@ -18,7 +18,10 @@ from fastgrpo.patches.loading import compute_in, dtype_keyword
 
 # For each family, the norms that come before a block and those that come after one. Gemma 3n and Gemma 4 are left out,
 # since they also multiply the residual stream itself.
-_SANDWICH = ("input_layernorm", "pre_feedforward_layernorm"), ("post_attention_layernorm", "post_feedforward_layernorm")
+_SANDWICH = (
+    ("input_layernorm", "pre_feedforward_layernorm"),
+    ("post_attention_layernorm", "post_feedforward_layernorm"),
+)
 _NORMS = {
     "gemma": (("input_layernorm", "post_attention_layernorm"), ()),
     "gemma2": _SANDWICH,
@@ -51,7 +54,10 @@ def config_for_other_programs(model: PreTrainedModel) -> PretrainedConfig:
 
 
 def has_fp32_residual(model: PreTrainedModel) -> bool:
-    return can_have_fp32_residual(model.config) and _narrow_output in _last_norm(model)._forward_hooks.values()
+    return (
+        can_have_fp32_residual(model.config)
+        and _narrow_output in _last_norm(model)._forward_hooks.values()
+    )
 
 
 @contextmanager
@@ -59,7 +65,9 @@ def each_layer_in_fp32(model: PreTrainedModel) -> Iterator[None]:
     """The layers compute wholly in fp32. They are widened one at a time, which takes hardly any memory."""
 
     with ExitStack() as stack:
-        stack.enter_context(model.get_input_embeddings().register_forward_hook(lambda *call: call[2].float()))
+        stack.enter_context(
+            model.get_input_embeddings().register_forward_hook(lambda *call: call[2].float())
+        )
         for layer in decoder_layers(model):
             stack.enter_context(layer.register_forward_pre_hook(_widen_layer))
             stack.enter_context(layer.register_forward_hook(_narrow_layer, always_call=True))
@@ -86,4 +94,6 @@ def _widen_input(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
 def _narrow_output(norm: Any, _: object, output: Tensor) -> Tensor:
     """If the user has since cast the whole model, the output follows it. A norm that is trained is in fp32 itself."""
     is_autocast = not output.is_meta and torch.is_autocast_enabled(output.device.type)
-    return output.to(torch.get_autocast_dtype(output.device.type) if is_autocast else norm.weight.dtype)
+    return output.to(
+        torch.get_autocast_dtype(output.device.type) if is_autocast else norm.weight.dtype
+    )

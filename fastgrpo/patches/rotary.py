@@ -16,7 +16,9 @@ from transformers import PretrainedConfig
 def longest_short_row(config: PretrainedConfig) -> int | None:
     """The most tokens that get LongRoPE's short frequencies, or None for a model without LongRoPE."""
     config = config.get_text_config()
-    settings = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    settings = (
+        getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    )
     if settings.get("rope_type", settings.get("type")) != "longrope":
         return None
     name = "original_max_position_embeddings"
@@ -39,7 +41,11 @@ def with_fixed_frequencies(model: nn.Module, length: int) -> dict[nn.Module, Cal
         expected = module.forward(like, position_ids=position)
 
         fixed = copy.copy(module)
-        vars(fixed).update(rope_type="default", _buffers={"inv_freq": module.get_buffer("inv_freq").clone()})
-        if all(map(torch.equal, fixed.forward(like, position_ids=position), expected)):  # PhiMoE also changes a scale.
+        vars(fixed).update(
+            rope_type="default", _buffers={"inv_freq": module.get_buffer("inv_freq").clone()}
+        )
+        if all(
+            map(torch.equal, fixed.forward(like, position_ids=position), expected)
+        ):  # PhiMoE also changes a scale.
             forwards[module] = fixed.forward
     return forwards

@@ -27,11 +27,17 @@ class StandIn:
 
 class _Unknown(StandIn):
     def __call__(self, *_: object, **__: object) -> "_Unknown":
-        warn_once(f"{self._name}() is ignored, since fastgrpo's engine takes the place of that object.")
+        warn_once(
+            f"{self._name}() is ignored, since fastgrpo's engine takes the place of that object."
+        )
         return _Unknown(f"{self._name}()")
 
     def _refuse(self, *_: object) -> NoReturn:
-        raise NoAnswerError(f"{self._name} has no value, since fastgrpo's engine takes the place of that object")
+        raise NoAnswerError(
+            f"{self._name} has no value, since fastgrpo's engine takes the place of that object"
+        )
 
-    __bool__ = __len__ = __iter__ = __getitem__ = __contains__ = __index__ = __float__ = __str__ = _refuse
+    __bool__ = __len__ = __iter__ = __getitem__ = __contains__ = __index__ = __float__ = __str__ = (
+        _refuse
+    )
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse

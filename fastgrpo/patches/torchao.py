@@ -16,5 +16,8 @@ def ignore_old_torchao() -> None:
         is_available()
     except ImportError:
         for name, module in list(sys.modules.items()):
-            if name.partition(".")[0] == "peft" and getattr(module, "is_torchao_available", None) is is_available:
+            if (
+                name.partition(".")[0] == "peft"
+                and getattr(module, "is_torchao_available", None) is is_available
+            ):
                 vars(module)["is_torchao_available"] = lambda: False

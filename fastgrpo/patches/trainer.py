@@ -10,7 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import is_mps_available, is_npu_available, is_torch_xla_available, is_xpu_available
+from accelerate.utils import (
+    is_mps_available,
+    is_npu_available,
+    is_torch_xla_available,
+    is_xpu_available,
+)
 from transformers import Trainer, TrainingArguments
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import ExportableState
@@ -51,7 +56,9 @@ class OwnCheckpoints(Trainer):
         for callback in (*self.callback_handler.callbacks, self.control):
             if isinstance(callback, ExportableState):
                 states.setdefault(type(callback).__name__, []).append(callback.state())
-        self.state.stateful_callbacks = {name: own if len(own) > 1 else own[0] for name, own in states.items()}
+        self.state.stateful_callbacks = {
+            name: own if len(own) > 1 else own[0] for name, own in states.items()
+        }
         self.state.save_to_json(str(folder / "trainer_state.json"))
 
     def _upload(self, checkpoint: Path) -> None:
@@ -91,7 +98,9 @@ def rebuilt_arguments(args: Arguments, **changes: Any) -> Arguments:
 def warmup_steps(steps: float, ratio: float | None) -> float:
     """transformers 5 has no `warmup_ratio`, and reads `warmup_steps` below 1 as one."""
     if ratio is not None and not 0 <= ratio <= 1:
-        raise ValueError(f"warmup_ratio={ratio!r} is not a share of the steps. It must be from 0 to 1.")
+        raise ValueError(
+            f"warmup_ratio={ratio!r} is not a share of the steps. It must be from 0 to 1."
+        )
     return steps or min(ratio or 0, math.nextafter(1, 0))
 
 

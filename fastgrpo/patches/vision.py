@@ -39,7 +39,9 @@ def language_inputs(model: PreTrainedModel, inputs: Mapping[str, Any]) -> Keywor
 def changing_language_inputs(
     model: PreTrainedModel, change: Callable[[Keywords], Keywords]
 ) -> AbstractContextManager[Any]:
-    def hook(_: nn.Module, args: tuple[Any, ...], keywords: Keywords) -> tuple[tuple[Any, ...], Keywords]:
+    def hook(
+        _: nn.Module, args: tuple[Any, ...], keywords: Keywords
+    ) -> tuple[tuple[Any, ...], Keywords]:
         return args, change(keywords)
 
     return language_model(model).register_forward_pre_hook(hook, with_kwargs=True)
@@ -47,10 +49,14 @@ def changing_language_inputs(
 
 def two_way_layers(mask: Any, place: int) -> frozenset[bool]:
     """Whether the token at `place` sees the next one: True is in the set for layers with a window, False for others."""
-    masks = mask if isinstance(mask, Mapping) else {"full_attention": mask, "sliding_attention": mask}
+    masks = (
+        mask if isinstance(mask, Mapping) else {"full_attention": mask, "sliding_attention": mask}
+    )
     ready = {kind: x for kind, x in masks.items() if isinstance(x, Tensor) and x.ndim == 4}
     entries = {kind == "sliding_attention": x[0, 0, place, place + 1] for kind, x in ready.items()}
-    return frozenset(slides for slides, x in entries.items() if (x if x.dtype == torch.bool else x == 0))
+    return frozenset(
+        slides for slides, x in entries.items() if (x if x.dtype == torch.bool else x == 0)
+    )
 
 
 @contextmanager

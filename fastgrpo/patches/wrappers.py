@@ -51,7 +51,9 @@ def logits_to_keep_understood(model: nn.Module) -> AbstractContextManager[None]:
     model either raises, or ignores it and computes the logits of every position.
     """
     base = base_model(model)
-    known = [name for name in _KEEP_NAMES if name in inspect.signature(type(base).forward).parameters]
+    known = [
+        name for name in _KEEP_NAMES if name in inspect.signature(type(base).forward).parameters
+    ]
     inner = base.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -64,7 +66,11 @@ def logits_to_keep_understood(model: nn.Module) -> AbstractContextManager[None]:
 def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """The base parameters, named as they were before PEFT wrapped their layers. A tied weight is under both names."""
     named = model.named_parameters(remove_duplicate=False)
-    return {name.replace(".base_layer.", "."): parameter for name, parameter in named if ".lora_" not in name}
+    return {
+        name.replace(".base_layer.", "."): parameter
+        for name, parameter in named
+        if ".lora_" not in name
+    }
 
 
 def adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Linear]:
@@ -72,5 +78,7 @@ def adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Linear]:
     return {
         name.removesuffix(".base_layer"): layer
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and ".lora_" not in name and layer is not model.get_output_embeddings()
+        if isinstance(layer, nn.Linear)
+        and ".lora_" not in name
+        and layer is not model.get_output_embeddings()
     }

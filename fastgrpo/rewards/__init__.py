@@ -11,6 +11,12 @@ from fastgrpo.rewards.reasoning_gym import reasoning_gym_score
 from fastgrpo.rewards.wrappers import in_background, with_limits
 
 __all__ = [
-    "answer_match", "in_background", "length_penalty", "llm_judge", "reasoning_gym_score", "tag_format", "unit_tests",
+    "answer_match",
+    "in_background",
+    "length_penalty",
+    "llm_judge",
+    "reasoning_gym_score",
+    "tag_format",
+    "unit_tests",
     "with_limits",
-]  # fmt: skip
+]

@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fastgrpo import thinking
 from fastgrpo.rewards.texts import open_thoughts, whole_text
+from fastgrpo.util import thinking
 
 
 def tag_format(
@@ -20,7 +20,11 @@ def tag_format(
 
     def is_well_formed(text: str) -> bool:
         parts = pattern.split(text)  # outside, opening tag, inside, closing tag, outside, ...
-        return parts[1::2] == marks and not "".join(parts[::4]).strip() and all(part.strip() for part in parts[2::4])
+        return (
+            parts[1::2] == marks
+            and not "".join(parts[::4]).strip()
+            and all(part.strip() for part in parts[2::4])
+        )
 
     def text_to_judge(completion: Any, opened: str | None) -> str:
         """A thought that the template forces on the model, and that is not among the tags, is left out."""
@@ -32,9 +36,18 @@ def tag_format(
 
 
 def length_penalty(
-    completion_ids: Sequence[Sequence[int]], *, free_tokens: int = 0, max_tokens: int = 512, **_: Any
+    completion_ids: Sequence[Sequence[int]],
+    *,
+    free_tokens: int = 0,
+    max_tokens: int = 512,
+    **_: Any,
 ) -> list[float]:
     """0 for a completion of up to `free_tokens` tokens, falling in a straight line to -1 at `max_tokens`."""
     if not 0 <= free_tokens < max_tokens:
-        raise ValueError(f"free_tokens={free_tokens} must be at least 0 and below max_tokens={max_tokens}")
-    return [max(-1.0, min(0.0, (free_tokens - len(ids)) / (max_tokens - free_tokens))) for ids in completion_ids]
+        raise ValueError(
+            f"free_tokens={free_tokens} must be at least 0 and below max_tokens={max_tokens}"
+        )
+    return [
+        max(-1.0, min(0.0, (free_tokens - len(ids)) / (max_tokens - free_tokens)))
+        for ids in completion_ids
+    ]

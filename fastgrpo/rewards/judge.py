@@ -11,9 +11,9 @@ from itertools import groupby
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from fastgrpo import thinking
 from fastgrpo.rewards.texts import answers_of, text_of
 from fastgrpo.rewards.wrappers import GaveUpError, InBackground, Retrying, RewardFunction, in_thread
+from fastgrpo.util import thinking
 
 _INSTRUCTIONS = """You judge what an AI assistant wrote, by this rubric:
 
@@ -51,11 +51,17 @@ def llm_judge(
     A request that still fails after its `retries` gives None, and `max_failures` of those in a row stop the run.
     """
     if not isinstance(rubric, str) or not rubric.strip():
-        raise ValueError("The rubric is empty. Say what a good response is, as in llm_judge('Is it polite?', ...).")
+        raise ValueError(
+            "The rubric is empty. Say what a good response is, as in llm_judge('Is it polite?', ...)."
+        )
     if not isinstance(max_concurrency, int) or max_concurrency < 1:
-        raise ValueError(f"max_concurrency={max_concurrency!r} is not valid. Give a whole number of at least 1.")
+        raise ValueError(
+            f"max_concurrency={max_concurrency!r} is not valid. Give a whole number of at least 1."
+        )
     endpoint = _Endpoint(
-        base_url, api_key or os.environ.get(api_key_env, ""), {"model": model, **(request_options or {})}
+        base_url,
+        api_key or os.environ.get(api_key_env, ""),
+        {"model": model, **(request_options or {})},
     )
     policy = Retrying("llm_judge", timeout, retries, max_failures)
     names = [columns] if isinstance(columns, str) else columns
@@ -72,34 +78,56 @@ class _Endpoint:
     def __init__(self, base_url: str | None, key: str, options: Mapping[str, Any]) -> None:
         parts = urlsplit(base_url or os.environ.get("OPENAI_BASE_URL", ""))
         if parts.scheme not in ("http", "https") or not parts.hostname:
-            raise ValueError("llm_judge needs the endpoint's address, such as base_url='http://localhost:8000/v1'.")
+            raise ValueError(
+                "llm_judge needs the endpoint's address, such as base_url='http://localhost:8000/v1'."
+            )
         if not re.fullmatch(r"[!-~]*", key := key.strip()):
-            raise ValueError("The judge's API key has a space or a character that is not ASCII in it. Copy it again.")
-        self._url = parts._replace(path=parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions")
-        self._key, self._options, self._has_answered = key, {"temperature": 0} | dict(options), False
+            raise ValueError(
+                "The judge's API key has a space or a character that is not ASCII in it. Copy it again."
+            )
+        self._url = parts._replace(
+            path=parts.path.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        )
+        self._key, self._options, self._has_answered = (
+            key,
+            {"temperature": 0} | dict(options),
+            False,
+        )
         self._secrets = [secret for secret in (key, parts.password, parts.query) if secret]
 
     def ask(self, messages: list[dict[str, str]], timeout: float | None) -> str:
         import requests
 
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        body = {name: value for name, value in self._options.items() if value is not None} | {"messages": messages}
+        body = {name: value for name, value in self._options.items() if value is not None} | {
+            "messages": messages
+        }
         try:
             reply = requests.post(
-                self._url.geturl(), json=body, headers=headers, timeout=timeout, allow_redirects=False
+                self._url.geturl(),
+                json=body,
+                headers=headers,
+                timeout=timeout,
+                allow_redirects=False,
             )
             if reply.status_code == 200:
                 self._has_answered = True
                 return reply.json()["choices"][0]["message"]["content"] or ""
-            error = _RequestError(f"{self._url.hostname} answered {reply.status_code}: {self.hidden(reply.text)[:300]}")
+            error = _RequestError(
+                f"{self._url.hostname} answered {reply.status_code}: {self.hidden(reply.text)[:300]}"
+            )
         except (requests.RequestException, LookupError, TypeError) as cause:
             failure = f"The request to {self._url.hostname} failed: {type(cause).__name__}: {self.hidden(str(cause))}"
         else:
             if reply.status_code in (401, 403, 404) and not self._has_answered:
                 raise GaveUpError(f"was refused. Check base_url, model and the API key. {error}")
-            error.wait_seconds = float(wait) if (wait := reply.headers.get("Retry-After", "")).isdecimal() else 0.0
+            error.wait_seconds = (
+                float(wait) if (wait := reply.headers.get("Retry-After", "")).isdecimal() else 0.0
+            )
             raise error
-        raise _RequestError(failure)  # Raised here, it does not carry the first error, which may show the key.
+        raise _RequestError(
+            failure
+        )  # Raised here, it does not carry the first error, which may show the key.
 
     def hidden(self, text: str) -> str:
         for secret in self._secrets:
@@ -116,28 +144,57 @@ class _Judge:
     __name__ = "llm_judge"
 
     def __init__(
-        self, rubric: str, endpoint: _Endpoint, policy: Retrying, ranking: bool, columns: Sequence[str], most: int
+        self,
+        rubric: str,
+        endpoint: _Endpoint,
+        policy: Retrying,
+        ranking: bool,
+        columns: Sequence[str],
+        most: int,
     ) -> None:
-        self.ranks_groups, self._endpoint, self._policy, self._columns = ranking, endpoint, policy, columns
-        self.task_definition = _INSTRUCTIONS.format(rubric=rubric, form=_RANKING if ranking else _SCORE)
+        self.ranks_groups, self._endpoint, self._policy, self._columns = (
+            ranking,
+            endpoint,
+            policy,
+            columns,
+        )
+        self.task_definition = _INSTRUCTIONS.format(
+            rubric=rubric, form=_RANKING if ranking else _SCORE
+        )
         self._slots = asyncio.Semaphore(most)
 
-    async def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **keywords: Any) -> list[float | None]:
+    async def __call__(
+        self, prompts: Sequence[Any], completions: Sequence[Any], **keywords: Any
+    ) -> list[float | None]:
         responses = list(map(_response, completions, answers_of(completions, keywords)))
         known = [name for name in self._columns if name in keywords]
         cases = [
-            {"prompt": prompt} | ({"reference": {name: keywords[name][index] for name in known}} if known else {})
+            {"prompt": prompt}
+            | ({"reference": {name: keywords[name][index] for name in known}} if known else {})
             for index, prompt in enumerate(prompts)
         ]
         if not self.ranks_groups:
-            documents = [_as_data(case | {"response": each}) for case, each in zip(cases, responses, strict=True)]
+            documents = [
+                _as_data(case | {"response": each})
+                for case, each in zip(cases, responses, strict=True)
+            ]
             distinct = list(dict.fromkeys(documents))
-            found = dict(zip(distinct, await _together(self._ask(text, _score) for text in distinct), strict=True))
+            found = dict(
+                zip(
+                    distinct,
+                    await _together(self._ask(text, _score) for text in distinct),
+                    strict=True,
+                )
+            )
             verdicts = [found[text] or _Verdict([None], "The judge failed.") for text in documents]
         else:  # TRL's trainer gives a whole batch, in which a group's completions follow each other.
-            runs = groupby(range(len(cases)), lambda i: keywords.get("is_one_group") or _as_data(cases[i]))
+            runs = groupby(
+                range(len(cases)), lambda i: keywords.get("is_one_group") or _as_data(cases[i])
+            )
             groups = [list(indices) for _, indices in runs]
-            verdicts = await _together(self._rank(cases[own[0]], [responses[i] for i in own]) for own in groups)
+            verdicts = await _together(
+                self._rank(cases[own[0]], [responses[i] for i in own]) for own in groups
+            )
         if log_extra := keywords.get("log_extra"):
             log_extra("judge", [verdict.reason for verdict in verdicts for _ in verdict.rewards])
         return [reward for verdict in verdicts for reward in verdict.rewards]
@@ -148,16 +205,30 @@ class _Judge:
         if len(distinct) == 1:
             return _Verdict([0.5] * len(responses), "All responses are the same.")
         shown = random.Random("".join(sorted(distinct))).sample(sorted(distinct), len(distinct))
-        listed = [{"id": number, "response": distinct[text]} for number, text in enumerate(shown, 1)]
-        if not (verdict := await self._ask(_as_data(case | {"responses": listed}), partial(_ranks, len(shown)))):
+        listed = [
+            {"id": number, "response": distinct[text]} for number, text in enumerate(shown, 1)
+        ]
+        if not (
+            verdict := await self._ask(
+                _as_data(case | {"responses": listed}), partial(_ranks, len(shown))
+            )
+        ):
             return _Verdict([None] * len(responses), "The judge failed.")
-        return _Verdict([verdict.rewards[shown.index(_as_data(response))] for response in responses], verdict.reason)
+        return _Verdict(
+            [verdict.rewards[shown.index(_as_data(response))] for response in responses],
+            verdict.reason,
+        )
 
-    async def _ask(self, document: str, read: Callable[[Mapping[str, Any]], list[float]]) -> _Verdict | None:
+    async def _ask(
+        self, document: str, read: Callable[[Mapping[str, Any]], list[float]]
+    ) -> _Verdict | None:
         hidden = self._endpoint.hidden
 
         def attempt() -> _Verdict:
-            messages = [{"role": "system", "content": self.task_definition}, {"role": "user", "content": document}]
+            messages = [
+                {"role": "system", "content": self.task_definition},
+                {"role": "user", "content": document},
+            ]
             reply = thinking.split(self._endpoint.ask(messages, self._policy.timeout))[1]
             try:  # A reply with two objects is refused, since one of them may be quoted from the completion.
                 found = json.loads(reply[reply.index("{") : reply.rindex("}") + 1])
@@ -187,7 +258,11 @@ def _response(completion: Any, answer: str) -> Any:
         return answer
     return [
         {name: message[name] for name in ("role", "name", "tool_calls") if name in message}
-        | {"content": thinking.split(text_of(message))[1] if message["role"] == "assistant" else text_of(message)}
+        | {
+            "content": thinking.split(text_of(message))[1]
+            if message["role"] == "assistant"
+            else text_of(message)
+        }
         for message in completion
     ]
 

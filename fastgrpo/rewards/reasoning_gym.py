@@ -4,24 +4,33 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fastgrpo.background import call_forked
 from fastgrpo.data import reasoning_gym as tasks
 from fastgrpo.rewards.answers import claims
 from fastgrpo.rewards.texts import answers_of
+from fastgrpo.util.background import call_forked
 
 _SECONDS = 5
 
 
 def reasoning_gym_score(
-    completions: Sequence[Any], reasoning_gym: Sequence[str], answer: Sequence[Any], metadata: Sequence[Any],
+    completions: Sequence[Any],
+    reasoning_gym: Sequence[str],
+    answer: Sequence[Any],
+    metadata: Sequence[Any],
     **keywords: Any,
-) -> list[float]:  # fmt: skip
+) -> list[float]:
     """The task's score, from 0 to 1, for the text in the last `<answer>` tags or box, or else for the whole answer."""
     prompts = keywords.get("prompts") or [""] * len(completions)
     questions = [prompt if isinstance(prompt, str) else prompt[-1]["content"] for prompt in prompts]
-    rows = zip(answers_of(completions, keywords), reasoning_gym, questions, answer, metadata, strict=True)
+    rows = zip(
+        answers_of(completions, keywords), reasoning_gym, questions, answer, metadata, strict=True
+    )
     scorers = [
-        partial(tasks.task(source).score_answer, _bare(text), {"question": question, "answer": truth, "metadata": data})
+        partial(
+            tasks.task(source).score_answer,
+            _bare(text),
+            {"question": question, "answer": truth, "metadata": data},
+        )
         for text, source, question, truth, data in rows
     ]
     # Some scorers evaluate the model's text, which may never finish, or may fail. That answer then gets 0.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastgrpo import thinking
+from fastgrpo.util import thinking
 
 
 def open_thoughts(completions: Sequence[Any], keywords: Mapping[str, Any]) -> list[str | None]:
@@ -23,13 +23,27 @@ def whole_text(completion: Any, opened: str | None) -> str:
 
 def answers_of(completions: Sequence[Any], keywords: Mapping[str, Any]) -> list[str]:
     """Each completion's last message without its thought. That is empty if the thought never ended."""
-    return [thinking.split(text)[1] for text in map(whole_text, completions, open_thoughts(completions, keywords))]
+    return [
+        thinking.split(text)[1]
+        for text in map(whole_text, completions, open_thoughts(completions, keywords))
+    ]
 
 
 def text_of(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(block.get("text") or "" for block in content)
+    return (
+        content
+        if isinstance(content, str)
+        else "".join(block.get("text") or "" for block in content)
+    )
 
 
 def _last_turn(messages: Sequence[Mapping[str, Any]]) -> Mapping[str, Any]:
-    return next((message for message in reversed(messages) if message.get("role", "assistant") == "assistant"), {})
+    return next(
+        (
+            message
+            for message in reversed(messages)
+            if message.get("role", "assistant") == "assistant"
+        ),
+        {},
+    )

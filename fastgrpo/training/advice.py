@@ -4,10 +4,11 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from fastgrpo.text import printable, quoted
+from fastgrpo.episodes.scored import ScoredGroup, stacked_rewards, trajectories_of
 from fastgrpo.training.advantages import nanstd
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards, trajectories_of
+from fastgrpo.training.types import Sample
+from fastgrpo.util.text import printable, quoted
 
 _FEW_TEACH, _MANY_CUT = 0.3, 0.2  # shares from which there is advice
 
@@ -21,16 +22,33 @@ class StepTime(NamedTuple):
 
 
 def advice(
-    groups: Sequence[ScoredGroup], samples: Sequence[Sample], time: StepTime, steps: int, args: GRPOConfig
+    groups: Sequence[ScoredGroup],
+    samples: Sequence[Sample],
+    time: StepTime,
+    steps: int,
+    args: GRPOConfig,
 ) -> str:
-    points = [_teaching(groups, samples), _lengths(groups, args), *_constant_rewards(groups), _time(time, steps, args)]
-    lines = (textwrap.fill(printable(point), 110, initial_indent="- ", subsequent_indent="  ") for point in points)
-    return "\n".join([f"\nFrom {len(groups)} groups of {len(groups[0].trajectories)} completions:", *lines])
+    points = [
+        _teaching(groups, samples),
+        _lengths(groups, args),
+        *_constant_rewards(groups),
+        _time(time, steps, args),
+    ]
+    lines = (
+        textwrap.fill(printable(point), 110, initial_indent="- ", subsequent_indent="  ")
+        for point in points
+    )
+    return "\n".join(
+        [f"\nFrom {len(groups)} groups of {len(groups[0].trajectories)} completions:", *lines]
+    )
 
 
 def _teaching(groups: Sequence[ScoredGroup], samples: Sequence[Sample]) -> str:
     size = len(samples) // len(groups)
-    teaches = [any(x.advantage and x.scored for x in samples[at : at + size]) for at in range(0, len(samples), size)]
+    teaches = [
+        any(x.advantage and x.scored for x in samples[at : at + size])
+        for at in range(0, len(samples), size)
+    ]
     found = (
         f"{sum(teaches) / len(groups):.0%} of the groups would teach. A group teaches if some of its completions get a "
         "higher reward than others."
@@ -49,17 +67,30 @@ def _teaching(groups: Sequence[ScoredGroup], samples: Sequence[Sample]) -> str:
 
 def _lengths(groups: Sequence[ScoredGroup], args: GRPOConfig) -> str:
     trajectories = trajectories_of(groups)
-    cut, longest = sum(each.truncated for each in trajectories), max(len(each.completion_ids) for each in trajectories)
+    cut, longest = (
+        sum(each.truncated for each in trajectories),
+        max(len(each.completion_ids) for each in trajectories),
+    )
     found = f"{cut} of {len(trajectories)} completions hit the length limit, and the longest has {longest:,} tokens."
     if cut <= _MANY_CUT * len(trajectories):
         return found
     is_own_limit = longest >= (args.max_completion_length or float("inf"))
-    limit = "max_completion_length" if is_own_limit else "max_turn_length" if args.max_turn_length else "max_seq_length"
+    limit = (
+        "max_completion_length"
+        if is_own_limit
+        else "max_turn_length"
+        if args.max_turn_length
+        else "max_seq_length"
+    )
     return f"{found} The rewards judge those unfinished. Unless you want shorter answers, raise {limit}."
 
 
 def _constant_rewards(groups: Sequence[ScoredGroup]) -> Iterator[str]:
-    silent = {name: own for name, own in stacked_rewards(groups)[1].items() if not (nanstd(own, 1) > 1e-8).any()}
+    silent = {
+        name: own
+        for name, own in stacked_rewards(groups)[1].items()
+        if not (nanstd(own, 1) > 1e-8).any()
+    }
     for name, rewards in silent.items():
         values = rewards[~rewards.isnan()].unique().tolist()
         if not values:
@@ -80,9 +111,12 @@ def _constant_rewards(groups: Sequence[ScoredGroup]) -> Iterator[str]:
 
 def _time(time: StepTime, steps: int, args: GRPOConfig) -> str:
     parts = f"{time.sampling:.1f} to sample, {time.rewards:.1f} for the rewards and {time.update:.1f} for the update"
-    whole = f" The run's {steps:,} steps would take about {_duration(steps * sum(time))}." * bool(steps)
+    whole = f" The run's {steps:,} steps would take about {_duration(steps * sum(time))}." * bool(
+        steps
+    )
     cure = {
-        "sampling": "lower max_completion_length" + (", or sample ahead with recipe='fast'" * (not args.max_staleness)),
+        "sampling": "lower max_completion_length"
+        + (", or sample ahead with recipe='fast'" * (not args.max_staleness)),
         "rewards": "make slow rewards async, or wrap them in in_background",
         "update": "lower per_device_train_batch_size, or shorten the prompts",
     }[max(time._fields, key=time._asdict().__getitem__)]

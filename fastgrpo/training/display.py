@@ -7,12 +7,13 @@ from statistics import fmean
 from typing import Any
 
 from fastgrpo.data.images import as_data_uri, open_image
+from fastgrpo.episodes.scored import ScoredGroup, stacked_rewards, trajectories_of
 from fastgrpo.episodes.types import Prompt, Trajectory
-from fastgrpo.modeling.image_tokens import images_of
-from fastgrpo.report.records import Answer, Example, Noted, Said, StepSummary, or_none
-from fastgrpo.text import printable, quoted, without_tokens
+from fastgrpo.layers.image_tokens import images_of
+from fastgrpo.runs.records import Answer, Example, Noted, Said, StepSummary, or_none
 from fastgrpo.training.advantages import nanstd
-from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards, trajectories_of
+from fastgrpo.training.types import Sample
+from fastgrpo.util.text import printable, quoted, without_tokens
 
 _LONGEST = 4000  # characters of a text that is kept
 _LONGEST_BESIDE_NOTES = 1000
@@ -20,11 +21,15 @@ _MOST_ERRORS = 5  # different ones that are kept of a step
 _MOST_PICTURES, _PICTURE_SIZE = 4, (256, 256)
 
 
-def step_summary(groups: Sequence[ScoredGroup], reward: float, step: int, tokens_per_second: float) -> StepSummary:
+def step_summary(
+    groups: Sequence[ScoredGroup], reward: float, step: int, tokens_per_second: float
+) -> StepSummary:
     """Its example is the group whose rewards differ most, which has the most to teach."""
 
     def ranked(group: ScoredGroup) -> list[tuple[float, int]]:
-        return sorted((r, i) for i, r in enumerate(group.rewards.tolist()) if not math.isnan(r)) or [(0.0, 0)]
+        return sorted(
+            (r, i) for i, r in enumerate(group.rewards.tolist()) if not math.isnan(r)
+        ) or [(0.0, 0)]
 
     group = max(groups, key=lambda group: ranked(group)[-1][0] - ranked(group)[0][0])
     best, worst = (_answer(group, ranked(group)[end][1]) for end in (-1, 0))
@@ -33,7 +38,9 @@ def step_summary(groups: Sequence[ScoredGroup], reward: float, step: int, tokens
     if images := images_of(prompt.token_ids):
         example["images"] = [_thumbnail(source) for source in images.sources[:_MOST_PICTURES]]
     if errors := Counter(_errors(trajectories_of(groups))):
-        example["errors"] = {_shortened(text): count for text, count in errors.most_common(_MOST_ERRORS)}
+        example["errors"] = {
+            _shortened(text): count for text, count in errors.most_common(_MOST_ERRORS)
+        }
     length = fmean(trajectory.scored for trajectory in trajectories_of(groups))
     return StepSummary(reward, length, tokens_per_second, example)
 
@@ -49,14 +56,21 @@ def notes_of(groups: Sequence[ScoredGroup], step: int) -> list[Noted]:
             notes=_as_json(notes),
         )
         for group in groups
-        for trajectory, reward, notes in zip(group.trajectories, group.rewards.tolist(), group.notes, strict=True)
+        for trajectory, reward, notes in zip(
+            group.trajectories, group.rewards.tolist(), group.notes, strict=True
+        )
         if notes
     ]
 
 
-def print_completions(groups: Sequence[ScoredGroup], samples: Sequence[Sample], limit: int | None = None) -> None:
+def print_completions(
+    groups: Sequence[ScoredGroup], samples: Sequence[Sample], limit: int | None = None
+) -> None:
     """Texts are printed in quotes, so that a model's text cannot pass for one of our lines."""
-    lines, members = [], [(group, *member) for group in groups for member in enumerate(group.trajectories)]
+    lines, members = (
+        [],
+        [(group, *member) for group in groups for member in enumerate(group.trajectories)],
+    )
     for (group, index, trajectory), sample in zip(members, samples[:limit], strict=False):
         if index == 0 or trajectory.prompt.content != group.trajectories[index - 1].prompt.content:
             lines.append(f"\nPrompt: {quoted(_prompt_text(trajectory.prompt))}")
@@ -65,11 +79,15 @@ def print_completions(groups: Sequence[ScoredGroup], samples: Sequence[Sample], 
         parts = [f"{name} {values[index]:.3g}" for name, values in group.rewards_by_name.items()]
         parts += [f"{name} {quoted(value)}" for name, value in group.notes[index].items()]
         parts += ["truncated"] * trajectory.truncated
-        lines.append(f"  reward {group.rewards[index]:.3g}, advantage {sample.advantage:+.2f} ({', '.join(parts)})")
+        lines.append(
+            f"  reward {group.rewards[index]:.3g}, advantage {sample.advantage:+.2f} ({', '.join(parts)})"
+        )
         if not trajectory.interaction and len(trajectory.messages) == 1:
             lines.append(f"    {quoted(trajectory.text)}")
         else:
-            lines += [f"    {said['role']}: {quoted(said['text'])}" for said in conversation(trajectory)]
+            lines += [
+                f"    {said['role']}: {quoted(said['text'])}" for said in conversation(trajectory)
+            ]
             lines += [f"    error: {quoted(text)}" for text in _errors([trajectory])]
     print(printable("\n".join(lines)), flush=True)
 
@@ -93,19 +111,34 @@ def why_nothing_is_learned(groups: Sequence[ScoredGroup], samples: Sequence[Samp
     if (nanstd(totals, 1) > 1e-8).any():
         return "The rewards differ, but advantage_func gives every completion 0."
     values = totals[~totals.isnan()].unique()
-    same = f"Every completion gets {values.item():g}." if len(values) == 1 else "The reward depends only on the prompt."
+    same = (
+        f"Every completion gets {values.item():g}."
+        if len(values) == 1
+        else "The reward depends only on the prompt."
+    )
     if all(trajectory.truncated for trajectory in trajectories):
-        return f"{same} All are cut off at the length limit, so raise max_completion_length. {example}"
+        return (
+            f"{same} All are cut off at the length limit, so raise max_completion_length. {example}"
+        )
     advice = "If they are wrong, the task may be too hard: check the reward function, or give partial credit."
     return f"{same} {learned} {advice} {example}"
 
 
 def _answer(group: ScoredGroup, index: int) -> Answer:
-    by_name = {name: or_none(values[index].item()) for name, values in group.rewards_by_name.items()}
+    by_name = {
+        name: or_none(values[index].item()) for name, values in group.rewards_by_name.items()
+    }
     trajectory = group.trajectories[index]
-    answer = Answer(text=_shortened(trajectory.text), reward=or_none(group.rewards[index].item()), rewards=by_name)
+    answer = Answer(
+        text=_shortened(trajectory.text),
+        reward=or_none(group.rewards[index].item()),
+        rewards=by_name,
+    )
     if trajectory.interaction or len(trajectory.messages) > 1:
-        answer["messages"], answer["errors"] = conversation(trajectory), list(map(_shortened, _errors([trajectory])))
+        answer["messages"], answer["errors"] = (
+            conversation(trajectory),
+            list(map(_shortened, _errors([trajectory]))),
+        )
     if group.notes[index]:
         answer["notes"] = _as_json(group.notes[index])
     return answer
@@ -115,8 +148,15 @@ def conversation(trajectory: Trajectory) -> list[Said]:
     """Every message, with its thought and its calls written out, and the observation that ended the game."""
     said = []
     for message in trajectory.messages:
-        thought = [f"<think>{message['reasoning_content']}</think>"] if message.get("reasoning_content") else []
-        calls = [f"{x['function']['name']}({x['function']['arguments']})" for x in message.get("tool_calls", ())]
+        thought = (
+            [f"<think>{message['reasoning_content']}</think>"]
+            if message.get("reasoning_content")
+            else []
+        )
+        calls = [
+            f"{x['function']['name']}({x['function']['arguments']})"
+            for x in message.get("tool_calls", ())
+        ]
         text = "\n".join(filter(None, [*thought, message["content"], *calls]))
         said.append(Said(role=message["role"], text=_shortened(text)))
     if trajectory.interaction and trajectory.interaction.last_observation:
@@ -141,7 +181,9 @@ def _as_json(value: Any, levels: int = 8) -> Any:
 def _prompt_text(prompt: Prompt) -> str:
     if isinstance(prompt.content, str):
         return prompt.content
-    return "\n".join(f"{message['role']}: {_content_text(message.get('content'))}" for message in prompt.content)
+    return "\n".join(
+        f"{message['role']}: {_content_text(message.get('content'))}" for message in prompt.content
+    )
 
 
 def _content_text(content: object) -> str:
@@ -158,4 +200,6 @@ def _thumbnail(source: object) -> str:
 
 def _shortened(text: str, longest: int = _LONGEST) -> str:
     text = without_tokens(text)
-    return text if len(text) <= longest else f"{text[: longest // 2]}\n[...]\n{text[-longest // 2 :]}"
+    return (
+        text if len(text) <= longest else f"{text[: longest // 2]}\n[...]\n{text[-longest // 2 :]}"
+    )

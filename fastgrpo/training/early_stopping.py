@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from fastgrpo.report.records import points
+from fastgrpo.runs.records import points
 
 
 @dataclass(eq=False)
@@ -15,11 +15,22 @@ class EarlyStopping(TrainerCallback):
 
     explain: Callable[[str], None]
 
-    def on_evaluate(self, args: Any, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+    def on_evaluate(
+        self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
         if not (patience := args.early_stopping_patience) or state.global_step >= state.max_steps:
             return
-        name, sign = args.metric_for_best_model.removeprefix("eval_"), 1 if args.greater_is_better else -1
-        scores = [sign * value for step, value in dict(points(state.log_history, f"eval_{name}")).items() if step]
+        name, sign = (
+            args.metric_for_best_model.removeprefix("eval_"),
+            1 if args.greater_is_better else -1,
+        )
+        scores = [
+            sign * value
+            for step, value in dict(points(state.log_history, f"eval_{name}")).items()
+            if step
+        ]
         if scores and len(scores) - 1 - scores.index(max(scores)) >= patience:
             control.should_training_stop = True
-            self.explain(f"The held-out {name} had not improved for {patience} evaluation{'s' * (patience > 1)}.")
+            self.explain(
+                f"The held-out {name} had not improved for {patience} evaluation{'s' * (patience > 1)}."
+            )

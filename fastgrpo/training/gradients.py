@@ -20,7 +20,11 @@ class GradientGuard:
 
     def skips(self, model: nn.Module, *, has_scaler: bool) -> bool:
         """Whether this step is skipped. A loss scaler skips it by itself, so it must see the gradient."""
-        norms = [torch.linalg.vector_norm(p.grad, math.inf) for p in model.parameters() if p.grad is not None]
+        norms = [
+            torch.linalg.vector_norm(p.grad, math.inf)
+            for p in model.parameters()
+            if p.grad is not None
+        ]
         largest = torch.stack(norms).max().item()
         if math.isfinite(largest):
             if largest:  # A step with nothing to learn from proves nothing.
@@ -29,7 +33,11 @@ class GradientGuard:
         self._in_a_row += 1
         if self._in_a_row == _PATIENCE:
             self._in_a_row = 0
-            precision = "Load the model with dtype=torch.float32, or l" if self.dtype == torch.float16 else "L"
+            precision = (
+                "Load the model with dtype=torch.float32, or l"
+                if self.dtype == torch.float16
+                else "L"
+            )
             raise FloatingPointError(
                 f"The gradient was not finite in {_PATIENCE} steps in a row, and none of them changed the weights. "
                 f"{precision}ower learning_rate and resume from an earlier checkpoint. "

@@ -9,16 +9,27 @@ from torch import nn
 
 from fastgrpo import rewards as ready_made
 from fastgrpo.data.rows import Rows, findable
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.report.runs import FROM_PYTHON
+from fastgrpo.episodes.prompts import number_of_rows
+from fastgrpo.policy.policy import Policy
+from fastgrpo.runs.run import FROM_PYTHON
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.prompts import number_of_rows
 
 # Of transformers' hundred settings, those that change what is learned. None of them is a secret.
 _OF_TRANSFORMERS = (
-    "max_steps", "num_train_epochs", "per_device_train_batch_size", "gradient_accumulation_steps", "lr_scheduler_type",
-    "warmup_steps", "warmup_ratio", "weight_decay", "max_grad_norm", "optim", "adam_beta1", "adam_beta2", "seed",
-)  # fmt: skip
+    "max_steps",
+    "num_train_epochs",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "warmup_ratio",
+    "weight_decay",
+    "max_grad_norm",
+    "optim",
+    "adam_beta1",
+    "adam_beta2",
+    "seed",
+)
 _OF_ONE_CALL = ("overwrite_output_dir",)
 _ROWS_LOOKED_AT = 16
 
@@ -27,7 +38,10 @@ def changed_settings(args: GRPOConfig) -> dict[str, Any]:
     """The fields that do not have their default."""
     changed = {}
     for field in dataclasses.fields(GRPOConfig):
-        if field.name in (*GRPOConfig.__annotations__, *_OF_TRANSFORMERS) and field.name not in _OF_ONE_CALL:
+        if (
+            field.name in (*GRPOConfig.__annotations__, *_OF_TRANSFORMERS)
+            and field.name not in _OF_ONE_CALL
+        ):
             value = getattr(args, field.name)
             if value not in (field.default, None, {}):
                 changed[field.name] = value.value if isinstance(value, enum.Enum) else value
@@ -35,13 +49,24 @@ def changed_settings(args: GRPOConfig) -> dict[str, Any]:
 
 
 def of_a_program(
-    model: nn.Module, rewards: Mapping[str, Any], train_rows: Any, held_out: Any, agent: Mapping[str, Any]
+    model: nn.Module,
+    rewards: Mapping[str, Any],
+    train_rows: Any,
+    held_out: Any,
+    agent: Mapping[str, Any],
 ) -> dict[str, Any]:
     """What can be told of a run from Python. Its own functions and classes are only named, under `from_python`."""
-    runtime, config = Runtime.of(model), getattr(model, "active_peft_config", None)
-    job: dict[str, Any] = {"model": findable(runtime.model.name_or_path), "max_seq_length": runtime.max_seq_length}
-    job |= {"lora_rank": config.r, "lora_alpha": config.lora_alpha} if hasattr(config, "lora_alpha") and config else {}
-    job |= {"load_in_4bit": getattr(runtime.model, "is_loaded_in_4bit", False)}
+    policy, config = Policy.of(model), getattr(model, "active_peft_config", None)
+    job: dict[str, Any] = {
+        "model": findable(policy.model.name_or_path),
+        "max_seq_length": policy.max_seq_length,
+    }
+    job |= (
+        {"lora_rank": config.r, "lora_alpha": config.lora_alpha}
+        if hasattr(config, "lora_alpha") and config
+        else {}
+    )
+    job |= {"load_in_4bit": getattr(policy.model, "is_loaded_in_4bit", False)}
     job |= _origin(train_rows) | _prompting(train_rows)
     if (origin := _origin(held_out)) and "eval_share" not in origin:
         job |= {"eval_data": origin["data"], "eval_split": origin["split"]}
@@ -66,10 +91,25 @@ def _prompting(rows: Any) -> dict[str, Any]:
     if all(isinstance(prompt, str) and prompt for prompt in prompts):
         return {"chat": False}
     firsts = [prompt[0] if isinstance(prompt, list) and prompt else None for prompt in prompts]
-    texts = [x.get("content") if isinstance(x, Mapping) and x.get("role") == "system" else None for x in firsts]
-    return {"system_prompt": texts[0]} if isinstance(texts[0], str) and texts.count(texts[0]) == len(texts) else {}
+    texts = [
+        x.get("content") if isinstance(x, Mapping) and x.get("role") == "system" else None
+        for x in firsts
+    ]
+    return (
+        {"system_prompt": texts[0]}
+        if isinstance(texts[0], str) and texts.count(texts[0]) == len(texts)
+        else {}
+    )
 
 
 def _names(value: Any) -> list[str]:
-    objects = value if isinstance(value, Sequence) else value.values() if isinstance(value, Mapping) else [value]
-    return [getattr(getattr(each, "func", each), "__name__", type(each).__name__) for each in objects]
+    objects = (
+        value
+        if isinstance(value, Sequence)
+        else value.values()
+        if isinstance(value, Mapping)
+        else [value]
+    )
+    return [
+        getattr(getattr(each, "func", each), "__name__", type(each).__name__) for each in objects
+    ]

@@ -15,7 +15,9 @@ class Lookahead:
 
     ceiling: int
     allowed: int = 1
-    reserve: int = 0  # that are sampled before they are needed, so that slow rewards have time to arrive
+    reserve: int = (
+        0  # that are sampled before they are needed, so that slow rewards have time to arrive
+    )
 
     def __post_init__(self) -> None:
         self.allowed = min(self.allowed, self.ceiling)

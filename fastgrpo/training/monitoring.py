@@ -8,16 +8,17 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fastgrpo.model import fast_paths, memory
-from fastgrpo.model.memory.estimate import StepEstimate
-from fastgrpo.model.scoring import Scorer
-from fastgrpo.report.records import Noted, StepSummary
+from fastgrpo.episodes.scored import ScoredGroup, trajectories_of
+from fastgrpo.policy import fast_paths, memory
+from fastgrpo.policy.memory.estimate import StepEstimate
+from fastgrpo.policy.scoring import Scorer
+from fastgrpo.runs.records import Noted, StepSummary
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import notes_of, step_summary, why_nothing_is_learned
 from fastgrpo.training.metrics import Metrics
 from fastgrpo.training.rollouts import GenerationBatch
 from fastgrpo.training.schedule import Schedule
-from fastgrpo.training.types import Sample, ScoredGroup, trajectories_of
+from fastgrpo.training.types import Sample
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +41,21 @@ class Monitor:
     _useless_groups: int = 0
 
     def start_step(self) -> None:
-        self._started, self._sampling, self._rewards, self.new_tokens = time.perf_counter(), 0.0, 0.0, 0
+        self._started, self._sampling, self._rewards, self.new_tokens = (
+            time.perf_counter(),
+            0.0,
+            0.0,
+            0,
+        )
         self._tried = ()
 
     def sampled(self, batch: GenerationBatch, samples: Sequence[Sample]) -> None:
         self.groups, self.samples, self._rewards = batch.groups, samples, batch.reward_seconds
         self._sampling = max(time.perf_counter() - self._started - self._rewards, 0.0)
         self._reward = batch.metrics.get("reward", math.nan)
-        self.new_tokens = sum(len(each.prompt_ids) + each.scored for each in trajectories_of(batch.tried))
+        self.new_tokens = sum(
+            len(each.prompt_ids) + each.scored for each in trajectories_of(batch.tried)
+        )
         self._tried = batch.tried
         self.metrics.add(batch.metrics, len(samples))
         self.metrics.add_each(batch.logged)
@@ -57,48 +65,71 @@ class Monitor:
         if self._useless_batches == _PATIENCE and self.warns:
             logger.warning(
                 "fastgrpo: nothing is being learned. GRPO learns from differences in reward within a group, and the "
-                "last %d batches had none to learn from. %s", _PATIENCE, self._reason,
-            )  # fmt: skip
+                "last %d batches had none to learn from. %s",
+                _PATIENCE,
+                self._reason,
+            )
 
     def notes(self, number: int) -> list[Noted]:
         return notes_of(self._tried, number)
 
     def gives_up(self) -> bool:
         """Whether the search for prompts that teach has failed for so long that the run should end. If so, says why."""
-        is_hopeless = self._useless_batches >= _PATIENCE and self._useless_groups >= _MOST_FLAT_GROUPS
+        is_hopeless = (
+            self._useless_batches >= _PATIENCE and self._useless_groups >= _MOST_FLAT_GROUPS
+        )
         if is_hopeless and self.warns:
             logger.warning(
                 "fastgrpo: training ends early, since none of the last %d prompts had anything to teach. %s "
-                "To train on all the same, set flat_group_retries=0.", self._useless_groups, self._reason,
-            )  # fmt: skip
+                "To train on all the same, set flat_group_retries=0.",
+                self._useless_groups,
+                self._reason,
+            )
         return is_hopeless
 
-    def finish_step(self, number: int, step: Sequence[Sample], device: torch.device) -> StepSummary | None:
+    def finish_step(
+        self, number: int, step: Sequence[Sample], device: torch.device
+    ) -> StepSummary | None:
         """There is no summary if the run resumed inside a generation batch, of which it has only the samples."""
         seconds = time.perf_counter() - self._started
         speed = sum(len(sample.completion_ids) for sample in step) / seconds
-        self.metrics.add({
-            "step_time": seconds,
-            "time/sampling": self._sampling,
-            "time/rewards": self._rewards,
-            "time/update": seconds - self._sampling - self._rewards,
-            "tokens_per_second": speed,
-            "memory_gib": memory.used_bytes(device) / 2**30,
-        })  # fmt: skip
+        self.metrics.add(
+            {
+                "step_time": seconds,
+                "time/sampling": self._sampling,
+                "time/rewards": self._rewards,
+                "time/update": seconds - self._sampling - self._rewards,
+                "tokens_per_second": speed,
+                "memory_gib": memory.used_bytes(device) / 2**30,
+            }
+        )
         return step_summary(self.groups, self._reward, number, speed) if self.groups else None
 
 
 def memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:
     """Describes the longest step that the config allows. Each real step is planned again as it comes."""
-    runtime, size = scorer.runtime, schedule.step_size // args.world_size
-    completion = min(args.max_completion_length or runtime.max_seq_length, runtime.max_seq_length - 1)
-    prompt = min(args.max_prompt_length or _USUAL_PROMPT, runtime.max_seq_length - completion)
-    room = memory.cache_bytes(runtime.device, runtime.gpu_memory_utilization)
+    policy, size = scorer.policy, schedule.step_size // args.world_size
+    completion = min(args.max_completion_length or policy.max_seq_length, policy.max_seq_length - 1)
+    prompt = min(args.max_prompt_length or _USUAL_PROMPT, policy.max_seq_length - completion)
+    room = memory.cache_bytes(policy.device, policy.gpu_memory_utilization)
     step = StepEstimate(
-        scorer.footprint, scorer.plan(scorer.checkpointing), room, prompt, completion, schedule.group_size,
-        size // schedule.group_size, fast_paths.packs(runtime), scorer.max_tokens,
+        scorer.footprint,
+        scorer.plan(scorer.checkpointing),
+        room,
+        prompt,
+        completion,
+        schedule.group_size,
+        size // schedule.group_size,
+        fast_paths.packs(policy),
+        scorer.max_tokens,
         steps_sampled=(schedule.batches_ahead + 1) * schedule.generation_size // schedule.step_size,
-    )  # fmt: skip
+    )
     where = f", on each of {args.world_size} ranks" * (args.world_size > 1)
     title = f"Memory plan for {size} completions of {completion:,} tokens on prompts of {prompt:,}{where}:"
-    return "\n  ".join([title, "Rollouts: in vLLM" if runtime.uses_vllm else step.rollout_line(), step.update_line()])
+    return "\n  ".join(
+        [
+            title,
+            "Rollouts: in vLLM" if policy.uses_vllm else step.rollout_line(),
+            step.update_line(),
+        ]
+    )

@@ -9,9 +9,11 @@ from itertools import islice
 from typing import Any
 
 from fastgrpo.episodes.types import Prompt
-from fastgrpo.modeling.image_tokens import images_of
+from fastgrpo.layers.image_tokens import images_of
 
-_LOWEST_CHANCE = 0.25  # that a flat prompt is taken when its turn comes. The model may have changed since.
+_LOWEST_CHANCE = (
+    0.25  # that a flat prompt is taken when its turn comes. The model may have changed since.
+)
 _LONGEST_HISTORY = 100_000  # prompts
 
 MeanRewards = Mapping[str, float]  # a group's, by the name of the metric
@@ -31,18 +33,25 @@ class Draw:
         if self.expected is None:
             return found
         expected = {name: self.expected.get(name, math.nan) for name in found}
-        return {name: x + self.weight * (found[name] - x) if self.weight else x for name, x in expected.items()}
+        return {
+            name: x + self.weight * (found[name] - x) if self.weight else x
+            for name, x in expected.items()
+        }
 
 
 @dataclass
 class PromptQueue:
     """Every rank has the same queue. A prompt leaves it only when a step that used it has finished."""
 
-    prompts_from: Callable[[int], Iterator[Prompt]]  # The order follows from the seed, so no prompt is stored.
+    prompts_from: Callable[
+        [int], Iterator[Prompt]
+    ]  # The order follows from the seed, so no prompt is stored.
     position: int = 0  # of the first prompt that has not been read
     skip_seed: int | None = None  # None takes every prompt
     _draws: dict[int, Draw] = field(default_factory=dict)  # by position
-    _flat: dict[str, tuple[int, MeanRewards]] = field(default_factory=dict)  # times in a row, and the latest rewards
+    _flat: dict[str, tuple[int, MeanRewards]] = field(
+        default_factory=dict
+    )  # times in a row, and the latest rewards
     _unread: Iterator[Prompt] | None = None
 
     def upcoming(self, count: int, in_use: Collection[int]) -> list[Draw]:
@@ -66,10 +75,16 @@ class PromptQueue:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = {position: rest for position, *rest in state["draws"]}
-        self.position, self._flat, first = state["position"], state["flat"], min(saved, default=state["position"])
+        self.position, self._flat, first = (
+            state["position"],
+            state["flat"],
+            min(saved, default=state["position"]),
+        )
         self._unread = self.prompts_from(first)
         again = enumerate(islice(self._unread, self.position - first), first)
-        self._draws = {place: Draw(place, prompt, *saved[place]) for place, prompt in again if place in saved}
+        self._draws = {
+            place: Draw(place, prompt, *saved[place]) for place, prompt in again if place in saved
+        }
 
     def _draw(self) -> Draw:
         """Each time in a row that a prompt was flat halves its chance of being taken."""
@@ -78,7 +93,9 @@ class PromptQueue:
         while True:
             position, prompt = self.position, next(self._unread)
             self.position += 1
-            times, rewards = self._flat.get(_key(prompt), (0, None)) if self.skip_seed is not None else (0, None)
+            times, rewards = (
+                self._flat.get(_key(prompt), (0, None)) if self.skip_seed is not None else (0, None)
+            )
             chance = max(0.5**times, _LOWEST_CHANCE)
             is_taken = not times or random.Random(f"{self.skip_seed}/{position}").random() < chance
             first = first or Draw(position, prompt, rewards, is_taken / chance)

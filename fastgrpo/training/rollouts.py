@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from transformers import TrainerState
 
-from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.engine.params import SamplingParams
+from fastgrpo.episodes.groups import GroupRunner, PendingGroup
+from fastgrpo.episodes.scored import Logged, ScoredGroup
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.distributed import Ranks
-from fastgrpo.training.groups import GroupRunner, PendingGroup
 from fastgrpo.training.lookahead import Lookahead
 from fastgrpo.training.metrics import group_metrics, mean_rewards, nanmeans
 from fastgrpo.training.prompt_queue import Draw, PromptQueue
+from fastgrpo.training.ranks import Ranks
 from fastgrpo.training.schedule import Schedule
-from fastgrpo.training.types import Logged, ScoredGroup
 
 
 @dataclass(eq=False)
@@ -25,7 +25,9 @@ class Slot:
     """The place of one group in a coming batch. If a prompt's group is flat, another prompt may be tried for it."""
 
     draws: list[Draw] = field(default_factory=list)
-    groups: list[ScoredGroup] = field(default_factory=list)  # one for each draw that has been scored
+    groups: list[ScoredGroup] = field(
+        default_factory=list
+    )  # one for each draw that has been scored
     pending: PendingGroup | None = None
     is_full: bool = False
     started: int = 0  # the number of the batch during which the last draw was started
@@ -44,9 +46,20 @@ class Rollouts:
     """For one call of `train`. Each rank fills its share of a batch, and then every rank gets all the groups."""
 
     def __init__(
-        self, runner: GroupRunner, queue: PromptQueue, args: GRPOConfig, schedule: Schedule, ranks: Ranks
+        self,
+        runner: GroupRunner,
+        queue: PromptQueue,
+        args: GRPOConfig,
+        schedule: Schedule,
+        ranks: Ranks,
     ) -> None:
-        self._runner, self._queue, self._args, self._schedule, self._ranks = runner, queue, args, schedule, ranks
+        self._runner, self._queue, self._args, self._schedule, self._ranks = (
+            runner,
+            queue,
+            args,
+            schedule,
+            ranks,
+        )
         self._lookahead = Lookahead(schedule.batches_ahead)
         self._size = schedule.prompts_per_batch // ranks.count  # this rank's groups in a batch
         self._probe_size = min(args.probe_generations or schedule.group_size, schedule.group_size)
@@ -57,10 +70,16 @@ class Rollouts:
 
     def next_batch(self, params: SamplingParams, state: TrainerState) -> GenerationBatch:
         runner, lookahead, seconds = self._runner, self._lookahead, self._runner.reward_seconds
-        later = max(math.ceil((state.max_steps - state.global_step) / self._schedule.steps_per_batch) - 1, 0)
+        later = max(
+            math.ceil((state.max_steps - state.global_step) / self._schedule.steps_per_batch) - 1, 0
+        )
         ahead = min(lookahead.allowed, later)
-        most = (min(lookahead.ceiling, later) + 1) * (self._args.flat_group_retries + 1) * self._size
-        draws = iter(self._ranks.share(self._queue.upcoming(most * self._ranks.count, self._in_use)))
+        most = (
+            (min(lookahead.ceiling, later) + 1) * (self._args.flat_group_retries + 1) * self._size
+        )
+        draws = iter(
+            self._ranks.share(self._queue.upcoming(most * self._ranks.count, self._in_use))
+        )
 
         runner.engine.weights_changed()
         while not (batch := self._ready(min(lookahead.reserve, ahead))):
@@ -105,8 +124,12 @@ class Rollouts:
         by_due = sorted(self._started, key=lambda slot: slot.due)
         batch = [slot for slot in by_due if slot.is_full][: self._size]
         others = [slot for slot in by_due if slot not in batch]
-        in_time = all(slot.due > self._number + place // self._size for place, slot in enumerate(others))
-        has_reserve = len(others) - len(self._runner.sampling) >= reserve * self._size or not reserve
+        in_time = all(
+            slot.due > self._number + place // self._size for place, slot in enumerate(others)
+        )
+        has_reserve = (
+            len(others) - len(self._runner.sampling) >= reserve * self._size or not reserve
+        )
         return batch if len(batch) == self._size and in_time and has_reserve else []
 
     @property
@@ -117,7 +140,9 @@ class Rollouts:
         """Start as many groups as the next batch and the `ahead` after it can take."""
         started, wanted = self._started, (ahead + 1) * self._size
         self._slots += [Slot() for _ in range(wanted - len(self._slots))]
-        empty = [slot for slot in self._slots if slot not in started][: max(wanted - len(started), 0)]
+        empty = [slot for slot in self._slots if slot not in started][
+            : max(wanted - len(started), 0)
+        ]
         for slot in empty:
             slot.draws.append(next(draws))
             slot.started, slot.due = self._number, self._number + ahead
@@ -144,7 +169,9 @@ class Rollouts:
         to_complete = []
         for slot, ended in scored.items():
             group, slot.pending = self._runner.result(ended), None
-            if len(slot.groups) == len(slot.draws):  # These are the completions that follow a probe.
+            if len(slot.groups) == len(
+                slot.draws
+            ):  # These are the completions that follow a probe.
                 group = slot.groups.pop().joined(group)
             slot.groups.append(group)
             if self._is_flat(group):
@@ -167,11 +194,15 @@ class Rollouts:
         firsts = [slot.groups[0].resized(self._probe_size) for slot in slots]
         metrics = group_metrics(firsts)
         if args.skip_flat_prompts:
-            metrics |= nanmeans([s.draws[0].estimate(mean_rewards(g)) for s, g in zip(slots, firsts, strict=True)])
+            metrics |= nanmeans(
+                [s.draws[0].estimate(mean_rewards(g)) for s, g in zip(slots, firsts, strict=True)]
+            )
         if args.flat_group_retries:
             metrics["groups/replaced"] = sum(len(slot.draws) - 1 for slot in slots)
         if args.flat_group_retries or args.probe_generations:
-            metrics["groups/flat_in_batch"] = fmean(self._is_flat(slot.groups[-1]) for slot in slots)
+            metrics["groups/flat_in_batch"] = fmean(
+                self._is_flat(slot.groups[-1]) for slot in slots
+            )
         if args.max_staleness:
             oldest = max(self._number - slot.started for slot in slots)
             ages = {"staleness": self._age, "staleness/max": oldest, "staleness/allowed": ahead}

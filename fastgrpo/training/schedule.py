@@ -25,8 +25,10 @@ class Schedule:
         if step_size != asked:
             logger.warning(
                 "fastgrpo: a step takes whole groups of %d, so the batch of %d completions is rounded up to %d.",
-                args.num_generations, asked, step_size,
-            )  # fmt: skip
+                args.num_generations,
+                asked,
+                step_size,
+            )
         step_size *= args.world_size
         micro_batch = args.per_device_train_batch_size * args.world_size
         sampled = args.generation_batch_size or micro_batch * (args.steps_per_generation or 0)
@@ -34,9 +36,17 @@ class Schedule:
         if sampled and generation_size != sampled:
             logger.warning(
                 "fastgrpo: a generation batch takes whole steps of %d, so its %d completions are rounded up to %d.",
-                step_size, sampled, generation_size,
-            )  # fmt: skip
-        return cls(args.num_generations, step_size, generation_size, args.num_iterations, args.max_staleness)
+                step_size,
+                sampled,
+                generation_size,
+            )
+        return cls(
+            args.num_generations,
+            step_size,
+            generation_size,
+            args.num_iterations,
+            args.max_staleness,
+        )
 
     @property
     def prompts_per_batch(self) -> int:

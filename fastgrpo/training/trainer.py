@@ -15,48 +15,49 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import is_in_notebook
 
+from fastgrpo.engine.params import SamplingParams
 from fastgrpo.episodes.choice import choose_task
+from fastgrpo.episodes.groups import GroupRunner
+from fastgrpo.episodes.prompts import ROWS_WITHOUT_DATA, PromptRules, warn_of_overlap
+from fastgrpo.episodes.reward_calls import Rewards
+from fastgrpo.episodes.reward_models import Reward, as_functions
+from fastgrpo.episodes.rollout_func import call_rollout_func
+from fastgrpo.episodes.scored import ScoredGroup, stacked_rewards
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import EpisodeSettings, Prompt
-from fastgrpo.model import warm_weights
-from fastgrpo.model.engines import best_engine
-from fastgrpo.model.memory import resolved_checkpointing
-from fastgrpo.model.prepare import keep_trainable_in_fp32
-from fastgrpo.model.reference import Reference
-from fastgrpo.model.scoring import MicroBatch, Scorer, Scores, zero_loss
-from fastgrpo.model.threads import THREADS
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling, forward_restored
 from fastgrpo.patches.wrappers import through_wrapper
-from fastgrpo.report.progress import LivePlot, ProgressBar
-from fastgrpo.report.run_logger import RunLogger
-from fastgrpo.rollout.params import SamplingParams
+from fastgrpo.policy import warm_weights
+from fastgrpo.policy.engines import best_engine
+from fastgrpo.policy.memory import resolved_checkpointing
+from fastgrpo.policy.prepare import keep_trainable_in_fp32
+from fastgrpo.policy.reference import Reference
+from fastgrpo.policy.scoring import MicroBatch, Scorer, Scores, zero_loss
+from fastgrpo.policy.threads import THREADS
+from fastgrpo.runs import drive
+from fastgrpo.runs.checkpoints import Resume, first_step
+from fastgrpo.runs.progress import LivePlot, ProgressBar
+from fastgrpo.runs.run_logger import RunLogger
 from fastgrpo.training import job, recipes, setup
 from fastgrpo.training.advantages import AdvantageFunction, with_advantages
 from fastgrpo.training.advice import StepTime, advice
-from fastgrpo.training.checkpoint import drive
-from fastgrpo.training.checkpoint.folders import Resume, first_step
 from fastgrpo.training.checkpoint.run_settings import RunSettings
 from fastgrpo.training.checkpoint.saving import SavingTrainer
 from fastgrpo.training.checkpoint.state import ResumeState
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import print_completions, why_nothing_is_learned
-from fastgrpo.training.distributed import Ranks
 from fastgrpo.training.early_stopping import EarlyStopping
 from fastgrpo.training.gradients import GradientGuard
-from fastgrpo.training.groups import GroupRunner
 from fastgrpo.training.late_changes import READ_ONCE, LateChanges
 from fastgrpo.training.loaders import PromptLoaders
 from fastgrpo.training.losses import LossFunction, LossStats, PolicyLoss, with_entropy_masks
 from fastgrpo.training.metrics import Metrics, group_metrics, loss_metrics, merged
 from fastgrpo.training.monitoring import Monitor, memory_plan
-from fastgrpo.training.prompts import ROWS_WITHOUT_DATA, PromptRules, warn_of_overlap
-from fastgrpo.training.rewards.functions import Rewards
-from fastgrpo.training.rewards.models import Reward, as_functions
-from fastgrpo.training.rollout_func import call_rollout_func
+from fastgrpo.training.ranks import Ranks
 from fastgrpo.training.rollouts import Rollouts
 from fastgrpo.training.schedule import Schedule
-from fastgrpo.training.types import Sample, ScoredGroup, stacked_rewards
+from fastgrpo.training.types import Sample
 
 
 class GRPOTrainer(PromptLoaders, SavingTrainer):
@@ -67,7 +68,9 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
     """
 
     _rollouts: Rollouts  # made anew by each call of `train`
-    _job: Mapping[str, Any] | None = None  # The command line knows more of it than the trainer can tell.
+    _job: Mapping[str, Any] | None = (
+        None  # The command line knows more of it than the trainer can tell.
+    )
     _held_out_rewards: Tensor  # each prompt's mean, in the latest evaluation
     _reward_seconds: float  # of the latest evaluation or dry run
 
@@ -79,7 +82,9 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         train_dataset: Iterable[Any] | None = None,
         eval_dataset: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
         processing_class: PreTrainedTokenizerBase | None = None,
-        reward_processing_classes: PreTrainedTokenizerBase | Sequence[PreTrainedTokenizerBase | None] | None = None,
+        reward_processing_classes: PreTrainedTokenizerBase
+        | Sequence[PreTrainedTokenizerBase | None]
+        | None = None,
         callbacks: list[TrainerCallback] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
         *,
@@ -93,18 +98,28 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
     ) -> None:
         args = GRPOConfig(output_dir="trainer_output") if args is None else args
         if not isinstance(args, GRPOConfig):
-            raise TypeError(f"args is a {type(args).__module__}.{type(args).__name__}. Pass a fastgrpo.GRPOConfig.")
+            raise TypeError(
+                f"args is a {type(args).__module__}.{type(args).__name__}. Pass a fastgrpo.GRPOConfig."
+            )
         setup.refuse_overrides(self)
         if args.early_stopping_patience and eval_dataset is None:
             raise ValueError(
                 "early_stopping_patience needs held-out prompts. Pass eval_dataset, for example from rows.hold_out(0.1)"
                 ", or --eval-share 0.1 on the command line."
             )
-        model, runtime = setup.prepare_model(model, processing_class, peft_config, args)
+        model, policy = setup.prepare_model(model, processing_class, peft_config, args)
         self.rollout_func, template = rollout_func, args.chat_template_kwargs or {}
         self._schedule = Schedule.of(args)
         episodes = EpisodeSettings.of(args)
-        task = choose_task(runtime, template, episodes, tools, environment_factory, environment, args.max_prompt_length)
+        task = choose_task(
+            policy,
+            template,
+            episodes,
+            tools,
+            environment_factory,
+            environment,
+            args.max_prompt_length,
+        )
         self._rules = PromptRules(task, tokenises=rollout_func is None)
         for dataset in (
             train_dataset,
@@ -115,58 +130,87 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         self._rewards = rewards = Rewards(functions, args.reward_weights, task.own_rewards)
         setup.check_combination(args, task, functions, has_rollout_func=rollout_func is not None)
         if train_dataset is None and task.has_environment and args.max_steps > 0:
-            train_dataset = [{}] * ROWS_WITHOUT_DATA  # The environment makes up each episode's problem.
+            train_dataset = [
+                {}
+            ] * ROWS_WITHOUT_DATA  # The environment makes up each episode's problem.
 
         # `Trainer` turns the cache off in the config, which would outlive training and be saved with the model.
-        with replaced(runtime.model.config, use_cache=False):
+        with replaced(policy.model.config, use_cache=False):
             super().__init__(
                 model=model,
-                args=setup.trainer_arguments(args, runtime, self._schedule),
+                args=setup.trainer_arguments(args, policy, self._schedule),
                 train_dataset=train_dataset,
                 eval_dataset=eval_dataset,
-                processing_class=runtime.tokenizer,
+                processing_class=policy.tokenizer,
                 callbacks=callbacks,
                 optimizers=optimizers,
             )
         ensure_loss_scaling(self.accelerator)
         self._ranks = Ranks(self.args.process_index, self.args.world_size)
-        function = None if rollout_func is None else partial(call_rollout_func, rollout_func, self, task.chat)
-        self._new_runner = partial(GroupRunner, runtime, rewards, task, function)
-        checkpointing = resolved_checkpointing(runtime.checkpointing, args.requested_checkpointing)
-        self._scorer = Scorer(runtime, checkpointing, args.max_tokens_per_batch)
+        function = (
+            None
+            if rollout_func is None
+            else partial(call_rollout_func, rollout_func, self, task.chat)
+        )
+        self._new_runner = partial(GroupRunner, policy, rewards, task, function)
+        checkpointing = resolved_checkpointing(policy.checkpointing, args.requested_checkpointing)
+        self._scorer = Scorer(policy, checkpointing, args.max_tokens_per_batch)
         self._with_advantages = partial(with_advantages, self.args, rewards.weights, advantage_func)
-        self._loss = PolicyLoss(self.args, loss_func, rollout_func is not None, setup.router_coefficient(args, runtime))
+        self._loss = PolicyLoss(
+            self.args, loss_func, rollout_func is not None, setup.router_coefficient(args, policy)
+        )
         self._reference = Reference(self.model)
-        self._guard = GradientGuard(runtime.dtype)
+        self._guard = GradientGuard(policy.dtype)
 
         self._monitor = Monitor(self._ranks.is_first)
         self._run_logger = RunLogger()
         # A launcher's processes are not the notebook's kernel, so they print.
-        self._progress = (LivePlot if is_in_notebook() and self._ranks.count == 1 else ProgressBar)()
+        self._progress = (
+            LivePlot if is_in_notebook() and self._ranks.count == 1 else ProgressBar
+        )()
         self.add_callback(self._run_logger)
         self.add_callback(EarlyStopping(partial(setattr, self._run_logger, "stop_reason")))
         self._given_settings = job.changed_settings(args)
-        self._agent = {"tools": tools, "environment_factory": environment_factory, "environment": environment}
+        self._agent = {
+            "tools": tools,
+            "environment_factory": environment_factory,
+            "environment": environment,
+        }
         if drop_progress_bar(self):
             self.add_callback(self._progress)
-        if self._ranks.is_first and not task.has_environment:  # There, rows with one prompt are different problems.
+        if (
+            self._ranks.is_first and not task.has_environment
+        ):  # There, rows with one prompt are different problems.
             warn_of_overlap(train_dataset, eval_dataset)
         self._late_changes = LateChanges(self, args)
 
-    def training_step(self, model: nn.Module, inputs: object, num_items_in_batch: object = None) -> Tensor:
+    def training_step(
+        self, model: nn.Module, inputs: object, num_items_in_batch: object = None
+    ) -> Tensor:
         """Computes the gradient for one optimizer step, and returns the loss."""
-        args, schedule, scorer, number = self.args, self._schedule, self._scorer, self.state.global_step
+        args, schedule, scorer, number = (
+            self.args,
+            self._schedule,
+            self._scorer,
+            self.state.global_step,
+        )
         self._start_step(model)
         with self._ranks.together(), self._ranks.signals.allowed():
             self._late_changes.check(self, is_training=True)
             samples = self._resume_state.samples
             if number % schedule.steps_per_batch == 0 or len(samples) != schedule.generation_size:
-                sampled = self._rollouts.next_batch(args.sampling_params(schedule.group_size), self.state)
+                sampled = self._rollouts.next_batch(
+                    args.sampling_params(schedule.group_size), self.state
+                )
                 samples = self._with_advantages(sampled.groups)
                 self._monitor.sampled(sampled, samples)
-                samples = self._with_fixed_logprobs(samples, schedule.group_size, reused=schedule.steps_per_batch > 1)
+                samples = self._with_fixed_logprobs(
+                    samples, schedule.group_size, reused=schedule.steps_per_batch > 1
+                )
 
-            step = self._with_entropy_masks(schedule.samples_for(number, samples), schedule.group_size)
+            step = self._with_entropy_masks(
+                schedule.samples_for(number, samples), schedule.group_size
+            )
             for attempt in scorer.attempts(self._own(step, schedule.group_size)):
                 with attempt:  # If memory runs out, the next attempt has smaller micro-batches.
                     stats = []
@@ -184,16 +228,21 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         args = self.args
         kl_to = self._reference if args.beta and args.kl_estimator == "exact" else None
         return partial(
-            self._scorer.score, temperature=args.temperature, kl_to=kl_to, trains_entropy=bool(args.entropy_coef),
+            self._scorer.score,
+            temperature=args.temperature,
+            kl_to=kl_to,
+            trains_entropy=bool(args.entropy_coef),
             balances_experts=bool(self._loss.router_coefficient),
-        )  # fmt: skip
+        )
 
     def _start_step(self, model: nn.Module) -> None:
         self._monitor.start_step()
         self._ranks.seed(self.args.seed, self.state.global_step)
         self._keep_reference()  # A callback may have turned the KL on.
         model.train()
-        if callable(getattr(self.optimizer, "train", None)):  # Schedule-free optimizers have modes too.
+        if callable(
+            getattr(self.optimizer, "train", None)
+        ):  # Schedule-free optimizers have modes too.
             self.optimizer.train()
 
     def _keep_reference(self) -> None:
@@ -205,17 +254,23 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         """The samples that this rank takes through the model."""
         return list(filter(self._loss.needs, self._ranks.share(samples, group_size)))
 
-    def _with_fixed_logprobs(self, samples: list[Sample], group_size: int, *, reused: bool) -> list[Sample]:
+    def _with_fixed_logprobs(
+        self, samples: list[Sample], group_size: int, *, reused: bool
+    ) -> list[Sample]:
         """Add the log-probs that later steps cannot compute: the sampling policy's, and the reference's."""
         args, estimates_kl = self.args, self.args.beta > 0 and self.args.kl_estimator == "k3"
         if not (reused or estimates_kl):
             return samples
         own, share = self._own(samples, group_size), self._ranks.share(samples, group_size)
         old = iter(self._scorer.logprobs(own, args.temperature) if reused else ())
-        ref = iter(self._scorer.logprobs(own, args.temperature, self._reference) if estimates_kl else ())
+        ref = iter(
+            self._scorer.logprobs(own, args.temperature, self._reference) if estimates_kl else ()
+        )
         for index, sample in enumerate(share):
             if self._loss.needs(sample):
-                share[index] = replace(sample, old_logprobs=next(old, None), ref_logprobs=next(ref, None))
+                share[index] = replace(
+                    sample, old_logprobs=next(old, None), ref_logprobs=next(ref, None)
+                )
         return self._ranks.joined(self._ranks.gather(share), group_size)
 
     def _with_entropy_masks(self, step: list[Sample], group_size: int) -> list[Sample]:
@@ -223,26 +278,38 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         if self.args.top_entropy_quantile == 1:
             return step
         share = self._ranks.share(step, group_size)
-        found = iter(self._scorer.entropies([sample for sample in share if sample.scored], self.args.temperature))
+        found = iter(
+            self._scorer.entropies(
+                [sample for sample in share if sample.scored], self.args.temperature
+            )
+        )
         shares = self._ranks.gather([next(found) if sample.scored else () for sample in share])
-        return with_entropy_masks(step, self._ranks.joined(shares, group_size), self.args.top_entropy_quantile)
+        return with_entropy_masks(
+            step, self._ranks.joined(shares, group_size), self.args.top_entropy_quantile
+        )
 
     def _backward(self, loss: Tensor) -> None:
         try:
-            self.accelerator.backward(loss * self._ranks.count)  # DDP will divide by the number of ranks.
+            self.accelerator.backward(
+                loss * self._ranks.count
+            )  # DDP will divide by the number of ranks.
         finally:
             loss.detach_()  # If memory ran out, the graph's activations must not outlive the attempt.
 
-    def _record_loss(self, stats: list[LossStats], step: list[Sample], metrics: Metrics) -> tuple[float, float | None]:
+    def _record_loss(
+        self, stats: list[LossStats], step: list[Sample], metrics: Metrics
+    ) -> tuple[float, float | None]:
         """Adds the metrics of all ranks' micro-batches. Returns the step's loss, and its drift if that is measured."""
         everyone = merged(self._ranks.gather(merged(stats)))
         metrics.add(values := loss_metrics(everyone, step, self._loss), len(step))
         return float(everyone["loss"].sum()) if everyone else 0.0, values.get("sampling/drift")
 
-    def _finish_step(self, model: nn.Module, samples: list[Sample], step: list[Sample], drift: float | None) -> None:
+    def _finish_step(
+        self, model: nn.Module, samples: list[Sample], step: list[Sample], drift: float | None
+    ) -> None:
         # Micro-batches bypass DDP, so ranks may have any number of them. One empty pass through it averages their
         # gradients. It also gives the optimizer a gradient when no sample had one.
-        self._backward(through_wrapper(model, partial(zero_loss, self._scorer.runtime)))
+        self._backward(through_wrapper(model, partial(zero_loss, self._scorer.policy)))
         with self._ranks.together():
             is_skipped = self._guard.skips(model, has_scaler=self.accelerator.scaler is not None)
 
@@ -255,7 +322,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         if self.args.flat_group_retries and self._monitor.gives_up():
             self.control.should_training_stop = True
             self._run_logger.stop_reason = "For a long time, no prompt had anything to teach."
-        summary = self._monitor.finish_step(number, step, self._scorer.runtime.device)
+        summary = self._monitor.finish_step(number, step, self._scorer.policy.device)
         self._progress.latest = self._run_logger.latest = summary
         self._run_logger.notes = self._monitor.notes(number)
 
@@ -265,10 +332,16 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         `resume_from_checkpoint` is a checkpoint, a folder of them, or True for `output_dir`.
         """
         setup.refuse_overrides(self)
-        asked = self.args.resume_from_checkpoint if resume_from_checkpoint is None else resume_from_checkpoint
+        asked = (
+            self.args.resume_from_checkpoint
+            if resume_from_checkpoint is None
+            else resume_from_checkpoint
+        )
         self._late_changes.before_training(self)
         rows, tools = self._training_prompts().dataset, self._rules.task.definitions
-        settings = RunSettings.of(self.model, self.args, self._rewards.functions, rows, tools, self._scorer.runtime)
+        settings = RunSettings.of(
+            self.model, self.args, self._rewards.functions, rows, tools, self._scorer.policy
+        )
         with (
             self._run_folder(asked, settings, self._total_steps()) as start,
             THREADS.following_the_load(self.args.device),
@@ -277,20 +350,27 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
 
     def _train_from(self, start: Path | None, options: Mapping[str, Any]) -> TrainOutput:
         keep_trainable_in_fp32(self.model)
-        self._resume_state = ResumeState(self._prompt_queue(first_step(start)), self.accelerator.scaler)
+        self._resume_state = ResumeState(
+            self._prompt_queue(first_step(start)), self.accelerator.scaler
+        )
         self._keep_reference()
         if start:
             self._settings.keep_precision_of(start)
             self._resume_state.load(start, with_queue=not self.args.ignore_data_skip)
             warm_weights.load(self.model, start)
         runner = self._new_runner(samples_ahead=self._schedule.batches_ahead > 0)
-        self._rollouts = Rollouts(runner, self._resume_state.queue, self.args, self._schedule, self._ranks)
+        self._rollouts = Rollouts(
+            runner, self._resume_state.queue, self.args, self._schedule, self._ranks
+        )
         self._monitor = Monitor(self._ranks.is_first)
         self._progress.latest = self._run_logger.latest = None
         self._run_logger.job = self._described()
         if self._ranks.is_first:
-            lines = [recipes.describe(vars(self.args)), memory_plan(self._scorer, self._schedule, self.args)]
-            if self._scorer.runtime.is_bf16_for_speed:
+            lines = [
+                recipes.describe(vars(self.args)),
+                memory_plan(self._scorer, self._schedule, self.args),
+            ]
+            if self._scorer.policy.is_bf16_for_speed:
                 lines.append(
                     "Multiplying in bfloat16, which this CPU does faster. For fp32, load with dtype='float32'."
                 )
@@ -306,14 +386,23 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
                 if self._ranks.is_first:
                     self.save_model()
         if self._ranks.is_first:
-            for line in filter(None, [self._run_logger.ending, drive.FLUSH * drive.holds(Path(self.args.output_dir))]):
+            for line in filter(
+                None,
+                [self._run_logger.ending, drive.FLUSH * drive.holds(Path(self.args.output_dir))],
+            ):
                 print(line, flush=True)
         return output
 
     def _described(self) -> dict[str, Any]:
         """The batch and the other settings that shape the trainer are as they were given. The rest may have changed."""
-        now = {name: value for name, value in job.changed_settings(self.args).items() if name not in READ_ONCE}
-        settings = {name: value for name, value in self._given_settings.items() if name in READ_ONCE} | now
+        now = {
+            name: value
+            for name, value in job.changed_settings(self.args).items()
+            if name not in READ_ONCE
+        }
+        settings = {
+            name: value for name, value in self._given_settings.items() if name in READ_ONCE
+        } | now
         if self._job is not None:
             return {**self._job, **settings}
         rows = self.train_dataset, self.eval_dataset
@@ -331,14 +420,18 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         params = self.args.sampling_params(schedule.group_size)
         with self._ranks.together():
             if self.rollout_func is None:
-                best_engine(self._scorer.runtime)  # Its self-checks are no part of a step.
+                best_engine(self._scorer.policy)  # Its self-checks are no part of a step.
             started = time.perf_counter()
             (scored,) = self._scored([timed], params, Metrics(), "Dry run")
             seconds, reward_seconds = time.perf_counter() - started, self._reward_seconds
             scored += chain(*self._scored([rest] * bool(rest), params, Metrics(), "Dry run"))
             samples = self._with_advantages(scored)
             scale = schedule.prompts_per_batch / len(timed) / schedule.steps_per_batch
-            step = StepTime(scale * (seconds - reward_seconds), scale * reward_seconds, self._update_seconds(samples))
+            step = StepTime(
+                scale * (seconds - reward_seconds),
+                scale * reward_seconds,
+                self._update_seconds(samples),
+            )
         if self._ranks.is_first:
             print_completions(scored, samples, groups * params.n)
             if reason := why_nothing_is_learned(scored, samples):
@@ -349,7 +442,9 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         """Times a step's forward and backward passes, on up to a step of those groups that need them."""
         size = self._schedule.group_size
         groups = (samples[first : first + size] for first in range(0, len(samples), size))
-        needed = [sample for group in groups if any(map(self._loss.needs, group)) for sample in group]
+        needed = [
+            sample for group in groups if any(map(self._loss.needs, group)) for sample in group
+        ]
         if not (step := needed[: self._schedule.step_size]):
             return 0.0
         self._scorer.plan(self._scorer.checkpointing)  # which runs the self-checks
@@ -361,7 +456,9 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
                     (loss := self._loss(self._score(batch), batch, step)[0]).backward()
                     loss.item()  # It waits for the GPU.
         self.model.zero_grad()
-        return (time.perf_counter() - started) * (step_size / len(step)) * (len(needed) / len(samples))
+        return (
+            (time.perf_counter() - started) * (step_size / len(step)) * (len(needed) / len(samples))
+        )
 
     def evaluation_loop(
         self, dataloader: list[list[Prompt]], *_: Any, metric_key_prefix: str = "eval", **__: Any
@@ -369,23 +466,39 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         """The seed is fixed, so two evaluations differ only by the model, and training's random state is untouched."""
         self._late_changes.check(self)
         args, metrics, means = self.args, Metrics(), [torch.zeros(0, dtype=torch.float64)]
-        params = args.sampling_params(args.num_generations_eval or args.num_generations, seed=args.seed)
+        params = args.sampling_params(
+            args.num_generations_eval or args.num_generations, seed=args.seed
+        )
         self.callback_handler.eval_dataloader = dataloader
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
-        with torch.no_grad(), self._scorer.runtime.evaluating(), self._ranks.together(), self._ranks.signals.allowed():
+        with (
+            torch.no_grad(),
+            self._scorer.policy.evaluating(),
+            self._ranks.together(),
+            self._ranks.signals.allowed(),
+        ):
             for groups in self._scored(dataloader, params, metrics, "Evaluating"):
                 means.append(stacked_rewards(groups)[0].nanmean(1))
-                samples = self._with_fixed_logprobs(self._with_advantages(groups), params.n, reused=False)
+                samples = self._with_fixed_logprobs(
+                    self._with_advantages(groups), params.n, reused=False
+                )
                 samples = self._with_entropy_masks(samples, params.n)
                 for attempt in self._scorer.attempts(self._own(samples, params.n)):
                     with attempt:
-                        stats = [self._loss(self._score(batch), batch, samples)[1] for batch in attempt.micro_batches]
+                        stats = [
+                            self._loss(self._score(batch), batch, samples)[1]
+                            for batch in attempt.micro_batches
+                        ]
                 metrics.add({"loss": self._record_loss(stats, samples, metrics)[0]}, len(samples))
-                self.control: Any = self.callback_handler.on_prediction_step(args, self.state, self.control)
+                self.control: Any = self.callback_handler.on_prediction_step(
+                    args, self.state, self.control
+                )
         self._held_out_rewards = torch.cat(means)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.pop().items()}
-        return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=sum(map(len, dataloader)))
+        return EvalLoopOutput(
+            predictions=None, label_ids=None, metrics=named, num_samples=sum(map(len, dataloader))
+        )
 
     def _scored(
         self, batches: list[list[Prompt]], params: SamplingParams, metrics: Metrics, title: str
@@ -393,7 +506,9 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         """A group for every prompt, sampled with the weights as they are. Each rank samples its share."""
         shown = title if self._ranks.is_first and not self.args.disable_tqdm else None
         with self._new_runner() as runner:
-            for share in runner.each_batch(map(self._ranks.share, batches), params, self.state, shown):
+            for share in runner.each_batch(
+                map(self._ranks.share, batches), params, self.state, shown
+            ):
                 self._reward_seconds = runner.reward_seconds
                 shares, logged = zip(*self._ranks.gather((share, runner.pop_logged())), strict=True)
                 groups = self._ranks.joined(shares)
@@ -407,7 +522,11 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
             logs.update(monitor.metrics.pop(), num_tokens=self.state.num_input_tokens_seen)
             if self._resume_state.skipped_steps:
                 logs["skipped_steps"] = self._resume_state.skipped_steps
-        if "train_loss" in logs and self.args.load_best_model_at_end and self.state.best_model_checkpoint:
+        if (
+            "train_loss" in logs
+            and self.args.load_best_model_at_end
+            and self.state.best_model_checkpoint
+        ):
             logs["kept_step"] = first_step(Path(self.state.best_model_checkpoint))
         if "loss" in logs and self.args.log_completions and monitor.groups and self._ranks.is_first:
             print_completions(monitor.groups, monitor.samples, self.args.num_completions_to_print)

@@ -14,19 +14,19 @@ from transformers import PreTrainedTokenizerBase
 from fastgrpo.data import frames
 from fastgrpo.episodes.choice import choose_task
 from fastgrpo.episodes.demonstrations import demonstration
+from fastgrpo.episodes.prompts import number_of_rows
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import EpisodeSettings
-from fastgrpo.model import prepare, warm_weights
-from fastgrpo.model.loading import tokenizer_for
-from fastgrpo.model.methods import attach_methods
-from fastgrpo.model.packing import TokenSequence
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.scoring import Scorer
-from fastgrpo.model.threads import THREADS
+from fastgrpo.methods import attach_methods
+from fastgrpo.policy import prepare, warm_weights
+from fastgrpo.policy.loading import tokenizer_for
+from fastgrpo.policy.packing import TokenSequence
+from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.scoring import Scorer
+from fastgrpo.policy.threads import THREADS
 from fastgrpo.training.gradients import GradientGuard
-from fastgrpo.training.prompts import number_of_rows
-from fastgrpo.waiting import progress_bar
+from fastgrpo.util.waiting import progress_bar
 
 logger = logging.getLogger(__name__)
 
@@ -54,31 +54,44 @@ def warm_start(
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{name}={value!r} is not valid. Give a whole number of at least 1.")
     processing_class = tokenizer_for(model, processing_class)
-    runtime, is_adapter = Runtime.of(model, processing_class), isinstance(model, peft.PeftModel)
-    runtime.tokenizer = processing_class or runtime.tokenizer
+    policy, is_adapter = Policy.of(model, processing_class), isinstance(model, peft.PeftModel)
+    policy.tokenizer = processing_class or policy.tokenizer
     prepare.check_trainable(model)
-    task = choose_task(runtime, chat_template_kwargs or {}, EpisodeSettings(), tools, environment_factory, None)
-    sequences = _demonstrations(dataset, task, runtime.max_seq_length, max_steps * batch_size, seed)
+    task = choose_task(
+        policy, chat_template_kwargs or {}, EpisodeSettings(), tools, environment_factory, None
+    )
+    sequences = _demonstrations(dataset, task, policy.max_seq_length, max_steps * batch_size, seed)
 
     prepare.keep_trainable_in_fp32(model)
     attach_methods(model)
     rate = (3e-4 if is_adapter else 2e-5) if learning_rate is None else learning_rate
-    with torch.random.fork_rng([runtime.device] * (runtime.device.type == "cuda")), torch.enable_grad():
+    with (
+        torch.random.fork_rng([policy.device] * (policy.device.type == "cuda")),
+        torch.enable_grad(),
+    ):
         torch.manual_seed(seed)  # for dropout
         steps = [sequences[i : i + batch_size] for i in range(0, len(sequences), batch_size)]
-        with THREADS.following_the_load(runtime.device):
-            losses = _train(runtime, steps, rate)
+        with THREADS.following_the_load(policy.device):
+            losses = _train(policy, steps, rate)
     if is_adapter:
         warm_weights.remember(model)
     return losses
 
 
-def _train(runtime: Runtime, steps: Sequence[Sequence[TokenSequence]], learning_rate: float) -> list[float]:
-    model, scorer, guard = runtime.model, Scorer(runtime, runtime.checkpointing), GradientGuard(runtime.dtype)
+def _train(
+    policy: Policy, steps: Sequence[Sequence[TokenSequence]], learning_rate: float
+) -> list[float]:
+    model, scorer, guard = (
+        policy.model,
+        Scorer(policy, policy.checkpointing),
+        GradientGuard(policy.dtype),
+    )
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=0.0)
     # The usual first scale, 2**16, would cost a short run many of its steps.
-    scaler = torch.amp.GradScaler(runtime.device.type, 2.0**10, enabled=runtime.dtype == torch.float16)
+    scaler = torch.amp.GradScaler(
+        policy.device.type, 2.0**10, enabled=policy.dtype == torch.float16
+    )
     losses, bar = [], progress_bar("Warm start", "steps", steps)
     model.train()
     model.zero_grad()
@@ -106,10 +119,14 @@ def _backward(loss: torch.Tensor, scaler: torch.amp.GradScaler) -> float:
     return loss.item()
 
 
-def _demonstrations(dataset: Any, task: Task, max_seq_length: int, count: int, seed: int) -> list[TokenSequence]:
+def _demonstrations(
+    dataset: Any, task: Task, max_seq_length: int, count: int, seed: int
+) -> list[TokenSequence]:
     """All that the steps will use are read first, so that a bad row stops the warm start before it changes a weight."""
     if isinstance(dataset, Mapping | str):
-        raise TypeError(f"The data set is a {type(dataset).__name__}. Pass its rows, or fastgrpo.load_prompts(file).")
+        raise TypeError(
+            f"The data set is a {type(dataset).__name__}. Pass its rows, or fastgrpo.load_prompts(file)."
+        )
     fitting, too_long = list[TokenSequence](), 0
     for index, row in _shuffled(dataset, count, seed):
         try:
@@ -124,12 +141,20 @@ def _demonstrations(dataset: Any, task: Task, max_seq_length: int, count: int, s
             break
     if not fitting:
         cause = (
-            f"No row fits in max_seq_length={max_seq_length}. Raise it" if too_long else "There are no rows. Add some"
+            f"No row fits in max_seq_length={max_seq_length}. Raise it"
+            if too_long
+            else "There are no rows. Add some"
         )
         raise ValueError(f"The warm start has nothing to train on. {cause}.")
     if too_long:
-        logger.warning("fastgrpo: the warm start skips %d rows that are over max_seq_length.", too_long)
-    again = (each for lap in itertools.count() for each in random.Random(seed + lap).sample(fitting, len(fitting)))
+        logger.warning(
+            "fastgrpo: the warm start skips %d rows that are over max_seq_length.", too_long
+        )
+    again = (
+        each
+        for lap in itertools.count()
+        for each in random.Random(seed + lap).sample(fitting, len(fitting))
+    )
     return fitting + list(itertools.islice(again, count - len(fitting)))
 
 

@@ -6,11 +6,11 @@ from typing import Any
 from torch import nn
 from transformers import AutoConfig, PretrainedConfig, ProcessorMixin
 
-from fastgrpo.model.prepare import adapter_reads_prompt
 from fastgrpo.patches import launch
 from fastgrpo.patches.trl import generation, modules, scoring
 from fastgrpo.patches.trl.configs import was_given
 from fastgrpo.patches.wrappers import base_model
+from fastgrpo.policy.prepare import adapter_reads_prompt
 from fastgrpo.trl_bridge.sampler import OUR_NAMES, THEIR_NAMES
 
 # In these losses a row's weight does not depend on which rows share its micro-batch.
@@ -69,7 +69,9 @@ def sampling_obstacle(args: Any, *, is_ours: bool) -> str | None:
         return "ZeRO-3 has partitioned the weights"
     if zero_stage(args) is not None and args.use_vllm:
         return "DeepSpeed moves the weights that vLLM would share"
-    if unknown := sorted((getattr(args, "generation_kwargs", None) or {}).keys() - OUR_NAMES - THEIR_NAMES):
+    if unknown := sorted(
+        (getattr(args, "generation_kwargs", None) or {}).keys() - OUR_NAMES - THEIR_NAMES
+    ):
         return f"generation_kwargs has {unknown[0]!r}"
     names = _ONLY_THEIR_VLLM if args.use_vllm else _OTHER_ENGINES
     if chosen := [name for name in names if getattr(args, name, None)]:
@@ -106,7 +108,11 @@ def _config(model: nn.Module | str, args: Any) -> PretrainedConfig | None:
     if not isinstance(model, str):
         return base_model(model).config
     options = getattr(args, "model_init_kwargs", None) or {}
-    hub = {name: options[name] for name in ("revision", "token", "cache_dir", "subfolder") if name in options}
+    hub = {
+        name: options[name]
+        for name in ("revision", "token", "cache_dir", "subfolder")
+        if name in options
+    }
     try:
         return AutoConfig.from_pretrained(model, trust_remote_code=False, **hub)
     except (OSError, ValueError):  # TRL may know how to load it, and has the better error if not.

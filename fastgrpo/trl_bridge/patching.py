@@ -12,8 +12,12 @@ PATCHES = PatchSet(
     {
         "TRL's package checks": modules.package_flags,
         "TRL's import of vLLM": modules.unusable_vllm_hidden,
-        "GRPOConfig's keywords": lambda: constructed_by(modules.grpo().GRPOConfig, trainers.build_grpo_config),
-        "GRPOTrainer's set-up": lambda: constructed_by(modules.grpo().GRPOTrainer, trainers.build_grpo),
+        "GRPOConfig's keywords": lambda: constructed_by(
+            modules.grpo().GRPOConfig, trainers.build_grpo_config
+        ),
+        "GRPOTrainer's set-up": lambda: constructed_by(
+            modules.grpo().GRPOTrainer, trainers.build_grpo
+        ),
         "GRPOTrainer's scoring": scoring.seam,
         "GRPOTrainer's generation": generation.seam,
         "SFTConfig's keywords": lambda: constructed_by(modules.sft().SFTConfig, configs.build_sft),

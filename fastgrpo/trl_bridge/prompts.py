@@ -8,16 +8,18 @@ from typing import Any
 
 from fastgrpo.data import frames
 from fastgrpo.data.rows import Rows
-from fastgrpo.model.prepare import PromptLimit, prompt_limit
-from fastgrpo.model.tokens import encode
 from fastgrpo.patches.trl.construction import field_names
+from fastgrpo.policy.prepare import PromptLimit, prompt_limit
+from fastgrpo.policy.tokens import encode
 
 logger = logging.getLogger(__name__)
 
 
 def as_dataset(data: Any) -> Any:
     """Newer TRL takes only a `Dataset`. Each row is pickled into one cell, since Arrow would change its values."""
-    if isinstance(data, dict) and any(isinstance(part, Rows) or frames.is_frame(part) for part in data.values()):
+    if isinstance(data, dict) and any(
+        isinstance(part, Rows) or frames.is_frame(part) for part in data.values()
+    ):
         return {name: as_dataset(part) for name, part in data.items()}
     if not (isinstance(data, Rows) or frames.is_frame(data)):
         return data
@@ -69,5 +71,7 @@ def _filtered(dataset: Any, fits: Callable[[Any], bool], limit: PromptLimit) -> 
     if not kept:
         raise limit.nothing_fits()
     skipped = len(rows) - len(kept)
-    logger.warning("fastgrpo: skipped %d of %d prompts, too long for %s.", skipped, len(rows), limit.setting)
+    logger.warning(
+        "fastgrpo: skipped %d of %d prompts, too long for %s.", skipped, len(rows), limit.setting
+    )
     return [rows[index] for index in kept] if columns is None else dataset.select(kept)  # type: ignore[attr-defined]

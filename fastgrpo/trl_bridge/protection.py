@@ -9,21 +9,21 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState
 
-from fastgrpo import staging
-from fastgrpo.model import note
-from fastgrpo.model.export.destinations import check_not_the_base
-from fastgrpo.model.prepare import check_base_can_be_found
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.threads import THREADS
+from fastgrpo.episodes.reward_calls import Rewards
+from fastgrpo.export.destinations import check_not_the_base
 from fastgrpo.patches.trl.checkpoints import save_atomically
 from fastgrpo.patches.wrappers import base_model
-from fastgrpo.text import printable
-from fastgrpo.training.checkpoint.folders import Checkpoints, first_step
-from fastgrpo.training.checkpoint.lock import locked
+from fastgrpo.policy import note
+from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.prepare import check_base_can_be_found
+from fastgrpo.policy.threads import THREADS
+from fastgrpo.runs.checkpoints import Checkpoints, first_step
+from fastgrpo.runs.lock import locked
 from fastgrpo.training.checkpoint.resuming import ConfigOverCheckpoint
 from fastgrpo.training.checkpoint.run_settings import RunSettings
-from fastgrpo.training.checkpoint.signals import Signals
-from fastgrpo.training.rewards.functions import Rewards
+from fastgrpo.util import staging
+from fastgrpo.util.signals import Signals
+from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -31,9 +31,9 @@ logger = logging.getLogger(__name__)
 class Protection(TrainerCallback):
     """Only the one trainer object is changed, and not its class."""
 
-    def __init__(self, trainer: Any, runtime: Runtime | None) -> None:
+    def __init__(self, trainer: Any, policy: Policy | None) -> None:
         self._trainer = trainer
-        self._runtime = runtime
+        self._policy = policy
         self._signals = Signals()
         self._settings: RunSettings | None = None
         self._saved_step, self._weights_are_whole = 0, False
@@ -62,7 +62,13 @@ class Protection(TrainerCallback):
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._weights_are_whole = True
 
-    def _train(self, train: Callable[..., Any], resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def _train(
+        self,
+        train: Callable[..., Any],
+        resume_from_checkpoint: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
         trainer, folder = self._trainer, Path(self._trainer.args.output_dir)
         check_not_the_base(folder, base_model(trainer.model))
         check_base_can_be_found(trainer.model)
@@ -80,18 +86,32 @@ class Protection(TrainerCallback):
             try:
                 return train(resume_from_checkpoint, *args, **kwargs)
             except BaseException:
-                if is_alone and self._weights_are_whole and trainer.state.global_step > self._saved_step:
+                if (
+                    is_alone
+                    and self._weights_are_whole
+                    and trainer.state.global_step > self._saved_step
+                ):
                     self._save_last()
                 raise
 
     def _compare_settings(self, folder: Path, resume: Any) -> None:
         trainer, args = self._trainer, self._trainer.args
         rewards = Rewards(trainer.reward_funcs, None).functions if trainer.reward_funcs else {}
-        self._settings = RunSettings.of(trainer.model, args, rewards, trainer.train_dataset, runtime=self._runtime)
-        start = next(reversed(Checkpoints(folder).all()), None) if resume is True else resume and Path(resume)
+        self._settings = RunSettings.of(
+            trainer.model, args, rewards, trainer.train_dataset, policy=self._policy
+        )
+        start = (
+            next(reversed(Checkpoints(folder).all()), None)
+            if resume is True
+            else resume and Path(resume)
+        )
         if start and (start / "trainer_state.json").exists():  # If not, TRL says what is missing.
             epoch = TrainerState.load_from_json(str(start / "trainer_state.json")).epoch or 0
-            is_finished = first_step(start) >= args.max_steps if args.max_steps > 0 else epoch >= args.num_train_epochs
+            is_finished = (
+                first_step(start) >= args.max_steps
+                if args.max_steps > 0
+                else epoch >= args.num_train_epochs
+            )
             self._settings.check_against(start, is_finished=is_finished)
             self._settings.keep_precision_of(start)
 
@@ -99,9 +119,14 @@ class Protection(TrainerCallback):
         try:
             path = self._write_checkpoint()
         except Exception as error:  # noqa: BLE001  (The user needs to see what stopped the run, too.)
-            logger.error("fastgrpo: no last checkpoint could be written (%s).", printable(str(error)))
+            logger.error(
+                "fastgrpo: no last checkpoint could be written (%s).", printable(str(error))
+            )
         else:
-            logger.warning("fastgrpo: stopped, and saved %s. resume_from_checkpoint=True goes on from it.", path)
+            logger.warning(
+                "fastgrpo: stopped, and saved %s. resume_from_checkpoint=True goes on from it.",
+                path,
+            )
 
     def _complete(self, checkpoint: Path) -> None:
         if self._settings:
@@ -111,7 +136,9 @@ class Protection(TrainerCallback):
         args, state = self._trainer.args, self._trainer.state
         self._saved_step = state.global_step
         if (limit := args.save_total_limit or 0) > 0:
-            Checkpoints(Path(args.output_dir)).keep_newest(limit, state.global_step, state.best_model_checkpoint)
+            Checkpoints(Path(args.output_dir)).keep_newest(
+                limit, state.global_step, state.best_model_checkpoint
+            )
 
     def _interruptible(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._signals.allowed():
@@ -122,13 +149,25 @@ class Protection(TrainerCallback):
         self._config_over_checkpoint.remember(self._trainer.optimizer)
         return scheduler
 
-    def _save_model(self, save: Callable[..., None], output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
+    def _save_model(
+        self, save: Callable[..., None], output_dir: str | None = None, *args: Any, **kwargs: Any
+    ) -> None:
         save(output_dir, *args, **kwargs)
-        if self._trainer.args.should_save and (folder := Path(output_dir or self._trainer.args.output_dir)).is_dir():
+        if (
+            self._trainer.args.should_save
+            and (folder := Path(output_dir or self._trainer.args.output_dir)).is_dir()
+        ):
             note.write(self._trainer.model, folder)
 
-    def _evaluate(self, evaluate: Callable[..., dict[str, float]], *args: Any, **kwargs: Any) -> dict[str, float]:
+    def _evaluate(
+        self, evaluate: Callable[..., dict[str, float]], *args: Any, **kwargs: Any
+    ) -> dict[str, float]:
         """Older releases log the reward and do not return it, so the best checkpoint could not be chosen by it."""
         metrics, history = evaluate(*args, **kwargs), self._trainer.state.log_history
-        metrics |= {name: value for entry in history[-1:] for name, value in entry.items() if name == "eval_reward"}
+        metrics |= {
+            name: value
+            for entry in history[-1:]
+            for name, value in entry.items()
+            if name == "eval_reward"
+        }
         return metrics

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from fastgrpo.copies import copied
+from fastgrpo.episodes.reward_calls import process_restored
 from fastgrpo.rewards.wrappers import is_async, name_of
-from fastgrpo.training.rewards.functions import process_restored
+from fastgrpo.util.copies import copied
 
 
 def with_own_arguments(function: Any) -> Any:
@@ -22,6 +22,8 @@ def with_own_arguments(function: Any) -> Any:
     async def awaited(*args: Any, **arguments: Any) -> Any:
         return await function(*args, **copied(arguments))
 
-    wrapper: Callable[..., Any] = wraps(function, updated=())(awaited if is_async(function) else plain)
+    wrapper: Callable[..., Any] = wraps(function, updated=())(
+        awaited if is_async(function) else plain
+    )
     wrapper.__name__ = name_of(function)
     return wrapper

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastgrpo.engine.params import SamplingParams
+from fastgrpo.engine.types import Completion, TokenIds
 from fastgrpo.kernels.selfcheck import NotNeeded, try_to_start
 from fastgrpo.patches.trl import TESTED_RELEASE, generation, rehearsal, scoring
-from fastgrpo.rollout.params import SamplingParams
-from fastgrpo.rollout.types import Completion, TokenIds
 from fastgrpo.trl_bridge import coverage
 from fastgrpo.trl_bridge.sampler import TrlSampler, shared_llm
 
@@ -46,7 +46,7 @@ class Seams:
         generation.attach(trainer, sampler, keeps_groups=self.keeps_groups)
         if sampler and sampler.stands_in_for_vllm:
             as_vllm = partial(sampler.as_vllm, trainer.generation_config)
-            generation.stand_in_for_vllm(trainer, shared_llm(sampler.runtime), as_vllm)
+            generation.stand_in_for_vllm(trainer, shared_llm(sampler.policy), as_vllm)
 
     @property
     def stands_in_for_vllm(self) -> bool:
@@ -62,16 +62,28 @@ def rehearsed(trainer: Any, wanted: Seams) -> Seams:
 
     chosen = next((seams for seams in _fallbacks(wanted) if _failure(trainer, seams) is None), None)
     if chosen is None and repr(_failure(trainer, Seams())) == repr(failure):
-        try_to_start(_PATH, partial(_raise, NotNeeded(f"TRL's own code fails it too, with {failure!r}")), fallback="")
+        try_to_start(
+            _PATH,
+            partial(_raise, NotNeeded(f"TRL's own code fails it too, with {failure!r}")),
+            fallback="",
+        )
         return wanted
 
     chosen = chosen or Seams()
     cause = f"{type(failure).__name__}: {failure}"
     if wanted.sampler and wanted.sampler.overrides and chosen.sampler is None:
         names = ", ".join(wanted.sampler.overrides)
-        raise TrlReleaseError(f"only its engines follow {names}, and they failed a rehearsal ({cause})") from failure
-    if wanted.stands_in_for_vllm and not chosen.stands_in_for_vllm and rehearsal.has_rollout_func(trainer):
-        raise TrlReleaseError(f"the vLLM that it gives to rollout_func failed a rehearsal ({cause})") from failure
+        raise TrlReleaseError(
+            f"only its engines follow {names}, and they failed a rehearsal ({cause})"
+        ) from failure
+    if (
+        wanted.stands_in_for_vllm
+        and not chosen.stands_in_for_vllm
+        and rehearsal.has_rollout_func(trainer)
+    ):
+        raise TrlReleaseError(
+            f"the vLLM that it gives to rollout_func failed a rehearsal ({cause})"
+        ) from failure
     try_to_start(_PATH, partial(_raise, failure), fallback=_what_trl_does(wanted, chosen))
     return chosen
 
@@ -98,7 +110,9 @@ def _what_trl_does(wanted: Seams, chosen: Seams) -> str:
     if chosen.sampler is None:
         parts.append("TRL's own generation")
     elif wanted.stands_in_for_vllm and not chosen.stands_in_for_vllm:
-        parts.append("the same engine with use_vllm=False, and so without TRL's correction for vLLM,")
+        parts.append(
+            "the same engine with use_vllm=False, and so without TRL's correction for vLLM,"
+        )
     if wanted.scorer and chosen.scorer is None:
         parts.append("TRL's own scoring")
     return " and ".join(parts)
@@ -116,7 +130,11 @@ def _failure(trainer: Any, seams: Seams) -> Exception | None:
 
 def _rehearse(trainer: Any, seams: Seams, *, training: bool) -> None:
     completion = _completion(trainer)
-    sampler = _ScriptedSampler(**vars(seams.sampler), completion=tuple(completion)) if seams.sampler else None
+    sampler = (
+        _ScriptedSampler(**vars(seams.sampler), completion=tuple(completion))
+        if seams.sampler
+        else None
+    )
     scorer = _ScriptedScorer() if seams.scorer else None
     double = rehearsal.double_of(trainer, completion)
     Seams(sampler, scorer, seams.keeps_groups).attach(double)
@@ -134,7 +152,9 @@ def _rehearse(trainer: Any, seams: Seams, *, training: bool) -> None:
 def _completion(trainer: Any) -> list[int]:
     """One ordinary token, and the end."""
     tokenizer = trainer.processing_class
-    ordinary = next(token for token in range(len(tokenizer)) if token not in tokenizer.all_special_ids)
+    ordinary = next(
+        token for token in range(len(tokenizer)) if token not in tokenizer.all_special_ids
+    )
     return [ordinary, tokenizer.eos_token_id]
 
 
@@ -152,14 +172,19 @@ class _ScriptedSampler(TrlSampler):
     def complete(self, prompts: list[TokenIds], params: SamplingParams) -> list[Completion]:
         self.calls += 1
         logprobs = (0.0,) * len(self.completion)
-        return [Completion(index, self.completion, "", logprobs, "stop", None) for index in range(len(prompts))]
+        return [
+            Completion(index, self.completion, "", logprobs, "stop", None)
+            for index in range(len(prompts))
+        ]
 
 
 @dataclass
 class _ScriptedScorer:
     calls: int = 0
 
-    def __call__(self, model: nn.Module, ids: Tensor, mask: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    def __call__(
+        self, model: nn.Module, ids: Tensor, mask: Tensor, width: int
+    ) -> tuple[Tensor, Tensor]:
         self.calls += 1
         zeros = torch.zeros(len(ids), width, device=ids.device)
         return zeros, zeros

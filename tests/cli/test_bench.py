@@ -8,7 +8,17 @@ import pytest
 import torch
 
 import fastgrpo
-from fastgrpo.bench import comparison, counting, kernel_trials, learning, sweep, tasks, training, trial, work
+from fastgrpo.bench import (
+    comparison,
+    counting,
+    kernel_trials,
+    learning,
+    sweep,
+    tasks,
+    training,
+    trial,
+    work,
+)
 from fastgrpo.bench.results import markdown
 from fastgrpo.bench.trial import Trial, TrialError
 from fastgrpo.cli import main
@@ -40,7 +50,9 @@ def one_process(monkeypatch):
 
 
 def bench(model, folder, flags, *more, status=0):
-    assert main(["bench", "--model", model, "--output", str(folder), *flags.split(), *more]) == status
+    assert (
+        main(["bench", "--model", model, "--output", str(folder), *flags.split(), *more]) == status
+    )
     return json.loads((folder / "results.json").read_text())
 
 
@@ -52,17 +64,24 @@ def test_every_contender_does_the_same_work(folder_of, tmp_path, capsys, one_pro
     assert [(step["rows"], step["context"]) for step in results["decode"]] == [(8, 26)]
     assert len({row["kernel"] for row in results["kernels"]}) == 8
     ran = {
-        part: [t["contender"] for t in results["trials"] if t["part"] == part] for part in ("update", "rollout", "step")
+        part: [t["contender"] for t in results["trials"] if t["part"] == part]
+        for part in ("update", "rollout", "step")
     }
     assert ran == {
         "update": ["fastgrpo", "transformers", "trl", "patched trl"],
         "rollout": ["fastgrpo", "transformers"],
         "step": ["fastgrpo", "transformers", "trl", "fastgrpo"],
     }
-    distances = [trial["gradient_difference"] for trial in results["trials"] if trial["part"] == "update"]
+    distances = [
+        trial["gradient_difference"] for trial in results["trials"] if trial["part"] == "update"
+    ]
     assert all(0 < distance < 1e-3 for distance in distances[1:3])
     assert distances[3] < 1e-3
-    assert "Against trl at its fastest" in capsys.readouterr().out == (tmp_path / "results.md").read_text()
+    assert (
+        "Against trl at its fastest"
+        in capsys.readouterr().out
+        == (tmp_path / "results.md").read_text()
+    )
 
 
 @pytest.mark.newest
@@ -79,7 +98,9 @@ def test_it_goes_on_past_a_part_that_fails(folder_of, tmp_path, monkeypatch):
     monkeypatch.setattr(kernel_trials, "measure", lambda *_: 1 / 0)
     flags = "--parts kernels decode --rows 8 16 --steps 1 --prompt-tokens 20 --completion-tokens 12"
     results = bench(folder_of(), tmp_path, flags, status=1)
-    assert results["failures"] == ["fastgrpo's kernels failed with ZeroDivisionError: division by zero"]
+    assert results["failures"] == [
+        "fastgrpo's kernels failed with ZeroDivisionError: division by zero"
+    ]
     assert [step["rows"] for step in results["decode"]] == [8, 16]
 
 
@@ -98,7 +119,11 @@ def test_a_peer_steps_at_its_fastest_setting_and_time_runs_out(monkeypatch):
     monkeypatch.setattr(sweep, "run_trial", trial)
     contest = sweep.Sweep(None, 1, None)
     contest.run(["update", "step"], ["trl"], [8, 4, 2, 1])
-    theirs = [(t.setting.part, t.setting.micro_batch) for t in contest.trials if t.setting.contender == "trl"]
+    theirs = [
+        (t.setting.part, t.setting.micro_batch)
+        for t in contest.trials
+        if t.setting.contender == "trl"
+    ]
     assert theirs == [("update", 4), ("update", 2), ("step", 4)]
     assert contest.failures == ["trl's update of 8 rows (micro-batch 8) ran out of memory"]
 
@@ -116,11 +141,15 @@ def test_a_peer_steps_at_its_fastest_setting_and_time_runs_out(monkeypatch):
 def test_offloading_takes_the_layers_inputs_off_the_device():
     with fused_attention_on_meta():
         on, offloaded = (
-            counting.whole_step(counting.Job("SmolLM2-135M", 500, 4000, checkpointing=setting, rows=2))
+            counting.whole_step(
+                counting.Job("SmolLM2-135M", 500, 4000, checkpointing=setting, rows=2)
+            )
             for setting in (True, "offload")
         )
     assert on.flops == pytest.approx(offloaded.flops)
-    assert 25 <= (on.peak_bytes - offloaded.peak_bytes) / (8498 * 576 * 2) <= 30  # of the 30 layers' inputs
+    assert (
+        25 <= (on.peak_bytes - offloaded.peak_bytes) / (8498 * 576 * 2) <= 30
+    )  # of the 30 layers' inputs
 
 
 def test_the_default_work_needs_no_download(tmp_path):
@@ -130,7 +159,9 @@ def test_the_default_work_needs_no_download(tmp_path):
 
 
 def test_real_rollouts_come_from_the_file(folder_of, tmp_path):
-    rows = [{"question": "q" * 20 * size, "answer": "a" * (40 + 10 * size)} for size in range(1, 11)]
+    rows = [
+        {"question": "q" * 20 * size, "answer": "a" * (40 + 10 * size)} for size in range(1, 11)
+    ]
     (tmp_path / "data.json").write_text(json.dumps(rows))
     task = work.prepare(tmp_path, folder_of(), str(tmp_path / "data.json"))
     assert (len(task.prompt_ids), *map(len, task.completion_ids)) == (146, *range(61, 132, 10))
@@ -151,19 +182,25 @@ def easy_task(monkeypatch):
             seen.patched.append(bool(PATCHES.verdicts))
         return [float(messages[-1]["content"].isdigit()) for messages in completions]
 
-    rows = [{"prompt": f"q{number}", "answer": "held out" * (number >= 100)} for number in range(140)]
-    monkeypatch.setitem(tasks.TASKS, "digit", tasks.Task(lambda: (rows[:100], rows[100:]), is_digit, 1))
+    rows = [
+        {"prompt": f"q{number}", "answer": "held out" * (number >= 100)} for number in range(140)
+    ]
+    monkeypatch.setitem(
+        tasks.TASKS, "digit", tasks.Task(lambda: (rows[:100], rows[100:]), is_digit, 1)
+    )
     monkeypatch.setattr(training, "now", lambda: seen.now)
     return seen
 
 
 @pytest.mark.newest
-def test_learning_is_timed_to_the_first_step_that_passes(folder_of, tmp_path, easy_task, one_process, capsys):
+def test_learning_is_timed_to_the_first_step_that_passes(
+    folder_of, tmp_path, easy_task, one_process, capsys
+):
     flags = "--parts learning --task digit --seeds 1 --steps 16 --target 0.6 --peers trl --micro-batches 32"
     rows = '--settings {"learning_rate":0.01} --settings {"learning_rate":0,"max_steps":2}'
-    ours, stuck, theirs = bench(folder_of(), tmp_path, f'{flags} {rows} --trl-settings {{"learning_rate":0.01}}')[
-        "learning"
-    ]
+    ours, stuck, theirs = bench(
+        folder_of(), tmp_path, f'{flags} {rows} --trl-settings {{"learning_rate":0.01}}'
+    )["learning"]
     for run in (ours, theirs):
         scores = dict(run["scores"])
         assert run["reached"]
@@ -184,7 +221,9 @@ def test_learning_is_timed_to_the_first_step_that_passes(folder_of, tmp_path, ea
 def test_evaluations_leave_training_as_it_was(folder_of, easy_task, monkeypatch, contender):
     def run(near):
         monkeypatch.setattr(learning, "_NEAR", near)
-        return learning.run_once(contender, {"learning_rate": 1e-3}, task="digit", model=folder_of(), steps=6, target=1)
+        return learning.run_once(
+            contender, {"learning_rate": 1e-3}, task="digit", model=folder_of(), steps=6, target=1
+        )
 
     often, last = run(1), run(0)
     assert [step for step, _ in often["scores"]] == [4, 6]
@@ -195,7 +234,9 @@ def test_evaluations_leave_training_as_it_was(folder_of, easy_task, monkeypatch,
 
 
 def test_a_step_that_ends_too_late_does_not_count(folder_of, easy_task):
-    run = learning.run_once(settings={"learning_rate": 0}, task="digit", model=folder_of(), max_seconds=2.5)
+    run = learning.run_once(
+        settings={"learning_rate": 0}, task="digit", model=folder_of(), max_seconds=2.5
+    )
     assert (run["reached"], run["steps"], len(run["curve"])) == (False, 2, 3)
 
 
@@ -207,7 +248,10 @@ def test_the_search_finds_the_first_pass_wherever_training_stopped():
 
 def test_the_word_task_has_no_loophole():
     rows, held_out = tasks.TASKS["last-word"].rows()
-    lists = [row["prompt"].removeprefix("List: ").partition(".")[0].split(", ") for row in rows + held_out]
+    lists = [
+        row["prompt"].removeprefix("List: ").partition(".")[0].split(", ")
+        for row in rows + held_out
+    ]
     assert len(set(map(frozenset, lists))) == 1200
     assert [words[-1] for words in lists] == [row["answer"] for row in rows + held_out]
     texts = ['The last word is "Tiger".', "apple, tiger", "tiger or river", "apple", "tigers", ""]
@@ -220,8 +264,13 @@ def test_failed_runs_are_kept_and_count_as_slowest(folder_of, tmp_path, monkeypa
     saved = []
 
     def call(_, arguments, *__, **___):
-        saved.append((tmp_path / "results.json").exists() and (tmp_path / "results.json").read_text().count('"task"'))
-        outcome = seconds[arguments["contender"]][arguments["settings"]["learning_rate"]][arguments["seed"]]
+        saved.append(
+            (tmp_path / "results.json").exists()
+            and (tmp_path / "results.json").read_text().count('"task"')
+        )
+        outcome = seconds[arguments["contender"]][arguments["settings"]["learning_rate"]][
+            arguments["seed"]
+        ]
         if outcome == "crash":
             raise TrialError("ran out of memory")
         return {"reached": bool(outcome), "seconds": outcome or 1, "steps": 7}
@@ -244,18 +293,24 @@ def test_failed_runs_are_kept_and_count_as_slowest(folder_of, tmp_path, monkeypa
 
 @pytest.fixture
 def questions(tmp_path):
-    (tmp_path / "data.json").write_text(json.dumps([{"question": f"q{number}"} for number in range(20)]))
+    (tmp_path / "data.json").write_text(
+        json.dumps([{"question": f"q{number}"} for number in range(20)])
+    )
     return str(tmp_path / "data.json")
 
 
 @pytest.mark.newest
-def test_sampling_ahead_counts_the_tokens_that_were_trained_on(folder_of, tmp_path, questions, one_process):
+def test_sampling_ahead_counts_the_tokens_that_were_trained_on(
+    folder_of, tmp_path, questions, one_process
+):
     flags = "--parts ahead --steps 8 --completion-tokens 30 --judge-seconds 0.05 --peers trl --micro-batches 4"
     ours, theirs = bench(folder_of(), tmp_path, flags, "--data", questions)["ahead"]
     for run, sampled_at_once in ((ours, 8), (theirs, 64)):
         logs = [step for step in run["curve"] if "reward" in step]
         assert (
-            run["trained_tokens"] == sum(step["completions/mean_length"] * sampled_at_once for step in logs) < 64 * 30
+            run["trained_tokens"]
+            == sum(step["completions/mean_length"] * sampled_at_once for step in logs)
+            < 64 * 30
         )
         assert {step["frac_reward_zero_std"] for step in logs} == {0}
         assert 0 < run["waiting_seconds"] < run["seconds"]
@@ -264,20 +319,30 @@ def test_sampling_ahead_counts_the_tokens_that_were_trained_on(folder_of, tmp_pa
 
 
 @pytest.mark.newest
-def test_the_agents_part_runs_both_libraries_with_both_kinds_of_tool(tmp_path, one_process, monkeypatch):
+def test_the_agents_part_runs_both_libraries_with_both_kinds_of_tool(
+    tmp_path, one_process, monkeypatch
+):
     for name, value in {"_WARM_STEPS": 1, "MAX_TOKENS": 8}.items():
         monkeypatch.setattr(f"fastgrpo.bench.agents.{name}", value)
     flags = "--parts agents --steps 1 --tool-seconds 0.01 --peers trl --micro-batches 16"
     runs = bench(stage.save(tmp_path / "model"), tmp_path, flags)["agents"]
-    found = [(run["arguments"]["kind"], run["arguments"]["contender"], run["episodes"]) for run in runs]
-    assert found == [(kind, name, 32) for kind in ("plain", "async") for name in ("fastgrpo", "trl")]
-    assert f"| {runs[1]['seconds'] / runs[0]['seconds']:.2f} |" in (tmp_path / "results.md").read_text()
+    found = [
+        (run["arguments"]["kind"], run["arguments"]["contender"], run["episodes"]) for run in runs
+    ]
+    assert found == [
+        (kind, name, 32) for kind in ("plain", "async") for name in ("fastgrpo", "trl")
+    ]
+    assert (
+        f"| {runs[1]['seconds'] / runs[0]['seconds']:.2f} |"
+        in (tmp_path / "results.md").read_text()
+    )
 
 
 @pytest.mark.newest
 def test_the_images_part_runs_both_libraries(tmp_path, one_process):
     flags = (
-        '--parts images --steps 1 --completion-tokens 2 --peers trl --trl-settings {"per_device_train_batch_size":8}'
+        "--parts images --steps 1 --completion-tokens 2 --peers trl "
+        '--trl-settings {"per_device_train_batch_size":8}'
     )
     ours, theirs = bench(models.save(tmp_path / "model", "gemma3"), tmp_path, flags)["images"]
     assert f"| {theirs['seconds'] / ours['seconds']:.2f} |" in (tmp_path / "results.md").read_text()
@@ -305,7 +370,16 @@ def test_bad_flags_are_explained(flags, message, capsys):
 
 
 def test_the_decode_table_compares_with_the_matrix_products():
-    step = {"bits": 16, "rows": 8, "context": 9, "graphs": False, "seconds": 0.006, "roofline_seconds": 0.002}
+    step = {
+        "bits": 16,
+        "rows": 8,
+        "context": 9,
+        "graphs": False,
+        "seconds": 0.006,
+        "roofline_seconds": 0.002,
+    }
     record = {"device": "", "versions": {}, "rates": {"bytes": 1, "flops": 1}}
     assert markdown(record | {"decode": [step]}).endswith("| 6 | 2 | 3.00 |\n")
-    assert markdown(record | {"decode": [step | {"products_seconds": 0.004}]}).endswith("| 3.00 | 4 | 1.50 |\n")
+    assert markdown(record | {"decode": [step | {"products_seconds": 0.004}]}).endswith(
+        "| 3.00 | 4 | 1.50 |\n"
+    )

@@ -14,7 +14,12 @@ def test_a_checkpoint_is_merged_on_the_base_that_it_learned_on(folder_of, tmp_pa
 
     def error(*flags):
         source, folder = str(tmp_path / "run/checkpoint-2"), str(tmp_path / "merged")
-        assert main(["export", "--model", source, "--output-dir", folder, "--dtype", "float32", *flags]) == 0
+        assert (
+            main(
+                ["export", "--model", source, "--output-dir", folder, "--dtype", "float32", *flags]
+            )
+            == 0
+        )
         merged = tiny.plain(folder).float().to(model.device)
         return tiny.distance(merged(ids).logits, model(ids).logits)
 

@@ -13,10 +13,10 @@ from huggingface_hub import ModelCard
 
 from fastgrpo import FastModel, ask, load_prompts
 from fastgrpo.cli import main
-from fastgrpo.report import runs
 from fastgrpo.rewards import answer_match
+from fastgrpo.runs import run
 from tests import tiny
-from tests.report.test_report import Page
+from tests.runs.test_report import Page
 from tests.training.runs import make_trainer, vowels
 
 REWARD = """
@@ -34,7 +34,9 @@ FLAGS = "--data rows.csv --reward mine.py:seen --eval-share 0.25 --max-completio
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     (folder := tmp_path / "home").mkdir()
-    (folder / "rows.csv").write_text("prompt,answer\n" + "".join(f"q{n % 12},{n % 12}\n" for n in range(24)))
+    (folder / "rows.csv").write_text(
+        "prompt,answer\n" + "".join(f"q{n % 12},{n % 12}\n" for n in range(24))
+    )
     (folder / "mine.py").write_text(REWARD)
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
@@ -44,8 +46,18 @@ def home(tmp_path, monkeypatch):
 @pytest.fixture
 def train(home, folder_of):
     def run(*flags, steps=2):
-        shared = ["--model", folder_of(), *FLAGS.split(), "--system-prompt", "be brief", "--max-steps", str(steps)]
-        assert main(["train", *shared, "--learning-rate", "0.02", "--output-dir", "out", *flags]) == 0
+        shared = [
+            "--model",
+            folder_of(),
+            *FLAGS.split(),
+            "--system-prompt",
+            "be brief",
+            "--max-steps",
+            str(steps),
+        ]
+        assert (
+            main(["train", *shared, "--learning-rate", "0.02", "--output-dir", "out", *flags]) == 0
+        )
         return home / "out"
 
     return run
@@ -59,7 +71,9 @@ def prompts_seen(home):
 
 
 @pytest.mark.parametrize("model", [["out"], ["--model", "out"], ["out/checkpoint-9"]], ids=" ".join)
-def test_eval_asks_the_held_out_prompts_as_training_did(train, home, tmp_path, monkeypatch, capsys, model):
+def test_eval_asks_the_held_out_prompts_as_training_did(
+    train, home, tmp_path, monkeypatch, capsys, model
+):
     train(steps=9)
     in_training = prompts_seen(home)
     evaluated, trained = set(in_training[:48]), set(in_training[48:-48])
@@ -84,7 +98,18 @@ def test_flags_win_over_the_job(train, home):
 
 def test_a_run_that_held_nothing_out_is_scored_with_a_warning(home, folder_of, capsys):
     assert (
-        main(["train", "--model", folder_of(), "--data", "rows.csv", "--max-steps=1", "--max-completion-length=2"]) == 0
+        main(
+            [
+                "train",
+                "--model",
+                folder_of(),
+                "--data",
+                "rows.csv",
+                "--max-steps=1",
+                "--max-completion-length=2",
+            ]
+        )
+        == 0
     )
     assert main(["eval", "outputs"]) == 0
     output = capsys.readouterr()
@@ -92,14 +117,18 @@ def test_a_run_that_held_nothing_out_is_scored_with_a_warning(home, folder_of, c
     assert "always answering '0' gets 0.083" in output.out
 
 
-@pytest.mark.parametrize("how", [["home/out"], ["--output-dir", "home/out", "--resume-from-checkpoint"]], ids=" ".join)
+@pytest.mark.parametrize(
+    "how", [["home/out"], ["--output-dir", "home/out", "--resume-from-checkpoint"]], ids=" ".join
+)
 def test_a_run_resumes_by_its_folder_alone(train, home, tmp_path, monkeypatch, caplog, how):
     constant = ["--lr-scheduler-type", "constant", "--beta", "0.1"]
     train(*constant, "--output-dir", "whole", steps=4)
     train(*constant)
     monkeypatch.chdir(tmp_path)
     assert main(["train", *how, "--max-steps", "4"]) == 0
-    whole, resumed = ((home / name / "adapter_model.safetensors").read_bytes() for name in ("whole", "out"))
+    whole, resumed = (
+        (home / name / "adapter_model.safetensors").read_bytes() for name in ("whole", "out")
+    )
     assert whole == resumed
     assert caplog.text.rpartition("this has changed:")[2].strip() == "max_steps was 2, and is 4"
     assert yaml.safe_load((home / "out/fastgrpo_job.yaml").read_text())["max_steps"] == 4
@@ -140,7 +169,9 @@ def test_whatever_reaches_out_needs_trust(home, capsys, line):
     assert not (home / "imported").exists()
 
 
-@pytest.mark.parametrize("flags", ["--trust-remote-code", "--reward, 'mine.py:seen'", "'--reward=mine.py:seen'"])
+@pytest.mark.parametrize(
+    "flags", ["--trust-remote-code", "--reward, 'mine.py:seen'", "'--reward=mine.py:seen'"]
+)
 def test_a_list_in_a_job_cannot_hold_flags(train, home, capsys, flags):
     job = train() / "fastgrpo_job.yaml"
     (home / "imported").unlink()
@@ -151,15 +182,21 @@ def test_a_list_in_a_job_cannot_hold_flags(train, home, capsys, flags):
 
 
 def test_a_job_reads_back_as_it_was_written_or_edited(tmp_path):
-    runs.write_job(tmp_path, job := {"system_prompt": "1e3", "answer_column": "no", "learning_rate": 1e-5})
-    assert runs.read_job(tmp_path) == job
-    (tmp_path / runs.JOB).write_text("\ufefflearning-rate: 1e-5\r\n", encoding="utf-8")
-    assert runs.read_job(tmp_path) == {"learning_rate": 1e-5}
+    run.write_job(
+        tmp_path, job := {"system_prompt": "1e3", "answer_column": "no", "learning_rate": 1e-5}
+    )
+    assert run.read_job(tmp_path) == job
+    (tmp_path / run.JOB).write_text("\ufefflearning-rate: 1e-5\r\n", encoding="utf-8")
+    assert run.read_job(tmp_path) == {"learning_rate": 1e-5}
 
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("- a", "holds a list"), ("a: [", "cannot be read"), ("seed: 1\nseed: 2", "cannot be read: 'seed' is set again")],
+    [
+        ("- a", "holds a list"),
+        ("a: [", "cannot be read"),
+        ("seed: 1\nseed: 2", "cannot be read: 'seed' is set again"),
+    ],
 )
 def test_a_damaged_job_is_named(home, capsys, text, message):
     (home / "fastgrpo_job.yaml").write_text(text)
@@ -171,7 +208,10 @@ def test_a_wrong_value_in_an_edited_job_is_named(home, capsys):
     (home / "fastgrpo_job.yaml").write_text("temperature: 0,7")
     with pytest.raises(SystemExit):
         main(["eval", "."])
-    assert "fastgrpo_job.yaml: error: argument --temperature: invalid float value" in capsys.readouterr().err
+    assert (
+        "fastgrpo_job.yaml: error: argument --temperature: invalid float value"
+        in capsys.readouterr().err
+    )
 
 
 def test_a_run_from_python_remembers_what_a_file_can_hold(home, llama, capsys):
@@ -196,11 +236,20 @@ def test_the_card_has_the_result_and_no_path_and_spares_the_users_own(train, hom
     for folder, library in (("out", "peft"), ("out/merged", "transformers")):
         card = ModelCard.load(Path(folder, "README.md"))
         assert (card.data.library_name, card.data.base_model) == (library, None)
-        assert float(card.text.partition("held-out prompts is ")[2].partition(",")[0]) == pytest.approx(after, abs=1e-3)
-        assert all(part in card.text for part in ("trained for 2 steps", "data: rows.csv", "mine.py:seen"))
-        assert all(line.startswith("    ") for line in card.text.splitlines() if "<script>" in line or "# a" in line)
+        assert float(
+            card.text.partition("held-out prompts is ")[2].partition(",")[0]
+        ) == pytest.approx(after, abs=1e-3)
+        assert all(
+            part in card.text for part in ("trained for 2 steps", "data: rows.csv", "mine.py:seen")
+        )
+        assert all(
+            line.startswith("    ")
+            for line in card.text.splitlines()
+            if "<script>" in line or "# a" in line
+        )
     assert not any(
-        str(home.parent).encode() in Path("out/merged", x).read_bytes() for x in ("README.md", "fastgrpo_job.yaml")
+        str(home.parent).encode() in Path("out/merged", x).read_bytes()
+        for x in ("README.md", "fastgrpo_job.yaml")
     )
     Path("out/merged/README.md").write_text("mine")
     assert main(["export", "out"]) == 0
@@ -209,26 +258,42 @@ def test_the_card_has_the_result_and_no_path_and_spares_the_users_own(train, hom
 
 def greedy(model, *messages):
     roles = ["system", *["user", "assistant"] * 2]
-    chat = [{"role": role, "content": text} for role, text in zip(roles, ["be brief", *messages], strict=False)]
-    ids = tiny.tokenizer()(tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True, tokenize=False))[
-        "input_ids"
+    chat = [
+        {"role": role, "content": text}
+        for role, text in zip(roles, ["be brief", *messages], strict=False)
     ]
+    ids = tiny.tokenizer()(
+        tiny.tokenizer().apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+    )["input_ids"]
     output = model.generate(
-        torch.tensor([ids], device=model.device), do_sample=False, max_new_tokens=6, eos_token_id=[tiny.EOS, tiny.END]
+        torch.tensor([ids], device=model.device),
+        do_sample=False,
+        max_new_tokens=6,
+        eos_token_id=[tiny.EOS, tiny.END],
     )
     return tiny.tokenizer().decode(output[0, len(ids) :], skip_special_tokens=True)
 
 
-def test_chat_shows_both_models_and_each_goes_on_from_its_own_answer(train, folder_of, monkeypatch, capsys):
-    trained, base = FastModel.from_pretrained(train(steps=8), dtype="float32")[0], tiny.plain(folder_of())
+def test_chat_shows_both_models_and_each_goes_on_from_its_own_answer(
+    train, folder_of, monkeypatch, capsys
+):
+    trained, base = (
+        FastModel.from_pretrained(train(steps=8), dtype="float32")[0],
+        tiny.plain(folder_of()),
+    )
     first = [greedy(model, "one") for model in (base, trained)]
-    second = [greedy(model, "one", text, "two") for model, text in zip((base, trained), first, strict=True)]
+    second = [
+        greedy(model, "one", text, "two")
+        for model, text in zip((base, trained), first, strict=True)
+    ]
     assert first[0] != first[1]
     assert [*vars(ask(trained, "one")).values()] == first
     monkeypatch.setattr(sys, "stdin", io.StringIO("one\n\ntwo\n/new\none\n"))
     capsys.readouterr()
     assert main(["chat", "out", "--dtype", "float32"]) == 0
-    expected = "".join(f"Base model:\n    {a}\nTrained model:\n    {b}\n" for a, b in (first, second, first))
+    expected = "".join(
+        f"Base model:\n    {a}\nTrained model:\n    {b}\n" for a, b in (first, second, first)
+    )
     assert capsys.readouterr().out.split() == expected.split()
 
 
@@ -237,11 +302,16 @@ def test_compare_draws_both_runs_against_steps_and_time(train, capsys):
     train("--output-dir", "<b>", "--temperature", "0.5", "--system-prompt", "<i>")
     for name, seconds in (("out", 1), ("<b>", 4)):
         entries = [{"step": step, "reward": step, "step_time": seconds} for step in (2, 4, 8)]
-        Path(name, "metrics.jsonl").write_text("\n".join([*map(json.dumps, entries), '{"step": 9, "rew']))
+        Path(name, "metrics.jsonl").write_text(
+            "\n".join([*map(json.dumps, entries), '{"step": 9, "rew'])
+        )
     capsys.readouterr()
     assert main(["compare", "out", "<b>/"]) == 0
     rows = {line.split("  ")[0]: line.split()[-2:] for line in capsys.readouterr().out.splitlines()}
-    assert (rows["Training time"], rows["temperature"]) == (["00:08", "00:32"], ["(default)", "0.5"])
+    assert (rows["Training time"], rows["temperature"]) == (
+        ["00:08", "00:32"],
+        ["(default)", "0.5"],
+    )
     assert "system_prompt" in rows
     assert "learning_rate" not in rows
     html = Path("comparison.html").read_text()

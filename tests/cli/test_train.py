@@ -18,35 +18,75 @@ def vowels(completions, **_):
 def broken(completions, **_):
     raise KeyError("\\x1b[2J")
 """
-SHORT = ["--max-completion-length", "8", "--max-steps", "2", "--no-shuffle-dataset", "--load-in-4bit", "false"]
+SHORT = [
+    "--max-completion-length",
+    "8",
+    "--max-steps",
+    "2",
+    "--no-shuffle-dataset",
+    "--load-in-4bit",
+    "false",
+]
 
 
 @pytest.fixture
 def train(folder_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "data.jsonl").write_text("".join(f'{{"question": "q{i}", "answer": "#### {i}"}}\n' for i in range(16)))
+    (tmp_path / "data.jsonl").write_text(
+        "".join(f'{{"question": "q{i}", "answer": "#### {i}"}}\n' for i in range(16))
+    )
     (tmp_path / "mine.py").write_text(REWARDS)
     (tmp_path / "helper.py").write_text("LETTERS = 'aeiou'")
-    return lambda *flags: main(["train", "--model", folder_of(), "--data", "data.jsonl", *SHORT, *flags])
+    return lambda *flags: main(
+        ["train", "--model", folder_of(), "--data", "data.jsonl", *SHORT, *flags]
+    )
 
 
 def held_out(output):
-    return [float(value) for value in re.findall(r"Held-out \w+ (?:before|after): ([\d.]+)", output)]
+    return [
+        float(value) for value in re.findall(r"Held-out \w+ (?:before|after): ([\d.]+)", output)
+    ]
 
 
-def test_a_reward_from_a_file_is_learned_and_the_adapter_opens_in_peft(train, folder_of, tmp_path, capsys):
-    flags = ["--reward", "mine.py:vowels", "--eval-data", "data.jsonl", "--output-dir", "out", "--lora-rank", "4"]
-    assert train(*flags, "--max-steps", "30", "--learning-rate", "1e-2", "--disable-tqdm", "false") == 0
+def test_a_reward_from_a_file_is_learned_and_the_adapter_opens_in_peft(
+    train, folder_of, tmp_path, capsys
+):
+    flags = [
+        "--reward",
+        "mine.py:vowels",
+        "--eval-data",
+        "data.jsonl",
+        "--output-dir",
+        "out",
+        "--lora-rank",
+        "4",
+    ]
+    assert (
+        train(*flags, "--max-steps", "30", "--learning-rate", "1e-2", "--disable-tqdm", "false")
+        == 0
+    )
     output = capsys.readouterr()
     before, after = held_out(output.out)
     assert after > before + 0.3
     assert re.search(r"30/30 .*left, reward [\d.]+, length \d+, [\d,]+ tokens/s", output.err)
     base = transformers.AutoModelForCausalLM.from_pretrained(folder_of())
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "out")
-    assert all(p.shape[1] == 4 and p.any() for name, p in adapted.named_parameters() if "lora_B" in name)
+    assert all(
+        p.shape[1] == 4 and p.any() for name, p in adapted.named_parameters() if "lora_B" in name
+    )
 
-    command = ["eval", "--model", "out", "--data", "data.jsonl", "--reward", "mine.py:vowels", "--limit", "9"]
+    command = [
+        "eval",
+        "--model",
+        "out",
+        "--data",
+        "data.jsonl",
+        "--reward",
+        "mine.py:vowels",
+        "--limit",
+        "9",
+    ]
     assert main([*command, "--max-completion-length", "8", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert result["prompts"] == 9
@@ -65,14 +105,19 @@ def test_a_second_run_is_refused_before_the_model_loads_and_can_resume(train, tm
     assert train("--resume-from-checkpoint", "--max-steps", "3") == 0
     (tmp_path / "run.yaml").write_text("resume_from_checkpoint: true")
     assert train("--config", "run.yaml", "--max-steps", "4") == 0
-    assert re.findall("Resuming from (.*)", capsys.readouterr().out) == ["outputs/checkpoint-2", "outputs/checkpoint-3"]
+    assert re.findall("Resuming from (.*)", capsys.readouterr().out) == [
+        "outputs/checkpoint-2",
+        "outputs/checkpoint-3",
+    ]
 
 
 def test_a_dry_run_shows_rewards_and_writes_nothing(train, tmp_path, capsys):
     assert train("--dry-run", "--reward", "mine.py:vowels", "answer_match") == 0
     output = capsys.readouterr().out
     assert output.count("Prompt: 'user: q") == output.count("Answer: '#### ") == 3
-    assert len(re.findall(r"reward [\d.]+, advantage .* \(vowels [\d.]+, answer_match", output)) == 24
+    assert (
+        len(re.findall(r"reward [\d.]+, advantage .* \(vowels [\d.]+, answer_match", output)) == 24
+    )
     assert "teach nothing" not in output
     assert not any(tmp_path.glob("outputs/*"))
     assert train("--dry-run", "--reward", "tag_format") == 0
@@ -80,10 +125,22 @@ def test_a_dry_run_shows_rewards_and_writes_nothing(train, tmp_path, capsys):
 
 
 def test_full_finetuning_leaves_a_model(train, tmp_path):
-    assert train("--full-finetuning", "--no-chat", "--reward", "answer_match", "--reward", "length_penalty") == 0
+    assert (
+        train(
+            "--full-finetuning",
+            "--no-chat",
+            "--reward",
+            "answer_match",
+            "--reward",
+            "length_penalty",
+        )
+        == 0
+    )
     assert not (tmp_path / "outputs/adapter_config.json").exists()
     state = json.loads((tmp_path / "outputs/checkpoint-2/trainer_state.json").read_text())
-    assert {"rewards/answer_match/mean", "rewards/length_penalty/mean"} <= state["log_history"][0].keys()
+    assert {"rewards/answer_match/mean", "rewards/length_penalty/mean"} <= state["log_history"][
+        0
+    ].keys()
     transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "outputs")
 
 
@@ -130,9 +187,16 @@ def test_a_mistake_gets_a_message(train, capsys, flags, message):
 )
 def test_flags_override_a_file(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    job, config = settings.parse(["--config", str(tmp_path / name), "--beta=0", "--reward", "a", "b", "--load_in_4bit"])
+    job, config = settings.parse(
+        ["--config", str(tmp_path / name), "--beta=0", "--reward", "a", "b", "--load_in_4bit"]
+    )
     assert (job.data, job.chat, job.reward, job.load_in_4bit) == ("a.csv", False, ["a", "b"], True)
-    assert (config.learning_rate, config.max_steps, config.save_strategy, config.beta) == (3e-5, 7, "no", 0)
+    assert (config.learning_rate, config.max_steps, config.save_strategy, config.beta) == (
+        3e-5,
+        7,
+        "no",
+        0,
+    )
     assert (config.reward_weights, config.generation_kwargs) == ([-1, 2], {"stop": ["</a>"]})
 
 
@@ -159,7 +223,11 @@ def test_numbers_and_booleans_as_people_write_them(tmp_path):
     )
     _, config = settings.parse(["--config", str(tmp_path / "run.yaml"), "--entropy-coef", "-1e-3"])
     assert config.generation_kwargs == {"min_p": 0.01, "ignore_eos": False}
-    assert (config.reward_weights, config.scale_rewards, config.entropy_coef) == ([1, -1e-3, -1e-7], "none", -1e-3)
+    assert (config.reward_weights, config.scale_rewards, config.entropy_coef) == (
+        [1, -1e-3, -1e-7],
+        "none",
+        -1e-3,
+    )
 
 
 def test_the_flags_for_reading_data(train, tmp_path, capsys):
@@ -178,7 +246,9 @@ def test_any_failure_is_one_message_without_a_token(monkeypatch, capsys):
 
     monkeypatch.setattr(settings, "merged", fails)
     assert main(["train"]) == 1
-    assert re.fullmatch(r"fastgrpo train: error: KeyError: 'hf_...'. .*--traceback.*\n", capsys.readouterr().err)
+    assert re.fullmatch(
+        r"fastgrpo train: error: KeyError: 'hf_...'. .*--traceback.*\n", capsys.readouterr().err
+    )
     assert main(["--traceback", "train"]) == 1
     assert "in fails" in (shown := capsys.readouterr().err)
     assert token not in shown
@@ -199,6 +269,19 @@ def test_the_first_help_loads_no_library():
 @pytest.mark.newest
 def test_the_demo_learns(tmp_path, capsys):
     """A fifth of the real run, on the real model."""
-    assert main(["train", "--max-steps", "12", "--lr-scheduler-type", "constant", "--output-dir", str(tmp_path)]) == 0
+    assert (
+        main(
+            [
+                "train",
+                "--max-steps",
+                "12",
+                "--lr-scheduler-type",
+                "constant",
+                "--output-dir",
+                str(tmp_path),
+            ]
+        )
+        == 0
+    )
     before, after = held_out(capsys.readouterr().out)
     assert after > before + 10

@@ -13,7 +13,10 @@ from fastgrpo import load_prompts
 from fastgrpo.data import demo
 from fastgrpo.data.rows import Rows
 
-RECORDS = [{"question": 'Café: "1, 2"; then\n3?', "answer": "007"}, {"question": "Two", "answer": "1,000"}]
+RECORDS = [
+    {"question": 'Café: "1, 2"; then\n3?', "answer": "007"},
+    {"question": "Two", "answer": "1,000"},
+]
 JSONL = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 CSV = 'question,answer\n"Café: ""1, 2""; then\n3?",007\nTwo,"1,000"\n'
 
@@ -37,7 +40,12 @@ def pairs(rows):
         ("a.json", JSONL),
         ("a.json", json.dumps([{"question": None, "answer": float("nan")}, *RECORDS])),
         ("a.jsonl", "".join("\ufeff" + line for line in JSONL.splitlines(keepends=True))),
-        ("a.csv", ("sep=;\r" + 'question;answer\r"Café: ""1, 2""; then\r3?";007\rTwo;1,000').encode("utf-16")),
+        (
+            "a.csv",
+            ("sep=;\r" + 'question;answer\r"Café: ""1, 2""; then\r3?";007\rTwo;1,000').encode(
+                "utf-16"
+            ),
+        ),
         ("a.csv", CSV),
         ("a.jsonl.gz", gzip.compress(JSONL.encode("utf-16"))),
         ("a [1].csv.xz", lzma.compress(CSV.encode())),
@@ -46,11 +54,19 @@ def pairs(rows):
         ("a.json", json.dumps({"test": [{"question": "other"}], "train": RECORDS})),
         ("a.json", json.dumps({name: [record[name] for record in RECORDS] for name in RECORDS[0]})),
         ("a.txt", JSONL),
-        ("a.txt", 'question\tanswer\r\n"Café: ""1, 2""; then\n3?"\t007\r\nTwo\t1,000\r\n'.encode("utf-16")),
+        (
+            "a.txt",
+            'question\tanswer\r\n"Café: ""1, 2""; then\n3?"\t007\r\nTwo\t1,000\r\n'.encode(
+                "utf-16"
+            ),
+        ),
         ("a.csv", CSV.replace("\n", "\r\n").encode("utf-8-sig")),
         ("a.csv", "My prompts\n\n" + CSV.replace("question,answer", "Question, Answer") + ",\n"),
         ("a.csv", 'question;answer\n"Café: ""1, 2""; then\n3?";007\nTwo;1,000\n'),
-        ("a.csv", CSV.replace(",answer", ", answer").replace(",007", ", 007").replace("Two,", "Two, ")),
+        (
+            "a.csv",
+            CSV.replace(",answer", ", answer").replace(",007", ", 007").replace("Two,", "Two, "),
+        ),
         ("a.tsv", 'question\tanswer\n"Café: ""1, 2""; then\n3?"\t007\nTwo\t1,000\n'),
     ],
 )
@@ -65,7 +81,9 @@ def test_json_as_pandas_writes_it(tmp_path, orient):
 
 
 def test_a_data_frame_and_a_list():
-    frame = pytest.importorskip("pandas").DataFrame([*RECORDS, {"question": "Three"}], index=[6, 2, 9])
+    frame = pytest.importorskip("pandas").DataFrame(
+        [*RECORDS, {"question": "Three"}], index=[6, 2, 9]
+    )
     assert pairs(load_prompts(frame)) == [*RECORDS, {"question": "Three", "answer": None}]
     assert pairs(load_prompts(RECORDS)) == RECORDS
 
@@ -74,19 +92,31 @@ def test_a_workbook(tmp_path):
     book = pytest.importorskip("openpyxl").Workbook()
     book.active.append(["Only notes"])
     sheet = book.create_sheet("Problems")
-    for cells in (["A title"], [], ["Question", "Answer"], *map(dict.values, RECORDS), ["a", 0.1 + 0.2], ["b"]):
+    for cells in (
+        ["A title"],
+        [],
+        ["Question", "Answer"],
+        *map(dict.values, RECORDS),
+        ["a", 0.1 + 0.2],
+        ["b"],
+    ):
         sheet.append(list(cells))
     for value, layout in ((7, "000"), (0.25, "0%"), (12, "General")):
         sheet.append(["c", value])
         sheet.cell(sheet.max_row, 2).number_format = layout
     book.save(tmp_path / "a.xlsx")
     rows = pairs(load_prompts(tmp_path / "a.xlsx"))
-    assert (rows[:2], [row["answer"] for row in rows[2:]]) == (RECORDS, ["0.3", "", "007", "25%", "12"])
+    assert (rows[:2], [row["answer"] for row in rows[2:]]) == (
+        RECORDS,
+        ["0.3", "", "007", "25%", "12"],
+    )
 
     for cells in (["question"], ["held out"]):
         (book["test"] if "test" in book else book.create_sheet("test")).append(cells)
     book.save(tmp_path / "a.xlsx")
-    assert [row["prompt"] for row in load_prompts(tmp_path / "a.xlsx", split="test")] == ["held out"]
+    assert [row["prompt"] for row in load_prompts(tmp_path / "a.xlsx", split="test")] == [
+        "held out"
+    ]
     with pytest.raises(ValueError, match=r"under \['Problems', 'test'\]"):
         load_prompts(tmp_path / "a.xlsx")
 
@@ -99,7 +129,9 @@ def test_plain_text_has_a_prompt_on_each_line(tmp_path):
 def test_an_encoding_is_given_and_never_guessed(tmp_path):
     assert pairs(load(tmp_path, "a.csv", CSV.encode("cp1252"), encoding="cp1252")) == RECORDS
     assert pairs(load(tmp_path, "a.csv", CSV.encode("utf-8-sig"), encoding="cp1252")) == RECORDS
-    assert load(tmp_path, "a.csv", "prompt\n你好".encode("gbk"), encoding="gbk")[0]["prompt"] == "你好"
+    assert (
+        load(tmp_path, "a.csv", "prompt\n你好".encode("gbk"), encoding="gbk")[0]["prompt"] == "你好"
+    )
     with pytest.raises(ValueError, match="encoding='windows' is not known"):
         load(tmp_path, "a.csv", CSV, encoding="windows")
 
@@ -112,15 +144,23 @@ def test_the_limit_counts_characters_and_can_be_raised(tmp_path, name):
     assert len(load(tmp_path, name, saved("字😀" * 450_000))[0]["prompt"]) == 900_000
     with pytest.raises(ValueError, match="--max-row-characters"):
         load(tmp_path, name, saved("a" * 1_500_000))
-    assert len(load(tmp_path, name, saved("a" * 1_500_000), max_row_characters=2_000_000)[0]["prompt"]) == 1_500_000
+    assert (
+        len(load(tmp_path, name, saved("a" * 1_500_000), max_row_characters=2_000_000)[0]["prompt"])
+        == 1_500_000
+    )
 
 
 @pytest.mark.parametrize("writer", ["pandas", "datasets"])
 @pytest.mark.parametrize("text", ["q", 'it\'s "so" } {\n' * 9])
 def test_chats_in_a_csv_file(tmp_path, writer, text):
     chat = [{"role": "system", "content": "s"}, {"role": "user", "content": text}]
-    records, library = [{"prompt": chat, "reward_model": {"ground_truth": "007"}}], pytest.importorskip(writer)
-    (library.DataFrame if writer == "pandas" else library.Dataset.from_list)(records).to_csv(tmp_path / "a.csv")
+    records, library = (
+        [{"prompt": chat, "reward_model": {"ground_truth": "007"}}],
+        pytest.importorskip(writer),
+    )
+    (library.DataFrame if writer == "pandas" else library.Dataset.from_list)(records).to_csv(
+        tmp_path / "a.csv"
+    )
     (row,) = load_prompts(tmp_path / "a.csv")
     assert (row["prompt"], row["answer"]) == (chat, "007")
 
@@ -135,11 +175,23 @@ USER, REPLY = {"role": "user", "content": "Add"}, {"role": "assistant", "content
         ({"instruction": "Add", "input": "", "output": "5"}, {}, "Add"),
         ({"prompt": [USER], "reward_model": {"style": "rule", "ground_truth": "5"}}, {}, [USER]),
         ({"a": {"b": "Add", "c": "5"}}, {"prompt_column": "a.b", "answer_column": "a.c"}, "Add"),
-        ({"conversations": [{"from": "human", "value": "Add"}, {"from": "gpt", "value": "5"}]}, {}, [USER]),
+        (
+            {"conversations": [{"from": "human", "value": "Add"}, {"from": "gpt", "value": "5"}]},
+            {},
+            [USER],
+        ),
         ({"Messages": [USER, REPLY]}, {}, [USER]),
         ({"prompt": [USER, REPLY], "answer": "5"}, {}, [USER]),
-        ({"prompt": [USER, REPLY | {"content": "So"}], "answer": "5"}, {}, [USER, REPLY | {"content": "So"}]),
-        ({"x": 2, "y": "{x}", "answer": "5"}, {"prompt_template": "{x} + {y} in \\boxed{{}}"}, "2 + {x} in \\boxed{}"),
+        (
+            {"prompt": [USER, REPLY | {"content": "So"}], "answer": "5"},
+            {},
+            [USER, REPLY | {"content": "So"}],
+        ),
+        (
+            {"x": 2, "y": "{x}", "answer": "5"},
+            {"prompt_template": "{x} + {y} in \\boxed{{}}"},
+            "2 + {x} in \\boxed{}",
+        ),
     ],
 )
 def test_the_usual_layouts_keep_the_answer_out_of_the_prompt(tmp_path, record, options, prompt):
@@ -149,7 +201,11 @@ def test_the_usual_layouts_keep_the_answer_out_of_the_prompt(tmp_path, record, o
 
 @pytest.mark.parametrize(
     ("template", "message"),
-    [("{question} {Answer}", "has the answer"), ("{absent}", "is absent"), ("{question} \\boxed{}", "brace twice")],
+    [
+        ("{question} {Answer}", "has the answer"),
+        ("{absent}", "is absent"),
+        ("{question} \\boxed{}", "brace twice"),
+    ],
 )
 def test_a_bad_template_is_refused(tmp_path, template, message):
     with pytest.raises(ValueError, match=message):
@@ -169,9 +225,13 @@ def test_a_data_set_of_tables_keeps_its_text_and_a_saved_one_opens(tmp_path):
     (tmp_path / "tables").mkdir()
     (tmp_path / "tables/train.csv").write_text("question,answer\na,007\n")
     assert pairs(load_prompts(tmp_path / "tables")) == [{"question": "a", "answer": "007"}]
-    datasets.DatasetDict(test=datasets.Dataset.from_list(RECORDS)).save_to_disk(str(tmp_path / "saved"))
+    datasets.DatasetDict(test=datasets.Dataset.from_list(RECORDS)).save_to_disk(
+        str(tmp_path / "saved")
+    )
     assert (
-        pairs(load_prompts(tmp_path / "saved", split="test")) == pairs(load_prompts(tmp_path / "saved/test")) == RECORDS
+        pairs(load_prompts(tmp_path / "saved", split="test"))
+        == pairs(load_prompts(tmp_path / "saved/test"))
+        == RECORDS
     )
 
 
@@ -193,7 +253,9 @@ def test_any_content_comes_back_from_any_form(tmp_path, seed):
 
     records = [{"question": text(), "answer": text()} for _ in range(generator.randint(1, 12))]
     ascii_only, table = generator.random() < 0.5, io.StringIO()
-    writer = csv.DictWriter(table, records[0], delimiter=generator.choice(",;\t|"), lineterminator="\n")
+    writer = csv.DictWriter(
+        table, records[0], delimiter=generator.choice(",;\t|"), lineterminator="\n"
+    )
     writer.writeheader()
     writer.writerows(records)
     forms = {
@@ -203,20 +265,39 @@ def test_any_content_comes_back_from_any_form(tmp_path, seed):
     }
     for name, content in forms.items():
         saved = content.replace("\n", generator.choice(["\n", "\r\n"]))
-        assert pairs(load(tmp_path, name, saved.encode(generator.choice(["utf-8", "utf-8-sig", "utf-16"])))) == records
+        assert (
+            pairs(
+                load(
+                    tmp_path, name, saved.encode(generator.choice(["utf-8", "utf-8-sig", "utf-16"]))
+                )
+            )
+            == records
+        )
 
 
 @pytest.mark.slow
 @pytest.mark.newest
-@pytest.mark.parametrize(("name", "rows"), [("a.jsonl", 1_000_000), ("a.json", 200_000), ("a.csv", 200_000)])
+@pytest.mark.parametrize(
+    ("name", "rows"), [("a.jsonl", 1_000_000), ("a.json", 200_000), ("a.csv", 200_000)]
+)
 def test_memory_does_not_grow_with_the_file(tmp_path, name, rows):
     def peak(count):
         question = "How much? " * (10_000_000 // rows)
-        line = f"{question},1\n" if name == "a.csv" else json.dumps({"question": question, "answer": 1})
-        head, between, tail = {"a.jsonl": ("", "\n", ""), "a.json": "[,]", "a.csv": ("question,answer\n", "", "")}[name]
+        line = (
+            f"{question},1\n"
+            if name == "a.csv"
+            else json.dumps({"question": question, "answer": 1})
+        )
+        head, between, tail = {
+            "a.jsonl": ("", "\n", ""),
+            "a.json": "[,]",
+            "a.csv": ("question,answer\n", "", ""),
+        }[name]
         (tmp_path / name).write_text(head + between.join([line] * count) + tail)
         code = "import sys, fastgrpo; print(len(fastgrpo.load_prompts(sys.argv[1])), open('/proc/self/status').read())"
-        words = subprocess.check_output([sys.executable, "-c", code, tmp_path / name], text=True).split()
+        words = subprocess.check_output(
+            [sys.executable, "-c", code, tmp_path / name], text=True
+        ).split()
         (tmp_path / name).unlink()
         assert int(words[0]) == count
         return int(words[words.index("VmHWM:") + 1]) * 1024
@@ -225,7 +306,9 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name, rows):
 
 
 def test_named_columns_and_the_others_are_kept(tmp_path):
-    rows = load(tmp_path, "a.csv", "q,gold,level\nx,1,hard\n", prompt_column="q", answer_column="gold")
+    rows = load(
+        tmp_path, "a.csv", "q,gold,level\nx,1,hard\n", prompt_column="q", answer_column="gold"
+    )
     assert list(rows) == [{"q": "x", "gold": "1", "level": "hard", "prompt": "x", "answer": "1"}]
 
 
@@ -234,17 +317,45 @@ def test_named_columns_and_the_others_are_kept(tmp_path):
     [
         ("a.jsonl", JSONL + '{"question": "cut', "line 3: this record is not valid JSON"),
         ("a.jsonl", JSONL + "[" * 100_000, "line 3, item 1: this row is nested more than 32"),
-        ("a.jsonl", '{"question": "a", "x": ' + "[" * 32 + "]" * 32 + "}", "line 1: this row is nested more than 32"),
-        ("a.jsonl", JSONL + '{"question": "' + "a" * 1_000_001 + '"}', "line 3: this row has more than 1,000,000"),
-        ("a.csv", CSV + '"open,4\n' + "a,b\n" * 300_000, "line 5: this row has more than 1,000,000"),
+        (
+            "a.jsonl",
+            '{"question": "a", "x": ' + "[" * 32 + "]" * 32 + "}",
+            "line 1: this row is nested more than 32",
+        ),
+        (
+            "a.jsonl",
+            JSONL + '{"question": "' + "a" * 1_000_001 + '"}',
+            "line 3: this row has more than 1,000,000",
+        ),
+        (
+            "a.csv",
+            CSV + '"open,4\n' + "a,b\n" * 300_000,
+            "line 5: this row has more than 1,000,000",
+        ),
         ("a.json", json.dumps(RECORDS)[:-1], "the list has no closing"),
-        ("a.json", json.dumps([*RECORDS, {"question": 4}], indent=1), "line 10, item 3: the prompt is 4"),
-        ("a.jsonl", '{"question": "a", "question": "b"}', "line 1: the key 'question' is there twice"),
+        (
+            "a.json",
+            json.dumps([*RECORDS, {"question": 4}], indent=1),
+            "line 10, item 3: the prompt is 4",
+        ),
+        (
+            "a.jsonl",
+            '{"question": "a", "question": "b"}',
+            "line 1: the key 'question' is there twice",
+        ),
         ("a.jsonl", '{"question": "cut \\ud83d"}', "line 1: the prompt has half of a character"),
         ("a.jsonl", JSONL.encode("utf-16-le"), "line 1: this is not UTF-8"),
         ("a.jsonl", JSONL.encode("utf-16")[:-1], "not valid UTF-16"),
-        ("a.csv", "question,input\nGreet,\nAdd,2 and 3\n", "line 3: both 'question' and 'input'.*--prompt-template"),
-        ("a.csv", "question,solution,Target\na,b,c\n", "line 2: both 'solution' and 'Target'.*--answer-column"),
+        (
+            "a.csv",
+            "question,input\nGreet,\nAdd,2 and 3\n",
+            "line 3: both 'question' and 'input'.*--prompt-template",
+        ),
+        (
+            "a.csv",
+            "question,solution,Target\na,b,c\n",
+            "line 2: both 'solution' and 'Target'.*--answer-column",
+        ),
         (
             "a.jsonl",
             json.dumps({"messages": [{"role": "assistant", "content": "4"}]}),
@@ -265,8 +376,16 @@ def test_named_columns_and_the_others_are_kept(tmp_path):
         ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-9], "cannot be read"),
         ("a.jsonl.gz", JSONL, "cannot be read"),
         ("a.csv", CSV.encode("cp1252"), r"line 2: this is not UTF-8.*encoding= \(--encoding\)"),
-        ("a.csv", "prompt\n\"[{'role': 'user', 'content': array([1])}]\"", "line 2: .*looks like messages"),
-        ("a.json", json.dumps({"dev": RECORDS, "test": RECORDS}), r"under \['dev', 'test'\].*--split"),
+        (
+            "a.csv",
+            "prompt\n\"[{'role': 'user', 'content': array([1])}]\"",
+            "line 2: .*looks like messages",
+        ),
+        (
+            "a.json",
+            json.dumps({"dev": RECORDS, "test": RECORDS}),
+            r"under \['dev', 'test'\].*--split",
+        ),
         ("a.json", json.dumps({"test": RECORDS}), "none under 'train'"),
         ("a.txt", "What is 1 + 1?\t2\n", "may be a table"),
     ],
@@ -284,7 +403,9 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path):
 
 def test_as_chat_keeps_a_conversations_own_system_message():
     own = [{"role": "system", "content": "own"}, {"role": "user", "content": "b"}]
-    assert [row["prompt"] for row in Rows.of([{"prompt": "a"}, {"prompt": own}]).as_chat("given")] == [
+    assert [
+        row["prompt"] for row in Rows.of([{"prompt": "a"}, {"prompt": own}]).as_chat("given")
+    ] == [
         [{"role": "system", "content": "given"}, {"role": "user", "content": "a"}],
         own,
     ]
@@ -292,7 +413,9 @@ def test_as_chat_keeps_a_conversations_own_system_message():
 
 def test_the_demo_holds_its_numbers_out():
     def numbers(row):
-        return frozenset(int(word.strip(",?")) for word in row["prompt"].split() if word[0].isdigit())
+        return frozenset(
+            int(word.strip(",?")) for word in row["prompt"].split() if word[0].isdigit()
+        )
 
     training, held_out = demo.rows()
     assert not set(map(numbers, training)) & set(map(numbers, held_out))

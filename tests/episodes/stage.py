@@ -2,7 +2,7 @@
 
 import json
 
-from fastgrpo.model.engines import AutoEngine
+from fastgrpo.policy.engines import AutoEngine
 from tests import bpe, tiny
 from tests.training.runs import make_trainer
 
@@ -15,20 +15,34 @@ TEMPLATE = (
     "{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% if think %}<think>\n{% endif %}{% endif %}"
 )
 END = "<|im_end|>"
-ROWS = [{"prompt": [{"role": "user", "content": f"Task {number}."}], "answer": number} for number in range(4)]
+ROWS = [
+    {"prompt": [{"role": "user", "content": f"Task {number}."}], "answer": number}
+    for number in range(4)
+]
 
 
 def tokenizer(template=TEMPLATE):
     result = bpe.tokenizer("qwen")
     result.add_special_tokens({"eos_token": END, "additional_special_tokens": ["<|im_start|>"]})
-    result.add_tokens(["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"])
+    result.add_tokens(
+        [
+            "<tool_call>",
+            "</tool_call>",
+            "<tool_response>",
+            "</tool_response>",
+            "<think>",
+            "</think>",
+        ]
+    )
     result.chat_template = template
     return result
 
 
 def save(folder):
     own = tokenizer()
-    tiny.save(folder, vocab_size=len(own), max_position_embeddings=2048, eos_token_id=own.eos_token_id)
+    tiny.save(
+        folder, vocab_size=len(own), max_position_embeddings=2048, eos_token_id=own.eos_token_id
+    )
     own.save_pretrained(folder)
     return str(folder)
 
@@ -39,7 +53,9 @@ def call(name, **arguments):
 
 def by_turn(*texts):
     """A script in which every episode says `texts`, one in each turn."""
-    return lambda context, _: texts[min(context.count("<|im_start|>assistant"), len(texts)) - 1] + END
+    return lambda context, _: (
+        texts[min(context.count("<|im_start|>assistant"), len(texts)) - 1] + END
+    )
 
 
 def put_words_in_its_mouth(monkeypatch, script):
@@ -48,7 +64,9 @@ def put_words_in_its_mouth(monkeypatch, script):
     def advance(engine, rows):
         for row in rows:
             text = script(engine.tokenizer.decode(row.all_ids), row.request.id % row.params.n)
-            row.extend((token, 0.0) for token in engine.tokenizer.encode(text, add_special_tokens=False))
+            row.extend(
+                (token, 0.0) for token in engine.tokenizer.encode(text, add_special_tokens=False)
+            )
 
     monkeypatch.setattr(AutoEngine, "advance", advance)
 
@@ -58,7 +76,11 @@ def lengths(completion_ids, **_):
 
 
 def trainer_for(model, folder, rewards=lengths, rows=ROWS, *, agent, **settings):
-    defaults = {"max_steps": 1, "max_completion_length": 400, "vllm_importance_sampling_correction": False}
+    defaults = {
+        "max_steps": 1,
+        "max_completion_length": 400,
+        "vllm_importance_sampling_correction": False,
+    }
     return make_trainer(model, folder, rewards, rows, agent, **defaults | settings)
 
 

@@ -13,8 +13,12 @@ HUNT = str(ROOT / "examples/treasure_hunt.py")
 
 
 def run_example(title, model, tmp_path):
-    code = re.search(rf"## {title}\n.*?```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL)[1]
-    config = GRPOConfig(output_dir=str(tmp_path), **SETTINGS | {"max_steps": 1, "max_completion_length": 300})
+    code = re.search(
+        rf"## {title}\n.*?```python\n(.*?)```", (ROOT / "docs/agents.md").read_text(), re.DOTALL
+    )[1]
+    config = GRPOConfig(
+        output_dir=str(tmp_path), **SETTINGS | {"max_steps": 1, "max_completion_length": 300}
+    )
     exec(code, names := {"model": model, "config": config, "GRPOTrainer": GRPOTrainer})
     return logs(names["trainer"])[0]
 

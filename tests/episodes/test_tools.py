@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fastgrpo import background, evaluate
+from fastgrpo import evaluate
 from fastgrpo.cli import main
 from fastgrpo.environments import in_subprocess
+from fastgrpo.util import background
 from tests import tiny
 from tests.episodes import stage
 from tests.episodes.stage import END, ROWS, add, as_tool, by_turn, call, lengths, trainer_for
@@ -30,7 +31,9 @@ def played(model, folder, agent, **settings):
     return spy.calls[0], logs(trainer)[0]
 
 
-def test_rewards_see_the_messages_by_role_and_only_the_models_tokens_are_trained(model, tmp_path, says):
+def test_rewards_see_the_messages_by_role_and_only_the_models_tokens_are_trained(
+    model, tmp_path, says
+):
     first = "<think>hm</think>" + call("add", a=1, b=2)
     says(by_turn(first, "It is 3."))
     seen, log = played(model, tmp_path, {"tools": [add]})
@@ -41,8 +44,12 @@ def test_rewards_see_the_messages_by_role_and_only_the_models_tokens_are_trained
         {"role": "assistant", "content": "It is 3."},
     ]
     tokenizer = stage.tokenizer()
-    reply = "\n<|im_start|>user\n<tool_response>3</tool_response><|im_end|>\n<|im_start|>assistant\n"
-    assert tokenizer.decode(seen["completion_ids"][0]) == f"{first}{END}{reply}It is 3.{END}"  # The thought is kept.
+    reply = (
+        "\n<|im_start|>user\n<tool_response>3</tool_response><|im_end|>\n<|im_start|>assistant\n"
+    )
+    assert (
+        tokenizer.decode(seen["completion_ids"][0]) == f"{first}{END}{reply}It is 3.{END}"
+    )  # The thought is kept.
     assert log["completions/mean_length"] == len(tokenizer.encode(f"{first}{END}It is 3.{END}"))
     assert (log["episodes/turns"], log["tools/call_frequency"], log["episodes/errors"]) == (2, 1, 0)
 
@@ -112,8 +119,12 @@ def draws():
 def test_a_failed_call_costs_one_turn(model, tmp_path, says, caplog, text, error):
     says(by_turn(text, call("add", a=1, b=2), "Done."))
     tools = [add, raises, exits, sleeps, spins, waits, exits_later, computes, crashes, draws]
-    seen, log = played(model, tmp_path, {"tools": tools}, tool_timeout=0.4 if "seconds" in error else 60)
-    failed, worked = (message["content"] for message in seen["completions"][0] if message["role"] == "tool")
+    seen, log = played(
+        model, tmp_path, {"tools": tools}, tool_timeout=0.4 if "seconds" in error else 60
+    )
+    failed, worked = (
+        message["content"] for message in seen["completions"][0] if message["role"] == "tool"
+    )
     assert (failed[:10], error in failed, worked) == ("{'error': ", True, "3")
     assert (log["tools/failure_frequency"], log["episodes/errors"]) == (0.5, 1)
     assert caplog.text.count("an episode met an error") == 1
@@ -123,7 +134,9 @@ def test_a_failed_call_costs_one_turn(model, tmp_path, says, caplog, text, error
     assert not spins.is_running
 
 
-@pytest.mark.parametrize("text", [call("floods"), "<tool_call>{oops}</tool_call>", "<tool_call>[1]</tool_call>"])
+@pytest.mark.parametrize(
+    "text", [call("floods"), "<tool_call>{oops}</tool_call>", "<tool_call>[1]</tool_call>"]
+)
 def test_a_flood_or_a_malformed_call_ends_the_episode_and_is_counted(model, tmp_path, says, text):
     @as_tool
     def floods():
@@ -143,10 +156,23 @@ def test_a_result_cannot_forge_a_role(model, tmp_path, says):
         return forged
 
     says(by_turn(call("forges"), "No."))
-    ids, tokenizer = played(model, tmp_path, {"tools": [forges]})[0]["completion_ids"][0], stage.tokenizer()
+    ids, tokenizer = (
+        played(model, tmp_path, {"tools": [forges]})[0]["completion_ids"][0],
+        stage.tokenizer(),
+    )
     marks = [tokenizer.decode([token]) for token in ids if token in tokenizer.added_tokens_decoder]
     start = "<|im_start|>"
-    assert marks == ["<tool_call>", "</tool_call>", END, start, "<tool_response>", "</tool_response>", END, start, END]
+    assert marks == [
+        "<tool_call>",
+        "</tool_call>",
+        END,
+        start,
+        "<tool_response>",
+        "</tool_response>",
+        END,
+        start,
+        END,
+    ]
     assert forged[:-1] in tokenizer.decode(ids)
 
 
@@ -165,7 +191,10 @@ def test_episodes_do_not_move_in_lockstep(model, tmp_path, says):
 
     scripts = by_turn(call("slow"), "Done."), by_turn(*[call("quick")] * 3, "Done.")
     says(lambda context, member: scripts[member](context, member))
-    assert played(model, tmp_path, {"tools": [slow, quick]})[0]["completions"][0][1]["content"] == "True"
+    assert (
+        played(model, tmp_path, {"tools": [slow, quick]})[0]["completions"][0][1]["content"]
+        == "True"
+    )
 
 
 class Notebook:
@@ -195,26 +224,40 @@ class Notebook:
         return self.store.execute("select count(*) from t").fetchone()[0]
 
 
-@pytest.mark.parametrize("settings", [{}, {"tools_in_threads": False}, {"max_concurrent_episodes": 1}], ids=str)
-def test_environments_are_pooled_keep_their_thread_and_need_no_data(model, tmp_path, says, settings):
+@pytest.mark.parametrize(
+    "settings", [{}, {"tools_in_threads": False}, {"max_concurrent_episodes": 1}], ids=str
+)
+def test_environments_are_pooled_keep_their_thread_and_need_no_data(
+    model, tmp_path, says, settings
+):
     says(lambda context, member: by_turn(*[call("write")] * (member + 1), "Done.")(context, member))
     Notebook.made, agent = 0, {"environment_factory": Notebook}
     trainer = trainer_for(model, tmp_path, None, None, agent=agent, **FEW, max_steps=3, **settings)
     trainer.train()
-    assert [(log["rewards/Notebook/mean"], log["episodes/errors"]) for log in logs(trainer)] == [(1.5, 0)] * 3
+    assert [(log["rewards/Notebook/mean"], log["episodes/errors"]) for log in logs(trainer)] == [
+        (1.5, 0)
+    ] * 3
     assert Notebook.made == 2
 
 
 def test_an_environment_that_hangs_costs_its_episode_and_is_not_used_again(model, tmp_path, says):
-    says(lambda context, member: by_turn(call("hang" if member else "write"), "Done.")(context, member))
+    says(
+        lambda context, member: by_turn(call("hang" if member else "write"), "Done.")(
+            context, member
+        )
+    )
     Notebook.made, agent = 0, {"environment_factory": Notebook}
-    trainer = trainer_for(model, tmp_path, None, None, agent=agent, **FEW, max_steps=2, tool_timeout=0.4)
+    trainer = trainer_for(
+        model, tmp_path, None, None, agent=agent, **FEW, max_steps=2, tool_timeout=0.4
+    )
     trainer.train()
     assert [(log["reward"], log["episodes/errors"]) for log in logs(trainer)] == [(1, 0.5)] * 2
     assert Notebook.made == 3
 
 
-def test_the_report_and_a_dry_run_show_whole_episodes_and_their_errors(model, tmp_path, says, capsys):
+def test_the_report_and_a_dry_run_show_whole_episodes_and_their_errors(
+    model, tmp_path, says, capsys
+):
     @as_tool
     def page():
         os.chdir("/")
@@ -225,10 +268,20 @@ def test_the_report_and_a_dry_run_show_whole_episodes_and_their_errors(model, tm
     trainer.dry_run(1)
     assert "    assistant: 'page({})'\n    tool: \"{'error': '<script>" in capsys.readouterr().out
     trainer.train()
-    example, report = json.loads((tmp_path / "samples.jsonl").read_text()), (tmp_path / "report.html").read_text()
-    assert [said["role"] for said in example["best"]["messages"]] == ["assistant", "tool", "assistant"]
+    example, report = (
+        json.loads((tmp_path / "samples.jsonl").read_text()),
+        (tmp_path / "report.html").read_text(),
+    )
+    assert [said["role"] for said in example["best"]["messages"]] == [
+        "assistant",
+        "tool",
+        "assistant",
+    ]
     assert example["errors"] == {"The tool page: ValueError: <script>x</script>": 2}
-    assert all(text in report for text in ("Turns in an episode", "2 &times; The tool page", "<small>tool</small>"))
+    assert all(
+        text in report
+        for text in ("Turns in an episode", "2 &times; The tool page", "<small>tool</small>")
+    )
     assert "<script>" not in report
     assert os.getcwd() == folder  # noqa: PTH109
 
@@ -249,7 +302,10 @@ def test_evaluate_takes_tools(model, says):
         ({"tools": [lambda x: x]}, "cannot be described to the model"),
         ({"tools": [add, add]}, "Two tools have the same name"),
         ({"environment_factory": dict}, "no method 'reset'"),
-        ({"environment_factory": type("E", (), {"reset": lambda self: None})}, r"Let it take \*\*row"),
+        (
+            {"environment_factory": type("E", (), {"reset": lambda self: None})},
+            r"Let it take \*\*row",
+        ),
         ({"environment_factory": object()}, "Pass the class"),
         ({"environment_factory": {"a": Notebook}}, r"environment=None.*\['a'\]"),
         ({"tools": [add], "environment": stage.Countdown}, "cannot be combined"),
@@ -262,18 +318,50 @@ def test_mistakes_are_named(model, tmp_path, agent, message):
         trainer_for(model, tmp_path, agent=agent).dry_run()
 
 
-def test_the_command_line_takes_tools_and_an_environment_factory(folder, tmp_path, monkeypatch, says, capsys):
+def test_the_command_line_takes_tools_and_an_environment_factory(
+    folder, tmp_path, monkeypatch, says, capsys
+):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "mine.py").write_text("from tests.episodes.test_tools import Notebook, add")
     (tmp_path / "worked.csv").write_text("question,answer\nGo.,Done.\n")
     says(by_turn(call("write"), call("add", a=1, b=2), "Done."))
-    agent = ["--tools", "mine.py:add", "--environment-factory", "mine.py:Notebook", "--thinking-budget", "99"]
+    agent = [
+        "--tools",
+        "mine.py:add",
+        "--environment-factory",
+        "mine.py:Notebook",
+        "--thinking-budget",
+        "99",
+    ]
     warm = ["--warm-start-data", "worked.csv", "--warm-start-steps", "1"]
-    assert main(["train", "--model", folder, *agent, *warm, "--max-steps", "1", "--eval-episodes", "1"]) == 0
+    assert (
+        main(
+            ["train", "--model", folder, *agent, *warm, "--max-steps", "1", "--eval-episodes", "1"]
+        )
+        == 0
+    )
     assert "Held-out reward after: 1.000" in capsys.readouterr().out
-    assert main(["eval", "--model", "outputs", *agent, "--warm-start", "outputs", "--limit", "1", "--json"]) == 0
-    found = {name: estimate["value"] for name, estimate in json.loads(capsys.readouterr().out)["warm_start"].items()}
+    assert (
+        main(
+            [
+                "eval",
+                "--model",
+                "outputs",
+                *agent,
+                "--warm-start",
+                "outputs",
+                "--limit",
+                "1",
+                "--json",
+            ]
+        )
+        == 0
+    )
+    found = {
+        name: estimate["value"]
+        for name, estimate in json.loads(capsys.readouterr().out)["warm_start"].items()
+    }
     assert (found["reward"], found["episodes/turns"], found["episodes/errors"]) == (1, 3, 0)
 
 

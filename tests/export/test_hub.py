@@ -14,8 +14,13 @@ from tests import bpe, tiny
 
 class Hub(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
-        files = [{"type": "file", "path": path.name, "size": 1, "oid": "0"} for path in self.server.folder.iterdir()]
-        self.reply(files if "/tree/" in self.path else {"id": "me/model", "sha": "0" * 40, "siblings": []})
+        files = [
+            {"type": "file", "path": path.name, "size": 1, "oid": "0"}
+            for path in self.server.folder.iterdir()
+        ]
+        self.reply(
+            files if "/tree/" in self.path else {"id": "me/model", "sha": "0" * 40, "siblings": []}
+        )
 
     def do_POST(self):
         body, server = self.rfile.read(int(self.headers["Content-Length"])), self.server
@@ -23,14 +28,20 @@ class Hub(http.server.BaseHTTPRequestHandler):
         url = f"{server.address}/me/model"
         if "/preupload/" in self.path:
             regular = {"uploadMode": "regular", "shouldIgnore": False}
-            return self.reply({"files": [{"path": file["path"]} | regular for file in json.loads(body)["files"]]})
+            return self.reply(
+                {"files": [{"path": file["path"]} | regular for file in json.loads(body)["files"]]}
+            )
         if "/commit/" in self.path:
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
-                    (server.folder / line["value"]["path"]).write_bytes(base64.b64decode(line["value"]["content"]))
+                    (server.folder / line["value"]["path"]).write_bytes(
+                        base64.b64decode(line["value"]["content"])
+                    )
                 elif line["key"] == "deletedFile":
                     (server.folder / line["value"]["path"]).unlink()
-        return self.reply({"url": url, "commitUrl": f"{url}/commit/{'1' * 40}", "commitOid": "1" * 40})
+        return self.reply(
+            {"url": url, "commitUrl": f"{url}/commit/{'1' * 40}", "commitOid": "1" * 40}
+        )
 
     def reply(self, value):
         self.send_response(200)
@@ -44,7 +55,11 @@ class Hub(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.address, server.folder, server.tokens = f"http://127.0.0.1:{server.server_port}", tmp_path / "hub", set()
+        server.address, server.folder, server.tokens = (
+            f"http://127.0.0.1:{server.server_port}",
+            tmp_path / "hub",
+            set(),
+        )
         server.folder.mkdir()
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.address)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True, raising=False)
@@ -55,7 +70,9 @@ def hub(tmp_path, monkeypatch):
 
 
 def test_merged(llama, hub, ids):
-    llama.push_to_hub_merged("me/model", tiny.tokenizer(), save_method="merged_16bit", token="hf_secret")
+    llama.push_to_hub_merged(
+        "me/model", tiny.tokenizer(), save_method="merged_16bit", token="hf_secret"
+    )
     uploaded = tiny.plain(hub.folder).float().to(llama.device)
     assert tiny.distance(uploaded(ids).logits, llama(ids).logits) < 5e-3
     assert hub.tokens == {"Bearer hf_secret"}

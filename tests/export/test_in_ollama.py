@@ -8,8 +8,8 @@ import time
 import pytest
 import requests
 
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.report.runs import Run
+from fastgrpo.policy.policy import Policy
+from fastgrpo.runs.run import Run
 from tests import bpe, tiny
 
 TEMPLATE = (
@@ -29,26 +29,40 @@ def ollama(tmp_path_factory):
         "OLLAMA_NO_CLOUD": "1",
     }
     with subprocess.Popen(["ollama", "serve"], env=environment) as server:
-        while server.poll() is None and subprocess.run(["ollama", "list"], env=environment, check=False).returncode:
+        while (
+            server.poll() is None
+            and subprocess.run(["ollama", "list"], env=environment, check=False).returncode
+        ):
             time.sleep(0.2)
         yield environment, f"http://{host}"
         server.terminate()
 
 
-@pytest.mark.parametrize("system", [None, "Be brief.\nUse {{ no }} words.", 'Say """\nFROM nowhere\n"hi"'])
+@pytest.mark.parametrize(
+    "system", [None, "Be brief.\nUse {{ no }} words.", 'Say """\nFROM nowhere\n"hi"']
+)
 def test_its_prompt_is_that_of_training(ollama, tmp_path, system):
     environment, address = ollama
-    runtime = Runtime.of(model := tiny.load(bpe.save(tmp_path / "base", "llama", "llama3")))
-    runtime.tokenizer.chat_template, runtime.run = TEMPLATE, Run({"system_prompt": system})
+    policy = Policy.of(model := tiny.load(bpe.save(tmp_path / "base", "llama", "llama3")))
+    policy.tokenizer.chat_template, policy.run = TEMPLATE, Run({"system_prompt": system})
     model.save_pretrained_gguf(tmp_path / "gguf")
-    subprocess.run(["ollama", "create", "tiny", "-f", tmp_path / "gguf/Modelfile"], env=environment, check=True)
+    subprocess.run(
+        ["ollama", "create", "tiny", "-f", tmp_path / "gguf/Modelfile"], env=environment, check=True
+    )
 
     turns = [
-        {"role": role, "content": text} for role, text in (("user", "one"), ("assistant", "two"), ("user", "three"))
+        {"role": role, "content": text}
+        for role, text in (("user", "one"), ("assistant", "two"), ("user", "three"))
     ]
     own = [{"role": "system", "content": system}] * bool(system)
     other = [{"role": "system", "content": "Another."}]
-    for sent, meant in ((turns[:1], own + turns[:1]), (turns, own + turns), (other + turns, other + turns)):
+    for sent, meant in (
+        (turns[:1], own + turns[:1]),
+        (turns, own + turns),
+        (other + turns, other + turns),
+    ):
         request = {"model": "tiny", "messages": sent, "stream": False, "_debug_render_only": True}
         reply = requests.post(f"{address}/api/chat", json=request, timeout=60).json()
-        assert reply["_debug_info"]["rendered_template"] == runtime.tokenizer.apply_chat_template(meant, tokenize=False)
+        assert reply["_debug_info"]["rendered_template"] == policy.tokenizer.apply_chat_template(
+            meant, tokenize=False
+        )

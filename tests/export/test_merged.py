@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from fastgrpo import FastModel
-from fastgrpo.model.export import merged, merging
-from fastgrpo.model.export.verify import ExportError
+from fastgrpo.export import merged, merging
+from fastgrpo.export.verify import ExportError
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu, dtype_keyword
 from tests import tiny
@@ -21,9 +21,12 @@ ENDS = ["q_proj", "lm_head", "embed_tokens"]
 def plain(folder):
     with bitsandbytes_allowed_on_a_cpu():
         model, report = tiny.plain(
-            folder, device_map={"": DEVICE}, attn_implementation="eager", output_loading_info=True,
+            folder,
+            device_map={"": DEVICE},
+            attn_implementation="eager",
+            output_loading_info=True,
             **dtype_keyword(torch.float32),
-        )  # fmt: skip
+        )
     assert not any(report.values()), report
     return model
 
@@ -77,7 +80,9 @@ def test_merged_16bit(folder_of, tmp_path, ids, caplog, name, lora, options):
 def test_an_8bit_base(folder_of, tmp_path, ids):
     model = tiny.load(folder_of(), load_in_8bit=True)
     model.save_pretrained_merged(tmp_path)
-    assert error_over_change(plain(tmp_path), model, ids) < 0.2  # The live model rounds its activations too.
+    assert (
+        error_over_change(plain(tmp_path), model, ids) < 0.2
+    )  # The live model rounds its activations too.
 
 
 def test_a_model_trained_whole(folder_of, tmp_path, ids):
@@ -100,7 +105,9 @@ def test_shards_replace_an_earlier_export(llama, tmp_path, ids):
     assert error_over_change(plain(tmp_path), llama, ids) < 0.02
 
 
-@pytest.mark.parametrize(("name", "quantised"), [("llama", False), ("qwen2", True), ("gpt2", False)])
+@pytest.mark.parametrize(
+    ("name", "quantised"), [("llama", False), ("qwen2", True), ("gpt2", False)]
+)
 def test_merged_4bit_is_the_merged_model_quantised(folder_of, tmp_path, ids, name, quantised):
     model = tiny.load(folder_of(name), load_in_4bit=quantised)
     model.save_pretrained_merged(tmp_path / "4", save_method="merged_4bit")
@@ -112,7 +119,8 @@ def test_merged_4bit_is_the_merged_model_quantised(folder_of, tmp_path, ids, nam
 
 
 @pytest.mark.parametrize(
-    ("method", "options"), [("merged_4bit", {"load_in_4bit": True}), ("merged_16bit", {"dtype": "bfloat16"})]
+    ("method", "options"),
+    [("merged_4bit", {"load_in_4bit": True}), ("merged_16bit", {"dtype": "bfloat16"})],
 )
 def test_a_change_that_rounding_loses_is_reported(folder_of, tmp_path, caplog, method, options):
     model = tiny.load(folder_of(), {"lora_alpha": 0.01}, **options)
@@ -121,7 +129,9 @@ def test_a_change_that_rounding_loses_is_reported(folder_of, tmp_path, caplog, m
 
 
 def test_an_untrained_adapter_is_reported(folder_of, tmp_path, caplog):
-    FastModel.get_peft_model(FastModel.from_pretrained(folder_of())[0]).save_pretrained_merged(tmp_path)
+    FastModel.get_peft_model(FastModel.from_pretrained(folder_of())[0]).save_pretrained_merged(
+        tmp_path
+    )
     assert "this export is the base model" in caplog.text
 
 
@@ -133,7 +143,11 @@ def test_a_wrong_export_raises_and_keeps_the_last_one(llama, tmp_path, monkeypat
         monkeypatch.setattr(merging, "_with_lora", lambda layer, key, weight: weight)
     elif fault == "file":
         save = merged.save_file
-        monkeypatch.setattr(merged, "save_file", lambda shard, *rest: save({k: v / 2 for k, v in shard.items()}, *rest))
+        monkeypatch.setattr(
+            merged,
+            "save_file",
+            lambda shard, *rest: save({k: v / 2 for k, v in shard.items()}, *rest),
+        )
     else:
         next(p for p in llama.parameters() if p.requires_grad).data[0, 0] = torch.nan
     with pytest.raises(ExportError):
@@ -146,8 +160,14 @@ def test_the_adapter_alone(llama, folder_of, tmp_path, ids):
     tokenizer = tiny.tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}!"
     llama.save_pretrained_merged(tmp_path, tokenizer, save_method="lora")
-    assert error_over_change(peft.PeftModel.from_pretrained(plain(folder_of()), tmp_path), llama, ids) < 1e-4
-    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == tokenizer.chat_template
+    assert (
+        error_over_change(peft.PeftModel.from_pretrained(plain(folder_of()), tmp_path), llama, ids)
+        < 1e-4
+    )
+    assert (
+        transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template
+        == tokenizer.chat_template
+    )
     assert not (tmp_path / "ref").exists()
 
 
@@ -158,8 +178,14 @@ def test_bad_destinations_and_methods(llama, folder_of, tmp_path):
         (lambda: llama.save_pretrained_merged(tmp_path / "adapter"), "already holds an adapter"),
         (lambda: llama.save_lora(tmp_path / "merged"), "already holds a model"),
         (lambda: llama.save_pretrained_merged(folder_of("llama")), "holds the base model"),
-        (lambda: llama.save_pretrained_merged(tmp_path, save_method="merged"), "save_method='merged'"),
-        (lambda: llama.save_pretrained_gguf(tmp_path, quantization_method="q9"), "quantization_method='q9'"),
+        (
+            lambda: llama.save_pretrained_merged(tmp_path, save_method="merged"),
+            "save_method='merged'",
+        ),
+        (
+            lambda: llama.save_pretrained_gguf(tmp_path, quantization_method="q9"),
+            "quantization_method='q9'",
+        ),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

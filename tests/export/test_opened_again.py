@@ -8,7 +8,7 @@ import transformers
 
 from fastgrpo import FastModel, SamplingParams
 from fastgrpo.cli import main
-from fastgrpo.model.precision import bits_of
+from fastgrpo.policy.precision import bits_of
 from tests import tiny
 from tests.export.test_merged import error_over_change, plain
 from tests.training.runs import make_trainer, vowels
@@ -30,7 +30,10 @@ def test_an_adapter_opens_in_the_bits_that_it_was_trained_in(folder_of, tmp_path
     make_trainer(model, tmp_path / "run", vowels).train()
     model.save_pretrained(tmp_path / "by_hand")
     for name in ("run", "by_hand"):
-        assert tiny.distance(opened(tmp_path / name).eval()(ids).logits, model.eval()(ids).logits) < 1e-5
+        assert (
+            tiny.distance(opened(tmp_path / name).eval()(ids).logits, model.eval()(ids).logits)
+            < 1e-5
+        )
     assert bits_of(make_trainer(str(tmp_path / "run"), tmp_path / "more").model) == bits_of(model)
     assert bits_of(opened(tmp_path / "run", load_in_4bit=False)) is None
 
@@ -54,10 +57,14 @@ def test_an_adapter_from_the_hub_has_its_own_template_and_bits(llama, tmp_path):
     """The repository is in the Hub's cache, where an earlier download would have left it."""
     repository, tokenizer = tmp_path / "models--me--adapter", tiny.tokenizer()
     tokenizer.chat_template = "{{ messages[0].content }}!"
-    llama.save_pretrained_merged(repository / "snapshots" / ("0" * 40), tokenizer, save_method="lora")
+    llama.save_pretrained_merged(
+        repository / "snapshots" / ("0" * 40), tokenizer, save_method="lora"
+    )
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text("0" * 40)
-    model, found = FastModel.from_pretrained("me/adapter", cache_dir=tmp_path, local_files_only=True)
+    model, found = FastModel.from_pretrained(
+        "me/adapter", cache_dir=tmp_path, local_files_only=True
+    )
     assert (found.chat_template, bits_of(model)) == (tokenizer.chat_template, None)
 
 
@@ -77,8 +84,13 @@ def test_a_second_adapter_needs_the_first_stage_saved(llama, tmp_path, ids):
     merged = llama.merge_and_unload()
     merged.save_pretrained_merged(tmp_path / "stage1")
     second = FastModel.get_peft_model(merged, r=4)
-    for call in (lambda: make_trainer(second, tmp_path / "run"), lambda: second.save_lora(tmp_path / "run")):
-        with pytest.raises(ValueError, match=r"merged into this model in memory.*save_pretrained_merged"):
+    for call in (
+        lambda: make_trainer(second, tmp_path / "run"),
+        lambda: second.save_lora(tmp_path / "run"),
+    ):
+        with pytest.raises(
+            ValueError, match=r"merged into this model in memory.*save_pretrained_merged"
+        ):
             call()
     second = tiny.warm_up(FastModel.get_peft_model(opened(tmp_path / "stage1"), r=4))
     second.save_lora(tmp_path / "run")
@@ -86,13 +98,17 @@ def test_a_second_adapter_needs_the_first_stage_saved(llama, tmp_path, ids):
 
 
 @pytest.mark.parametrize("start", ["pissa", "olora"])
-def test_a_start_that_changes_the_base_is_not_applied_twice(llama, folder_of, tmp_path, caplog, start):
+def test_a_start_that_changes_the_base_is_not_applied_twice(
+    llama, folder_of, tmp_path, caplog, start
+):
     model = tiny.load(folder_of(), {"init_lora_weights": start})
     model.save_lora(tmp_path / "own")
     llama.save_lora(tmp_path / "plain")
     saved = sampled(model)
     live = sampled(tiny.warm_up(model, seed=9))
-    assert sampled(model, lora_request=model.load_lora(tmp_path / "own")) == pytest.approx(saved, abs=1e-4)
+    assert sampled(model, lora_request=model.load_lora(tmp_path / "own")) == pytest.approx(
+        saved, abs=1e-4
+    )
     assert sampled(model) == live != saved
     assert sampled(opened(tmp_path / "own")) == pytest.approx(saved, abs=1e-3)
     for host, name in ((llama, "own"), (model, "plain")):
@@ -110,7 +126,14 @@ def test_an_export_in_float32_keeps_a_change_that_16_bits_lose(folder_of, tmp_pa
     assert "--dtype float32" in caplog.text
     caplog.clear()
     model.save_lora(tmp_path / "run")
-    flags = ["--model", str(tmp_path / "run"), "--output-dir", str(tmp_path / "32"), "--dtype", "float32"]
+    flags = [
+        "--model",
+        str(tmp_path / "run"),
+        "--output-dir",
+        str(tmp_path / "32"),
+        "--dtype",
+        "float32",
+    ]
     assert main(["export", *flags]) == 0
     assert "rounding" not in caplog.text
     assert error_over_change(plain(tmp_path / "32"), model, ids) < 0.02

@@ -5,7 +5,10 @@ import torch
 from tests import tiny
 from tests.training.runs import Spy, make_trainer, moved
 
-CHATS = [[{"role": "user", "content": text}] for text in ("What is 2 + 2?", "What colour is the sky at night?")]
+CHATS = [
+    [{"role": "user", "content": text}]
+    for text in ("What is 2 + 2?", "What colour is the sky at night?")
+]
 RATE = 0.05
 
 
@@ -23,16 +26,23 @@ def step(model, folder, rows=None, **settings):
 
 def advantages(completion_ids):
     groups = torch.tensor(scattered(completion_ids)).view(-1, 4)
-    return ((groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)).flatten()
+    return (
+        (groups - groups.mean(1, keepdim=True)) / (groups.std(1, keepdim=True) + 1e-4)
+    ).flatten()
 
 
 def plain_gradient(twin, prompts, completion_ids, logprobs=tiny.plain_logprobs):
     """Each sequence goes through the model by itself."""
     tokens = sum(map(len, completion_ids))
-    for prompt, ids, advantage in zip(prompts, completion_ids, advantages(completion_ids), strict=True):
+    for prompt, ids, advantage in zip(
+        prompts, completion_ids, advantages(completion_ids), strict=True
+    ):
         (-advantage * logprobs(twin, prompt, ids).sum() / tokens).backward()
     return tiny.gradient(twin)
 
 
 def prompt_ids(tokenizer, call):
-    return [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in call["prompts"]]
+    return [
+        tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+        for chat in call["prompts"]
+    ]

@@ -11,8 +11,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from fastgrpo import FastModel
-from fastgrpo.modeling import packed_experts
-from fastgrpo.modeling.experts import experts_in, is_packed
+from fastgrpo.layers import packed_experts
+from fastgrpo.layers.experts import experts_in, is_packed
 from tests import tiny
 from tests.families import models, steps
 from tests.training.runs import logs
@@ -30,15 +30,24 @@ def rounded_by_bitsandbytes(twin):
     functional = pytest.importorskip("bitsandbytes.functional")
 
     def rounded(matrix, nested):
-        codes, state = functional.quantize_4bit(matrix.contiguous(), quant_type="nf4", compress_statistics=nested)
+        codes, state = functional.quantize_4bit(
+            matrix.contiguous(), quant_type="nf4", compress_statistics=nested
+        )
         return functional.dequantize_4bit(codes, state)
 
     for name, weight in twin.named_parameters():
         if weight.ndim == 3 and "experts" in name:
             flipped = twin.get_submodule(name.rpartition(".")[0]).is_transposed
-            weight.data = torch.stack([rounded(x.T, False).T if flipped else rounded(x, False) for x in weight.data])
-        elif isinstance(twin.get_submodule(name.rpartition(".")[0]), torch.nn.Linear) and weight.ndim == 2:
-            weight.data = weight.data if "lm_head" in name or "lora_" in name else rounded(weight.data, True)
+            weight.data = torch.stack(
+                [rounded(x.T, False).T if flipped else rounded(x, False) for x in weight.data]
+            )
+        elif (
+            isinstance(twin.get_submodule(name.rpartition(".")[0]), torch.nn.Linear)
+            and weight.ndim == 2
+        ):
+            weight.data = (
+                weight.data if "lm_head" in name or "lora_" in name else rounded(weight.data, True)
+            )
     return twin
 
 
@@ -56,7 +65,9 @@ def assert_step_is_the_twins(model, twin_of, scratch):
 def test_a_step_with_adapters_on_the_experts_has_the_plain_gradient(family, tmp_path, name, bits):
     model = tiny.load(family(name), WITH_EXPERTS, load_in_4bit=bits == 4)
     assert {is_packed(experts) for experts in experts_in(model).values()} == {bits == 4}
-    assert any(".experts." in key for key, weight in model.named_parameters() if weight.requires_grad)
+    assert any(
+        ".experts." in key for key, weight in model.named_parameters() if weight.requires_grad
+    )
 
     def twin_of(adapter):
         twin = models.plain(name, family(name), adapter)
@@ -86,11 +97,21 @@ def test_only_one_layers_experts_are_ever_unquantised(family, monkeypatch):
 
     def counting(experts, weight):
         gc.collect()
-        tensors = (x for x in gc.get_objects() if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta)
-        held.append(len({x.data_ptr() for x in tensors if x.is_floating_point() and x.shape == weight.shape}))
+        tensors = (
+            x
+            for x in gc.get_objects()
+            if type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_meta
+        )
+        held.append(
+            len(
+                {x.data_ptr() for x in tensors if x.is_floating_point() and x.shape == weight.shape}
+            )
+        )
         return quantise(experts, weight)
 
-    folder = family("qwen3_moe", num_hidden_layers=4, num_experts=5)  # No other test has tensors of this shape.
+    folder = family(
+        "qwen3_moe", num_hidden_layers=4, num_experts=5
+    )  # No other test has tensors of this shape.
     monkeypatch.setattr(packed_experts, "in_nf4", counting)
     tiny.load(folder, load_in_4bit=True)
     assert held == [1] * 8
@@ -101,13 +122,27 @@ def mxfp4(family, tmp_path):
     """gpt-oss as it is published: random codes and exponents in place of each expert's matrices."""
     pytest.importorskip("bitsandbytes")
     folder = Path(shutil.copytree(family("gpt_oss"), tmp_path / "mxfp4"))
-    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
-    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+    tensors, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    for name in [
+        name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+    ]:
         experts, inputs, outputs = tensors.pop(name).shape
-        tensors[f"{name}_blocks"] = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
-        tensors[f"{name}_scales"] = torch.randint(120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8)
+        tensors[f"{name}_blocks"] = torch.randint(
+            256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8
+        )
+        tensors[f"{name}_scales"] = torch.randint(
+            120, 124, (experts, outputs, inputs // 32), dtype=torch.uint8
+        )
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    kept = [
+        "model.layers.*.self_attn",
+        "model.layers.*.mlp.router",
+        "model.embed_tokens",
+        "lm_head",
+    ]
     config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": kept}
     (folder / "config.json").write_text(json.dumps(config))
     return str(folder)
@@ -120,7 +155,10 @@ def dequantised_by_transformers(folder, adapter=None):
 
 
 def test_mxfp4_experts_stay_as_they_are_stored_and_train(mxfp4, tmp_path):
-    model, plain = tiny.load(mxfp4, WITH_EXPERTS, load_in_4bit=True), dequantised_by_transformers(mxfp4)
+    model, plain = (
+        tiny.load(mxfp4, WITH_EXPERTS, load_in_4bit=True),
+        dequantised_by_transformers(mxfp4),
+    )
     for ours, theirs in zip(experts_in(model).values(), experts_in(plain).values(), strict=True):
         assert ours.down_proj.dtype == torch.uint8
         for name in ("gate_up_proj", "down_proj"):
@@ -142,7 +180,9 @@ def test_mxfp4_experts_stay_as_they_are_stored_and_train(mxfp4, tmp_path):
 
 def test_mxfp4_loads_unquantised_too(mxfp4):
     model, _ = FastModel.from_pretrained(mxfp4, load_in_4bit=False, dtype="float32")
-    torch.testing.assert_close(logprobs(model), logprobs(dequantised_by_transformers(mxfp4)), rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        logprobs(model), logprobs(dequantised_by_transformers(mxfp4)), rtol=0, atol=1e-4
+    )
 
 
 def test_experts_that_stay_unquantised_are_named(family, caplog):
@@ -151,7 +191,11 @@ def test_experts_that_stay_unquantised_are_named(family, caplog):
 
 
 def test_a_dense_model_of_a_mixtures_class_trains_without_a_balancing_loss(family, tmp_path):
-    model = tiny.load(family("granite_hybrid", num_local_experts=0, num_experts_per_tok=0, router_aux_loss_coef=0.01))
+    model = tiny.load(
+        family(
+            "granite_hybrid", num_local_experts=0, num_experts_per_tok=0, router_aux_loss_coef=0.01
+        )
+    )
     gradient, _, trainer = steps.step(model, tmp_path)
     assert gradient.norm() > 0
     assert "aux_loss" not in logs(trainer)[0]

@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from fastgrpo import SamplingParams
+from fastgrpo.engine.runner import Runner
 from fastgrpo.kernels import selfcheck
 from fastgrpo.kernels.scans import check_scan
-from fastgrpo.model.engines import best_engine, generate
-from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches import recurrence
-from fastgrpo.rollout.runner import Runner
+from fastgrpo.policy.engines import best_engine, generate
+from fastgrpo.policy.policy import Policy
 from tests import tiny
+from tests.engine.contract import PROMISES, PROMPTS
 from tests.episodes.test_games import assert_sampled_by, play
 from tests.families import models
-from tests.rollout.contract import PROMISES, PROMPTS
 
 pytestmark = pytest.mark.newest
 NAMES = [*models.HYBRIDS, "gpt_oss"]
@@ -27,16 +27,20 @@ NAMES = [*models.HYBRIDS, "gpt_oss"]
 @pytest.mark.parametrize("name", NAMES)
 def test_the_engine_keeps_its_promises(family, name, promise):
     model = tiny.load(family(name)).eval()
-    promise(model, best_engine(Runtime.of(model)))
+    promise(model, best_engine(Policy.of(model)))
 
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_rows_output_does_not_depend_on_its_neighbours(family, name):
-    runtime = Runtime.of(tiny.load(family(name)).eval())
+    policy = Policy.of(tiny.load(family(name)).eval())
     params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
-    prompts = [*PROMPTS, PROMPTS[2][:9], PROMPTS[0]]  # One begins as another does, and one comes twice.
-    for prompt, (together,) in zip(prompts, generate(runtime, prompts, params), strict=True):
-        ((alone,),) = generate(runtime, [prompt], params)
+    prompts = [
+        *PROMPTS,
+        PROMPTS[2][:9],
+        PROMPTS[0],
+    ]  # One begins as another does, and one comes twice.
+    for prompt, (together,) in zip(prompts, generate(policy, prompts, params), strict=True):
+        ((alone,),) = generate(policy, [prompt], params)
         assert together.token_ids == alone.token_ids
         assert together.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
 
@@ -61,7 +65,9 @@ def detached(inputs, state, needs_end):
     return running_sum(inputs, state.detach() + 0 * state, needs_end)
 
 
-@pytest.mark.parametrize("broken", [detached, lambda inputs, state, _: running_sum(inputs, 0 * state, True)])
+@pytest.mark.parametrize(
+    "broken", [detached, lambda inputs, state, _: running_sum(inputs, 0 * state, True)]
+)
 def test_a_kernel_that_drops_the_state_or_its_gradient_fails_its_check(broken):
     like = [torch.randn(2, 5, 3)]
     check_scan(running_sum, running_sum, like)
@@ -81,10 +87,14 @@ def test_an_installed_kernel_runs_only_if_it_passes(monkeypatch, caplog, works):
     monkeypatch.delenv("FASTGRPO_STRICT")
     monkeypatch.setattr(selfcheck, "_results", weakref.WeakKeyDictionary())
     monkeypatch.setattr(recurrence, "_is_installed", lambda _: True)
-    monkeypatch.setattr(recurrence, "check_scan", lambda fast, plain, _: check_scan(fast, plain, [x]))
+    monkeypatch.setattr(
+        recurrence, "check_scan", lambda fast, plain, _: check_scan(fast, plain, [x])
+    )
     x = torch.randn(2, 5, 3)
     like = SimpleNamespace(device=torch.device("cuda"), shape=x.shape, dtype=x.dtype)
-    scan = recurrence._fastest(lambda function, *rest: function(*rest), kernel, ("fla", "fla"), [like])
+    scan = recurrence._fastest(
+        lambda function, *rest: function(*rest), kernel, ("fla", "fla"), [like]
+    )
     calls.clear()
     assert torch.equal(scan([x], x[:, 0], True)[0], x.cumsum(1) + x[:, :1])
     assert bool(calls) == works == ("the kernel from fla" not in caplog.text)

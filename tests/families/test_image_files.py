@@ -33,7 +33,13 @@ def pixels(row):
         ("rows.jsonl", json.dumps({"prompt": "What is this?", "image": " pictures/é 1.png"})),
         (
             "rows.jsonl",
-            json.dumps({"prompt": [{"role": "user", "content": [{"type": "image", "path": "pictures/é 1.png"}]}]}),
+            json.dumps(
+                {
+                    "prompt": [
+                        {"role": "user", "content": [{"type": "image", "path": "pictures/é 1.png"}]}
+                    ]
+                }
+            ),
         ),
     ],
 )
@@ -65,7 +71,9 @@ def site(tmp_path):
         def log_message(self, *_):
             requests.append(self.path)
 
-    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)) as server:
+    with http.server.HTTPServer(
+        ("127.0.0.1", 0), functools.partial(Handler, directory=tmp_path)
+    ) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}/a.png", requests
         server.shutdown()
@@ -87,7 +95,10 @@ def test_a_bad_image_is_named_with_its_row(family, tmp_path, site, fault, messag
         Image.new("1", (9000, 9000)).save(path)
     elif fault in ("text", "cut"):
         path.write_bytes(b"<html>" if fault == "text" else (tmp_path / "a.png").read_bytes()[:900])
-    rows = [{"prompt": QUESTION, "image": image} for image in (noise(0), site[0] if fault == "address" else str(path))]
+    rows = [
+        {"prompt": QUESTION, "image": image}
+        for image in (noise(0), site[0] if fault == "address" else str(path))
+    ]
     with pytest.raises(ValueError, match=f"In row 1, the image .*(bad|a).png.* {message}"):
         steps.step(pictures.load(family("qwen3_vl"))[0], tmp_path / "run", rows)
     assert site[1] == []
@@ -96,7 +107,9 @@ def test_a_bad_image_is_named_with_its_row(family, tmp_path, site, fault, messag
 def test_an_address_is_fetched_when_asked_for(family, tmp_path, site):
     def gradient(image, **settings):
         rows = [{"prompt": QUESTION, "image": image}] * 2
-        return steps.step(pictures.load(family("qwen3_vl"))[0], tmp_path / "run", rows, **settings)[0]
+        return steps.step(pictures.load(family("qwen3_vl"))[0], tmp_path / "run", rows, **settings)[
+            0
+        ]
 
     assert gradient(site[0], fetch_images=True).equal(gradient(noise(0), overwrite_output_dir=True))
 
@@ -117,25 +130,52 @@ def test_a_text_model_refuses_images(llama, tmp_path, row):
 
 @pytest.mark.parametrize(
     ("name", "value", "warns"),
-    [("image_path", "a.JPG", True), ("photos", [noise(0)], True), ("answer", "a.png", False), ("note", "png", False)],
+    [
+        ("image_path", "a.JPG", True),
+        ("photos", [noise(0)], True),
+        ("answer", "a.png", False),
+        ("note", "png", False),
+    ],
 )
-def test_images_in_a_column_of_another_name_are_not_passed_over_in_silence(llama, tmp_path, caplog, name, value, warns):
-    make_trainer(llama, tmp_path, steps.scattered, [{"prompt": "what?", name: value}] * 2, max_steps=2).train()
+def test_images_in_a_column_of_another_name_are_not_passed_over_in_silence(
+    llama, tmp_path, caplog, name, value, warns
+):
+    make_trainer(
+        llama, tmp_path, steps.scattered, [{"prompt": "what?", name: value}] * 2, max_steps=2
+    ).train()
     assert caplog.text.count(f"{name!r} seems to hold images") == warns
 
 
 def test_the_command_line_trains_a_tower_on_a_table_of_paths(family, tmp_path):
     noise(0).save(tmp_path / "a.png")
-    (tmp_path / "rows.csv").write_text("prompt,image,answer\nWhat is this?,a.png,1\nAnd this?,a.png,2\n")
+    (tmp_path / "rows.csv").write_text(
+        "prompt,image,answer\nWhat is this?,a.png,1\nAnd this?,a.png,2\n"
+    )
     flags = "--max-steps 1 --max-completion-length 4 --num-generations 2 --finetune-vision-layers --load-in-4bit false"
-    paths = ["--model", family("qwen3_vl"), "--data", tmp_path / "rows.csv", "--output-dir", tmp_path / "run"]
+    paths = [
+        "--model",
+        family("qwen3_vl"),
+        "--data",
+        tmp_path / "rows.csv",
+        "--output-dir",
+        tmp_path / "run",
+    ]
     assert not main(["train", *map(str, paths), *flags.split()])
     assert b"model.visual." in (tmp_path / "run/adapter_model.safetensors").read_bytes()
 
 
 def test_the_example_runs(family, tmp_path, monkeypatch, capsys):
-    flags = ["--model", family("gemma3"), "--output-dir", str(tmp_path), "--steps=10", "--pictures=4"]
+    flags = [
+        "--model",
+        family("gemma3"),
+        "--output-dir",
+        str(tmp_path),
+        "--steps=10",
+        "--pictures=4",
+    ]
     monkeypatch.setattr(sys, "argv", ["count_circles.py", *flags])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/count_circles.py"), run_name="__main__")
+    runpy.run_path(
+        str(Path(__file__).parents[2] / "examples/count_circles.py"), run_name="__main__"
+    )
     assert "pass@1" in capsys.readouterr().out
     assert "<img" in (tmp_path / "report.html").read_text()

@@ -13,9 +13,9 @@ from transformers.utils import _LazyModule
 
 from fastgrpo import FastModel, FastVisionModel, SamplingParams, evaluate, warm_start
 from fastgrpo.kernels import selfcheck
-from fastgrpo.model import fast_paths
-from fastgrpo.modeling import vision
-from fastgrpo.modeling.image_tokens import Images, ImageToken
+from fastgrpo.layers import vision
+from fastgrpo.layers.image_tokens import Images, ImageToken
+from fastgrpo.policy import fast_paths
 from tests import tiny
 from tests.families import models, pictures, steps
 from tests.families.pictures import QUESTION, WITHOUT_PLACEHOLDERS, noise
@@ -25,7 +25,10 @@ from tests.training.runs import RESUMABLE, logs, make_trainer, moved
 ALIKE = [{"prompt": QUESTION, "images": [noise(seed)]} for seed in (0, 1)]
 UNLIKE = [{"prompt": QUESTION, "images": images} for images in ([noise(2, (24, 48)), noise(3)], [])]
 # In older transformers, Gemma 4's processor needs torchvision, which does not import beside the tests' CPU torch.
-NAMES = [pytest.param(name, marks=[pytest.mark.newest] if name == "gemma4" else []) for name in models.PROCESSORS]
+NAMES = [
+    pytest.param(name, marks=[pytest.mark.newest] if name == "gemma4" else [])
+    for name in models.PROCESSORS
+]
 
 
 def assert_step_is_plain(name, folder, scratch, rows, lora=None, **options):
@@ -43,21 +46,29 @@ def assert_step_is_plain(name, folder, scratch, rows, lora=None, **options):
     return model, gradient, calls
 
 
-@pytest.mark.parametrize(("rows", "checkpointing"), [(ALIKE, False), (UNLIKE, True)], ids=["alike", "unlike"])
+@pytest.mark.parametrize(
+    ("rows", "checkpointing"), [(ALIKE, False), (UNLIKE, True)], ids=["alike", "unlike"]
+)
 @pytest.mark.parametrize("name", NAMES)
 def test_a_step_has_the_plain_gradient_and_runs_a_frozen_tower_once_a_prompt(
     family, tmp_path, name, rows, checkpointing
 ):
-    *_, calls = assert_step_is_plain(name, family(name), tmp_path, rows, use_gradient_checkpointing=checkpointing)
+    *_, calls = assert_step_is_plain(
+        name, family(name), tmp_path, rows, use_gradient_checkpointing=checkpointing
+    )
     assert len(calls) == sum(bool(row["images"]) for row in rows)
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_trained_tower_gets_the_plain_gradient_from_one_pass_for_each_group(family, tmp_path, name):
+def test_a_trained_tower_gets_the_plain_gradient_from_one_pass_for_each_group(
+    family, tmp_path, name
+):
     lora = {"finetune_vision_layers": True, "finetune_language_layers": False}
     model, gradient, calls = assert_step_is_plain(name, family(name), tmp_path, ALIKE, lora)
     assert gradient.norm() > 0
-    assert not any("language_model" in key for key, weight in model.named_parameters() if weight.requires_grad)
+    assert not any(
+        "language_model" in key for key, weight in model.named_parameters() if weight.requires_grad
+    )
     assert sum(calls) == 2
 
 
@@ -67,7 +78,9 @@ def test_a_processor_that_cannot_be_imported_without_torchvision_says_so(family,
     lazy = _LazyModule("tests.families", __file__, {"needs_torchvision": ["Processor"]})
     monkeypatch.setitem(sys.modules, "torchvision", None)
     monkeypatch.setattr(lazy, "_get_module", lambda _: importlib.import_module("torchvision"))
-    monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda *_, **__: lazy.Processor)
+    monkeypatch.setattr(
+        transformers.AutoProcessor, "from_pretrained", lambda *_, **__: lazy.Processor
+    )
     with pytest.raises(ImportError, match="Run `pip install torchvision`"):
         pictures.load(folder)
 
@@ -80,7 +93,9 @@ def test_padded_rows_hold_images_too(family, tmp_path, monkeypatch):
 def test_the_reference_and_later_epochs_reuse_a_frozen_towers_output(family, tmp_path):
     model, _ = pictures.load(family("gemma3"))
     calls = pictures.tower_calls(model)
-    make_trainer(model, tmp_path, steps.scattered, ALIKE, beta=0.1, num_iterations=2, max_steps=4).train()
+    make_trainer(
+        model, tmp_path, steps.scattered, ALIKE, beta=0.1, num_iterations=2, max_steps=4
+    ).train()
     assert len(calls) == 2
 
 
@@ -94,10 +109,14 @@ def test_a_run_resumes_between_two_steps_on_the_same_images(family, tmp_path):
     def train(folder, **arguments):
         model, _ = pictures.load(family("qwen3_vl"))
         settings = RESUMABLE | {"max_steps": 2, "num_iterations": 2}
-        return moved(make_trainer(model, tmp_path / folder, steps.scattered, ALIKE, **settings), **arguments)
+        return moved(
+            make_trainer(model, tmp_path / folder, steps.scattered, ALIKE, **settings), **arguments
+        )
 
     whole = train("whole")
-    torch.testing.assert_close(train("resumed", resume_from_checkpoint=str(tmp_path / "whole/checkpoint-1")), whole)
+    torch.testing.assert_close(
+        train("resumed", resume_from_checkpoint=str(tmp_path / "whole/checkpoint-1")), whole
+    )
 
 
 def test_a_run_opens_with_its_processor_and_its_report_shows_the_pictures(family, tmp_path):
@@ -120,19 +139,27 @@ def test_an_export_has_the_processor_even_after_training_on_text(family, tmp_pat
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
 def test_fast_generate_takes_images_as_vllm_does(family, name):
     model, processor = pictures.load(family(name))
-    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}]
+    chat = [
+        {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}
+    ]
     text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     prompts = [{"prompt": text, "multi_modal_data": {"image": noise(seed)}} for seed in (0, 1, 0)]
     suppressed = WITHOUT_PLACEHOLDERS["generation_kwargs"]
-    outputs = model.fast_generate(prompts, SamplingParams(temperature=0, max_tokens=12, **suppressed))
+    outputs = model.fast_generate(
+        prompts, SamplingParams(temperature=0, max_tokens=12, **suppressed)
+    )
     for output, seed in zip(outputs, (0, 1, 0), strict=True):
         inputs = pictures.processed(processor, [noise(seed)]).to(model.device)
-        expected = model.generate(**inputs, temperature=0, max_new_tokens=12, **suppressed)[0].tolist()
+        expected = model.generate(**inputs, temperature=0, max_new_tokens=12, **suppressed)[
+            0
+        ].tolist()
         assert [*map(int, output.prompt_token_ids), *output.outputs[0].token_ids] == expected
 
 
 def test_a_warm_start_and_an_evaluation_see_the_images(family):
-    model, _ = FastModel.from_pretrained(family("gemma3"), load_in_4bit=False)  # It finds the processor by itself.
+    model, _ = FastModel.from_pretrained(
+        family("gemma3"), load_in_4bit=False
+    )  # It finds the processor by itself.
     model, rows = (
         FastModel.get_peft_model(model),
         [row | {"answer": word} for row, word in zip(ALIKE, "ab", strict=True)],
@@ -140,7 +167,10 @@ def test_a_warm_start_and_an_evaluation_see_the_images(family):
     warm_start(model, rows, max_steps=40, batch_size=2, learning_rate=1e-2)
 
     def is_right(completions, answer, **_):
-        return [float(chat[0]["content"] == word) for chat, word in zip(completions, answer, strict=True)]
+        return [
+            float(chat[0]["content"] == word)
+            for chat, word in zip(completions, answer, strict=True)
+        ]
 
     result = evaluate(model, is_right, rows, temperature=0.1, max_completion_length=4)
     assert (result.base["reward"].value, result.adapter["reward"].value) == (0.0, 1.0)
@@ -158,11 +188,17 @@ class Guessing:
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
 def test_a_game_about_an_image_has_several_turns(family, tmp_path, name):
     model, processor = pictures.load(family(name))
-    settings = {"max_turn_length": 5, "max_completion_length": 80, "trainer": {"environment": Guessing}}
+    settings = {
+        "max_turn_length": 5,
+        "max_completion_length": 80,
+        "trainer": {"environment": Guessing},
+    }
     _, call, trainer = steps.step(model, tmp_path, ALIKE, **settings)
     assert [len(chat) for chat in call["completions"]] == [3] * 8
     assert logs(trainer)[0]["sampling/sampling_logp_difference/max"] < 1e-4
-    expected = pictures.processed(processor, [noise(0)], "What is this? You have two tries.")["input_ids"][0].tolist()
+    expected = pictures.processed(processor, [noise(0)], "What is this? You have two tries.")[
+        "input_ids"
+    ][0].tolist()
     assert list(map(int, trainer._monitor.samples[0].prompt_ids)) == expected
 
 

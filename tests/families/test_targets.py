@@ -19,19 +19,29 @@ def adapted(folder, **lora):
 def test_the_default_is_every_linear_layer_of_the_language_model(family, caplog, name):
     plain = models.plain(name, family(name))
     inside = "model.language_model." if name in models.WITH_TOWERS else "model."
-    linear = {key for key, module in plain.named_modules() if isinstance(module, nn.Linear) and key.startswith(inside)}
+    linear = {
+        key
+        for key, module in plain.named_modules()
+        if isinstance(module, nn.Linear) and key.startswith(inside)
+    }
     assert adapted(family(name)) == {key for key in linear if "router" not in key}
     assert "without an adapter" not in caplog.text
 
 
-@pytest.mark.parametrize(("name", "missed"), [("qwen3_5", "linear_attn.in_proj_qkv"), ("lfm2", "feed_forward.w1")])
+@pytest.mark.parametrize(
+    ("name", "missed"), [("qwen3_5", "linear_attn.in_proj_qkv"), ("lfm2", "feed_forward.w1")]
+)
 def test_named_targets_that_miss_a_kind_of_layer_are_reported(family, caplog, name, missed):
-    assert {key.rpartition(".")[2] for key in adapted(family(name), target_modules=LLAMAS_NAMES)} <= {*LLAMAS_NAMES}
+    assert {
+        key.rpartition(".")[2] for key in adapted(family(name), target_modules=LLAMAS_NAMES)
+    } <= {*LLAMAS_NAMES}
     assert missed in caplog.text
 
 
 def test_bare_names_stay_out_of_the_tower(family):
-    assert all("language_model" in key for key in adapted(family("gemma3"), target_modules=LLAMAS_NAMES))
+    assert all(
+        "language_model" in key for key in adapted(family("gemma3"), target_modules=LLAMAS_NAMES)
+    )
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "gemma4"])

@@ -6,10 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fastgrpo.model import fast_paths
-from fastgrpo.model.engines import best_engine
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.rollout.builtin import BuiltinEngine
+from fastgrpo.engine.builtin import BuiltinEngine
+from fastgrpo.policy import fast_paths
+from fastgrpo.policy.engines import best_engine
+from fastgrpo.policy.policy import Policy
 from tests import tiny
 from tests.families import models, steps
 from tests.training.runs import logs
@@ -25,19 +25,27 @@ def test_a_step_has_the_gradient_of_plain_transformers(family, tmp_path, name, c
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         twin = models.plain(name, family(name), tmp_path / "before")
-    expected = steps.plain_gradient(twin, steps.prompt_ids(trainer.processing_class, call), call["completion_ids"])
+    expected = steps.plain_gradient(
+        twin, steps.prompt_ids(trainer.processing_class, call), call["completion_ids"]
+    )
     assert tiny.distance(gradient, expected) < 1e-4
     assert logs(trainer)[0]["sampling/sampling_logp_difference/max"] < 1e-4
-    runtime, is_fast = Runtime.of(model), name not in models.PADDED
-    assert fast_paths.packs(runtime) == isinstance(best_engine(runtime), BuiltinEngine) == is_fast
+    policy, is_fast = Policy.of(model), name not in models.PADDED
+    assert fast_paths.packs(policy) == isinstance(best_engine(policy), BuiltinEngine) == is_fast
 
 
 @pytest.mark.parametrize("name", models.FAMILIES)
-def test_a_merged_export_has_all_of_the_checkpoints_tensors_and_the_adapters_effect(family, tmp_path, name):
+def test_a_merged_export_has_all_of_the_checkpoints_tensors_and_the_adapters_effect(
+    family, tmp_path, name
+):
     model = tiny.load(family(name)).eval()
     model.save_pretrained_merged(tmp_path, dtype="float32")
-    saved, original = (load_file(f"{folder}/model.safetensors") for folder in (tmp_path, family(name)))
-    assert {key: x.shape for key, x in saved.items()} == {key: x.shape for key, x in original.items()}
+    saved, original = (
+        load_file(f"{folder}/model.safetensors") for folder in (tmp_path, family(name))
+    )
+    assert {key: x.shape for key, x in saved.items()} == {
+        key: x.shape for key, x in original.items()
+    }
     ids = tuple(range(40, 60))
     ours, merged, base = (
         tiny.plain_logprobs(each, ids, ids).cpu()
@@ -54,5 +62,7 @@ def test_it_trains_in_4_bits_and_exports_in_4_bits(family, tmp_path, name):
     assert gradient.norm() > 0
     assert logs(trainer)[0]["sampling/sampling_logp_difference/max"] < 1e-3
     model.save_pretrained_merged(tmp_path / "merged", save_method="merged_4bit")
-    _, found = models.auto_class(name).from_pretrained(tmp_path / "merged", output_loading_info=True, device_map="cpu")
+    _, found = models.auto_class(name).from_pretrained(
+        tmp_path / "merged", output_loading_info=True, device_map="cpu"
+    )
     assert [*found["missing_keys"], *found["unexpected_keys"]] == []

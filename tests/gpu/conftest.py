@@ -6,15 +6,18 @@ import huggingface_hub
 import pytest
 import torch
 
+from fastgrpo.engine import tuning
 from fastgrpo.kernels.cards import T4
-from fastgrpo.rollout import tuning
 from tests import tiny
 
 
 @pytest.fixture(autouse=True)
 def _offline_on_a_gpu(monkeypatch):
     if not torch.cuda.is_available():
-        pytest.fail("This test needs a GPU. To run it on a simulated one, set SIMULATED_GPU=75.", pytrace=False)
+        pytest.fail(
+            "This test needs a GPU. To run it on a simulated one, set SIMULATED_GPU=75.",
+            pytrace=False,
+        )
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
 
@@ -82,6 +85,8 @@ def winner(monkeypatch):
     """Which product is said to win each race, so that a test's path does not depend on timing. None times them."""
     winner, timed = SimpleNamespace(name="fused"), tuning.dense_wins
     monkeypatch.setattr(
-        tuning, "dense_wins", lambda *race: timed(*race) if winner.name is None else winner.name == "dense"
+        tuning,
+        "dense_wins",
+        lambda *race: timed(*race) if winner.name is None else winner.name == "dense",
     )
     return winner

@@ -6,7 +6,9 @@ import torch
 
 from tests import tiny
 
-in_16_and_4_bits = pytest.mark.parametrize("bits", [4, pytest.param(16, marks=pytest.mark.one_card)], indirect=True)
+in_16_and_4_bits = pytest.mark.parametrize(
+    "bits", [4, pytest.param(16, marks=pytest.mark.one_card)], indirect=True
+)
 
 
 def tolerance(dtype):

@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from fastgrpo import SamplingParams
+from fastgrpo.engine import graphs
 from fastgrpo.kernels import attention
 from fastgrpo.kernels.selfcheck import SelfCheckError
-from fastgrpo.model import fast_paths
-from fastgrpo.model.runtime import Runtime
 from fastgrpo.patches.vllm.isolation import OwnStream
-from fastgrpo.rollout import graphs
+from fastgrpo.policy import fast_paths
+from fastgrpo.policy.policy import Policy
 from tests import simulated_gpu, tiny
 from tests.gpu.test_trainers import SHORT, varied, with_a_low_loss_scale
-from tests.model.test_longrope import LONGROPE, assert_each_row_is_as_alone
+from tests.policy.test_longrope import LONGROPE, assert_each_row_is_as_alone
 from tests.training.runs import make_trainer, moved
 
 pytestmark = pytest.mark.one_card
@@ -28,7 +28,9 @@ def small_gemma(folder_of):
 def test_one_key_head_under_a_window(small_gemma, length):
     model = tiny.load(small_gemma).eval()
     prompt = torch.randint(4, 40, [length]).tolist()
-    (output,) = model.fast_generate({"prompt_token_ids": prompt}, SamplingParams(max_tokens=3, ignore_eos=True))
+    (output,) = model.fast_generate(
+        {"prompt_token_ids": prompt}, SamplingParams(max_tokens=3, ignore_eos=True)
+    )
     plain = model.get_base_model()
     plain.config._attn_implementation = "eager"
     with torch.no_grad():
@@ -45,7 +47,7 @@ def test_the_self_check_would_catch_keys_at_head_stride_0(small_gemma, monkeypat
 
     monkeypatch.setattr(attention, "_gather", without_a_copy)
     with pytest.raises(SelfCheckError, match="after 97 tokens"):
-        fast_paths.packs(Runtime.of(tiny.load(small_gemma)))
+        fast_paths.packs(Policy.of(tiny.load(small_gemma)))
 
 
 def test_a_reward_may_sample_from_another_model(folder_of, seen, tmp_path):
@@ -55,7 +57,9 @@ def test_a_reward_may_sample_from_another_model(folder_of, seen, tmp_path):
         judge.fast_generate("good?", SamplingParams(max_tokens=3, ignore_eos=True))
         return varied(completion_ids)
 
-    trainer = make_trainer(model, tmp_path, judged, generation_kwargs={"ignore_eos": True}, max_steps=3, **SHORT)
+    trainer = make_trainer(
+        model, tmp_path, judged, generation_kwargs={"ignore_eos": True}, max_steps=3, **SHORT
+    )
     assert moved(with_a_low_loss_scale(trainer)).isfinite().all()
     assert seen.replays
 
@@ -83,7 +87,9 @@ def test_vllm_has_its_stream_only_during_our_calls():
     own, default = OwnStream(torch.device("cuda", 0)), torch.cuda.default_stream()
     with own.entered():
         assert torch.cuda.current_stream() != default
-        torch.cuda.set_stream(vllms := torch.cuda.Stream())  # as its `current_stream` does at the first call
+        torch.cuda.set_stream(
+            vllms := torch.cuda.Stream()
+        )  # as its `current_stream` does at the first call
     assert torch.cuda.current_stream() == default
 
     def fail():
@@ -98,7 +104,7 @@ def test_vllm_has_its_stream_only_during_our_calls():
 
 def test_longrope_keeps_its_graphs(folder_of, seen):
     model = tiny.load(folder_of("phi3", **LONGROPE))
-    assert fast_paths.builtin_engine(Runtime.of(model)).graphs
+    assert fast_paths.builtin_engine(Policy.of(model)).graphs
     replays = seen.replays
     assert_each_row_is_as_alone(model)
     assert seen.replays > replays
@@ -106,6 +112,8 @@ def test_longrope_keeps_its_graphs(folder_of, seen):
 
 def test_losing_the_graphs_is_not_silent(folder_of, caplog):
     model = tiny.load(folder_of("granite"))
-    model.get_base_model().model.rotary_emb.register_forward_hook(lambda _, __, angles: angles[0].sum().item() and None)
-    assert fast_paths.builtin_engine(Runtime.of(model)).graphs is None
+    model.get_base_model().model.rotary_emb.register_forward_hook(
+        lambda _, __, angles: angles[0].sum().item() and None
+    )
+    assert fast_paths.builtin_engine(Policy.of(model)).graphs is None
     assert "GraniteForCausalLM decodes without CUDA graphs" in caplog.text

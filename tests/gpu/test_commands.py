@@ -13,17 +13,23 @@ from tests import simulated_gpu
 
 pytestmark = pytest.mark.slow
 
-REWARD = "def varied(completion_ids, **_):\n    return [sum(ids) % 7 / 3 for ids in completion_ids]\n"
+REWARD = (
+    "def varied(completion_ids, **_):\n    return [sum(ids) % 7 / 3 for ids in completion_ids]\n"
+)
 
 
 @pytest.mark.one_card
-def test_train_runs_on_the_triton_kernels(folder_of, bits, as_on_a_gpu, seen, tmp_path, monkeypatch, capsys):
+def test_train_runs_on_the_triton_kernels(
+    folder_of, bits, as_on_a_gpu, seen, tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "data.jsonl").write_text("".join(f'{{"question": "q{i}"}}\n' for i in range(4)))
     (tmp_path / "mine.py").write_text(REWARD)
     model = folder_of(num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=1)
     flags = "--data data.jsonl --reward mine.py:varied --output-dir out --lora-rank 4 --max-steps 2 --beta 0.04"
-    flags += " --num-generations 4 --per-device-train-batch-size 4 --max-completion-length 4 --offload"
+    flags += (
+        " --num-generations 4 --per-device-train-batch-size 4 --max-completion-length 4 --offload"
+    )
     launched_before = simulated_gpu.counts.launches.copy()
     with recorded() as verdicts:
         assert main(["train", "--model", model, *flags.split()]) == 0
@@ -44,7 +50,9 @@ def test_train_runs_on_the_triton_kernels(folder_of, bits, as_on_a_gpu, seen, tm
     if simulated_gpu.is_active():
         assert (simulated_gpu.counts.launches - launched_before).total() > seen.replays
     adapter = safetensors.torch.load_file(tmp_path / "out/adapter_model.safetensors")
-    assert all(weight.isfinite().all() and weight.any() for weight in adapter.values())  # B started from zero.
+    assert all(
+        weight.isfinite().all() and weight.any() for weight in adapter.values()
+    )  # B started from zero.
 
 
 def test_doctor_trains_on_the_card(half, capsys):
@@ -64,7 +72,9 @@ def test_doctor_trains_on_the_card(half, capsys):
 
 
 def test_bench_proves_and_measures_the_kernels(folder_of, half, tmp_path):
-    status = main(["bench", "--model", folder_of(), "--output", str(tmp_path), "--parts", "kernels"])
+    status = main(
+        ["bench", "--model", folder_of(), "--output", str(tmp_path), "--parts", "kernels"]
+    )
     results = json.loads((tmp_path / "results.json").read_text())
     assert (status, results["device"]) == (0, torch.cuda.get_device_name())
     ours = [row for row in results["kernels"] if row["contender"] == "fastgrpo"]

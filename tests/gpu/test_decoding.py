@@ -4,21 +4,21 @@ import pytest
 import torch
 
 from fastgrpo import SamplingParams
-from fastgrpo.model import fast_paths, memory, scoring
-from fastgrpo.model.engines import AutoEngine
-from fastgrpo.model.packing import TokenSequence
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.modeling.activations import Keep
-from fastgrpo.modeling.products import Budget, products
+from fastgrpo.engine import builtin
+from fastgrpo.engine.costs import Costs
+from fastgrpo.engine.decoder import Decoder
+from fastgrpo.engine.drafts import Drafter
+from fastgrpo.engine.rows import Row
+from fastgrpo.layers.activations import Keep
+from fastgrpo.layers.products import Budget, products
 from fastgrpo.patches.dispatch import Watcher, model_tensors
 from fastgrpo.patches.fused_gemm import has_fused_gemm
-from fastgrpo.rollout import builtin
-from fastgrpo.rollout.costs import Costs
-from fastgrpo.rollout.decoder import Decoder
-from fastgrpo.rollout.drafts import Drafter
-from fastgrpo.rollout.rows import Row
+from fastgrpo.policy import fast_paths, memory, scoring
+from fastgrpo.policy.engines import AutoEngine
+from fastgrpo.policy.packing import TokenSequence
+from fastgrpo.policy.policy import Policy
 from tests import tiny
-from tests.rollout.test_lasting import rollout
+from tests.engine.test_lasting import rollout
 
 PARAMS = SamplingParams(n=8, max_tokens=6, top_k=20, top_p=0.9, min_p=0.01, ignore_eos=True, seed=0)
 
@@ -38,13 +38,24 @@ class FourBitProducts(Watcher):
 def assert_logprobs_are_the_models(model, half):
     (output,) = model.fast_generate("one two", PARAMS)
     with torch.no_grad():
-        plain = [tiny.plain_logprobs(model, output.prompt_token_ids, c.token_ids).cpu() for c in output.outputs]
-    ours = [step[token].logprob for c in output.outputs for token, step in zip(c.token_ids, c.logprobs, strict=True)]
+        plain = [
+            tiny.plain_logprobs(model, output.prompt_token_ids, c.token_ids).cpu()
+            for c in output.outputs
+        ]
+    ours = [
+        step[token].logprob
+        for c in output.outputs
+        for token, step in zip(c.token_ids, c.logprobs, strict=True)
+    ]
     assert tiny.distance(torch.tensor(ours), torch.cat(plain)) < 4 * torch.finfo(half).eps
 
 
-@pytest.mark.parametrize("name", ["qwen2", "phi3"])  # decoded by our own layers, and through the model's
-def test_no_weight_is_dequantised_at_every_token_and_none_changes(folder_of, name, bits, half, seen):
+@pytest.mark.parametrize(
+    "name", ["qwen2", "phi3"]
+)  # decoded by our own layers, and through the model's
+def test_no_weight_is_dequantised_at_every_token_and_none_changes(
+    folder_of, name, bits, half, seen
+):
     model = tiny.load(folder_of(name), dtype=None, load_in_4bit=True).eval()
     before = [tensor.clone() for tensor in model_tensors(model)]
     assert_logprobs_are_the_models(model, half)
@@ -61,7 +72,11 @@ def test_no_weight_is_dequantised_at_every_token_and_none_changes(folder_of, nam
 
 @pytest.mark.parametrize("rows", [2, 600])  # fused on every card, and on none
 def test_joined_weights_give_each_layers_own_output(folder_of, bits, half, rows):
-    attention = tiny.load(folder_of("qwen2"), dtype=None, load_in_4bit=True).base_model.model.model.layers[0].self_attn
+    attention = (
+        tiny.load(folder_of("qwen2"), dtype=None, load_in_4bit=True)
+        .base_model.model.model.layers[0]
+        .self_attn
+    )
     layers = [layer.base_layer for layer in (attention.q_proj, attention.k_proj, attention.v_proj)]
     x = torch.randn(rows, 64).to("cuda", half)
     with torch.no_grad():
@@ -78,7 +93,9 @@ def test_joined_weights_give_each_layers_own_output(folder_of, bits, half, rows)
 @pytest.mark.one_card
 def test_without_room_for_copies_it_still_decodes(load, half, monkeypatch):
     model = load().eval()
-    monkeypatch.setattr(memory, "cache_bytes", lambda *_: 8 * 46 * 32 + 63 * 256)  # the sampler's share, and the cache
+    monkeypatch.setattr(
+        memory, "cache_bytes", lambda *_: 8 * 46 * 32 + 63 * 256
+    )  # the sampler's share, and the cache
     with FourBitProducts() as watcher:
         assert_logprobs_are_the_models(model, half)
     assert (8, 32, 64) in watcher.shapes  # The keys' weights were not joined with any others.
@@ -98,14 +115,20 @@ def test_an_interrupted_calls_graphs_end_with_it(load, monkeypatch):
         extend(row, tokens)
 
     with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda.CUDAGraph, "capture_end", lambda graph: live.add(id(graph)) or end(graph))
-        patch.setattr(torch.cuda.CUDAGraph, "reset", lambda graph: live.discard(id(graph)) or reset(graph))
+        patch.setattr(
+            torch.cuda.CUDAGraph, "capture_end", lambda graph: live.add(id(graph)) or end(graph)
+        )
+        patch.setattr(
+            torch.cuda.CUDAGraph, "reset", lambda graph: live.discard(id(graph)) or reset(graph)
+        )
         patch.setattr(Row, "extend", interrupt)
         with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps the last traceback
             model.fast_generate("a", PARAMS)
     assert kept.traceback
     assert not live
-    assert [c.token_ids for c in model.fast_generate("a", PARAMS)[0].outputs] == [c.token_ids for c in expected]
+    assert [c.token_ids for c in model.fast_generate("a", PARAMS)[0].outputs] == [
+        c.token_ids for c in expected
+    ]
 
 
 @pytest.mark.one_card
@@ -113,7 +136,7 @@ def test_an_interrupted_calls_graphs_end_with_it(load, monkeypatch):
 def test_attention_never_goes_to_cudnn(folder_of, monkeypatch, is_packed):
     monkeypatch.setattr(fast_paths, "has_known_layers", lambda _: is_packed)
     model, allowed = tiny.load(folder_of()).train(), set()
-    runtime = Runtime.of(model)
+    policy = Policy.of(model)
 
     class Attention(Watcher):
         def observe(self, operation, *_):
@@ -122,8 +145,10 @@ def test_attention_never_goes_to_cudnn(folder_of, monkeypatch, is_packed):
 
     def step():
         model.fast_generate("one two", SamplingParams(max_tokens=2))
-        batch = tiny.batch(runtime, [TokenSequence((5, 6, 7), (8, 9, 10), (True,) * 3)] * 2)
-        scoring.predict(runtime, batch.inputs, 1.0, keep=Keep.INPUT).logprobs(batch.targets)[0].sum().backward()
+        batch = tiny.batch(policy, [TokenSequence((5, 6, 7), (8, 9, 10), (True,) * 3)] * 2)
+        scoring.predict(policy, batch.inputs, 1.0, keep=Keep.INPUT).logprobs(batch.targets)[
+            0
+        ].sum().backward()
 
     step()  # The self-checks run the model's own attention, at a few fixed lengths.
     with Attention():
@@ -137,12 +162,16 @@ def test_attention_never_goes_to_cudnn(folder_of, monkeypatch, is_packed):
 def test_graphs_with_twins_and_drafts_are_replayed_under_new_weights(load, half, seen, monkeypatch):
     model, shapes, decode_token = load().eval(), [], Decoder.decode_token
     params = SamplingParams(n=3, max_tokens=10, temperature=0.2, ignore_eos=True, seed=0)
-    with AutoEngine(Runtime.of(model)) as engine:
+    with AutoEngine(Policy.of(model)) as engine:
         engine.new_seed()  # The self-checks run now.
         engine.release()
-        monkeypatch.setattr(builtin, "costs_of", lambda *_: Costs(lambda inputs, _: 100 + inputs, lambda _: 0.0, 4))
+        monkeypatch.setattr(
+            builtin, "costs_of", lambda *_: Costs(lambda inputs, _: 100 + inputs, lambda _: 0.0, 4)
+        )
         monkeypatch.setattr(Drafter, "draft", lambda _, row: [(row.last_token, 0.5)])
-        monkeypatch.setattr(Decoder, "decode_token", lambda *args: shapes.append(args[1]) or decode_token(*args))
+        monkeypatch.setattr(
+            Decoder, "decode_token", lambda *args: shapes.append(args[1]) or decode_token(*args)
+        )
         for seed in (3, 4, 3):
             tiny.warm_up(model, seed)
             engine.weights_changed()
@@ -150,9 +179,14 @@ def test_graphs_with_twins_and_drafts_are_replayed_under_new_weights(load, half,
             completions = rollout(engine, [(5, 6, 7)], params)
             engine.pause()
             with torch.no_grad():
-                plain = [tiny.plain_logprobs(model, (5, 6, 7), c.token_ids, 0.2).cpu() for c in completions]
+                plain = [
+                    tiny.plain_logprobs(model, (5, 6, 7), c.token_ids, 0.2).cpu()
+                    for c in completions
+                ]
             ours = torch.tensor([c.logprobs for c in completions])
-            assert (ours - torch.stack(plain)).abs().max() < 100 * torch.finfo(half).eps  # The logits are times 5.
+            assert (ours - torch.stack(plain)).abs().max() < 100 * torch.finfo(
+                half
+            ).eps  # The logits are times 5.
     assert len(shapes) == captured
     assert seen.replays > replays
     assert any(shape.has_drafts for shape in shapes)

@@ -3,17 +3,18 @@
 import pytest
 import torch
 
-from fastgrpo import SamplingParams, user_cache
-from fastgrpo.model import engines, memory
-from fastgrpo.model.packing import TokenSequence
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.model.scoring import Scorer
-from fastgrpo.modeling.activations import Keep
-from fastgrpo.rollout import tuning
+from fastgrpo import SamplingParams
+from fastgrpo.engine import tuning
+from fastgrpo.layers.activations import Keep
+from fastgrpo.policy import engines, memory
+from fastgrpo.policy.packing import TokenSequence
+from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.scoring import Scorer
+from fastgrpo.util import user_cache
 from tests import tiny
 from tests.gpu.test_decoding import PARAMS, FourBitProducts, assert_logprobs_are_the_models
 from tests.gpu.test_trainers import varied, with_a_low_loss_scale
-from tests.model.test_engine_lifetime import CACHE_BYTES, holder  # noqa: F401
+from tests.policy.test_engine_lifetime import CACHE_BYTES, holder  # noqa: F401
 from tests.training.runs import logs
 
 pytestmark = pytest.mark.one_card
@@ -29,11 +30,20 @@ GROUP = [TokenSequence((5,) * 100, (row,) * 600, (True,) * 600) for row in range
         ("offload", (300, Keep.INPUT_ON_HOST), False),
     ],
 )
-def test_the_engine_stays_unless_the_update_would_recompute(llama, holder, monkeypatch, checkpointing, fitting, stays):  # noqa: F811
-    scorer = Scorer(Runtime.of(llama), checkpointing)
+def test_the_engine_stays_unless_the_update_would_recompute(
+    llama,
+    holder,
+    monkeypatch,
+    checkpointing,
+    fitting,
+    stays,  # noqa: F811
+):
+    scorer = Scorer(Policy.of(llama), checkpointing)
     room = scorer.footprint.update(*fitting) + memory.optimizer_bytes(llama)
     monkeypatch.setattr(
-        memory, "usable_bytes", lambda device: room + CACHE_BYTES - holder.held_bytes * (device.type == "cuda")
+        memory,
+        "usable_bytes",
+        lambda device: room + CACHE_BYTES - holder.held_bytes * (device.type == "cuda"),
     )
     batches = scorer.micro_batches(GROUP)
     assert bool(holder.held_bytes) == stays
@@ -48,7 +58,10 @@ def test_patched_trl_captures_its_graphs_once(folder_of, half, tmp_path, monkeyp
     captures, begin = [], torch.cuda.CUDAGraph.capture_begin
     model = tiny.load(folder_of(), dtype=None)
     settings = {"use_vllm": True, "max_steps": 3, "max_completion_length": 6, "learning_rate": 0.5}
-    settings |= {"vllm_sampling_params": SamplingParams(ignore_eos=True), "trainer": {"reward_funcs": varied}}
+    settings |= {
+        "vllm_sampling_params": SamplingParams(ignore_eos=True),
+        "trainer": {"reward_funcs": varied},
+    }
     trainer = with_a_low_loss_scale(make(model, tmp_path, [{"prompt": "one"}] * 8, **settings))
 
     def counted(*args, **options):
@@ -59,8 +72,11 @@ def test_patched_trl_captures_its_graphs_once(folder_of, half, tmp_path, monkeyp
     trainer.train()
     assert set(captures) == {0}
     # The engine that was kept samples from each step's weights.
-    assert all(entry["sampling/sampling_logp_difference/mean"] < 30 * torch.finfo(half).eps for entry in logs(trainer))
-    assert not engines.held_bytes(Runtime.of(model))
+    assert all(
+        entry["sampling/sampling_logp_difference/mean"] < 30 * torch.finfo(half).eps
+        for entry in logs(trainer)
+    )
+    assert not engines.held_bytes(Policy.of(model))
 
 
 def test_a_dense_copy_that_wins_its_race_is_used(load, half, winner):
@@ -75,7 +91,9 @@ def test_each_shape_is_timed_once_on_a_card(load, half, winner, monkeypatch, tmp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model, winner.name = load().eval(), None
     timings, seconds = [], tuning._seconds
-    monkeypatch.setattr(tuning, "_seconds", lambda *args: timings.append(seconds(*args)) or timings[-1])
+    monkeypatch.setattr(
+        tuning, "_seconds", lambda *args: timings.append(seconds(*args)) or timings[-1]
+    )
     assert_logprobs_are_the_models(model, half)
     races = len(list(tmp_path.glob("fastgrpo/timings/*/*")))
     assert len(timings) == 3 * races > 0
@@ -86,9 +104,16 @@ def test_each_shape_is_timed_once_on_a_card(load, half, winner, monkeypatch, tmp
     assert len(timings) == 3 * races
 
 
-@pytest.mark.parametrize(("fused", "dense", "expected"), [(30, 20, True), (20, 30, False), (20.2, 20, False)])
-def test_the_faster_product_wins_and_a_tie_needs_no_copy(bits, winner, monkeypatch, fused, dense, expected):
+@pytest.mark.parametrize(
+    ("fused", "dense", "expected"), [(30, 20, True), (20, 30, False), (20.2, 20, False)]
+)
+def test_the_faster_product_wins_and_a_tie_needs_no_copy(
+    bits, winner, monkeypatch, fused, dense, expected
+):
     winner.name = None
     monkeypatch.setattr(tuning, "_seconds", lambda _, __, product: 100 + (product() or 0))
     shape = f"a test of {fused} against {dense}"
-    assert tuning.dense_wins(torch.device("cuda", 0), shape, lambda: (lambda: fused, lambda: dense)) == expected
+    assert (
+        tuning.dense_wins(torch.device("cuda", 0), shape, lambda: (lambda: fused, lambda: dense))
+        == expected
+    )

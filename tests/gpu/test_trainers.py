@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastgrpo import warm_start
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.policy.policy import Policy
 from tests import tiny
 from tests.episodes.stage import Countdown
 from tests.gpu.reference import grpo_gradient, in_16_and_4_bits, plain_twin, tolerance
@@ -28,14 +28,16 @@ def with_a_low_loss_scale(trainer):
 def check_one_step(load, half, seen, tmp_path):
     def check(make):
         model, reward = load(), Spy(varied)
-        assert (model.device.type, Runtime.of(model).dtype) == ("cuda", half)
+        assert (model.device.type, Policy.of(model).dtype) == ("cuda", half)
         twin = plain_twin(model, tmp_path / "start")
         trainer = with_a_low_loss_scale(make(model, reward))
         assert (trainer.accelerator.scaler is not None) == (half == torch.float16)
 
         gradient = -moved(trainer).cpu() / SETTINGS["learning_rate"]
         (call,) = reward.calls
-        expected = grpo_gradient(twin, call["prompts"], call["completion_ids"], varied(**call), group_size=4)
+        expected = grpo_gradient(
+            twin, call["prompts"], call["completion_ids"], varied(**call), group_size=4
+        )
         assert tiny.distance(gradient, expected) < tolerance(half)
         assert seen.replays
         assert seen.offloaded_layers
@@ -45,7 +47,9 @@ def check_one_step(load, half, seen, tmp_path):
 
 @in_16_and_4_bits
 def test_our_trainer_follows_the_gradient_of_grpo(check_one_step, tmp_path):
-    check_one_step(lambda model, reward: make_trainer(model, tmp_path, reward, max_steps=1, **SHORT))
+    check_one_step(
+        lambda model, reward: make_trainer(model, tmp_path, reward, max_steps=1, **SHORT)
+    )
 
 
 @pytest.mark.one_card
@@ -54,14 +58,22 @@ def test_the_8_bit_optimizer_steps_as_adamw_does(load, tmp_path):
     moves = []
     for optim in ("adamw_8bit", "adamw_torch"):
         settings = SHORT | {"optim": optim, "learning_rate": 1e-3, "max_steps": 1}
-        moves.append(moved(with_a_low_loss_scale(make_trainer(load(), tmp_path / optim, varied, **settings))))
+        moves.append(
+            moved(with_a_low_loss_scale(make_trainer(load(), tmp_path / optim, varied, **settings)))
+        )
     assert tiny.distance(*moves) < 0.1
 
 
 @pytest.mark.one_card
 def test_suppressed_tokens_in_graphs_and_an_entropy_bonus(load, seen, tmp_path):
-    reward = Spy(lambda completions, **_: [0.0] * len(completions))  # So only the bonus moves the weights.
-    settings = {"generation_kwargs": {"suppress_tokens": list(range(20))}, "entropy_coef": 1.0, "max_steps": 1}
+    reward = Spy(
+        lambda completions, **_: [0.0] * len(completions)
+    )  # So only the bonus moves the weights.
+    settings = {
+        "generation_kwargs": {"suppress_tokens": list(range(20))},
+        "entropy_coef": 1.0,
+        "max_steps": 1,
+    }
     trainer = with_a_low_loss_scale(make_trainer(load(), tmp_path, reward, **SHORT | settings))
     assert moved(trainer).any()
     assert logs(trainer)[0]["loss"] == pytest.approx(-logs(trainer)[0]["entropy"], rel=1e-3)
@@ -73,16 +85,28 @@ def test_patched_trl_follows_the_gradient_of_grpo(check_one_step, half, tmp_path
     pytest.importorskip("trl")
     from tests.with_trl.runs import make
 
-    settings = SHORT | {"max_steps": 1, "beta": 0.0, "fp16": half == torch.float16, "bf16": half == torch.bfloat16}
-    check_one_step(lambda model, reward: make(model, tmp_path, trainer={"reward_funcs": reward}, **settings))
+    settings = SHORT | {
+        "max_steps": 1,
+        "beta": 0.0,
+        "fp16": half == torch.float16,
+        "bf16": half == torch.bfloat16,
+    }
+    check_one_step(
+        lambda model, reward: make(model, tmp_path, trainer={"reward_funcs": reward}, **settings)
+    )
 
 
 def test_a_resumed_run_samples_and_steps_as_an_unbroken_one(load, half, tmp_path):
     """Dropout draws from the card's random numbers, so the checkpoint must hold those too."""
 
     def run(folder, checkpoint=None):
-        reward, settings = Spy(varied), RESUMABLE | SHORT | {"max_steps": 2, "kl_estimator": "exact"}
-        trainer = with_a_low_loss_scale(make_trainer(load({"lora_dropout": 0.3}), folder, reward, **settings))
+        reward, settings = (
+            Spy(varied),
+            RESUMABLE | SHORT | {"max_steps": 2, "kl_estimator": "exact"},
+        )
+        trainer = with_a_low_loss_scale(
+            make_trainer(load({"lora_dropout": 0.3}), folder, reward, **settings)
+        )
         return moved(trainer, resume_from_checkpoint=checkpoint), reward.calls, trainer
 
     expected, unbroken_calls, unbroken = run(tmp_path / "unbroken")
@@ -96,19 +120,30 @@ def test_a_resumed_run_samples_and_steps_as_an_unbroken_one(load, half, tmp_path
 
 
 @pytest.mark.one_card
-def test_sampling_ahead_keeps_its_graphs_and_samples_from_each_steps_weights(load, half, tmp_path, monkeypatch):
+def test_sampling_ahead_keeps_its_graphs_and_samples_from_each_steps_weights(
+    load, half, tmp_path, monkeypatch
+):
     captures, begin = [], torch.cuda.CUDAGraph.capture_begin
 
     def counted(*args, **options):
         captures.append(trainer.state.global_step)
         begin(*args, **options)
 
-    settings = SHORT | {"max_staleness": 1, "max_steps": 6, "generation_kwargs": {"ignore_eos": True}}
-    trainer = with_a_low_loss_scale(make_trainer(load(), tmp_path, varied, learning_rate=0.02, **settings))
+    settings = SHORT | {
+        "max_staleness": 1,
+        "max_steps": 6,
+        "generation_kwargs": {"ignore_eos": True},
+    }
+    trainer = with_a_low_loss_scale(
+        make_trainer(load(), tmp_path, varied, learning_rate=0.02, **settings)
+    )
     monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", counted)
     trainer.train()
     assert captures.count(0) > len(captures) - captures.count(0)
-    drift = {age: [entry["sampling/drift"] for entry in logs(trainer) if entry["staleness"] == age] for age in (0, 1)}
+    drift = {
+        age: [entry["sampling/drift"] for entry in logs(trainer) if entry["staleness"] == age]
+        for age in (0, 1)
+    }
     assert len(drift[0]) == len(drift[1]) == 3
     assert max(drift[0]) < min(drift[1])
 
@@ -117,7 +152,11 @@ def test_sampling_ahead_keeps_its_graphs_and_samples_from_each_steps_weights(loa
 def test_a_warm_start_and_then_a_game_of_several_turns(load, seen, tmp_path):
     model = load()
     losses = warm_start(
-        model, [{"prompt": "say", "completion": "hello"}], max_steps=4, batch_size=1, learning_rate=1e-2
+        model,
+        [{"prompt": "say", "completion": "hello"}],
+        max_steps=4,
+        batch_size=1,
+        learning_rate=1e-2,
     )
     assert losses[-1] < losses[0] - 0.1
     settings = {"max_turns": 2, "max_turn_length": 3, "max_completion_length": 30, "max_steps": 1}

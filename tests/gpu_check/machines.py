@@ -35,10 +35,21 @@ def _with_requirements(names):
             if (name, extra) not in found:
                 found.add((name, extra))
                 needs = map(Requirement, metadata.requires(name) or [])
-                waiting += [need for need in needs if need.marker is None or need.marker.evaluate({"extra": extra})]
+                waiting += [
+                    need
+                    for need in needs
+                    if need.marker is None or need.marker.evaluate({"extra": extra})
+                ]
     return {name for name, _ in found}
 
 
 def make(target, **variables):
-    command = ["make", "--no-print-directory", target, *(f"{name}={value}" for name, value in variables.items())]
-    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
+    command = [
+        "make",
+        "--no-print-directory",
+        target,
+        *(f"{name}={value}" for name, value in variables.items()),
+    ]
+    return subprocess.run(
+        command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False
+    )

@@ -11,7 +11,9 @@ VARIABLE = "GPU_CHECK_OUTCOMES"
 
 
 def _write(outcome, name, detail=""):
-    if "PYTEST_XDIST_WORKER" not in os.environ:  # The main process hears of everything that its workers do.
+    if (
+        "PYTEST_XDIST_WORKER" not in os.environ
+    ):  # The main process hears of everything that its workers do.
         with Path(os.environ[VARIABLE]).open("a") as file:
             print(json.dumps([outcome, name, detail]), file=file)
 
@@ -21,7 +23,11 @@ def pytest_collectreport(report):
         _write("skipped", report.nodeid, report.longrepr[2].removeprefix("Skipped: "))
     elif report.failed:
         crash = getattr(report.longrepr, "reprcrash", None)
-        _write("failed", report.nodeid, crash.message if crash else report.longreprtext.rpartition("\n")[2])
+        _write(
+            "failed",
+            report.nodeid,
+            crash.message if crash else report.longreprtext.rpartition("\n")[2],
+        )
 
 
 def pytest_runtest_logreport(report):
@@ -59,9 +65,20 @@ def counts(path):
 def summary(path):
     """Lines for a reader: the counts, each failure, and the reasons for the skips."""
     latest, totals = _latest(path), counts(path)
-    skips = Counter((name.partition("::")[0], why) for name, (outcome, why) in latest.items() if outcome == "skipped")
+    skips = Counter(
+        (name.partition("::")[0], why)
+        for name, (outcome, why) in latest.items()
+        if outcome == "skipped"
+    )
     return [
-        ", ".join(f"{totals[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped", "not run")) + ".",
-        *(f"- Failed: {name}: {detail}" for name, (outcome, detail) in latest.items() if outcome == "failed"),
+        ", ".join(
+            f"{totals[outcome]} {outcome}" for outcome in ("passed", "failed", "skipped", "not run")
+        )
+        + ".",
+        *(
+            f"- Failed: {name}: {detail}"
+            for name, (outcome, detail) in latest.items()
+            if outcome == "failed"
+        ),
         *(f"- Skipped {count} in {file}: {why}" for (file, why), count in skips.items()),
     ]

@@ -18,13 +18,20 @@ def run_stage(command, environment, log, seconds):
     with log.open("w") as output:
         print("$", shlex.join(command), file=output, flush=True)
         process = subprocess.Popen(
-            command, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=subprocess.STDOUT,
+            command,
+            cwd=ROOT,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
             start_new_session=True,
-        )  # fmt: skip
+        )
     try:
         return process.wait(max(seconds - _SECONDS_TO_END, seconds / 2))
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGINT)  # pytest then prints the failures that it has met so far.
+        os.killpg(
+            process.pid, signal.SIGINT
+        )  # pytest then prints the failures that it has met so far.
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(deadline - time.monotonic())
         return None

@@ -8,7 +8,9 @@ from packaging.tags import sys_tags
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-_LOWEST = {"filelock": "3.30"}  # torch brings it along, but may bring one without the lease that locks a run's folder.
+_LOWEST = {
+    "filelock": "3.30"
+}  # torch brings it along, but may bring one without the lease that locks a run's folder.
 
 
 def unpack(folder, target):
@@ -21,12 +23,18 @@ def unpack(folder, target):
         if tags & usable_tags:
             wheels[name] = wheel
         else:
-            notes.append(f"{wheel.name} is for another Python. Run `make gpu-wheels` with GPU_PYTHON set to this one.")
+            notes.append(
+                f"{wheel.name} is for another Python. Run `make gpu-wheels` with GPU_PYTHON set to this one."
+            )
 
     # A package that is found but cannot be imported would fail the tests that its absence only skips.
-    while lacking := {name: needs for name, wheel in wheels.items() if (needs := _unmet_needs(wheel, wheels))}:
+    while lacking := {
+        name: needs for name, wheel in wheels.items() if (needs := _unmet_needs(wheel, wheels))
+    }:
         for name, needs in lacking.items():
-            notes.append(f"{name} is left out, since it needs {', '.join(needs)}. Put their wheels in {folder}.")
+            notes.append(
+                f"{name} is left out, since it needs {', '.join(needs)}. Put their wheels in {folder}."
+            )
             del wheels[name]
     for wheel in wheels.values():
         with zipfile.ZipFile(wheel) as archive:
@@ -35,12 +43,21 @@ def unpack(folder, target):
 
 
 def _is_installed(name):
-    return any(Version(each.version) >= Version(_LOWEST.get(name, "0")) for each in metadata.distributions(name=name))
+    return any(
+        Version(each.version) >= Version(_LOWEST.get(name, "0"))
+        for each in metadata.distributions(name=name)
+    )
 
 
 def _unmet_needs(wheel, supplied):
     with zipfile.ZipFile(wheel) as archive:
-        (details,) = (path for path in zipfile.Path(archive).iterdir() if path.name.endswith(".dist-info"))
+        (details,) = (
+            path for path in zipfile.Path(archive).iterdir() if path.name.endswith(".dist-info")
+        )
         requirements = map(Requirement, metadata.PathDistribution(details).requires or [])
-    needs = [canonicalize_name(r.name) for r in requirements if r.marker is None or r.marker.evaluate({"extra": ""})]
+    needs = [
+        canonicalize_name(r.name)
+        for r in requirements
+        if r.marker is None or r.marker.evaluate({"extra": ""})
+    ]
     return [name for name in needs if name not in supplied and not _is_installed(name)]

@@ -30,7 +30,11 @@ def check(bare_python, tmp_path):
     """Runs a part on a simulated H100, without wheels. Gives the process and the folder of its results."""
 
     def run(target, **variables):
-        places = {"PYTHON": bare_python, "GPU_RESULTS": tmp_path / "results", "GPU_WHEELS": tmp_path / "no-wheels"}
+        places = {
+            "PYTHON": bare_python,
+            "GPU_RESULTS": tmp_path / "results",
+            "GPU_WHEELS": tmp_path / "no-wheels",
+        }
         process = make(target, SIMULATED_GPU=90, **places, **variables)
         (results,) = (tmp_path / "results").iterdir()
         assert (results / "summary.md").read_text() in process.stdout
@@ -40,7 +44,9 @@ def check(bare_python, tmp_path):
 
 
 def test_it_names_what_is_missing_and_goes_on_past_a_failure(check, tmp_path):
-    (tmp_path / "test_planted.py").write_text("def test_planted():\n    raise ValueError('a planted fault')\n")
+    (tmp_path / "test_planted.py").write_text(
+        "def test_planted():\n    raise ValueError('a planted fault')\n"
+    )
     run, results = check(
         "gpu-check",
         GPU_TESTS=f"tests {tmp_path}/test_planted.py",  # Every file must be collected without an error.
@@ -52,13 +58,17 @@ def test_it_names_what_is_missing_and_goes_on_past_a_failure(check, tmp_path):
     assert "test_planted: ValueError: a planted fault" in summary
     for package in ("bitsandbytes", "trl", "gguf"):
         assert f"could not import '{package}'" in summary
-    assert "## Verdict\n\nThe tests ended with status 1 (see tests.log).\n**WHEELS ARE MISSING" in summary
+    assert (
+        "## Verdict\n\nThe tests ended with status 1 (see tests.log).\n**WHEELS ARE MISSING"
+        in summary
+    )
     assert "Next, `make gpu-check-faults`" in run.stdout
 
 
 def test_the_benchmark_is_a_part_of_its_own(check, folder_of):
     run, results = check(
-        "gpu-check-bench", BENCH_ARGS=f"--model {folder_of()} --parts kernels rollout --minutes 0.0001"
+        "gpu-check-bench",
+        BENCH_ARGS=f"--model {folder_of()} --parts kernels rollout --minutes 0.0001",
     )
     assert not run.returncode, run.stdout
     assert "Everything that ran passed.\n**WHEELS ARE MISSING" in run.stdout
@@ -68,7 +78,9 @@ def test_the_benchmark_is_a_part_of_its_own(check, folder_of):
     assert len(list(results.iterdir())) == 4
 
 
-@pytest.mark.parametrize(("outcomes", "fails"), [(["passed"], False), (["passed", "failed"], True), ([], True)])
+@pytest.mark.parametrize(
+    ("outcomes", "fails"), [(["passed"], False), (["passed", "failed"], True), ([], True)]
+)
 def test_tests_that_did_not_fit_the_time_are_no_failure(tmp_path, monkeypatch, outcomes, fails):
     def runs_out_of_time(command, environment, log, seconds):
         lines = [json.dumps([outcome, f"test_{outcome}", ""]) for outcome in [*outcomes, "not run"]]
@@ -85,18 +97,28 @@ def test_tests_that_did_not_fit_the_time_are_no_failure(tmp_path, monkeypatch, o
 def test_every_test_for_a_card_is_in_a_part():
     named = {entry for part in PARTS.values() for entry in part.tests}
     assert {f"tests/gpu/{path.name}" for path in ROOT.glob("tests/gpu/test_*.py")} <= named
-    assert all((ROOT / entry.partition("::")[0]).exists() for entry in named if not entry.startswith("-"))
+    assert all(
+        (ROOT / entry.partition("::")[0]).exists() for entry in named if not entry.startswith("-")
+    )
 
 
 def test_without_a_gpu_it_fails(tmp_path):
-    run = make("gpu-check", PYTHON=sys.executable, GPU_RESULTS=tmp_path, SIMULATED_GPU="", CUDA_VISIBLE_DEVICES="")
+    run = make(
+        "gpu-check",
+        PYTHON=sys.executable,
+        GPU_RESULTS=tmp_path,
+        SIMULATED_GPU="",
+        CUDA_VISIBLE_DEVICES="",
+    )
     assert run.returncode
     assert "torch finds no GPU" in run.stdout
 
 
 def test_a_stage_that_hangs_is_ended_with_its_children(tmp_path):
     started, log = time.monotonic(), tmp_path / "log"
-    status = run_stage(["sh", "-c", "trap '' INT; sleep 600 & echo $!; wait"], os.environ, log, seconds=2)
+    status = run_stage(
+        ["sh", "-c", "trap '' INT; sleep 600 & echo $!; wait"], os.environ, log, seconds=2
+    )
     assert status is None
     assert time.monotonic() - started < 60
 
@@ -115,7 +137,10 @@ def test_only_wheels_that_are_needed_and_would_import_are_unpacked(tmp_path):
     def write(name, needs=(), tag="py3-none-any"):
         with zipfile.ZipFile(tmp_path / f"{name}-1.0-{tag}.whl", "w") as wheel:
             wheel.writestr(f"{name}.py", "")
-            wheel.writestr(f"{name}-1.0.dist-info/METADATA", "".join(f"Requires-Dist: {need}\n" for need in needs))
+            wheel.writestr(
+                f"{name}-1.0.dist-info/METADATA",
+                "".join(f"Requires-Dist: {need}\n" for need in needs),
+            )
 
     write("pytest")
     write("usable", ["torch", "usable_too", "absent; extra == 'test'"])

@@ -32,7 +32,14 @@ from fastgrpo.kernels.sampling_torch import Filters
 from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 from tests.kernels import cubin
 
-MODULES = (tiles_triton, layers_triton, decode_triton, epilogues_triton, experts_triton, sampling_triton)
+MODULES = (
+    tiles_triton,
+    layers_triton,
+    decode_triton,
+    epilogues_triton,
+    experts_triton,
+    sampling_triton,
+)
 SPLIT_KERNELS = ("sums_kernel", "dots_kernel")
 
 
@@ -49,7 +56,11 @@ def head():
 
 
 def layers(dtype, width, heads, key_heads, size, flag):
-    x, weight, angles = empty(33, width, dtype=dtype), empty(width, dtype=dtype), empty(8, size, dtype=dtype)
+    x, weight, angles = (
+        empty(33, width, dtype=dtype),
+        empty(width, dtype=dtype),
+        empty(8, size, dtype=dtype),
+    )
     query, key = empty(8, heads, size, dtype=dtype), empty(8, key_heads, size, dtype=dtype)
     layers_triton.rms_norm(x, weight, 1e-6, 0.0)
     layers_triton.rms_norm_backward(x, x, weight, 1e-6, 0.0)
@@ -59,7 +70,9 @@ def layers(dtype, width, heads, key_heads, size, flag):
     codes, numbers = empty(2048, dtype=torch.uint8), empty(256)
     nested = (codes, 256, numbers, numbers, numbers) if dtype != torch.float32 else (numbers,)
     layers_triton.dequantise(FourBit(codes, numbers, 64, *nested), x)
-    layers_triton.dequantise(FourBit(codes, numbers, 64, *nested), empty(8, width + 16, dtype=dtype)[:, :width])
+    layers_triton.dequantise(
+        FourBit(codes, numbers, 64, *nested), empty(8, width + 16, dtype=dtype)[:, :width]
+    )
     options = AttentionOptions(0.1, softcap=50.0 if flag else None)
     contexts = Contexts(empty(1024, dtype=torch.int32), empty(4, 8, dtype=torch.int64), 1024)
     decode_triton.decode_attention(query, key, key, key, key, contexts, options)
@@ -67,7 +80,11 @@ def layers(dtype, width, heads, key_heads, size, flag):
 
 def epilogues(dtype, width, inner, heads, key_heads, size, rank, flag):
     def projected(outputs):
-        return Projected(empty(8, outputs, dtype=dtype), empty(8, rank, dtype=dtype), empty(rank, outputs, dtype=dtype))
+        return Projected(
+            empty(8, outputs, dtype=dtype),
+            empty(8, rank, dtype=dtype),
+            empty(rank, outputs, dtype=dtype),
+        )
 
     norm, angles = Norm(empty(width, dtype=dtype), 1e-6, 0.0), empty(8, size, dtype=dtype)
     epilogues_triton.add_and_norm(empty(8, width, dtype=dtype), projected(width), norm)
@@ -78,8 +95,14 @@ def epilogues(dtype, width, inner, heads, key_heads, size, rank, flag):
 
 def experts(dtype, count, outputs, inputs, block):
     starts = empty(count + 1, dtype=torch.int64)
-    codes, scales = empty(count, outputs, inputs // 2, dtype=torch.uint8), empty(count, outputs, inputs // block)
-    for x in (empty(count // 2, inputs, dtype=dtype), empty(32 * count, inputs, dtype=dtype)):  # each size of tile
+    codes, scales = (
+        empty(count, outputs, inputs // 2, dtype=torch.uint8),
+        empty(count, outputs, inputs // block),
+    )
+    for x in (
+        empty(count // 2, inputs, dtype=dtype),
+        empty(32 * count, inputs, dtype=dtype),
+    ):  # each size of tile
         experts_triton.sorted_product(x, Stacked(codes, scales.to(dtype), empty(16)), starts)
     experts_triton.sorted_product(x, Stacked(empty(count, outputs, inputs, dtype=dtype)), starts)
     experts_triton.sorted_product(x, Stacked(empty(count, 16, inputs)), starts)  # an adapter's A
@@ -106,7 +129,13 @@ def compile_all(capability, only, *, disassemble):
     def compile_launch(kernel, _grid, _output, *args, cost=None, **options):
         name = kernel.__name__
         if only in (None, name):
-            usage = cubin.usage(kernel, args, capability, disassemble=disassemble or name in SPLIT_KERNELS, **options)
+            usage = cubin.usage(
+                kernel,
+                args,
+                capability,
+                disassemble=disassemble or name in SPLIT_KERNELS,
+                **options,
+            )
             variants[name, str(options), str([getattr(x, "dtype", x) for x in args])] = usage
 
     for module in (*MODULES, embedding_triton):
@@ -121,7 +150,9 @@ def compile_all(capability, only, *, disassemble):
         experts(torch.float16, 128, 1536, 2048, 64)  # Qwen3-30B-A3B
         experts(torch.bfloat16, 32, 5760, 2880, 32)  # gpt-oss-20b
         sinks()
-        embedding_triton.rows_of(empty(201088, 2880, dtype=torch.bfloat16), empty(1, 8, dtype=torch.int64))
+        embedding_triton.rows_of(
+            empty(201088, 2880, dtype=torch.bfloat16), empty(1, 8, dtype=torch.int64)
+        )
         sampler()
     return list(variants.values())
 
@@ -129,20 +160,29 @@ def compile_all(capability, only, *, disassemble):
 def instructions_a_token(usage):
     """Of `sums_kernel`: warp instructions for each token and key head. A round of its loop takes two tokens a row."""
     programs = -(-usage.constants["GROUP"] // usage.constants["HEADS"])
-    return max(sum(loop.values()) for loop in usage.loops) * usage.warps * programs / (2 * usage.constants["ROWS"])
+    return (
+        max(sum(loop.values()) for loop in usage.loops)
+        * usage.warps
+        * programs
+        / (2 * usage.constants["ROWS"])
+    )
 
 
 def describe(usage):
     lines = [
         f"{usage.kernel} {usage.constants}",
         f"  {usage.warps} warps, {usage.registers} registers, {usage.spilled_bytes} bytes spilled, "
-        f"{usage.shared_bytes} bytes shared" + f", {usage.instructions} instructions" * bool(usage.instructions),
+        f"{usage.shared_bytes} bytes shared"
+        + f", {usage.instructions} instructions"
+        * bool(usage.instructions),
     ]
     for loop in usage.loops:
         commonest = ", ".join(f"{count} {opcode}" for opcode, count in list(loop.items())[:6])
         lines.append(f"  a loop of {sum(loop.values())}: {commonest}")
     if usage.kernel == "sums_kernel" and usage.loops:
-        lines.append(f"  {instructions_a_token(usage):.0f} warp instructions for each token and key head")
+        lines.append(
+            f"  {instructions_a_token(usage):.0f} warp instructions for each token and key head"
+        )
     return "\n".join(lines)
 
 
@@ -153,4 +193,8 @@ if __name__ == "__main__":
     parser.add_argument("--json", action="store_true")
     asked = parser.parse_args()
     usages = compile_all(asked.capability, asked.only, disassemble=not asked.json)
-    print(json.dumps(list(map(dataclasses.asdict, usages))) if asked.json else "\n".join(map(describe, usages)))
+    print(
+        json.dumps(list(map(dataclasses.asdict, usages)))
+        if asked.json
+        else "\n".join(map(describe, usages))
+    )

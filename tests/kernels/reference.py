@@ -32,7 +32,9 @@ def log_softmax(hidden, weight, bias=None, logit_scale=1.0, softcap=None, temper
 
 
 def gradients(output, upstream, tensors):
-    return torch.autograd.grad(output, [t for t in tensors if t is not None and t.requires_grad], upstream.to(output))
+    return torch.autograd.grad(
+        output, [t for t in tensors if t is not None and t.requires_grad], upstream.to(output)
+    )
 
 
 def assert_rows_close(actual, expected, tolerance):

@@ -11,7 +11,14 @@ from tests.kernels.compile_kernels import SPLIT_KERNELS, instructions_a_token
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "capability", [70, 75, 90, 120, *(pytest.param(card, marks=pytest.mark.matrix_only) for card in (80, 86, 89))]
+    "capability",
+    [
+        70,
+        75,
+        90,
+        120,
+        *(pytest.param(card, marks=pytest.mark.matrix_only) for card in (80, 86, 89)),
+    ],
 )
 def test_compiles_without_spills(capability, tmp_path):
     environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
@@ -29,7 +36,9 @@ def test_compiles_without_spills(capability, tmp_path):
 
     qwen = next(usage for usage in variants if usage.kernel in SPLIT_KERNELS)
     if capability >= 80:
-        assert sum("HMMA" in loop or "HGMMA" in loop for loop in qwen.loops) == 2  # the prompt's, and the row's own
+        assert (
+            sum("HMMA" in loop or "HGMMA" in loop for loop in qwen.loops) == 2
+        )  # the prompt's, and the row's own
     elif capability == 75:
         assert 48 < instructions_a_token(qwen) < 250  # Its products alone take 48.
 

@@ -24,7 +24,9 @@ class PeakBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
-        inputs = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)}
+        inputs = {
+            id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if torch.is_tensor(x)
+        }
         for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x)):
             if id(storage) not in inputs:
                 self._count(storage.nbytes())
@@ -51,7 +53,9 @@ def test_a_frozen_head_costs_two_products():
     rows, size, vocabulary = 2000, 1536, 151936
     hidden = meta(rows, size, grad=True)
     with FlopCounterMode(display=False) as counter:
-        fused_logprob(hidden, meta(vocabulary, size), meta(rows, dtype=torch.long))[0].sum().backward()
+        fused_logprob(hidden, meta(vocabulary, size), meta(rows, dtype=torch.long))[
+            0
+        ].sum().backward()
     assert counter.get_total_flops() == 2 * (2 * rows * size * vocabulary)
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         fused_logprob(hidden, meta(vocabulary, size), meta(rows, dtype=torch.long))
@@ -72,7 +76,9 @@ def test_a_frozen_head_costs_two_products():
         (64, 1024, 262144, torch.bfloat16, "frozen", "direct"),
     ],
 )
-def test_scratch_stays_under_128_mib(backend, operation, rows, size, vocabulary, dtype, head, products, monkeypatch):
+def test_scratch_stays_under_128_mib(
+    backend, operation, rows, size, vocabulary, dtype, head, products, monkeypatch
+):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(tiles_triton, "logprob_kernel", NoLaunch())
     monkeypatch.setattr(tiles_triton, "kl_kernel", NoLaunch())
@@ -84,7 +90,11 @@ def test_scratch_stays_under_128_mib(backend, operation, rows, size, vocabulary,
         meta(rows, size, dtype=dtype, grad=True),
         meta(vocabulary, size, dtype=dtype, grad=head == "trained"),
     )
-    targets, ref_hidden, upstream = meta(rows, dtype=torch.long), meta(rows, size, dtype=dtype), meta(rows)
+    targets, ref_hidden, upstream = (
+        meta(rows, dtype=torch.long),
+        meta(rows, size, dtype=dtype),
+        meta(rows),
+    )
     options = {"bias": meta(vocabulary, dtype=dtype), "softcap": 30.0, "backend": backend}
 
     with PeakBytes() as forward:
@@ -105,19 +115,31 @@ def test_scratch_stays_under_128_mib(backend, operation, rows, size, vocabulary,
 def test_the_tile_does_not_grow_with_the_problem():
     code = tiles_torch
     plans = [
-        tiling.plan_tiles([meta(vocabulary, 4096)], torch.float32, None, code, tiles=code.KL_TILES, trains=False)
+        tiling.plan_tiles(
+            [meta(vocabulary, 4096)], torch.float32, None, code, tiles=code.KL_TILES, trains=False
+        )
         for vocabulary in (32000, 2**22)
     ]
     assert plans[0] == plans[1]
-    assert {rows.stop - rows.start for rows in plans[0].rows(meta(2**20, 4096))} == {plans[0].height}
+    assert {rows.stop - rows.start for rows in plans[0].rows(meta(2**20, 4096))} == {
+        plans[0].height
+    }
 
 
 def test_tensors_that_span_more_than_2_to_the_31_elements(backend):
     # Most of this memory is never touched.
     storage = torch.empty(2**31 + 2**27, dtype=torch.float16, device=DEVICE)
     weight = storage.as_strided((130, 16), (2**24 + 2**16, 1)).copy_(random(130, 16))
-    hidden = storage.as_strided((3, 16), (2**30 + 64, 1), 32).copy_(random(3, 16)).detach().requires_grad_()
-    ref_hidden, targets = random(3, 16, dtype=torch.float16), torch.tensor([0, 128, 129], device=DEVICE)
+    hidden = (
+        storage.as_strided((3, 16), (2**30 + 64, 1), 32)
+        .copy_(random(3, 16))
+        .detach()
+        .requires_grad_()
+    )
+    ref_hidden, targets = (
+        random(3, 16, dtype=torch.float16),
+        torch.tensor([0, 128, 129], device=DEVICE),
+    )
 
     def run(hidden, weight):
         logprob, _ = fused_logprob(hidden, weight, targets, backend=backend)

@@ -21,11 +21,15 @@ def stacked(kind, dtype):
     codes, values = torch.randint(16, (4, 72, 192), device=DEVICE), torch.randn(16, device=DEVICE)
     scales = torch.rand(4, 72, 192 // block).to(DEVICE, dtype)
     packed = (codes[..., ::2] * 16 + codes[..., 1::2]).to(torch.uint8)
-    return Stacked(packed, scales, values), values[codes].double() * scales.double().repeat_interleave(block, 2)
+    return Stacked(packed, scales, values), values[
+        codes
+    ].double() * scales.double().repeat_interleave(block, 2)
 
 
 def assert_near(actual, expected):
-    assert (actual - expected).norm() < max(2 * torch.finfo(actual.dtype).eps, 1e-5) * expected.norm()
+    assert (actual - expected).norm() < max(
+        2 * torch.finfo(actual.dtype).eps, 1e-5
+    ) * expected.norm()
 
 
 @pytest.fixture(params=[(7, 5), (8, 0)], ids=["sums", "dots"])
@@ -46,7 +50,9 @@ def test_each_row_meets_its_own_expert(card, code, kind, dtype):
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="only Triton's interpreter shows the loads")
-@pytest.mark.parametrize(("counts", "reads"), [([4, 4, 4, 4], 4), ([8, 0, 7, 1], 3), ([0, 9, 0, 7], 3)])
+@pytest.mark.parametrize(
+    ("counts", "reads"), [([4, 4, 4, 4], 4), ([8, 0, 7, 1], 3), ([0, 9, 0, 7], 3)]
+)
 def test_an_expert_is_read_once_for_a_tile_of_its_rows(counts, reads):
     matrices, _ = stacked("mxfp4", torch.float16)
     starts = torch.tensor([0, *counts]).cumsum(0)
@@ -57,9 +63,15 @@ def test_an_expert_is_read_once_for_a_tile_of_its_rows(counts, reads):
 
 @pytest.mark.parametrize("kind", ["transposed", "nf4", "mxfp4"])
 def test_sorted_rows_get_the_plain_product_and_gradient(kind):
-    (matrices, plain), x = stacked(kind, torch.float32), torch.randn(6, 192, device=DEVICE, requires_grad=True)
+    (matrices, plain), x = (
+        stacked(kind, torch.float32),
+        torch.randn(6, 192, device=DEVICE, requires_grad=True),
+    )
     actual = grouped_product(x, matrices, [2, 0, 1, 3])
-    expected, upstream = torch.einsum("roi,ri->ro", plain[[0, 0, 2, 3, 3, 3]], x.double()), torch.randn_like(actual)
+    expected, upstream = (
+        torch.einsum("roi,ri->ro", plain[[0, 0, 2, 3, 3, 3]], x.double()),
+        torch.randn_like(actual),
+    )
     assert_near(actual, expected)
     assert_near(*(torch.autograd.grad(out, x, upstream.to(out))[0] for out in (actual, expected)))
 

@@ -18,11 +18,20 @@ from tests.kernels.reference import (
 VALUE_ERROR = {torch.float32: 1e-4, torch.float16: 1e-3, torch.bfloat16: 1e-2}
 
 
-def compare(hidden, ref_hidden, weight, backend, bias=None, ref_weight=None, ref_bias=None, **options):
+def compare(
+    hidden, ref_hidden, weight, backend, bias=None, ref_weight=None, ref_bias=None, **options
+):
     hidden.requires_grad_()
     upstream = (1 + random(len(hidden)).abs()) * 1024  # as under fp16's loss scale
     kl = chunked_kl(
-        hidden, ref_hidden, weight, bias=bias, ref_weight=ref_weight, ref_bias=ref_bias, backend=backend, **options
+        hidden,
+        ref_hidden,
+        weight,
+        bias=bias,
+        ref_weight=ref_weight,
+        ref_bias=ref_bias,
+        backend=backend,
+        **options,
     )
 
     twins = [exact(tensor) for tensor in (hidden, weight, bias)]
@@ -33,7 +42,9 @@ def compare(hidden, ref_hidden, weight, backend, bias=None, ref_weight=None, ref
     assert kl.dtype == torch.float32
     torch.testing.assert_close(kl.double(), expected, rtol=VALUE_ERROR[hidden.dtype], atol=0)
     for actual, wanted in zip(
-        gradients(kl, upstream, [hidden, weight, bias]), gradients(expected, upstream, twins), strict=True
+        gradients(kl, upstream, [hidden, weight, bias]),
+        gradients(expected, upstream, twins),
+        strict=True,
     ):
         assert_rows_close(actual, wanted, GRADIENT_ERROR[actual.dtype])
     return kl
@@ -48,7 +59,11 @@ def nearby(tensor, distance):
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize("distance", [0.2, 1.0])
 def test_matches_fp64(backend, dtype, options, distance):
-    hidden, weight, bias = random(6, 32, dtype=dtype), random(300, 32, dtype=dtype, scale=0.4), random(300, dtype=dtype)
+    hidden, weight, bias = (
+        random(6, 32, dtype=dtype),
+        random(300, 32, dtype=dtype, scale=0.4),
+        random(300, dtype=dtype),
+    )
     compare(hidden, nearby(hidden, distance), weight, backend, bias, **options)
 
 
@@ -70,7 +85,9 @@ def test_zero_at_the_reference(backend):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_confident_tokens(backend, dtype):
     weight = torch.nn.functional.normalize(random(9000, 128), dim=1).to(dtype)
-    hidden = (weight[[0, 4000, 8999]] * torch.tensor([[14.0], [18.0], [22.0]], device=DEVICE)).to(dtype)
+    hidden = (weight[[0, 4000, 8999]] * torch.tensor([[14.0], [18.0], [22.0]], device=DEVICE)).to(
+        dtype
+    )
     compare(hidden, nearby(hidden, 0.5), weight, backend)
 
 
@@ -102,7 +119,13 @@ def test_trainable_head_beside_its_own_reference(backend, dtype, options):
     )
     reference = {"ref_weight": nearby(weight, 0.05), "ref_bias": nearby(bias, 0.1)}
     compare(
-        hidden, nearby(hidden, 0.2), weight.requires_grad_(), backend, bias.requires_grad_(), **reference, **options
+        hidden,
+        nearby(hidden, 0.2),
+        weight.requires_grad_(),
+        backend,
+        bias.requires_grad_(),
+        **reference,
+        **options,
     )
 
 
@@ -113,12 +136,21 @@ def test_the_reference_takes_no_gradient_through_a_shared_head(backend):
 
 
 def test_reference_of_another_width(backend):
-    compare(random(3, 8), random(3, 24), random(50, 8), backend, ref_weight=random(50, 24), ref_bias=random(50))
+    compare(
+        random(3, 8),
+        random(3, 24),
+        random(50, 8),
+        backend,
+        ref_weight=random(50, 24),
+        ref_bias=random(50),
+    )
 
 
 @pytest.mark.usefixtures("small_tiles")
 def test_non_contiguous_input(backend):
-    compare(random(64, 6).T[:, ::2], random(12, 32)[::2], random(32, 600, scale=0.3).T[::2], backend)
+    compare(
+        random(64, 6).T[:, ::2], random(12, 32)[::2], random(32, 600, scale=0.3).T[::2], backend
+    )
 
 
 def test_no_rows(backend):

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fastgrpo.kernels import backends, layers, layers_torch, layers_triton, lora
 from fastgrpo.kernels.lora import Projection, lora_linear, lora_mlp
 from fastgrpo.kernels.selfcheck import SelfCheckError
-from fastgrpo.modeling.projections import four_bit
+from fastgrpo.layers.projections import four_bit
 from tests.device import DEVICE
 from tests.kernels.reference import DTYPES
 
@@ -43,7 +43,8 @@ def assert_agree(ours, exact, inputs, dtype, roundings=2):
 
 @EACH_DTYPE
 @pytest.mark.parametrize(
-    ("shape", "offset", "scale"), [((2, 19, 100), 0.0, 1), ((3, 4100), 1.0, 900), ((5, 1, 7), 0.0, 1e-3)]
+    ("shape", "offset", "scale"),
+    [((2, 19, 100), 0.0, 1), ((3, 4100), 1.0, 900), ((5, 1, 7), 0.0, 1e-3)],
 )
 def test_rms_norm(code, dtype, shape, offset, scale):
     def exact(x, weight):
@@ -54,13 +55,18 @@ def test_rms_norm(code, dtype, shape, offset, scale):
 
 
 @EACH_DTYPE
-@pytest.mark.parametrize(("heads", "key_heads", "size", "angle_rows"), [(9, 3, 64, 2), (4, 4, 80, 1), (2, 1, 6, 2)])
+@pytest.mark.parametrize(
+    ("heads", "key_heads", "size", "angle_rows"), [(9, 3, 64, 2), (4, 4, 80, 1), (2, 1, 6, 2)]
+)
 def test_rope(code, dtype, heads, key_heads, size, angle_rows):
     cos, sin = torch.randn(2, angle_rows, 5, size).to(DEVICE, dtype)
 
     def exact(*both):
         x = torch.cat(both, 1)
-        return x * cos[:, None] + torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1) * sin[:, None]
+        return (
+            x * cos[:, None]
+            + torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1) * sin[:, None]
+        )
 
     inputs = [draw(dtype, 2, count, 5, size) for count in (heads, key_heads)]
     assert_agree(lambda q, k: torch.cat(layers.rope(q, k, cos, sin), 1), exact, inputs, dtype)
@@ -75,16 +81,22 @@ def activated(x, gelu):
 @pytest.mark.parametrize("scale", [1, 60])
 def test_glu(code, dtype, gelu, scale):
     inputs = [draw(dtype, 3, 1111, scale=scale), draw(dtype, 3, 1111)]
-    assert_agree(lambda g, u: layers.glu(g, u, gelu=gelu), lambda g, u: activated(g, gelu) * u, inputs, dtype)
+    assert_agree(
+        lambda g, u: layers.glu(g, u, gelu=gelu), lambda g, u: activated(g, gelu) * u, inputs, dtype
+    )
 
 
 @EACH_DTYPE
-@pytest.mark.parametrize(("kind", "nested", "block"), [("nf4", True, 64), ("nf4", False, 128), ("fp4", True, 64)])
+@pytest.mark.parametrize(
+    ("kind", "nested", "block"), [("nf4", True, 64), ("nf4", False, 128), ("fp4", True, 64)]
+)
 def test_dequantise_is_bitsandbytes(code, dtype, kind, nested, block):
     functional = pytest.importorskip("bitsandbytes.functional")
 
     weight = draw(dtype, 130, 256).detach()
-    packed, state = functional.quantize_4bit(weight, blocksize=block, compress_statistics=nested, quant_type=kind)
+    packed, state = functional.quantize_4bit(
+        weight, blocksize=block, compress_statistics=nested, quant_type=kind
+    )
     packed.quant_state, out = state, torch.empty_like(weight)
     code.dequantise(four_bit(packed), out.flatten())
     torch.testing.assert_close(out, functional.dequantize_4bit(packed, state))
@@ -93,13 +105,17 @@ def test_dequantise_is_bitsandbytes(code, dtype, kind, nested, block):
 def projections(dtype, shapes, *, rank=4, quantised=False):
     weights = [draw(dtype, *shape, scale=shape[1] ** -0.5).detach() for shape in shapes]
     bias = draw(dtype, shapes[0][0]).detach()
-    adapters = [draw(torch.float32, *s, scale=0.2) for n, k in shapes for s in ((rank, k), (n, rank))]
+    adapters = [
+        draw(torch.float32, *s, scale=0.2) for n, k in shapes for s in ((rank, k), (n, rank))
+    ]
     stored = weights
     if quantised:
         functional = pytest.importorskip("bitsandbytes.functional")
         stored = []
         for index, weight in enumerate(weights):
-            packed, state = functional.quantize_4bit(weight, compress_statistics=True, quant_type="nf4")
+            packed, state = functional.quantize_4bit(
+                weight, compress_statistics=True, quant_type="nf4"
+            )
             packed.quant_state = state
             stored.append(four_bit(packed))
             weights[index] = functional.dequantize_4bit(packed, state)
@@ -116,16 +132,22 @@ def projections(dtype, shapes, *, rank=4, quantised=False):
 
 
 @EACH_DTYPE
-@pytest.mark.parametrize(("shape", "quantised"), [((40, 24), False), ((128, 64), True), ((64, 128), True)])
+@pytest.mark.parametrize(
+    ("shape", "quantised"), [((40, 24), False), ((128, 64), True), ((64, 128), True)]
+)
 def test_lora_linear(dtype, shape, quantised):
     adapters, ours, exact = projections(dtype, [shape], rank=8, quantised=quantised)
     inputs = [draw(dtype, 2, 7, shape[1]), *adapters]
-    assert_agree(lambda x, *ab: lora_linear(x, ours(0, *ab)), lambda *args: exact(0, *args), inputs, dtype)
+    assert_agree(
+        lambda x, *ab: lora_linear(x, ours(0, *ab)), lambda *args: exact(0, *args), inputs, dtype
+    )
 
 
 @EACH_DTYPE
 @pytest.mark.parametrize(("gelu", "stores"), [(False, False), (True, False), (False, True)])
-def test_lora_mlp_in_slices_keeps_only_its_input_and_the_thin_products(code, monkeypatch, dtype, gelu, stores):
+def test_lora_mlp_in_slices_keeps_only_its_input_and_the_thin_products(
+    code, monkeypatch, dtype, gelu, stores
+):
     monkeypatch.setattr(lora, "SLICE_ELEMENTS", 200)
     adapters, ours, exact = projections(dtype, [(40, 24), (40, 24), (24, 40)])
     saved = []
@@ -139,7 +161,10 @@ def test_lora_mlp_in_slices_keeps_only_its_input_and_the_thin_products(code, mon
 
     inputs = [draw(dtype, 2, 7, 24), *adapters]
     assert_agree(fused, plain, inputs, dtype, roundings=4)
-    assert sum(map(torch.numel, saved)) == sum(map(torch.numel, inputs)) + 3 * 14 * 4 + stores * 2 * 14 * 40
+    assert (
+        sum(map(torch.numel, saved))
+        == sum(map(torch.numel, inputs)) + 3 * 14 * 4 + stores * 2 * 14 * 40
+    )
 
 
 @EACH_DTYPE
@@ -147,10 +172,14 @@ def test_lora_mlp_in_slices_keeps_only_its_input_and_the_thin_products(code, mon
 @pytest.mark.parametrize("rank", [4, 8])  # Only the second is put beside the weight.
 def test_a_4bit_mlp_dequantises_each_weight_once_each_way(code, monkeypatch, dtype, stores, rank):
     monkeypatch.setattr(lora, "SLICE_ELEMENTS", 600)
-    adapters, ours, exact = projections(dtype, [(128, 64), (128, 64), (64, 128)], rank=rank, quantised=True)
+    adapters, ours, exact = projections(
+        dtype, [(128, 64), (128, 64), (64, 128)], rank=rank, quantised=True
+    )
     backends.layer_code(DEVICE, dtype)  # Its self-check dequantises too.
     written, dequantise = [], code.dequantise
-    monkeypatch.setattr(code, "dequantise", lambda weight, out: written.append(out) or dequantise(weight, out))
+    monkeypatch.setattr(
+        code, "dequantise", lambda weight, out: written.append(out) or dequantise(weight, out)
+    )
 
     def fused(x, *ab):
         return lora_mlp(x, *(ours(index, *ab) for index in range(3)), gelu=False, stores=stores)
@@ -173,7 +202,9 @@ def test_the_self_checks_choose_triton(as_on_a_gpu, dtype, chooser):
     assert chooser(DEVICE, dtype).__name__.endswith("_triton")
 
 
-@pytest.mark.parametrize("name", ["rms_norm", "rms_norm_backward", "rope", "glu", "glu_backward_", "dequantise"])
+@pytest.mark.parametrize(
+    "name", ["rms_norm", "rms_norm_backward", "rope", "glu", "glu_backward_", "dequantise"]
+)
 def test_a_kernel_that_does_nothing_is_caught(as_on_a_gpu, monkeypatch, name):
     monkeypatch.setattr(layers_triton, name, lambda *args: args[:2] if name == "rope" else args[0])
     with pytest.raises(SelfCheckError, match="Triton layer kernels"):

@@ -29,7 +29,9 @@ def draw(backend, monkeypatch):
     def at(logits, uniforms, seen=None, **settings):
         uniforms = torch.as_tensor(uniforms, dtype=torch.float64).to(DEVICE)
         seen = None if seen is None else seen.to(DEVICE).expand(len(uniforms), -1)
-        tokens, logprobs = code.sample(logits.to(DEVICE).expand(len(uniforms), -1), Filters(**settings), uniforms, seen)
+        tokens, logprobs = code.sample(
+            logits.to(DEVICE).expand(len(uniforms), -1), Filters(**settings), uniforms, seen
+        )
         return tokens.tolist(), logprobs.cpu()
 
     return at
@@ -59,37 +61,59 @@ def test_each_token_owns_the_interval_that_transformers_gives_it(draw, settings)
     allowed, ends = probs.nonzero()[:, 0], probs.cumsum(0)
     uniforms = torch.cat([(ends - probs)[allowed] + 1e-6, ends[allowed] - 1e-6])
 
-    tokens, logprobs = draw(logits, uniforms, seen if "repetition_penalty" in settings else None, **settings)
+    tokens, logprobs = draw(
+        logits, uniforms, seen if "repetition_penalty" in settings else None, **settings
+    )
     assert tokens == allowed.tolist() * 2
-    torch.testing.assert_close(logprobs, (logits / settings.get("temperature", 1)).log_softmax(0)[tokens])
+    torch.testing.assert_close(
+        logprobs, (logits / settings.get("temperature", 1)).log_softmax(0)[tokens]
+    )
 
 
 def test_tokens_that_tie_are_kept_together_but_count_towards_top_p_only_up_to_k(draw):
-    logits = torch.full((40,), 0.01).index_put((torch.tensor([3, 17, 20, 39]),), torch.tensor([2.0, 5, 2, 2])).log()
+    logits = (
+        torch.full((40,), 0.01)
+        .index_put((torch.tensor([3, 17, 20, 39]),), torch.tensor([2.0, 5, 2, 2]))
+        .log()
+    )
     uniforms = [0.1, 0.5, 0.7, 0.9]
     assert draw(logits.half(), uniforms, top_k=2)[0] == [3, 17, 20, 39]
     assert draw(logits.half(), uniforms, top_p=0.5)[0] == [3, 17, 20, 39]
     assert draw(logits.half(), uniforms, top_k=2, top_p=0.7)[0] == [17] * 4  # 5 of 5 + 2 is enough
 
 
-@pytest.mark.parametrize("settings", [{}, {"top_k": 2}, {"top_k": 30, "top_p": 0.99}, {"min_p": 0.1}], ids=str)
+@pytest.mark.parametrize(
+    "settings", [{}, {"top_k": 2}, {"top_k": 30, "top_p": 0.99}, {"min_p": 0.1}], ids=str
+)
 def test_the_ends_of_the_unit_interval_pick_no_forbidden_token(draw, settings):
-    logits = torch.full((70,), -math.inf).index_put((torch.tensor([20, 50]),), torch.tensor([1.0, 2.0]))
+    logits = torch.full((70,), -math.inf).index_put(
+        (torch.tensor([20, 50]),), torch.tensor([1.0, 2.0])
+    )
     assert draw(logits, [0.0, 1 - 2**-53], **settings)[0] == [20, 50]
 
 
 def test_greedy_takes_the_first_of_the_best_after_the_penalty(draw):
-    logits = torch.zeros(40).index_put((torch.tensor([5, 20, 22, 38]),), torch.tensor([4.0, 3, 3, 3]))
-    tokens, logprobs = draw(logits, [0.9], torch.arange(40) == 5, temperature=0, repetition_penalty=2.0, top_p=0.1)
+    logits = torch.zeros(40).index_put(
+        (torch.tensor([5, 20, 22, 38]),), torch.tensor([4.0, 3, 3, 3])
+    )
+    tokens, logprobs = draw(
+        logits, [0.9], torch.arange(40) == 5, temperature=0, repetition_penalty=2.0, top_p=0.1
+    )
     assert tokens == [20]
     torch.testing.assert_close(logprobs[0], logits.log_softmax(0)[20])
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's NumPy remarks on each NaN.
+@pytest.mark.filterwarnings(
+    "ignore::RuntimeWarning"
+)  # The interpreter's NumPy remarks on each NaN.
 @pytest.mark.parametrize("settings", [{}, {"temperature": 0}, {"top_k": 3, "top_p": 0.5}], ids=str)
-@pytest.mark.parametrize(("places", "value"), [([21], math.nan), ([21], math.inf), (range(40), math.nan)])
+@pytest.mark.parametrize(
+    ("places", "value"), [([21], math.nan), ([21], math.inf), (range(40), math.nan)]
+)
 def test_logits_that_are_not_finite_give_nan_and_a_token_that_exists(draw, settings, places, value):
-    (token,), logprobs = draw(torch.randn(40).index_fill(0, torch.tensor(places), value), [0.5], **settings)
+    (token,), logprobs = draw(
+        torch.randn(40).index_fill(0, torch.tensor(places), value), [0.5], **settings
+    )
     assert 0 <= token < 40
     assert logprobs.isnan().all()
 

@@ -24,7 +24,9 @@ def broken_kernel(request, monkeypatch):
 @pytest.mark.parametrize("softcap", [None, 30.0])
 def test_auto_takes_triton_and_leaves_the_random_state(dtype, softcap):
     state = torch.get_rng_state()
-    assert backends.choose_backend("auto", DEVICE, dtype, Transform(softcap=softcap)) is tiles_triton
+    assert (
+        backends.choose_backend("auto", DEVICE, dtype, Transform(softcap=softcap)) is tiles_triton
+    )
     assert torch.equal(state, torch.get_rng_state())
 
 
@@ -33,7 +35,9 @@ def test_the_torch_version_takes_over_with_one_warning(monkeypatch, caplog):
     monkeypatch.delenv("FASTGRPO_STRICT")
     hidden, weight, targets = random(2, 8), random(50, 8), torch.tensor([3, 3], device=DEVICE)
     for _ in range(2):
-        torch.testing.assert_close(fused_logprob(hidden, weight, targets)[0], log_softmax(hidden, weight)[:, 3])
+        torch.testing.assert_close(
+            fused_logprob(hidden, weight, targets)[0], log_softmax(hidden, weight)[:, 3]
+        )
     assert len(caplog.records) == 1
     assert "Triton head kernel" in caplog.text
 

@@ -15,7 +15,11 @@ ROOT = Path(__file__).parents[2]
 
 
 def cells(path):
-    return ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+    return [
+        "".join(cell["source"])
+        for cell in json.loads(path.read_text())["cells"]
+        if cell["cell_type"] == "code"
+    ]
 
 
 GSM8K = cells(ROOT / "notebooks/gsm8k_t4.ipynb")
@@ -26,12 +30,22 @@ def copies(tmp_path_factory):
     """A folder with a git repository, a wheel, and a zip as a code host makes it."""
     folder = tmp_path_factory.mktemp("copies")
     clone = folder / "fastgrpo-main"
-    shutil.copytree(ROOT / "fastgrpo", clone / "fastgrpo", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(
+        ROOT / "fastgrpo", clone / "fastgrpo", ignore=shutil.ignore_patterns("__pycache__")
+    )
     for file in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / file, clone)
     shutil.make_archive(str(clone), "zip", folder, clone.name)
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=clone, check=True)
-    for command in ("init", "add .", "-c user.name=test -c user.email=test@example.invalid commit -m test"):
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder],
+        cwd=clone,
+        check=True,
+    )
+    for command in (
+        "init",
+        "add .",
+        "-c user.name=test -c user.email=test@example.invalid commit -m test",
+    ):
         subprocess.run(["git", *command.split()], cwd=clone, check=True, capture_output=True)
     return folder
 
@@ -52,17 +66,24 @@ def as_in_colab(monkeypatch, **modules):
 
 
 def test_every_notebook_has_the_same_first_cell():
-    firsts = {cells(path)[0].replace("[volta]", "").replace("[vision]", "") for path in ROOT.glob("notebooks/*.ipynb")}
+    firsts = {
+        cells(path)[0].replace("[volta]", "").replace("[vision]", "")
+        for path in ROOT.glob("notebooks/*.ipynb")
+    }
     assert len(firsts) == 1
 
 
-@pytest.mark.parametrize("way", ["a wheel, uploaded twice", "a zip, when asked", "unpacked by Kaggle", "git"])
+@pytest.mark.parametrize(
+    "way", ["a wheel, uploaded twice", "a zip, when asked", "unpacked by Kaggle", "git"]
+)
 def test_it_installs(copies, content, tmp_path, monkeypatch, way):
     cell, (wheel,) = GSM8K[0], copies.glob("*.whl")
     if way.startswith("a wheel"):
         shutil.copy(wheel, content / wheel.name.replace(".whl", " (1).whl"))
     elif way.startswith("a zip"):
-        upload = lambda: {Path(shutil.copy(copies / "fastgrpo-main.zip", content / "my copy.zip")).name: b""}  # noqa: E731
+        upload = lambda: {  # noqa: E731
+            Path(shutil.copy(copies / "fastgrpo-main.zip", content / "my copy.zip")).name: b""
+        }
         as_in_colab(monkeypatch, files=SimpleNamespace(upload=upload))
     elif way == "git":
         cell = cell.replace('GIT_URL = ""', f'GIT_URL = " file://localhost{copies}/fastgrpo-main"')
@@ -75,7 +96,9 @@ def test_it_installs(copies, content, tmp_path, monkeypatch, way):
 def test_without_a_copy_it_says_what_to_do(content, monkeypatch):
     as_in_colab(monkeypatch)  # Kaggle has that module too, though its upload would wait for ever.
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
-    with pytest.raises(FileNotFoundError, match="Upload its wheel or an archive of it, or fill in GIT_URL"):
+    with pytest.raises(
+        FileNotFoundError, match="Upload its wheel or an archive of it, or fill in GIT_URL"
+    ):
         exec(GSM8K[0], {})
 
 

@@ -21,8 +21,16 @@ def execute(name, scratch, **settings):
 
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)
     assert not any(cell.get("outputs") or cell.get("execution_count") for cell in notebook.cells)
-    (place,) = (index for index, cell in enumerate(notebook.cells) if "parameters" in cell.metadata.get("tags", ()))
-    lines = [f"{key} = {value!r}" for key, value in settings.items() if f"{key} = " in notebook.cells[place].source]
+    (place,) = (
+        index
+        for index, cell in enumerate(notebook.cells)
+        if "parameters" in cell.metadata.get("tags", ())
+    )
+    lines = [
+        f"{key} = {value!r}"
+        for key, value in settings.items()
+        if f"{key} = " in notebook.cells[place].source
+    ]
     notebook.cells.insert(place + 1, nbformat.v4.new_code_cell("\n".join(lines)))
 
     shutil.copytree(FOLDER.parent / "fastgrpo", scratch / "fastgrpo")
@@ -47,20 +55,36 @@ def execute(name, scratch, **settings):
 
 def shown(cells):
     outputs = [output for cell in cells for output in cell.get("outputs", ())]
-    return "".join(output.get("text", "") + "".join(output.get("data", {}).values()) for output in outputs)
+    return "".join(
+        output.get("text", "") + "".join(output.get("data", {}).values()) for output in outputs
+    )
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in FOLDER.glob("*.ipynb")))
 def test_a_notebook_trains_compares_and_saves(tmp_path, name):
-    rows = [{"question": f"What is {n} + 1?", "answer": f"It is <<{n}+1>>.\n#### {n + 1}"} for n in range(6)]
+    rows = [
+        {"question": f"What is {n} + 1?", "answer": f"It is <<{n}+1>>.\n#### {n + 1}"}
+        for n in range(6)
+    ]
     (data := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
     savers = {"agent": stage.save, "images": lambda folder: models.save(folder, "gemma3")}
-    save = savers.get(name, lambda folder: bpe.save(folder, "qwen2", "qwen", use_sliding_window=False))
+    save = savers.get(
+        name, lambda folder: bpe.save(folder, "qwen2", "qwen", use_sliding_window=False)
+    )
     model, out = save(tmp_path / "model"), tmp_path / "out"
     cells = execute(
-        name, tmp_path, MODEL=model, TRAIN_DATA=str(data), TEST_DATA=str(data), OUTPUT_DIR=str(out), STEPS=3,
-        MAX_COMPLETION_LENGTH=8, TEST_PROMPTS=3, TEST_SHARE=1 / 30, ENGINE="builtin",
-    )  # fmt: skip
+        name,
+        tmp_path,
+        MODEL=model,
+        TRAIN_DATA=str(data),
+        TEST_DATA=str(data),
+        OUTPUT_DIR=str(out),
+        STEPS=3,
+        MAX_COMPLETION_LENGTH=8,
+        TEST_PROMPTS=3,
+        TEST_SHARE=1 / 30,
+        ENGINE="builtin",
+    )
 
     text = shown(cells)
     assert "Training works here." in text

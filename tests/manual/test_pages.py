@@ -25,7 +25,11 @@ def test_the_readmes_example(tmp_path, monkeypatch, capsys):
     code = first_example("README.md")
     assert len(code.strip().splitlines()) <= 10
     model = bpe.save(tmp_path / "model", "llama", "llama3", max_position_embeddings=48)
-    for large, small in {"Qwen/Qwen2.5-1.5B-Instruct": model, "max_steps=250": "max_steps=2", "(500)": "(54)"}.items():
+    for large, small in {
+        "Qwen/Qwen2.5-1.5B-Instruct": model,
+        "max_steps=250": "max_steps=2",
+        "(500)": "(54)",
+    }.items():
         assert large in code
         code = code.replace(large, small)
     exec(code, {})
@@ -37,13 +41,21 @@ def test_the_readmes_example(tmp_path, monkeypatch, capsys):
 @pytest.mark.newest
 def test_every_command_of_the_tutorial(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    text, model = (ROOT / "docs/tutorial.md").read_text(), bpe.save(tmp_path / "model", "llama", "llama3")
+    text, model = (
+        (ROOT / "docs/tutorial.md").read_text(),
+        bpe.save(tmp_path / "model", "llama", "llama3"),
+    )
     exec(first_example("docs/tutorial.md"), {})
-    settings = re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1].replace("max_steps: 30", "max_steps: 2")
+    settings = re.search(r"```yaml\n(.*?)```", text, re.DOTALL)[1].replace(
+        "max_steps: 30", "max_steps: 2"
+    )
     Path("numbers.yaml").write_text(settings.replace("HuggingFaceTB/SmolLM2-135M-Instruct", model))
     commands = re.findall(r"^fastgrpo (.*)", text, re.MULTILINE)
     assert [main(shlex.split(command)) for command in commands] == [0] * 8
-    assert all(Path(name).exists() for name in ("comparison.html", "out/merged/config.json", "out/gguf/Modelfile"))
+    assert all(
+        Path(name).exists()
+        for name in ("comparison.html", "out/merged/config.json", "out/gguf/Modelfile")
+    )
 
 
 def test_the_reward_example(llama, tmp_path):
@@ -57,7 +69,9 @@ def test_the_reward_example(llama, tmp_path):
 def test_the_example_of_an_own_loss(llama, tmp_path):
     """On-policy, leave-one-out REINFORCE has the gradient of unscaled GRPO, times n / (n - 1)."""
     section = (ROOT / "docs/api.md").read_text().partition("### Your own loss")[2]
-    default = make_trainer(copy.deepcopy(llama), tmp_path, vowels, max_steps=1, scale_rewards="none")
+    default = make_trainer(
+        copy.deepcopy(llama), tmp_path, vowels, max_steps=1, scale_rewards="none"
+    )
     names = {
         "GRPOTrainer": GRPOTrainer,
         "model": llama,
@@ -76,5 +90,7 @@ def test_links(page):
         assert target.exists(), path
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles
+            ]
     assert page.name == "README.md" or f"docs/{page.name}" in PAGES[0].read_text()

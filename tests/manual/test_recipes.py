@@ -23,7 +23,12 @@ SHOWS = {
 
 
 def test_no_example_is_left_untested():
-    assert {path.stem for path in EXAMPLES.glob("*.py")} == {*SHOWS, "count_circles", "tldr", "treasure_hunt"}
+    assert {path.stem for path in EXAMPLES.glob("*.py")} == {
+        *SHOWS,
+        "count_circles",
+        "tldr",
+        "treasure_hunt",
+    }
 
 
 @pytest.mark.parametrize("name", SHOWS)
@@ -38,15 +43,41 @@ def test_a_recipe_trains_and_is_evaluated(tmp_path, capsys, request, name):
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_published_task_reruns_with_one_command(tmp_path, capsys, path):
-    flags = ["--model", stage.save(tmp_path / "model"), "--output-dir", str(tmp_path / "out"), "--max-steps", "1"]
+    flags = [
+        "--model",
+        stage.save(tmp_path / "model"),
+        "--output-dir",
+        str(tmp_path / "out"),
+        "--max-steps",
+        "1",
+    ]
     assert main(["train", "--config", str(path), *flags, "--max-completion-length", "2"]) == 0
     output = capsys.readouterr().out
     assert all(text in output for text in ("reward before", "Change: ", "always answering"))
 
 
 def test_the_benchmark_races_on_a_published_task(tmp_path):
-    flags = ["--model", stage.save(tmp_path / "model"), "--output", str(tmp_path), "--settings", "{}", "--peers"]
-    main(["bench", "--parts", "learning", "--config", str(EXAMPLES / "gcd.yaml"), "--seeds=1", "--steps=1", *flags])
+    flags = [
+        "--model",
+        stage.save(tmp_path / "model"),
+        "--output",
+        str(tmp_path),
+        "--settings",
+        "{}",
+        "--peers",
+    ]
+    main(
+        [
+            "bench",
+            "--parts",
+            "learning",
+            "--config",
+            str(EXAMPLES / "gcd.yaml"),
+            "--seeds=1",
+            "--steps=1",
+            *flags,
+        ]
+    )
     (run,) = json.loads((tmp_path / "results.json").read_text())["learning"]
     assert (run["arguments"]["task"], run["steps"], run["reached"]) == (
         "reasoning-gym:gcd:max_value=60,size=1000",

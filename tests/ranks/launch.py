@@ -22,22 +22,45 @@ def start(launcher, *arguments, **variables):
     if launcher == "mpirun" and not shutil.which("mpirun"):
         pytest.skip("Open MPI is not installed")
     mpi = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "--mca", "btl", "self"]
-    torchrun = ["torch.distributed.run", "--nproc_per_node=2", "--master_addr=127.0.0.1", f"--master_port={port}"]
-    accelerate = ["accelerate.commands.launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={port}"]
+    torchrun = [
+        "torch.distributed.run",
+        "--nproc_per_node=2",
+        "--master_addr=127.0.0.1",
+        f"--master_port={port}",
+    ]
+    accelerate = [
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes=2",
+        f"--main_process_port={port}",
+    ]
     command = {
         "torchrun": [sys.executable, "-m", *torchrun],
         "accelerate": [sys.executable, "-m", *accelerate],
         "mpirun": ["mpirun", *mpi, "-n", "2", sys.executable],
     }[launcher]
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])  # DeepSpeed builds with ninja.
-    variables |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "MASTER_PORT": port, "CUDA_VISIBLE_DEVICES": ""}
+    path = os.pathsep.join(
+        [str(Path(sys.executable).parent), os.environ["PATH"]]
+    )  # DeepSpeed builds with ninja.
+    variables |= {
+        "GLOO_SOCKET_IFNAME": "lo",
+        "OMP_NUM_THREADS": "1",
+        "MASTER_PORT": port,
+        "CUDA_VISIBLE_DEVICES": "",
+    }
     environment = (
         os.environ
         | variables
-        | {"PATH": path, "PYTHONPATH": str(ROOT), "TORCH_EXTENSIONS_DIR": f"{sys.prefix}/extensions"}
+        | {
+            "PATH": path,
+            "PYTHONPATH": str(ROOT),
+            "TORCH_EXTENSIONS_DIR": f"{sys.prefix}/extensions",
+        }
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    return subprocess.Popen([*command, *map(str, arguments)], env=environment, cwd=ROOT, text=True, **pipes)
+    return subprocess.Popen(
+        [*command, *map(str, arguments)], env=environment, cwd=ROOT, text=True, **pipes
+    )
 
 
 def finish(process, seconds=300):

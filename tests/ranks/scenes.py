@@ -30,13 +30,27 @@ RANK = int(os.environ.get("RANK", 0))
 
 
 def flat_on_odd_rows(completion_ids, answer, **_):
-    return [1.0 if number % 2 else sum(ids) % 7 / 3 for ids, number in zip(completion_ids, answer, strict=True)]
+    return [
+        1.0 if number % 2 else sum(ids) % 7 / 3
+        for ids, number in zip(completion_ids, answer, strict=True)
+    ]
 
 
 UPDATES = {
     "plain": {},
-    "off-policy": {"num_iterations": 2, "steps_per_generation": 2, "max_steps": 4, "beta": 0.3, "epsilon": 0.02},
-    "batch-statistics": {"scale_rewards": "batch", "loss_type": "grpo", "use_vllm": True, "max_grad_norm": 0.1},
+    "off-policy": {
+        "num_iterations": 2,
+        "steps_per_generation": 2,
+        "max_steps": 4,
+        "beta": 0.3,
+        "epsilon": 0.02,
+    },
+    "batch-statistics": {
+        "scale_rewards": "batch",
+        "loss_type": "grpo",
+        "use_vllm": True,
+        "max_grad_norm": 0.1,
+    },
     "uneven-micro-batches": {"max_tokens_per_batch": 60, "shuffle_dataset": False},
     "an-idle-rank": {"rewards": flat_on_odd_rows, "shuffle_dataset": False},
     "whole-model": {"beta": 0.3, "kl_estimator": "exact", "learning_rate": 0.01},
@@ -52,15 +66,27 @@ def update(name, source, folder):
         model = tiny.load(source, load_in_4bit=name == "4bit")
     extra = {"rollout_func": fixed_rollouts, "eval_dataset": ROWS[:5]}
     sizes = {"per_device_train_batch_size": 16 // RANKS, "per_device_eval_batch_size": 16 // RANKS}
-    trainer = make_trainer(model, folder / name, trainer=extra, **{"rewards": checksum} | sizes | UPDATES[name])
+    trainer = make_trainer(
+        model, folder / name, trainer=extra, **{"rewards": checksum} | sizes | UPDATES[name]
+    )
     passes = []
 
     def count(*_):
-        passes.append(model.training and trainer.is_in_train and model.get_input_embeddings().training)
+        passes.append(
+            model.training and trainer.is_in_train and model.get_input_embeddings().training
+        )
 
     model.get_input_embeddings().register_forward_hook(count)
-    result = {"move": moved(trainer), "logs": logs(trainer), "passes": sum(passes), "evaluation": trainer.evaluate()}
-    return result | {"wrapper": type(trainer.model_wrapped).__name__, "ranks": trainer.args.world_size}
+    result = {
+        "move": moved(trainer),
+        "logs": logs(trainer),
+        "passes": sum(passes),
+        "evaluation": trainer.evaluate(),
+    }
+    return result | {
+        "wrapper": type(trainer.model_wrapped).__name__,
+        "ranks": trainer.args.world_size,
+    }
 
 
 def sampled(source, folder, reward=vowels, resume=None):
@@ -86,10 +112,19 @@ def failure(source, folder, fault):
 def ahead(source, folder, resume=None):
     """The rows that were sampled on this rank, and those that all ranks trained on."""
     spy, trained = Spy(flat_on_odd_rows), Trained()
-    settings = RESUMABLE | {"max_staleness": 2, "flat_group_retries": 20, "max_steps": 5, "shuffle_dataset": False}
+    settings = RESUMABLE | {
+        "max_staleness": 2,
+        "flat_group_retries": 20,
+        "max_steps": 5,
+        "shuffle_dataset": False,
+    }
     settings["learning_rate"] = 1e-5
-    rows = [entry | {"answer": 2 * index + (index % 5 == 0)} for index, entry in enumerate(numbered(90))]
-    trainer = make_trainer(tiny.load(source), folder, [spy, row], rows, {"advantage_func": trained}, **settings)
+    rows = [
+        entry | {"answer": 2 * index + (index % 5 == 0)} for index, entry in enumerate(numbered(90))
+    ]
+    trainer = make_trainer(
+        tiny.load(source), folder, [spy, row], rows, {"advantage_func": trained}, **settings
+    )
     trainer.train(resume)
     sampled = {number for call in spy.calls for number in call["answer"]}
     return {
@@ -105,7 +140,9 @@ def game(source, folder):
         pass
 
     settings = {"max_turn_length": 3, "max_completion_length": 60, "max_steps": 1}
-    trainer = make_trainer(tiny.load(source), folder, None, None, {"environment": Unpicklable}, **settings)
+    trainer = make_trainer(
+        tiny.load(source), folder, None, None, {"environment": Unpicklable}, **settings
+    )
     return moved(trainer), logs(trainer)[0]["episodes/turns"]
 
 
@@ -114,12 +151,18 @@ def main(source, folder):
     model, results["completions"] = sampled(source, folder / "unbroken")
     model.save_pretrained_merged(folder / "merged")
     results["unbroken"] = tiny.trainable(model)
-    results["resumed"] = tiny.trainable(sampled(source, folder / "resumed", resume=folder / "unbroken/checkpoint-3")[0])
+    results["resumed"] = tiny.trainable(
+        sampled(source, folder / "resumed", resume=folder / "unbroken/checkpoint-3")[0]
+    )
     results["raised"] = failure(source, folder / "raised", lambda: {}["the key"])
-    results["signalled"] = failure(source, folder / "signalled", lambda: signal.raise_signal(signal.SIGTERM))
+    results["signalled"] = failure(
+        source, folder / "signalled", lambda: signal.raise_signal(signal.SIGTERM)
+    )
     results["after-failure"] = tiny.trainable(sampled(source, folder / "raised", resume=True)[0])
     results["ahead"] = ahead(source, folder / "ahead")
-    results["ahead-resumed"] = ahead(source, folder / "ahead-resumed", folder / "ahead/checkpoint-3")
+    results["ahead-resumed"] = ahead(
+        source, folder / "ahead-resumed", folder / "ahead/checkpoint-3"
+    )
     results["game"] = game(source, folder / "game")
     torch.save(results, folder / f"{RANK}.pt")
 

@@ -19,11 +19,17 @@ def test_two_ranks_train_as_one_process_does(folder_of, tmp_path):
 
     for name in scenes.UPDATES:
         alone = scenes.update(name, folder_of(), tmp_path / "alone")
-        assert (first[name]["wrapper"], first[name]["ranks"], alone["ranks"]) == ("DistributedDataParallel", 2, 1)
+        assert (first[name]["wrapper"], first[name]["ranks"], alone["ranks"]) == (
+            "DistributedDataParallel",
+            2,
+            1,
+        )
         assert torch.equal(first[name]["move"], second[name]["move"]), name
         assert tiny.distance(first[name]["move"], alone["move"].cpu()) < 1e-4, name
         pairs = zip(
-            [*second[name]["logs"], second[name]["evaluation"]], [*alone["logs"], alone["evaluation"]], strict=True
+            [*second[name]["logs"], second[name]["evaluation"]],
+            [*alone["logs"], alone["evaluation"]],
+            strict=True,
         )
         for ours, expected in pairs:
             assert ours.keys() == expected.keys()
@@ -49,7 +55,9 @@ def test_two_ranks_train_as_one_process_does(folder_of, tmp_path):
     assert len(set(rows)) == len(rows) == 20
     assert not any(number % 2 for number in rows)
 
-    trained, _ = FastModel.from_pretrained(tmp_path / "unbroken", load_in_4bit=False, device_map="cpu")
+    trained, _ = FastModel.from_pretrained(
+        tmp_path / "unbroken", load_in_4bit=False, device_map="cpu"
+    )
     assert torch.equal(tiny.trainable(trained), first["unbroken"])
     merged, ids = (
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged").float(),
@@ -57,7 +65,9 @@ def test_two_ranks_train_as_one_process_does(folder_of, tmp_path):
     )
     assert tiny.distance(merged(ids).logits, trained(ids).logits) < 5e-3
 
-    assert second["raised"].startswith("RewardError: Reward function 'Spy' raised KeyError: 'the key'")
+    assert second["raised"].startswith(
+        "RewardError: Reward function 'Spy' raised KeyError: 'the key'"
+    )
     assert first["raised"] == f"RankError: Rank 1 stopped the run, with {second['raised']}"
     assert second["signalled"] == "Terminated: 143"
     assert first["signalled"].endswith("Terminated: 143")
@@ -76,34 +86,70 @@ def test_the_command_trains_and_a_failure_on_one_rank_ends_both(folder_of, tmp_p
         "    return [float(os.environ['RANK']) + index % 2 for index in range(len(completion_ids))]\n"
     )
     process = launch.start(
-        launcher, "-m", "fastgrpo", "train", "--model", folder_of(), "--data", tmp_path / "data.csv", "--max-steps", 5,
-        "--reward", f"{tmp_path}/mine.py:judge", "--max-completion-length", 8, "--output-dir", tmp_path / "out",
-    )  # fmt: skip
+        launcher,
+        "-m",
+        "fastgrpo",
+        "train",
+        "--model",
+        folder_of(),
+        "--data",
+        tmp_path / "data.csv",
+        "--max-steps",
+        5,
+        "--reward",
+        f"{tmp_path}/mine.py:judge",
+        "--max-completion-length",
+        8,
+        "--output-dir",
+        tmp_path / "out",
+    )
     output = launch.finish(process)
     assert process.returncode
     assert "the judge is down" in output
     assert output.count("Memory plan") == output.count("Model: ") == 1
     state = json.loads((tmp_path / "out/checkpoint-2/trainer_state.json").read_text())
-    assert [entry["reward"] for entry in state["log_history"]] == [1.0, 1.0]  # The ranks' own are 0.5 and 1.5.
+    assert [entry["reward"] for entry in state["log_history"]] == [
+        1.0,
+        1.0,
+    ]  # The ranks' own are 0.5 and 1.5.
 
 
 @pytest.mark.slow
 @pytest.mark.newest
 def test_the_tldr_example(tmp_path):
-    posts = [f"POST: My {pet} has hidden my keys again, and I was late for work.\n\nTL;DR:" for pet in ("cat", "dog")]
+    posts = [
+        f"POST: My {pet} has hidden my keys again, and I was late for work.\n\nTL;DR:"
+        for pet in ("cat", "dog")
+    ]
     (tmp_path / "posts.json").write_text(json.dumps([{"prompt": post} for post in posts]))
     output = launch.run(
-        "mpirun", "examples/tldr.py", "--data", tmp_path / "posts.json", "--steps=2", "--output-dir", tmp_path
+        "mpirun",
+        "examples/tldr.py",
+        "--data",
+        tmp_path / "posts.json",
+        "--steps=2",
+        "--output-dir",
+        tmp_path,
     )
     assert "on each of 2 ranks" in output
     state = json.loads((tmp_path / "checkpoint-2/trainer_state.json").read_text())
-    assert all(entry["grad_norm"] > 0 > entry["rewards/about_ten_words/mean"] for entry in state["log_history"])
+    assert all(
+        entry["grad_norm"] > 0 > entry["rewards/about_ten_words/mean"]
+        for entry in state["log_history"]
+    )
 
 
 def test_mpiruns_variables_choose_the_gpu(monkeypatch):
     ranks = {"RANK": "3", "SIZE": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}
-    monkeypatch.setattr("os.environ", {f"OMPI_COMM_WORLD_{name}": value for name, value in ranks.items()})
-    assert (launched.rank(), launched.world_size(), launched.local_rank(), launched.local_size()) == (3, 4, 1, 2)
+    monkeypatch.setattr(
+        "os.environ", {f"OMPI_COMM_WORLD_{name}": value for name, value in ranks.items()}
+    )
+    assert (
+        launched.rank(),
+        launched.world_size(),
+        launched.local_rank(),
+        launched.local_size(),
+    ) == (3, 4, 1, 2)
 
 
 @pytest.mark.parametrize("name", ["deepspeed", "fsdp"])

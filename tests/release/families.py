@@ -32,22 +32,36 @@ def save_base(name):
 
 
 def weights(key, like):
-    waves = torch.arange(like.numel(), dtype=torch.float64).square().add(zlib.crc32(key.encode())).sin()
+    waves = (
+        torch.arange(like.numel(), dtype=torch.float64).square().add(zlib.crc32(key.encode())).sin()
+    )
     return (0.1 * waves + (like.mean() > 0.9)).view_as(like).float()
 
 
 def rollouts(prompts, trainer):
     completions = [[50 + 7 * index, 90 - index, 2] for index in range(len(prompts))]
-    return {"prompt_ids": [[10, 11, 12]] * len(prompts), "completion_ids": completions, "logprobs": None}
+    return {
+        "prompt_ids": [[10, 11, 12]] * len(prompts),
+        "completion_ids": completions,
+        "logprobs": None,
+    }
 
 
 def trainer_for(name, model=None, **settings):
     model = model or tiny.load(name, load_in_4bit=CASES[name])
-    settings |= {"optim": "adamw_torch", "learning_rate": 3e-3, "save_strategy": "steps", "save_steps": 1}
+    settings |= {
+        "optim": "adamw_torch",
+        "learning_rate": 3e-3,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
     return make_trainer(
-        model, f"{name}-run", lambda prompts, **_: [*map(float, range(len(prompts)))],
-        trainer={"rollout_func": rollouts}, **settings,
-    )  # fmt: skip
+        model,
+        f"{name}-run",
+        lambda prompts, **_: [*map(float, range(len(prompts)))],
+        trainer={"rollout_func": rollouts},
+        **settings,
+    )
 
 
 def logprobs(model):
@@ -60,7 +74,9 @@ def write():
         save_base(name)
         trainer = trainer_for(name)
         trainer.train()
-        opened, _ = fastgrpo.FastModel.from_pretrained(f"{name}-run/checkpoint-1", 128, "float32", CASES[name])
+        opened, _ = fastgrpo.FastModel.from_pretrained(
+            f"{name}-run/checkpoint-1", 128, "float32", CASES[name]
+        )
         Path(f"{name}.json").write_text(json.dumps([logprobs(opened), logprobs(trainer.model)]))
         shutil.move(f"{name}-run/checkpoint-1", f"{name}-checkpoint")
         for folder in (name, f"{name}-run"):

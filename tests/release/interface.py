@@ -28,18 +28,28 @@ from tests import tiny
 
 MODULES = (fastgrpo, fastgrpo.rewards, fastgrpo.kernels)
 # These defaults depend on the GPU, on the installed packages or on the version of transformers.
-VARYING = {"bench --model", "bench --peers", "bench --micro-batches", "bench --minutes", "warmup_ratio"}
+VARYING = {
+    "bench --model",
+    "bench --peers",
+    "bench --micro-batches",
+    "bench --minutes",
+    "warmup_ratio",
+}
 
 
 def examples(folder):
     """One object of each kind that a program gets from fastgrpo. Each name in the list starts at one of them."""
     model, _ = fastgrpo.FastModel.from_pretrained(folder, load_in_4bit=False, dtype="float32")
     peft_model = tiny.load(folder)
-    (request,) = peft_model.fast_generate("a", fastgrpo.SamplingParams(max_tokens=2, ignore_eos=True, seed=0))
+    (request,) = peft_model.fast_generate(
+        "a", fastgrpo.SamplingParams(max_tokens=2, ignore_eos=True, seed=0)
+    )
     completion = request.outputs[0]
     rewards = [fastgrpo.rewards.length_penalty, fastgrpo.rewards.tag_format]
     rows = [{"prompt": "a"}, {"prompt": "b"}]
-    evaluation = fastgrpo.evaluate(peft_model, rewards, rows, num_generations=2, max_completion_length=2)
+    evaluation = fastgrpo.evaluate(
+        peft_model, rewards, rows, num_generations=2, max_completion_length=2
+    )
     results = {
         "request_output": request,
         "completion_output": completion,
@@ -47,12 +57,16 @@ def examples(folder):
         "evaluation": evaluation,
         "estimate": evaluation.base["reward"],
     }
-    return SimpleNamespace(fastgrpo=fastgrpo, model=model, peft_model=peft_model, **results), list(results)
+    return SimpleNamespace(fastgrpo=fastgrpo, model=model, peft_model=peft_model, **results), list(
+        results
+    )
 
 
 def is_ours(value):
     """Whether fastgrpo defines this class, function, method or partial."""
-    return (getattr(getattr(value, "func", value), "__module__", None) or "").partition(".")[0] == "fastgrpo"
+    return (getattr(getattr(value, "func", value), "__module__", None) or "").partition(".")[
+        0
+    ] == "fastgrpo"
 
 
 def signature(function):
@@ -87,7 +101,10 @@ def caught(owner, method, argv):
     def stop(*args, **kwargs):
         raise Caught(*args, *kwargs.values())
 
-    with mock.patch.object(owner, method, stop), mock.patch.object(sys, "argv", ["fastgrpo", *argv]):
+    with (
+        mock.patch.object(owner, method, stop),
+        mock.patch.object(sys, "argv", ["fastgrpo", *argv]),
+    ):
         try:
             runpy.run_module("fastgrpo", run_name="__main__")
         except Caught as call:
@@ -98,18 +115,28 @@ def caught(owner, method, argv):
 def actions(command):
     """The command's argparse actions, by flag. The command "" is `fastgrpo` itself."""
     parser, *_ = caught(argparse.ArgumentParser, "print_help", [*command.split(), "--help"])
-    return {flag: action for action in parser._actions for flag in action.option_strings or [action.dest]}
+    return {
+        flag: action
+        for action in parser._actions
+        for flag in action.option_strings or [action.dest]
+    }
 
 
 def flag(action):
     """What a script relies on in a flag. A flag that takes one value and has no default gives an empty dict."""
     default = action.default
-    if default is None or default is argparse.SUPPRESS:  # The command fills it in later, and its help says with what.
+    if (
+        default is None or default is argparse.SUPPRESS
+    ):  # The command fills it in later, and its help says with what.
         stated = re.search(r"Default: (.*)\.$|default: ([\d.]+)(?:[;)]|$)", action.help or "")
         default = stated and (stated[1] or stated[2])
     elif action.nargs == 0:
         default = None  # Leaving a switch out is the opposite of giving it.
-    elif action.choices and isinstance(default, list | tuple) and list(default) == list(action.choices):
+    elif (
+        action.choices
+        and isinstance(default, list | tuple)
+        and list(default) == list(action.choices)
+    ):
         default = "all"  # It grows with the choices.
     facts = {
         "values": action.nargs,
@@ -117,7 +144,11 @@ def flag(action):
         "choices": action.choices and list(action.choices),
         "default": " ".join(map(str, default)) if isinstance(default, list | tuple) else default,
     }
-    return {name: str(fact) if name == "default" else fact for name, fact in facts.items() if fact is not None}
+    return {
+        name: str(fact) if name == "default" else fact
+        for name, fact in facts.items()
+        if fact is not None
+    }
 
 
 @contextlib.contextmanager
@@ -134,15 +165,31 @@ def train_settings(folder):
     """The settings that `fastgrpo train` gives the trainer, where it has defaults of its own."""
     with tempfile.TemporaryDirectory() as scratch, inside(scratch):
         Path("rows.jsonl").write_text('{"prompt": "a", "answer": "1"}\n')
-        arguments = caught(fastgrpo.GRPOTrainer, "__init__", ["train", "--model", folder, "--data", "rows.jsonl"])
+        arguments = caught(
+            fastgrpo.GRPOTrainer, "__init__", ["train", "--model", folder, "--data", "rows.jsonl"]
+        )
     (config,) = (argument for argument in arguments if isinstance(argument, fastgrpo.GRPOConfig))
-    names = ("output_dir", "learning_rate", "logging_steps", "save_steps", "per_device_eval_batch_size", "report_to")
+    names = (
+        "output_dir",
+        "learning_rate",
+        "logging_steps",
+        "save_steps",
+        "per_device_eval_batch_size",
+        "report_to",
+    )
     return {name: getattr(config, name) for name in names}
 
 
 def _members(cls):
     """The public attributes that fastgrpo defines on this class, and not those that it only inherits."""
-    return sorted({name for base in filter(is_ours, cls.__mro__) for name in vars(base) if not name.startswith("_")})
+    return sorted(
+        {
+            name
+            for base in filter(is_ours, cls.__mro__)
+            for name in vars(base)
+            if not name.startswith("_")
+        }
+    )
 
 
 def _callables(objects):
@@ -156,7 +203,11 @@ def _callables(objects):
                     yield f"{path}.{member}", getattr(value, member)
     for kind in ("model", "peft_model"):
         for name in sorted(vars(objects.model)):
-            if not name.startswith("_") and callable(method := getattr(objects.model, name)) and is_ours(method):
+            if (
+                not name.startswith("_")
+                and callable(method := getattr(objects.model, name))
+                and is_ours(method)
+            ):
                 yield f"{kind}.{name}", getattr(getattr(objects, kind), name)
 
 
@@ -164,7 +215,11 @@ def _attributes(objects, results):
     yield "fastgrpo.__version__"
     for name in fastgrpo.__all__:
         if inspect.isclass(cls := getattr(fastgrpo, name)):
-            yield from (f"fastgrpo.{name}.{m}" for m in _members(cls) if isinstance(getattr(cls, m), property))
+            yield from (
+                f"fastgrpo.{name}.{m}"
+                for m in _members(cls)
+                if isinstance(getattr(cls, m), property)
+            )
     for kind in results:
         yield from (f"{kind}.{field.name}" for field in dataclasses.fields(getattr(objects, kind)))
 
@@ -207,7 +262,11 @@ def as_json(sections):
         lines = (f"    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
         return "{\n" + ",\n".join(lines) + "\n  }"
 
-    return "{\n" + ",\n".join(f'  "{title}": {section(entries)}' for title, entries in sections.items()) + "\n}\n"
+    return (
+        "{\n"
+        + ",\n".join(f'  "{title}": {section(entries)}' for title, entries in sections.items())
+        + "\n}\n"
+    )
 
 
 if __name__ == "__main__":

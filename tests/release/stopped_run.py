@@ -53,8 +53,13 @@ class Rollouts:
 
     def __call__(self, prompts, trainer):
         self.prompts[str(trainer.state.global_step + 1)] = list(prompts[::4])
-        numbers = [zlib.crc32(f"{prompt}/{index % 4}".encode()) for index, prompt in enumerate(prompts)]
-        completions = [[4 + number // 26**k % 26 for k in range(1 + number % 5)] + [tiny.EOS] for number in numbers]
+        numbers = [
+            zlib.crc32(f"{prompt}/{index % 4}".encode()) for index, prompt in enumerate(prompts)
+        ]
+        completions = [
+            [4 + number // 26**k % 26 for k in range(1 + number % 5)] + [tiny.EOS]
+            for number in numbers
+        ]
         return {
             "prompt_ids": [trainer.processing_class.encode(prompt) for prompt in prompts],
             "completion_ids": completions,
@@ -68,7 +73,9 @@ def checksum(completion_ids, **_):
 
 def make_trainer(model, output_dir, callbacks=None, reward=checksum):
     args = fastgrpo.GRPOConfig(output_dir=output_dir, **SETTINGS)
-    return fastgrpo.GRPOTrainer(model, reward, args, ROWS, callbacks=callbacks, rollout_func=Rollouts())
+    return fastgrpo.GRPOTrainer(
+        model, reward, args, ROWS, callbacks=callbacks, rollout_func=Rollouts()
+    )
 
 
 class Stop(TrainerCallback):
@@ -87,7 +94,9 @@ def write():
     Path("unbroken").mkdir()
     for name in ("adapter_model.safetensors", "metrics.jsonl", "samples.jsonl"):
         shutil.copy(Path("scratch", name), "unbroken")
-    Path("unbroken/prompts.json").write_text(json.dumps(unbroken.rollout_func.prompts, indent=2) + "\n")
+    Path("unbroken/prompts.json").write_text(
+        json.dumps(unbroken.rollout_func.prompts, indent=2) + "\n"
+    )
     shutil.rmtree("scratch")
 
 

@@ -26,7 +26,11 @@ def expected(name, step):
 def test_the_adapter_opens(name):
     model, _ = FastModel.from_pretrained(f"{name}-checkpoint", dtype="float32")
     assert FastModel.get_peft_model(model, r=4) is model
-    assert families.logprobs(model) == expected(name, 1) != json.loads(Path(f"{name}.json").read_text())[1]
+    assert (
+        families.logprobs(model)
+        == expected(name, 1)
+        != json.loads(Path(f"{name}.json").read_text())[1]
+    )
 
 
 def resumed(name, model=None, **settings):

@@ -24,7 +24,9 @@ def objects(folder_of):
 
 def signature_breaks(before, now):
     """Says why a call that suited the signature `before` might fail, or mean something else, with `now`."""
-    old, new = (inspect.signature(eval(f"lambda {text[1:-1]}: None")).parameters for text in (before, now))
+    old, new = (
+        inspect.signature(eval(f"lambda {text[1:-1]}: None")).parameters for text in (before, now)
+    )
     kinds = inspect.Parameter
     by_position, by_name = (
         (kinds.POSITIONAL_ONLY, kinds.POSITIONAL_OR_KEYWORD),
@@ -45,7 +47,11 @@ def signature_breaks(before, now):
         elif was.default is not was.empty and new[name].default != was.default:
             yield f"{was} became {new[name]}"
     for name, parameter in new.items():
-        if name not in old and parameter.kind not in variadic and parameter.default is parameter.empty:
+        if (
+            name not in old
+            and parameter.kind not in variadic
+            and parameter.default is parameter.empty
+        ):
             yield f"{name} is new and has no default"
 
 
@@ -58,13 +64,24 @@ def flag_breaks(before, now):
             continue
         if facts.get("values") not in (was.get("values"), *wider.get(was.get("values"), ())):
             yield f"{name} takes another number of values"
-        if "choices" in facts and not ("choices" in was and set(was["choices"]) <= set(facts["choices"])):
+        if "choices" in facts and not (
+            "choices" in was and set(was["choices"]) <= set(facts["choices"])
+        ):
             yield f"{name} now takes only {facts['choices']}"
-        keeps_all = was.get("default") == "all" and set(was["choices"]) <= set(facts.get("default", "").split())
-        if not (was.get("required") or keeps_all) and was.get("default") not in ("varies", facts.get("default")):
+        keeps_all = was.get("default") == "all" and set(was["choices"]) <= set(
+            facts.get("default", "").split()
+        )
+        if not (was.get("required") or keeps_all) and was.get("default") not in (
+            "varies",
+            facts.get("default"),
+        ):
             yield f"{name} had the default {was.get('default')}, and has {facts.get('default')}"
     for name, facts in now.items():
-        if name.startswith("-") and facts.get("required") and not before.get(name, {}).get("required"):
+        if (
+            name.startswith("-")
+            and facts.get("required")
+            and not before.get(name, {}).get("required")
+        ):
             yield f"{name} is now required"
         elif not name.startswith("-") and facts.get("values") not in ("?", "*"):
             yield f"the argument {name} is now required"
@@ -83,14 +100,20 @@ def test_every_function_and_method_takes_the_same_calls(objects):
         function = attrgetter(name)(objects)
         # fastgrpo may stop overriding a method of `Trainer`. Its signature is then transformers' affair.
         if function is not getattr(Trainer, name.rpartition(".")[2], None):
-            breaks += [f"{name}: {why}" for why in signature_breaks(before, interface.signature(function))]
+            breaks += [
+                f"{name}: {why}" for why in signature_breaks(before, interface.signature(function))
+            ]
     assert breaks == []
 
 
 def test_results_keep_their_fields(objects):
     for name in STORED["attributes"]:
         attrgetter(name)(objects)
-    for estimates in (objects.evaluation.base, objects.evaluation.adapter, objects.evaluation.change):
+    for estimates in (
+        objects.evaluation.base,
+        objects.evaluation.adapter,
+        objects.evaluation.change,
+    ):
         assert set(STORED["estimates"]) <= set(estimates)
 
 
@@ -105,14 +128,20 @@ def test_the_config_keeps_its_fields_and_defaults():
     fixed = {name: default for name, default in STORED["config"].items() if default != "varies"}
     assert {name: now[name] for name in fixed} == fixed
     inherited = {field.name for field in dataclasses.fields(TrainingArguments)}
-    assert [name for name, default in now.items() if default == "required" and name not in inherited] == []
+    assert [
+        name for name, default in now.items() if default == "required" and name not in inherited
+    ] == []
 
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_every_command_keeps_its_flags(command):
     actions = interface.actions(command.removeprefix("fastgrpo"))
     # The positional arguments of `fastgrpo` itself are the command and that command's flags.
-    now = {name: interface.flag(a) for name, a in actions.items() if name.startswith("-") or command != "fastgrpo"}
+    now = {
+        name: interface.flag(a)
+        for name, a in actions.items()
+        if name.startswith("-") or command != "fastgrpo"
+    }
     assert list(flag_breaks(STORED[command], now)) == []
 
 
@@ -167,4 +196,7 @@ def test_flags_may_grow_but_not_change(name, options, breaks):
         return {name: interface.flag(argparse.ArgumentParser().add_argument(name, **options))}
 
     before = facts("--size")
-    assert list(flag_breaks(before, {} if options is None else before | facts(name, **options))) == breaks
+    assert (
+        list(flag_breaks(before, {} if options is None else before | facts(name, **options)))
+        == breaks
+    )

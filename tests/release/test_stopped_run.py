@@ -21,7 +21,14 @@ CHECKPOINT = f"run/checkpoint-{SAVED}"
 WEIGHTS = "adapter_model.safetensors"
 TOLERANCE = 1e-3
 # These metrics measure the machine, so no two runs agree on them.
-COSTS = {"step_time", "time/sampling", "time/rewards", "time/update", "tokens_per_second", "memory_gib"}
+COSTS = {
+    "step_time",
+    "time/sampling",
+    "time/rewards",
+    "time/update",
+    "tokens_per_second",
+    "memory_gib",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +42,9 @@ def lines(path):
 
 
 def weights(folder):
-    return torch.cat([tensor.flatten() for _, tensor in sorted(load_file(Path(folder, WEIGHTS)).items())])
+    return torch.cat(
+        [tensor.flatten() for _, tensor in sorted(load_file(Path(folder, WEIGHTS)).items())]
+    )
 
 
 def resume(reward=checksum):
@@ -67,13 +76,18 @@ def test_the_run_goes_on_as_if_it_had_never_stopped():
     assert trainer.rollout_func.prompts == {step: prompts[step] for step in ("9", "13")}
     assert rewarded == [9, 13]
 
-    metrics, unbroken = ([x for x in lines(f"{run}/metrics.jsonl") if "loss" in x] for run in ("run", "unbroken"))
+    metrics, unbroken = (
+        [x for x in lines(f"{run}/metrics.jsonl") if "loss" in x] for run in ("run", "unbroken")
+    )
     assert [entry["step"] for entry in metrics] == list(range(1, LAST + 1))
     assert metrics[:SAVED] == lines(RELEASE / "run/metrics.jsonl")[:SAVED]
     for entry, expected in zip(metrics, unbroken, strict=True):
         assert entry.keys() >= expected.keys()
         for name in expected.keys() - COSTS:
-            assert entry[name] == pytest.approx(expected[name], rel=TOLERANCE, abs=1e-4), (entry["step"], name)
+            assert entry[name] == pytest.approx(expected[name], rel=TOLERANCE, abs=1e-4), (
+                entry["step"],
+                name,
+            )
 
     assert [entry for entry in trainer.state.log_history if "loss" in entry] == metrics
     assert f"step {LAST} of {LAST}" in Path("run/report.html").read_text()
@@ -87,7 +101,9 @@ def test_the_run_goes_on_as_if_it_had_never_stopped():
         assert {name: sample[name] for name in expected} == expected
 
 
-@pytest.mark.parametrize("lost", ["optimizer.pt", "fastgrpo_reference.safetensors", "fastgrpo_state.json"])
+@pytest.mark.parametrize(
+    "lost", ["optimizer.pt", "fastgrpo_reference.safetensors", "fastgrpo_state.json"]
+)
 def test_the_comparison_notices_a_file_that_is_not_read(lost):
     manifest = Path(CHECKPOINT, "fastgrpo_checkpoint.json")
     listing = json.loads(manifest.read_text())
@@ -101,15 +117,24 @@ def test_the_comparison_notices_a_file_that_is_not_read(lost):
 @pytest.mark.parametrize("folder", ["run", CHECKPOINT])
 def test_the_adapter_opens(folder):
     model, tokenizer = FastModel.from_pretrained(folder, load_in_4bit=False, dtype="float32")
-    loaded = {name.replace(".default", ""): p.cpu() for name, p in model.named_parameters() if p.requires_grad}
+    loaded = {
+        name.replace(".default", ""): p.cpu()
+        for name, p in model.named_parameters()
+        if p.requires_grad
+    }
     torch.testing.assert_close(loaded, load_file(Path(folder, WEIGHTS)), rtol=0, atol=0)
-    assert tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False) == "<s>u:a<end>"
+    assert (
+        tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False)
+        == "<s>u:a<end>"
+    )
 
     # transformers' own model gets the adapter by plain arithmetic. Its alpha is 16 and its rank is 4.
     plain, ids = tiny.plain("base"), torch.tensor([tokenizer.encode("question 1:")])
     with torch.no_grad():
         for name in (name for name in loaded if "lora_A" in name):
-            layer = plain.get_submodule(name.removeprefix("base_model.model.").removesuffix(".lora_A.weight"))
+            layer = plain.get_submodule(
+                name.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+            )
             layer.weight += 4 * loaded[name.replace("lora_A", "lora_B")] @ loaded[name]
         assert tiny.distance(model(ids.to(model.device)).logits.cpu(), plain(ids).logits) < 1e-4
 
@@ -120,7 +145,9 @@ def test_the_adapter_generates_as_a_request(folder):
     opened, _ = FastModel.from_pretrained(folder, load_in_4bit=False, dtype="float32")
     other = tiny.load("base")
     (expected,) = opened.fast_generate("question 1:", params)[0].outputs
-    (actual,) = other.fast_generate("question 1:", params, lora_request=other.load_lora(folder))[0].outputs
+    (actual,) = other.fast_generate("question 1:", params, lora_request=other.load_lora(folder))[
+        0
+    ].outputs
     assert actual.token_ids == expected.token_ids
     assert actual.cumulative_logprob == pytest.approx(expected.cumulative_logprob, rel=1e-4)
 

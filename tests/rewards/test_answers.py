@@ -44,7 +44,10 @@ GSM8K_STYLE = "She has 2 * 600 = <<2*600=1200>>1,200 beads.\n#### 1,200"
 )
 def test_answer_match(completion, answer, reward):
     chat = [{"role": "assistant", "content": completion}]
-    assert answer_match(completions=[completion, chat], answer=[answer] * 2, prompts=None) == [reward] * 2
+    assert (
+        answer_match(completions=[completion, chat], answer=[answer] * 2, prompts=None)
+        == [reward] * 2
+    )
 
 
 def test_answer_match_off_the_main_thread():
@@ -55,66 +58,191 @@ def test_answer_match_off_the_main_thread():
 def test_endless_arithmetic_is_stopped_off_the_main_thread_too(monkeypatch):
     monkeypatch.setattr("fastgrpo.rewards.answers.numbers._MATH_TIMEOUT", 1)
     with ThreadPoolExecutor() as pool:
-        assert pool.submit(answer_match, [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{2^{-1}}"], ["0.5"] * 2).result() == [0, 1]
+        assert pool.submit(
+            answer_match, [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{2^{-1}}"], ["0.5"] * 2
+        ).result() == [0, 1]
 
 
 # For each true answer, the completions that are right and those that are wrong. They are model-labelled.
 CASES = [
-    ("Paris",
-     ["The capital of France is Paris.", r"\boxed{Paris}", r"$\boxed{\text{Paris}}$", "**Paris**", "Answer: paris",
-      "Paris is the capital of France.", "It's Paris!", "I think it is Paris, which lies on the Seine.",
-      "Sure! The answer is Paris.", "It is not Lyon, but Paris.", "It is not Lyon. It is Paris.", '"Paris"',
-      "The capital is Paris. It is known for food or wine.", "It is Lyon. Wait, actually it is Paris.", "Well, Paris.",
-      "The capital of France is **Paris**.", "The answer is:\n\nParis", "The capital is the city of Paris."],
-     ["Lyon", "Paris or Lyon", "Either Lyon or Paris.", "Paris, Lyon, Rome", "Lyon, Paris", "Paris Lyon Rome",
-      "Lyon Paris", "Paris and Lyon", "It is not Paris.", "Paris is not the capital.", "Is it Paris?", "Parisian",
-      "The capital is Lyon, far from Paris.", "It is Paris. It is Lyon.", "Paris. Lyon.", "Lyon\nParis", "Paris/Lyon",
-      "It is Paris. Or maybe Lyon.", "It is Paris, or perhaps Lyon.", r"\boxed{Lyon} or \boxed{Paris}",
-      "It is Paris. Actually, it is Lyon.", "The answer is Paris. The answer is Lyon.", "- Lyon\n- Paris",
-      "Many think it is Paris, but it is Lyon.", "The capital is Lyon. Paris is a large city.",
-      "<answer>Lyon</answer><answer>Paris</answer>", "It could be Paris, but it could also be Lyon."]),
+    (
+        "Paris",
+        [
+            "The capital of France is Paris.",
+            r"\boxed{Paris}",
+            r"$\boxed{\text{Paris}}$",
+            "**Paris**",
+            "Answer: paris",
+            "Paris is the capital of France.",
+            "It's Paris!",
+            "I think it is Paris, which lies on the Seine.",
+            "Sure! The answer is Paris.",
+            "It is not Lyon, but Paris.",
+            "It is not Lyon. It is Paris.",
+            '"Paris"',
+            "The capital is Paris. It is known for food or wine.",
+            "It is Lyon. Wait, actually it is Paris.",
+            "Well, Paris.",
+            "The capital of France is **Paris**.",
+            "The answer is:\n\nParis",
+            "The capital is the city of Paris.",
+        ],
+        [
+            "Lyon",
+            "Paris or Lyon",
+            "Either Lyon or Paris.",
+            "Paris, Lyon, Rome",
+            "Lyon, Paris",
+            "Paris Lyon Rome",
+            "Lyon Paris",
+            "Paris and Lyon",
+            "It is not Paris.",
+            "Paris is not the capital.",
+            "Is it Paris?",
+            "Parisian",
+            "The capital is Lyon, far from Paris.",
+            "It is Paris. It is Lyon.",
+            "Paris. Lyon.",
+            "Lyon\nParis",
+            "Paris/Lyon",
+            "It is Paris. Or maybe Lyon.",
+            "It is Paris, or perhaps Lyon.",
+            r"\boxed{Lyon} or \boxed{Paris}",
+            "It is Paris. Actually, it is Lyon.",
+            "The answer is Paris. The answer is Lyon.",
+            "- Lyon\n- Paris",
+            "Many think it is Paris, but it is Lyon.",
+            "The capital is Lyon. Paris is a large city.",
+            "<answer>Lyon</answer><answer>Paris</answer>",
+            "It could be Paris, but it could also be Lyon.",
+        ],
+    ),
     ("The Beatles", ["beatles", "It was recorded by the Beatles in 1969."], ["The Rolling Stones"]),
     ("Zürich", ["Zurich", "It is ZÜRICH."], ["Munich"]),
     ("St. Louis", ["It is St Louis.", "The answer is St. Louis."], ["Louis"]),
     ("York", ["York."], ["New York", "Yorkshire"]),
-    ("Shakespeare", ["Shakespeare wrote Hamlet.", "It is by the English playwright Shakespeare, but few read it."],
-     ["Shakespeare and Marlowe wrote it."]),
-    ("positive", ["The sentiment is positive.", "Sentiment: Positive"], ["positive negative", "not positive"]),
+    (
+        "Shakespeare",
+        [
+            "Shakespeare wrote Hamlet.",
+            "It is by the English playwright Shakespeare, but few read it.",
+        ],
+        ["Shakespeare and Marlowe wrote it."],
+    ),
+    (
+        "positive",
+        ["The sentiment is positive.", "Sentiment: Positive"],
+        ["positive negative", "not positive"],
+    ),
     ("C++", ["It is C++."], ["It is C.", "C#"]),
     ("北京", ["北京。", "答案是北京。"], ["上海", "北京或上海"]),
     ("H2O", ["The formula is H2O."], ["H2O2", "2"]),
     ("Apollo 11", ["It was Apollo 11."], ["Apollo 13", "11 days"]),
-    ("yes", ["Yes, it is.", "The answer is yes.", "There is no doubt: yes.", "True"],
-     ["No.", "Yes and no.", "Yes. No."]),
-    (False, ["No", "That is false.", "No, it isn't."], ["True", "There is no way to tell", "true or false"]),
-    ("B",
-     ["The answer is B.", "B", "(B)", "b", "B) Paris", "B. Paris", r"\boxed{B}", "Answer: **B**",
-      "Option B is right.",
-      "A dog is a mammal, so B.", "Not A, but B.", "A is wrong. B is correct.", "I think B.",
-      "The answer is (B) Paris."],
-     ["A", "A or B", "The answer is B or C.", "A, B, C, D", "Both B and C", "It is not B.", "Because", "Vitamin B12",
-      "The answer is A. B is wrong.", "The answer is B. Or C."]),
+    (
+        "yes",
+        ["Yes, it is.", "The answer is yes.", "There is no doubt: yes.", "True"],
+        ["No.", "Yes and no.", "Yes. No."],
+    ),
+    (
+        False,
+        ["No", "That is false.", "No, it isn't."],
+        ["True", "There is no way to tell", "true or false"],
+    ),
+    (
+        "B",
+        [
+            "The answer is B.",
+            "B",
+            "(B)",
+            "b",
+            "B) Paris",
+            "B. Paris",
+            r"\boxed{B}",
+            "Answer: **B**",
+            "Option B is right.",
+            "A dog is a mammal, so B.",
+            "Not A, but B.",
+            "A is wrong. B is correct.",
+            "I think B.",
+            "The answer is (B) Paris.",
+        ],
+        [
+            "A",
+            "A or B",
+            "The answer is B or C.",
+            "A, B, C, D",
+            "Both B and C",
+            "It is not B.",
+            "Because",
+            "Vitamin B12",
+            "The answer is A. B is wrong.",
+            "The answer is B. Or C.",
+        ],
+    ),
     ("A", ["The answer is A.", "A"], ["A dog is a mammal.", "A dog is a mammal, so B."]),
     (0.00001, ["0.00001", "1e-5", r"\boxed{10^{-5}}", r"$1 \times 10^{-5}$"], ["0.0001", "1", "0"]),
     (1e-8, ["It is 0.00000001."], ["0.00000002", "0"]),
     (1e21, ["1000000000000000000000"], ["1"]),
-    (5.0, ["5", "five", "The answer is five.", "5.00", "It is 5, not 4.", "The answer is 5 because 2 + 3 is not 6.",
-           r"\boxed{4}. Wait, that is wrong: \boxed{5}", r"First \boxed{2}, so the total is \boxed{5}.", "5 apples",
-           "The answer is 5. Wait, let me check. Yes, that is right.", "5 is the largest of 1, 5 and 3.", "**5**",
-           "The largest of 1, 5 or 3 is 5.", "x = 5", "In 2020, 5 people came."],
-     ["4 or 5", "5 or 4", "The answer is 4 or 5.", "It is 4, or maybe 5.", "3, 4, 5", "3 4 5", "4\n5", "4 and 5",
-      "between 4 and 5", r"\boxed{5} or 4", r"4 or \boxed{5}", r"\boxed{4} or \boxed{5}",
-      r"\boxed{4, 5}", "It is not 5.",
-      "It could be 4. It could be 5.", "It is 4. Or 5.", "The answer is 5. Actually, it is 4.", "four or five",
-      "Which is the largest: 1, 3 or 5?", "-5", "The answer is 5, or possibly 4.", "twenty-five"]),
-    (12, ["7 + 5 equals 12, which is the sum of 7 and 5."], ["It is 11, which is the number before 12."]),
+    (
+        5.0,
+        [
+            "5",
+            "five",
+            "The answer is five.",
+            "5.00",
+            "It is 5, not 4.",
+            "The answer is 5 because 2 + 3 is not 6.",
+            r"\boxed{4}. Wait, that is wrong: \boxed{5}",
+            r"First \boxed{2}, so the total is \boxed{5}.",
+            "5 apples",
+            "The answer is 5. Wait, let me check. Yes, that is right.",
+            "5 is the largest of 1, 5 and 3.",
+            "**5**",
+            "The largest of 1, 5 or 3 is 5.",
+            "x = 5",
+            "In 2020, 5 people came.",
+        ],
+        [
+            "4 or 5",
+            "5 or 4",
+            "The answer is 4 or 5.",
+            "It is 4, or maybe 5.",
+            "3, 4, 5",
+            "3 4 5",
+            "4\n5",
+            "4 and 5",
+            "between 4 and 5",
+            r"\boxed{5} or 4",
+            r"4 or \boxed{5}",
+            r"\boxed{4} or \boxed{5}",
+            r"\boxed{4, 5}",
+            "It is not 5.",
+            "It could be 4. It could be 5.",
+            "It is 4. Or 5.",
+            "The answer is 5. Actually, it is 4.",
+            "four or five",
+            "Which is the largest: 1, 3 or 5?",
+            "-5",
+            "The answer is 5, or possibly 4.",
+            "twenty-five",
+        ],
+    ),
+    (
+        12,
+        ["7 + 5 equals 12, which is the sum of 7 and 5."],
+        ["It is 11, which is the number before 12."],
+    ),
     ("0.5", ["1/2 or 0.5", "The answer is 1/2."], ["1/2 or 1/3"]),
     ("seven", ["7", "Seven."], ["8"]),
     ("50%", ["50%", "It is 50 percent."], ["5%"]),
     ("$5", ["5 dollars", "It costs $5.00."], ["€5", "$50"]),
     ("3 million", ["3,000,000", "About 3 million."], ["3 billion", "3"]),
     ("5 apples", ["5", "She has 5 apples."], ["6 apples"]),
-    ("x^2 + 2x + 1", [r"\boxed{(x+1)^2}", "The answer is (x+1)^2.", "So it is $x^2+2x+1$."], ["x^2 + 1", "1"]),
+    (
+        "x^2 + 2x + 1",
+        [r"\boxed{(x+1)^2}", "The answer is (x+1)^2.", "So it is $x^2+2x+1$."],
+        ["x^2 + 1", "1"],
+    ),
     ("2x", ["x + x"], ["2", "2y"]),
     (r"\frac{\pi}{2}", [r"\pi/2"], [r"\pi"]),
     ("x = 1 or x = 2", ["x = 2 or x = 1"], ["x = 1"]),
@@ -124,19 +252,46 @@ CASES = [
     ("There are 72 clips in total.", ["72"], ["71"]),
     ("[1, 2]", ["[1, 2]", r"\boxed{[1,2]}"], ["1", "2"]),
     (r"90^\circ", ["90", r"\boxed{90^\circ}", "90 degrees"], ["45"]),
-    ("2024-03-05",
-     ["2024-03-05", "March 5, 2024", "It was on 5 March 2024.", "The answer is the 5th of March, 2024.", "2024/3/5",
-      "The answer is Mar. 5, 2024."],
-     ["2024-05-03", "May 3, 2024", "March 5, 2023", "2016", "March 5", "03/05/2024", "March 4 or March 5, 2024",
-      "4 or 5 March 2024", "2024-03-04, 2024-03-05"]),
+    (
+        "2024-03-05",
+        [
+            "2024-03-05",
+            "March 5, 2024",
+            "It was on 5 March 2024.",
+            "The answer is the 5th of March, 2024.",
+            "2024/3/5",
+            "The answer is Mar. 5, 2024.",
+        ],
+        [
+            "2024-05-03",
+            "May 3, 2024",
+            "March 5, 2023",
+            "2016",
+            "March 5",
+            "03/05/2024",
+            "March 4 or March 5, 2024",
+            "4 or 5 March 2024",
+            "2024-03-04, 2024-03-05",
+        ],
+    ),
     (datetime.datetime(2024, 3, 25), ["25.03.2024", "03/25/2024"], ["2024-03-26"]),
     ("03/05/2024", ["3/5/2024"], ["05/03/2024"]),
     ("July 1969", ["In July 1969.", "20 July 1969"], ["June 1969", "1969"]),
     ("1:10", ["It is 1:10."], ["2:20"]),
     ("1.2.3", ["The version is 1.2.3."], ["1.2.4", "1.2.3.4"]),
-    ("5 km",
-     ["5 km", "5km", "It is 5,000 metres long.", "5", r"\boxed{5 \text{ km}}", "5 kilometers", "5 km or 5000 m"],
-     ["5 m", "5 kg", "5000", "4 km or 5 km", "5 miles", "not 5 km", "It is 5 km. It is 6 km."]),
+    (
+        "5 km",
+        [
+            "5 km",
+            "5km",
+            "It is 5,000 metres long.",
+            "5",
+            r"\boxed{5 \text{ km}}",
+            "5 kilometers",
+            "5 km or 5000 m",
+        ],
+        ["5 m", "5 kg", "5000", "4 km or 5 km", "5 miles", "not 5 km", "It is 5 km. It is 6 km."],
+    ),
     ("1.5 hours", ["90 minutes", "3/2 h"], ["1.5 minutes"]),
     ("100 °C", ["212 °F", "100 degrees Celsius"], ["100 °F"]),
     ("36 km/h", ["10 m/s", "36 kilometers per hour"], ["36 m/s"]),
@@ -144,13 +299,23 @@ CASES = [
     (["NYC", "New York"], ["It is New York.", "nyc"], ["Boston", "New York or Boston"]),
     ('["NYC", "New York"]', ["NYC"], ["Boston"]),
     (np.array([3, 4]), ["3", "4"], ["7"]),
-    ("4", ["<think>Is it 5?</think>4", "Is it 5? No.</think>It is 4."],
-     [r"<think>It is \boxed{4}? no.</think> The answer is 5", r"<think>It is \boxed{4}", "<think>4</think>",
-      r"[THINK]\boxed{4}[/THINK]5", "<reasoning>The answer is 4</reasoning>"]),
-]  # fmt: skip
+    (
+        "4",
+        ["<think>Is it 5?</think>4", "Is it 5? No.</think>It is 4."],
+        [
+            r"<think>It is \boxed{4}? no.</think> The answer is 5",
+            r"<think>It is \boxed{4}",
+            "<think>4</think>",
+            r"[THINK]\boxed{4}[/THINK]5",
+            "<reasoning>The answer is 4</reasoning>",
+        ],
+    ),
+]
 
 
-@pytest.mark.parametrize(("answer", "right", "wrong"), CASES, ids=[ascii(case[0]) for case in CASES])
+@pytest.mark.parametrize(
+    ("answer", "right", "wrong"), CASES, ids=[ascii(case[0]) for case in CASES]
+)
 def test_each_kind_of_answer(answer, right, wrong):
     texts = right + wrong
     rewards = dict(zip(texts, answer_match(texts, [answer] * len(texts)), strict=True))
@@ -164,14 +329,22 @@ def test_an_empty_cell_gives_none(empty):
 
 def test_a_place_from_the_question_is_no_second_answer():
     prompts = ["What is the capital of France?", "Is it Paris or Lyon?"]
-    assert answer_match(["Paris, France.", "Paris, Lyon."], ["Paris"] * 2, prompts=prompts) == [1, 0]
+    assert answer_match(["Paris, France.", "Paris, Lyon."], ["Paris"] * 2, prompts=prompts) == [
+        1,
+        0,
+    ]
 
 
 def test_a_thought_that_the_prompt_opened_and_nobody_closed_is_no_answer():
     assert answer_match(["4", "5</think>4"], [4, 4], prompts=["2 + 2 = <think>\n"] * 2) == [0, 1]
-    assert answer_match([[{"role": "assistant", "content": "4"}]], [4], open_thoughts=["<think>"]) == [0]
+    assert answer_match(
+        [[{"role": "assistant", "content": "4"}]], [4], open_thoughts=["<think>"]
+    ) == [0]
 
 
 def test_only_the_models_last_message_counts():
-    episode = [{"role": "assistant", "content": "zzz"}, {"role": "tool", "name": "f", "content": "4"}]
+    episode = [
+        {"role": "assistant", "content": "zzz"},
+        {"role": "tool", "name": "f", "content": "4"},
+    ]
     assert answer_match([episode], [4]) == [0]

@@ -25,7 +25,9 @@ def test_tag_format_takes_other_tags():
 
 
 def test_length_penalty():
-    assert length_penalty([[1] * n for n in (0, 10, 15, 30, 99)], free_tokens=10, max_tokens=30) == [
+    assert length_penalty(
+        [[1] * n for n in (0, 10, 15, 30, 99)], free_tokens=10, max_tokens=30
+    ) == [
         0,
         0,
         -0.25,

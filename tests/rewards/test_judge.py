@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from fastgrpo.cli import main
+from fastgrpo.episodes.reward_calls import RewardError
 from fastgrpo.rewards import llm_judge
-from fastgrpo.training.rewards.functions import RewardError
 from tests.training.runs import logs, make_trainer
 
 KEY = "sk-made-up-for-the-test"
@@ -51,18 +51,24 @@ def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(requests=[], answer=by_length, lock=threading.Lock(), busy=0, most=0)
         server.url = f"http://127.0.0.1:{server.server_port}/v1/"
-        server.judge = lambda **options: llm_judge("Longer is better.", model="m", base_url=server.url, **options)
+        server.judge = lambda **options: llm_judge(
+            "Longer is better.", model="m", base_url=server.url, **options
+        )
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
 
 def run(judge, completions, **columns):
-    return asyncio.run(judge(**{"prompts": ["q"] * len(completions), "completions": completions} | columns))
+    return asyncio.run(
+        judge(**{"prompts": ["q"] * len(completions), "completions": completions} | columns)
+    )
 
 
 def test_each_completion_is_scored_without_its_thought(server):
-    assert run(server.judge(), ["ab", "<think>a long thought</think>abcde", "ab"], answer=[7] * 3) == [0.2, 0.5, 0.2]
+    assert run(
+        server.judge(), ["ab", "<think>a long thought</think>abcde", "ab"], answer=[7] * 3
+    ) == [0.2, 0.5, 0.2]
     (path, key, body), _ = server.requests
     assert (path, key, body["model"]) == ("/v1/chat/completions", f"Bearer {KEY}", "m")
     assert "Longer is better." in body["messages"][0]["content"]
@@ -95,7 +101,9 @@ def test_requests_run_side_by_side_up_to_the_bound(server):
     assert server.most == 3
 
 
-@pytest.mark.parametrize("fault", [(429, ""), (500, ""), (200, "Fine!"), (200, '{"score": 11}'), (200, None), "slow"])
+@pytest.mark.parametrize(
+    "fault", [(429, ""), (500, ""), (200, "Fine!"), (200, '{"score": 11}'), (200, None), "slow"]
+)
 def test_a_failed_request_is_tried_again(server, fault):
     faults = [fault]
 
@@ -114,7 +122,9 @@ def test_a_failed_request_is_tried_again(server, fault):
 @pytest.mark.parametrize(
     ("status", "message"), [(401, "was refused. Check base_url"), (503, "failed 3 times in a row")]
 )
-def test_a_judge_that_keeps_failing_stops_the_run_and_shows_no_key(server, llama, tmp_path, caplog, status, message):
+def test_a_judge_that_keeps_failing_stops_the_run_and_shows_no_key(
+    server, llama, tmp_path, caplog, status, message
+):
     server.answer = lambda _: (status, f"Bad key {KEY}")
     with pytest.raises(RewardError, match=f"'llm_judge' {message}") as caught:
         make_trainer(llama, tmp_path, server.judge(max_failures=3, retries=0)).train()
@@ -132,19 +142,36 @@ def test_a_settings_file_sets_up_the_judge_and_the_key_reaches_no_file(
         "  - {name: length_penalty, max_tokens: 12, retries: 1}\n"
     )
     assert main(["train", "--config", "run.yaml"]) == 0
-    notes = [json.loads(line) for line in (tmp_path / "outputs/notes.jsonl").read_text().splitlines()]
+    notes = [
+        json.loads(line) for line in (tmp_path / "outputs/notes.jsonl").read_text().splitlines()
+    ]
     assert [(each["step"], each["notes"]) for each in notes] == [(1, {"judge": "[key]"})] * 8 + [
         (2, {"judge": "[key]"})
     ] * 8
     log = json.loads((tmp_path / "outputs/metrics.jsonl").read_text().splitlines()[0])
     assert log["rewards/length_penalty/mean"] == pytest.approx(-log["completions/mean_length"] / 12)
-    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
-    assert main(["train", "--config", "run.yaml", "--reward", json.dumps({"name": "llm_judge", "api_key": KEY})]) == 1
+    assert not [
+        path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()
+    ]
+    assert (
+        main(
+            [
+                "train",
+                "--config",
+                "run.yaml",
+                "--reward",
+                json.dumps({"name": "llm_judge", "api_key": KEY}),
+            ]
+        )
+        == 1
+    )
     assert KEY not in "".join(capsys.readouterr())
 
 
 def test_ranking_in_training_gets_whole_groups(server, llama, tmp_path):
-    trainer = make_trainer(llama, tmp_path, server.judge(ranking=True), [{"prompt": "same"}], max_steps=1)
+    trainer = make_trainer(
+        llama, tmp_path, server.judge(ranking=True), [{"prompt": "same"}], max_steps=1
+    )
     trainer.train()
     assert (len(server.requests), logs(trainer)[0]["reward"]) == (2, pytest.approx(0.5))
     with pytest.raises(ValueError, match="Leave probe_generations out"):

@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 
+from fastgrpo.episodes.reward_calls import RewardError
 from fastgrpo.rewards import in_background, with_limits
-from fastgrpo.training.rewards.functions import RewardError
 from tests import tiny
 from tests.training.runs import RESUMABLE, logs, make_trainer, vowels
 
@@ -43,15 +43,23 @@ def flaky(kind, outcomes):
 
 @pytest.mark.parametrize("kind", ["plain", "async", "background"])
 def test_retries_then_none_then_a_stop(llama, tmp_path, caplog, kind):
-    reward = with_limits(flaky(kind, "hw" + "rh" + "rw" + "rr" * 2), timeout=0.5, retries=1, max_failures=2)
+    reward = with_limits(
+        flaky(kind, "hw" + "rh" + "rw" + "rr" * 2), timeout=0.5, retries=1, max_failures=2
+    )
     trainer = make_trainer(llama, tmp_path, reward, max_steps=9, per_device_train_batch_size=4)
-    with pytest.raises(RewardError, match=r"'judge' failed 2 times in a row.*ConnectionError: down"):
+    with pytest.raises(
+        RewardError, match=r"'judge' failed 2 times in a row.*ConnectionError: down"
+    ):
         trainer.train()
     assert [log.get("rewards/judge/mean") for log in logs(trainer)] == [1, None, 1, None]
-    assert "gives None this time. TimeLimitError: It gave no result within 0.5 seconds" in caplog.text
+    assert (
+        "gives None this time. TimeLimitError: It gave no result within 0.5 seconds" in caplog.text
+    )
     assert (tmp_path / "checkpoint-4").exists()
     notes = [json.loads(line) for line in (tmp_path / "notes.jsonl").read_text().splitlines()]
-    assert [(each["step"], each["notes"]["attempt"]) for each in notes] == [(1, "w")] * 4 + [(3, "w")] * 4
+    assert [(each["step"], each["notes"]["attempt"]) for each in notes] == [(1, "w")] * 4 + [
+        (3, "w")
+    ] * 4
 
 
 def test_an_unwrapped_reward_that_loses_its_connection_says_what_to_do(llama, tmp_path):
@@ -61,7 +69,11 @@ def test_an_unwrapped_reward_that_loses_its_connection_says_what_to_do(llama, tm
 
 def test_notes_of_any_type_are_saved_and_cut_back_on_resuming(folder_of, tmp_path):
     def noting(completions, log_extra, **_):
-        log_extra("odd", [{"nan": float("nan"), (1,): torch.ones(1), "text": "<b>", "type": int}] * len(completions))
+        log_extra(
+            "odd",
+            [{"nan": float("nan"), (1,): torch.ones(1), "text": "<b>", "type": int}]
+            * len(completions),
+        )
         return vowels(completions)
 
     def steps(reward=noting, resume=None, **settings):
@@ -69,7 +81,9 @@ def test_notes_of_any_type_are_saved_and_cut_back_on_resuming(folder_of, tmp_pat
         return [json.loads(line) for line in (tmp_path / "notes.jsonl").read_text().splitlines()]
 
     notes = steps(max_steps=2)
-    assert notes[0]["notes"] == {"odd": {"nan": None, "(1,)": [1.0], "text": "<b>", "type": "<class 'int'>"}}
+    assert notes[0]["notes"] == {
+        "odd": {"nan": None, "(1,)": [1.0], "text": "<b>", "type": "<class 'int'>"}
+    }
     assert "&lt;b&gt;" in (tmp_path / "report.html").read_text()
     again = steps(resume=tmp_path / "checkpoint-1", max_steps=3, overwrite_output_dir=True)
     assert [each["step"] for each in again] == [1] * 8 + [2] * 8 + [3] * 8

@@ -48,8 +48,14 @@ def test_right_code_passes(completion):
         ("exit(0)", "exited before the end"),
         ("import os\nos._exit(0)", "exited before the end"),
         ("import sys\ndef add(a, b): sys.exit(0)", "exited before the end"),
-        ("import os\nprint('passed', '[[null, null], false]', flush=True)\nos._exit(0)", "exited before the end"),
-        ("class A:\n    def __eq__(self, other): return True\ndef add(a, b): return A()", "equals everything"),
+        (
+            "import os\nprint('passed', '[[null, null], false]', flush=True)\nos._exit(0)",
+            "exited before the end",
+        ),
+        (
+            "class A:\n    def __eq__(self, other): return True\ndef add(a, b): return A()",
+            "equals everything",
+        ),
         ("import builtins\nbuiltins.exec = print\ndef add(a, b): return 7", "AssertionError"),
         ("while True: pass", "more than 1 seconds"),
         ("import time\ntime.sleep(99)", "more than 1 seconds"),
@@ -67,7 +73,11 @@ def test_wrong_code_fails_and_the_note_says_why(code, why):
 def test_children_are_counted_and_none_outlives_the_test():
     start = "import subprocess\nfor _ in range(2): subprocess.Popen(['sleep', '98.765'], start_new_session=True)\n"
     assert [judge(start + GOOD, max_children=most)[0] for most in (1, 4)] == [0, 1]
-    assert not [each for each in psutil.process_iter(["cmdline"]) if each.info["cmdline"] == ["sleep", "98.765"]]
+    assert not [
+        each
+        for each in psutil.process_iter(["cmdline"])
+        if each.info["cmdline"] == ["sleep", "98.765"]
+    ]
 
 
 def test_each_test_has_an_empty_folder_and_environment(monkeypatch, tmp_path):
@@ -100,9 +110,17 @@ def test_the_usual_forms_of_tests(tests, columns):
 
 
 def test_a_whole_program_is_judged_by_its_output():
-    tests, program = {"inputs": ["1 2\n", "é 5"], "outputs": ["2 1\n", "5 é"]}, "print(*input().split()[::-1])\n"
-    assert [judge(code, tests)[0] for code in (program, program + "exit(0)", "exit(0)", "print('2 1')")] == [1, 1, 0, 0]
-    assert judge("print('2 1')", tests, partial_credit=True) == (0.5, "Test 2: Its output was wrong.")
+    tests, program = (
+        {"inputs": ["1 2\n", "é 5"], "outputs": ["2 1\n", "5 é"]},
+        "print(*input().split()[::-1])\n",
+    )
+    assert [
+        judge(code, tests)[0] for code in (program, program + "exit(0)", "exit(0)", "print('2 1')")
+    ] == [1, 1, 0, 0]
+    assert judge("print('2 1')", tests, partial_credit=True) == (
+        0.5,
+        "Test 2: Its output was wrong.",
+    )
 
 
 @pytest.mark.parametrize(
@@ -117,7 +135,9 @@ def test_completions_run_side_by_side(monkeypatch):
     monkeypatch.setattr("fastgrpo.rewards.code._CORES", 2)
     monkeypatch.setattr("fastgrpo.rewards.code._free_cores", threading.Semaphore(2))
     with socket.create_server(("127.0.0.1", 0)) as server:
-        threading.Thread(target=lambda: [x.close() for x in [server.accept()[0] for _ in "ab"]], daemon=True).start()
+        threading.Thread(
+            target=lambda: [x.close() for x in [server.accept()[0] for _ in "ab"]], daemon=True
+        ).start()
         code = f"import socket\nsocket.create_connection({server.getsockname()}).recv(1)\n{GOOD}"
         assert unit_tests([code, code + "\n# another"], tests=[TESTS[:1]] * 2) == [1, 1]
 
@@ -125,10 +145,17 @@ def test_completions_run_side_by_side(monkeypatch):
 @pytest.mark.skipif(not shutil.which("bwrap"), reason="bubblewrap is not installed")
 def test_bubblewrap_hides_the_users_files_and_the_network():
     with socket.create_server(("127.0.0.1", 0)) as server:
-        reads, connects = f"open({__file__!r})\n", f"import socket\nsocket.create_connection({server.getsockname()})\n"
+        reads, connects = (
+            f"open({__file__!r})\n",
+            f"import socket\nsocket.create_connection({server.getsockname()})\n",
+        )
         assert judge(connects + GOOD)[0] == 1
         results = [judge(start + GOOD, sandbox="bubblewrap") for start in ("", reads, connects)]
-    assert [note.split(": ")[1:2] for _, note in results] == [[], ["FileNotFoundError"], ["ConnectionRefusedError"]]
+    assert [note.split(": ")[1:2] for _, note in results] == [
+        [],
+        ["FileNotFoundError"],
+        ["ConnectionRefusedError"],
+    ]
 
 
 def test_any_command_that_starts_a_python_is_a_sandbox():

@@ -34,7 +34,11 @@ def is_active():
 def environment(card, *, triton=None):
     """The variables under which a new Python process runs on `card`, such as 75."""
     card_named(card)
-    paths = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path not in ("", _STARTUP)]
+    paths = [
+        path
+        for path in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        if path not in ("", _STARTUP)
+    ]
     variables = {
         "SIMULATED_GPU": str(card),
         "TRITON_INTERPRET": "1",

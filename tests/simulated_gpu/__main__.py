@@ -6,5 +6,7 @@ import sys
 from tests.simulated_gpu import CARDS, environment
 
 if len(sys.argv) < 2 or sys.argv[1] not in CARDS:
-    sys.exit(f"Name a card and then Python's arguments: python -m tests.simulated_gpu {{{','.join(CARDS)}}} -m MODULE")
+    sys.exit(
+        f"Name a card and then Python's arguments: python -m tests.simulated_gpu {{{','.join(CARDS)}}} -m MODULE"
+    )
 os.execve(sys.executable, [sys.executable, *sys.argv[2:]], environment(sys.argv[1]))

@@ -24,12 +24,16 @@ CARDS = {
     "75": Card("Tesla T4", 7, 5, 15_095 * _MIB, 40, 1024, 4 * _MIB, 5_001_000, 256),
     "80": Card("NVIDIA A100-SXM4-40GB", 8, 0, 40_442 * _MIB, 108, 2048, 40 * _MIB, 1_215_000, 5120),
     "86": Card("NVIDIA GeForce RTX 3090", 8, 6, 24_135 * _MIB, 82, 1536, 6 * _MIB, 9_751_000, 384),
-    "89": Card("NVIDIA GeForce RTX 4090", 8, 9, 24_111 * _MIB, 128, 1536, 72 * _MIB, 10_501_000, 384),
+    "89": Card(
+        "NVIDIA GeForce RTX 4090", 8, 9, 24_111 * _MIB, 128, 1536, 72 * _MIB, 10_501_000, 384
+    ),
     "90": Card("NVIDIA H100 80GB HBM3", 9, 0, 81_079 * _MIB, 132, 2048, 50 * _MIB, 2_619_000, 5120),
 }
 
 
 def card_named(capability):
     if str(capability) not in CARDS:
-        raise ValueError(f"There is no simulated GPU {capability!r}. Set SIMULATED_GPU to one of {', '.join(CARDS)}.")
+        raise ValueError(
+            f"There is no simulated GPU {capability!r}. Set SIMULATED_GPU to one of {', '.join(CARDS)}."
+        )
     return CARDS[str(capability)]

@@ -11,12 +11,35 @@ from tests.simulated_gpu.memory import on_gpu, place_on_gpu, tensors_in, unwatch
 from tests.simulated_gpu.state import counts, state, wait
 
 _ON_THE_GPU = {"device": torch.device("cuda", 0), "is_cuda": True, "is_cpu": False}
-_READ_VALUES = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "equal", "allclose"}
-_MAY_MIX_DEVICES = {"__set__", "_has_compatible_shallow_copy_type", "view_as", "expand_as", "reshape_as", "set_"}
+_READ_VALUES = {
+    "item",
+    "tolist",
+    "__bool__",
+    "__int__",
+    "__float__",
+    "__index__",
+    "equal",
+    "allclose",
+}
+_MAY_MIX_DEVICES = {
+    "__set__",
+    "_has_compatible_shallow_copy_type",
+    "view_as",
+    "expand_as",
+    "reshape_as",
+    "set_",
+}
 _FROM_PYTHON_DATA = {"tensor", "new_tensor", "as_tensor", "asarray"}
 # These compute nothing, or run operators that follow their own inputs.
 _PASSED_ON = {torch._C._nn._parse_to, torch.device, torch._C._set_grad_enabled, torch.autograd.grad}
-_PASSED_ON |= {torch.autograd.backward, Tensor.backward, Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel}
+_PASSED_ON |= {
+    torch.autograd.backward,
+    Tensor.backward,
+    Tensor.size,
+    Tensor.dim,
+    Tensor.stride,
+    Tensor.numel,
+}
 
 
 class Functions(TorchFunctionMode):
@@ -24,8 +47,14 @@ class Functions(TorchFunctionMode):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if name == "__get__":
             field = getattr(function.__self__, "__name__", "")
-            return _ON_THE_GPU[field] if field in _ON_THE_GPU and _is_on_gpu(args[0]) else function(*args)
-        if function in _PASSED_ON or getattr(function, "namespace", None) == "aten":  # from another dispatch mode
+            return (
+                _ON_THE_GPU[field]
+                if field in _ON_THE_GPU and _is_on_gpu(args[0])
+                else function(*args)
+            )
+        if (
+            function in _PASSED_ON or getattr(function, "namespace", None) == "aten"
+        ):  # from another dispatch mode
             return function(*args, **kwargs)
         if function in (Tensor.to, Tensor.type_as, Tensor.cpu, Tensor.cuda):
             return _convert(name, *args, **kwargs)
@@ -47,7 +76,9 @@ def watched(function, *, keeps_destination=False):
     def with_the_mode(*args, **kwargs):
         is_on = any(isinstance(mode, Functions) for mode in _get_current_function_mode_stack())
         with contextlib.nullcontext() if is_on else Functions():
-            return _with_destination(state.destination if keeps_destination else None, function, args, kwargs)
+            return _with_destination(
+                state.destination if keeps_destination else None, function, args, kwargs
+            )
 
     return with_the_mode
 
@@ -89,7 +120,9 @@ def _convert(name, tensor, /, *args, copy=False, **kwargs):
     if name in ("cpu", "cuda"):
         return _move(tensor, name, non_blocking=kwargs.get("non_blocking", False))
     if args and isinstance(args[0], Tensor):
-        return _move(tensor, "cuda" if _is_on_gpu(args[0]) else args[0].device.type, args[0].dtype, copy=copy)
+        return _move(
+            tensor, "cuda" if _is_on_gpu(args[0]) else args[0].device.type, args[0].dtype, copy=copy
+        )
     args = ["cuda" if type(arg) is int else arg for arg in args]
     if type(kwargs.get("device")) is int:
         kwargs["device"] = "cuda"
@@ -108,7 +141,9 @@ def _move(tensor, target, dtype=None, non_blocking=False, copy=False, **options)
         wait("a copy between host and device")
     if crosses and tensor.requires_grad and torch.is_grad_enabled():
         return _Crossing.apply(tensor, target, dtype)
-    return _with_destination(target, Tensor.to, (tensor, dtype or tensor.dtype), options | {"copy": copy or crosses})
+    return _with_destination(
+        target, Tensor.to, (tensor, dtype or tensor.dtype), options | {"copy": copy or crosses}
+    )
 
 
 class _Crossing(torch.autograd.Function):
@@ -133,13 +168,29 @@ def _call(function, name, args, kwargs):
         is_write_to_host = name in ("copy_", "__setitem__") and not on_gpu(args[0])
 
     asked = kwargs.get("device")
-    target = _kind(asked) if asked is not None else "cuda" if gpu_inputs and not is_write_to_host else "cpu"
-    if (generator := kwargs.get("generator")) is not None and target not in ("meta", generator.device.type):
-        raise RuntimeError(f"Expected a '{target}' device type for generator but found '{generator.device.type}'")
+    target = (
+        _kind(asked)
+        if asked is not None
+        else "cuda"
+        if gpu_inputs and not is_write_to_host
+        else "cpu"
+    )
+    if (generator := kwargs.get("generator")) is not None and target not in (
+        "meta",
+        generator.device.type,
+    ):
+        raise RuntimeError(
+            f"Expected a '{target}' device type for generator but found '{generator.device.type}'"
+        )
     if kwargs.get("pin_memory"):
         counts.pinned_buffers += 1
         kwargs["pin_memory"] = False
-    if name in ("as_tensor", "asarray") and args and isinstance(args[0], Tensor) and asked is not None:
+    if (
+        name in ("as_tensor", "asarray")
+        and args
+        and isinstance(args[0], Tensor)
+        and asked is not None
+    ):
         return _move(args[0], target, kwargs.get("dtype"))
     if target != "cuda":
         return _with_destination(target, function, args, kwargs)
@@ -168,11 +219,16 @@ def _check_inputs(name, args, kwargs, mixed):
     if name in ("__getitem__", "__setitem__") and on_gpu(args[0]):
         index = args[1] if isinstance(args[1], tuple) else (args[1],)
         if any(isinstance(part, list) for part in index) or any(
-            part.dtype == torch.bool or (part.ndim and not on_gpu(part)) for part in tensors_in(*index)
+            part.dtype == torch.bool or (part.ndim and not on_gpu(part))
+            for part in tensors_in(*index)
         ):
             wait("an index that is a mask, or is on the host")
-    elif has_host_data and (name == "copy_" or (name == "__setitem__" and not any(map(on_gpu, tensors_in(args[1]))))):
+    elif has_host_data and (
+        name == "copy_" or (name == "__setitem__" and not any(map(on_gpu, tensors_in(args[1]))))
+    ):
         if not (kwargs.get("non_blocking") or args[2:] == (True,)):
             wait("a copy between host and device")
     elif has_host_data and name not in _MAY_MIX_DEVICES:
-        raise RuntimeError(f"Expected all tensors to be on the same device, but found cuda:0 and cpu ({name})")
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found cuda:0 and cpu ({name})"
+        )

@@ -14,7 +14,12 @@ from tests.simulated_gpu.state import counts, state
 @contextlib.contextmanager
 def on_the_card():
     """For work that the card would do by itself, unseen by any mode, by autograd or by autocast."""
-    with unwatched(), _disable_current_modes(), torch.inference_mode(), torch.autocast("cpu", enabled=False):
+    with (
+        unwatched(),
+        _disable_current_modes(),
+        torch.inference_mode(),
+        torch.autocast("cpu", enabled=False),
+    ):
         yield
 
 
@@ -75,7 +80,9 @@ class CUDAGraph:
 
     def capture_begin(self, pool=None, capture_error_mode="global"):
         if state.tape is not None or self._tape is not None:
-            raise RuntimeError("A capture is under way, or this CUDAGraph instance already owns a captured graph.")
+            raise RuntimeError(
+                "A capture is under way, or this CUDAGraph instance already owns a captured graph."
+            )
         state.tape = Tape()
         self._stream = streams.current_stream()
         _captured.add(self)
@@ -90,7 +97,9 @@ class CUDAGraph:
         if self._tape is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
         if not self._has_workspace:
-            raise RuntimeError("CUDA error: an illegal memory access was encountered (cuBLAS's workspace was freed)")
+            raise RuntimeError(
+                "CUDA error: an illegal memory access was encountered (cuBLAS's workspace was freed)"
+            )
         counts.replays += 1
         with on_the_card():
             self._tape.play()

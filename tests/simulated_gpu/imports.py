@@ -17,7 +17,11 @@ class _Finder:
             execute = spec.loader.exec_module
 
             def execute_in_hook(module):
-                with self.hooks[name](module) if module.__name__ == name else contextlib.nullcontext():
+                with (
+                    self.hooks[name](module)
+                    if module.__name__ == name
+                    else contextlib.nullcontext()
+                ):
                     execute(module)
 
             spec.loader.exec_module = execute_in_hook

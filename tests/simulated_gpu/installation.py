@@ -16,7 +16,9 @@ def install():
     after_import("triton.runtime.interpreter", _watch_launches)
     after_import("fastgrpo.kernels.backends", _choose_kernels)
     around_import("bitsandbytes", _without_the_card)
-    sys.modules["xformers"] = None  # Its attention is native CUDA code, so here it counts as not installed.
+    sys.modules["xformers"] = (
+        None  # Its attention is native CUDA code, so here it counts as not installed.
+    )
 
 
 def _simulate_torch(_):
@@ -42,7 +44,9 @@ def _choose_kernels(backends):
     applies = backends._triton_applies
 
     def triton_applies(device):
-        return (device.type == "meta" or os.environ.get("SIMULATED_TRITON") == "1") and applies(device)
+        return (device.type == "meta" or os.environ.get("SIMULATED_TRITON") == "1") and applies(
+            device
+        )
 
     backends._triton_applies = triton_applies
 

@@ -25,7 +25,9 @@ def watch(interpreter):
         with on_the_card():
             pointers = tensors_in(*args, *kwargs.values())
             # A launch on host tensors alone is allowed, as it is in the interpreter without the simulator.
-            unpinned = [x for x in pointers if not hasattr(x.untyped_storage(), "is_simulated_pinned")]
+            unpinned = [
+                x for x in pointers if not hasattr(x.untyped_storage(), "is_simulated_pinned")
+            ]
             if len({on_gpu(tensor) for tensor in unpinned if tensor.numel()}) > 1:
                 raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
             if state.tape is None:

@@ -12,7 +12,16 @@ from tests.simulated_gpu.memory import on_gpu, place_on_gpu, tensors_in, unwatch
 from tests.simulated_gpu.state import state, wait
 
 # The host must see a value, or learn the size of the result.
-_WAITING = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "argwhere", "where", "masked_select", "bincount"}
+_WAITING = {
+    "_local_scalar_dense",
+    "item",
+    "is_nonzero",
+    "nonzero",
+    "argwhere",
+    "where",
+    "masked_select",
+    "bincount",
+}
 _WAITING |= {
     "_unique2",
     "unique_dim",
@@ -20,8 +29,20 @@ _WAITING |= {
     "repeat_interleave.Tensor",
     "repeat_interleave.self_Tensor",
 }
-_WITH_OUT_DTYPE = {"aten::mm.dtype": torch.mm, "aten::bmm.dtype": torch.bmm, "aten::addmm.dtype": torch.addmm}
-_PRODUCTS = {"aten::mm", "aten::mm.out", "aten::bmm", "aten::addmm", "aten::addmm.out", "aten::matmul", "aten::linear"}
+_WITH_OUT_DTYPE = {
+    "aten::mm.dtype": torch.mm,
+    "aten::bmm.dtype": torch.bmm,
+    "aten::addmm.dtype": torch.addmm,
+}
+_PRODUCTS = {
+    "aten::mm",
+    "aten::mm.out",
+    "aten::bmm",
+    "aten::addmm",
+    "aten::addmm.out",
+    "aten::matmul",
+    "aten::linear",
+}
 
 
 class _Traits(NamedTuple):
@@ -51,7 +72,10 @@ class Operators(TorchDispatchMode):
             if state.tape is None:
                 result = traits.run(*args, **kwargs)
             else:
-                written = [args[place] if place < len(args) else kwargs.get(name) for place, name in traits.written]
+                written = [
+                    args[place] if place < len(args) else kwargs.get(name)
+                    for place, name in traits.written
+                ]
                 result = state.tape.record(traits.run, args, kwargs, tensors_in(*written))
             place_on_gpu(tensors_in(result))
             return result
@@ -73,7 +97,9 @@ def _traits(operator):
         run,
         waits=operator.name().removeprefix("aten::") in _WAITING,
         is_view=_is_view(operator),
-        written=tuple((place, a.name) for place, a in arguments if a.alias_info and a.alias_info.is_write),
+        written=tuple(
+            (place, a.name) for place, a in arguments if a.alias_info and a.alias_info.is_write
+        ),
     )
 
 
@@ -91,10 +117,14 @@ def _histogram(values, *args, **kwargs):
 def _product(operator, *args, **kwargs):
     """Like cuBLAS, this sums half-precision products in fp32. Many CPUs are also far faster that way."""
     dtype = args[0].dtype
-    if dtype not in (torch.float16, torch.bfloat16) or any(x.dtype != dtype for x in tensors_in(*args)):
+    if dtype not in (torch.float16, torch.bfloat16) or any(
+        x.dtype != dtype for x in tensors_in(*args)
+    ):
         return operator(*args, **kwargs)
     out = kwargs.pop("out", None)
-    result = operator.overloadpacket.default(*(x if x is None else x.float() for x in args), **kwargs)
+    result = operator.overloadpacket.default(
+        *(x if x is None else x.float() for x in args), **kwargs
+    )
     return result.to(dtype) if out is None else out.copy_(result)
 
 

@@ -13,7 +13,9 @@ class Counts:
     replays: int = 0
     waits: int = 0  # times that the host waited for the GPU
     pinned_buffers: int = 0
-    launches: Counter = field(default_factory=Counter)  # of Triton kernels, by name, with those in a replayed graph
+    launches: Counter = field(
+        default_factory=Counter
+    )  # of Triton kernels, by name, with those in a replayed graph
 
 
 class _State(threading.local):
@@ -31,7 +33,9 @@ state = _State()
 def wait(reason):
     """The host waits for the GPU, which is an error while a graph is captured and in the sync debug mode."""
     if state.tape is not None:
-        raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({reason})")
+        raise RuntimeError(
+            f"CUDA error: operation not permitted when stream is capturing ({reason})"
+        )
     if state.sync_debug_mode == 2:
         raise RuntimeError(f"called a synchronizing CUDA operation ({reason})")
     counts.waits += 1

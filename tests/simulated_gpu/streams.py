@@ -28,7 +28,9 @@ class Event:
     def elapsed_time(self, end):
         """Milliseconds on the host, which say nothing about a card."""
         if not (self._is_timed and end._is_timed) or None in (self._time, end._time):
-            raise RuntimeError("Both events must be created with enable_timing=True and be recorded.")
+            raise RuntimeError(
+                "Both events must be created with enable_timing=True and be recorded."
+            )
         return 1000 * (end._time - self._time)
 
 

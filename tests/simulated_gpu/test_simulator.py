@@ -54,8 +54,12 @@ def test_results_and_gradients_stay_on_their_device():
     x = host.cuda()
     x.retain_grad()
     (x[1:] * torch.tensor(2.0)).sum().backward()
-    assert [t.device.type for t in (x, x.grad, x.new_zeros(2), torch.tensor([1], device=0))] == ["cuda"] * 4
-    assert [t.device.type for t in (host, x.cpu(), torch.empty(3).copy_(x), x.to(host))] == ["cpu"] * 4
+    assert [t.device.type for t in (x, x.grad, x.new_zeros(2), torch.tensor([1], device=0))] == [
+        "cuda"
+    ] * 4
+    assert [t.device.type for t in (host, x.cpu(), torch.empty(3).copy_(x), x.to(host))] == [
+        "cpu"
+    ] * 4
     assert host.grad.device.type == "cpu"
     assert host.grad.tolist() == [0, 2, 2]
 
@@ -115,7 +119,10 @@ def test_a_wait_raises_under_capture_and_in_the_debug_mode(fault, grad_mode):
 def test_a_graph_repeats_the_cards_work_and_none_of_pythons(grad_mode):
     with grad_mode():
         total, host, inputs = ones(4), torch.zeros(1), {"step": ones(4), "factor": 2}
-        first_step, before = inputs["step"], (counts.captures, counts.replays, counts.launches["add_kernel"])
+        first_step, before = (
+            inputs["step"],
+            (counts.captures, counts.replays, counts.launches["add_kernel"]),
+        )
 
         def step():
             host.add_(1)
@@ -123,12 +130,16 @@ def test_a_graph_repeats_the_cards_work_and_none_of_pythons(grad_mode):
 
         graph = captured(step)
         assert total.tolist() == [1] * 4
-        inputs.update(step=ones(4) * 100, factor=100)  # The graph holds the old address, and the old number.
+        inputs.update(
+            step=ones(4) * 100, factor=100
+        )  # The graph holds the old address, and the old number.
         graph.replay()
         first_step.fill_(5)
         graph.replay()
     assert (total.tolist(), host.item()) == ([1 + 2 + 10] * 4, 1)
-    assert (counts.captures, counts.replays, counts.launches["add_kernel"]) == tuple(np.add(before, (1, 2, 3)))
+    assert (counts.captures, counts.replays, counts.launches["add_kernel"]) == tuple(
+        np.add(before, (1, 2, 3))
+    )
     graph.reset()
     with pytest.raises(RuntimeError, match="without a preceding successful capture"):
         graph.replay()
@@ -149,7 +160,10 @@ def test_memory_is_counted_until_it_is_freed():
     torch.cuda.reset_peak_memory_stats()
     before, x = torch.cuda.memory_allocated(), ones(1000)
     (x + 1).view(10, 100).cpu()
-    assert (torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before) == (4000, 8000)
+    assert (torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before) == (
+        4000,
+        8000,
+    )
 
 
 def test_another_dispatch_mode_sees_the_card():
@@ -179,7 +193,9 @@ def test_a_kernel_may_call_libdevice_in_a_loop():
 
 def test_a_saved_tensor_remembers_its_device():
     torch.save(ones(3), file := io.BytesIO())
-    loaded = [torch.load(io.BytesIO(file.getvalue()), map_location=place) for place in (None, "cpu")]
+    loaded = [
+        torch.load(io.BytesIO(file.getvalue()), map_location=place) for place in (None, "cpu")
+    ]
     assert [tensor.device.type for tensor in loaded] == ["cuda", "cpu"]
 
 

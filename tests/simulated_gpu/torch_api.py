@@ -29,7 +29,9 @@ def simulate(card):
         for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
             if hasattr(module, name):
                 setattr(module, name, replacement)
-    torch.cuda._initialized = True  # Without this, gradient checkpointing would not save the card's random state.
+    torch.cuda._initialized = (
+        True  # Without this, gradient checkpointing would not save the card's random state.
+    )
     torch.Generator = randomness.Generator
     torch.serialization.register_package(0, _tag_storage, _restore_storage)
     _autocast_on_the_cpu()
@@ -50,10 +52,19 @@ def _cuda_functions(card):
         "graph_pool_handle": (0, 1),
     } | dict.fromkeys(["_lazy_init", "init", "set_device", "empty_cache", "ipc_collect"])
     return {name: lambda *_, value=value, **__: value for name, value in constants.items()} | {
-        "is_bf16_supported": lambda including_emulation=True: including_emulation or card.major >= 8,
-        "mem_get_info": lambda device=None: (card.total_memory - _CONTEXT_BYTES - usage.allocated, card.total_memory),
-        **dict.fromkeys(["memory_allocated", "memory_reserved"], lambda device=None: usage.allocated),
-        **dict.fromkeys(["max_memory_allocated", "max_memory_reserved"], lambda device=None: usage.peak),
+        "is_bf16_supported": lambda including_emulation=True: (
+            including_emulation or card.major >= 8
+        ),
+        "mem_get_info": lambda device=None: (
+            card.total_memory - _CONTEXT_BYTES - usage.allocated,
+            card.total_memory,
+        ),
+        **dict.fromkeys(
+            ["memory_allocated", "memory_reserved"], lambda device=None: usage.allocated
+        ),
+        **dict.fromkeys(
+            ["max_memory_allocated", "max_memory_reserved"], lambda device=None: usage.peak
+        ),
         "reset_peak_memory_stats": lambda device=None: setattr(usage, "peak", usage.allocated),
         **dict.fromkeys(["manual_seed", "manual_seed_all"], randomness.manual_seed),
         "default_generators": (generator,),
@@ -77,7 +88,9 @@ def _cuda_functions(card):
 
 
 def _set_sync_debug_mode(mode):
-    state.sync_debug_mode = ["default", "warn", "error"].index(mode) if isinstance(mode, str) else mode
+    state.sync_debug_mode = (
+        ["default", "warn", "error"].index(mode) if isinstance(mode, str) else mode
+    )
 
 
 def _tag_storage(storage):
@@ -135,6 +148,8 @@ def _enter_the_modes():
     TorchDispatchMode.__enter__ = enter_watched
     torch._ops.OpOverload.decompose = decompose_unwatched
     torch.autograd._engine_run_backward = watched(torch.autograd._engine_run_backward)
-    hooks.__init__ = lambda self, pack_hook, unpack_hook: set_hooks(self, watched(pack_hook), watched(unpack_hook))
+    hooks.__init__ = lambda self, pack_hook, unpack_hook: set_hooks(
+        self, watched(pack_hook), watched(unpack_hook)
+    )
     Functions().__enter__()
     Operators().__enter__()

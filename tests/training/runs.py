@@ -6,7 +6,9 @@ from fastgrpo import GRPOConfig, GRPOTrainer
 from tests import tiny
 from tests.device import DEVICE
 
-ROWS = [{"prompt": f"question {index}:" + " x" * (index % 4), "answer": index} for index in range(12)]
+ROWS = [
+    {"prompt": f"question {index}:" + " x" * (index % 4), "answer": index} for index in range(12)
+]
 # Plain SGD, so that the move of the weights shows the gradient's size as well as its direction.
 SETTINGS = {
     "num_generations": 4,
@@ -44,7 +46,10 @@ def fixed_rollouts(prompts, trainer):
 
 def checksum(completion_ids, answer, **_):
     """Every third group has no spread."""
-    return [1.0 if number % 3 == 0 else sum(ids) % 7 / 3 for ids, number in zip(completion_ids, answer, strict=True)]
+    return [
+        1.0 if number % 3 == 0 else sum(ids) % 7 / 3
+        for ids, number in zip(completion_ids, answer, strict=True)
+    ]
 
 
 def vowels(completions, **_):

@@ -9,7 +9,16 @@ import pytest
 import fastgrpo
 from tests import tiny
 from tests.device import DEVICE
-from tests.training.runs import ROWS, SETTINGS, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
+from tests.training.runs import (
+    ROWS,
+    SETTINGS,
+    checksum,
+    fixed_rollouts,
+    logs,
+    make_trainer,
+    moved,
+    vowels,
+)
 
 trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
@@ -35,7 +44,13 @@ def without_logprobs(prompts, trainer):
 @pytest.fixture
 def compare(folder_of, tmp_path):
     def run(
-        name="llama", rewards=checksum, rollouts=fixed_rollouts, adapter=True, ours_only=None, as_vllm=False, **settings
+        name="llama",
+        rewards=checksum,
+        rollouts=fixed_rollouts,
+        adapter=True,
+        ours_only=None,
+        as_vllm=False,
+        **settings,
     ):
         plain = tiny.plain(folder_of(name), attn_implementation="eager").to(DEVICE)
         if adapter:
@@ -47,7 +62,13 @@ def compare(folder_of, tmp_path):
 
         shared = {"processing_class": tiny.tokenizer(), "rollout_func": rollouts}
         ours = make_trainer(
-            model, tmp_path / "ours", rewards, trainer=shared, use_vllm=as_vllm, **settings, **ours_only or {}
+            model,
+            tmp_path / "ours",
+            rewards,
+            trainer=shared,
+            use_vllm=as_vllm,
+            **settings,
+            **ours_only or {},
         )
         fastgrpo.unpatch()
         args = trl.GRPOConfig(output_dir=str(tmp_path / "trl"), bf16=False, **SETTINGS | settings)
@@ -65,9 +86,13 @@ def compare(folder_of, tmp_path):
 @pytest.mark.parametrize("policy", ["on", "off"])
 @pytest.mark.parametrize("loss_type", LOSSES)
 def test_every_loss(compare, loss_type, policy, beta):
-    ours, theirs = compare(loss_type=loss_type, beta=beta, **off_policy(loss_type) if policy == "off" else {})
+    ours, theirs = compare(
+        loss_type=loss_type, beta=beta, **off_policy(loss_type) if policy == "off" else {}
+    )
     if policy == "off" and loss_type != "sapo":
-        assert any(entry.get("clip_ratio/region_mean") or entry.get("cispo_clip_ratio") for entry in ours)
+        assert any(
+            entry.get("clip_ratio/region_mean") or entry.get("cispo_clip_ratio") for entry in ours
+        )
     # Skipped rows have no entropy, and times differ.
     different = {"step_time"} if beta else {"step_time", "entropy"}
     for mine, expected in zip(ours, theirs, strict=True):
@@ -84,7 +109,9 @@ def test_the_routers_balancing_loss(compare):
 
 @pytest.mark.parametrize("loss_type", LOSSES)
 def test_sequence_ratios(compare, caplog, loss_type):
-    compare(loss_type=loss_type, importance_sampling_level="sequence", beta=0.5, **off_policy(loss_type))
+    compare(
+        loss_type=loss_type, importance_sampling_level="sequence", beta=0.5, **off_policy(loss_type)
+    )
     assert ("For GSPO as it was published" in caplog.text) == (loss_type not in ("grpo", "sapo"))
 
 
@@ -97,7 +124,9 @@ def test_sequence_ratios(compare, caplog, loss_type):
         {"top_entropy_quantile": 0.3},
         {"top_entropy_quantile": 0.3, "entropy_coef": 0.5, "beta": 0.5},
         {"off_policy_mask_threshold": 4.8},
-        {"off_policy_mask_threshold": 0.02, "rollouts": without_logprobs} | off_policy() | {"epsilon": 0.9},
+        {"off_policy_mask_threshold": 0.02, "rollouts": without_logprobs}
+        | off_policy()
+        | {"epsilon": 0.9},
     ],
 )
 def test_the_entropy_bonus_and_the_masks(compare, settings):
@@ -144,22 +173,32 @@ def test_weighted_and_missing_rewards(compare, aggregation):
 
     async def mostly(completions, completion_ids, **_):
         return [
-            None if len(ids) == 6 else value for ids, value in zip(completion_ids, vowels(completions), strict=True)
+            None if len(ids) == 6 else value
+            for ids, value in zip(completion_ids, vowels(completions), strict=True)
         ]
 
     compare(
-        rewards=[sometimes, mostly], reward_weights=[0.3, 2.0], multi_objective_aggregation=aggregation, max_steps=4
+        rewards=[sometimes, mostly],
+        reward_weights=[0.3, 2.0],
+        multi_objective_aggregation=aggregation,
+        max_steps=4,
     )
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"loss_type": "grpo", "importance_sampling_level": "sequence"} | off_policy()], ids=str
+    "settings",
+    [{}, {"loss_type": "grpo", "importance_sampling_level": "sequence"} | off_policy()],
+    ids=str,
 )
 def test_env_mask_and_prompts_that_differ_within_a_group(compare, settings):
     def rollouts(prompts, trainer):
         output = fixed_rollouts(prompts, trainer)
-        output["prompt_ids"] = [ids + [7] * (index % 3 == 0) for index, ids in enumerate(output["prompt_ids"])]
-        return output | {"env_mask": [[int(token % 3 > 0) for token in ids] for ids in output["completion_ids"]]}
+        output["prompt_ids"] = [
+            ids + [7] * (index % 3 == 0) for index, ids in enumerate(output["prompt_ids"])
+        ]
+        return output | {
+            "env_mask": [[int(token % 3 > 0) for token in ids] for ids in output["completion_ids"]]
+        }
 
     compare(rollouts=rollouts, beta=0.5, **settings)
 
@@ -180,19 +219,29 @@ def test_whole_model(compare, name):
 
 
 @pytest.mark.parametrize("policy", [{}, off_policy()], ids=["on", "off"])
-@pytest.mark.parametrize("mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"])
+@pytest.mark.parametrize(
+    "mode", ["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+)
 def test_the_correction_for_the_engines_gap(compare, mode, policy):
     def noisy(prompts, trainer):
         """An engine that is near the trainer, and has no log-prob for some tokens."""
         output, noise = fixed_rollouts(prompts, trainer), random.Random(0)
         pairs = zip(output["prompt_ids"], output["completion_ids"], strict=True)
         exact = [tiny.plain_logprobs(trainer.model, *pair).tolist() for pair in pairs]
-        logprobs = [[None if noise.random() < 0.1 else p + noise.gauss(0, 0.3) for p in row] for row in exact]
+        logprobs = [
+            [None if noise.random() < 0.1 else p + noise.gauss(0, 0.3) for p in row]
+            for row in exact
+        ]
         return output | {"logprobs": logprobs}
 
     bounds = {"vllm_importance_sampling_clip_min": 0.7, "vllm_importance_sampling_clip_max": 1.5}
     ours, theirs = compare(
-        rollouts=noisy, as_vllm=True, beta=0.5, vllm_importance_sampling_mode=mode, **bounds, **policy
+        rollouts=noisy,
+        as_vllm=True,
+        beta=0.5,
+        vllm_importance_sampling_mode=mode,
+        **bounds,
+        **policy,
     )
     for mine, expected in zip(ours, theirs, strict=True):
         names = {name for name in expected if name.startswith("sampling/")}
@@ -207,12 +256,26 @@ def test_defaults_are_trls():
 
     ours, theirs = (config.__dataclass_fields__ for config in (GRPOConfig, trl.GRPOConfig))
     unsloths = {"max_prompt_length", "warmup_ratio", "vllm_sampling_params"}
-    sooner = {"recipe", "max_staleness", "flat_group_retries", "probe_generations", "skip_flat_prompts"}
+    sooner = {
+        "recipe",
+        "max_staleness",
+        "flat_group_retries",
+        "probe_generations",
+        "skip_flat_prompts",
+    }
     others = {"kl_estimator", "max_tokens_per_batch", "overwrite_output_dir"}
-    others |= {"max_turns", "max_turn_length", "thinking_budget", "tool_timeout", "tools_in_threads"}
+    others |= {
+        "max_turns",
+        "max_turn_length",
+        "thinking_budget",
+        "tool_timeout",
+        "tools_in_threads",
+    }
     others |= {"max_concurrent_episodes", "fetch_images", "early_stopping_patience"}
     assert ours.keys() - theirs.keys() == unsloths | sooner | others
-    assert {name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default} == {
+    assert {
+        name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default
+    } == {
         "bf16",
         "vllm_importance_sampling_mode",
     }

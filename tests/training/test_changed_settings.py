@@ -12,7 +12,16 @@ from safetensors.torch import load_file, save_file
 
 from fastgrpo import GRPOConfig, GRPOTrainer
 from tests import tiny
-from tests.training.runs import ROWS, SETTINGS, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
+from tests.training.runs import (
+    ROWS,
+    SETTINGS,
+    checksum,
+    fixed_rollouts,
+    logs,
+    make_trainer,
+    moved,
+    vowels,
+)
 
 SAVED = {"save_strategy": "steps", "save_steps": 2}
 
@@ -32,7 +41,12 @@ def test_a_resumed_run_has_its_own_learning_rate_and_intervals(llama, tmp_path, 
     make_trainer(llama, tmp_path, vowels, lr_scheduler_type=schedule, **SAVED).train()
 
     def step(folder, rate):
-        settings = {"learning_rate": rate, "max_steps": 3, "lr_scheduler_type": schedule, "save_steps": 3}
+        settings = {
+            "learning_rate": rate,
+            "max_steps": 3,
+            "lr_scheduler_type": schedule,
+            "save_steps": 3,
+        }
         trainer = make_trainer(llama, tmp_path / folder, vowels, **SAVED | settings)
         trainer.train(tmp_path / "checkpoint-2")
         return tiny.trainable(llama), trainer
@@ -56,7 +70,9 @@ def test_a_resumed_run_has_its_own_learning_rate_and_intervals(llama, tmp_path, 
         ({}, {}, {"optim": "adamw_torch"}, "optim was 'sgd'"),
     ],
 )
-def test_what_may_not_change_is_refused(stopped, folder_of, tmp_path, lora, options, settings, message):
+def test_what_may_not_change_is_refused(
+    stopped, folder_of, tmp_path, lora, options, settings, message
+):
     model = tiny.load(folder_of(), lora, **options)
     before = tiny.trainable(model)
     with pytest.raises(ValueError, match=message):
@@ -68,7 +84,9 @@ def test_a_base_model_may_move_but_not_change(stopped, folder_of, tmp_path, capl
     base = shutil.copytree(folder_of(), tmp_path / "moved")
     make_trainer(tiny.load(base, dtype="bfloat16"), tmp_path, scaled, max_steps=3).train(True)
     assert "the base model's name was" in caplog.text
-    weights = {name: 1.05 * tensor for name, tensor in load_file(base / "model.safetensors").items()}
+    weights = {
+        name: 1.05 * tensor for name, tensor in load_file(base / "model.safetensors").items()
+    }
     save_file(weights, base / "model.safetensors", {"format": "pt"})
     with pytest.raises(ValueError, match="had other weights"):
         make_trainer(tiny.load(base), tmp_path, scaled, max_steps=3).train(True)
@@ -82,10 +100,15 @@ def test_a_base_model_may_move_but_not_change(stopped, folder_of, tmp_path, capl
         (scaled, ROWS[::-1], "the training data is different"),
     ],
 )
-def test_a_new_task_is_listed_and_a_finished_run_is_not_taken_for_it(stopped, tmp_path, caplog, reward, rows, message):
+def test_a_new_task_is_listed_and_a_finished_run_is_not_taken_for_it(
+    stopped, tmp_path, caplog, reward, rows, message
+):
     with pytest.raises(ValueError, match=f"has taken all its steps.*{message}"):
         make_trainer(stopped, tmp_path, reward, rows, **SAVED).train(True)
-    assert make_trainer(stopped, tmp_path, reward, rows, **SAVED, max_steps=3).train(True).global_step == 3
+    assert (
+        make_trainer(stopped, tmp_path, reward, rows, **SAVED, max_steps=3).train(True).global_step
+        == 3
+    )
     assert re.search(message, caplog.text)
 
 
@@ -99,10 +122,17 @@ def test_the_best_model_is_the_one_with_the_highest_reward(llama, tmp_path):
     def peaks(completions, trainer_state, **_):
         return [reward - 9 * abs(trainer_state.global_step - 2) for reward in vowels(completions)]
 
-    settings = SAVED | {"save_steps": 1, "max_steps": 3, "eval_strategy": "steps", "load_best_model_at_end": True}
+    settings = SAVED | {
+        "save_steps": 1,
+        "max_steps": 3,
+        "eval_strategy": "steps",
+        "load_best_model_at_end": True,
+    }
     trainer = make_trainer(llama, tmp_path, peaks, trainer={"eval_dataset": ROWS[:2]}, **settings)
     trainer.train()
-    assert trainer.state.best_metric == max(entry.get("eval_reward", -99) for entry in trainer.state.log_history)
+    assert trainer.state.best_metric == max(
+        entry.get("eval_reward", -99) for entry in trainer.state.log_history
+    )
     assert trainer.state.best_model_checkpoint.endswith("checkpoint-2")
 
 
@@ -117,7 +147,13 @@ def test_a_new_learning_rate_takes_effect_in_a_second_run(llama, folder_of, tmp_
 
 @pytest.mark.parametrize(
     ("name", "value"),
-    [("num_generations", 2), ("reward_weights", [2.0]), ("loss_type", "cispo"), ("beta", -1), ("scale_rewards", "no")],
+    [
+        ("num_generations", 2),
+        ("reward_weights", [2.0]),
+        ("loss_type", "cispo"),
+        ("beta", -1),
+        ("scale_rewards", "no"),
+    ],
 )
 def test_a_change_that_cannot_take_effect_is_refused(llama, tmp_path, name, value):
     trainer = make_trainer(llama, tmp_path)

@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from fastgrpo import FastModel
-from fastgrpo.training.checkpoint.folders import MANIFEST
-from fastgrpo.training.rewards.functions import RewardError
+from fastgrpo.episodes.reward_calls import RewardError
+from fastgrpo.runs.checkpoints import MANIFEST
 from tests import tiny
 from tests.training.runs import RESUMABLE, ROWS, logs, make_trainer, vowels
 
@@ -50,7 +50,14 @@ def failing_at(step):
         (5, {"num_iterations": 2, "steps_per_generation": 2}),
         (3, {"optim": "adamw_8bit", "kl_estimator": "exact"}),
     ],
-    ids=["in-an-epoch", "at-its-end", "in-the-next", "after-the-last-step", "in-a-generation-batch", "8bit"],
+    ids=[
+        "in-an-epoch",
+        "at-its-end",
+        "in-the-next",
+        "after-the-last-step",
+        "in-a-generation-batch",
+        "8bit",
+    ],
 )
 def test_resuming_gives_the_weights_of_an_unbroken_run(run, tmp_path, stop, settings):
     unbroken = run("a", max_steps=8, **settings)
@@ -62,11 +69,20 @@ def test_resuming_gives_the_weights_of_an_unbroken_run(run, tmp_path, stop, sett
 
 
 def test_the_reference_and_the_loss_scale_come_from_the_checkpoint(run, folder_of, tmp_path):
-    unbroken = run("a", model=tiny.load(folder_of(), dtype="float16"), scale_rewards="none", reward_weights=[1e3])
+    unbroken = run(
+        "a",
+        model=tiny.load(folder_of(), dtype="float16"),
+        scale_rewards="none",
+        reward_weights=[1e3],
+    )
     assert logs(unbroken)[1]["skipped_steps"] == 2
     other_start = tiny.warm_up(tiny.load(folder_of(), dtype="float16"), seed=9)
     resumed = run(
-        "b", resume=tmp_path / "a/checkpoint-2", model=other_start, scale_rewards="none", reward_weights=[1e3]
+        "b",
+        resume=tmp_path / "a/checkpoint-2",
+        model=other_start,
+        scale_rewards="none",
+        reward_weights=[1e3],
     )
     assert logs(resumed)[-1]["skipped_steps"] == logs(unbroken)[-1]["skipped_steps"]
     assert resumed.accelerator.scaler.get_scale() == unbroken.accelerator.scaler.get_scale()
@@ -78,7 +94,9 @@ def test_the_reference_and_the_loss_scale_come_from_the_checkpoint(run, folder_o
 
 def test_a_model_trained_whole_resumes(run, folder_of, tmp_path):
     def whole():
-        return FastModel.from_pretrained(folder_of("qwen2"), 128, "float32", full_finetuning=True)[0]
+        return FastModel.from_pretrained(folder_of("qwen2"), 128, "float32", full_finetuning=True)[
+            0
+        ]
 
     unbroken = run("a", model=whole())
     assert same_weights(run("b", resume=tmp_path / "a/checkpoint-2", model=whole()), unbroken)
@@ -145,12 +163,19 @@ def test_the_limit_keeps_the_best_checkpoint_and_callbacks_are_saved(run, tmp_pa
     assert trainer.state.best_model_checkpoint == str(tmp_path / "out/checkpoint-1")
     assert same_weights(trainer, run("one", reward=worse, max_steps=1))
     state = json.loads((tmp_path / "out/checkpoint-4/trainer_state.json").read_text())
-    assert state["stateful_callbacks"]["EarlyStoppingCallback"]["attributes"]["early_stopping_patience_counter"] == 3
+    assert (
+        state["stateful_callbacks"]["EarlyStoppingCallback"]["attributes"][
+            "early_stopping_patience_counter"
+        ]
+        == 3
+    )
 
 
 def test_a_reward_that_raises_leaves_a_checkpoint(run, tmp_path):
     with pytest.raises(RewardError):
-        run(reward=failing_at(0))  # That loses nothing, and must not stand in the way of the next try.
+        run(
+            reward=failing_at(0)
+        )  # That loses nothing, and must not stand in the way of the next try.
     with pytest.raises(RewardError, match="'fragile' raised ZeroDivisionError"):
         run(reward=failing_at(3), save_steps=2, save_total_limit=1)
     assert steps(tmp_path / "out") == [2, 3]

@@ -7,18 +7,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fastgrpo import SamplingParams, user_cache
+from fastgrpo import SamplingParams
 from fastgrpo.kernels import cpu
-from fastgrpo.model import precision
-from fastgrpo.model.engines import AutoEngine
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.modeling.cpu_copies import Bf16Weights
+from fastgrpo.layers.cpu_copies import Bf16Weights
+from fastgrpo.policy import precision
+from fastgrpo.policy.engines import AutoEngine
+from fastgrpo.policy.policy import Policy
 from fastgrpo.training.checkpoint.run_settings import RunSettings
+from fastgrpo.util import user_cache
 from tests import tiny
 from tests.device import DEVICE
+from tests.engine.test_lasting import rollout
 from tests.gpu.reference import grpo_gradient, plain_twin, tolerance
 from tests.gpu.test_trainers import SHORT, varied
-from tests.rollout.test_lasting import rollout
 from tests.training.runs import RESUMABLE, SETTINGS, Spy, logs, make_trainer, moved
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="a GPU has its own precision")
@@ -57,7 +58,7 @@ EACH_TRAINER = pytest.mark.parametrize("make", [make_trainer, with_trl])
 def test_the_choice(folder_of, seconds, bf16_seconds, asked, width, expected):
     seconds[torch.bfloat16] = bf16_seconds
     model = tiny.load(folder_of(hidden_size=width), dtype=asked)
-    assert Runtime.of(model).dtype == expected
+    assert Policy.of(model).dtype == expected
     assert {parameter.dtype for parameter in model.parameters()} == {torch.float32}
 
 
@@ -72,7 +73,9 @@ def test_the_real_measurement_needs_no_home(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
     times, measure = [], cpu._seconds
-    monkeypatch.setattr(cpu, "_seconds", lambda *args, **named: times.append(measure(*args, **named)) or times[-1])
+    monkeypatch.setattr(
+        cpu, "_seconds", lambda *args, **named: times.append(measure(*args, **named)) or times[-1]
+    )
     assert cpu.is_bf16_faster() == cpu.is_bf16_faster() == (times[0] > 1.5 * times[1])
     assert len(times) == 2
 
@@ -82,9 +85,14 @@ def test_the_real_measurement_needs_no_home(monkeypatch, tmp_path):
 def test_it_follows_the_gradient_of_grpo(folder_of, seconds, tmp_path, make, quantised):
     model, reward = tiny.load(folder_of(), dtype=None, load_in_4bit=quantised), Spy(varied)
     twin = plain_twin(model, tmp_path / "start")
-    gradient = -moved(make(model, tmp_path / "run", reward, max_steps=1, **SHORT)) / SETTINGS["learning_rate"]
+    gradient = (
+        -moved(make(model, tmp_path / "run", reward, max_steps=1, **SHORT))
+        / SETTINGS["learning_rate"]
+    )
     (call,) = reward.calls
-    expected = grpo_gradient(twin, call["prompts"], call["completion_ids"], varied(**call), group_size=4)
+    expected = grpo_gradient(
+        twin, call["prompts"], call["completion_ids"], varied(**call), group_size=4
+    )
     assert gradient.dtype == torch.float32
     assert 1e-3 < tiny.distance(gradient, expected) < tolerance(torch.bfloat16)
 
@@ -97,7 +105,9 @@ def test_a_resumed_run_keeps_its_precision(folder_of, seconds, tmp_path, monkeyp
     with monkeypatch.context() as earlier:
         if begun.startswith("before"):
             save = RunSettings.save
-            earlier.setattr(RunSettings, "save", lambda self, folder: save(replace(self, runtime=None), folder))
+            earlier.setattr(
+                RunSettings, "save", lambda self, folder: save(replace(self, policy=None), folder)
+            )
         make(unbroken, tmp_path / "unbroken", varied, **settings).train()
 
     resumed = tiny.load(folder_of(), dtype=None)
@@ -107,16 +117,24 @@ def test_a_resumed_run_keeps_its_precision(folder_of, seconds, tmp_path, monkeyp
     assert torch.equal(tiny.trainable(resumed), tiny.trainable(unbroken))
 
 
-@pytest.mark.parametrize("name", ["qwen2", "gemma2"])  # decoded by our own layers, with biases, and by the model's
+@pytest.mark.parametrize(
+    "name", ["qwen2", "gemma2"]
+)  # decoded by our own layers, with biases, and by the model's
 def test_the_engine_samples_from_each_steps_weights(folder_of, seconds, name):
-    model = tiny.load(folder_of(name), {"target_modules": ["q_proj", "v_proj", "up_proj", "down_proj"]}, dtype=None)
+    model = tiny.load(
+        folder_of(name),
+        {"target_modules": ["q_proj", "v_proj", "up_proj", "down_proj"]},
+        dtype=None,
+    )
     prompt, params = (5, 6, 7), SamplingParams(n=4, max_tokens=8, ignore_eos=True, seed=0)
-    with AutoEngine(Runtime.of(model.eval())) as engine:
+    with AutoEngine(Policy.of(model.eval())) as engine:
         for seed in (3, 4):
             tiny.warm_up(model, seed)
             completions = rollout(engine, [prompt], params)
             engine.weights_changed()
-            plain = torch.stack([tiny.plain_logprobs(model, prompt, each.token_ids) for each in completions])
+            plain = torch.stack(
+                [tiny.plain_logprobs(model, prompt, each.token_ids) for each in completions]
+            )
             ours = torch.tensor([each.logprobs for each in completions])
             assert 1e-4 < tiny.distance(ours, plain) < 2 * torch.finfo(torch.bfloat16).eps
         copies = engine._inner._parts.runner._forward._copies

@@ -8,7 +8,8 @@ import types
 import pytest
 import torch
 
-from fastgrpo import evaluate, waiting
+from fastgrpo import evaluate
+from fastgrpo.util import waiting
 from tests import tiny
 from tests.training.runs import ROWS, checksum, fixed_rollouts, make_trainer, moved, vowels
 
@@ -40,7 +41,9 @@ def test_it_counts_the_groups_that_teach_and_names_rewards_that_never_vary(advic
     assert "'checksum'" not in text
 
 
-@pytest.mark.parametrize(("value", "cure"), [(0.0, "Give partial credit"), (1.0, "use harder prompts")])
+@pytest.mark.parametrize(
+    ("value", "cure"), [(0.0, "Give partial credit"), (1.0, "use harder prompts")]
+)
 def test_it_tells_a_hard_task_from_an_easy_one(advice, value, cure):
     assert cure in advice(lambda completions, **_: [value] * len(completions))
 
@@ -67,7 +70,9 @@ def test_the_estimate_is_a_steps_time_times_the_steps(advice, monkeypatch):
 
 
 def test_it_changes_neither_the_model_nor_the_run_that_follows(folder_of, tmp_path):
-    first, second = (make_trainer(tiny.load(folder_of()), tmp_path, vowels, beta=0.1) for _ in range(2))
+    first, second = (
+        make_trainer(tiny.load(folder_of()), tmp_path, vowels, beta=0.1) for _ in range(2)
+    )
     first.dry_run()
     assert all(weight.grad is None for weight in first.model.parameters())
     assert torch.equal(moved(first), moved(second))
@@ -75,7 +80,9 @@ def test_it_changes_neither_the_model_nor_the_run_that_follows(folder_of, tmp_pa
 
 def test_evaluations_show_their_progress_in_a_log(llama, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(waiting, "SECONDS_BEFORE_A_BAR", 0)
-    monkeypatch.setitem(sys.modules, "ipykernel", types.ModuleType("ipykernel"))  # A script may have imported it.
+    monkeypatch.setitem(
+        sys.modules, "ipykernel", types.ModuleType("ipykernel")
+    )  # A script may have imported it.
     make_trainer(llama, tmp_path, vowels, disable_tqdm=False).evaluate(ROWS)
     evaluate(llama, vowels, ROWS, max_completion_length=30)
     log = capsys.readouterr().err

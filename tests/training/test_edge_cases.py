@@ -7,11 +7,16 @@ import pytest
 import torch
 from tokenizers import processors
 
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.policy.policy import Policy
 from tests import tiny
 from tests.training.runs import SETTINGS, Spy, logs, make_trainer, moved, vowels
 
-ONE_STEP = {"max_steps": 1, "scale_rewards": "none", "per_device_train_batch_size": 16, "num_generations": 16}
+ONE_STEP = {
+    "max_steps": 1,
+    "scale_rewards": "none",
+    "per_device_train_batch_size": 16,
+    "num_generations": 16,
+}
 
 
 def textbook_move(model, prompt_ids, completions, rewards):
@@ -27,7 +32,12 @@ def check(make_model, folder, prompt_ids, prompt="question", reward=vowels, **se
     spy = Spy(reward)
     trainer = make_trainer(make_model(), folder, spy, [{"prompt": prompt}], **ONE_STEP | settings)
     move, (call,) = moved(trainer), spy.calls
-    assert tiny.distance(move, textbook_move(make_model(), prompt_ids, call["completion_ids"], reward(**call))) < 1e-3
+    assert (
+        tiny.distance(
+            move, textbook_move(make_model(), prompt_ids, call["completion_ids"], reward(**call))
+        )
+        < 1e-3
+    )
     return trainer, call["completion_ids"]
 
 
@@ -35,30 +45,38 @@ def test_a_completion_without_a_reward_is_left_out(folder_of, tmp_path):
     def some(completions, **_):
         return [None, math.nan, *(5 + reward for reward in vowels(completions[2:]))]
 
-    check(lambda: tiny.load(folder_of()), tmp_path, tiny.tokenizer().encode("question"), reward=some)
+    check(
+        lambda: tiny.load(folder_of()), tmp_path, tiny.tokenizer().encode("question"), reward=some
+    )
 
 
 def test_pad_is_eos_and_there_is_a_second_eos(folder_of, tmp_path):
     def make_model():
         model = tiny.load(folder_of())
-        Runtime.of(model).tokenizer.pad_token = "</s>"
+        Policy.of(model).tokenizer.pad_token = "</s>"
         model.get_base_model().generation_config.eos_token_id = [tiny.EOS, tiny.END]
         return model
 
     settings = {"max_completion_length": 100, "mask_truncated_completions": True}
-    trainer, completions = check(make_model, tmp_path, tiny.tokenizer().encode("question"), **settings)
+    trainer, completions = check(
+        make_model, tmp_path, tiny.tokenizer().encode("question"), **settings
+    )
     assert {ids[-1] for ids in completions} == {tiny.EOS, tiny.END}
     assert logs(trainer)[0]["completions/clipped_ratio"] == 0
     assert logs(trainer)[0]["completions/mean_length"] == sum(map(len, completions)) / 16
 
 
-@pytest.mark.parametrize("prompt", [[{"role": "user", "content": "hi"}], "<s>u:hi<end>a:"], ids=["chat", "text"])
+@pytest.mark.parametrize(
+    "prompt", [[{"role": "user", "content": "hi"}], "<s>u:hi<end>a:"], ids=["chat", "text"]
+)
 def test_a_template_that_writes_bos_gets_no_second_one(folder_of, tmp_path, prompt):
     def make_model():
         model = tiny.load(folder_of())
-        adds_bos = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", tiny.BOS)])
-        Runtime.of(model).tokenizer.backend_tokenizer.post_processor = adds_bos
-        assert Runtime.of(model).tokenizer.encode("a")[0] == tiny.BOS
+        adds_bos = processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", tiny.BOS)]
+        )
+        Policy.of(model).tokenizer.backend_tokenizer.post_processor = adds_bos
+        assert Policy.of(model).tokenizer.encode("a")[0] == tiny.BOS
         return model
 
     trainer, _ = check(make_model, tmp_path, tiny.tokenizer().encode("<s>u:hi<end>a:"), prompt)
@@ -84,12 +102,20 @@ def test_rewards_without_names_train_under_distinct_ones(llama, tmp_path):
 
     trainer = make_trainer(llama, tmp_path, [vowels, functools.partial(vowels), vowels_2, Spy()])
     assert moved(trainer).any()
-    names = [name.split("/")[1] for name in logs(trainer)[0] if name.startswith("rewards/") and name.endswith("mean")]
+    names = [
+        name.split("/")[1]
+        for name in logs(trainer)[0]
+        if name.startswith("rewards/") and name.endswith("mean")
+    ]
     assert names == ["vowels", "vowels_3", "vowels_2", "Spy"]
 
 
 def test_a_prompt_too_long_for_the_model_is_skipped_or_named(folder_of, tmp_path, caplog):
-    model, spy, rows = tiny.load(folder_of(), max_seq_length=20), Spy(), [{"prompt": "a" * 20}, {"prompt": "b" * 19}]
+    model, spy, rows = (
+        tiny.load(folder_of(), max_seq_length=20),
+        Spy(),
+        [{"prompt": "a" * 20}, {"prompt": "b" * 19}],
+    )
     make_trainer(model, tmp_path, spy, rows).train()
     assert {prompt for call in spy.calls for prompt in call["prompts"]} == {"b" * 19}
     assert "too long for max_seq_length=20 (1 skipped so far)" in caplog.text

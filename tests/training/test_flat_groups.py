@@ -11,33 +11,48 @@ from transformers import TrainerState
 
 from fastgrpo import FastModel, GRPOConfig, GRPOTrainer
 from fastgrpo.cli import settings as flags
+from fastgrpo.episodes.groups import GroupRunner
+from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.types import Trajectory
-from fastgrpo.training.groups import GroupRunner
 from fastgrpo.training.recipes import RECIPES
-from fastgrpo.training.rewards.functions import Rewards
 from fastgrpo.training.rollouts import Rollouts
 from tests import tiny
-from tests.training.runs import RESUMABLE, Spy, Trained, logs, make_trainer, moved, numbered, row, vowels
+from tests.training.runs import (
+    RESUMABLE,
+    Spy,
+    Trained,
+    logs,
+    make_trainer,
+    moved,
+    numbered,
+    row,
+    vowels,
+)
 
 SHORT = {"max_completion_length": 4, "shuffle_dataset": False}
 
 
 def teaches_on_every_third_row(completion_ids, answer, **_):
     return [
-        1.0 if number % 3 else hash(tuple(ids)) % 997 / 997 for ids, number in zip(completion_ids, answer, strict=True)
+        1.0 if number % 3 else hash(tuple(ids)) % 997 / 997
+        for ids, number in zip(completion_ids, answer, strict=True)
     ]
 
 
 def train(model, folder, rows=60, resume=None, **settings):
     spy, trained = Spy(teaches_on_every_third_row), Trained()
-    trainer = make_trainer(model, folder, [spy, row], numbered(rows), {"advantage_func": trained}, **SHORT | settings)
+    trainer = make_trainer(
+        model, folder, [spy, row], numbered(rows), {"advantage_func": trained}, **SHORT | settings
+    )
     trainer.train(resume)
     return trainer, trained, Counter(chain(*(call["answer"] for call in spy.calls)))
 
 
 @pytest.mark.parametrize("max_staleness", [0, 2])
 def test_flat_groups_are_replaced_until_the_batch_is_full(llama, tmp_path, max_staleness):
-    trainer, trained, sampled = train(llama, tmp_path, flat_group_retries=30, max_steps=4, max_staleness=max_staleness)
+    trainer, trained, sampled = train(
+        llama, tmp_path, flat_group_retries=30, max_steps=4, max_staleness=max_staleness
+    )
     assert sorted(chain(*trained.rows)) == list(range(0, 24, 3))
     assert sampled == dict.fromkeys(range(22), 4)
     assert sum(entry["groups/replaced"] for entry in logs(trainer)) == 14
@@ -56,19 +71,34 @@ def test_a_group_whose_probe_agrees_is_not_completed(llama, tmp_path):
 
 
 def test_flat_prompts_come_back_less_often_but_do_come_back(llama, tmp_path):
-    _, trained, _ = train(llama, tmp_path, rows=6, skip_flat_prompts=True, max_steps=12, per_device_train_batch_size=24)
+    _, trained, _ = train(
+        llama,
+        tmp_path,
+        rows=6,
+        skip_flat_prompts=True,
+        max_steps=12,
+        per_device_train_batch_size=24,
+    )
     times = Counter(chain(*trained.rows))
     assert all(2 < times[flat] < 0.6 * times[0] for flat in (1, 2, 4, 5))
 
 
 def test_with_every_option_and_no_staleness_a_run_resumes_exactly(folder_of, tmp_path):
-    settings = RESUMABLE | {"flat_group_retries": 1, "probe_generations": 2, "skip_flat_prompts": True}
+    settings = RESUMABLE | {
+        "flat_group_retries": 1,
+        "probe_generations": 2,
+        "skip_flat_prompts": True,
+    }
     settings |= {"rows": 6, "max_steps": 7, "save_steps": 4, "shuffle_dataset": True}
     unbroken, expected, _ = train(tiny.load(folder_of()), tmp_path / "a", **settings)
-    resumed, trained, _ = train(tiny.load(folder_of()), tmp_path / "b", resume=tmp_path / "a/checkpoint-4", **settings)
+    resumed, trained, _ = train(
+        tiny.load(folder_of()), tmp_path / "b", resume=tmp_path / "a/checkpoint-4", **settings
+    )
     assert trained.rows == expected.rows[4:]
     assert torch.equal(tiny.trainable(resumed.model), tiny.trainable(unbroken.model))
-    assert [entry["reward"] for entry in logs(resumed)] == [entry["reward"] for entry in logs(unbroken)]
+    assert [entry["reward"] for entry in logs(resumed)] == [
+        entry["reward"] for entry in logs(unbroken)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -77,7 +107,12 @@ def test_with_every_option_and_no_staleness_a_run_resumes_exactly(folder_of, tmp
         {"flat_group_retries": 3},
         {"probe_generations": 2},
         {"skip_flat_prompts": True},
-        {"max_staleness": 3, "flat_group_retries": 2, "probe_generations": 2, "skip_flat_prompts": True},
+        {
+            "max_staleness": 3,
+            "flat_group_retries": 2,
+            "probe_generations": 2,
+            "skip_flat_prompts": True,
+        },
     ],
     ids=["replace", "probe", "skip", "all"],
 )
@@ -93,12 +128,20 @@ def test_the_reported_reward_is_that_of_all_prompts(llama, tmp_path, options):
 
     trainer = make_trainer(llama, tmp_path, chance, numbered(64), num_generations=8, **options)
     runner = GroupRunner(
-        trainer._scorer.runtime, Rewards([chance], None), trainer._rules.task, instantly, "max_staleness" in options
+        trainer._scorer.policy,
+        Rewards([chance], None),
+        trainer._rules.task,
+        instantly,
+        "max_staleness" in options,
     )
-    rollouts = Rollouts(runner, trainer._prompt_queue(0), trainer.args, trainer._schedule, trainer._ranks)
+    rollouts = Rollouts(
+        runner, trainer._prompt_queue(0), trainer.args, trainer._schedule, trainer._ranks
+    )
     reported, trained_on = [], []
     for step in range(700):
-        batch = rollouts.next_batch(trainer.args.sampling_params(8), TrainerState(global_step=step, max_steps=700))
+        batch = rollouts.next_batch(
+            trainer.args.sampling_params(8), TrainerState(global_step=step, max_steps=700)
+        )
         rollouts.finish_step(0.0)
         reported.append(batch.metrics["reward"])
         trained_on.append(batch.groups[0].rewards.mean().item())
@@ -113,7 +156,10 @@ def test_a_task_where_everything_is_flat_ends_with_a_message(llama, tmp_path, ca
     trainer = make_trainer(llama, tmp_path, lambda answer, **_: [0.0] * len(answer), **settings)
     assert not moved(trainer).any()
     assert trainer.state.global_step == 8
-    assert "none of the last 128 prompts had anything to teach. Every completion gets 0." in caplog.text
+    assert (
+        "none of the last 128 prompts had anything to teach. Every completion gets 0."
+        in caplog.text
+    )
     assert (tmp_path / "adapter_model.safetensors").exists()
 
 
@@ -132,17 +178,26 @@ def test_a_wrong_setting_is_named(tmp_path, wrong):
         GRPOConfig(output_dir=str(tmp_path), **wrong)
 
 
-def test_explicit_settings_win_over_the_recipe_and_the_run_says_what_was_chosen(llama, tmp_path, capsys):
-    fast, config = RECIPES["fast"], GRPOConfig(output_dir=str(tmp_path), recipe="fast", learning_rate=1e-6)
+def test_explicit_settings_win_over_the_recipe_and_the_run_says_what_was_chosen(
+    llama, tmp_path, capsys
+):
+    fast, config = (
+        RECIPES["fast"],
+        GRPOConfig(output_dir=str(tmp_path), recipe="fast", learning_rate=1e-6),
+    )
     assert {name: getattr(config, name) for name in fast} == fast | {"learning_rate": 1e-6}
     _, config = flags.parse(["--recipe", "fast", "--data", "rows.jsonl", "--max-staleness", "0"])
     assert {name: getattr(config, name) for name in fast} == fast | {"max_staleness": 0}
 
     make_trainer(llama, tmp_path, vowels, recipe="fast", max_steps=1).train()
-    assert f"Recipe 'fast': learning_rate=0.05 (in place of its {fast['learning_rate']})" in capsys.readouterr().out
+    assert (
+        f"Recipe 'fast': learning_rate=0.05 (in place of its {fast['learning_rate']})"
+        in capsys.readouterr().out
+    )
     make_trainer(llama, tmp_path, vowels, max_steps=1).train()
     assert (
-        f"try recipe='fast', whose defaults differ in learning_rate={fast['learning_rate']}" in capsys.readouterr().out
+        f"try recipe='fast', whose defaults differ in learning_rate={fast['learning_rate']}"
+        in capsys.readouterr().out
     )
 
 

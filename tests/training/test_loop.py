@@ -9,8 +9,8 @@ import torch
 
 import fastgrpo
 from fastgrpo import FastModel, SamplingParams
-from fastgrpo.model.engines import AutoEngine
-from fastgrpo.model.precision import has_bf16
+from fastgrpo.policy.engines import AutoEngine
+from fastgrpo.policy.precision import has_bf16
 from tests import tiny
 from tests.device import DEVICE
 from tests.training.runs import ROWS, Spy, fixed_rollouts, make_trainer, moved, vowels
@@ -42,9 +42,13 @@ def test_each_stage_of_a_step_is_at_most_four_calls_deep(llama, tmp_path, monkey
     }
     trainer = make_trainer(llama, tmp_path, noting("rewards", vowels), trainer=own, max_steps=1)
     monkeypatch.setattr(AutoEngine, "step", noting("engine", AutoEngine.step))
-    monkeypatch.setattr(trainer.accelerator, "backward", noting("backward", trainer.accelerator.backward))
+    monkeypatch.setattr(
+        trainer.accelerator, "backward", noting("backward", trainer.accelerator.backward)
+    )
     note_model = noting("model", lambda: None)
-    llama.get_input_embeddings().register_forward_hook(lambda *_: note_model() if trainer.is_in_train else None)
+    llama.get_input_embeddings().register_forward_hook(
+        lambda *_: note_model() if trainer.is_in_train else None
+    )
     trainer.train()
     assert len(paths) == 6
     assert {stage: path for stage, path in paths.items() if len(path) > 4} == {}
@@ -76,7 +80,9 @@ def test_a_failed_backward_pass_is_freed_before_the_next_attempt(llama, tmp_path
 def test_a_trainers_precision_does_not_become_the_models(folder_of, tmp_path, whole):
     def outputs():
         sampled = model.fast_generate("one two", SamplingParams(max_tokens=4, seed=0))[0].outputs[0]
-        return sampled.cumulative_logprob, model(torch.tensor([[5, 6, 7]], device=DEVICE)).logits.tolist()
+        return sampled.cumulative_logprob, model(
+            torch.tensor([[5, 6, 7]], device=DEVICE)
+        ).logits.tolist()
 
     model = (
         FastModel.from_pretrained(folder_of(), 128, "float32", full_finetuning=True)[0]
@@ -108,7 +114,12 @@ def test_weights_in_half_precision_stay_so_until_training_begins(folder_of, tmp_
 def test_prompts_that_stand_in_for_skipped_ones_do_not_open_the_next_epoch_too(llama, tmp_path):
     rows = [{"prompt": "x" * (50 if index % 2 else 3), "answer": index} for index in range(24)]
     spy = Spy()
-    settings = {"max_prompt_length": 10, "max_completion_length": 1, "per_device_train_batch_size": 48, "max_steps": 4}
+    settings = {
+        "max_prompt_length": 10,
+        "max_completion_length": 1,
+        "per_device_train_batch_size": 48,
+        "max_steps": 4,
+    }
     make_trainer(llama, tmp_path, spy, rows, **settings).train()
     # Half of the rows are skipped, so each epoch of two steps goes through the others twice.
     orders = [tuple(call["answer"][::4]) for call in spy.calls]
@@ -118,16 +129,29 @@ def test_prompts_that_stand_in_for_skipped_ones_do_not_open_the_next_epoch_too(l
 
 @pytest.mark.parametrize("ignore_data_skip", [False, True])
 @pytest.mark.parametrize("stream", [False, True], ids=["list", "stream"])
-def test_a_resumed_run_finds_its_place_in_the_prompts(folder_of, tmp_path, stream, ignore_data_skip):
+def test_a_resumed_run_finds_its_place_in_the_prompts(
+    folder_of, tmp_path, stream, ignore_data_skip
+):
     def answers(folder, resume=None, **settings):
         spy, rows = Spy(), ROWS[:6]
         rows = (ROWS[index % 6] for index in range(99)) if stream else rows
-        settings |= {"max_steps": 14, "num_iterations": 2, "save_strategy": "steps", "save_steps": 9}
-        make_trainer(tiny.load(folder_of()), tmp_path / folder, spy, rows, FIXED, **settings).train(resume)
+        settings |= {
+            "max_steps": 14,
+            "num_iterations": 2,
+            "save_strategy": "steps",
+            "save_steps": 9,
+        }
+        make_trainer(tiny.load(folder_of()), tmp_path / folder, spy, rows, FIXED, **settings).train(
+            resume
+        )
         return [call["answer"][::4] for call in spy.calls]
 
-    unbroken = answers("unbroken")  # An epoch has three batches, and step 9 is inside the fifth batch.
-    resumed = answers("resumed", tmp_path / "unbroken/checkpoint-9", ignore_data_skip=ignore_data_skip)
+    unbroken = answers(
+        "unbroken"
+    )  # An epoch has three batches, and step 9 is inside the fifth batch.
+    resumed = answers(
+        "resumed", tmp_path / "unbroken/checkpoint-9", ignore_data_skip=ignore_data_skip
+    )
     first = (0 if stream else 3) if ignore_data_skip else 5
     assert resumed[0] == unbroken[first]
     assert ignore_data_skip or resumed == unbroken[5:]

@@ -12,14 +12,14 @@ import torch
 import transformers
 
 from fastgrpo import FastModel
-from fastgrpo.training.checkpoint import lock
-from fastgrpo.training.rewards.functions import RewardError
+from fastgrpo.episodes.reward_calls import RewardError
+from fastgrpo.runs import lock
 from tests import tiny
 from tests.training.runs import RESUMABLE, make_trainer, vowels
 
 HOLDER = """
 import pathlib, sys
-from fastgrpo.training.checkpoint import lock
+from fastgrpo.runs import lock
 lock.LEASE_SECONDS = 2.0
 with lock.locked(pathlib.Path(sys.argv[1])):
     print("locked", flush=True)
@@ -44,7 +44,10 @@ def test_a_run_does_not_delete_the_checkpoint_that_its_model_came_from(llama, tm
     before = contents(tmp_path)
     model, _ = FastModel.from_pretrained(tmp_path / "checkpoint-2", 128, "float32", False)
     trainer = make_trainer(model, tmp_path, vowels, overwrite_output_dir=True, **RESUMABLE)
-    with pytest.raises(ValueError, match=r"loaded from .*checkpoint-2, which overwrite_output_dir=True would delete"):
+    with pytest.raises(
+        ValueError,
+        match=r"loaded from .*checkpoint-2, which overwrite_output_dir=True would delete",
+    ):
         trainer.train()
     assert contents(tmp_path) == before
     assert trainer.train(tmp_path / "checkpoint-2").global_step == 4  # as the message advises
@@ -55,10 +58,16 @@ def test_a_run_does_not_write_into_its_base_model(folder_of, tmp_path, whole):
     base = shutil.copytree(folder_of(), tmp_path / "base")
     (tmp_path / "link").symlink_to(base)
     before = contents(base)
-    model = FastModel.from_pretrained(base, 128, "float32", full_finetuning=True)[0] if whole else tiny.load(base)
+    model = (
+        FastModel.from_pretrained(base, 128, "float32", full_finetuning=True)[0]
+        if whole
+        else tiny.load(base)
+    )
     trainer = make_trainer(model, tmp_path / "link", vowels)
     for call in (trainer.train, trainer.save_model):
-        with pytest.raises(ValueError, match="holds the base model" if whole else "already holds a model"):
+        with pytest.raises(
+            ValueError, match="holds the base model" if whole else "already holds a model"
+        ):
             call()
     assert contents(base) == before
 
@@ -67,7 +76,9 @@ def test_a_run_does_not_write_into_its_base_model(folder_of, tmp_path, whole):
 def test_a_second_run_is_kept_out_until_the_first_is_killed(llama, tmp_path, monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 2.0)
     command = [sys.executable, "-c", HOLDER, tmp_path]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as first:
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as first:
         assert first.stdout.readline() == "locked\n"
         with pytest.raises(FileExistsError, match=rf"Another run \(process {first.pid} on"):
             make_trainer(llama, tmp_path).train()
@@ -77,7 +88,9 @@ def test_a_second_run_is_kept_out_until_the_first_is_killed(llama, tmp_path, mon
     assert not list(tmp_path.glob("*lock*"))
 
 
-def test_the_lock_of_a_lost_machine_expires_on_a_drive_without_locks_or_links(tmp_path, monkeypatch, caplog):
+def test_the_lock_of_a_lost_machine_expires_on_a_drive_without_locks_or_links(
+    tmp_path, monkeypatch, caplog
+):
     def unsupported(*_, **__):
         raise OSError(errno.ENOSYS, "Function not implemented")
 
@@ -99,7 +112,10 @@ def test_a_run_that_has_lost_its_folder_writes_no_more(llama, tmp_path):
             (tmp_path / "_fastgrpo.lock").unlink()
             other.enter_context(lock.locked(tmp_path))
 
-    with contextlib.ExitStack() as other, pytest.raises(FileExistsError, match="Another run took over"):
+    with (
+        contextlib.ExitStack() as other,
+        pytest.raises(FileExistsError, match="Another run took over"),
+    ):
         make_trainer(llama, tmp_path, trainer={"callbacks": [TakenOver()]}, **RESUMABLE).train()
     assert not list(tmp_path.glob("checkpoint-*"))
 

@@ -7,7 +7,17 @@ import torch
 
 from fastgrpo import GRPOConfig, GRPOTrainer
 from tests import tiny
-from tests.training.runs import ROWS, SETTINGS, Spy, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
+from tests.training.runs import (
+    ROWS,
+    SETTINGS,
+    Spy,
+    checksum,
+    fixed_rollouts,
+    logs,
+    make_trainer,
+    moved,
+    vowels,
+)
 
 FIXED = {"rollout_func": fixed_rollouts}
 
@@ -23,7 +33,9 @@ def test_both_functions_give_the_gradient_of_plain_torch(llama, tmp_path):
 
     twin, spy = copy.deepcopy(llama), Spy(checksum)
     own = FIXED | {"loss_func": loss, "advantage_func": advantages}
-    trainer = make_trainer(llama, tmp_path, spy, trainer=own, max_steps=1, max_tokens_per_batch=40, reward_weights=[2])
+    trainer = make_trainer(
+        llama, tmp_path, spy, trainer=own, max_steps=1, max_tokens_per_batch=40, reward_weights=[2]
+    )
     move, (call,) = moved(trainer), spy.calls
 
     rewards, total = 2 * torch.tensor(checksum(**call)), 0
@@ -49,7 +61,13 @@ def test_the_default_objective_written_by_hand_trains_and_evaluates_alike(folder
 
     def run(own, **settings):
         trainer = make_trainer(
-            tiny.load(folder_of()), tmp_path, vowels, trainer=own, beta=0.1, num_iterations=2, **settings
+            tiny.load(folder_of()),
+            tmp_path,
+            vowels,
+            trainer=own,
+            beta=0.1,
+            num_iterations=2,
+            **settings,
         )
         return moved(trainer), trainer.evaluate(ROWS[:2])["eval_loss"]
 
@@ -62,9 +80,15 @@ def test_the_default_objective_written_by_hand_trains_and_evaluates_alike(folder
 @pytest.mark.parametrize(
     ("own", "message"),
     [
-        ({"loss_func": lambda logprobs, **_: logprobs.mean()}, r"loss_func returned the shape \(\).*`logprobs`"),
+        (
+            {"loss_func": lambda logprobs, **_: logprobs.mean()},
+            r"loss_func returned the shape \(\).*`logprobs`",
+        ),
         ({"loss_func": lambda old_logprobs, **_: old_logprobs}, "has no gradient"),
-        ({"advantage_func": lambda rewards, **_: rewards.tolist()}, r"advantage_func returned a list.*\(2, 4\)"),
+        (
+            {"advantage_func": lambda rewards, **_: rewards.tolist()},
+            r"advantage_func returned a list.*\(2, 4\)",
+        ),
         ({"advantage_func": lambda rewards, **_: (rewards + 1) / 0}, "infinite"),
     ],
 )
@@ -74,11 +98,15 @@ def test_a_wrong_result_is_named(llama, tmp_path, own, message):
 
 
 def test_a_dry_run_blames_advantages_that_are_all_zero(llama, tmp_path, capsys):
-    make_trainer(llama, tmp_path, trainer=FIXED | {"advantage_func": lambda rewards, **_: 0 * rewards}).dry_run()
+    make_trainer(
+        llama, tmp_path, trainer=FIXED | {"advantage_func": lambda rewards, **_: 0 * rewards}
+    ).dry_run()
     assert "advantage_func gives every completion 0" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("name", ["compute_loss", "_compute_loss", "_generate_and_score_completions"])
+@pytest.mark.parametrize(
+    "name", ["compute_loss", "_compute_loss", "_generate_and_score_completions"]
+)
 def test_an_override_that_would_never_run_is_refused_by_name(llama, tmp_path, name):
     args = GRPOConfig(output_dir=str(tmp_path), **SETTINGS)
     with pytest.raises(TypeError, match=f"Mine overrides {name}, .*Pass (loss|advantage)_func"):

@@ -12,13 +12,20 @@ import pytest
 import torch
 import transformers
 
+from fastgrpo.episodes.reward_calls import RewardCall, RewardError, Rewards
 from fastgrpo.episodes.types import Prompt, Trajectory
-from fastgrpo.training.rewards.functions import RewardCall, RewardError, Rewards
 from tests import tiny
 from tests.training.runs import ROWS, Spy, logs, make_trainer, vowels
 
 TRAJECTORIES = [
-    Trajectory((1,), (5,), (True,), Prompt("q", (1,), {"answer": "7"}), [{"role": "assistant", "content": text}], False)
+    Trajectory(
+        (1,),
+        (5,),
+        (True,),
+        Prompt("q", (1,), {"answer": "7"}),
+        [{"role": "assistant", "content": text}],
+        False,
+    )
     for text in ("a\x1b", "b")
 ]
 
@@ -32,7 +39,13 @@ def score(*functions, trajectories=TRAJECTORIES):
 @pytest.mark.parametrize(
     "result",
     [
-        *([1, 0.0], (True, False), np.array([1, 0]), torch.tensor([1.0, 0.0]), list(torch.eye(2)[0])),
+        *(
+            [1, 0.0],
+            (True, False),
+            np.array([1, 0]),
+            torch.tensor([1.0, 0.0]),
+            list(torch.eye(2)[0]),
+        ),
         *([[1], [0]], torch.tensor([[1.0], [0.0]], requires_grad=True), [np.ones(1), np.zeros(1)]),
     ],
 )
@@ -74,9 +87,12 @@ def test_an_exception_is_named_with_a_completion():
     with pytest.raises(RewardError, match=r"'fails' raised KeyError.*'a\\x1b'"):
         score(fails)
     attempts = [
-        dataclasses.replace(TRAJECTORIES[0], messages=[{"role": "assistant", "content": text}]) for text in "abcdezf"
+        dataclasses.replace(TRAJECTORIES[0], messages=[{"role": "assistant", "content": text}])
+        for text in "abcdezf"
     ]
-    with pytest.raises(RewardError, match=r"'parses' raised ValueError.*the completion 'z', for the prompt 'q'"):
+    with pytest.raises(
+        RewardError, match=r"'parses' raised ValueError.*the completion 'z', for the prompt 'q'"
+    ):
         score(parses, trajectories=attempts)
     with pytest.raises(RewardError, match="No one completion makes it fail again"):
         score(needs_both)
@@ -107,11 +123,20 @@ def test_a_function_may_change_what_it_is_given(llama, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "elsewhere").mkdir()
     lock, seen = threading.Lock(), []
-    rows = [{"prompt": "q", "tests": [1, 2, 3, 4, 5], "more": {"inner": ([7], np.ones(1), {1})}, "lock": lock}]
+    rows = [
+        {
+            "prompt": "q",
+            "tests": [1, 2, 3, 4, 5],
+            "more": {"inner": ([7], np.ones(1), {1})},
+            "lock": lock,
+        }
+    ]
 
     def spends(tests, more, **arguments):
         assert arguments["lock"] == [lock] * len(tests)
-        for own, (items, array, members) in zip(tests, (each["inner"] for each in more), strict=True):
+        for own, (items, array, members) in zip(
+            tests, (each["inner"] for each in more), strict=True
+        ):
             seen.append((own.pop(), items.pop(), array.item(), members.pop()))
             array += 1
         torch.set_grad_enabled(False)
@@ -143,12 +168,21 @@ def test_what_a_function_logs_replaces_nothing(llama, tmp_path, capsys):
         return reward
 
     spy = Spy()
-    trainer = make_trainer(llama, tmp_path, [spy, logging(50), logging(70)], max_steps=1, log_completions=True)
+    trainer = make_trainer(
+        llama, tmp_path, [spy, logging(50), logging(70)], max_steps=1, log_completions=True
+    )
     trainer.train()
     (entry,) = logs(trainer)
     assert entry["reward"] == pytest.approx(np.mean(vowels(**spy.calls[0])))
     assert abs(entry["loss"]) < 1
-    names = ("reward/reward", "reward_2/loss", "reward/shared", "reward_2/shared", "only_50", "only_70")
+    names = (
+        "reward/reward",
+        "reward_2/loss",
+        "reward/shared",
+        "reward_2/shared",
+        "only_50",
+        "only_70",
+    )
     assert [entry[name] for name in names] == [50, 70, 50, 70, 50, 70]
     assert "reward/why 50, reward_2/why 70" in capsys.readouterr().out
 
@@ -187,26 +221,45 @@ def test_names_are_readable_and_distinct():
         def __call__(self):
             pass
 
-    assert Rewards([vowels, functools.partial(vowels), Judge()], None).names == ["vowels", "vowels_2", "Judge"]
+    assert Rewards([vowels, functools.partial(vowels), Judge()], None).names == [
+        "vowels",
+        "vowels_2",
+        "Judge",
+    ]
 
 
 @pytest.mark.parametrize("chat", [False, True])
 def test_a_reward_model_scores_the_prompt_with_the_completion(llama, tmp_path, chat):
-    judge, tokenizer = transformers.LlamaForSequenceClassification(tiny.config(num_labels=1)).eval(), tiny.tokenizer()
+    judge, tokenizer = (
+        transformers.LlamaForSequenceClassification(tiny.config(num_labels=1)).eval(),
+        tiny.tokenizer(),
+    )
     judge.save_pretrained(tmp_path / "judge")
     tokenizer.save_pretrained(tmp_path / "judge")
 
     def one_by_one(prompts, completions, **_):
-        wholes = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-        texts = [tokenizer.apply_chat_template(whole, tokenize=False) if chat else whole for whole in wholes]
-        return [judge(torch.tensor([tokenizer.encode(text)], device=judge.device)).logits.item() for text in texts]
+        wholes = [
+            prompt + completion for prompt, completion in zip(prompts, completions, strict=True)
+        ]
+        texts = [
+            tokenizer.apply_chat_template(whole, tokenize=False) if chat else whole
+            for whole in wholes
+        ]
+        return [
+            judge(torch.tensor([tokenizer.encode(text)], device=judge.device)).logits.item()
+            for text in texts
+        ]
 
-    rows = [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS] if chat else ROWS
+    rows = (
+        [{"prompt": [{"role": "user", "content": row["prompt"]}]} for row in ROWS] if chat else ROWS
+    )
     rewards, tokenizers = (
         [str(tmp_path / "judge"), judge, one_by_one],
         {"reward_processing_classes": [None, tokenizer, None]},
     )
-    trainer = make_trainer(llama, tmp_path, rewards, rows, tokenizers, per_device_train_batch_size=12)
+    trainer = make_trainer(
+        llama, tmp_path, rewards, rows, tokenizers, per_device_train_batch_size=12
+    )
     trainer.train()
     for entry in logs(trainer):
         for name in ("judge", "LlamaForSequenceClassification"):

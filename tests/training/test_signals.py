@@ -13,8 +13,8 @@ import pytest
 import torch
 import transformers
 
-from fastgrpo.training.checkpoint.folders import Checkpoints
-from fastgrpo.training.checkpoint.signals import Signals
+from fastgrpo.runs.checkpoints import Checkpoints
+from fastgrpo.util.signals import Signals
 from tests import tiny
 from tests.training.runs import RESUMABLE, make_trainer, vowels
 
@@ -23,14 +23,18 @@ KILLS = 20
 
 
 def train(model, folder, reward=vowels, callbacks=None, **settings):
-    trainer = make_trainer(tiny.load(model), folder, reward, trainer={"callbacks": callbacks}, **RESUMABLE | settings)
+    trainer = make_trainer(
+        tiny.load(model), folder, reward, trainer={"callbacks": callbacks}, **RESUMABLE | settings
+    )
     trainer.train(True)
     return tiny.trainable(trainer.model)
 
 
 def exit_code(target, *args):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([__name__, "bitsandbytes", "transformers.models.llama.modeling_llama"])
+    context.set_forkserver_preload(
+        [__name__, "bitsandbytes", "transformers.models.llama.modeling_llama"]
+    )
     process = context.Process(target=target, args=args)
     process.start()
     process.join(120)
@@ -41,11 +45,18 @@ def exit_code(target, *args):
 def train_until_killed(model, folder, seed, settings):
     """Dies at a seeded one of its operations on the folder, or up to a step's time after it."""
     generator = random.Random(seed)
-    left, delay = generator.randint(1, 250), generator.choice([0, 0, 0.001, 0.05]) * generator.random()
+    left, delay = (
+        generator.randint(1, 250),
+        generator.choice([0, 0, 0.001, 0.05]) * generator.random(),
+    )
 
     def count(event, arguments):
         nonlocal left
-        if event.startswith(("open", "os.", "shutil.")) and folder in str(arguments) and not (left := left - 1):
+        if (
+            event.startswith(("open", "os.", "shutil."))
+            and folder in str(arguments)
+            and not (left := left - 1)
+        ):
             killer = threading.Timer(delay, os.kill, (os.getpid(), signal.SIGKILL))
             killer.start() if delay else killer.run()
 
@@ -58,21 +69,31 @@ def test_sigkill_at_any_moment_loses_no_whole_checkpoint(folder_of, tmp_path):
     settings = {"max_steps": 60, "save_total_limit": 1, "num_iterations": 2}
     out, newest, caught_writing = tmp_path / "out", [0], 0
     for seed in range(KILLS):
-        assert exit_code(train_until_killed, folder_of(), str(out), seed, settings) == -signal.SIGKILL
+        assert (
+            exit_code(train_until_killed, folder_of(), str(out), seed, settings) == -signal.SIGKILL
+        )
         caught_writing += any(out.glob("_writing-*"))
         for path in Checkpoints(out).all():
-            assert Checkpoints(out).starting_point(path, overwrite=True) == path  # It raises for a damaged one.
-        newest.append(max((int(path.name.rpartition("-")[2]) for path in Checkpoints(out).all()), default=0))
+            assert (
+                Checkpoints(out).starting_point(path, overwrite=True) == path
+            )  # It raises for a damaged one.
+        newest.append(
+            max((int(path.name.rpartition("-")[2]) for path in Checkpoints(out).all()), default=0)
+        )
     assert newest == sorted(newest)
     assert newest[-1] > 5
     assert caught_writing > 5
-    assert torch.equal(train(folder_of(), out, **settings), train(folder_of(), tmp_path / "unbroken", **settings))
+    assert torch.equal(
+        train(folder_of(), out, **settings), train(folder_of(), tmp_path / "unbroken", **settings)
+    )
     assert not any(out.glob("_writing-*"))
     peft.PeftConfig.from_pretrained(out)
 
 
 def train_until_signalled(model, folder, number, moment):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore it.
+    signal.signal(
+        signal.SIGINT, signal.default_int_handler
+    )  # A shell has its background jobs ignore it.
 
     def waits(completions, trainer_state, **_):
         if moment == "rewards" and trainer_state.global_step == 2:
@@ -94,9 +115,14 @@ def train_until_signalled(model, folder, number, moment):
 @pytest.mark.parametrize("moment", ["rewards", "optimizer"])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl-c", "sigterm"])
 def test_a_signal_saves_before_leaving(folder_of, tmp_path, number, moment):
-    assert exit_code(train_until_signalled, folder_of(), str(tmp_path / "out"), number, moment) == 128 + number
+    assert (
+        exit_code(train_until_signalled, folder_of(), str(tmp_path / "out"), number, moment)
+        == 128 + number
+    )
     assert [path.name for path in Checkpoints(tmp_path / "out").all()] == ["checkpoint-2"]
-    assert torch.equal(train(folder_of(), tmp_path / "out"), train(folder_of(), tmp_path / "unbroken"))
+    assert torch.equal(
+        train(folder_of(), tmp_path / "out"), train(folder_of(), tmp_path / "unbroken")
+    )
 
 
 def press_twice():

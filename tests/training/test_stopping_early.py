@@ -15,7 +15,11 @@ SCORES = [None, 0.1, 0.5, 0.4, 0.5, 0.9, 0.9, 0.9]  # by step
 
 
 def scripted(prompts, completions, trainer_state, **_):
-    return [SCORES[trainer_state.global_step]] * len(prompts) if prompts[0] == "held out" else vowels(completions)
+    return (
+        [SCORES[trainer_state.global_step]] * len(prompts)
+        if prompts[0] == "held out"
+        else vowels(completions)
+    )
 
 
 def patient(model, folder, steps=7):
@@ -30,9 +34,13 @@ def test_it_stops_keeps_the_best_and_says_so(folder_of, tmp_path, resumed):
     (trainer := patient(tiny.load(folder_of()), tmp_path)).train(resumed)
     assert trainer.state.global_step == 4
     saved, best, last = (
-        load_file(tmp_path / x / "adapter_model.safetensors") for x in ("", "checkpoint-2", "checkpoint-4")
+        load_file(tmp_path / x / "adapter_model.safetensors")
+        for x in ("", "checkpoint-2", "checkpoint-4")
     )
-    assert all(torch.equal(saved[name], best[name]) and not torch.equal(saved[name], last[name]) for name in saved)
+    assert all(
+        torch.equal(saved[name], best[name]) and not torch.equal(saved[name], last[name])
+        for name in saved
+    )
     said = "stopped early, before step 7. The held-out reward had not improved for 2 evaluations. It kept checkpoint-2"
     assert said in (tmp_path / "report.html").read_text()
     assert "the weights of step 2" in (tmp_path / "README.md").read_text()
@@ -50,7 +58,10 @@ def test_the_report_says_why_a_run_failed_and_nothing_of_a_whole_one(llama, tmp_
     with pytest.raises(RuntimeError):
         make_trainer(llama, tmp_path, failing, max_steps=3).train()
     report = (tmp_path / "report.html").read_text()
-    assert all(part in report for part in ("stopped early", "ZeroDivisionError", "resume from checkpoint-2"))
+    assert all(
+        part in report
+        for part in ("stopped early", "ZeroDivisionError", "resume from checkpoint-2")
+    )
     make_trainer(llama, tmp_path, vowels, max_steps=3).train(True)
     assert "stopped early" not in (tmp_path / "report.html").read_text()
 
@@ -67,16 +78,21 @@ def test_on_drive_no_checkpoint_goes_to_the_trash(folder_of, tmp_path, monkeypat
 
     def train(where, steps, **arguments):
         settings = RESUMABLE | {"max_steps": steps, "save_total_limit": 2}
-        return moved(make_trainer(tiny.load(folder_of()), where, vowels, ROWS, **settings), **arguments)
+        return moved(
+            make_trainer(tiny.load(folder_of()), where, vowels, ROWS, **settings), **arguments
+        )
 
     monkeypatch.setattr(os, "unlink", noting)
     train(folder, 5)
     assert sum(trash) == 0
-    assert sorted(path.name for path in folder.glob("checkpoint-*")) == ["checkpoint-4", "checkpoint-5"]
+    assert sorted(path.name for path in folder.glob("checkpoint-*")) == [
+        "checkpoint-4",
+        "checkpoint-5",
+    ]
     assert not any(path.stat().st_size for path in folder.glob("_*/*"))
     assert "flush_and_unmount" in capsys.readouterr().out
     assert torch.equal(train(folder, 6, resume_from_checkpoint=True), train(tmp_path / "disk", 6))
 
-    monkeypatch.setattr("fastgrpo.training.checkpoint.drive.holds", lambda _: False)
+    monkeypatch.setattr("fastgrpo.runs.drive.holds", lambda _: False)
     train(folder, 7, resume_from_checkpoint=True)
     assert sum(trash) > 0

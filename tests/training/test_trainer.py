@@ -6,16 +6,34 @@ import torch
 import transformers
 
 from fastgrpo import FastModel, GRPOConfig, GRPOTrainer, SamplingParams
-from fastgrpo.model import fast_paths
-from fastgrpo.model.precision import has_bf16
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.policy import fast_paths
+from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.precision import has_bf16
 from tests import tiny
 from tests.device import DEVICE
-from tests.training.runs import ROWS, SETTINGS, Spy, checksum, fixed_rollouts, logs, make_trainer, moved, vowels
+from tests.training.runs import (
+    ROWS,
+    SETTINGS,
+    Spy,
+    checksum,
+    fixed_rollouts,
+    logs,
+    make_trainer,
+    moved,
+    vowels,
+)
 
 FIXED = {"rollout_func": fixed_rollouts}
-CHAT_ROWS = [{"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]} for row in ROWS]
-LEARNING = {"optim": "adamw_torch", "learning_rate": 0.02, "max_steps": 20, "per_device_train_batch_size": 32}
+CHAT_ROWS = [
+    {"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]}
+    for row in ROWS
+]
+LEARNING = {
+    "optim": "adamw_torch",
+    "learning_rate": 0.02,
+    "max_steps": 20,
+    "per_device_train_batch_size": 32,
+}
 
 
 def constant(completions, **_):
@@ -27,9 +45,9 @@ def as_a_stream(rows):
 
 
 def count_layer_calls(model):
-    assert fast_paths.fuses_head(Runtime.of(model))
-    assert fast_paths.fuses_layers(Runtime.of(model))
-    assert fast_paths.packs(Runtime.of(model))
+    assert fast_paths.fuses_head(Policy.of(model))
+    assert fast_paths.fuses_layers(Policy.of(model))
+    assert fast_paths.packs(Policy.of(model))
     tokens = []
     model.get_base_model().model.layers[0].mlp.register_forward_pre_hook(
         lambda _, args: tokens.append(args[0].shape[1])
@@ -50,7 +68,9 @@ def count_layer_calls(model):
 )
 def test_held_out_reward_rises_and_the_adapter_is_saved(folder_of, tmp_path, name, options, rows):
     model = tiny.load(folder_of(name), **options)
-    trainer = make_trainer(model, tmp_path, vowels, rows[:8], {"eval_dataset": rows[8:]}, **LEARNING)
+    trainer = make_trainer(
+        model, tmp_path, vowels, rows[:8], {"eval_dataset": rows[8:]}, **LEARNING
+    )
     before = trainer.evaluate()["eval_reward"]
     trainer.train()
     assert trainer.evaluate()["eval_reward"] > before + 0.3
@@ -58,7 +78,8 @@ def test_held_out_reward_rises_and_the_adapter_is_saved(folder_of, tmp_path, nam
 
     base = tiny.plain(folder_of(name)).to(DEVICE)
     assert torch.equal(
-        tiny.trainable(peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True)), tiny.trainable(model)
+        tiny.trainable(peft.PeftModel.from_pretrained(base, tmp_path, is_trainable=True)),
+        tiny.trainable(model),
     )
 
 
@@ -66,17 +87,24 @@ def test_held_out_reward_rises_and_the_adapter_is_saved(folder_of, tmp_path, nam
 def test_without_an_adapter_the_whole_model_trains(folder_of, tmp_path, dtype):
     model, _ = FastModel.from_pretrained(folder_of(), 128, dtype, full_finetuning=True)
     before = copy.deepcopy(model.state_dict())
-    trainer = make_trainer(model, tmp_path, vowels, beta=0.1, kl_estimator="exact", max_steps=10, learning_rate=0.01)
+    trainer = make_trainer(
+        model, tmp_path, vowels, beta=0.1, kl_estimator="exact", max_steps=10, learning_rate=0.01
+    )
     trainer.train()
     saved = tiny.plain(tmp_path).to(DEVICE)
-    assert all(not torch.equal(value, before[name].float()) for name, value in saved.state_dict().items())
+    assert all(
+        not torch.equal(value, before[name].float()) for name, value in saved.state_dict().items()
+    )
     assert saved.config.use_cache
     assert logs(trainer)[0]["kl"] < 1e-9 < logs(trainer)[-1]["kl"]
 
 
 def test_a_model_name_with_a_peft_config(folder_of, tmp_path):
     trainer = make_trainer(
-        folder_of(), tmp_path, vowels, trainer={"peft_config": peft.LoraConfig(task_type="CAUSAL_LM")}
+        folder_of(),
+        tmp_path,
+        vowels,
+        trainer={"peft_config": peft.LoraConfig(task_type="CAUSAL_LM")},
     )
     assert moved(trainer).norm() > 0
     assert (tmp_path / "adapter_model.safetensors").exists()
@@ -84,7 +112,12 @@ def test_a_model_name_with_a_peft_config(folder_of, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "lora"),
-    [("llama", {}), ("gemma2", {}), ("llama", {"target_modules": ["lm_head", "v_proj"]}), ("qwen2", None)],
+    [
+        ("llama", {}),
+        ("gemma2", {}),
+        ("llama", {"target_modules": ["lm_head", "v_proj"]}),
+        ("qwen2", None),
+    ],
     ids=["llama", "capped", "adapted-head", "whole-model"],
 )
 def test_exact_kl_has_the_gradient_of_the_textbook_formula(folder_of, tmp_path, name, lora):
@@ -95,7 +128,13 @@ def test_exact_kl_has_the_gradient_of_the_textbook_formula(folder_of, tmp_path, 
         else tiny.load(folder_of(name), lora)
     )
     reference = copy.deepcopy(model)
-    settings = {"beta": 0.7, "kl_estimator": "exact", "temperature": 0.8, "max_steps": 1, "shuffle_dataset": False}
+    settings = {
+        "beta": 0.7,
+        "kl_estimator": "exact",
+        "temperature": 0.8,
+        "max_steps": 1,
+        "shuffle_dataset": False,
+    }
     trainer = make_trainer(model, tmp_path, constant, trainer=FIXED, **settings)
     trainer._reference.capture()
     for parameter in model.parameters():
@@ -103,7 +142,10 @@ def test_exact_kl_has_the_gradient_of_the_textbook_formula(folder_of, tmp_path, 
 
     rollouts = fixed_rollouts([row["prompt"] for row in ROWS[:2] for _ in range(4)], trainer)
     pairs = list(zip(rollouts["prompt_ids"], rollouts["completion_ids"], strict=True))
-    policy, start = (torch.cat([tiny.plain_log_softmax(m, *pair, 0.8) for pair in pairs]) for m in (model, reference))
+    policy, start = (
+        torch.cat([tiny.plain_log_softmax(m, *pair, 0.8) for pair in pairs])
+        for m in (model, reference)
+    )
     kl = (policy.exp() * (policy - start.detach())).sum(1).mean()
     kl.backward()
     expected = -SETTINGS["learning_rate"] * 0.7 * tiny.gradient(model)
@@ -119,15 +161,21 @@ def test_the_reference_is_the_adapter_as_training_began(llama, tmp_path, estimat
     first, second = logs(trainer)
     assert first["kl"] < 1e-9
     assert second["kl"] > 1e-4
-    assert sum(saved.numel() for saved in trainer._reference._saved.values()) == len(tiny.trainable(llama))
+    assert sum(saved.numel() for saved in trainer._reference._saved.values()) == len(
+        tiny.trainable(llama)
+    )
 
 
 def test_the_engines_gap_is_logged_with_no_further_forward_pass(llama, tmp_path):
     passes = []
-    trainer = make_trainer(llama, tmp_path, vowels, max_steps=1, temperature=0.7, top_p=0.8, min_p=0.1)
+    trainer = make_trainer(
+        llama, tmp_path, vowels, max_steps=1, temperature=0.7, top_p=0.8, min_p=0.1
+    )
     trainer.train()  # The self-checks run once.
     # Only the trainer's own passes have the packed row of a whole step.
-    llama.get_input_embeddings().register_forward_hook(lambda _, args, __: passes.append(args[0].shape[1] > 40))
+    llama.get_input_embeddings().register_forward_hook(
+        lambda _, args, __: passes.append(args[0].shape[1] > 40)
+    )
     trainer.train()
     assert sum(passes) == 1
     assert 0 < logs(trainer)[0]["sampling/sampling_logp_difference/max"] < 1e-4
@@ -139,7 +187,10 @@ def test_without_the_correction_the_gap_is_only_logged(folder_of, tmp_path):
         trainer = make_trainer(tiny.load(folder_of()), tmp_path, trainer=FIXED, **settings)
         return moved(trainer), logs(trainer)[0]
 
-    (plain, _), (unweighted, logged) = run(), run(use_vllm=True, vllm_importance_sampling_correction=False)
+    (plain, _), (unweighted, logged) = (
+        run(),
+        run(use_vllm=True, vllm_importance_sampling_correction=False),
+    )
     assert tiny.distance(unweighted, plain) < 1e-6
     assert logged["sampling/sampling_logp_difference/mean"] > 1
     assert tiny.distance(run(use_vllm=True)[0], plain) > 0.5
@@ -150,7 +201,9 @@ def test_rows_with_zero_advantage_skip_the_model(llama, tmp_path):
     trainer = make_trainer(llama, tmp_path, trainer=FIXED, max_steps=1, shuffle_dataset=False)
     trainer.train()
     live = fixed_rollouts([ROWS[1]["prompt"]] * 4, trainer)  # The group of row 0 has no spread.
-    assert tokens == [len(live["prompt_ids"][0]) + sum(len(ids) - 1 for ids in live["completion_ids"])]
+    assert tokens == [
+        len(live["prompt_ids"][0]) + sum(len(ids) - 1 for ids in live["completion_ids"])
+    ]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
@@ -158,7 +211,13 @@ def test_a_step_with_no_live_row_still_steps_the_optimizer(folder_of, tmp_path, 
     model = tiny.load(folder_of(), dtype=dtype)
     tokens = count_layer_calls(model)
     trainer = make_trainer(
-        model, tmp_path, constant, trainer=FIXED, optim="adamw_torch", weight_decay=0.1, max_grad_norm=1.0
+        model,
+        tmp_path,
+        constant,
+        trainer=FIXED,
+        optim="adamw_torch",
+        weight_decay=0.1,
+        max_grad_norm=1.0,
     )
     before = tiny.trainable(model)
     trainer.train()
@@ -171,7 +230,9 @@ def test_a_step_with_no_live_row_still_steps_the_optimizer(folder_of, tmp_path, 
 
 def test_fp16_under_a_loss_scaler_moves_as_fp32_does(folder_of, tmp_path):
     full_move = moved(make_trainer(tiny.load(folder_of()), tmp_path, trainer=FIXED, max_steps=1))
-    half = make_trainer(tiny.load(folder_of(), dtype="float16"), tmp_path, trainer=FIXED, max_steps=1)
+    half = make_trainer(
+        tiny.load(folder_of(), dtype="float16"), tmp_path, trainer=FIXED, max_steps=1
+    )
     half.accelerator.scaler = torch.amp.GradScaler(
         DEVICE.type, init_scale=1024.0
     )  # The default skips a few first steps.
@@ -179,7 +240,11 @@ def test_fp16_under_a_loss_scaler_moves_as_fp32_does(folder_of, tmp_path):
 
 
 def test_everything_truncated_and_masked_stays_finite(llama, tmp_path):
-    settings = {"mask_truncated_completions": True, "beta": 0.1, "generation_kwargs": {"ignore_eos": True}}
+    settings = {
+        "mask_truncated_completions": True,
+        "beta": 0.1,
+        "generation_kwargs": {"ignore_eos": True},
+    }
     trainer = make_trainer(llama, tmp_path, vowels, **settings)
     assert not moved(trainer).any()
     assert all(torch.isfinite(torch.tensor(list(entry.values()))).all() for entry in logs(trainer))
@@ -188,7 +253,8 @@ def test_everything_truncated_and_masked_stays_finite(llama, tmp_path):
 def test_a_batch_is_rounded_up_to_whole_groups(llama, tmp_path, caplog):
     spy = Spy()
     args = GRPOConfig(
-        output_dir=str(tmp_path), **SETTINGS | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5}
+        output_dir=str(tmp_path),
+        **SETTINGS | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 5},
     )
     GRPOTrainer(llama, spy, args, ROWS).train()
     assert "batch of 5 completions is rounded up to 8" in caplog.text
@@ -213,11 +279,17 @@ def test_a_generation_batch_serves_several_steps(llama, tmp_path):
     model = copy.deepcopy(start)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
     for group in (slice(0, 4), slice(4, 8)):
-        prompt, completions = tiny.tokenizer().encode(call["prompts"][group.start]), call["completion_ids"][group]
+        prompt, completions = (
+            tiny.tokenizer().encode(call["prompts"][group.start]),
+            call["completion_ids"][group],
+        )
         rewards = torch.tensor(vowels(call["completions"][group]))
         assert rewards.std() > 0
         for ids, advantage in zip(completions, rewards - rewards.mean(), strict=True):
-            ratio = (tiny.plain_logprobs(model, prompt, ids) - tiny.plain_logprobs(start, prompt, ids).detach()).exp()
+            ratio = (
+                tiny.plain_logprobs(model, prompt, ids)
+                - tiny.plain_logprobs(start, prompt, ids).detach()
+            ).exp()
             (-ratio.sum() * advantage / sum(map(len, completions))).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -226,7 +298,9 @@ def test_a_generation_batch_serves_several_steps(llama, tmp_path):
 
 def test_chat_prompts_end_at_the_templates_end_of_turn(llama, tmp_path):
     spy = Spy()
-    make_trainer(llama, tmp_path, spy, CHAT_ROWS, temperature=3.0, max_completion_length=60, max_steps=4).train()
+    make_trainer(
+        llama, tmp_path, spy, CHAT_ROWS, temperature=3.0, max_completion_length=60, max_steps=4
+    ).train()
     ids = [ids for call in spy.calls for ids in call["completion_ids"]]
     assert any(row[-1] == tiny.END for row in ids)
     assert not any(tiny.END in row[:-1] for row in ids)
@@ -261,7 +335,9 @@ def test_iterable_and_tiny_data_sets(llama, tmp_path, kind):
     spy = Spy()
     make_trainer(llama, tmp_path, spy, rows, max_steps=4, shuffle_dataset=False).train()
     size = 1 if kind == "fewer-rows-than-a-step" else 5
-    assert [answer for call in spy.calls for answer in call["answer"][::4]] == [index % size for index in range(8)]
+    assert [answer for call in spy.calls for answer in call["answer"][::4]] == [
+        index % size for index in range(8)
+    ]
 
 
 def test_each_epoch_sees_every_prompt_in_a_new_order(llama, tmp_path):
@@ -285,7 +361,13 @@ def test_evaluation_is_repeatable_and_leaves_training_alone(folder_of, tmp_path)
     held_out = {"eval_dataset": {"few": ROWS[:3], "stream": as_a_stream(ROWS)}}
     spy, model = Spy(), tiny.load(folder_of())
     trainer = make_trainer(
-        model, tmp_path, spy, trainer=held_out, beta=0.1, eval_strategy="steps", num_generations_eval=3
+        model,
+        tmp_path,
+        spy,
+        trainer=held_out,
+        beta=0.1,
+        eval_strategy="steps",
+        num_generations_eval=3,
     )
     torch.testing.assert_close(moved(trainer), plain)
     assert sum("eval_few_loss" in entry for entry in trainer.state.log_history) == 2
@@ -294,36 +376,64 @@ def test_evaluation_is_repeatable_and_leaves_training_alone(folder_of, tmp_path)
     metrics = trainer.evaluate(ROWS[:5])
     rewards = [reward for call in spy.calls for reward in vowels(**call)]
     assert len(rewards) == 15
-    assert metrics["eval_reward"] == pytest.approx(sum(rewards) / 15) == trainer.evaluate(ROWS[:5])["eval_reward"]
+    assert (
+        metrics["eval_reward"]
+        == pytest.approx(sum(rewards) / 15)
+        == trainer.evaluate(ROWS[:5])["eval_reward"]
+    )
     assert metrics["eval_kl"] > 0
 
 
 @pytest.mark.parametrize(
     ("reward", "settings", "cause"),
     [
-        (constant, {}, "Every completion gets 0.1. If the answers are right, the model has mastered"),
+        (
+            constant,
+            {},
+            "Every completion gets 0.1. If the answers are right, the model has mastered",
+        ),
         (constant, {}, "If they are wrong, the task may be too hard"),
         (constant, {"generation_kwargs": {"ignore_eos": True}}, "raise max_completion_length"),
-        (vowels, {"top_k": 1}, "in each group are identical. If the answers are right, the model has mastered"),
-        (vowels, {"generation_kwargs": {"ignore_eos": True}, "mask_truncated_completions": True}, "are masked"),
+        (
+            vowels,
+            {"top_k": 1},
+            "in each group are identical. If the answers are right, the model has mastered",
+        ),
+        (
+            vowels,
+            {"generation_kwargs": {"ignore_eos": True}, "mask_truncated_completions": True},
+            "are masked",
+        ),
         (lambda prompts, **_: [None] * len(prompts), {}, "Every reward is None"),
         (vowels, {}, None),
     ],
 )
 def test_says_when_nothing_is_being_learned(llama, tmp_path, caplog, reward, settings, cause):
-    make_trainer(llama, tmp_path, reward, max_steps=7, per_device_train_batch_size=32, **settings).train()
+    make_trainer(
+        llama, tmp_path, reward, max_steps=7, per_device_train_batch_size=32, **settings
+    ).train()
     assert caplog.text.count("nothing is being learned") == (cause is not None)
     assert cause is None or cause in caplog.text
 
 
 @pytest.mark.parametrize(
     ("at_load", "in_config", "recomputes"),
-    [("auto", None, False), (True, None, True), ("unsloth", None, True), (True, False, False), (False, True, True)],
+    [
+        ("auto", None, False),
+        (True, None, True),
+        ("unsloth", None, True),
+        (True, False, False),
+        (False, True, True),
+    ],
 )
-def test_the_config_overrides_the_models_checkpointing(folder_of, tmp_path, at_load, in_config, recomputes):
+def test_the_config_overrides_the_models_checkpointing(
+    folder_of, tmp_path, at_load, in_config, recomputes
+):
     model = tiny.load(folder_of(), {"use_gradient_checkpointing": at_load})
     calls = count_layer_calls(model)
-    make_trainer(model, tmp_path, vowels, trainer=FIXED, max_steps=1, gradient_checkpointing=in_config).train()
+    make_trainer(
+        model, tmp_path, vowels, trainer=FIXED, max_steps=1, gradient_checkpointing=in_config
+    ).train()
     assert len(calls) == 1 + recomputes
 
 
@@ -389,7 +499,10 @@ def test_logged_completions_are_escaped(llama, tmp_path, capsys):
             {"trainer": {"rollout_func": lambda prompts, t: fixed_rollouts(prompts[:2], t)}},
             "2 entries in 'prompt_ids' for 8",
         ),
-        ({"trainer": {"rollout_func": lambda *a: fixed_rollouts(*a) | {"env_mask": [[]] * 8}}}, "mask as long as"),
+        (
+            {"trainer": {"rollout_func": lambda *a: fixed_rollouts(*a) | {"env_mask": [[]] * 8}}},
+            "mask as long as",
+        ),
     ],
 )
 def test_bad_input_is_named(llama, tmp_path, settings, message):
@@ -402,6 +515,6 @@ def test_models_that_cannot_train_are_named(llama, folder_of, tmp_path):
         make_trainer(FastModel.from_pretrained(folder_of())[0], tmp_path)
     with pytest.raises(ValueError, match="Pass it as processing_class"):
         make_trainer(transformers.AutoModelForCausalLM.from_config(tiny.config()), tmp_path)
-    Runtime.of(llama).tokenizer.chat_template = None
+    Policy.of(llama).tokenizer.chat_template = None
     with pytest.raises(ValueError, match="no chat template"):
         make_trainer(llama, tmp_path, checksum, CHAT_ROWS).train()

@@ -22,7 +22,9 @@ source, folder, *left_out = sys.argv[1:]
 for name in left_out:
     del PATCHES._patches[name]
 fastgrpo.patch()
-sizes = dict.fromkeys(["per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"], 1)
+sizes = dict.fromkeys(
+    ["per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"], 1
+)
 trainer = build(source, Path(folder), "zero3", eval_strategy="steps", **sizes)
 before = weights(trainer.model)
 trainer.train()

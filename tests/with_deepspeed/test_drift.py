@@ -16,7 +16,12 @@ if metadata.version("deepspeed") != "0.16.3":
 
 @pytest.mark.parametrize("left_out", [None, *FAULTS])
 def test_the_shims(folder_of, tmp_path, left_out):
-    arguments = ["tests.with_deepspeed.first_release", folder_of("qwen2"), tmp_path, *filter(None, [left_out])]
+    arguments = [
+        "tests.with_deepspeed.first_release",
+        folder_of("qwen2"),
+        tmp_path,
+        *filter(None, [left_out]),
+    ]
     process = launch.start("torchrun", "-m", *arguments, DS_ACCELERATOR="cpu")
     output = launch.finish(process)
     assert bool(process.returncode) == bool(left_out), output[-6000:]

@@ -24,7 +24,11 @@ def fields():
 
 def need(*names):
     """Skips, and says so, on a release that lacks one of these settings or trainer arguments."""
-    if missing := set(names) - fields() - set(inspect.signature(trl().GRPOTrainer.__init__).parameters):
+    if (
+        missing := set(names)
+        - fields()
+        - set(inspect.signature(trl().GRPOTrainer.__init__).parameters)
+    ):
         pytest.skip(f"TRL {trl().__version__} has no {sorted(missing)[0]}")
 
 
@@ -35,8 +39,12 @@ def text_checksum(completions, **_):
 
 def make(model, folder, rows=ROWS, trainer=None, kind=None, **settings):
     args = trl().GRPOConfig(output_dir=str(folder), **SETTINGS | {"bf16": False} | settings)
-    arguments = {"reward_funcs": text_checksum, "processing_class": tiny.tokenizer()} | (trainer or {})
-    rows = pytest.importorskip("datasets").Dataset.from_list(rows) if isinstance(rows, list) else rows
+    arguments = {"reward_funcs": text_checksum, "processing_class": tiny.tokenizer()} | (
+        trainer or {}
+    )
+    rows = (
+        pytest.importorskip("datasets").Dataset.from_list(rows) if isinstance(rows, list) else rows
+    )
     return (kind or trl().GRPOTrainer)(model=model, args=args, train_dataset=rows, **arguments)
 
 
@@ -52,7 +60,9 @@ def unpatched(model, folder, rollouts=None, **settings):
     fastgrpo.unpatch()
     if not hasattr(model, "warnings_issued"):
         getattr(model, "get_base_model", lambda: model)().warnings_issued = {}
-    if settings.get("gradient_checkpointing"):  # Some releases switch to the reentrant kind, which needs this.
+    if settings.get(
+        "gradient_checkpointing"
+    ):  # Some releases switch to the reentrant kind, which needs this.
         model.enable_input_require_grads()
     waiting = iter(rollouts or ())
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from fastgrpo.model import scoring
-from fastgrpo.model.engines import AutoEngine
-from fastgrpo.modeling.activations import Keep
+from fastgrpo.layers.activations import Keep
+from fastgrpo.policy import scoring
+from fastgrpo.policy.engines import AutoEngine
 
 
 @dataclass
@@ -15,7 +15,9 @@ class Work:
     prompts: list = field(default_factory=list)
     params: list = field(default_factory=list)
     engines: set = field(default_factory=set)
-    passes: list = field(default_factory=list)  # with a gradient, each as its inputs and whether it recomputes
+    passes: list = field(
+        default_factory=list
+    )  # with a gradient, each as its inputs and whether it recomputes
 
     @property
     def packed_passes(self):
@@ -24,7 +26,11 @@ class Work:
 
 def watch(monkeypatch):
     work, requests, step, predict = Work(), AutoEngine.requests, AutoEngine.step, scoring.predict
-    submit, waiting, groups = AutoEngine.submit, [], {}  # The trainer gives requests new ids as it submits them.
+    submit, waiting, groups = (
+        AutoEngine.submit,
+        [],
+        {},
+    )  # The trainer gives requests new ids as it submits them.
 
     def requesting(engine, prompts, params):
         work.rollouts.append([[] for _ in prompts])
@@ -44,10 +50,10 @@ def watch(monkeypatch):
             groups[completion.request_id].append(completion)
         return ended
 
-    def predicting(runtime, inputs, temperature, keep=Keep.ALL):
+    def predicting(policy, inputs, temperature, keep=Keep.ALL):
         if torch.is_grad_enabled():
             work.passes.append((inputs, keep.recomputes))
-        return predict(runtime, inputs, temperature, keep)
+        return predict(policy, inputs, temperature, keep)
 
     monkeypatch.setattr(AutoEngine, "requests", requesting)
     monkeypatch.setattr(AutoEngine, "submit", submitting)

@@ -45,9 +45,16 @@ def test_grpo_with_data_loader_workers(folder_of, tmp_path):
 def test_online_dpo_with_data_loader_workers(folder_of, tmp_path):
     fastgrpo.patch()
     home = importlib.import_module("trl.experimental.online_dpo") if TRL >= "0.29" else trl()
-    shared = {name: SETTINGS[name] for name in ("max_steps", "save_strategy", "report_to", "use_cpu", "learning_rate")}
-    args = home.OnlineDPOConfig(str(tmp_path), dataloader_num_workers=1, max_new_tokens=4, bf16=False, **shared)
-    judge = transformers.AutoModelForSequenceClassification.from_pretrained(folder_of(), num_labels=1)
+    shared = {
+        name: SETTINGS[name]
+        for name in ("max_steps", "save_strategy", "report_to", "use_cpu", "learning_rate")
+    }
+    args = home.OnlineDPOConfig(
+        str(tmp_path), dataloader_num_workers=1, max_new_tokens=4, bf16=False, **shared
+    )
+    judge = transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder_of(), num_labels=1
+    )
     rewards = {"reward_funcs": judge, "reward_processing_classes": tiny.tokenizer()}
     if TRL < "0.29":
         rewards = {"reward_model": judge, "reward_processing_class": tiny.tokenizer()}
@@ -76,13 +83,19 @@ def logits(llama):
     """The places for which the head ran, and the keywords that reached the model."""
     seen = {"places": 0, "keywords": set()}
     base = llama.get_base_model()
-    base.lm_head.register_forward_hook(lambda *call: seen.update(places=seen["places"] + call[2][..., 0].numel()))
-    base.register_forward_pre_hook(lambda _, __, keywords: seen["keywords"].update(keywords), with_kwargs=True)
+    base.lm_head.register_forward_hook(
+        lambda *call: seen.update(places=seen["places"] + call[2][..., 0].numel())
+    )
+    base.register_forward_pre_hook(
+        lambda _, __, keywords: seen["keywords"].update(keywords), with_kwargs=True
+    )
     return seen
 
 
 def score(trainer, model):
-    result = getattr(trainer, scoring._method_name(type(trainer)))(model, IDS, torch.ones_like(IDS), 3)
+    result = getattr(trainer, scoring._method_name(type(trainer)))(
+        model, IDS, torch.ones_like(IDS), 3
+    )
     return result if isinstance(result, torch.Tensor) else result[0]
 
 
@@ -90,7 +103,9 @@ def test_our_scoring_computes_no_logits_and_lets_ddp_average(llama, tmp_path, lo
     trainer, averaged = make(llama, tmp_path), []
     request.getfixturevalue("process_group")
     wrapped = torch.nn.parallel.DistributedDataParallel(llama)
-    wrapped.register_comm_hook(None, lambda state, bucket: averaged.append(1) or allreduce_hook(state, bucket))
+    wrapped.register_comm_hook(
+        None, lambda state, bucket: averaged.append(1) or allreduce_hook(state, bucket)
+    )
     logits.update(places=0, keywords=set())
     score(trainer, wrapped).sum().backward()
     assert averaged
@@ -118,7 +133,9 @@ def test_a_model_that_has_no_logits_to_keep(folder_of, tmp_path):
     model = tiny.load(folder_of("gpt2"))
     trainer = make(model, tmp_path)
     scoring.attach(trainer, None)
-    torch.testing.assert_close(score(trainer, model)[0], tiny.plain_logprobs(model, IDS[0, :-3], IDS[0, -3:]))
+    torch.testing.assert_close(
+        score(trainer, model)[0], tiny.plain_logprobs(model, IDS[0, :-3], IDS[0, -3:])
+    )
 
 
 def test_an_attribute_that_transformers_removed(llama, tmp_path):
@@ -131,18 +148,24 @@ def test_an_attribute_that_transformers_removed(llama, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not IS_MIXED, reason="only an old TRL on transformers 5 misreads its package checks")
+@pytest.mark.skipif(
+    not IS_MIXED, reason="only an old TRL on transformers 5 misreads its package checks"
+)
 def test_trl_cannot_be_imported_without_the_shim():
     def ends(code):
         return subprocess.run(
-            [sys.executable, "-c", f"{code}from trl import GRPOTrainer"], capture_output=True, text=True
+            [sys.executable, "-c", f"{code}from trl import GRPOTrainer"],
+            capture_output=True,
+            text=True,
         )
 
     assert "No module named" in ends("").stderr
     assert ends("import fastgrpo; fastgrpo.patch(); ").returncode == 0
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["copy", "pickle"])
+@pytest.mark.parametrize(
+    "clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))], ids=["copy", "pickle"]
+)
 def test_a_copy_of_a_trained_model_runs_its_own_weights(llama, tmp_path, clone):
     make(llama, tmp_path).train()
     before, twin = llama.eval()(IDS).logits, clone(llama)
@@ -160,4 +183,6 @@ def test_warmup_ratio_on_any_transformers(tmp_path):
 
 def test_patching_leaves_no_note_that_every_model_would_inherit():
     fastgrpo.patch()
-    assert not [name for name in vars(transformers.PreTrainedModel) if name.endswith("_cached_value")]
+    assert not [
+        name for name in vars(transformers.PreTrainedModel) if name.endswith("_cached_value")
+    ]

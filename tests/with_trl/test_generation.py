@@ -21,7 +21,12 @@ def models_alive():
 def test_use_vllm_gets_an_engine_on_the_one_model(folder_of, tmp_path, work, how):
     others = models_alive()
     fastgrpo.patch()
-    trainer = make(tiny.load(folder_of()) if how == "loaded" else folder_of(), tmp_path, use_vllm=True, beta=0.0)
+    trainer = make(
+        tiny.load(folder_of()) if how == "loaded" else folder_of(),
+        tmp_path,
+        use_vllm=True,
+        beta=0.0,
+    )
     assert moved(trainer).any()
     assert (len(work.rollouts), work.engines) == (2, {"BuiltinEngine"})
     assert models_alive() - others == 1 + (trainer.ref_model is not None)
@@ -43,7 +48,13 @@ def test_the_configs_sampling_is_followed(llama, tmp_path):
         return [0.0] * len(prompts)
 
     make(
-        llama, tmp_path, top_k=1, repetition_penalty=1.3, beta=0.0, max_steps=1, trainer={"reward_funcs": reward}
+        llama,
+        tmp_path,
+        top_k=1,
+        repetition_penalty=1.3,
+        beta=0.0,
+        max_steps=1,
+        trainer={"reward_funcs": reward},
     ).train()
     tokenizer = tiny.tokenizer()
     for prompt, completion in seen:
@@ -54,7 +65,9 @@ def test_the_configs_sampling_is_followed(llama, tmp_path):
 
 
 def test_a_stop_string_leaves_no_padding_in_the_loss(llama, tmp_path, work):
-    make(llama, tmp_path, vllm_sampling_params=SamplingParams(stop=list("aeiou12345")), max_steps=1).train()
+    make(
+        llama, tmp_path, vllm_sampling_params=SamplingParams(stop=list("aeiou12345")), max_steps=1
+    ).train()
     (inputs, _), completions = work.passes[0], [group[0] for group in work.rollouts[0]]
     texts = zip(work.prompts, (completion.token_ids for completion in completions), strict=True)
     targets = {(prompt, ids[: place + 1]) for prompt, ids in texts for place in range(len(ids))}
@@ -88,7 +101,9 @@ def test_a_server_that_was_asked_for_is_trls(llama, tmp_path):
 
 def test_a_reward_may_call_generate(llama, tmp_path, work):
     def judge(completions, **_):
-        assert llama.generate(input_ids=torch.tensor([[5, 6]], device=llama.device), max_new_tokens=1).shape == (1, 3)
+        assert llama.generate(
+            input_ids=torch.tensor([[5, 6]], device=llama.device), max_new_tokens=1
+        ).shape == (1, 3)
         return text_checksum(completions)
 
     make(llama, tmp_path, trainer={"reward_funcs": judge}).train()
@@ -119,10 +134,18 @@ def test_a_rollout_func_can_use_the_engine_as_it_would_vllm(llama, tmp_path):
     need("rollout_func")
 
     def rollouts(prompts, trainer):
-        results = trainer.vllm_generation.llm.generate(prompts, sampling_params=SamplingParams(), use_tqdm=False)
+        results = trainer.vllm_generation.llm.generate(
+            prompts, sampling_params=SamplingParams(), use_tqdm=False
+        )
         ids = [result.prompt_token_ids for result in results]
-        _, completions, logprobs, *_ = trainer.vllm_generation.generate(prompts=ids, images=None, num_generations=1)
-        return {"prompt_ids": ids, "completion_ids": completions, "logprobs": [[p for (p,) in row] for row in logprobs]}
+        _, completions, logprobs, *_ = trainer.vllm_generation.generate(
+            prompts=ids, images=None, num_generations=1
+        )
+        return {
+            "prompt_ids": ids,
+            "completion_ids": completions,
+            "logprobs": [[p for (p,) in row] for row in logprobs],
+        }
 
     trainer = make(llama, tmp_path, use_vllm=True, trainer={"rollout_func": rollouts})
     assert moved(trainer).any()

@@ -70,14 +70,24 @@ def test_the_rehearsal_passes_and_leaves_no_trace(llama, tmp_path, work, use_vll
     reward, held_out = Spy(), datasets.Dataset.from_list(ROWS[:4])
     reward.__name__ = "spy"  # Older releases ask for it.
     with recorded() as verdicts:
-        trainer = make(llama, tmp_path, trainer={"reward_funcs": reward, "eval_dataset": held_out}, use_vllm=use_vllm)
+        trainer = make(
+            llama,
+            tmp_path,
+            trainer={"reward_funcs": reward, "eval_dataset": held_out},
+            use_vllm=use_vllm,
+        )
     assert ("the rehearsal of TRL's calls", "passed", "") in verdicts
     assert (reward.calls, work.rollouts, trainer.state.num_input_tokens_seen) == ([], [], 0)
     assert not any(trainer._metrics.values())
 
 
 def test_a_new_call_on_the_engine_whose_result_is_dropped(alter, llama, tmp_path, work, caplog):
-    alter((SLEEP, "self.vllm_generation.llm.reset_prefix_cache(); self.vllm_generation.wake_up(tags=['weights'])"))
+    alter(
+        (
+            SLEEP,
+            "self.vllm_generation.llm.reset_prefix_cache(); self.vllm_generation.wake_up(tags=['weights'])",
+        )
+    )
     trainer = make(llama, tmp_path, use_vllm=True)
     assert moved(trainer).any()
     assert (len(work.rollouts), work.packed_passes) == (2, 2)
@@ -90,7 +100,10 @@ def test_a_new_call_on_the_engine_whose_result_is_dropped(alter, llama, tmp_path
     [
         NEEDS_A_RESULT,
         (SLEEP, "self.vllm_generation.is_awake and self.vllm_generation.sleep()"),
-        (SLEEP, "self._steps_since_sync += 1"),  # as if the constructor had set it only beside a real vLLM
+        (
+            SLEEP,
+            "self._steps_since_sync += 1",
+        ),  # as if the constructor had set it only beside a real vLLM
         (
             "        return self._compute_loss(",
             "        self.use_vllm and len(self.llm.x)\n        return self._compute_loss(",
@@ -111,7 +124,12 @@ def test_a_call_that_only_evaluation_makes(alter, llama, tmp_path, caplog):
     alter((SLEEP, "mode == 'eval' and list(self.vllm_generation.drain())"))
     make(llama, tmp_path, use_vllm=True)
     assert "failed its self-check" not in caplog.text
-    trainer = make(llama, tmp_path, use_vllm=True, trainer={"eval_dataset": datasets.Dataset.from_list(ROWS[:4])})
+    trainer = make(
+        llama,
+        tmp_path,
+        use_vllm=True,
+        trainer={"eval_dataset": datasets.Dataset.from_list(ROWS[:4])},
+    )
     assert "vllm_generation.drain() has no value" in caplog.text
     assert trainer.evaluate()["eval_reward"] > 0
 
@@ -153,9 +171,13 @@ def test_a_renamed_seam_for_sampling(alter, llama, tmp_path, work, caplog):
 )
 def test_scoring_that_has_changed_is_left_to_trl(alter, llama, tmp_path, work, caplog, changes):
     alter(*changes)
-    trainer = make(llama, tmp_path, use_vllm=True, per_device_train_batch_size=2, gradient_accumulation_steps=4)
+    trainer = make(
+        llama, tmp_path, use_vllm=True, per_device_train_batch_size=2, gradient_accumulation_steps=4
+    )
     assert "TRL's own scoring" in caplog.text
-    assert trainer.args.per_device_train_batch_size == 2  # TRL's scoring might not fit a whole group.
+    assert (
+        trainer.args.per_device_train_batch_size == 2
+    )  # TRL's scoring might not fit a whole group.
     assert moved(trainer).any()
     assert (len(work.rollouts), len(work.passes)) == (2, 0)
     assert logs(trainer)[0][CORRECTION] < 1e-3
@@ -175,13 +197,23 @@ def test_a_new_argument_of_generate_gives_trls_own_run(alter, folder_of, tmp_pat
 @pytest.mark.parametrize(
     ("change", "settings", "cause"),
     [
-        (NEW_GENERATE_ARGUMENT, {"vllm_sampling_params": SamplingParams(stop=["a"])}, "only its engines follow stop"),
-        (NEEDS_A_RESULT, {"trainer": {"rollout_func": fixed_rollouts}}, "the vLLM that it gives to rollout_func"),
+        (
+            NEW_GENERATE_ARGUMENT,
+            {"vllm_sampling_params": SamplingParams(stop=["a"])},
+            "only its engines follow stop",
+        ),
+        (
+            NEEDS_A_RESULT,
+            {"trainer": {"rollout_func": fixed_rollouts}},
+            "the vLLM that it gives to rollout_func",
+        ),
         (("self.generation_config", "self.sampling_config"), {}, "generation_config"),
     ],
     ids=["sampling settings", "rollout_func", "a renamed attribute"],
 )
-def test_a_run_that_plain_trl_would_change_stops_at_once(alter, llama, tmp_path, change, settings, cause):
+def test_a_run_that_plain_trl_would_change_stops_at_once(
+    alter, llama, tmp_path, change, settings, cause
+):
     alter(change)
     with pytest.raises(TrlReleaseError, match=f"{cause}.*{INSTALL}"):
         make(llama, tmp_path, use_vllm=True, **settings)
@@ -208,7 +240,9 @@ def test_no_fallback_hides_from_the_tests(alter, llama, tmp_path, monkeypatch):
         make(llama, tmp_path, use_vllm=True)
 
 
-@pytest.mark.parametrize("use", [bool, len, list, int, float, str, torch.tensor, lambda x: x == 1, lambda x: x[0]])
+@pytest.mark.parametrize(
+    "use", [bool, len, list, int, float, str, torch.tensor, lambda x: x == 1, lambda x: x[0]]
+)
 def test_a_stand_in_makes_no_value_up(use):
     with pytest.raises(NoAnswerError, match=r"engine\.stats\(\)\.blocks has no value"):
         use(StandIn("engine").stats().blocks)

@@ -23,6 +23,8 @@ def test_current(qwen, monkeypatch, tmp_path, capsys, trainer, work):
     warm_up = logs(names["supervised"])
     assert warm_up[-1]["loss"] < 0.8 * warm_up[0]["loss"]
     assert "Count.</s>3 boxes?[" in capsys.readouterr().out
-    for groups in work.rollouts[:4]:  # The seed in vllm_sampling_params does not make a group's rows alike.
+    for groups in work.rollouts[
+        :4
+    ]:  # The seed in vllm_sampling_params does not make a group's rows alike.
         assert len({completion.token_ids for group in groups for completion in group}) == 4
     assert {params.min_p for params in work.params[:4]} == {0.01}

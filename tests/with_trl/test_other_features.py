@@ -9,9 +9,9 @@ import transformers
 from PIL import Image
 
 import fastgrpo
-from fastgrpo.model import engines
-from fastgrpo.model.runtime import Runtime
-from fastgrpo.rollout.types import Completion
+from fastgrpo.engine.types import Completion
+from fastgrpo.policy import engines
+from fastgrpo.policy.policy import Policy
 from tests import bpe, tiny
 from tests.training.runs import logs, moved
 from tests.with_trl.runs import make, need
@@ -25,18 +25,23 @@ def caller(tmp_path, monkeypatch):
     need("tools", "environment_factory")
     from trl.chat_template_utils import qwen3_chat_template
 
-    model = tiny.load(bpe.save(tmp_path / "model", "qwen3", "qwen", max_position_embeddings=2048), max_seq_length=2048)
-    tokenizer = Runtime.of(model).tokenizer
+    model = tiny.load(
+        bpe.save(tmp_path / "model", "qwen3", "qwen", max_position_embeddings=2048),
+        max_seq_length=2048,
+    )
+    tokenizer = Policy.of(model).tokenizer
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>"})
     tokenizer.chat_template = qwen3_chat_template
     call = json.dumps({"name": "add", "arguments": {"a": 2, "b": 3}})
     ids = (*tokenizer.encode(f"<tool_call>\n{call}\n</tool_call>"), tokenizer.eos_token_id)
     generate = engines.generate
 
-    def scripted(runtime, prompts, params):
-        groups = generate(runtime, prompts, params)
+    def scripted(policy, prompts, params):
+        groups = generate(policy, prompts, params)
         if "</tool_response>" not in tokenizer.decode(prompts[0]):
-            groups[::2] = [[Completion(0, ids, "", (-5.0,) * len(ids), "stop", None)] for _ in prompts[::2]]
+            groups[::2] = [
+                [Completion(0, ids, "", (-5.0,) * len(ids), "stop", None)] for _ in prompts[::2]
+            ]
         return groups
 
     monkeypatch.setattr(engines, "generate", scripted)
@@ -78,7 +83,9 @@ def test_tools_and_environments(caller, tmp_path, work, feature, use_vllm):
 
     def used_the_tool(completions, **_):
         turns.extend(completions)
-        return [float(any(turn["role"] == "tool" for turn in completion)) for completion in completions]
+        return [
+            float(any(turn["role"] == "tool" for turn in completion)) for completion in completions
+        ]
 
     arguments = {"processing_class": tokenizer, "reward_funcs": used_the_tool} | feature
     sizes = {"per_device_train_batch_size": 4, "max_completion_length": 200, "max_steps": 1}
@@ -101,9 +108,19 @@ def test_images(tmp_path, work, caplog):
     )
     sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}
     processor = transformers.LlavaProcessor(
-        transformers.CLIPImageProcessor(**sizes), tokenizer, 8, "default", template, num_additional_image_tokens=1
+        transformers.CLIPImageProcessor(**sizes),
+        tokenizer,
+        8,
+        "default",
+        template,
+        num_additional_image_tokens=1,
     )
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+    }
     config = transformers.LlavaConfig(
         vision_config=transformers.CLIPVisionConfig(**vision, image_size=16, patch_size=8),
         text_config=tiny.config(vocab_size=len(tokenizer)),
@@ -111,9 +128,13 @@ def test_images(tmp_path, work, caplog):
     )
     model = transformers.LlavaForConditionalGeneration(config)
     fastgrpo.patch()
-    rows = datasets.Dataset.from_list([{"prompt": [{"role": "user", "content": "what?"}], "image": image}] * 4)
+    rows = datasets.Dataset.from_list(
+        [{"prompt": [{"role": "user", "content": "what?"}], "image": image}] * 4
+    )
     never_an_image = {"suppress_tokens": [config.image_token_index]}
-    trainer = make(model, tmp_path, rows, {"processing_class": processor}, generation_kwargs=never_an_image)
+    trainer = make(
+        model, tmp_path, rows, {"processing_class": processor}, generation_kwargs=never_an_image
+    )
     projector = model.model.multi_modal_projector.linear_1.weight
     before = projector.detach().clone()
     trainer.train()

@@ -7,8 +7,8 @@ import transformers
 
 import fastgrpo
 from fastgrpo.kernels.selfcheck import SelfCheckError
-from fastgrpo.model.precision import has_bf16
 from fastgrpo.patches.trl import modules
+from fastgrpo.policy.precision import has_bf16
 from fastgrpo.trl_bridge.patching import PATCHES
 from tests import tiny
 from tests.device import DEVICE
@@ -21,13 +21,23 @@ IMPORT = "from trl import GRPOConfig"
 
 def everything():
     owners = [module for name, module in sys.modules.items() if name.startswith("trl.")]
-    owners += [trl().GRPOTrainer, trl().GRPOConfig, trl().SFTTrainer, trl().SFTConfig, transformers.PreTrainedModel]
+    owners += [
+        trl().GRPOTrainer,
+        trl().GRPOConfig,
+        trl().SFTTrainer,
+        trl().SFTConfig,
+        transformers.PreTrainedModel,
+    ]
     return {(id(owner), name): id(value) for owner in owners for name, value in vars(owner).items()}
 
 
 def scoring_method():
     owner = trl().GRPOTrainer
-    return next(name for name in ("_get_per_token_logps_and_entropies", "_get_per_token_logps") if hasattr(owner, name))
+    return next(
+        name
+        for name in ("_get_per_token_logps_and_entropies", "_get_per_token_logps")
+        if hasattr(owner, name)
+    )
 
 
 def test_patching_twice_and_undoing_once_restores_everything():
@@ -84,12 +94,16 @@ def test_a_seam_that_has_moved_costs_only_speed(llama, tmp_path, monkeypatch, ca
     assert (len(work.passes), len(work.rollouts)) == (0, 2)
 
 
-def test_scoring_that_means_something_else_is_caught_before_training(llama, tmp_path, monkeypatch, caplog, work):
+def test_scoring_that_means_something_else_is_caught_before_training(
+    llama, tmp_path, monkeypatch, caplog, work
+):
     fastgrpo.unpatch()
     original = getattr(trl().GRPOTrainer, scoring_method())
 
     def shifted(self, model, input_ids, attention_mask, logits_to_keep, *args, **kwargs):
-        return original(self, model, input_ids.roll(1, 1), attention_mask, logits_to_keep, *args, **kwargs)
+        return original(
+            self, model, input_ids.roll(1, 1), attention_mask, logits_to_keep, *args, **kwargs
+        )
 
     shifted.__wrapped__ = original
     with monkeypatch.context() as drift:
@@ -104,10 +118,15 @@ def test_scoring_that_means_something_else_is_caught_before_training(llama, tmp_
     assert not work.passes
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [(torch.float16, 4), (torch.bfloat16, 4), (torch.bfloat16, 8)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(torch.float16, 4), (torch.bfloat16, 4), (torch.bfloat16, 8)], ids=str
+)
 def test_the_adapter_stays_in_fp32_on_a_quantised_base(folder_of, tmp_path, work, dtype, bits):
     model = tiny.load(folder_of(), dtype=dtype, load_in_4bit=bits == 4, load_in_8bit=bits == 8)
-    adapter, base = tiny.trainable(model), {p.dtype for p in model.parameters() if not p.requires_grad}
+    adapter, base = (
+        tiny.trainable(model),
+        {p.dtype for p in model.parameters() if not p.requires_grad},
+    )
     trainer = make(model, tmp_path, bf16=None, max_steps=4, beta=0.0)
     assert torch.equal(tiny.trainable(model), adapter)
     assert {p.dtype for p in model.parameters() if not p.requires_grad} == base
@@ -138,7 +157,10 @@ def test_our_config_in_trls_trainer_is_refused(llama, tmp_path):
 def test_sft_takes_the_keywords_of_its_first_releases(llama, tmp_path):
     import datasets
 
-    shared = {name: SETTINGS[name] for name in ("max_steps", "save_strategy", "report_to", "use_cpu", "learning_rate")}
+    shared = {
+        name: SETTINGS[name]
+        for name in ("max_steps", "save_strategy", "report_to", "use_cpu", "learning_rate")
+    }
     trainer = modules.sft().SFTTrainer(
         model=llama,
         tokenizer=tiny.tokenizer(),
@@ -154,8 +176,12 @@ def test_sft_takes_the_keywords_of_its_first_releases(llama, tmp_path):
 @pytest.mark.skipif(not has_bf16(DEVICE), reason="this GPU has no bfloat16")
 def test_the_trainers_precision_does_not_become_the_models(llama, tmp_path):
     def outputs():
-        sampled = llama.fast_generate("one two", fastgrpo.SamplingParams(max_tokens=4, seed=0))[0].outputs[0]
-        return sampled.cumulative_logprob, llama(torch.tensor([[5, 6, 7]], device=DEVICE)).logits.tolist()
+        sampled = llama.fast_generate("one two", fastgrpo.SamplingParams(max_tokens=4, seed=0))[
+            0
+        ].outputs[0]
+        return sampled.cumulative_logprob, llama(
+            torch.tensor([[5, 6, 7]], device=DEVICE)
+        ).logits.tolist()
 
     before = outputs()
     trainer = make(llama, tmp_path, bf16=True, learning_rate=0.0, max_steps=1)

@@ -20,7 +20,9 @@ SAVED = {"save_strategy": "steps", "save_steps": 1}
 
 
 def folders(run):
-    return sorted(path.name for path in run.iterdir() if path.is_dir() and path.name != "completions")
+    return sorted(
+        path.name for path in run.iterdir() if path.is_dir() and path.name != "completions"
+    )
 
 
 def test_a_checkpoint_is_whole_or_absent(llama, tmp_path, monkeypatch):
@@ -36,7 +38,9 @@ def test_a_checkpoint_is_whole_or_absent(llama, tmp_path, monkeypatch):
         with pytest.raises(OSError, match="No space"):
             make(llama, tmp_path, max_steps=4, save_total_limit=1, **SAVED).train()
     assert folders(tmp_path) == ["checkpoint-2"]
-    assert make(llama, tmp_path, max_steps=4, save_total_limit=2, **SAVED).train(True).global_step == 4
+    assert (
+        make(llama, tmp_path, max_steps=4, save_total_limit=2, **SAVED).train(True).global_step == 4
+    )
     assert folders(tmp_path) == ["checkpoint-3", "checkpoint-4"]
 
 
@@ -62,7 +66,10 @@ def test_ctrl_c_saves_the_last_step(llama, tmp_path, in_a_terminal):
     saved, _ = FastModel.from_pretrained(tmp_path / "checkpoint-2", 128, "float32")
     assert torch.equal(tiny.trainable(saved), tiny.trainable(llama))
     assert not getattr(saved, "is_loaded_in_4bit", False)
-    assert make(saved, tmp_path, max_steps=4, trainer={"reward_funcs": reward}).train(True).global_step == 4
+    assert (
+        make(saved, tmp_path, max_steps=4, trainer={"reward_funcs": reward}).train(True).global_step
+        == 4
+    )
 
 
 def test_a_resumed_run_follows_or_refuses_new_settings(llama, folder_of, tmp_path, caplog):
@@ -70,8 +77,12 @@ def test_a_resumed_run_follows_or_refuses_new_settings(llama, folder_of, tmp_pat
     with pytest.raises(ValueError, match="lora_alpha was 16, and is 8"):
         make(tiny.load(folder_of(), {"lora_alpha": 8}), tmp_path, max_steps=3).train(True)
     with pytest.raises(ValueError, match="has taken all its steps"):
-        make(llama, tmp_path, trainer={"reward_funcs": lambda prompts, **_: [0.0] * len(prompts)}).train(True)
-    assert not moved(make(llama, tmp_path, max_steps=3, learning_rate=0.0), resume_from_checkpoint=True).any()
+        make(
+            llama, tmp_path, trainer={"reward_funcs": lambda prompts, **_: [0.0] * len(prompts)}
+        ).train(True)
+    assert not moved(
+        make(llama, tmp_path, max_steps=3, learning_rate=0.0), resume_from_checkpoint=True
+    ).any()
     assert "learning_rate was 0.05, and is 0.0" in caplog.text
 
 
@@ -93,7 +104,12 @@ def test_the_best_checkpoint_has_the_highest_reward(llama, tmp_path):
 
     peak, held_out = Peak(), fastgrpo.load_prompts([{"prompt": "held"}, {"prompt": "out"}])
     arguments = {"reward_funcs": reward, "callbacks": [peak], "eval_dataset": held_out}
-    settings = {"eval_strategy": "steps", "load_best_model_at_end": True, "save_total_limit": 2, "max_steps": 4}
+    settings = {
+        "eval_strategy": "steps",
+        "load_best_model_at_end": True,
+        "save_total_limit": 2,
+        "max_steps": 4,
+    }
     trainer = make(llama, tmp_path, trainer=arguments, **SAVED | settings)
     trainer.train()
     assert folders(tmp_path) == ["checkpoint-2", "checkpoint-4"]
@@ -109,7 +125,10 @@ def test_loaded_rows_reach_each_reward_as_its_own(llama, tmp_path):
         seen.extend((own.pop(), value) for own, value in zip(tests, answer, strict=True))
         return text_checksum(completions)
 
-    records = [{"question": "a", "answer": 1, "tests": [4, 5]}, {"question": "b", "answer": "x", "tests": ["t"]}]
+    records = [
+        {"question": "a", "answer": 1, "tests": [4, 5]},
+        {"question": "b", "answer": "x", "tests": ["t"]},
+    ]
     rows = fastgrpo.load_prompts([*records, {"question": "too long" * 30}])
     trainer = make(llama, tmp_path, rows, {"reward_funcs": [spends, spends]}, max_steps=1)
     trainer.train()
@@ -120,10 +139,20 @@ def test_loaded_rows_reach_each_reward_as_its_own(llama, tmp_path):
 def test_a_stop_string_is_no_truncation(llama, tmp_path, work):
     need("mask_truncated_completions")
     stops = SamplingParams(stop=list("abcdefghij"), max_tokens=4)
-    trainer = make(llama, tmp_path, ROWS, mask_truncated_completions=True, vllm_sampling_params=stops, max_steps=1)
+    trainer = make(
+        llama,
+        tmp_path,
+        ROWS,
+        mask_truncated_completions=True,
+        vllm_sampling_params=stops,
+        max_steps=1,
+    )
     assert moved(trainer).any()
     # Older releases look for an EOS, and there is no room for one after a stop string that ends at the limit.
     is_exact = generation.takes_exact_completions(trainer)
-    cut = [c.finish_reason == "length" or (len(c.token_ids) == 4 and not is_exact) for (c,) in work.rollouts[0]]
+    cut = [
+        c.finish_reason == "length" or (len(c.token_ids) == 4 and not is_exact)
+        for (c,) in work.rollouts[0]
+    ]
     assert 0 < sum(cut) < len(cut)
     assert logs(trainer)[0]["completions/clipped_ratio"] == sum(cut) / len(cut)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import fastgrpo
-from fastgrpo.model import memory
+from fastgrpo.policy import memory
 from tests import tiny
 from tests.training.runs import ROWS, fixed_rollouts, logs, moved
 from tests.with_trl.runs import fields, make, need, plain_model, trl, unpatched
@@ -14,7 +14,9 @@ from tests.with_trl.runs import fields, make, need, plain_model, trl, unpatched
 def compare(folder_of, tmp_path, work):
     def run(name="llama", how="loaded", scored_by_us=True, **settings):
         # Some releases' SDPA leaves that scale out.
-        folder = folder_of(name, **{"scale_attn_by_inverse_layer_idx": False} if name == "gpt2" else {})
+        folder = folder_of(
+            name, **{"scale_attn_by_inverse_layer_idx": False} if name == "gpt2" else {}
+        )
         if how == "whole":
             fastgrpo.patch()
             model, adapter = plain_model(folder), None
@@ -27,7 +29,9 @@ def compare(folder_of, tmp_path, work):
         assert bool(work.passes) == scored_by_us
 
         passes, rollouts = len(work.passes), len(work.rollouts)
-        theirs = unpatched(plain_model(folder, adapter), tmp_path / "theirs", work.rollouts, **settings)
+        theirs = unpatched(
+            plain_model(folder, adapter), tmp_path / "theirs", work.rollouts, **settings
+        )
         assert tiny.distance(move, moved(theirs)) < 1e-3
         assert (len(work.passes), len(work.rollouts)) == (passes, rollouts)
         return ours, theirs
@@ -59,7 +63,11 @@ def test_the_update_and_the_metrics(compare, work, tmp_path, how):
         },
         {"loss_type": "bnpo", "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
         {"steps_per_generation": 2, "max_steps": 4},
-        {"top_entropy_quantile": 0.5, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4},
+        {
+            "top_entropy_quantile": 0.5,
+            "per_device_train_batch_size": 2,
+            "gradient_accumulation_steps": 4,
+        },
         {"importance_sampling_level": "sequence", "num_iterations": 2},
         {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": False}},
     ],
@@ -77,7 +85,12 @@ def test_a_micro_batch_is_one_whole_group(compare, work, loss_type, batch):
     need("loss_type", "steps_per_generation")
     if loss_type not in trl().GRPOConfig.__dataclass_fields__["loss_type"].metadata["help"]:
         pytest.skip(f"TRL {trl().__version__} has no {loss_type}")
-    compare(loss_type=loss_type, beta=0.5, per_device_train_batch_size=batch, gradient_accumulation_steps=8 // batch)
+    compare(
+        loss_type=loss_type,
+        beta=0.5,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=8 // batch,
+    )
     prompts = [int((inputs.position_ids == 0).sum()) for inputs, _ in work.passes]
     assert prompts == [1] * 4
 
@@ -92,7 +105,11 @@ def test_a_group_that_would_not_fit_stays_in_small_batches(compare, work, monkey
 @pytest.mark.parametrize("name", ["qwen2", "gemma2", "gpt2", "lfm2"])
 def test_other_architectures(compare, name):
     # TRL pads prompts on the left and passes no positions, which shifts GPT-2's absolute ones.
-    compare(name, beta=0.5, rows=[{"prompt": f"question {n}"} for n in range(8)] if name == "gpt2" else ROWS)
+    compare(
+        name,
+        beta=0.5,
+        rows=[{"prompt": f"question {n}"} for n in range(8)] if name == "gpt2" else ROWS,
+    )
 
 
 def test_an_entropy_bonus_keeps_its_gradient(compare, caplog):
@@ -119,7 +136,9 @@ def test_a_rollout_func_with_an_environments_tokens(compare):
 
     def rollouts(prompts, trainer):
         output = fixed_rollouts(prompts, trainer)
-        return output | {"env_mask": [[int(token % 3 > 0) for token in ids] for ids in output["completion_ids"]]}
+        return output | {
+            "env_mask": [[int(token % 3 > 0) for token in ids] for ids in output["completion_ids"]]
+        }
 
     compare(beta=0.5, trainer={"rollout_func": rollouts})
 
@@ -133,6 +152,8 @@ def test_a_sampling_mask_goes_to_trl(llama, tmp_path, work):
     need("entropy_coef")
     trainer, ids = make(llama, tmp_path), torch.tensor([[5, 6, 7, 8]], device=llama.device)
     only_choice = ids[:, -2:, None]
-    logprobs, _, _ = trainer._get_per_token_logps_and_entropies(llama, ids, ids > 0, 2, sampling_mask=only_choice)
+    logprobs, _, _ = trainer._get_per_token_logps_and_entropies(
+        llama, ids, ids > 0, 2, sampling_mask=only_choice
+    )
     assert logprobs.abs().max() < 1e-5
     assert not work.passes

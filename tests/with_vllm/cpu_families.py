@@ -28,7 +28,9 @@ for name in (
 
 def mixed(_, layer, x, topk_weights, topk_ids, **__):
     gate, up = torch.einsum("tkoi,ti->tko", layer.w13_weight[topk_ids.long()], x).chunk(2, -1)
-    return torch.einsum("tkoi,tki,tk->to", layer.w2_weight[topk_ids.long()], F.silu(gate) * up, topk_weights)
+    return torch.einsum(
+        "tkoi,tki,tk->to", layer.w2_weight[topk_ids.long()], F.silu(gate) * up, topk_weights
+    )
 
 
 def convolution_step(x, windows, weight, bias, activation, slots, *_):
@@ -39,8 +41,14 @@ def convolution_step(x, windows, weight, bias, activation, slots, *_):
 
 
 @operator
-def mamba_chunk_scan_fwd_cpu(out, states, x, dt, a, b, c, skip, _, starts, chunk_states=None, chunk_starts=None):
-    chunk_ending_at = {} if chunk_states is None else {end - 1: i for i, end in enumerate(chunk_starts[1:].tolist())}
+def mamba_chunk_scan_fwd_cpu(
+    out, states, x, dt, a, b, c, skip, _, starts, chunk_states=None, chunk_starts=None
+):
+    chunk_ending_at = (
+        {}
+        if chunk_states is None
+        else {end - 1: i for i, end in enumerate(chunk_starts[1:].tolist())}
+    )
     for row, (start, stop) in enumerate(itertools.pairwise(starts.tolist())):
         for token in range(start, stop):
             own = (each[token] for each in (x, dt[..., None], b, c))
@@ -50,7 +58,9 @@ def mamba_chunk_scan_fwd_cpu(out, states, x, dt, a, b, c, skip, _, starts, chunk
 
 
 @operator
-def selective_state_update_cpu(states, x, dt, a, b, c, skip, _, bias, __, sources, targets, ___, out, *____):
+def selective_state_update_cpu(
+    states, x, dt, a, b, c, skip, _, bias, __, sources, targets, ___, out, *____
+):
     for row, (source, target) in enumerate(zip(sources.flatten(), targets.flatten(), strict=True)):
         step = F.softplus(dt[row] + bias)
         states[target], out[row] = mamba_step(states[source], a, skip, x[row], step, b[row], c[row])
@@ -70,16 +80,26 @@ def delta_rule(mixed_qkv, b, a, out, name):
     layer, batch = context.no_compile_layers[name], context.attn_metadata[name]
     windows, states = layer.kv_cache
     windows = windows if is_conv_state_dim_first() else windows.mT
-    for row, (start, stop) in enumerate(itertools.pairwise(batch.non_spec_query_start_loc.tolist())):
+    for row, (start, stop) in enumerate(
+        itertools.pairwise(batch.non_spec_query_start_loc.tolist())
+    ):
         slot = batch.non_spec_state_indices_tensor[row]
         if batch.has_initial_state is not None and not batch.has_initial_state[row]:
             windows[slot], states[slot] = 0, 0
         for token in range(start, stop):
             window = torch.cat([windows[slot], mixed_qkv[token, :, None]], 1)
             windows[slot] = window[:, 1:]
-            q, k, v = layer.rearrange_mixed_qkv(F.silu((window * layer.conv1d.weight[:, 0]).sum(1))[None])
-            q, k = (F.normalize(x[0, 0], dim=1).repeat_interleave(v.shape[2] // x.shape[2], 0) for x in (q, k))
-            state = states[slot] * (-layer.A_log.exp() * F.softplus(a[token] + layer.dt_bias)).exp()[:, None, None]
+            q, k, v = layer.rearrange_mixed_qkv(
+                F.silu((window * layer.conv1d.weight[:, 0]).sum(1))[None]
+            )
+            q, k = (
+                F.normalize(x[0, 0], dim=1).repeat_interleave(v.shape[2] // x.shape[2], 0)
+                for x in (q, k)
+            )
+            state = (
+                states[slot]
+                * (-layer.A_log.exp() * F.softplus(a[token] + layer.dt_bias)).exp()[:, None, None]
+            )
             change = (v[0, 0] - torch.einsum("hvk,hk->hv", state, k)) * b[token].sigmoid()[:, None]
             states[slot] = state = state + change[:, :, None] * k[:, None]
             out[token] = torch.einsum("hvk,hk->hv", state, q) / q.shape[1] ** 0.5
@@ -88,5 +108,7 @@ def delta_rule(mixed_qkv, b, a, out, name):
 kind = SimpleNamespace(is_monolithic=lambda: False)
 experts.select_unquantized_moe_backend = lambda **_: (experts.UnquantizedMoeBackend.OOT, kind)
 experts.UnquantizedFusedMoEMethod.apply = mixed
-gdn_attention.register_cpu_gdn_attention_ops = lambda: setattr(torch.ops.vllm, "cpu_gdn_attention_core", delta_rule)
+gdn_attention.register_cpu_gdn_attention_ops = lambda: setattr(
+    torch.ops.vllm, "cpu_gdn_attention_core", delta_rule
+)
 causal_conv1d.causal_conv1d_update_cpu_vec = convolution_step

@@ -55,7 +55,15 @@ def as_blocks(keys, values):
 
 @operator
 def paged_attention_v1(out, query, keys, values, _heads, scale, table, lengths, *_):
-    attend(out, query, *as_blocks(keys, values), range(len(lengths) + 1), lengths.tolist(), table, scale)
+    attend(
+        out,
+        query,
+        *as_blocks(keys, values),
+        range(len(lengths) + 1),
+        lengths.tolist(),
+        table,
+        scale,
+    )
 
 
 def reshape_and_cache(key, value, keys, values, slots, *_):
@@ -65,9 +73,19 @@ def reshape_and_cache(key, value, keys, values, slots, *_):
 torch.ops._C_cache_ops.reshape_and_cache = reshape_and_cache
 
 
-def flash_attn_varlen_func(out, query, keys, values, starts, key_starts, _q, _k, scale, _causal, table, _alibi):
+def flash_attn_varlen_func(
+    out, query, keys, values, starts, key_starts, _q, _k, scale, _causal, table, _alibi
+):
     """Of Intel's extension."""
-    attend(out, query, *as_blocks(keys, values), starts.tolist(), key_starts.diff().tolist(), table, scale)
+    attend(
+        out,
+        query,
+        *as_blocks(keys, values),
+        starts.tolist(),
+        key_starts.diff().tolist(),
+        table,
+        scale,
+    )
 
 
 # The CPU attention of later releases.
@@ -79,7 +97,9 @@ def cpu_attn_reshape_and_cache(key, value, keys, values, slots, *_):
 
 
 @operator
-def cpu_attention_with_kv_cache(query, keys, values, out, starts, lengths, scale, causal, alibi, *rest):
+def cpu_attention_with_kv_cache(
+    query, keys, values, out, starts, lengths, scale, causal, alibi, *rest
+):
     assert causal
     assert alibi is None
     # The window is its size, or else how far it reaches to the left and to the right.
@@ -87,17 +107,39 @@ def cpu_attention_with_kv_cache(query, keys, values, out, starts, lengths, scale
         window, table, softcap = rest[:3]
     else:
         window, table, softcap = rest[0] + 1, *rest[2:4]
-    attend(out, query, keys, values, starts.tolist(), lengths.tolist(), table, scale, max(window, 0), softcap)
+    attend(
+        out,
+        query,
+        keys,
+        values,
+        starts.tolist(),
+        lengths.tolist(),
+        table,
+        scale,
+        max(window, 0),
+        softcap,
+    )
 
 
-for name in ("get_scheduler_metadata", "init_cpu_memory_env", "silu_and_mul", "gelu_tanh_and_mul", "gelu_and_mul"):
-    setattr(torch.ops._C, name, lambda *_: None)  # The activations are only looked up, since the native ones run.
+for name in (
+    "get_scheduler_metadata",
+    "init_cpu_memory_env",
+    "silu_and_mul",
+    "gelu_tanh_and_mul",
+    "gelu_and_mul",
+):
+    setattr(
+        torch.ops._C, name, lambda *_: None
+    )  # The activations are only looked up, since the native ones run.
 
 
 @operator
 def compute_slot_mapping_kernel_impl(starts, positions, table, slots, block_size):
     for row, _, own in spans(torch.arange(len(starts)), starts):
-        slots[own] = table[row, positions[own] // block_size].long() * block_size + positions[own] % block_size
+        slots[own] = (
+            table[row, positions[own] // block_size].long() * block_size
+            + positions[own] % block_size
+        )
 
 
 # The bookkeeping of the CPU model runner of 0.35.
@@ -105,14 +147,20 @@ def compute_slot_mapping_kernel_impl(starts, positions, table, slots, block_size
 
 @operator
 def gather_block_table_cpu(table, out, requests, block_counts, _):
-    out[: len(requests)] = table[requests] * (torch.arange(table.shape[1]) < block_counts[requests][:, None])
+    out[: len(requests)] = table[requests] * (
+        torch.arange(table.shape[1]) < block_counts[requests][:, None]
+    )
 
 
 @operator
-def compute_slot_mapping_cpu(table, slots, requests, starts, positions, block_size, enabled, padding):
+def compute_slot_mapping_cpu(
+    table, slots, requests, starts, positions, block_size, enabled, padding
+):
     slots.fill_(padding)
     if enabled:
-        compute_slot_mapping_kernel_impl(starts[: len(requests) + 1], positions, table[requests], slots, block_size)
+        compute_slot_mapping_kernel_impl(
+            starts[: len(requests) + 1], positions, table[requests], slots, block_size
+        )
 
 
 @operator
@@ -131,7 +179,9 @@ def prepare_pos_seq_lens_cpu(requests, starts, computed, positions, lengths):
 
 
 @operator
-def combine_sampled_and_draft_tokens_cpu(ids, requests, sampled, starts, lengths, prompt_lengths, *_):
+def combine_sampled_and_draft_tokens_cpu(
+    ids, requests, sampled, starts, lengths, prompt_lengths, *_
+):
     last = starts[1 : len(requests) + 1].long() - 1
     decoding = lengths[: len(requests)] > prompt_lengths[requests]
     ids[last[decoding]] = sampled.view(-1)[requests][decoding].to(ids.dtype)
@@ -139,7 +189,9 @@ def combine_sampled_and_draft_tokens_cpu(ids, requests, sampled, starts, lengths
 
 
 @operator
-def post_update_cpu(requests, computed, latest, counts, sampled, sampled_counts, rejected, starts, tokens, lengths):
+def post_update_cpu(
+    requests, computed, latest, counts, sampled, sampled_counts, rejected, starts, tokens, lengths
+):
     for row, request in enumerate(requests.tolist()):
         if request < 0:
             continue
@@ -148,7 +200,9 @@ def post_update_cpu(requests, computed, latest, counts, sampled, sampled_counts,
             lengths[request] += 1
             if counts is not None:
                 counts[request, token] += 1
-        computed[request] += (0 if starts is None else starts[row + 1] - starts[row]) - rejected[row]
+        computed[request] += (0 if starts is None else starts[row + 1] - starts[row]) - rejected[
+            row
+        ]
 
 
 @operator
@@ -156,13 +210,17 @@ def gumbel_sample_cpu(logits, requests, temperatures, seeds, positions, divides,
     chosen = logits.argmax(-1)
     for row, request in enumerate(requests.tolist()):
         if temperature := temperatures[request].item():
-            cumulative = (logits[row].double() / (temperature if divides else 1)).softmax(-1).cumsum(0)
+            cumulative = (
+                (logits[row].double() / (temperature if divides else 1)).softmax(-1).cumsum(0)
+            )
             uniform = random.Random(f"{seeds[request]}/{positions[row]}").random()
             chosen[row] = torch.searchsorted(cumulative, uniform * cumulative[-1], right=True)
     return chosen
 
 
 @operator
-def apply_logit_bias_cpu(logits, requests, _positions, _allowed_counts, _allowed, counts, tokens, biases, *_):
+def apply_logit_bias_cpu(
+    logits, requests, _positions, _allowed_counts, _allowed, counts, tokens, biases, *_
+):
     for row, request in enumerate(requests.tolist()):
         logits[row, tokens[request, : counts[request]].long()] += biases[request, : counts[request]]

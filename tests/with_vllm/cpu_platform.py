@@ -28,8 +28,12 @@ os.environ.update(
 _version = metadata.version
 metadata.version = lambda name: _version(name) + "+cpu" * (name == "vllm")
 vars(torch._C._cpu).setdefault("_is_amx_tile_supported", lambda: False)
-torch.cpu._is_amx_tile_supported = lambda: False  # The CUDA wheel lacks the kernels that vLLM uses on such a CPU.
-sys.modules["vllm.cumem_allocator"] = None  # It needs CUDA's driver. vLLM allows for its being absent.
+torch.cpu._is_amx_tile_supported = lambda: (
+    False
+)  # The CUDA wheel lacks the kernels that vLLM uses on such a CPU.
+sys.modules["vllm.cumem_allocator"] = (
+    None  # It needs CUDA's driver. vLLM allows for its being absent.
+)
 
 from vllm.model_executor.custom_op import CustomOp  # noqa: E402
 from vllm.model_executor.models import registry  # noqa: E402
@@ -52,4 +56,6 @@ if (0, 9) <= RELEASE <= (0, 11, 0):
     extension.__spec__ = importlib.machinery.ModuleSpec(extension.__name__, None)
     extension.llm = extension.modules = extension
     extension.PagedAttention = cpu_operators
-    sys.modules.update({extension.__name__ + suffix: extension for suffix in ("", ".llm", ".llm.modules")})
+    sys.modules.update(
+        {extension.__name__ + suffix: extension for suffix in ("", ".llm", ".llm.modules")}
+    )

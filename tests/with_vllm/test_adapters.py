@@ -11,11 +11,11 @@ import pytest
 import torch
 
 from fastgrpo import FastModel, SamplingParams
-from fastgrpo.model.engines import best_engine
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.engine.builtin import BuiltinEngine
 from fastgrpo.patches.vllm import lora
 from fastgrpo.patches.vllm.server import Server
-from fastgrpo.rollout.builtin import BuiltinEngine
+from fastgrpo.policy.engines import best_engine
+from fastgrpo.policy.policy import Policy
 from tests import tiny
 from tests.training.runs import make_trainer
 from tests.with_vllm import RELEASE
@@ -68,7 +68,10 @@ def test_200_updates_write_no_file_and_take_no_more_memory(served, monkeypatch):
         return len(tensors), sum(x.numel() for x in tensors)
 
     def files():
-        return {entry.name: entry.stat().st_mtime_ns for entry in os.scandir(server(served)._folder.name)}
+        return {
+            entry.name: entry.stat().st_mtime_ns
+            for entry in os.scandir(server(served)._folder.name)
+        }
 
     written, counts = files(), []
     assert not [name for name in written if "adapter" in name or name.endswith(".safetensors")]
@@ -93,9 +96,13 @@ UNSERVABLE = [
 ]
 
 
-@pytest.mark.parametrize(("options", "reason"), UNSERVABLE, ids=[next(iter(options)) for options, _ in UNSERVABLE])
+@pytest.mark.parametrize(
+    ("options", "reason"), UNSERVABLE, ids=[next(iter(options)) for options, _ in UNSERVABLE]
+)
 @pytest.mark.matrix_only
-def test_what_vllm_cannot_serve_is_found_when_the_adapter_is_attached(wide, caplog, options, reason):
+def test_what_vllm_cannot_serve_is_found_when_the_adapter_is_attached(
+    wide, caplog, options, reason
+):
     folder = wide("qwen2", tie_word_embeddings=False)
     with pytest.raises(RuntimeError, match=f"{reason}.*engine='builtin'"):
         tiny.load(folder, options, engine="vllm", max_lora_rank=8)
@@ -103,17 +110,22 @@ def test_what_vllm_cannot_serve_is_found_when_the_adapter_is_attached(wide, capl
     model = tiny.load(folder, options, fast_inference=True, max_lora_rank=8).eval()
     assert reason in caplog.text
     assert Server._running is None
-    assert isinstance(best_engine(Runtime.of(model)), BuiltinEngine)
+    assert isinstance(best_engine(Policy.of(model)), BuiltinEngine)
     assert logprob_error(model, model) < 1e-3
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "reason"), [("gpt2", {}, "cannot be shared"), ("llama", {"load_in_8bit": True}, "only 4-bit")]
+    ("name", "options", "reason"),
+    [("gpt2", {}, "cannot be shared"), ("llama", {"load_in_8bit": True}, "only 4-bit")],
 )
-def test_models_that_vllm_cannot_share_take_the_builtin_engine(folder_of, caplog, name, options, reason):
-    model, _ = FastModel.from_pretrained(folder_of(name), 128, load_in_4bit=False, fast_inference=True, **options)
+def test_models_that_vllm_cannot_share_take_the_builtin_engine(
+    folder_of, caplog, name, options, reason
+):
+    model, _ = FastModel.from_pretrained(
+        folder_of(name), 128, load_in_4bit=False, fast_inference=True, **options
+    )
     assert reason in caplog.text
-    assert not Runtime.of(model).uses_vllm
+    assert not Policy.of(model).uses_vllm
 
 
 def test_4_bits_need_the_plugin_only_where_vllm_has_none_of_its_own(wide, monkeypatch):
@@ -141,7 +153,9 @@ def test_weights_that_are_no_longer_shared_are_noticed(served):
 def ignoring_updates(monkeypatch):
     first, build = [], lora.lora_model
     monkeypatch.setattr(
-        lora, "lora_model", lambda n, adapter, *rest: first.append(adapter) or build(n, first[0], *rest)
+        lora,
+        "lora_model",
+        lambda n, adapter, *rest: first.append(adapter) or build(n, first[0], *rest),
     )
     return "log-probs with the second adapter are off"
 
@@ -175,14 +189,16 @@ def test_auto_survives_an_unknown_vllm(wide, monkeypatch, caplog):
     monkeypatch.delenv("FASTGRPO_STRICT")
     model = tiny.load(wide(), fast_inference=True).eval()
     assert caplog.text.count(message) == 1
-    assert isinstance(best_engine(Runtime.of(model)), BuiltinEngine)
+    assert isinstance(best_engine(Policy.of(model)), BuiltinEngine)
     assert logprob_error(model, model) < 1e-3
 
 
 @pytest.mark.slow
 def test_the_check_sees_a_stale_adapter_on_real_weights_in_bf16(monkeypatch):
     def load():
-        FastModel.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", 64, "bfloat16", False, engine="vllm")
+        FastModel.from_pretrained(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", 64, "bfloat16", False, engine="vllm"
+        )
 
     load()
     message = ignoring_updates(monkeypatch)

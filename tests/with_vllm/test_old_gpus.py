@@ -7,11 +7,13 @@ import torch
 import vllm
 
 from fastgrpo import FastModel
-from fastgrpo.model import serving
 from fastgrpo.patches.vllm import kernels, options
+from fastgrpo.policy import serving
 from tests.with_vllm import RELEASE
 
-T4 = options.Settings(torch.device("cuda"), (7, 5), torch.float16, True, 1024, 20, 8192, 2**28, 0.8, False, True)
+T4 = options.Settings(
+    torch.device("cuda"), (7, 5), torch.float16, True, 1024, 20, 8192, 2**28, 0.8, False, True
+)
 
 
 @pytest.mark.slow
@@ -40,7 +42,10 @@ def test_a_compiler_that_aborts_keeps_vllm_from_being_chosen(wide, tmp_path, mon
     monkeypatch.setattr(kernels, "obstacle", kernels.obstacle.__wrapped__)
     monkeypatch.setattr(serving, "_capability", lambda _: (7, 5))
     model, _ = FastModel.from_pretrained(wide(), 128, "float16", fast_inference=True)
-    assert "its LoRA shrink kernel does not compile for sm_75 (LLVM ERROR: no such layout)" in caplog.text
+    assert (
+        "its LoRA shrink kernel does not compile for sm_75 (LLVM ERROR: no such layout)"
+        in caplog.text
+    )
     assert model.fast_generate("a")[0].outputs[0].token_ids
 
 

@@ -10,10 +10,10 @@ import vllm
 from torch.multiprocessing.reductions import StorageWeakRef
 from vllm.platforms import current_platform
 
-from fastgrpo.model import memory
-from fastgrpo.model.serving import VllmError
 from fastgrpo.patches import launch
 from fastgrpo.patches.vllm.server import Server
+from fastgrpo.policy import memory
+from fastgrpo.policy.serving import VllmError
 from tests import tiny
 from tests.with_vllm import RELEASE
 from tests.with_vllm.checks import kv_tensors, server
@@ -52,7 +52,9 @@ def test_a_start_that_fails_late_frees_the_cache_while_its_error_is_held(wide, m
 
     def fail_at_the_end(self, *args, **kwargs):
         construct(self, *args, **kwargs)
-        held.extend(StorageWeakRef(tensor.untyped_storage()) for tensor in kv_tensors(Server._running))
+        held.extend(
+            StorageWeakRef(tensor.untyped_storage()) for tensor in kv_tensors(Server._running)
+        )
         raise torch.OutOfMemoryError("while capturing graphs")
 
     monkeypatch.setattr(vllm.LLM, "__init__", fail_at_the_end)
@@ -72,13 +74,17 @@ def test_an_interrupted_engine_leaves_no_cache_graph_pool_or_lora_pointers(serve
         raise KeyboardInterrupt
 
     handles = iter([(0, 1), (0, 2)])
-    monkeypatch.setattr(type(current_platform), "graph_pool_handle", lambda _: next(handles), raising=False)
+    monkeypatch.setattr(
+        type(current_platform), "graph_pool_handle", lambda _: next(handles), raising=False
+    )
     monkeypatch.setattr(type(current_platform), "_global_graph_pool", None)
     first_pool, buffer = current_platform.get_global_graph_pool(), torch.zeros(1, 16, 64)
     _get_lora_a_ptr([buffer], buffer.device)
     held = [StorageWeakRef(tensor.untyped_storage()) for tensor in kv_tensors(server(served))]
 
-    next(m for name, m in server(served).model.named_modules() if name.endswith("mlp")).register_forward_hook(interrupt)
+    next(
+        m for name, m in server(served).model.named_modules() if name.endswith("mlp")
+    ).register_forward_hook(interrupt)
     with pytest.raises(KeyboardInterrupt) as caught:
         served.fast_generate("a")
     monkeypatch.setattr(sys, "last_value", caught.value, raising=False)  # as a notebook keeps it

@@ -11,8 +11,8 @@ from vllm import envs
 
 import fastgrpo
 from fastgrpo import FastModel
+from fastgrpo.episodes.reward_models import RewardModel
 from fastgrpo.patches.vllm import options
-from fastgrpo.training.rewards.models import RewardModel
 from tests import tiny
 from tests.device import DEVICE
 from tests.with_trl import runs
@@ -23,7 +23,9 @@ from tests.with_vllm import RELEASE
 def tekken(tmp_path):
     """A Mistral model with both kinds of tokenizer file, as its makers publish them."""
     folder = tiny.save(tmp_path / "mistral", "mistral")
-    shutil.copy(resources.files("mistral_common") / "data/tekken_240911.json", f"{folder}/tekken.json")
+    shutil.copy(
+        resources.files("mistral_common") / "data/tekken_240911.json", f"{folder}/tekken.json"
+    )
     return folder
 
 
@@ -35,12 +37,16 @@ def test_a_mistral_model_keeps_its_chat_template(tekken, tmp_path):
     assert "mistral_format" not in (tmp_path / "saved/tokenizer_config.json").read_text()
 
 
-@pytest.mark.skipif(RELEASE < (0, 28), reason="the transformers of its day does not prefer mistral_common")
+@pytest.mark.skipif(
+    RELEASE < (0, 28), reason="the transformers of its day does not prefer mistral_common"
+)
 def test_patched_trl_gets_that_template_too(tekken, tmp_path):
     fastgrpo.patch()
     trainer = runs.make(tekken, tmp_path / "output", trainer={"processing_class": None})
     assert trainer.processing_class.chat_template == tiny.CHAT_TEMPLATE
-    assert type(transformers.AutoTokenizer.from_pretrained(tekken)).__name__ == "MistralCommonBackend"
+    assert (
+        type(transformers.AutoTokenizer.from_pretrained(tekken)).__name__ == "MistralCommonBackend"
+    )
 
 
 def test_flashinfers_sampler_is_off_unless_the_user_turns_it_on(monkeypatch):

@@ -10,7 +10,7 @@ import vllm
 import fastgrpo
 from fastgrpo.diagnosis import trials
 from fastgrpo.diagnosis.known_issues import Machine
-from fastgrpo.rollout.params import as_sampling_params
+from fastgrpo.engine.params import as_sampling_params
 from tests import bpe, notebook_scripts, tiny
 from tests.training.runs import logs, moved
 from tests.with_trl.runs import fields, make, plain_model
@@ -22,7 +22,9 @@ from tests.with_vllm import RELEASE
 def test_use_vllm_gets_the_shared_engine(wide, tmp_path, monkeypatch, how):
     work, started = watch(monkeypatch), []
     start = vllm.LLM.__init__
-    monkeypatch.setattr(vllm.LLM, "__init__", lambda *args, **kwargs: started.append(1) or start(*args, **kwargs))
+    monkeypatch.setattr(
+        vllm.LLM, "__init__", lambda *args, **kwargs: started.append(1) or start(*args, **kwargs)
+    )
     fastgrpo.patch()
     if how == "loaded":
         model, mode = tiny.load(wide(), fast_inference=True), {}
@@ -39,24 +41,42 @@ def test_use_vllm_gets_the_shared_engine(wide, tmp_path, monkeypatch, how):
 
 @pytest.mark.parametrize(("name", "trainer"), [("current", "trl"), ("early_2025", "fastgrpo")])
 def test_a_notebook_with_vllms_sampling_params(tmp_path, monkeypatch, name, trainer):
-    sizes = {"hidden_size": 128, "head_dim": 32, "initializer_range": 0.1, "use_sliding_window": False}
+    sizes = {
+        "hidden_size": 128,
+        "head_dim": 32,
+        "initializer_range": 0.1,
+        "use_sliding_window": False,
+    }
     sizes["sliding_window"] = None  # transformers 4.49 applies it even when it is turned off.
     model, work = bpe.save(tmp_path / "model", "qwen2", "qwen", **sizes), watch(monkeypatch)
-    names = notebook_scripts.run(name, model, monkeypatch, tmp_path, trainer=trainer, sampling_params="vllm")
+    names = notebook_scripts.run(
+        name, model, monkeypatch, tmp_path, trainer=trainer, sampling_params="vllm"
+    )
     assert isinstance(names["sampling_params"], vllm.SamplingParams)
     assert work.engines == {"VllmEngine"}
 
 
 def test_vllms_sampling_params_mean_the_same_or_are_refused():
-    settings = {"n": 2, "temperature": 0.5, "top_k": 7, "min_p": 0.1, "stop": ["ab"], "seed": 3, "max_tokens": None}
-    assert as_sampling_params(vllm.SamplingParams(**settings)) == fastgrpo.SamplingParams(**settings)
+    settings = {
+        "n": 2,
+        "temperature": 0.5,
+        "top_k": 7,
+        "min_p": 0.1,
+        "stop": ["ab"],
+        "seed": 3,
+        "max_tokens": None,
+    }
+    assert as_sampling_params(vllm.SamplingParams(**settings)) == fastgrpo.SamplingParams(
+        **settings
+    )
     assert as_sampling_params(vllm.SamplingParams(temperature=0, logprobs=0)).temperature == 0
     with pytest.raises(ValueError, match="presence_penalty"):
         as_sampling_params(vllm.SamplingParams(presence_penalty=0.5))
 
 
 @pytest.mark.skipif(
-    (metadata.version("trl"), RELEASE) != ("0.22.2", (0, 13, 0)), reason="this TRL can import this vLLM"
+    (metadata.version("trl"), RELEASE) != ("0.22.2", (0, 13, 0)),
+    reason="this TRL can import this vLLM",
 )
 def test_trl_cannot_import_this_vllm_without_the_shim():
     code = "import tests.with_vllm.cpu_platform; {}from trl import GRPOTrainer"
@@ -71,8 +91,12 @@ def test_trl_cannot_import_this_vllm_without_the_shim():
 @pytest.mark.parametrize("name", ["fastgrpo's trainer with vLLM", "TRL's trainer with vLLM"])
 def test_doctors_trials_sample_from_vllm(name, tmp_path, monkeypatch):
     started, start = [], vllm.LLM.__init__
-    monkeypatch.setattr(vllm.LLM, "__init__", lambda *args, **kwargs: started.append(1) or start(*args, **kwargs))
-    machine = Machine({library: metadata.version(library) for library in ("bitsandbytes", "trl", "vllm")})
+    monkeypatch.setattr(
+        vllm.LLM, "__init__", lambda *args, **kwargs: started.append(1) or start(*args, **kwargs)
+    )
+    machine = Machine(
+        {library: metadata.version(library) for library in ("bitsandbytes", "trl", "vllm")}
+    )
     (trial,) = (trial for title, trial, _ in trials.planned(machine) if title == name)
     trials.save_model(str(tmp_path))
     assert trial(str(tmp_path)) == "2 steps in float32, on 4-bit weights"

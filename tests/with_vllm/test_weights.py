@@ -9,12 +9,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastgrpo import FastModel
-from fastgrpo.model.engines import best_engine
-from fastgrpo.model.runtime import Runtime, VllmSettings
-from fastgrpo.model.serving import VllmError
+from fastgrpo.engine.builtin import BuiltinEngine
 from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu
 from fastgrpo.patches.vllm import weights
-from fastgrpo.rollout.builtin import BuiltinEngine
+from fastgrpo.policy.engines import best_engine
+from fastgrpo.policy.policy import Policy, VllmSettings
+from fastgrpo.policy.serving import VllmError
 from tests import tiny
 from tests.with_vllm.checks import assert_shared, in_plain_peft, logprob_error, server
 
@@ -50,7 +50,9 @@ def assert_follows_three_updates(model, folder, scratch, **options):
 @pytest.mark.matrix_only
 def test_every_architecture(wide, tmp_path, name, tied):
     # Old releases cannot tie a Llama's head unless 256 divides the vocabulary, as it does every real one.
-    folder = wide(name, tie_word_embeddings=tied, vocab_size=256 if tied and name == "llama" else 46)
+    folder = wide(
+        name, tie_word_embeddings=tied, vocab_size=256 if tied and name == "llama" else 46
+    )
     base = transformers.AutoModelForCausalLM.from_pretrained(folder)
     for parameter in base.parameters():
         if parameter.dim() == 1:  # Biases start at 0 and norms at 1, which would hide a mix-up.
@@ -59,7 +61,9 @@ def test_every_architecture(wide, tmp_path, name, tied):
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens([f"<{index}>" for index in range(len(tokenizer), base.config.vocab_size)])
     tokenizer.save_pretrained(tmp_path / "base")
-    assert_follows_three_updates(tiny.load(tmp_path / "base", engine="vllm"), tmp_path / "base", tmp_path / "adapter")
+    assert_follows_three_updates(
+        tiny.load(tmp_path / "base", engine="vllm"), tmp_path / "base", tmp_path / "adapter"
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen2", "phi3", "gemma"])
@@ -73,24 +77,34 @@ def test_quantised_on_load(wide, tmp_path, name):
 
 @pytest.mark.parametrize(
     ("skipped", "left_out"),
-    [(["down_proj"], 2), (["gate_proj", "up_proj", *(f"model.layers.1.self_attn.{x}_proj" for x in "qkv")], 7)],
+    [
+        (["down_proj"], 2),
+        (["gate_proj", "up_proj", *(f"model.layers.1.self_attn.{x}_proj" for x in "qkv")], 7),
+    ],
     ids=["plain layers", "the parts of fused layers"],
 )
 def test_already_quantised_with_layers_left_out(wide, tmp_path, skipped, left_out):
     folder = tmp_path / "4"
     config = transformers.BitsAndBytesConfig(**NF4, llm_int8_skip_modules=["lm_head", *skipped])
     with bitsandbytes_allowed_on_a_cpu():
-        transformers.AutoModelForCausalLM.from_pretrained(wide(), quantization_config=config).save_pretrained(folder)
+        transformers.AutoModelForCausalLM.from_pretrained(
+            wide(), quantization_config=config
+        ).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     model = tiny.load(folder, engine="vllm", load_in_4bit=None)
-    assert sum(parameter.dtype == torch.uint8 for parameter in model.parameters()) == 2 * 7 - left_out
+    assert (
+        sum(parameter.dtype == torch.uint8 for parameter in model.parameters()) == 2 * 7 - left_out
+    )
     assert_follows_three_updates(model, folder, tmp_path / "adapter")
 
 
 @pytest.mark.parametrize(
     ("skipped", "cause"),
     [
-        (["lm_head", "up_proj"], r"fuses gate_proj, up_proj .* model.layers.0.mlp.up_proj is not quantised"),
+        (
+            ["lm_head", "up_proj"],
+            r"fuses gate_proj, up_proj .* model.layers.0.mlp.up_proj is not quantised",
+        ),
         (["down_proj"], "no 4-bit output layer.* 'lm_head'"),
     ],
     ids=["a part of a fused layer", "not the head"],
@@ -101,7 +115,9 @@ def test_a_skip_list_that_it_cannot_serve_is_named_as_the_cause(wide, tmp_path, 
         tiny.load(wide(), engine="vllm", quantization_config=config)
 
 
-@pytest.mark.parametrize(("dtype", "bits"), [(torch.bfloat16, 16), (torch.float16, 16), (torch.float16, 4)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [(torch.bfloat16, 16), (torch.float16, 16), (torch.float16, 4)], ids=str
+)
 def test_half_precision(wide, dtype, bits):
     model = tiny.load(wide(), engine="vllm", dtype=dtype, load_in_4bit=bits == 4).eval()
     assert_shared(model)
@@ -115,14 +131,18 @@ def test_4bit_activations_stay_in_fp16(wide, monkeypatch):
         model, _ = FastModel.from_pretrained(wide(), 128, torch.float16, engine="vllm")
         seen, multiply = set(), bitsandbytes.matmul_4bit
         with monkeypatch.context() as patch:
-            patch.setattr(bitsandbytes, "matmul_4bit", lambda x, *rest: seen.add(x.dtype) or multiply(x, *rest))
+            patch.setattr(
+                bitsandbytes,
+                "matmul_4bit",
+                lambda x, *rest: seen.add(x.dtype) or multiply(x, *rest),
+            )
             model.fast_generate("a")
         return seen
 
     assert dtypes_multiplied() == {torch.float16}
     monkeypatch.setattr(weights, "multiply_in_own_dtype", lambda *_: None)
     for check in ("check_adapters", "check_long_prompt"):  # Each would notice the coarser rounding.
-        monkeypatch.setattr(f"fastgrpo.model.checks.{check}", lambda *_, **__: None)
+        monkeypatch.setattr(f"fastgrpo.policy.checks.{check}", lambda *_, **__: None)
     assert dtypes_multiplied() == {torch.bfloat16}
 
 
@@ -148,9 +168,13 @@ class PeakBytes(TorchDispatchMode):
 
 @pytest.mark.parametrize("in_4bit", [False, True])
 def test_starting_never_holds_a_second_copy(wide, monkeypatch, in_4bit):
-    model, _ = FastModel.from_pretrained(wide(num_hidden_layers=16, intermediate_size=1024), 128, "float32", in_4bit)
+    model, _ = FastModel.from_pretrained(
+        wide(num_hidden_layers=16, intermediate_size=1024), 128, "float32", in_4bit
+    )
     for parameter in model.parameters():
-        parameter.data = parameter.data.clone()  # Each in its own storage, and not in the mapped file.
+        parameter.data = (
+            parameter.data.clone()
+        )  # Each in its own storage, and not in the mapped file.
     meter, peaks, share = PeakBytes(model.parameters()), [], weights.share
     one_copy = meter.peak
     starts, hollow = [], weights._drop_storage
@@ -164,8 +188,8 @@ def test_starting_never_holds_a_second_copy(wide, monkeypatch, in_4bit):
 
     monkeypatch.setattr(weights, "_drop_storage", hollow_and_start)
     monkeypatch.setattr(weights, "share", lambda *args: (share(*args), peaks.append(meter.peak)))
-    monkeypatch.setattr("fastgrpo.model.checks.check_adapters", lambda *_: None)
-    Runtime.of(model).vllm = VllmSettings(required=True, max_lora_rank=8)
+    monkeypatch.setattr("fastgrpo.policy.checks.check_adapters", lambda *_: None)
+    Policy.of(model).vllm = VllmSettings(required=True, max_lora_rank=8)
     with meter:
         assert_shared(model)
     # From the first of its parameters, since its runner has buffers of a fixed size before that.
@@ -176,11 +200,12 @@ def test_the_shared_model_can_be_saved_and_copied(wide, tmp_path):
     model, _ = FastModel.from_pretrained(wide("qwen2"), 128, "float32", False, engine="vllm")
     model.save_pretrained(tmp_path)
     saved, original = (
-        transformers.AutoModelForCausalLM.from_pretrained(f).state_dict() for f in (tmp_path, wide("qwen2"))
+        transformers.AutoModelForCausalLM.from_pretrained(f).state_dict()
+        for f in (tmp_path, wide("qwen2"))
     )
     torch.testing.assert_close(saved, original, rtol=0, atol=0)
     twin = copy.deepcopy(model)
-    assert isinstance(best_engine(Runtime.of(twin)), BuiltinEngine)
+    assert isinstance(best_engine(Policy.of(twin)), BuiltinEngine)
     assert logprob_error(model, twin) < 1e-3
 
 

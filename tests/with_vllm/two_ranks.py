@@ -18,7 +18,9 @@ model = tiny.load(source, engine="vllm")
 
 def reward(completions, trainer_state, **_):
     if os.environ["RANK"] == "1" and trainer_state.global_step == 0:
-        server(model).stop()  # as when it runs out of memory. It starts again without the other rank.
+        server(
+            model
+        ).stop()  # as when it runs out of memory. It starts again without the other rank.
     return vowels(completions)
 
 

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fastgrpo import staging
 from fastgrpo.patches.attributes import replaced
+from fastgrpo.util import staging
 
 Save = Callable[[], Path]
 
 
-def save_atomically(trainer: Any, complete: Callable[[Path], None], saved: Callable[[], None]) -> Save:
+def save_atomically(
+    trainer: Any, complete: Callable[[Path], None], saved: Callable[[], None]
+) -> Save:
     """From now on, the trainer writes each checkpoint in a temporary folder, and renames it.
 
     On the first rank, `complete` may add files before the rename, and `saved` deletes older checkpoints after it.

@@ -9,7 +9,12 @@ import torch
 from transformers.utils import is_torch_bf16_gpu_available
 
 from fastgrpo.patches import launch
-from fastgrpo.patches.trainer import has_no_accelerator, keep_tokens_out_of_pickles, rebuilt_arguments, warmup_steps
+from fastgrpo.patches.trainer import (
+    has_no_accelerator,
+    keep_tokens_out_of_pickles,
+    rebuilt_arguments,
+    warmup_steps,
+)
 from fastgrpo.patches.trl import modules
 from fastgrpo.patches.trl.construction import field_names
 
@@ -27,7 +32,11 @@ def build_grpo(
         if name in overrides:
             keywords[own_name] = overrides.pop(name)
     # Unsloth adds these to TRL's config. They size its own chunks of work, which here follow free memory.
-    keywords = {name: x for name, x in keywords.items() if not name.startswith("unsloth_") and name != "max_seq_length"}
+    keywords = {
+        name: x
+        for name, x in keywords.items()
+        if not name.startswith("unsloth_") and name != "max_seq_length"
+    }
     kept = {"vllm_sampling_params": overrides}
     if "max_prompt_length" not in field_names(config):
         kept["max_prompt_length"] = keywords.pop("max_prompt_length", None)
@@ -42,7 +51,10 @@ def build_sft(config: Any, keywords: dict[str, Any], construct: Callable[..., No
 def sft_spelling(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """TRL renamed `max_seq_length` to `max_length`."""
     other = {"max_length": "max_seq_length", "max_seq_length": "max_length"}
-    return {name if name in field_names(config) else other.get(name, name): value for name, value in keywords.items()}
+    return {
+        name if name in field_names(config) else other.get(name, name): value
+        for name, value in keywords.items()
+    }
 
 
 def changed(config: Any, changes: dict[str, Any]) -> Any:
@@ -50,10 +62,18 @@ def changed(config: Any, changes: dict[str, Any]) -> Any:
     changes = {name: value for name, value in changes.items() if name in field_names(config)}
     if all(getattr(config, name) == value for name, value in changes.items()):
         return config
-    if hasattr(config, "generation_batch_size"):  # TRL derives it, and refuses it beside steps_per_generation.
+    if hasattr(
+        config, "generation_batch_size"
+    ):  # TRL derives it, and refuses it beside steps_per_generation.
         changes = changes | {"generation_batch_size": None}
     copy = rebuilt_arguments(config, **changes)
-    vars(copy).update({name: value for name, value in vars(config).items() if name in _KEPT or name not in vars(copy)})
+    vars(copy).update(
+        {
+            name: value
+            for name, value in vars(config).items()
+            if name in _KEPT or name not in vars(copy)
+        }
+    )
     return copy
 
 
@@ -61,14 +81,19 @@ def was_given(config: Any, name: str) -> bool:
     """Whether the user set this field. For a config made before the patch, only a changed value shows that."""
     if (given := getattr(config, _GIVEN, None)) is not None:
         return name in given
-    return any(field.name == name and field.default != getattr(config, name) for field in dataclasses.fields(config))
+    return any(
+        field.name == name and field.default != getattr(config, name)
+        for field in dataclasses.fields(config)
+    )
 
 
 def _build(config: Any, keywords: dict[str, Any], construct: Callable[..., None]) -> None:
     given = [name for name, value in keywords.items() if value is not None]
     keywords.setdefault("output_dir", "trainer_output")  # Older transformers has no default.
     if "warmup_ratio" not in field_names(config) and "warmup_ratio" in keywords:
-        keywords["warmup_steps"] = warmup_steps(keywords.get("warmup_steps", 0), keywords.pop("warmup_ratio"))
+        keywords["warmup_steps"] = warmup_steps(
+            keywords.get("warmup_steps", 0), keywords.pop("warmup_ratio")
+        )
     keywords = keywords | _supported_precision(config, keywords)
     launch.prepare(on_cpu=bool(keywords.get("use_cpu")))
     construct(**keywords)
@@ -101,6 +126,10 @@ def _whole_groups(config: Any, keywords: dict[str, Any]) -> dict[str, int]:
     logger.warning(
         "fastgrpo: TRL needs a batch that is a multiple of num_generations=%d, so per_device_train_batch_size=%d and "
         "gradient_accumulation_steps=%d are changed to %d and %d.",
-        group, batch, accumulation, group, groups,
-    )  # fmt: skip
+        group,
+        batch,
+        accumulation,
+        group,
+        groups,
+    )
     return {"per_device_train_batch_size": group, "gradient_accumulation_steps": groups}

@@ -22,7 +22,9 @@ def constructed_by(owner: type, construct: Constructor) -> AbstractContextManage
         _, *names = inspect.signature(original).parameters
         positional = dict(zip(names, args, strict=False))
         if len(positional) < len(args) or positional.keys() & kwargs.keys():
-            return original(self, *args, **kwargs)  # The arguments are wrong, so let Python raise its usual error.
+            return original(
+                self, *args, **kwargs
+            )  # The arguments are wrong, so let Python raise its usual error.
         return construct(self, positional | kwargs, partial(original, self))
 
     return wrapped(owner, "__init__", around)
@@ -39,10 +41,16 @@ def weights_left_alone(model: nn.Module, trainer_module: Any) -> Iterator[None]:
     On a quantised base model, some releases cast the adapter to bf16, which a loss scaler refuses and in which small
     updates vanish. Others freeze the adapter, and upcast the weights that vLLM shares.
     """
-    before = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
+    before = [
+        (parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad
+    ]
     with ExitStack() as stack:
-        if isinstance(model, PeftModel) and (prepare := getattr(trainer_module, "prepare_peft_model", None)):
-            stack.enter_context(replaced(trainer_module, prepare_peft_model=partial(_unless_adapted, prepare)))
+        if isinstance(model, PeftModel) and (
+            prepare := getattr(trainer_module, "prepare_peft_model", None)
+        ):
+            stack.enter_context(
+                replaced(trainer_module, prepare_peft_model=partial(_unless_adapted, prepare))
+            )
         yield
     for parameter, data in before:
         if parameter.dtype != data.dtype and parameter.shape == data.shape:
@@ -52,10 +60,14 @@ def weights_left_alone(model: nn.Module, trainer_module: Any) -> Iterator[None]:
         base.forward = update_wrapper(_OwnForward(_call, base, base.forward), base.forward)
 
 
-def _unless_adapted(prepare: Callable[..., nn.Module], model: Any, peft_config: object, args: Any) -> Any:
+def _unless_adapted(
+    prepare: Callable[..., nn.Module], model: Any, peft_config: object, args: Any
+) -> Any:
     if peft_config is not None:
         return prepare(model, peft_config, args)
-    if args.gradient_checkpointing:  # These releases use reentrant checkpointing after sampling, which needs this.
+    if (
+        args.gradient_checkpointing
+    ):  # These releases use reentrant checkpointing after sampling, which needs this.
         model.enable_input_require_grads()
     return model
 

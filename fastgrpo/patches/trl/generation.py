@@ -85,7 +85,12 @@ def stand_in_for_vllm(trainer: Any, llm: StandIn, generate: Callable[..., Any]) 
     trainer._move_model_to_vllm = _noop
     trainer.llm = llm
     trainer.vllm_generation = StandIn(
-        "vllm_generation", llm=llm, generate=generate, sync_weights=_noop, sleep=_noop, structured_outputs_regex=None
+        "vllm_generation",
+        llm=llm,
+        generate=generate,
+        sync_weights=_noop,
+        sleep=_noop,
+        structured_outputs_regex=None,
     )
 
 
@@ -93,7 +98,9 @@ def _noop(*_: object, **__: object) -> None:
     pass
 
 
-def _prepare_inputs(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _prepare_inputs(
+    original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     state = getattr(trainer, _STATE, None) or _State()
     with ExitStack() as stack:
         if state.sampler:
@@ -101,7 +108,9 @@ def _prepare_inputs(original: Callable[..., Any], trainer: Any, /, *args: Any, *
             stack.enter_context(_stops_count_as_eos(trainer))
         if state.keeps_groups:
             names = [name for name in _SHUFFLES if hasattr(modules.grpo(), name)]
-            stack.enter_context(replaced(modules.grpo(), **dict.fromkeys(names, lambda batch, *_, **__: batch)))
+            stack.enter_context(
+                replaced(modules.grpo(), **dict.fromkeys(names, lambda batch, *_, **__: batch))
+            )
         return original(trainer, *args, **kwargs)
 
 
@@ -118,12 +127,16 @@ def _generate_replaced(trainer: Any, state: _State) -> AbstractContextManager[No
     return replaced(policy, generate=partial(_generate, policy.generate, trainer, state))
 
 
-def _generate(original: Callable[..., Any], trainer: Any, state: _State, /, *args: Any, **kwargs: Any) -> Any:
+def _generate(
+    original: Callable[..., Any], trainer: Any, state: _State, /, *args: Any, **kwargs: Any
+) -> Any:
     """A reward function or a tool may call `generate` too. Only TRL's own call has the trainer's config."""
     given = dict(zip(["input_ids"], args, strict=False)) | kwargs
     is_plain = given.keys() - {"disable_compile", "token_type_ids"} == _PLAIN_ARGUMENTS
     if state.sampler and is_plain and given["generation_config"] is trainer.generation_config:
-        state.latest = state.sampler(given["input_ids"], given["attention_mask"], trainer.generation_config)
+        state.latest = state.sampler(
+            given["input_ids"], given["attention_mask"], trainer.generation_config
+        )
         if state.latest:
             return state.latest.rows
     return original(*args, **kwargs)

@@ -51,7 +51,11 @@ def sft() -> Any:
 def package_flags() -> AbstractContextManager[None]:
     """Fix older TRL's `*_available` flags. transformers 5 returns a tuple for each, which TRL always reads as true."""
     utilities = load("trl.import_utils")
-    pairs = {name: v for name, v in vars(utilities).items() if name.endswith("_available") and isinstance(v, tuple)}
+    pairs = {
+        name: v
+        for name, v in vars(utilities).items()
+        if name.endswith("_available") and isinstance(v, tuple)
+    }
     if not pairs:
         raise NotNeeded("TRL reads the package flags correctly")
     return replaced(utilities, **{name: pair[0] for name, pair in pairs.items()})
@@ -71,7 +75,9 @@ def unusable_vllm_hidden() -> Iterator[None]:
         raise NotNeeded("TRL can import this vLLM")
     with _replaced_in_trl("is_vllm_available", lambda *_, **__: False):
         grpo()
-    logger.warning("fastgrpo: TRL cannot import this vLLM (%s), so it can sample only through fastgrpo.", cause)
+    logger.warning(
+        "fastgrpo: TRL cannot import this vLLM (%s), so it can sample only through fastgrpo.", cause
+    )
     yield
 
 
@@ -102,7 +108,11 @@ def seed_worker(worker_id: int, num_workers: int | None = None, rank: int | None
     if num_workers is None and (worker := get_worker_info()):
         num_workers = worker.num_workers
     if rank is None:  # A spawned worker has its parent's environment, but not its process group.
-        rank = torch.distributed.get_rank() if torch.distributed.is_initialized() else int(os.environ.get("RANK", 0))
+        rank = (
+            torch.distributed.get_rank()
+            if torch.distributed.is_initialized()
+            else int(os.environ.get("RANK", 0))
+        )
     trainer_utils.seed_worker(worker_id, num_workers, rank)
 
 

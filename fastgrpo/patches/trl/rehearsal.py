@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from fastgrpo.copies import copied
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.trl import modules
+from fastgrpo.util.copies import copied
 
 _PROMPT = "a"
 _NO_SUCH_TOOL = {"type": "function", "function": {"name": "fastgrpo rehearsal", "arguments": {}}}
@@ -26,7 +26,9 @@ def double_of(trainer: Any, completion: list[int]) -> Any:
     double.args = copy.copy(trainer.args)
     double.args.report_to = []  # TRL's profiler would log to them.
     double.state = copy.deepcopy(trainer.state)
-    double.current_gradient_accumulation_steps = trainer.args.gradient_accumulation_steps  # `train` sets it.
+    double.current_gradient_accumulation_steps = (
+        trainer.args.gradient_accumulation_steps
+    )  # `train` sets it.
     double.reward_funcs = [_reward] * len(trainer.reward_funcs)
     double.generation_config = copy.deepcopy(trainer.generation_config)
     double.generation_config.max_new_tokens = len(completion)
@@ -36,7 +38,11 @@ def double_of(trainer: Any, completion: list[int]) -> Any:
 
     def rollout_func(prompts: list[Any], *_: object) -> dict[str, Any]:
         rows = [list(completion) for _ in prompts]
-        return {"prompt_ids": rows, "completion_ids": rows, "logprobs": [[0.0] * len(row) for row in rows]}
+        return {
+            "prompt_ids": rows,
+            "completion_ids": rows,
+            "logprobs": [[0.0] * len(row) for row in rows],
+        }
 
     if has_rollout_func(trainer):
         double.rollout_func = rollout_func
@@ -60,7 +66,12 @@ def run_one_batch(double: Any, *, training: bool) -> dict[str, Any]:
 
     gpus = [args.device] if args.device.type == "cuda" else []
     tool_call = _one_tool_call() if has_tools else nullcontext()
-    with torch.random.fork_rng(gpus), torch.no_grad(), _in_mode(model, training=training), tool_call:
+    with (
+        torch.random.fork_rng(gpus),
+        torch.no_grad(),
+        _in_mode(model, training=training),
+        tool_call,
+    ):
         inputs = double._prepare_inputs(batch)
         double.compute_loss(model, inputs)
     return inputs

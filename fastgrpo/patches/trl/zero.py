@@ -22,7 +22,9 @@ def evaluation_step() -> AbstractContextManager[None]:
     if not modules.is_first_release():
         raise NotNeeded("GRPOTrainer has its own prediction_step")
 
-    def prediction_step(trainer: Any, model: nn.Module, inputs: Any, *_: Any, **__: Any) -> tuple[Any, None, None]:
+    def prediction_step(
+        trainer: Any, model: nn.Module, inputs: Any, *_: Any, **__: Any
+    ) -> tuple[Any, None, None]:
         with torch.no_grad(), trainer.compute_loss_context_manager():
             return trainer.compute_loss(model, inputs).mean(), None, None
 
@@ -38,13 +40,17 @@ def hooks_of_a_bare_model() -> AbstractContextManager[None]:
     def for_engines(theirs: Callable[[Any], None]) -> Callable[[Any], None]:
         return lambda model: theirs(model) if hasattr(model, "optimizer") else None
 
-    guarded = {name: for_engines(getattr(utilities, name)) for name in ("remove_hooks", "add_hooks")}
+    guarded = {
+        name: for_engines(getattr(utilities, name)) for name in ("remove_hooks", "add_hooks")
+    }
     return replaced(utilities, **guarded)
 
 
 def renamed_hook_method() -> AbstractContextManager[None]:
     utilities = modules.load("trl.models.utils")
-    if "deepspeed" not in sys.modules:  # The releases that use the old name import DeepSpeed eagerly.
+    if (
+        "deepspeed" not in sys.modules
+    ):  # The releases that use the old name import DeepSpeed eagerly.
         raise NotNeeded("DeepSpeed is not in use")
     owner = importlib.import_module("deepspeed.runtime.zero.parameter_offload").DeepSpeedZeRoOffload
     renamed = SimpleNamespace(optimizer=SimpleNamespace(module=None, **{_NEW_NAME: lambda _: None}))

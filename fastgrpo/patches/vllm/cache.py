@@ -19,7 +19,9 @@ _CACHE = "kv_cache"
 
 
 def can_release(device: torch.device) -> bool:
-    allocator_settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+    allocator_settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get(
+        "PYTORCH_ALLOC_CONF", ""
+    )
     return (
         device.type == "cuda"
         and "enable_sleep_mode" in engine_arguments()
@@ -41,7 +43,9 @@ def only_the_cache_pooled() -> Iterator[None]:
     with replaced(allocator, use_memory_pool=for_the_cache):
         yield
     if tags := {allocation.tag for allocation in _allocations().values()} - {_CACHE}:
-        raise ValueError(f"its memory pool holds {tags} beside the KV cache, so sleeping would release those too")
+        raise ValueError(
+            f"its memory pool holds {tags} beside the KV cache, so sleeping would release those too"
+        )
 
 
 def release(llm: Any, device: torch.device) -> None:
@@ -73,7 +77,9 @@ def drop_pool() -> None:
     allocator = _from_cumem("CuMemAllocator").instance
     if allocator is None:
         return
-    if hasattr(allocator, "release_pools"):  # vLLM's shutdown calls it, but an engine that failed to start has none.
+    if hasattr(
+        allocator, "release_pools"
+    ):  # vLLM's shutdown calls it, but an engine that failed to start has none.
         allocator.release_pools()
         return
     callbacks = [callback for _, callback in allocator.allocator_and_pools.values()]

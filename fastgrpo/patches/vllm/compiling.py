@@ -25,7 +25,11 @@ def with_a_lasting_key(folder: str, settings: Settings) -> Iterator[None]:
     name = f"fastgrpo/{config}/{settings.device}/{settings.capability}/{launch.rank()}"
 
     def of_the_model(key: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        changes = {field: name for field, value in vars(model).items() if isinstance(value, str) and value == folder}
+        changes = {
+            field: name
+            for field, value in vars(model).items()
+            if isinstance(value, str) and value == folder
+        }
         return key(_changed(model, changes), *args, **kwargs)
 
     def of_the_cache(key: Callable[..., Any], cache: Any, *args: Any, **kwargs: Any) -> Any:
@@ -34,7 +38,10 @@ def with_a_lasting_key(folder: str, settings: Settings) -> Iterator[None]:
     with ExitStack() as stack:
         for class_name, around in (("ModelConfig", of_the_model), ("CacheConfig", of_the_cache)):
             owner = find(class_name, "vllm.config")
-            for method in vars(owner).keys() & {"compute_hash", "compile_factors"}:  # its earlier and later names
+            for method in vars(owner).keys() & {
+                "compute_hash",
+                "compile_factors",
+            }:  # its earlier and later names
                 stack.enter_context(wrapped(owner, method, around))
         yield
 

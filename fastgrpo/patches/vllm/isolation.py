@@ -76,7 +76,11 @@ def on_device(device: torch.device) -> AbstractContextManager[None]:
         config.device_config.device = device
         return config
 
-    return wrapped(find("EngineArgs", "vllm"), "create_engine_config", create) if device.index else nullcontext()
+    return (
+        wrapped(find("EngineArgs", "vllm"), "create_engine_config", create)
+        if device.index
+        else nullcontext()
+    )
 
 
 def apart_from_other_ranks() -> AbstractContextManager[None]:
@@ -87,7 +91,9 @@ def apart_from_other_ranks() -> AbstractContextManager[None]:
     def or_alone(function: Callable[..., Any], result: object) -> Callable[..., Any]:
         return lambda group=None, **options: result if group is None else function(group, **options)
 
-    def all_reduce(tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, **options: Any) -> Any:
+    def all_reduce(
+        tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, **options: Any
+    ) -> Any:
         return None if group is None else reduce(tensor, op, group, **options)
 
     def own_group(ranks: object = None, **options: Any) -> Any:
@@ -110,7 +116,10 @@ def excuse_process_group() -> None:
 
 
 def _is_not_about_our_group(record: logging.LogRecord) -> bool:
-    return "process group is initialized" not in str(record.msg) or torch.distributed.get_world_size() > 1
+    return (
+        "process group is initialized" not in str(record.msg)
+        or torch.distributed.get_world_size() > 1
+    )
 
 
 @contextmanager
@@ -123,7 +132,9 @@ def process_settings_kept() -> Iterator[None]:
         yield
     finally:
         # If a rank stayed in the environment, accelerate would take this for a distributed run.
-        for name in [name for name in os.environ if name not in variables and not name.startswith("VLLM_")]:
+        for name in [
+            name for name in os.environ if name not in variables and not name.startswith("VLLM_")
+        ]:
             del os.environ[name]
         os.environ.update(variables)
         torch.set_num_threads = set_threads  # vLLM's CPU worker replaces the function.
@@ -137,5 +148,7 @@ def process_settings_kept() -> Iterator[None]:
 def _forget_tracebacks() -> None:
     """vLLM keeps the errors of its optional imports. Their tracebacks hold every caller's frame, and so the model."""
     for module in imported_modules():
-        for error in [value for value in vars(module).values() if issubclass(type(value), BaseException)]:
+        for error in [
+            value for value in vars(module).values() if issubclass(type(value), BaseException)
+        ]:
             error.__traceback__ = error.__context__ = error.__cause__ = None

@@ -25,16 +25,22 @@ _MARK = "fastgrpo compiles "
 def obstacle(capability: int) -> str | None:
     """Why the kernels cannot run on sm_`capability`, or None if they can."""
     built = built_architectures()
-    if built and not any(other // 10 == capability // 10 and other <= capability for other in built):
+    if built and not any(
+        other // 10 == capability // 10 and other <= capability for other in built
+    ):
         return f"it has no code for sm_{capability}"
     command = [sys.executable, "-m", __name__, str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
-    process = subprocess.run(command, env=environment, capture_output=True, text=True, errors="replace", check=False)
+    process = subprocess.run(
+        command, env=environment, capture_output=True, text=True, errors="replace", check=False
+    )
     if process.returncode == 0:
         return None
     started = re.findall(f"{_MARK}(.+)", process.stdout)
     lines = process.stderr.strip().splitlines() or [f"status {process.returncode}"]
-    cause = next((line for line in lines if re.search("Assertion|LLVM ERROR|error:", line)), lines[-1])
+    cause = next(
+        (line for line in lines if re.search("Assertion|LLVM ERROR|error:", line)), lines[-1]
+    )
     return f"its {started[-1] if started else 'Triton'} kernel does not compile for sm_{capability} ({cause[-160:]})"
 
 
@@ -45,9 +51,12 @@ def built_architectures() -> set[int]:
     if not tool.exists():
         return set()
     listings = (
-        subprocess.run([tool, "-lelf", path], capture_output=True, text=True, check=False) for path in libraries
+        subprocess.run([tool, "-lelf", path], capture_output=True, text=True, check=False)
+        for path in libraries
     )
-    return {int(number) for listing in listings for number in re.findall(r"\.sm_(\d+)", listing.stdout)}
+    return {
+        int(number) for listing in listings for number in re.findall(r"\.sm_(\d+)", listing.stdout)
+    }
 
 
 def _compile_only(capability: int) -> list[Any]:
@@ -64,14 +73,19 @@ def _compile_only(capability: int) -> list[Any]:
     driver.get_current_stream = lambda _: 0
     triton.runtime.driver.set_active(driver)
     run, compiled = triton.JITFunction.run, []
-    triton.JITFunction.run = lambda *args, **kwargs: compiled.append(run(*args, **kwargs | {"warmup": True}))
+    triton.JITFunction.run = lambda *args, **kwargs: compiled.append(
+        run(*args, **kwargs | {"warmup": True})
+    )
     return compiled
 
 
 def _lora(operation: str, tokens: int) -> None:
     """Launch a LoRA kernel for rank 16 and width 1,536. Each release takes a subset of the keywords below."""
     width, rank = 1536, 16
-    a, b, wide = (torch.zeros(shape).half() for shape in ((1, 1, rank, width), (1, 1, width, rank), (tokens, width)))
+    a, b, wide = (
+        torch.zeros(shape).half()
+        for shape in ((1, 1, rank, width), (1, 1, width, rank), (tokens, width))
+    )
     narrow = torch.zeros(tokens, rank)
     ops = "vllm.lora.ops.triton_ops"
     if has_module(ops):  # In these releases, one launch handles all the slices of a fused layer.
@@ -79,34 +93,67 @@ def _lora(operation: str, tokens: int) -> None:
     if has_module(f"{ops}.lora_{operation}_op"):
         launcher = find(f"_lora_{operation}", f"{ops}.lora_{operation}_op")
     else:
-        launcher = find(f"_sgmv_{operation}", f"{ops}.sgmv_{operation}", f"vllm.lora.ops.sgmv_{operation}")
+        launcher = find(
+            f"_sgmv_{operation}", f"{ops}.sgmv_{operation}", f"vllm.lora.ops.sgmv_{operation}"
+        )
     inputs, output = (wide, narrow) if operation == "shrink" else (narrow, wide)
     indices, one = partial(torch.zeros, dtype=torch.int32), torch.ones(1, dtype=torch.long)
     call_with(
         launcher,
-        inputs=inputs, output_tensor=output, lora_a_weights=a, lora_b_weights=b, scaling=1.0, add_inputs=True,
-        b_seq_start_loc=one, seq_len_tensor=one, lora_indices_tensor=one, batches=1, max_seq_length=tokens,
-        token_nums=tokens, token_lora_mapping=indices(tokens), token_indices_sorted_by_lora_ids=indices(tokens),
-        num_tokens_per_lora=indices(2), lora_token_start_loc=indices(3), lora_ids=indices(2),
-        no_lora_flag_cpu=torch.tensor([False]), num_active_loras=one,
-    )  # fmt: skip
+        inputs=inputs,
+        output_tensor=output,
+        lora_a_weights=a,
+        lora_b_weights=b,
+        scaling=1.0,
+        add_inputs=True,
+        b_seq_start_loc=one,
+        seq_len_tensor=one,
+        lora_indices_tensor=one,
+        batches=1,
+        max_seq_length=tokens,
+        token_nums=tokens,
+        token_lora_mapping=indices(tokens),
+        token_indices_sorted_by_lora_ids=indices(tokens),
+        num_tokens_per_lora=indices(2),
+        lora_token_start_loc=indices(3),
+        lora_ids=indices(2),
+        no_lora_flag_cpu=torch.tensor([False]),
+        num_active_loras=one,
+    )
 
 
 def _attention(tokens: int) -> None:
     query, pages = torch.zeros(tokens, 12, 128).half(), torch.zeros(16, 16, 2, 128).half()
     indices, scale = partial(torch.zeros, dtype=torch.int32), torch.ones(1, 2)
-    modules = (f"vllm.{place}.ops.triton_unified_attention" for place in ("v1.attention", "attention"))
+    modules = (
+        f"vllm.{place}.ops.triton_unified_attention" for place in ("v1.attention", "attention")
+    )
     call_with(
         find("unified_attention", *modules),
-        q=query, k=pages, v=pages, out=query, cu_seqlens_q=indices(2), max_seqlen_q=tokens, seqused_k=indices(1),
-        max_seqlen_k=256, softmax_scale=0.1, causal=True, window_size=(-1, -1), block_table=indices(1, 16),
-        softcap=0.0, q_descale=None, k_descale=scale, v_descale=scale,
-    )  # fmt: skip
+        q=query,
+        k=pages,
+        v=pages,
+        out=query,
+        cu_seqlens_q=indices(2),
+        max_seqlen_q=tokens,
+        seqused_k=indices(1),
+        max_seqlen_k=256,
+        softmax_scale=0.1,
+        causal=True,
+        window_size=(-1, -1),
+        block_table=indices(1, 16),
+        softcap=0.0,
+        q_descale=None,
+        k_descale=scale,
+        v_descale=scale,
+    )
 
 
 def _main(capability: int) -> None:
     compiled = _compile_only(capability)
-    launches: dict[str, Callable[[int], None]] = {f"LoRA {name}": partial(_lora, name) for name in ("shrink", "expand")}
+    launches: dict[str, Callable[[int], None]] = {
+        f"LoRA {name}": partial(_lora, name) for name in ("shrink", "expand")
+    }
     if old_gpu_attention() == "TRITON_ATTN":
         launches["attention"] = _attention
     for name, launch in launches.items():

@@ -22,7 +22,9 @@ def empty(model: nn.Module) -> None:
     """Remove the tensors from vLLM's modules, because its global caches and its compiler keep the modules alive."""
     for module in list(model.modules()):
         module._parameters.clear()
-        for name in [name for name in vars(module) if re.search("lora|punica|kv_cache$|cpu_linear", name)]:
+        for name in [
+            name for name in vars(module) if re.search("lora|punica|kv_cache$|cpu_linear", name)
+        ]:
             del vars(module)[name]
 
 

@@ -15,7 +15,9 @@ from fastgrpo.patches.attributes import replaced
 
 
 @contextmanager
-def at_temperature(model: Any, temperature: float, suppressed: Sequence[int], *, first_engine: bool) -> Iterator[None]:
+def at_temperature(
+    model: Any, temperature: float, suppressed: Sequence[int], *, first_engine: bool
+) -> Iterator[None]:
     """The first engine would apply `logit_bias` before the log-probs, so there `suppressed` is masked here."""
     compute_logits = model.compute_logits
     unfiltered: list[Tensor] = []
@@ -33,5 +35,7 @@ def at_temperature(model: Any, temperature: float, suppressed: Sequence[int], *,
             from vllm.model_executor.layers import sampler
 
             report = sampler.get_logprobs
-            stack.enter_context(replaced(sampler, get_logprobs=lambda _, *rest: report(unfiltered[0], *rest)))
+            stack.enter_context(
+                replaced(sampler, get_logprobs=lambda _, *rest: report(unfiltered[0], *rest))
+            )
         yield

@@ -20,7 +20,9 @@ def has_module(name: str) -> bool:
 
 
 def imported_modules() -> list[ModuleType]:
-    return [module for name, module in list(sys.modules.items()) if name.startswith("vllm") and module]
+    return [
+        module for name, module in list(sys.modules.items()) if name.startswith("vllm") and module
+    ]
 
 
 def installed(package: str, path: str = "") -> Path:

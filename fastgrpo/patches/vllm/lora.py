@@ -40,11 +40,15 @@ def lora_model(number: int, adapter: Adapter, lora_config: Any, device: torch.de
     """With the scale already in B, vLLM needs to know nothing of rsLoRA or of ranks and alphas by module."""
     rank = max(len(a) for a, _ in adapter.values())
     targets = sorted({name.rpartition(".")[2] for name in adapter})
-    helper = find("PEFTHelper", "vllm.lora.peft_helper")(r=rank, lora_alpha=rank, target_modules=targets)
+    helper = find("PEFTHelper", "vllm.lora.peft_helper")(
+        r=rank, lora_alpha=rank, target_modules=targets
+    )
     validate(helper, lora_config)
     # vLLM scales B in place, so it gets copies.
     tensors = {
-        f"base_model.model.{name}.lora_{side}.weight": matrix.detach().to(device, lora_config.lora_dtype, copy=True)
+        f"base_model.model.{name}.lora_{side}.weight": matrix.detach().to(
+            device, lora_config.lora_dtype, copy=True
+        )
         for name, pair in adapter.items()
         for side, matrix in zip("AB", pair, strict=True)
     }
@@ -65,4 +69,6 @@ def validate(helper: Any, lora_config: Any) -> None:
     if hasattr(helper, "validate_legal"):
         helper.validate_legal(lora_config)
     elif helper.r > lora_config.max_lora_rank:
-        raise ValueError(f"LoRA rank {helper.r} is greater than max_lora_rank {lora_config.max_lora_rank}.")
+        raise ValueError(
+            f"LoRA rank {helper.r} is greater than max_lora_rank {lora_config.max_lora_rank}."
+        )

@@ -32,7 +32,9 @@ class Settings:
     free_share: float  # of the device's memory
     releases_cache: bool
     cuda_graphs: bool
-    lora_targets: tuple[str, ...] = ()  # If none are named, vLLM makes room for an adapter on every expert too.
+    lora_targets: tuple[
+        str, ...
+    ] = ()  # If none are named, vLLM makes room for an adapter on every expert too.
     state_bytes: int = 0  # of one row's convolutions and recurrences, in a hybrid
 
     @property
@@ -42,8 +44,14 @@ class Settings:
 
 def prepare_environment() -> None:
     """Set vLLM's environment variables. Call it before vLLM is imported."""
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # Weights can be shared only within a process.
-    for name, value in {"LOGGING_LEVEL": "ERROR", "NO_USAGE_STATS": "1", "HOST_IP": "127.0.0.1"}.items():
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = (
+        "0"  # Weights can be shared only within a process.
+    )
+    for name, value in {
+        "LOGGING_LEVEL": "ERROR",
+        "NO_USAGE_STATS": "1",
+        "HOST_IP": "127.0.0.1",
+    }.items():
         os.environ.setdefault(f"VLLM_{name}", value)
     # FlashInfer builds its sampler with nvcc as the engine starts. That fails without a CUDA toolkit that suits torch.
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
@@ -62,10 +70,14 @@ def prepare_environment() -> None:
 def _allow_pinned_memory_under_wsl() -> None:
     """Some releases cannot run without pinned memory, and yet turn it off under WSL2. Elsewhere this has no effect."""
     variable = "VLLM_WSL2_ENABLE_PIN_MEMORY"
-    if variable in os.environ or variable not in installed("vllm", "envs.py").read_text(encoding="utf-8"):
+    if variable in os.environ or variable not in installed("vllm", "envs.py").read_text(
+        encoding="utf-8"
+    ):
         return
     os.environ[variable] = "1"
-    if utilities := sys.modules.get("vllm.utils.platform_utils"):  # TRL or the user has imported vLLM already.
+    if utilities := sys.modules.get(
+        "vllm.utils.platform_utils"
+    ):  # TRL or the user has imported vLLM already.
         utilities.is_pin_memory_available.cache_clear()
 
 
@@ -75,7 +87,9 @@ def has_bitsandbytes() -> bool:
 
 def old_gpu_attention() -> str:
     """FlashAttention needs sm_80. xformers served the cards below it until vLLM dropped it."""
-    has_xformers = has_module("vllm.attention.backends.xformers") or has_module("vllm.v1.attention.backends.xformers")
+    has_xformers = has_module("vllm.attention.backends.xformers") or has_module(
+        "vllm.v1.attention.backends.xformers"
+    )
     return "XFORMERS" if has_xformers else "TRITON_ATTN"
 
 
@@ -107,7 +121,8 @@ def arguments(settings: Settings) -> dict[str, Any]:
         # In V0, prefix caching uses a Triton kernel that needs sm_80, and does not work with sliding windows.
         "enable_prefix_caching": not uses_v0,
         "block_size": block_size,
-        "num_gpu_blocks_override": -(-settings.cache_tokens // block_size) + 1,  # vLLM keeps one block for itself.
+        "num_gpu_blocks_override": -(-settings.cache_tokens // block_size)
+        + 1,  # vLLM keeps one block for itself.
         # The line above sets the cache's size. This value only has to pass vLLM's check for free memory.
         "gpu_memory_utilization": 0.95 * settings.free_share,
         "enforce_eager": not settings.cuda_graphs,
@@ -115,9 +130,12 @@ def arguments(settings: Settings) -> dict[str, Any]:
         "seed": 0,
     }
     if settings.before_ampere and _has_v0_engine():
-        wanted["enable_chunked_prefill"] = False  # It uses the same Triton kernel as prefix caching.
+        wanted["enable_chunked_prefill"] = (
+            False  # It uses the same Triton kernel as prefix caching.
+        )
     where_known: dict[str, Any] = {
-        "kv_cache_memory_bytes": settings.cache_bytes + 2 * block_size * settings.cache_bytes // settings.cache_tokens,
+        "kv_cache_memory_bytes": settings.cache_bytes
+        + 2 * block_size * settings.cache_bytes // settings.cache_tokens,
         "disable_hybrid_kv_cache_manager": True,  # so that a block holds its tokens for every layer
         "enable_sleep_mode": settings.releases_cache,
         "moe_backend": "auto" if on_cpu else "triton",  # The others rearrange the experts' weights.
@@ -125,9 +143,15 @@ def arguments(settings: Settings) -> dict[str, Any]:
         "swap_space": 0,  # The default pins 4 GiB of the host's memory.
     }
     if settings.before_ampere:
-        where_known["attention_backend"] = os.environ.get("VLLM_ATTENTION_BACKEND") or old_gpu_attention()
+        where_known["attention_backend"] = (
+            os.environ.get("VLLM_ATTENTION_BACKEND") or old_gpu_attention()
+        )
     if settings.state_bytes:  # vLLM chooses a block that is large enough for a layer's state.
-        del wanted["block_size"], wanted["num_gpu_blocks_override"], where_known["disable_hybrid_kv_cache_manager"]
+        del (
+            wanted["block_size"],
+            wanted["num_gpu_blocks_override"],
+            where_known["disable_hybrid_kv_cache_manager"],
+        )
         wanted["max_num_seqs"] = max(1, min(MAX_ROWS, settings.cache_bytes // settings.state_bytes))
     return wanted | {name: value for name, value in where_known.items() if name in known}
 

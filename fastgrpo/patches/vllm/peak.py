@@ -23,7 +23,11 @@ class Peak:
         if torchs_peak < self._torchs_peak:
             self._peak = 0
         # An unchanged peak dates from before the last reading, when a different amount may have been released.
-        counted = torch.cuda.memory_allocated(self.index) if torchs_peak == self._torchs_peak else torchs_peak
+        counted = (
+            torch.cuda.memory_allocated(self.index)
+            if torchs_peak == self._torchs_peak
+            else torchs_peak
+        )
         self._torchs_peak, self._peak = torchs_peak, max(self._peak, counted - self._released)
         return self._peak
 

@@ -30,17 +30,24 @@ def obstacle(model: PreTrainedModel) -> str | None:
 def list_skipped_layers(model: PreTrainedModel, config: PretrainedConfig) -> None:
     """Writes the skip list into `config`, which is vLLM's copy."""
     is_quantised = _quantised_layers(model)
-    is_quantised |= {layer: is_quantised[parts[0]] for layer, parts in _parts_by_layer(model).items()}
+    is_quantised |= {
+        layer: is_quantised[parts[0]] for layer, parts in _parts_by_layer(model).items()
+    }
     skipped = {name for name in is_quantised if not is_quantised[name]}
     # The oldest releases know a layer only by the last part of its name.
     everywhere = _last_parts(skipped) - _last_parts(is_quantised.keys() - skipped)
     settings = config.quantization_config
     settings = settings if isinstance(settings, dict) else settings.to_dict()
-    config.quantization_config = settings | {"llm_int8_skip_modules": sorted({"lm_head", *skipped, *everywhere})}
+    config.quantization_config = settings | {
+        "llm_int8_skip_modules": sorted({"lm_head", *skipped, *everywhere})
+    }
 
 
 def _quantised_layers(model: PreTrainedModel) -> dict[str, bool]:
-    return {name: hasattr(layer.weight, "quant_state") for name, layer in text_model.layers(model).items()}
+    return {
+        name: hasattr(layer.weight, "quant_state")
+        for name, layer in text_model.layers(model).items()
+    }
 
 
 def _parts_by_layer(model: PreTrainedModel) -> dict[str, list[str]]:

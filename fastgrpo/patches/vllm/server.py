@@ -25,7 +25,9 @@ Output = tuple[str, list[tuple[int, float]], bool]
 class Server:
     """vLLM on the trainer's weights. It keeps their storage alive, but holds no reference to the trainer's model."""
 
-    _running: ClassVar["Server | None"] = None  # vLLM's process groups are global, so a process has one.
+    _running: ClassVar["Server | None"] = (
+        None  # vLLM's process groups are global, so a process has one.
+    )
 
     def __init__(
         self,
@@ -64,14 +66,18 @@ class Server:
         for name, value in options.environment(settings).items():
             os.environ.setdefault(name, value)
         if settings.device.type == "cuda":
-            torch.cuda.synchronize(settings.device)  # Older releases move to a new stream without waiting for ours.
+            torch.cuda.synchronize(
+                settings.device
+            )  # Older releases move to a new stream without waiting for ours.
         with ExitStack() as stack:
             stack.enter_context(isolation.process_settings_kept())
             stack.enter_context(isolation.with_real_stdout())
             stack.enter_context(isolation.on_device(settings.device))
             stack.enter_context(self._alone())
             stack.enter_context(isolation.own_randomness(settings.device, 0))
-            stack.enter_context(cache.only_the_cache_pooled() if settings.releases_cache else nullcontext())
+            stack.enter_context(
+                cache.only_the_cache_pooled() if settings.releases_cache else nullcontext()
+            )
             stack.enter_context(compiling.with_a_lasting_key(self._folder.name, settings))
             stack.enter_context(weights.loading_by(load, arguments["load_format"]))
             self.llm = find("LLM", "vllm")(self._folder.name, **arguments)
@@ -92,8 +98,14 @@ class Server:
     def unshared(self, parameters: Mapping[str, Tensor]) -> list[str]:
         """The names of the parameters whose storage vLLM's model does not use, though they were handed to it."""
         held = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
-        handed = {name: parameter for name, parameter in parameters.items() if name not in self._copied}
-        return [name for name, parameter in handed.items() if parameter.untyped_storage().data_ptr() not in held]
+        handed = {
+            name: parameter for name, parameter in parameters.items() if name not in self._copied
+        }
+        return [
+            name
+            for name, parameter in handed.items()
+            if parameter.untyped_storage().data_ptr() not in held
+        ]
 
     @contextmanager
     def stopped_on_error(self) -> Iterator[None]:
@@ -116,12 +128,19 @@ class Server:
             {weights.in_their_words(f"{name}.", self.model)[:-1]: x for name, x in adapter.items()}
         )
 
-    def add(self, prompt_ids: Sequence[int], keywords: Mapping[str, Any], suppressed: Sequence[int] = ()) -> str:
+    def add(
+        self, prompt_ids: Sequence[int], keywords: Mapping[str, Any], suppressed: Sequence[int] = ()
+    ) -> str:
         """Queue a request, with keywords for vLLM's SamplingParams. Returns its id."""
         if suppressed and not self._is_first_engine:
-            keywords = {**keywords, "logit_bias": dict.fromkeys(suppressed, -100.0)}  # the lowest that it takes
+            keywords = {
+                **keywords,
+                "logit_bias": dict.fromkeys(suppressed, -100.0),
+            }  # the lowest that it takes
         new_tokens_only = find("RequestOutputKind", "vllm.sampling_params").DELTA
-        params = find("SamplingParams", "vllm")(**keywords, logprobs=0, detokenize=False, output_kind=new_tokens_only)
+        params = find("SamplingParams", "vllm")(
+            **keywords, logprobs=0, detokenize=False, output_kind=new_tokens_only
+        )
         name, prompt = str(next(self._request_ids)), {"prompt_token_ids": list(prompt_ids)}
         self.llm.llm_engine.add_request(name, prompt, params, lora_request=self._lora_request)
         return name
@@ -134,7 +153,10 @@ class Server:
             torch.autocast(self.settings.device.type, enabled=False),
         ):
             results = self.llm.llm_engine.step()
-        return [(result.request_id, _new_tokens(result.outputs[0]), result.finished) for result in results]
+        return [
+            (result.request_id, _new_tokens(result.outputs[0]), result.finished)
+            for result in results
+        ]
 
     @property
     def _is_first_engine(self) -> bool:
@@ -189,4 +211,7 @@ class Server:
 
 
 def _new_tokens(output: Any) -> list[tuple[int, float]]:
-    return [(token, output.logprobs[index][token].logprob) for index, token in enumerate(output.token_ids)]
+    return [
+        (token, output.logprobs[index][token].logprob)
+        for index, token in enumerate(output.token_ids)
+    ]

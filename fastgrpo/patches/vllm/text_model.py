@@ -29,10 +29,14 @@ def config(model: PreTrainedModel) -> PretrainedConfig:
     if twin := _TEXT_TWINS.get(text.model_type):
         settings = {name: value for name, value in text.to_dict().items() if name != "model_type"}
         for name in settings.keys() & {"rope_parameters", "rope_scaling"}:
-            settings[name] = {key: value for key, value in (settings[name] or {}).items() if "mrope" not in key} or None
+            settings[name] = {
+                key: value for key, value in (settings[name] or {}).items() if "mrope" not in key
+            } or None
         text = AutoConfig.for_model(twin, **settings)
     text.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(text)].__name__]
-    text.tie_word_embeddings = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    text.tie_word_embeddings = (
+        model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    )
     if hasattr(model.config, "quantization_config"):
         text.quantization_config = copy.deepcopy(model.config.quantization_config)
     return text
@@ -48,7 +52,10 @@ def renamed(model: PreTrainedModel, named: Mapping[str, Value]) -> dict[str, Val
     if not has_towers(model.config):
         return dict(named)
     path = next(name for name, module in model.named_modules() if module is language_model(model))
-    return {name.replace(f"{path}.", "model.", 1): value for name, value in without_towers(model, named).items()}
+    return {
+        name.replace(f"{path}.", "model.", 1): value
+        for name, value in without_towers(model, named).items()
+    }
 
 
 def layers(model: PreTrainedModel) -> dict[str, nn.Linear]:

@@ -10,7 +10,9 @@ GUESS = r"\b(?:maybe|perhaps|possibly|(?:could|might|may) be)\b"
 RETRACTION = r"\b(?:wait|actually|correction|oops|sorry|I mean|mistake|on second thought)\b|(?:^|[.?!] )no[,.!]"
 
 _CONCLUSION = r"\b(?:so|therefore|thus|hence|then|final(?:ly)?|total)\b"
-_STATEMENT = re.compile(r"\b(?:answer|choice|option)(?:\W{0,3} (?:is|would be|must be)\b:?|\**:)[\s*]*", re.IGNORECASE)
+_STATEMENT = re.compile(
+    r"\b(?:answer|choice|option)(?:\W{0,3} (?:is|would be|must be)\b:?|\**:)[\s*]*", re.IGNORECASE
+)
 # A full stop, unless it follows an initial, a title or a month, as in "Dr. J. Smith" and "Mar. 5".
 _STOP = r"(?<!\b[A-Z])(?<!\b[DMSJ][rst])(?<!\b(?:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sep|Oct|Nov|Dec))\."
 _CLAUSE_END = re.compile(rf"(?:{_STOP}|!)\s|[.!]$|\n|,? (?:because|since|which|as)\b")
@@ -62,18 +64,28 @@ def sentences(text: str) -> list[str]:
 
 def is_in_doubt(later: str) -> bool:
     """Whether the text that follows an answer offers another one, or takes it back."""
-    return any(re.search(f"{ALTERNATIVE}|{GUESS}|{RETRACTION}", each, re.IGNORECASE) for each in sentences(later))
+    return any(
+        re.search(f"{ALTERNATIVE}|{GUESS}|{RETRACTION}", each, re.IGNORECASE)
+        for each in sentences(later)
+    )
 
 
 def without_markup(text: str) -> str:
     text = re.sub(r"\\(?:text\w*|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}", r"\1", text)
     text = re.sub(r"\^\s*\{?\\circ\}?\s*", "°", re.sub(r"\\[ ,;]|~", " ", text))
-    return re.sub(r"\*\*|__|`|\\[()\[\]]|\$(?!\d)", "", text).replace("\u2019", "'").strip().strip("*_")
+    return (
+        re.sub(r"\*\*|__|`|\\[()\[\]]|\$(?!\d)", "", text)
+        .replace("\u2019", "'")
+        .strip()
+        .strip("*_")
+    )
 
 
 def _offers_another(after: str) -> bool:
     first, *_ = sentences(after) or [""]
-    is_joined = re.match(rf"[^\w\n]{{0,8}}(?:(?:but |it )*{GUESS}|\w+,? or\b)", after, re.IGNORECASE)
+    is_joined = re.match(
+        rf"[^\w\n]{{0,8}}(?:(?:but |it )*{GUESS}|\w+,? or\b)", after, re.IGNORECASE
+    )
     return bool(is_joined or re.search(ALTERNATIVE, first, re.IGNORECASE))
 
 
@@ -82,8 +94,12 @@ def _rivals(text: str, marks: list[_Mark]) -> list[_Mark]:
     rivals = marks[-1:]
     for mark in reversed(marks[-_MOST_MARKS:-1]):
         between = text[mark.stop : rivals[0].start]
-        is_offered = re.search(rf"\bor\b\W*(\w+\W+){{0,3}}$|{ALTERNATIVE}|{GUESS}", between, re.IGNORECASE)
-        is_step = len(between.split()) > 2 * _MOST_WORDS or re.search(_CONCLUSION, between, re.IGNORECASE)
+        is_offered = re.search(
+            rf"\bor\b\W*(\w+\W+){{0,3}}$|{ALTERNATIVE}|{GUESS}", between, re.IGNORECASE
+        )
+        is_step = len(between.split()) > 2 * _MOST_WORDS or re.search(
+            _CONCLUSION, between, re.IGNORECASE
+        )
         if re.search(RETRACTION, between, re.IGNORECASE) or (is_step and not is_offered):
             break
         rivals.insert(0, mark)
@@ -99,7 +115,9 @@ def _boxes(text: str) -> list[_Mark]:
     marks, opened = [], list[re.Match[str]]()
     for brace in re.finditer(r"\\(?:boxed|fbox)\s*\{|\\[{}]|[{}]", text):
         if brace[0] == "}" and opened and (start := opened.pop())[0] != "{":
-            marks.append(_Mark(start.start(), brace.end(), text[start.end() : brace.start()].strip()))
+            marks.append(
+                _Mark(start.start(), brace.end(), text[start.end() : brace.start()].strip())
+            )
         elif brace[0].endswith("{") and brace[0] != "\\{":
             opened.append(brace)
     innermost = [mark for mark in marks if not re.search(r"\\(?:boxed|fbox)", mark.text)]

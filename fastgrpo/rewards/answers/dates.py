@@ -16,11 +16,16 @@ _DATE = (
     rf"|(?:{_MONTH} (?:the )?{_DAY}|{_DAY}[ -](?:of )?{_MONTH})(?:,?[ -]\d{{4}})?)(?!\d))"
 )
 
-Date = tuple[int | None, int | None, int | None]  # year, month and day, with None for what is not given
+Date = tuple[
+    int | None, int | None, int | None
+]  # year, month and day, with None for what is not given
 
 
 def is_date(truth: str) -> bool:
-    return bool(re.fullmatch(rf"(?:[A-Z][a-z]+day, )?{_DATE}\.?", truth) and _meanings(re.findall(_DATE, truth)[0]))
+    return bool(
+        re.fullmatch(rf"(?:[A-Z][a-z]+day, )?{_DATE}\.?", truth)
+        and _meanings(re.findall(_DATE, truth)[0])
+    )
 
 
 def same(truth: str, claim: str) -> bool:
@@ -47,11 +52,17 @@ def _meanings(text: str) -> list[Date]:
     for is_day_first in (False, True) if re.fullmatch(_YEAR_LAST, text) else (False,):
         try:  # A part that the text leaves out comes from the default, so two defaults show which those are.
             a, b = (
-                parse(text, default=datetime.datetime(2000 + 4 * n, 1 + 2 * n, 1 + n), dayfirst=is_day_first)
+                parse(
+                    text,
+                    default=datetime.datetime(2000 + 4 * n, 1 + 2 * n, 1 + n),
+                    dayfirst=is_day_first,
+                )
                 for n in (0, 1)
             )
         except (ValueError, OverflowError):
             continue
-        year, month, day = (x if x == y else None for x, y in zip(a.timetuple()[:3], b.timetuple()[:3], strict=True))
+        year, month, day = (
+            x if x == y else None for x, y in zip(a.timetuple()[:3], b.timetuple()[:3], strict=True)
+        )
         meanings.append((year, month, day))
     return list(dict.fromkeys(meanings))

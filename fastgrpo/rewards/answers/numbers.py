@@ -7,8 +7,8 @@ from decimal import Decimal
 from functools import partial
 from typing import Any
 
-from fastgrpo.background import call_forked
 from fastgrpo.rewards.answers import claims, words
+from fastgrpo.util.background import call_forked
 
 NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 # Seconds allowed for one expression. A model can write one that never finishes, such as 9^9^9^9.
@@ -18,21 +18,49 @@ _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _DENIED = re.compile(rf"(?:\bnot|n't(?: be)?|\bnor|rather than|instead of) \$?(-?{NUMBER})")
 _CURRENCIES = (r"\$(?=\d)|dollars?|USD", "€|euros?|EUR", "£|GBP", "¥|yen|JPY")
 _ONES = (
-    "zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven", "twelve",
-    "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen",
-)  # fmt: skip
+    "zero",
+    "one",
+    "two",
+    "three",
+    "four",
+    "five",
+    "six",
+    "seven",
+    "eight",
+    "nine",
+    "ten",
+    "eleven",
+    "twelve",
+    "thirteen",
+    "fourteen",
+    "fifteen",
+    "sixteen",
+    "seventeen",
+    "eighteen",
+    "nineteen",
+)
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
-_SPELLED = (*_ONES, *(f"{tens} {ones}".removesuffix(" zero") for tens in _TENS for ones in _ONES[:10]))
+_SPELLED = (
+    *_ONES,
+    *(f"{tens} {ones}".removesuffix(" zero") for tens in _TENS for ones in _ONES[:10]),
+)
 
 
 def is_mathematics(truth: str) -> bool:
     """As mathematics, "on" and "no" would be the same product. So letters count only beside a sign of it."""
     plain = claims.without_markup(truth)
     has_signs = re.search(
-        r"\\[a-zA-Z]|[=^<>]|[\w)] ?[+*] ?[\w(]|\d ?/|/ ?\d|\d - | - \d|(?:sqrt|sin|cos|tan|log|ln|exp)[( ][\dx(]", plain
+        r"\\[a-zA-Z]|[=^<>]|[\w)] ?[+*] ?[\w(]|\d ?/|/ ?\d|\d - | - \d|(?:sqrt|sin|cos|tan|log|ln|exp)[( ][\dx(]",
+        plain,
     )
-    is_amount = re.fullmatch(rf"[-$€£¥]*{NUMBER}(?:[eE][-+]?\d+|[a-z]{{1,3}}| [a-z ]+| [A-Z]{{3}})\.?", plain)
-    is_sentence = re.search(r"\d", plain) and len(re.findall(r"\b[a-z]{2,}\b", plain)) > 1 and len(plain.split()) > 3
+    is_amount = re.fullmatch(
+        rf"[-$€£¥]*{NUMBER}(?:[eE][-+]?\d+|[a-z]{{1,3}}| [a-z ]+| [A-Z]{{3}})\.?", plain
+    )
+    is_sentence = (
+        re.search(r"\d", plain)
+        and len(re.findall(r"\b[a-z]{2,}\b", plain)) > 1
+        and len(plain.split()) > 3
+    )
     return bool(has_signs or is_amount or is_sentence)
 
 
@@ -53,7 +81,9 @@ def same(truth: str, claim: str) -> bool:
     if _value(scaled) in map(_value, _DENIED.findall(claim)):
         return False
     claim = _without_reasons(_DENIED.sub("", claim).strip())
-    has_parts = re.search(r"\bor\b|\band\b|, |[;(\[]|\\\{|\\begin", truth) or hedges(truth)  # as "x = 1 or x = 2" has
+    has_parts = re.search(r"\bor\b|\band\b|, |[;(\[]|\\\{|\\begin", truth) or hedges(
+        truth
+    )  # as "x = 1 or x = 2" has
     if not has_parts and hedges(claim):
         return False
     # If the truth is a bare 5, the question may have asked for millions, so "5 million" is also read as 5.
@@ -62,7 +92,9 @@ def same(truth: str, claim: str) -> bool:
 
 
 def _spells(spelled: str, claim: str) -> bool:
-    is_count = re.fullmatch(rf"(?:there (?:is|are) )?{spelled} [a-z]{{3,}}s\.?", claim, re.IGNORECASE)
+    is_count = re.fullmatch(
+        rf"(?:there (?:is|are) )?{spelled} [a-z]{{3,}}s\.?", claim, re.IGNORECASE
+    )
     return bool(is_count) or words.same(spelled, claim)
 
 
@@ -70,23 +102,34 @@ def _without_reasons(claim: str) -> str:
     """The numbers in a reason are not the answer, as in "5 is the largest of 1, 5 and 3"."""
     if subject := re.fullmatch(rf"(-?{NUMBER}) is the [a-z ]+(?:[\d ,:]|and|or)*\.?", claim):
         return subject[1]
-    return re.sub(rf"((?:\bis|equals|=) -?{NUMBER}),? (?:which is the|because)\b[^=\n]*$", r"\1", claim)
+    return re.sub(
+        rf"((?:\bis|equals|=) -?{NUMBER}),? (?:which is the|because)\b[^=\n]*$", r"\1", claim
+    )
 
 
 def hedges(claim: str, amount: str = rf"[-$€£]*{NUMBER}%?") -> bool:
     """Whether the text's last number is one of several that it offers, as in "4 or 5" and "It is 4. It is 5."."""
     said = claims.sentences(claims.without_markup(claim))
-    if not (places := [index for index, sentence in enumerate(said) if re.search(amount, sentence)]):
+    if not (
+        places := [index for index, sentence in enumerate(said) if re.search(amount, sentence)]
+    ):
         return False
     last, earlier = said[places[-1]], [said[index] for index in places[:-1]]
     *others, final = re.finditer(amount, last)
     if others:
         between, tail = last[others[-1].end() : final.start()], last[final.end() :]
-        is_offered = re.search(rf"\bor\b\W*(?:\w+ ){{0,3}}\W*$|{claims.GUESS}|{claims.ALTERNATIVE}", between)
-        is_listed = re.fullmatch(r"\s*(?:[,;]|,? and|)\s*", between) and not re.search(r"\w+\W+\w|^/|^\\", tail)
+        is_offered = re.search(
+            rf"\bor\b\W*(?:\w+ ){{0,3}}\W*$|{claims.GUESS}|{claims.ALTERNATIVE}", between
+        )
+        is_listed = re.fullmatch(r"\s*(?:[,;]|,? and|)\s*", between) and not re.search(
+            r"\w+\W+\w|^/|^\\", tail
+        )
         is_one_number = (between == " " and re.fullmatch(r"\d{3}", final[0])) or between == ""
         is_range = between == " and " and last[: others[-1].start()].endswith("between ")
-        return bool(is_offered or is_range or (is_listed and not is_one_number)) and others[-1][0] != final[0]
+        return (
+            bool(is_offered or is_range or (is_listed and not is_one_number))
+            and others[-1][0] != final[0]
+        )
     if earlier and re.search(f"{claims.ALTERNATIVE}|{claims.GUESS}", last, re.IGNORECASE):
         return final[0] != re.findall(amount, earlier[-1])[-1]
     frames = [re.sub(amount, "#", each).strip(".") for each in (*earlier[-1:], last)]
@@ -111,20 +154,33 @@ def _equal(truth: str, guess: str) -> bool:
 def _verified(truth: str, guess: str, timeout: int | None) -> bool:
     from math_verify import parse, verify
 
-    logging.getLogger("math_verify.parser").setLevel(logging.ERROR)  # Its warnings would print the model's text raw.
+    logging.getLogger("math_verify.parser").setLevel(
+        logging.ERROR
+    )  # Its warnings would print the model's text raw.
 
     def parsed(text: str, *, bare: bool) -> Any:
         """math-verify finds LaTeX only between delimiters."""
-        return parse(f"${text}$" if bare and not re.search(r"(?<!\\)\$", text) else text, parsing_timeout=timeout)
+        return parse(
+            f"${text}$" if bare and not re.search(r"(?<!\\)\$", text) else text,
+            parsing_timeout=timeout,
+        )
 
     def is_expression(text: str) -> bool:
-        return not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}|\n", re.sub(r"\\(?:text\w*|begin|end)\{[^}]*\}", "", text))
+        return not re.search(
+            r"(?<![\\a-zA-Z])[a-zA-Z]{2,}|\n", re.sub(r"\\(?:text\w*|begin|end)\{[^}]*\}", "", text)
+        )
 
     truth, guess = truth.strip().rstrip("."), guess.strip().rstrip(".")
     is_prose = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{4,}(?![(}])|€|£|¥|[A-Z]{3}", truth)
     gold = parsed(truth, bare=not is_prose) or parsed(truth, bare=bool(is_prose))
-    is_formula = gold and not getattr(gold[0], "is_Number", False) and not re.search(r"[a-zA-Z]{2} +[a-zA-Z]{2}", guess)
-    found = parsed(guess, bare=bool(is_expression(guess) or is_formula)) or parsed(guess, bare=False)
+    is_formula = (
+        gold
+        and not getattr(gold[0], "is_Number", False)
+        and not re.search(r"[a-zA-Z]{2} +[a-zA-Z]{2}", guess)
+    )
+    found = parsed(guess, bare=bool(is_expression(guess) or is_formula)) or parsed(
+        guess, bare=False
+    )
     if gold and found and getattr(gold[0], "is_Integer", False):
         result = str(found[-1]).rpartition("=")[2]  # the text that was parsed
         if len(_DIGITS.findall(result.replace("^2", "") if "\\text" in result else result)) > 1:
@@ -142,7 +198,9 @@ def _value(text: str) -> Decimal | None:
 def _in_decimals(text: str) -> str:
     """math-verify would read the e of 1e-5 as Euler's number."""
     text = re.sub(r"\*\*(?=\S)([^*\n]+)\*\*(?!\w)", r"\1", text.replace("\u2212", "-"))  # bold type
-    return re.sub(r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}\b", lambda found: f"{Decimal(found[0]):f}", text)
+    return re.sub(
+        r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}\b", lambda found: f"{Decimal(found[0]):f}", text
+    )
 
 
 def _scaled(text: str) -> str:
@@ -153,4 +211,6 @@ def _scaled(text: str) -> str:
 
 
 def _currencies(text: str) -> set[str]:
-    return {each for each in _CURRENCIES if re.search(rf"(?<![a-zA-Z])(?:{each})(?![a-zA-Z])", text)}
+    return {
+        each for each in _CURRENCIES if re.search(rf"(?<![a-zA-Z])(?:{each})(?![a-zA-Z])", text)
+    }

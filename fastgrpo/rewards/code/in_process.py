@@ -10,20 +10,24 @@ import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
-from fastgrpo.background import Worker
+from fastgrpo.util.background import Worker
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 
-def execute_with_time_limit(seconds: float) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+def execute_with_time_limit(
+    seconds: float,
+) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """A decorator. A call that takes longer than `seconds` raises `TimeoutError`.
 
     The call runs in a thread, so it can change its arguments, and works outside the main thread too. A loop in Python
     is interrupted. One long operation in compiled code, such as `9**9**9`, is not.
     """
     if not isinstance(seconds, int | float) or not seconds > 0:
-        raise ValueError(f"The time limit is {seconds!r}. Give it in seconds, as in @execute_with_time_limit(2).")
+        raise ValueError(
+            f"The time limit is {seconds!r}. Give it in seconds, as in @execute_with_time_limit(2)."
+        )
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
@@ -46,19 +50,32 @@ def check_python_modules(source: str) -> tuple[bool, dict[str, Any]]:
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
         return False, check_python_modules("")[1] | {"error": f"{type(error).__name__}: {error}"}
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+    names += [
+        node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level
+    ]
     relative = sum(isinstance(node, ast.ImportFrom) and node.level > 0 for node in nodes)
     packages = {name.partition(".")[0] for name in names}
-    standard, others = sorted(packages & sys.stdlib_module_names), sorted(packages - sys.stdlib_module_names)
-    return not (others or relative), {"stdlib": standard, "non_stdlib": others, "relative_imports": relative}
+    standard, others = (
+        sorted(packages & sys.stdlib_module_names),
+        sorted(packages - sys.stdlib_module_names),
+    )
+    return not (others or relative), {
+        "stdlib": standard,
+        "non_stdlib": others,
+        "relative_imports": relative,
+    }
 
 
 def create_locked_down_function(source: str) -> Callable[..., Any]:
     """Runs `source`, and returns the one function that it defines. That does not see the caller's globals."""
     tree = ast.parse(source)
-    names = list(dict.fromkeys(node.name for node in tree.body if isinstance(node, ast.FunctionDef)))
+    names = list(
+        dict.fromkeys(node.name for node in tree.body if isinstance(node, ast.FunctionDef))
+    )
     if len(names) != 1:
-        raise ValueError(f"The code must define one function, and it defines {len(names)}. Put any helpers inside it.")
+        raise ValueError(
+            f"The code must define one function, and it defines {len(names)}. Put any helpers inside it."
+        )
     namespace: dict[str, Any] = {"__name__": "generated"}
     try:
         exec(compile(tree, "<generated>", "exec", dont_inherit=True), namespace)

@@ -34,7 +34,9 @@ _SPAWNING = ("os.fork", "os.forkpty", "os.system", "os.posix_spawn", "os.exec", 
 def main() -> None:
     job = json.load(sys.stdin)
     print("started", flush=True)
-    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)  # A process that leaves its parent is then still ours to end.
+    ctypes.CDLL(None).prctl(
+        _SET_CHILD_SUBREAPER, 1
+    )  # A process that leaves its parent is then still ours to end.
     failures: list[str | None] = []
     for test in job["tests"]:
         failures.append(failure_of(job, job["code"], test))
@@ -47,7 +49,11 @@ def main() -> None:
 def failure_of(job: dict[str, Any], code: str, test: Any) -> str | None:
     """Why the test fails, or None if it passes."""
     folder, word, (reader, writer) = tempfile.mkdtemp(), os.urandom(16).hex(), os.pipe()
-    with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+    with (
+        tempfile.TemporaryFile() as given,
+        tempfile.TemporaryFile() as output,
+        tempfile.TemporaryFile() as errors,
+    ):
         given.write(b"" if isinstance(test, str) else test["input"].encode(errors="replace"))
         given.seek(0)
         if not (child := os.fork()):
@@ -57,12 +63,17 @@ def failure_of(job: dict[str, Any], code: str, test: Any) -> str | None:
         end_all_children()
         os.close(reader)
         shutil.rmtree(folder, ignore_errors=True)
-        if sum(os.fstat(file.fileno()).st_size for file in (output, errors)) >= job["output_kb"] * 1024:
+        if (
+            sum(os.fstat(file.fileno()).st_size for file in (output, errors))
+            >= job["output_kb"] * 1024
+        ):
             return f"It printed more than {job['output_kb']} kB."
         if report != word:
             return report
         output.seek(0)
-        if not isinstance(test, str) and lines_of(output.read().decode(errors="replace")) != lines_of(test["output"]):
+        if not isinstance(test, str) and lines_of(
+            output.read().decode(errors="replace")
+        ) != lines_of(test["output"]):
             return "Its output was wrong."
     return None
 
@@ -96,10 +107,21 @@ def end_all_children() -> None:
 
 
 def in_child(
-    job: dict[str, Any], code: str, test: Any, folder: str, streams: list[IO[bytes]], writer: int, word: str
+    job: dict[str, Any],
+    code: str,
+    test: Any,
+    folder: str,
+    streams: list[IO[bytes]],
+    writer: int,
+    word: str,
 ) -> None:
     """Never returns."""
-    write, leave, getpid, own = os.write, os._exit, os.getpid, os.getpid()  # The code may replace these in `os`.
+    write, leave, getpid, own = (
+        os.write,
+        os._exit,
+        os.getpid,
+        os.getpid(),
+    )  # The code may replace these in `os`.
     try:
         for number, stream in enumerate(streams):
             os.dup2(stream.fileno(), number)
@@ -122,7 +144,9 @@ def in_child(
 def confine(job: dict[str, Any], folder: str) -> None:
     os.chdir(folder)
     os.environ.clear()
-    os.environ.update(HOME=folder, TMPDIR=folder, PATH=os.defpath, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    os.environ.update(
+        HOME=folder, TMPDIR=folder, PATH=os.defpath, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1"
+    )
     tempfile.tempdir = folder
     # Linux counts all of a user's processes and threads, so this limit only stops a flood. The hook below is exact.
     running = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
@@ -142,7 +166,9 @@ def confine(job: dict[str, Any], folder: str) -> None:
     def count_children(event: str, _: object) -> None:
         if event in _SPAWNING:
             if (count := int.from_bytes(started[:], "big")) >= most:
-                raise PermissionError(f"The code may start {most} other processes. max_children allows more.")
+                raise PermissionError(
+                    f"The code may start {most} other processes. max_children allows more."
+                )
             started[:] = (count + 1).to_bytes(8, "big")
 
     sys.addaudithook(count_children)
@@ -175,17 +201,24 @@ def run_test(job: dict[str, Any], code: str, test: str) -> None:
     tree, plain_builtins = ast.parse(test), dict(vars(builtins))
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare):
-            node.left, node.comparators = checked(node.left), [checked(side) for side in node.comparators]
+            node.left, node.comparators = (
+                checked(node.left),
+                [checked(side) for side in node.comparators],
+            )
     compiled, run = compile(ast.fix_missing_locations(tree), "test.py", "exec"), exec
     sys.modules["solution"] = solution = types.ModuleType("solution")
     run(compile(code, "solution.py", "exec"), vars(solution))
 
     sys.modules["__main__"] = module = types.ModuleType("__main__")
     names = vars(module)
-    names.update(vars(solution), __name__="__main__", __builtins__=plain_builtins, _comparable=comparable)
+    names.update(
+        vars(solution), __name__="__main__", __builtins__=plain_builtins, _comparable=comparable
+    )
     run(job.get("test_setup_code", ""), names)
     if "unittest" in test:
-        vars(__import__("unittest"))["main"] = lambda *_, **__: None  # It would exit. Its cases are run below.
+        vars(__import__("unittest"))["main"] = lambda *_, **__: (
+            None
+        )  # It would exit. Its cases are run below.
     run(compiled, names)
     for node in tree.body:
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):

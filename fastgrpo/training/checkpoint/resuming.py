@@ -20,7 +20,9 @@ class ConfigOverCheckpoint(TrainerCallback):
             group.setdefault("initial_lr", group["lr"])
         self._groups = [dict(group) for group in optimizer.param_groups]
 
-    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: object, **parts: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: object, **parts: Any
+    ) -> None:
         if not state.global_step:
             return
         for name in ("logging_steps", "eval_steps", "save_steps"):
@@ -28,10 +30,14 @@ class ConfigOverCheckpoint(TrainerCallback):
                 setattr(state, name, math.ceil(state.max_steps * steps) if steps < 1 else steps)
 
         scheduler = parts["lr_scheduler"]
-        for index, (group, asked) in enumerate(zip(parts["optimizer"].param_groups, self._groups, strict=True)):
+        for index, (group, asked) in enumerate(
+            zip(parts["optimizer"].param_groups, self._groups, strict=True)
+        ):
             if isinstance(scheduler, LambdaLR):  # as nearly all of transformers' schedules are
                 group |= {name: asked[name] for name in _HYPERPARAMETERS if name in asked}
-                group["lr"] = asked["initial_lr"] * scheduler.lr_lambdas[index](scheduler.last_epoch)
+                group["lr"] = asked["initial_lr"] * scheduler.lr_lambdas[index](
+                    scheduler.last_epoch
+                )
                 scheduler.get_last_lr()[index] = group["lr"]
             elif group.get("initial_lr"):
                 group["lr"] *= asked["initial_lr"] / group["initial_lr"]

@@ -16,13 +16,13 @@ from safetensors import safe_open
 from torch import nn
 from transformers import TrainingArguments
 
-from fastgrpo.model import note
-from fastgrpo.model.precision import bits_of
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.episodes.prompts import number_of_rows
 from fastgrpo.patches.wrappers import base_model
+from fastgrpo.policy import note
+from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.precision import bits_of
 from fastgrpo.rewards.wrappers import Wrapper
-from fastgrpo.text import printable, without_tokens
-from fastgrpo.training.prompts import number_of_rows
+from fastgrpo.util.text import printable, without_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ _SAMPLED_WEIGHTS = 16  # of each tensor
 class RunSettings:
     model: nn.Module
     values: dict[str, Any]
-    runtime: Runtime | None = None  # the trainer's own, if the model is one of ours
+    policy: Policy | None = None  # the trainer's own, if the model is one of ours
 
     @classmethod
     def of(
@@ -55,50 +55,72 @@ class RunSettings:
         rewards: Mapping[str, object],
         dataset: Any,
         tools: Mapping[str, object] | None = None,
-        runtime: Runtime | None = None,
+        policy: Policy | None = None,
     ) -> "RunSettings":
         values = {
-            "config": {name: value for name, value in args.to_dict().items() if name not in _NOT_COMPARED},
+            "config": {
+                name: value for name, value in args.to_dict().items() if name not in _NOT_COMPARED
+            },
             "base_model": base_model(model).name_or_path,
             "base_weights": _some_frozen_weights(model),
-            "rewards": {name: _checksum(_definition(function)) for name, function in rewards.items()},
+            "rewards": {
+                name: _checksum(_definition(function)) for name, function in rewards.items()
+            },
             "tools": {name: _checksum(_definition(tool)) for name, tool in (tools or {}).items()},
             "data": _fingerprint(dataset),
         }
-        return cls(model, json.loads(without_tokens(_as_json(values))), runtime)
+        return cls(model, json.loads(without_tokens(_as_json(values))), policy)
 
     def save(self, folder: Path) -> None:
-        precision = {"dtype": str(self.runtime.dtype)} if self.runtime else {}
+        precision = {"dtype": str(self.policy.dtype)} if self.policy else {}
         (folder / _FILE).write_text(json.dumps(self.values | precision, indent=2))
 
     def keep_precision_of(self, checkpoint: Path) -> None:
         """A run that did not begin in bf16 goes on in fp32, even on a CPU where a new run would take bf16."""
-        stored = json.loads((checkpoint / _FILE).read_bytes()) if (checkpoint / _FILE).exists() else {}
-        if self.runtime and stored.get("dtype") != str(torch.bfloat16):
-            self.runtime.go_back_to_fp32()
+        stored = (
+            json.loads((checkpoint / _FILE).read_bytes()) if (checkpoint / _FILE).exists() else {}
+        )
+        if self.policy and stored.get("dtype") != str(torch.bfloat16):
+            self.policy.go_back_to_fp32()
 
     def check_against(self, checkpoint: Path, *, is_finished: bool) -> None:
         """Lists what has changed since `checkpoint`, and raises if the run cannot go on with those changes."""
         # Format 1 and other trainers stored no settings, but the adapter's own files are compared all the same.
-        stored = json.loads((checkpoint / _FILE).read_bytes()) if (checkpoint / _FILE).exists() else self.values
+        stored = (
+            json.loads((checkpoint / _FILE).read_bytes())
+            if (checkpoint / _FILE).exists()
+            else self.values
+        )
         if conflicts := list(self._conflicts(checkpoint, stored)):
-            raise ValueError(printable(
-                f"{checkpoint} was trained with another adapter or model than this one: {'; '.join(conflicts)}. "
-                "Set the run up as it was then, or start a new run in another output_dir."
-            ))  # fmt: skip
+            raise ValueError(
+                printable(
+                    f"{checkpoint} was trained with another adapter or model than this one: {'; '.join(conflicts)}. "
+                    "Set the run up as it was then, or start a new run in another output_dir."
+                )
+            )
         new_task = list(self._task_changes(stored))
         if is_finished and new_task:
-            raise ValueError(printable(
-                f"The run in {checkpoint} has taken all its steps, so nothing would be trained with these changes: "
-                f"{'; '.join(new_task)}. Raise max_steps or num_train_epochs to go on from it, or start a new run in "
-                "another output_dir."
-            ))  # fmt: skip
-        names = [{"the base model's name": each["base_model"]} | each["config"] for each in (stored, self.values)]
+            raise ValueError(
+                printable(
+                    f"The run in {checkpoint} has taken all its steps, so nothing would be trained with these changes: "
+                    f"{'; '.join(new_task)}. Raise max_steps or num_train_epochs to go on from it, "
+                    "or start a new run in another output_dir."
+                )
+            )
+        names = [
+            {"the base model's name": each["base_model"]} | each["config"]
+            for each in (stored, self.values)
+        ]
         if changes := [*new_task, *_differences(*names)]:
-            logger.warning("fastgrpo: since %s, this has changed:\n  %s", checkpoint, printable("\n  ".join(changes)))
+            logger.warning(
+                "fastgrpo: since %s, this has changed:\n  %s",
+                checkpoint,
+                printable("\n  ".join(changes)),
+            )
         if is_finished:
             logger.warning(
-                "fastgrpo: %s has taken all its steps, so its weights are loaded and not trained.", checkpoint
+                "fastgrpo: %s has taken all its steps, so its weights are loaded and not trained.",
+                checkpoint,
             )
 
     def _conflicts(self, checkpoint: Path, stored: Mapping[str, Any]) -> Iterator[str]:
@@ -120,7 +142,9 @@ class RunSettings:
         if list(before) != list(now):
             yield f"the reward functions were {list(before)}, and are {list(now)}"
         yield from (
-            f"the reward function {name!r} was edited" for name in now if before.get(name, now[name]) != now[name]
+            f"the reward function {name!r} was edited"
+            for name in now
+            if before.get(name, now[name]) != now[name]
         )
         if (tools := stored.get("tools", {})) != self.values["tools"]:
             yield f"the tools or the environment are different ({list(tools)} then, {list(self.values['tools'])} now)"
@@ -130,19 +154,32 @@ class RunSettings:
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A name that only one side has comes from another release of a library, and is no change."""
-    return [f"{name} was {old!r}, and is {now[name]!r}" for name, old in before.items() if now.get(name, old) != old]
+    return [
+        f"{name} was {old!r}, and is {now[name]!r}"
+        for name, old in before.items()
+        if now.get(name, old) != old
+    ]
 
 
 def _adapter_conflicts(model: PeftModel, checkpoint: Path) -> Iterator[str]:
-    before, now = json.loads((checkpoint / "adapter_config.json").read_bytes()), vars(model.active_peft_config)
-    yield from _differences({name: before[name] for name in _ADAPTER_SCALING if name in before}, now)
+    before, now = (
+        json.loads((checkpoint / "adapter_config.json").read_bytes()),
+        vars(model.active_peft_config),
+    )
+    yield from _differences(
+        {name: before[name] for name in _ADAPTER_SCALING if name in before}, now
+    )
     if (bits := note.read(checkpoint).get("base_bits", bits_of(model))) != bits_of(model):
         yield f"its base model was loaded with {f'load_in_{bits}bit=True' if bits else 'load_in_4bit=False'}"
     if (path := checkpoint / "adapter_model.safetensors").exists():
-        own = get_peft_model_state_dict(model, adapter_name=model.active_adapter, save_embedding_layers=False)
+        own = get_peft_model_state_dict(
+            model, adapter_name=model.active_adapter, save_embedding_layers=False
+        )
         with safe_open(path, "pt") as file:
             saved = set(file.keys())
-        if odd := sorted((own.keys() - saved) | {name for name in saved - own.keys() if ".lora_" in name}):
+        if odd := sorted(
+            (own.keys() - saved) | {name for name in saved - own.keys() if ".lora_" in name}
+        ):
             yield f"only one of the two has {odd[0]}, so compare their target_modules"
 
 
@@ -151,18 +188,24 @@ def _some_frozen_weights(model: nn.Module) -> dict[str, list[float]]:
     frozen = [
         (name, weight)
         for name, weight in base_model(model).named_parameters()
-        if not weight.requires_grad and weight.is_floating_point() and not ("lora_" in name or "base_layer" in name)
+        if not weight.requires_grad
+        and weight.is_floating_point()
+        and not ("lora_" in name or "base_layer" in name)
     ]
     return {
         # Rows at the end of a matrix may be random, if tokens were added to the vocabulary.
-        name: weight.flatten()[:: max(weight.numel() // (2 * _SAMPLED_WEIGHTS), 1)][:_SAMPLED_WEIGHTS].tolist()
+        name: weight.flatten()[:: max(weight.numel() // (2 * _SAMPLED_WEIGHTS), 1)][
+            :_SAMPLED_WEIGHTS
+        ].tolist()
         for name, weight in frozen[:: max(len(frozen) // _SAMPLED_TENSORS, 1)]
     }
 
 
 def _are_same_weights(before: Mapping[str, list[float]], now: Mapping[str, list[float]]) -> bool:
     """Up to bf16's rounding, since a run may resume on another GPU."""
-    pairs = ((torch.tensor(before[name]), torch.tensor(now[name])) for name in before.keys() & now.keys())
+    pairs = (
+        (torch.tensor(before[name]), torch.tensor(now[name])) for name in before.keys() & now.keys()
+    )
     return all(a.shape == b.shape and torch.allclose(a, b, rtol=2**-7, atol=1e-6) for a, b in pairs)
 
 
@@ -173,9 +216,13 @@ def _definition(function: Any) -> object:
         return [_definition(function.func), function.args, function.keywords]
     if isinstance(function, Wrapper):
         return _definition(function.func)
-    if isinstance(task := getattr(function, "task_definition", None), str):  # such as a judge's rubric
+    if isinstance(
+        task := getattr(function, "task_definition", None), str
+    ):  # such as a judge's rubric
         return task
-    function = function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+    function = (
+        function if inspect.isroutine(function) or inspect.isclass(function) else type(function)
+    )
     if function.__module__ is not None and function.__module__.startswith("fastgrpo."):
         return None  # Upgrading fastgrpo is no change of the task.
     try:

@@ -10,21 +10,21 @@ from typing import Any
 from peft import PeftModel
 from transformers import TrainerCallback
 
-from fastgrpo import staging
-from fastgrpo.model import migration, warm_weights
-from fastgrpo.model.export.described import write_card
-from fastgrpo.model.export.destinations import WEIGHT_FILES, check_folder, check_repository
-from fastgrpo.model.image_prompts import save_processor
-from fastgrpo.model.runtime import Runtime
+from fastgrpo.export.described import write_card
+from fastgrpo.export.destinations import WEIGHT_FILES, check_folder, check_repository
 from fastgrpo.patches.trainer import OwnCheckpoints
-from fastgrpo.report.run_logger import RunLogger
-from fastgrpo.text import printable
-from fastgrpo.training.checkpoint.folders import Checkpoints, Resume, first_step
-from fastgrpo.training.checkpoint.lock import RunLock, locked
+from fastgrpo.policy import migration, warm_weights
+from fastgrpo.policy.image_prompts import save_processor
+from fastgrpo.policy.policy import Policy
+from fastgrpo.runs.checkpoints import Checkpoints, Resume, first_step
+from fastgrpo.runs.lock import RunLock, locked
+from fastgrpo.runs.run_logger import RunLogger
 from fastgrpo.training.checkpoint.resuming import ConfigOverCheckpoint
 from fastgrpo.training.checkpoint.run_settings import RunSettings
 from fastgrpo.training.checkpoint.state import ResumeState
-from fastgrpo.training.distributed import Ranks
+from fastgrpo.training.ranks import Ranks
+from fastgrpo.util import staging
+from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,10 @@ class SavingTrainer(OwnCheckpoints):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._config_over_checkpoint = ConfigOverCheckpoint()
-        self.callback_handler.callbacks[:0] = [self._config_over_checkpoint, _AfterEachStep(self._take_over_folder)]
+        self.callback_handler.callbacks[:0] = [
+            self._config_over_checkpoint,
+            _AfterEachStep(self._take_over_folder),
+        ]
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         scheduler = super().create_scheduler(*args, **kwargs)
@@ -61,11 +64,16 @@ class SavingTrainer(OwnCheckpoints):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Write the adapter, or the whole model if there is none. A failure leaves the earlier files whole."""
         if self.args.should_save:
-            folder, is_adapter = Path(output_dir or self.args.output_dir), isinstance(self.model, PeftModel)
-            check_folder(folder, Runtime.of(self.model).model, is_adapter=is_adapter)
-            with staging.staged(folder, [warm_weights.FILE] if is_adapter else WEIGHT_FILES) as stage:
+            folder, is_adapter = (
+                Path(output_dir or self.args.output_dir),
+                isinstance(self.model, PeftModel),
+            )
+            check_folder(folder, Policy.of(self.model).model, is_adapter=is_adapter)
+            with staging.staged(
+                folder, [warm_weights.FILE] if is_adapter else WEIGHT_FILES
+            ) as stage:
                 self._write_model(stage)
-                save_processor(Runtime.of(self.model).model, stage)
+                save_processor(Policy.of(self.model).model, stage)
                 self._write_card(stage, folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
@@ -77,29 +85,38 @@ class SavingTrainer(OwnCheckpoints):
                 self._write_card(stage, Path(self.args.output_dir))
 
     def _write_card(self, stage: Path, folder: Path) -> None:
-        runtime = Runtime.of(self.model)
+        policy = Policy.of(self.model)
         if self._run_logger.run.history:
-            runtime.run = self._run_logger.run
-        write_card(runtime, stage, folder, "adapter" if isinstance(self.model, PeftModel) else "model")
+            policy.run = self._run_logger.run
+        write_card(
+            policy, stage, folder, "adapter" if isinstance(self.model, PeftModel) else "model"
+        )
 
     @property
     def _checkpoints(self) -> Checkpoints:
         return Checkpoints(Path(self.args.output_dir))
 
     @contextmanager
-    def _run_folder(self, resume: Resume, settings: RunSettings, steps: int) -> Iterator[Path | None]:
+    def _run_folder(
+        self, resume: Resume, settings: RunSettings, steps: int
+    ) -> Iterator[Path | None]:
         """Holds `output_dir` for a run of `steps` steps, and yields the checkpoint to resume from."""
         start, self._settings, self._in_the_way = None, settings, []
         with ExitStack() as stack:
             with self._ranks.together():
                 if self._ranks.is_first:
                     self._lock = stack.enter_context(locked(self._checkpoints.root))
-                    start = self._checkpoints.starting_point(resume, overwrite=self.args.overwrite_output_dir)
+                    start = self._checkpoints.starting_point(
+                        resume, overwrite=self.args.overwrite_output_dir
+                    )
                     self._in_the_way = self._checkpoints.in_the_way(start)
                     self._check_nothing_is_lost()
                 if start := self._ranks.gather(start)[0]:
                     start = stack.enter_context(migration.in_current_names(start, self.model))
-                    if isinstance(self.model, PeftModel) and Runtime.of(self.model).has_default_targets:
+                    if (
+                        isinstance(self.model, PeftModel)
+                        and Policy.of(self.model).has_default_targets
+                    ):
                         migration.widen_default_adapter(self.model, start)
                 if self._ranks.is_first:
                     if start:
@@ -110,11 +127,11 @@ class SavingTrainer(OwnCheckpoints):
             yield start
 
     def _check_nothing_is_lost(self) -> None:
-        runtime, is_adapter = Runtime.of(self.model), isinstance(self.model, PeftModel)
-        check_folder(self._checkpoints.root, runtime.model, is_adapter=is_adapter)
+        policy, is_adapter = Policy.of(self.model), isinstance(self.model, PeftModel)
+        check_folder(self._checkpoints.root, policy.model, is_adapter=is_adapter)
         if self.args.push_to_hub:
-            check_repository(self.hub_model_id, [], runtime.model, is_adapter=is_adapter)
-        inputs = {runtime.adapter_folder, Path(runtime.model.name_or_path).resolve()}
+            check_repository(self.hub_model_id, [], policy.model, is_adapter=is_adapter)
+        inputs = {policy.adapter_folder, Path(policy.model.name_or_path).resolve()}
         if lost := [path for path in self._in_the_way if path.resolve() in inputs]:
             raise ValueError(
                 f"The model was loaded from {lost[0]}, which overwrite_output_dir=True would delete. Choose another "
@@ -133,15 +150,24 @@ class SavingTrainer(OwnCheckpoints):
             try:
                 yield
             except BaseException as error:
-                if self._ranks.is_first and min(self._computed_step, self.state.global_step) > self._saved_step:
+                if (
+                    self._ranks.is_first
+                    and min(self._computed_step, self.state.global_step) > self._saved_step
+                ):
                     self._save_last()
                 self._report_failure(error)
                 self._ranks.wait_after_failure()
                 raise
 
     def _report_failure(self, error: BaseException) -> None:
-        cause = f"It failed with {type(error).__name__}: {error!s:.300}" if isinstance(error, Exception) else ""
-        newest = "".join(f" To go on, resume from {path.name}." for path in self._checkpoints.all()[-1:])
+        cause = (
+            f"It failed with {type(error).__name__}: {error!s:.300}"
+            if isinstance(error, Exception)
+            else ""
+        )
+        newest = "".join(
+            f" To go on, resume from {path.name}." for path in self._checkpoints.all()[-1:]
+        )
         self._run_logger.stop_reason = f"{cause.rstrip('. ') or 'It was interrupted'}.{newest}"
         self._run_logger.write_report()
 
@@ -159,7 +185,10 @@ class SavingTrainer(OwnCheckpoints):
         except OSError as error:  # The user needs to see what stopped the run, too.
             logger.error("fastgrpo: %s", printable(str(error)))
         else:
-            logger.warning("fastgrpo: stopped, and saved %s. resume_from_checkpoint=True goes on from it.", path)
+            logger.warning(
+                "fastgrpo: stopped, and saved %s. resume_from_checkpoint=True goes on from it.",
+                path,
+            )
 
     def _checkpoint(self) -> None:
         self._saved_step = self.state.global_step
@@ -167,14 +196,16 @@ class SavingTrainer(OwnCheckpoints):
             if self._ranks.is_first:
                 self._upload(self._write_checkpoint())
                 if (limit := self.args.save_total_limit or 0) > 0:
-                    self._checkpoints.keep_newest(limit, self.state.global_step, self.state.best_model_checkpoint)
+                    self._checkpoints.keep_newest(
+                        limit, self.state.global_step, self.state.best_model_checkpoint
+                    )
 
     def _write_checkpoint(self) -> Path:
         self._take_over_folder()
         path = self._checkpoints.path(self.state.global_step)
         with self._checkpoints.writing(self.state.global_step) as folder:
             self._write_model(folder)
-            save_processor(Runtime.of(self.model).model, folder)
+            save_processor(Policy.of(self.model).model, folder)
             self._write_progress(folder, path)
             self._resume_state.save(folder)
             self._settings.save(folder)

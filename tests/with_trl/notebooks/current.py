@@ -44,7 +44,9 @@ def question(n):
     return [{"role": "system", "content": "Count."}, {"role": "user", "content": f"{n} boxes?"}]
 
 
-worked = [[*question(n), {"role": "assistant", "content": f"[The answer is {n}]"}] for n in range(8)]
+worked = [
+    [*question(n), {"role": "assistant", "content": f"[The answer is {n}]"}] for n in range(8)
+]
 warm_up = Dataset.from_dict({"text": tokenizer.apply_chat_template(worked, tokenize=False)})
 
 from trl import SFTConfig, SFTTrainer
@@ -75,7 +77,9 @@ from transformers import TextStreamer
 text = tokenizer.apply_chat_template(question(3), tokenize=False, add_generation_prompt=True)
 FastLanguageModel.for_inference(model)
 inputs = tokenizer(text, return_tensors="pt").to(model.device)
-greedy = model.generate(**inputs, temperature=0, max_new_tokens=8, streamer=TextStreamer(tokenizer, skip_prompt=False))
+greedy = model.generate(
+    **inputs, temperature=0, max_new_tokens=8, streamer=TextStreamer(tokenizer, skip_prompt=False)
+)
 FastLanguageModel.for_training(model)
 
 dataset = Dataset.from_list([{"prompt": question(n), "answer": str(n)} for n in range(9)])
@@ -83,14 +87,21 @@ dataset = Dataset.from_list([{"prompt": question(n), "answer": str(n)} for n in 
 
 def is_close(prompts, completions, answer, **kwargs):
     texts = [completion[0]["content"] for completion in completions]
-    return [(right in text) + len(set(text)) / 20 for text, right in zip(texts, answer, strict=True)]
+    return [
+        (right in text) + len(set(text)) / 20 for text, right in zip(texts, answer, strict=True)
+    ]
 
 
 from trl import GRPOConfig, GRPOTrainer
 
 args = GRPOConfig(
     vllm_sampling_params=SamplingParams(
-        min_p=0.01, top_p=1.0, top_k=-1, seed=3407, stop=[tokenizer.eos_token], include_stop_str_in_output=True
+        min_p=0.01,
+        top_p=1.0,
+        top_k=-1,
+        seed=3407,
+        stop=[tokenizer.eos_token],
+        include_stop_str_in_output=True,
     ),
     temperature=1.0,
     learning_rate=5e-3,
@@ -110,15 +121,27 @@ args = GRPOConfig(
     output_dir="outputs",
 )
 trainer = GRPOTrainer(
-    model=model, processing_class=tokenizer, reward_funcs=[is_close], args=args, train_dataset=dataset
+    model=model,
+    processing_class=tokenizer,
+    reward_funcs=[is_close],
+    args=args,
+    train_dataset=dataset,
 )
 trainer.train()
 
 sampling_params = SamplingParams(temperature=1.0, top_k=50, max_tokens=24, seed=1)
-before = model.fast_generate([text], sampling_params=sampling_params, lora_request=None)[0].outputs[0].text
+before = (
+    model.fast_generate([text], sampling_params=sampling_params, lora_request=None)[0]
+    .outputs[0]
+    .text
+)
 model.save_lora("saved_lora")
 request = model.load_lora("saved_lora")
-after = model.fast_generate(text, sampling_params=sampling_params, lora_request=request)[0].outputs[0].text
+after = (
+    model.fast_generate(text, sampling_params=sampling_params, lora_request=request)[0]
+    .outputs[0]
+    .text
+)
 
 model.save_pretrained_merged("merged", tokenizer)
 model.save_pretrained_gguf("gguf", tokenizer, quantization_method="f16")

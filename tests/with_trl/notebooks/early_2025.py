@@ -28,7 +28,13 @@ from datasets import Dataset
 
 INSTRUCTION = {"role": "system", "content": "Count the pencils."}
 dataset = Dataset.from_list(
-    [{"prompt": [INSTRUCTION, {"role": "user", "content": f"{n} boxes of 3?"}], "answer": str(3 * n)} for n in range(9)]
+    [
+        {
+            "prompt": [INSTRUCTION, {"role": "user", "content": f"{n} boxes of 3?"}],
+            "answer": str(3 * n),
+        }
+        for n in range(9)
+    ]
 )
 
 
@@ -66,16 +72,30 @@ args = GRPOConfig(
     output_dir="outputs",
 )
 trainer = GRPOTrainer(
-    model=model, processing_class=tokenizer, reward_funcs=[letters, has_the_answer], args=args, train_dataset=dataset
+    model=model,
+    processing_class=tokenizer,
+    reward_funcs=[letters, has_the_answer],
+    args=args,
+    train_dataset=dataset,
 )
 trainer.train()
 
-text = tokenizer.apply_chat_template([{"role": "user", "content": "Why?"}], tokenize=False, add_generation_prompt=True)
+text = tokenizer.apply_chat_template(
+    [{"role": "user", "content": "Why?"}], tokenize=False, add_generation_prompt=True
+)
 sampling_params = SamplingParams(temperature=0.8, top_p=0.95, max_tokens=24, seed=1)
-before = model.fast_generate([text], sampling_params=sampling_params, lora_request=None)[0].outputs[0].text
+before = (
+    model.fast_generate([text], sampling_params=sampling_params, lora_request=None)[0]
+    .outputs[0]
+    .text
+)
 model.save_lora("saved_lora")
 request = model.load_lora("saved_lora")
-after = model.fast_generate(text, sampling_params=sampling_params, lora_request=request)[0].outputs[0].text
+after = (
+    model.fast_generate(text, sampling_params=sampling_params, lora_request=request)[0]
+    .outputs[0]
+    .text
+)
 
 model.save_pretrained_merged("merged", tokenizer, save_method="merged_16bit")
 model.save_pretrained_merged("merged_4bit", tokenizer, save_method="merged_4bit")

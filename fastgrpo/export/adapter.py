@@ -1,0 +1,32 @@
+"""Saves the adapter alone, in PEFT's format."""
+
+from pathlib import Path
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
+from torch import nn
+
+from fastgrpo.export.verify import ExportError
+from fastgrpo.policy import note
+from fastgrpo.policy.prepare import check_base_can_be_found
+
+
+def write(model: nn.Module, folder: Path) -> None:
+    if not isinstance(model, PeftModel):
+        raise ValueError(
+            "This model has no adapter to save. Call save_lora on what FastModel.get_peft_model returned."
+        )
+    check_base_can_be_found(model)
+    name = model.active_adapter  # TRL adds one of its own, for the reference.
+    model.save_pretrained(str(folder), selected_adapters=[name])
+    if name != "default":
+        for path in (folder / name).iterdir():
+            path.rename(folder / path.name)
+    note.write(model, folder)
+    written = load_file(folder / "adapter_model.safetensors")
+    for key, tensor in get_peft_model_state_dict(
+        model, adapter_name=name, save_embedding_layers=False
+    ).items():
+        if key not in written or not torch.equal(written[key], tensor.cpu()):
+            raise ExportError(f"{key} contains NaN, or was written incorrectly. Nothing was saved.")

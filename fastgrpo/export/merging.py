@@ -1,0 +1,85 @@
+"""Reads one layer's weights out of PEFT's and bitsandbytes' wrappers, without changing them."""
+
+import importlib
+import importlib.util
+from typing import Any
+
+from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import ModulesToSaveWrapper
+from torch import Tensor, nn
+
+from fastgrpo.layers.experts import is_packed
+from fastgrpo.layers.packed_experts import dequantised
+
+
+def base_layer(module: nn.Module) -> nn.Module:
+    module = getattr(module, "original_module", None) or module
+    return module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+
+
+def is_quantised(module: nn.Module) -> bool:
+    return type(getattr(base_layer(module), "weight", None)).__name__ in (
+        "Params4bit",
+        "Int8Params",
+    )
+
+
+def plain_tensor(layer: Any, name: str) -> Tensor:
+    if is_packed(layer, name):
+        return dequantised(layer, name)
+    tensor = getattr(layer, name)
+    if name != "weight" or not is_quantised(layer):
+        return tensor.detach()
+    if hasattr(tensor, "quant_state"):
+        return importlib.import_module("bitsandbytes.functional").dequantize_4bit(
+            tensor.data, tensor.quant_state
+        )
+    scales = (
+        layer.state.SCB if tensor.SCB is None else tensor.SCB
+    )  # The first forward pass moves SCB to the state.
+    return tensor.data * scales[:, None] / 127
+
+
+def adapted_tensor(module: nn.Module, name: str, base: Tensor) -> Tensor | None:
+    """The base layer's tensor `name` with the active adapters in it, in fp32. None if they don't touch it."""
+    if isinstance(module, ModulesToSaveWrapper):
+        copies = [
+            module.modules_to_save[key] for key in _active(module) if key in module.modules_to_save
+        ]
+        return plain_tensor(copies[0], name).float() if copies else None
+    if hasattr(module, "original_module") or (
+        isinstance(module, BaseTunerLayer) and not isinstance(module, LoraLayer)
+    ):
+        raise ValueError(
+            f"Only LoRA can be merged, and this adapter has a {type(module).__name__}. Use save_lora."
+        )
+    if not isinstance(module, LoraLayer):
+        return None
+    merged = adapted_tensor(module.base_layer, name, base)
+    for key in _active(module):
+        if key not in module.r or key in module.merged_adapters:
+            continue
+        start = base.float() if merged is None else merged
+        if name == getattr(module, "parameter_name", "weight"):
+            merged = _with_lora(module, key, start)
+        elif name == "bias" and key in module.lora_B and module.lora_B[key].bias is not None:
+            merged = start + module.lora_B[key].bias * module.scaling[key]
+    return merged
+
+
+def _active(module: BaseTunerLayer | ModulesToSaveWrapper) -> list[str]:
+    active = module.active_adapter
+    return [] if module.disable_adapters else [active] if isinstance(active, str) else list(active)
+
+
+def _with_lora(layer: LoraLayer, key: str, weight: Tensor) -> Tensor:
+    weight = weight + layer.get_delta_weight(key).float()
+    if not layer.use_dora.get(key):
+        return weight
+    inputs = (
+        1 if isinstance(layer.get_base_layer(), nn.Linear) else 0
+    )  # Embeddings and Conv1D are transposed.
+    return weight * (layer.lora_magnitude_vector[key].weight / weight.norm(dim=inputs)).unsqueeze(
+        inputs
+    )

@@ -1,0 +1,106 @@
+"""A model's predictions of some next tokens: as hidden states for the fused kernels, or as plain logits."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fastgrpo.kernels import chunked_kl, fused_logprob
+from fastgrpo.patches.architecture import logit_transform
+from fastgrpo.patches.attributes import replaced
+
+
+@dataclass(frozen=True)
+class FusedPrediction:
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    logit_scale: float
+    softcap: float | None
+    temperature: float
+
+    @classmethod
+    def of(cls, model: PreTrainedModel, hidden: Tensor, temperature: float) -> "FusedPrediction":
+        head = model.get_output_embeddings()
+        weight, bias = head.weight, head.bias
+        if not torch.is_grad_enabled():
+            # The reference's weights are swapped in only for the forward pass, so hold on to the values.
+            weight, bias = weight.detach(), None if bias is None else bias.detach()
+        return cls(hidden, weight, bias, *logit_transform(model.config), temperature)
+
+    def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The targets' log-probs, and the entropies."""
+        return fused_logprob(self.hidden, self.weight, targets, **self._options)
+
+    def kl(self, reference: "Prediction") -> Tensor:
+        assert isinstance(reference, FusedPrediction)
+        is_shared = reference.weight.data_ptr() == self.weight.data_ptr()
+        theirs: dict[str, Any] = {
+            "ref_weight": None if is_shared else reference.weight,
+            "ref_bias": reference.bias,
+        }
+        return chunked_kl(self.hidden, reference.hidden, self.weight, **self._options | theirs)
+
+    def entropy(self) -> Tensor:
+        """With a gradient. It is log(V) less the KL to the uniform distribution, whose logits are all 0."""
+        bias = None if self.bias is None else torch.zeros_like(self.bias)
+        return math.log(len(self.weight)) - self.kl(
+            replace(self, hidden=torch.zeros_like(self.hidden), bias=bias)
+        )
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("bias", "logit_scale", "softcap", "temperature")
+        }
+
+
+@dataclass(frozen=True)
+class PartitionedPrediction(FusedPrediction):
+    """For ZeRO-3. The fused kernel runs as the head's `forward`, so that DeepSpeed gathers the weight for it."""
+
+    head: nn.Module
+
+    @classmethod
+    def of(
+        cls, model: PreTrainedModel, hidden: Tensor, temperature: float
+    ) -> "PartitionedPrediction":
+        head = model.get_output_embeddings()
+        return cls(
+            hidden, head.weight, head.bias, *logit_transform(model.config), temperature, head
+        )
+
+    def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        def fused(hidden: Tensor) -> tuple[Tensor, Tensor]:
+            return FusedPrediction.logprobs(replace(self, hidden=hidden), targets)
+
+        with replaced(self.head, forward=fused):
+            return self.head(self.hidden)
+
+
+@dataclass(frozen=True)
+class PlainPrediction:
+    """For a head that is more than a linear layer with a scale and a cap, such as one with an adapter on it."""
+
+    log_softmax: Tensor
+
+    @classmethod
+    def of(cls, logits: Tensor, temperature: float) -> "PlainPrediction":
+        return cls((logits.float() / temperature).log_softmax(1))
+
+    def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        entropy = torch.special.entr(self.log_softmax.detach().exp()).sum(1)
+        return self.log_softmax.gather(1, targets[:, None])[:, 0], entropy
+
+    def entropy(self) -> Tensor:
+        return -(self.log_softmax.exp() * self.log_softmax).sum(1)
+
+    def kl(self, reference: "Prediction") -> Tensor:
+        assert isinstance(reference, PlainPrediction)
+        return (self.log_softmax.exp() * (self.log_softmax - reference.log_softmax)).sum(1)
+
+
+Prediction = FusedPrediction | PlainPrediction

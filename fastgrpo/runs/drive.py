@@ -1,0 +1,46 @@
+"""Keeps checkpoints on Google Drive out of its Trash, where deleted files would count against the quota for 30 days.
+
+There, an old checkpoint is not deleted. Its files are emptied, and the next checkpoint is written into them.
+"""
+
+import shutil
+from pathlib import Path
+
+from fastgrpo.util import staging
+
+_SPARE = "_spare-checkpoint"
+FLUSH = (
+    "Colab uploads to Drive in the background. Before you close the notebook, call "
+    "google.colab.drive.flush_and_unmount(), or the newest files may be lost."
+)
+
+
+def holds(folder: Path) -> bool:
+    """Whether `folder` is on Drive as Colab mounts it."""
+    return not {"MyDrive", "My Drive", "Shareddrives"}.isdisjoint(folder.resolve().parts)
+
+
+def retire(checkpoint: Path) -> None:
+    """It is renamed first, so a crash leaves no emptied checkpoint under its name."""
+    if not checkpoint.exists():
+        return
+    with staging.scratch(checkpoint.parent) as scratch:
+        folder = checkpoint.rename(scratch / checkpoint.name)
+        for path in (path for path in folder.rglob("*") if path.is_file()):
+            path.write_bytes(b"")
+        if not (spare := checkpoint.with_name(_SPARE)).exists():
+            folder.rename(spare)
+
+
+def deliver(written: Path, target: Path) -> None:
+    """Copies a checkpoint from the local disk to `target`, into the spare files if there are any."""
+    spare = target.with_name(_SPARE)
+    for path in [path for path in spare.rglob("*") if path.is_file()]:
+        if not (written / path.relative_to(spare)).exists():
+            path.unlink()
+    shutil.copytree(written, spare, copy_function=shutil.copyfile, dirs_exist_ok=True)
+    staging.flushed(spare)
+    with staging.scratch(target.parent) as scratch:
+        whole = spare.rename(scratch / target.name)
+        retire(target)
+        whole.rename(target)

@@ -1,0 +1,68 @@
+"""Reads a YAML or TOML file of settings, and writes YAML that reads back the same."""
+
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+class _Loader(yaml.SafeLoader):
+    """Reads 1e-2 as a number and refuses a repeated key, as YAML 1.2 does.
+
+    A YAML 1.2 loader would also read `enable_thinking: no` as a string, which counts as true.
+    """
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in seen:
+                raise ValueError(
+                    f"{key.value!r} is set again on line {key.start_mark.line + 1}. Keep one."
+                )
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Puts quotes around a text that `_Loader` would take for a number."""
+
+
+_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, None)
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, None)
+
+
+def read(path: Path) -> dict[str, Any]:
+    """Hyphens in the names become underscores."""
+    if path.suffix.lower() not in (".yaml", ".yml", ".toml"):
+        raise ValueError(
+            f"{path} is not a kind of settings file that fastgrpo reads. Use .yaml, .yml or .toml."
+        )
+    try:
+        data, is_toml = path.read_bytes(), path.suffix.lower() == ".toml"
+        settings = tomllib.loads(data.decode("utf-8-sig")) if is_toml else yaml.load(data, _Loader)
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise ValueError(f"The settings in {path} cannot be read: {error}") from error
+    if not isinstance(settings, dict | None):
+        raise ValueError(
+            f"{path} holds a {type(settings).__name__}. It needs names with values, like `max_steps: 9`."
+        )
+    named: dict[str, Any] = {}
+    for key, value in (settings or {}).items():
+        if (name := str(key).replace("-", "_")) in named:
+            raise ValueError(
+                f"{path}: {name} is set twice, with hyphens and with underscores. Keep one."
+            )
+        named[name] = value
+    return named
+
+
+def as_yaml(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)

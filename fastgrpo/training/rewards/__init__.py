@@ -1,1 +1,0 @@
-"""Calls the reward functions and reward models that a user supplies."""

@@ -1,0 +1,60 @@
+"""Writes files atomically, so that a crash, a kill or a full disk leaves the earlier versions intact."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+_PREFIX = "_writing-"  # transformers uploads no name that starts with an underscore.
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """A temporary folder inside `folder`, from which a rename is atomic."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=_PREFIX, dir=folder) as name:
+        yield Path(name)
+
+
+def shared_scratch(folder: Path) -> Path:
+    """A temporary folder's name that all ranks agree on. `clear_leftovers` deletes it."""
+    return folder / f"{_PREFIX}shared"
+
+
+@contextmanager
+def staged(folder: Path, replacing: Sequence[str] = ()) -> Iterator[Path]:
+    """Yields a folder whose files move to `folder` on success. Older files that match `replacing` are deleted."""
+    with scratch(folder) as stage:
+        yield stage
+        files = flushed(stage)
+        stale = {path for pattern in replacing for path in folder.glob(pattern)} - {
+            folder / file for file in files
+        }
+        for file in files:
+            (folder / file).parent.mkdir(exist_ok=True)
+            (stage / file).replace(folder / file)
+        for path in stale:
+            path.unlink()
+
+
+def flushed(folder: Path) -> list[Path]:
+    """Syncs the files under `folder` to disk, and returns their paths relative to it."""
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in files:
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+    return [path.relative_to(folder) for path in files]
+
+
+def remove(path: Path) -> None:
+    """Deletes a folder if it exists. It is renamed first, so a crash leaves no half-deleted folder under its name."""
+    with scratch(path.parent) as trash, suppress(FileNotFoundError):
+        path.rename(trash / path.name)
+
+
+def clear_leftovers(folder: Path) -> None:
+    """Deletes the temporary folders left by a process that was killed while writing."""
+    for path in folder.glob(f"{_PREFIX}*"):
+        shutil.rmtree(path, ignore_errors=True)
