@@ -13,10 +13,10 @@ from fastgrpo.cli.settings import json_object
 from fastgrpo.data import demo
 from fastgrpo.data.files import MAX_CHARACTERS
 from fastgrpo.data.rows import Rows
-from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.evaluation import constant, evaluate
 from fastgrpo.policy.policy import Policy
 from fastgrpo.runs.records import or_none
+from fastgrpo.settings.episodes import EpisodeSettings
 
 _EVALUATE_OPTIONS = (
     "num_generations",

@@ -48,7 +48,7 @@ def run(argv: Sequence[str]) -> None:
         prompts.for_model(rows, job, tokenizer) for rows in (train_rows, held_out)
     )
     trainer = GRPOTrainer(model, rewards, config, train_rows, held_out or None, tokenizer, **agent)
-    trainer._job = jobs.to_keep(
+    trainer.job = jobs.to_keep(
         {"model": job.model} | given | {"reward": names.reward_names(job) or None}
     )
 
@@ -71,7 +71,7 @@ def run(argv: Sequence[str]) -> None:
     def report(when: str) -> None:
         if held_out and not job.dry_run:
             trainer.evaluate()
-            scores.append(trainer._held_out_rewards)
+            scores.append(trainer.held_out_rewards)
             score = (intervals.share if is_accuracy else intervals.mean)(scores[-1]).shown(
                 share=is_accuracy, signed=False
             )
@@ -99,7 +99,7 @@ def run(argv: Sequence[str]) -> None:
         trainer.dry_run()
         return
     if trainer.is_world_process_zero():
-        jobs.note_as_trusted(folder, trainer._described())
+        jobs.note_as_trusted(folder, trainer.describe_job())
     trainer.train(start or False)
     report("after")
     if scores:

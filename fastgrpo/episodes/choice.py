@@ -6,8 +6,8 @@ from typing import Any
 from fastgrpo.episodes.games import Game
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.tools import Factory, Tool, ToolUse
-from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.policy.policy import Policy
+from fastgrpo.settings.episodes import EpisodeSettings
 
 
 def choose_task(

@@ -11,12 +11,13 @@ from fastgrpo.engine.rows import eos_token_ids
 from fastgrpo.engine.types import Request, TokenIds
 from fastgrpo.episodes.chat import Chat
 from fastgrpo.episodes.transcript import Transcript
-from fastgrpo.episodes.types import Episode, EpisodeSettings, Interaction, Prompt
+from fastgrpo.episodes.types import Episode, Interaction, Prompt
 from fastgrpo.layers.image_tokens import images_of, last_image_token
 from fastgrpo.policy import image_prompts, tokens
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.prepare import PromptLimit, prompt_limit
 from fastgrpo.policy.tokens import Messages
+from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.util.background import Job, TimeLimitError, Worker, limit_time, run_into
 from fastgrpo.util.text import printable
 

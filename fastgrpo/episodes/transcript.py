@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from fastgrpo.engine.types import Completion, Request, TokenIds
 from fastgrpo.episodes.chat import Chat
-from fastgrpo.episodes.types import EpisodeSettings, Interaction, Message, Prompt, Steps, Trajectory
+from fastgrpo.episodes.types import Interaction, Message, Prompt, Steps, Trajectory
+from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.util import thinking
 
 

@@ -21,7 +21,6 @@ from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.reward_models import Reward, as_functions
 from fastgrpo.episodes.scored import stacked_rewards, trajectories_of
 from fastgrpo.episodes.tools import Factory, Tool
-from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.evaluation import intervals
 from fastgrpo.evaluation.intervals import Estimate
 from fastgrpo.methods import load_lora, using_adapter
@@ -30,6 +29,7 @@ from fastgrpo.policy import warm_weights
 from fastgrpo.policy.adapters import warn_if_base_is_changed
 from fastgrpo.policy.loading import tokenizer_for
 from fastgrpo.policy.policy import Policy
+from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.training.config import extra_sampling
 from fastgrpo.util.text import printable
 

@@ -15,10 +15,11 @@ from fastgrpo.episodes.groups import GroupRunner
 from fastgrpo.episodes.prompts import PromptRules, PromptSource
 from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.tools import Factory, Tool
-from fastgrpo.episodes.types import EpisodeSettings, Trajectory
+from fastgrpo.episodes.types import Trajectory
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.policy.adapters import warn_if_base_is_changed
 from fastgrpo.policy.policy import Policy
+from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.training.config import extra_sampling
 from fastgrpo.training.display import conversation
 from fastgrpo.util.text import printable

@@ -11,7 +11,6 @@ import torch
 from transformers import TrainingArguments
 
 from fastgrpo.engine.params import SamplingParams, sampling_overrides
-from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.patches import launch
 from fastgrpo.patches.trainer import (
     CHECKPOINTING_FIELDS,
@@ -20,6 +19,7 @@ from fastgrpo.patches.trainer import (
     warmup_steps,
 )
 from fastgrpo.policy.precision import default_device, has_bf16
+from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.training.recipes import RECIPES
 
 logger = logging.getLogger(__name__)

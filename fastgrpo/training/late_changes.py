@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import Trainer
 
-from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, HAS_WARMUP_RATIO
+from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.training.config import GRPOConfig
 
 logger = logging.getLogger(__name__)

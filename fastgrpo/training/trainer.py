@@ -24,7 +24,7 @@ from fastgrpo.episodes.reward_models import Reward, as_functions
 from fastgrpo.episodes.rollout_func import call_rollout_func
 from fastgrpo.episodes.scored import ScoredGroup, stacked_rewards
 from fastgrpo.episodes.tools import Factory, Tool
-from fastgrpo.episodes.types import EpisodeSettings, Prompt
+from fastgrpo.episodes.types import Prompt
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.trainer import drop_progress_bar, ensure_loss_scaling, forward_restored
 from fastgrpo.patches.wrappers import through_wrapper
@@ -39,23 +39,24 @@ from fastgrpo.runs import drive
 from fastgrpo.runs.checkpoints import Resume, first_step
 from fastgrpo.runs.progress import LivePlot, ProgressBar
 from fastgrpo.runs.run_logger import RunLogger
-from fastgrpo.training import job, recipes, setup
+from fastgrpo.settings.episodes import EpisodeSettings
+from fastgrpo.training import jobs, recipes, setup
 from fastgrpo.training.advantages import AdvantageFunction, with_advantages
 from fastgrpo.training.advice import StepTime, advice
-from fastgrpo.training.checkpoint.run_settings import RunSettings
 from fastgrpo.training.checkpoint.saving import SavingTrainer
 from fastgrpo.training.checkpoint.state import ResumeState
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import print_completions, why_nothing_is_learned
 from fastgrpo.training.early_stopping import EarlyStopping
 from fastgrpo.training.gradients import GradientGuard
-from fastgrpo.training.late_changes import READ_ONCE, LateChanges
+from fastgrpo.training.late_changes import LateChanges
 from fastgrpo.training.loaders import PromptLoaders
 from fastgrpo.training.losses import LossFunction, LossStats, PolicyLoss, with_entropy_masks
 from fastgrpo.training.metrics import Metrics, group_metrics, loss_metrics, merged
 from fastgrpo.training.monitoring import Monitor, memory_plan
 from fastgrpo.training.ranks import Ranks
 from fastgrpo.training.rollouts import Rollouts
+from fastgrpo.training.run_settings import RunSettings
 from fastgrpo.training.schedule import Schedule
 from fastgrpo.training.types import Sample
 
@@ -68,10 +69,10 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
     """
 
     _rollouts: Rollouts  # made anew by each call of `train`
-    _job: Mapping[str, Any] | None = (
+    job: Mapping[str, Any] | None = (
         None  # The command line knows more of it than the trainer can tell.
     )
-    _held_out_rewards: Tensor  # each prompt's mean, in the latest evaluation
+    held_out_rewards: Tensor  # each prompt's mean, in the latest evaluation
     _reward_seconds: float  # of the latest evaluation or dry run
 
     def __init__(
@@ -170,7 +171,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         )()
         self.add_callback(self._run_logger)
         self.add_callback(EarlyStopping(partial(setattr, self._run_logger, "stop_reason")))
-        self._given_settings = job.changed_settings(args)
+        self._given_settings = jobs.changed_settings(args)
         self._agent = {
             "tools": tools,
             "environment_factory": environment_factory,
@@ -364,7 +365,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
         )
         self._monitor = Monitor(self._ranks.is_first)
         self._progress.latest = self._run_logger.latest = None
-        self._run_logger.job = self._described()
+        self._run_logger.job = self.describe_job()
         if self._ranks.is_first:
             lines = [
                 recipes.describe(vars(self.args)),
@@ -393,20 +394,13 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
                 print(line, flush=True)
         return output
 
-    def _described(self) -> dict[str, Any]:
+    def describe_job(self) -> dict[str, Any]:
         """The batch and the other settings that shape the trainer are as they were given. The rest may have changed."""
-        now = {
-            name: value
-            for name, value in job.changed_settings(self.args).items()
-            if name not in READ_ONCE
-        }
-        settings = {
-            name: value for name, value in self._given_settings.items() if name in READ_ONCE
-        } | now
-        if self._job is not None:
-            return {**self._job, **settings}
+        settings = jobs.settings_now(self._given_settings, self.args)
+        if self.job is not None:
+            return {**self.job, **settings}
         rows = self.train_dataset, self.eval_dataset
-        return job.of_a_program(self.model, self._rewards.functions, *rows, self._agent) | settings
+        return jobs.of_a_program(self.model, self._rewards.functions, *rows, self._agent) | settings
 
     def dry_run(self, groups: int = 3, *, sampled: int = 16) -> None:
         """Samples as training would, prints the first `groups` with their rewards, and says what to change.
@@ -494,7 +488,7 @@ class GRPOTrainer(PromptLoaders, SavingTrainer):
                 self.control: Any = self.callback_handler.on_prediction_step(
                     args, self.state, self.control
                 )
-        self._held_out_rewards = torch.cat(means)
+        self.held_out_rewards = torch.cat(means)
         named = {f"{metric_key_prefix}_{name}": value for name, value in metrics.pop().items()}
         return EvalLoopOutput(
             predictions=None, label_ids=None, metrics=named, num_samples=sum(map(len, dataloader))

@@ -17,7 +17,6 @@ from fastgrpo.episodes.demonstrations import demonstration
 from fastgrpo.episodes.prompts import number_of_rows
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.tools import Factory, Tool
-from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.methods import attach_methods
 from fastgrpo.policy import prepare, warm_weights
 from fastgrpo.policy.loading import tokenizer_for
@@ -25,6 +24,7 @@ from fastgrpo.policy.packing import TokenSequence
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.scoring import Scorer
 from fastgrpo.policy.threads import THREADS
+from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.training.gradients import GradientGuard
 from fastgrpo.util.waiting import progress_bar
 

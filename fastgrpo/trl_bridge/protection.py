@@ -20,7 +20,7 @@ from fastgrpo.policy.threads import THREADS
 from fastgrpo.runs.checkpoints import Checkpoints, first_step
 from fastgrpo.runs.lock import locked
 from fastgrpo.training.checkpoint.resuming import ConfigOverCheckpoint
-from fastgrpo.training.checkpoint.run_settings import RunSettings
+from fastgrpo.training.run_settings import RunSettings
 from fastgrpo.util import staging
 from fastgrpo.util.signals import Signals
 from fastgrpo.util.text import printable

@@ -12,9 +12,9 @@ from fastgrpo.engine.decoder import Decoder
 from fastgrpo.engine.runner import Runner
 from fastgrpo.episodes.games import Game
 from fastgrpo.episodes.running import Episodes
-from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.policy.engines import AutoEngine
 from fastgrpo.policy.policy import Policy
+from fastgrpo.settings.episodes import EpisodeSettings
 from tests import tiny
 from tests.episodes import stage
 from tests.episodes.stage import ROWS, Countdown, by_turn, lengths, trainer_for

@@ -11,8 +11,8 @@ from fastgrpo import FastModel, evaluate, load_prompts, warm_start
 from fastgrpo.cli import main
 from fastgrpo.episodes.choice import choose_task
 from fastgrpo.episodes.demonstrations import demonstration
-from fastgrpo.episodes.types import EpisodeSettings
 from fastgrpo.policy.policy import Policy
+from fastgrpo.settings.episodes import EpisodeSettings
 from tests import tiny
 from tests.episodes import stage
 from tests.episodes.stage import END, ROWS, add, call, trainer_for

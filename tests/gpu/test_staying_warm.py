@@ -32,11 +32,11 @@ GROUP = [TokenSequence((5,) * 100, (row,) * 600, (True,) * 600) for row in range
 )
 def test_the_engine_stays_unless_the_update_would_recompute(
     llama,
-    holder,
+    holder,  # noqa: F811
     monkeypatch,
     checkpointing,
     fitting,
-    stays,  # noqa: F811
+    stays,
 ):
     scorer = Scorer(Policy.of(llama), checkpointing)
     room = scorer.footprint.update(*fitting) + memory.optimizer_bytes(llama)

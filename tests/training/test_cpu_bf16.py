@@ -13,7 +13,7 @@ from fastgrpo.layers.cpu_copies import Bf16Weights
 from fastgrpo.policy import precision
 from fastgrpo.policy.engines import AutoEngine
 from fastgrpo.policy.policy import Policy
-from fastgrpo.training.checkpoint.run_settings import RunSettings
+from fastgrpo.training.run_settings import RunSettings
 from fastgrpo.util import user_cache
 from tests import tiny
 from tests.device import DEVICE

@@ -20,9 +20,9 @@ from fastgrpo.runs.checkpoints import Checkpoints, Resume, first_step
 from fastgrpo.runs.lock import RunLock, locked
 from fastgrpo.runs.run_logger import RunLogger
 from fastgrpo.training.checkpoint.resuming import ConfigOverCheckpoint
-from fastgrpo.training.checkpoint.run_settings import RunSettings
 from fastgrpo.training.checkpoint.state import ResumeState
 from fastgrpo.training.ranks import Ranks
+from fastgrpo.training.run_settings import RunSettings
 from fastgrpo.util import staging
 from fastgrpo.util.text import printable
 

@@ -13,6 +13,7 @@ from fastgrpo.episodes.prompts import number_of_rows
 from fastgrpo.policy.policy import Policy
 from fastgrpo.runs.run import FROM_PYTHON
 from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.late_changes import READ_ONCE
 
 # Of transformers' hundred settings, those that change what is learned. None of them is a secret.
 _OF_TRANSFORMERS = (
@@ -46,6 +47,12 @@ def changed_settings(args: GRPOConfig) -> dict[str, Any]:
             if value not in (field.default, None, {}):
                 changed[field.name] = value.value if isinstance(value, enum.Enum) else value
     return changed
+
+
+def settings_now(given: Mapping[str, Any], args: GRPOConfig) -> dict[str, Any]:
+    """The settings that shape the trainer as they were `given`, and the others as they are now."""
+    now = {name: value for name, value in changed_settings(args).items() if name not in READ_ONCE}
+    return {name: value for name, value in given.items() if name in READ_ONCE} | now
 
 
 def of_a_program(
