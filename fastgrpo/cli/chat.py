@@ -8,7 +8,7 @@ from typing import Any
 from fastgrpo.cli import jobs, names, trained
 from fastgrpo.cli.numbers import positive_int
 from fastgrpo.evaluation.asking import Asker
-from fastgrpo.runs.run import FROM_PYTHON
+from fastgrpo.settings.job_file import FROM_PYTHON
 from fastgrpo.util.text import printable
 
 _AGENT = ("tools", "environment_factory")

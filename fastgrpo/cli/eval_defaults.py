@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.cli import jobs, settings
-from fastgrpo.runs.run import FROM_PYTHON, JOB, PROMPTING
 from fastgrpo.settings.episodes import EpisodeSettings
+from fastgrpo.settings.job_file import FROM_PYTHON, JOB, PROMPTING
 from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)

@@ -14,6 +14,7 @@ from typing import Any
 from fastgrpo.data import reasoning_gym
 from fastgrpo.data.rows import findable
 from fastgrpo.runs import run
+from fastgrpo.settings.job_file import JOB, read_job
 from fastgrpo.util.text import quoted
 from fastgrpo.util.user_cache import cache_folder
 
@@ -58,7 +59,7 @@ def read(
     `needed` are the settings that the command would follow, or None for all.
     """
     root = run.run_folder(Path(os.path.expanduser(folder)))  # noqa: PTH111  (It may be a Hub name.)
-    whole = run.read_job(root)
+    whole = read_job(root)
     job = {
         name: x for name, x in whole.items() if name not in (*_NEVER_KEPT, *given) and x is not None
     }
@@ -78,7 +79,7 @@ def read(
     elif (risky := _risky(job)) and not _note(root, whole).exists():
         listed = "; ".join(f"{name}: {quoted(value):.200}" for name, value in risky.items())
         raise ValueError(
-            f"{root} was not trained here, or has been moved or edited, and its {run.JOB} would run code or use the "
+            f"{root} was not trained here, or has been moved or edited, and its {JOB} would run code or use the "
             f"network ({listed}). Read that file. If you trust it, add --trust-job. If not, give those settings "
             "as flags."
         )

@@ -17,8 +17,9 @@ from fastgrpo.cli.names import READY_MADE
 from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.data import demo
 from fastgrpo.data.files import MAX_CHARACTERS
-from fastgrpo.runs.run import FROM_PYTHON, JOB, read_job, run_folder
+from fastgrpo.runs.run import run_folder
 from fastgrpo.settings import files
+from fastgrpo.settings.job_file import FROM_PYTHON, JOB, read_job
 from fastgrpo.training.config import GRPOConfig, option
 from fastgrpo.training.recipes import RECIPES
 

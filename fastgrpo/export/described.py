@@ -6,6 +6,7 @@ from fastgrpo.export import ollama
 from fastgrpo.patches.architecture import has_towers
 from fastgrpo.policy.policy import Policy
 from fastgrpo.runs import card, run
+from fastgrpo.settings.job_file import PROMPTING, write_job
 
 
 def write_card(policy: Policy, stage: Path, folder: Path, form: card.Form) -> None:
@@ -28,9 +29,9 @@ def write_card(policy: Policy, stage: Path, folder: Path, form: card.Form) -> No
 
 def write_prompting(policy: Policy, stage: Path, folder: Path) -> None:
     """So that `fastgrpo chat` and `eval` ask an export as they would ask the run. A run's own job is left alone."""
-    prompting = {name: value for name, value in policy.run.job.items() if name in run.PROMPTING}
+    prompting = {name: value for name, value in policy.run.job.items() if name in PROMPTING}
     if prompting and not (folder / run.METRICS).exists():
-        run.write_job(stage, prompting)
+        write_job(stage, prompting)
 
 
 def write_modelfile(policy: Policy, stage: Path, folder: Path, gguf: str) -> None:

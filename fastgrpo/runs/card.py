@@ -8,7 +8,8 @@ from typing import Any, Literal
 from huggingface_hub import ModelCardData
 
 from fastgrpo.runs.findings import verdict
-from fastgrpo.runs.run import FROM_PYTHON, Run, as_yaml
+from fastgrpo.runs.run import Run
+from fastgrpo.settings.job_file import FROM_PYTHON, as_yaml
 from fastgrpo.util.text import printable
 
 Form = Literal["adapter", "model", "gguf"]

@@ -9,24 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.runs.records import History, points
-from fastgrpo.settings import files
-from fastgrpo.util.text import without_tokens
+from fastgrpo.settings.job_file import JOB as JOB
+from fastgrpo.settings.job_file import read_job
+from fastgrpo.settings.job_file import write_job as write_job
 
-JOB, METRICS = "fastgrpo_job.yaml", "metrics.jsonl"
-# In the job of a run from Python: the arguments that were objects in that program, which no file can name.
-FROM_PYTHON = "from_python"
-# What it takes to ask the model as it was asked in training. An export keeps only these, and so none of your paths.
-PROMPTING = (
-    "system_prompt",
-    "chat",
-    "chat_template_kwargs",
-    "thinking_budget",
-    "max_completion_length",
-)
-_HEADING = """\
-# The job of this run. Settings that are not listed have their defaults.
-# `fastgrpo eval`, `chat`, `compare` and `train` read it when they are given this folder.
-"""
+METRICS = "metrics.jsonl"
 
 
 @dataclass(frozen=True)
@@ -59,18 +46,6 @@ class Run:
 
 def run_folder(folder: Path) -> Path:
     return folder if _checkpoint_step(folder) is None else folder.resolve().parent
-
-
-def read_job(folder: Path) -> dict[str, Any]:
-    return files.read(path) if (path := folder / JOB).is_file() else {}
-
-
-def write_job(folder: Path, job: Mapping[str, Any]) -> None:
-    (folder / JOB).write_text(_HEADING + as_yaml(job), encoding="utf-8")
-
-
-def as_yaml(settings: Mapping[str, Any]) -> str:
-    return files.as_yaml(json.loads(without_tokens(json.dumps(settings, default=str))))
 
 
 def records(path: Path, last_step: int | None = None) -> Iterator[Any]:

@@ -11,7 +11,7 @@ from fastgrpo import rewards as ready_made
 from fastgrpo.data.rows import Rows, findable
 from fastgrpo.episodes.prompts import number_of_rows
 from fastgrpo.policy.policy import Policy
-from fastgrpo.runs.run import FROM_PYTHON
+from fastgrpo.settings.job_file import FROM_PYTHON
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.late_changes import READ_ONCE
 

@@ -14,7 +14,7 @@ from huggingface_hub import ModelCard
 from fastgrpo import FastModel, ask, load_prompts
 from fastgrpo.cli import main
 from fastgrpo.rewards import answer_match
-from fastgrpo.runs import run
+from fastgrpo.settings import job_file
 from tests import tiny
 from tests.runs.test_report import Page
 from tests.training.runs import make_trainer, vowels
@@ -182,12 +182,12 @@ def test_a_list_in_a_job_cannot_hold_flags(train, home, capsys, flags):
 
 
 def test_a_job_reads_back_as_it_was_written_or_edited(tmp_path):
-    run.write_job(
+    job_file.write_job(
         tmp_path, job := {"system_prompt": "1e3", "answer_column": "no", "learning_rate": 1e-5}
     )
-    assert run.read_job(tmp_path) == job
-    (tmp_path / run.JOB).write_text("\ufefflearning-rate: 1e-5\r\n", encoding="utf-8")
-    assert run.read_job(tmp_path) == {"learning_rate": 1e-5}
+    assert job_file.read_job(tmp_path) == job
+    (tmp_path / job_file.JOB).write_text("\ufefflearning-rate: 1e-5\r\n", encoding="utf-8")
+    assert job_file.read_job(tmp_path) == {"learning_rate": 1e-5}
 
 
 @pytest.mark.parametrize(
