@@ -4,7 +4,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -29,6 +29,8 @@ class Engine(AbstractContextManager["Engine"]):
     max_rows: int | None = field(
         default=None, kw_only=True
     )  # that run at once; set after running out of memory
+    # Whoever changes the weights sets this. Each new token is marked with it.
+    weights_version: int = field(default=0, init=False)
     rows: dict[int, Row] = field(default_factory=dict, init=False)  # the unfinished requests, by id
 
     def submit(self, request: Request) -> None:
@@ -43,9 +45,18 @@ class Engine(AbstractContextManager["Engine"]):
     @torch.no_grad()
     def step(self) -> list[Completion]:
         """Add some tokens to the running requests, and return those that ended."""
-        if self.rows:
-            self.advance(list(self.rows.values()))
-        ended = [row.completion for row in self.rows.values() if row.completion]
+        if not self.rows:
+            return []
+        rows = list(self.rows.values())
+        try:
+            self.advance(rows)
+        finally:  # Rows keep the tokens that they got before an error.
+            for row in rows:
+                row.mark_new_tokens(self.weights_version)
+        ended = []
+        for row in self.rows.values():
+            if row.completion:
+                ended.append(replace(row.completion, versions=tuple(row.versions)))
         self.rows = {number: row for number, row in self.rows.items() if not row.completion}
         return ended
 

@@ -27,6 +27,7 @@ class Row:
         )
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
+        self.versions: list[int] = []  # of the weights behind each token
         self.seen = set(request.prompt_ids if self.params.repetition_penalty != 1 else ())
         self.stop_tokens = sorted({*eos_ids, *(self.params.stop_token_ids or ())})[
             :MOST_STOP_TOKENS
@@ -74,6 +75,11 @@ class Row:
             self.logprobs.append(logprob)
             self.seen.add(token)
             self._apply_stop_rules()
+
+    def mark_new_tokens(self, weights_version: int) -> None:
+        """Record which weights chose the tokens that were added since the last call."""
+        new_tokens = len(self.token_ids) - len(self.versions)
+        self.versions += [weights_version] * new_tokens
 
     def end(
         self, why: Literal["stop", "length"], text: str | None = None, stop: int | str | None = None

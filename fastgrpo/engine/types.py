@@ -40,3 +40,4 @@ class Completion:
     ]  # at the sampling temperature, before any penalty or filter, as the trainer scores them
     finish_reason: Literal["stop", "length"]
     stop_reason: int | str | None  # the stop token or string, and None for EOS
+    versions: tuple[int, ...] = ()  # for each token, the engine's `weights_version` that chose it

@@ -97,6 +97,26 @@ def rows_outlast_an_update_and_new_ones_see_only_the_new_weights(model, engine):
     assert_greedy(model, prompt, ended[1], 20)
 
 
+def each_token_has_the_version_of_its_weights(model, engine):
+    engine.max_rows = 1
+    with engine:
+        engine.submit(Request(0, PROMPTS[2], GREEDY, "a"))
+        engine.submit(Request(1, PROMPTS[0], GREEDY, "a"))
+        ended = {completion.request_id: completion for completion in engine.step()}
+        first = engine.weights_version
+        old_tokens = {number: 20 for number in ended}
+        old_tokens |= {number: len(row.token_ids) for number, row in engine.rows.items()}
+        engine.pause()
+        tiny.warm_up(model, seed=7)
+        engine.weights_version += 1
+        engine.weights_changed()
+        ended |= finish(engine)
+    assert old_tokens[0] > 0
+    assert old_tokens[1] < 20
+    for number, count in old_tokens.items():
+        assert ended[number].versions == (first,) * count + (engine.weights_version,) * (20 - count)
+
+
 def other_sampling_settings_wait(model, engine):
     with engine:
         engine.submit(Request(0, PROMPTS[0], GREEDY, "a"))
@@ -130,6 +150,7 @@ PROMISES = [
     a_cancelled_request_never_returns,
     a_release_loses_no_token,
     rows_outlast_an_update_and_new_ones_see_only_the_new_weights,
+    each_token_has_the_version_of_its_weights,
     other_sampling_settings_wait,
     suppressed_tokens_are_never_drawn_and_change_no_log_prob,
 ]
