@@ -1,1 +1,1 @@
-"""Episodes: a single answer, a conversation with tools, or a game, from its prompt to its trajectory."""
+"""Episodes, from prompt to trajectory: a single answer, a conversation with tools, or a game."""

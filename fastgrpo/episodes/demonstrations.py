@@ -8,6 +8,7 @@ from fastgrpo.data import chats
 from fastgrpo.data.columns import WHOLE_CHATS
 from fastgrpo.engine.types import TokenIds
 from fastgrpo.episodes.chat import DUMMY_USER, Chat
+from fastgrpo.episodes.formats import ReplyFormat
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.types import Message
 from fastgrpo.policy.packing import TokenSequence
@@ -83,7 +84,7 @@ def _turn(messages: Sequence[Message], context: TokenIds, chat: Chat) -> TokenId
         raise ValueError(
             "two messages in a row are the assistant's. Join them, or put a reply between them."
         )
-    text, opened = str(message.get("content") or ""), chat.open_thought(context)
+    text, opened = str(message.get("content") or ""), ReplyFormat(chat).opened_by(context)
     ending = _ending(chat.tokenizer.eos_token_id if chat.end_of_turn is None else chat.end_of_turn)
     if message.get("tool_calls"):
         text, ending = _with_calls(message, chat)
@@ -134,7 +135,7 @@ def _replies(messages: Sequence[Message], chat: Chat) -> TokenIds:
         {"role": x["role"], "content": str(x["content"])} | name
         for x, name in zip(messages, names, strict=True)
     ]
-    return chat.reply_ids(replies, is_closed=True)
+    return chat.ids_between_turns(replies, is_closed=True)
 
 
 def _ending(token: int | None) -> TokenIds:

@@ -12,7 +12,6 @@ from fastgrpo.engine.types import Request
 from fastgrpo.episodes.task import ContractError, InteractiveTask, as_text, own_reward
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import Episode, Interaction, Prompt, Steps
-from fastgrpo.util import thinking
 from fastgrpo.util.background import TimeLimitError, Worker
 from fastgrpo.util.copies import copied
 from fastgrpo.util.text import quoted
@@ -41,7 +40,7 @@ class Game(InteractiveTask):
                     f"{environment.__name__} needs the argument {needed[0]!r}. Pass a function that makes one, as in "
                     f"environment=lambda: {environment.__name__}({needed[0]}=...)."
                 )
-        self.chat.reply_ids(
+        self.chat.ids_between_turns(
             [{"role": "user", "content": "A template that cannot reply fails now."}], is_closed=True
         )
         self._factory, self._playing = (
@@ -100,9 +99,8 @@ class Game(InteractiveTask):
         """Plays to the end, and returns the sum of the rewards."""
         total = 0.0
         for number in itertools.count(1):
-            turn = yield from transcript.take_turn()
-            move = thinking.split(turn.text, turn.open_thought)[1]
-            result = yield self._call(worker, partial(interaction.environment.step, move))
+            reply = yield from transcript.take_turn()
+            result = yield self._call(worker, partial(interaction.environment.step, reply.answer))
             observation, reward, is_done = _step_result(result)
             total += reward
             if is_done or number == self.settings.max_turns:
@@ -111,7 +109,7 @@ class Game(InteractiveTask):
                     not transcript.room
                 )  # A cut at max_turn_length is part of the game.
                 break
-            if not transcript.add_replies([{"role": "user", "content": observation}]):
+            if not transcript.add_messages([{"role": "user", "content": observation}]):
                 self._note_overflow(interaction, "The observation", len(observation))
                 transcript.truncated = True
                 break

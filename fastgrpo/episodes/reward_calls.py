@@ -98,7 +98,7 @@ class RewardCall:
         self.future: Future[Any] = Future()
         own = {"log_extra": self._log_extra, "log_metric": self._log_metric}
         self._function = function = rewards.functions[name]
-        arguments = arguments_for(self._trajectories) | dict(helpers) | own
+        arguments = arguments_for(function, self._trajectories) | dict(helpers) | own
         if ranks_groups(function):
             arguments["is_one_group"] = is_one_group
         for option in options_of(function):

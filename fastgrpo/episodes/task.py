@@ -10,6 +10,7 @@ from fastgrpo.data import images
 from fastgrpo.engine.rows import eos_token_ids
 from fastgrpo.engine.types import Request, TokenIds
 from fastgrpo.episodes.chat import Chat
+from fastgrpo.episodes.formats import ReplyFormat
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import Episode, Interaction, Prompt
 from fastgrpo.layers.image_tokens import images_of, last_image_token
@@ -43,6 +44,7 @@ class Task:
         self.chat = Chat(
             policy.tokenizer, template_kwargs, eos_token_ids(policy.model, policy.tokenizer)
         )
+        self.format = ReplyFormat(self.chat)
         self.settings, self._policy, self._context = settings, policy, policy.max_seq_length
         self.prompt_limit: PromptLimit = prompt_limit(policy.max_seq_length, max_prompt_length)
         self.own_rewards: list[
@@ -77,7 +79,14 @@ class Task:
         return transcript.trajectory()
 
     def _transcript(self, prompt: Prompt, request: Request) -> Transcript:
-        return Transcript(prompt, request, self.chat, self.settings, self._context)
+        return Transcript(
+            prompt,
+            request,
+            chat=self.chat,
+            reply_format=self.format,
+            settings=self.settings,
+            max_seq_length=self._context,
+        )
 
 
 class InteractiveTask(Task):

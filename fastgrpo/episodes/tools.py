@@ -11,8 +11,8 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from fastgrpo.engine.types import Request
+from fastgrpo.episodes.formats import Schemas, tool_format
 from fastgrpo.episodes.task import ContractError, InteractiveTask, as_text, own_reward
-from fastgrpo.episodes.tool_calls import CallParser, Schemas
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import NO_PROMPT, Episode, Interaction, Message, Prompt, Steps
 from fastgrpo.util.background import TimeLimitError, Worker
@@ -55,7 +55,8 @@ class ToolUse(InteractiveTask):
             raise TypeError(
                 f"tools is {tools!r:.80}. Pass a list of functions, as in tools=[search]."
             )
-        self._tools, self._parser = tools, CallParser(self.chat)
+        self._tools = tools
+        self.format = tool_format(self.chat)
         self._by_column, self.has_environment = isinstance(factory, Mapping), factory is not None
         factories: Mapping[Any, Any] = factory if isinstance(factory, Mapping) else {None: factory}
         self._pools = {name: self._checked_pool(each) for name, each in factories.items()}
@@ -116,22 +117,20 @@ class ToolUse(InteractiveTask):
         self, transcript: Transcript, box: _Toolbox, schemas: Schemas, interaction: Interaction
     ) -> Steps[None]:
         for rounds in itertools.count():
-            turn = yield from transcript.take_turn()
-            try:
-                transcript.set_parsed(message := self._parser.message(turn, schemas))
-            except ValueError as error:  # As in TRL, the text then counts as the final answer.
-                self._note_error(interaction, "A malformed tool call", ValueError(error))
+            reply = yield from transcript.take_turn(schemas)
+            if reply.call_error is not None:  # As in TRL, the text then counts as the final answer.
+                self._note_error(interaction, "A malformed tool call", ValueError(reply.call_error))
                 return
             is_last = (
                 rounds == self.settings.max_tool_calling_iterations
                 or rounds + 1 == self.settings.max_turns
             )
             if is_last or not (
-                calls := [call["function"] for call in message.get("tool_calls", ())]
+                calls := [call["function"] for call in reply.message.get("tool_calls", ())]
             ):
                 return
             results = yield from self._results(calls, box, interaction)
-            if not transcript.add_replies(results):
+            if not transcript.add_messages(results):
                 self._note_overflow(
                     interaction, "A tool's result", sum(len(each["content"]) for each in results)
                 )

@@ -1,117 +1,157 @@
-"""An episode's tokens and messages so far. It only ever grows, and knows which tokens the model wrote."""
+"""An episode's tokens and messages so far. It only grows, and knows what the model wrote."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from fastgrpo.engine.types import Completion, Request, TokenIds
 from fastgrpo.episodes.chat import Chat
-from fastgrpo.episodes.types import Interaction, Message, Prompt, Steps, Trajectory
+from fastgrpo.episodes.formats import ReplyFormat, Schemas, Turn
+from fastgrpo.episodes.types import Interaction, Message, Prompt, SampledSequence, Steps, Trajectory
 from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.util import thinking
-
-
-class Turn(NamedTuple):
-    context: TokenIds  # all that came before it
-    ids: TokenIds
-    text: str
-    open_thought: str | None  # the tag, if the template opened a thought for it
+from fastgrpo.util.replies import Reply
 
 
 class Transcript:
     def __init__(
-        self, prompt: Prompt, request: Request, chat: Chat, settings: EpisodeSettings, context: int
+        self,
+        prompt: Prompt,
+        request: Request,
+        *,
+        chat: Chat,
+        reply_format: ReplyFormat,
+        settings: EpisodeSettings,
+        max_seq_length: int,
     ) -> None:
-        """`request` is the first turn's, and `context` is the most tokens that the model can read."""
-        self.prompt, self.messages, self.truncated = prompt, list[Message](), False
-        self._request, self._chat, self._settings, self._context = request, chat, settings, context
+        """`request` is the first turn's. Those of later turns are made from it."""
+        self.prompt = prompt
+        self.truncated = False
+        self._request = request
+        self._chat = chat
+        self._format = reply_format
+        self._settings = settings
+        self._max_seq_length = max_seq_length
+        self._messages: list[Message] = []
+        self._replies: list[Reply] = []
+        # Each of these has an entry for each token after the prompt.
         self._ids: list[int] = []
         self._mask: list[bool] = []
         self._logprobs: list[float] = []
-        self._open_thought: str | None = None
+        self._versions: list[int] = []
 
     @property
     def room(self) -> int:
-        """The tokens that may still be added."""
-        most = self._context - len(self.prompt.token_ids)
+        """How many tokens may still be added."""
+        most = self._max_seq_length - len(self.prompt.token_ids)
         return min(most, self._request.params.max_tokens or most) - len(self._ids)
 
-    def take_turn(self) -> Steps[Turn]:
-        """Samples the model's next message. A thought that outlasts the budget is closed, and the model goes on."""
-        start, context, budget = len(self._ids), self._all_ids, self._settings.thinking_budget
-        opened = self._chat.open_thought(context) or (
-            None if start else thinking.opened_by(self.prompt.content)
-        )
-        most = min(self.room, self._settings.max_turn_length or self.room)
-        completion, text = yield from self._sample(min(most, budget or most))
-        if left := most - len(completion.token_ids) if completion.finish_reason == "length" else 0:
-            tag = thinking.split(text, opened)[2]
-            closing = f"\n{thinking.TAGS[tag]}\n\n" if tag else ""
-            if 0 < len(forced := self._chat.encode(closing)) < left:
-                self._add_context(forced)
-                completion, answer = yield from self._sample(left - len(forced))
-                text += closing + answer
-            else:
-                completion, text = yield from self._sample(left, begun=len(completion.token_ids))
-        self.messages.append({"role": "assistant", "content": text})
-        self.truncated, self._open_thought = completion.finish_reason == "length", opened
-        return Turn(context, tuple(self._ids[start:]), text, opened)
+    def take_turn(self, schemas: Schemas = ()) -> Steps[Reply]:
+        """Samples the model's next message, and parses it. `schemas` are the tools it may call."""
+        start = len(self._ids)
+        context = self._all_ids
+        opened = self._format.opened_by(context)
+        if opened is None and start == 0:
+            opened = thinking.opened_by(self.prompt.content)
 
-    def set_parsed(self, message: Message) -> None:
-        """Replaces the last turn's message by one whose thought and calls have been taken out of its text."""
-        self.messages[-1], self._open_thought = message, None
+        completion, text = yield from self._sample_within_budget(opened)
+        turn = Turn(context, tuple(self._ids[start:]), text, opened)
+        reply = self._format.parse(turn, schemas)
+        self._replies.append(reply)
+        self._messages.append(reply.message)
+        self.truncated = completion.finish_reason == "length"
+        return reply
 
-    def add_replies(self, replies: Sequence[Message]) -> bool:
-        """Adds the messages that the model reads before its next turn. Returns False, and adds none, if too long."""
-        if not self._chat.could_fit(sum(len(reply["content"]) for reply in replies), self.room):
+    def add_messages(self, messages: Sequence[Message]) -> bool:
+        """Adds what the model reads before its next turn: tools' results, or an observation.
+
+        If the messages are too long, it adds none and returns False.
+        """
+        characters = sum(len(message["content"]) for message in messages)
+        if not self._chat.could_fit(characters, self.room):
             return False
-        ids = self._chat.reply_ids(replies, is_closed=self._ids[-1] in self._chat.endings)
-        if len(ids) > self.room or len(self._all_ids) + len(ids) >= self._context:
+        ids = self._chat.ids_between_turns(messages, is_closed=self._ids[-1] in self._chat.endings)
+        if len(ids) > self.room or len(self._all_ids) + len(ids) >= self._max_seq_length:
             return False
         self._add_context(ids)
-        self.messages += replies
+        self._messages += messages
         self.truncated = True  # until another turn has ended
         return True
 
     def trajectory(self, interaction: Interaction | None = None) -> Trajectory:
+        sequence = SampledSequence(
+            prompt_ids=self.prompt.token_ids,
+            completion_ids=tuple(self._ids),
+            mask=tuple(self._mask),
+            logprobs=tuple(self._logprobs),
+            versions=tuple(self._versions),
+        )
         return Trajectory(
-            self.prompt.token_ids,
-            tuple(self._ids),
-            tuple(self._mask),
-            self.prompt,
-            self.messages,
-            self.truncated,
-            tuple(self._logprobs),
-            self._open_thought,
-            interaction,
+            prompt=self.prompt,
+            messages=self._messages,
+            replies=self._replies,
+            sequences=[sequence],
+            truncated=self.truncated,
+            interaction=interaction,
         )
 
     @property
     def _all_ids(self) -> TokenIds:
         return (*self.prompt.token_ids, *self._ids)
 
+    def _sample_within_budget(self, opened: str | None) -> Steps[tuple[Completion, str]]:
+        """Samples a whole turn, and returns its last completion and all of its text.
+
+        A thought that outlasts `thinking_budget` is closed, and the model goes on with its answer.
+        """
+        most = min(self.room, self._settings.max_turn_length or self.room)
+        budget = min(most, self._settings.thinking_budget or most)
+        completion, text = yield from self._sample(budget)
+        left = most - len(completion.token_ids)
+        if completion.finish_reason != "length" or not left:
+            return completion, text
+
+        closing = self._format.closing(text, opened)
+        forced = self._chat.encode(closing)
+        if not 0 < len(forced) < left:  # No thought is open, or an answer would have no room.
+            return (yield from self._sample(left, begun=len(completion.token_ids)))
+        self._add_context(forced)
+        completion, answer = yield from self._sample(left - len(forced))
+        return completion, text + closing + answer
+
     def _sample(self, most: int, begun: int = 0) -> Steps[tuple[Completion, str]]:
         """Returns the completion, and the text of it and of the `begun` tokens before it."""
-        first, params = self._request, self._request.params
+        params = self._request.params
         if most < self.room or self._ids:
             params = replace(params, max_tokens=most)
-        seed = f"{first.seed}/{len(self._ids)}" if self._ids else first.seed
+        seed = self._request.seed
+        if self._ids:
+            seed = f"{seed}/{len(self._ids)}"
         completion: Completion = yield replace(
-            first, prompt_ids=self._all_ids, params=params, seed=seed, begun=begun
+            self._request, prompt_ids=self._all_ids, params=params, seed=seed, begun=begun
         )
         self._ids += completion.token_ids
         self._mask += [True] * len(completion.token_ids)
         self._logprobs += completion.logprobs
-        ids, stop = self._ids[-begun - len(completion.token_ids) :], completion.stop_reason
-        if not (params.skip_special_tokens and self._chat.has_hidden_tags(ids)):
-            return completion, completion.text
-        if not isinstance(stop, str):
-            return completion, self._chat.decode(ids)
-        return completion, self._chat.decode(ids).partition(stop)[
-            0
-        ] + stop * params.include_stop_str_in_output
+        self._versions += completion.versions
+        return completion, self._text_with_tags(completion, begun)
+
+    def _text_with_tags(self, completion: Completion, begun: int) -> str:
+        """The engine's text, unless that has lost a thought's tags as special tokens."""
+        params = self._request.params
+        ids = self._ids[-begun - len(completion.token_ids) :]
+        if not (params.skip_special_tokens and self._format.has_hidden_tags(ids)):
+            return completion.text
+        text = self._format.decode(ids)
+        stop = completion.stop_reason
+        if isinstance(stop, str):
+            text, _, _ = text.partition(stop)
+            if params.include_stop_str_in_output:
+                text += stop
+        return text
 
     def _add_context(self, ids: TokenIds) -> None:
+        """Adds tokens that the model did not write. They always follow some that it did."""
         self._ids += ids
         self._mask += [False] * len(ids)
         self._logprobs += [0.0] * len(ids)
+        self._versions += [self._versions[-1]] * len(ids)

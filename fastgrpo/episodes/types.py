@@ -1,19 +1,23 @@
-"""What goes into an episode, and what comes out. The records carry token ids, so nothing is tokenised twice."""
+"""What goes into an episode, and what comes out.
 
-from collections.abc import Callable, Generator, Mapping
+The records carry token ids, so nothing is tokenised twice.
+"""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, TypeVar
 
 from fastgrpo.engine.types import Request, TokenIds
 from fastgrpo.policy.packing import TokenSequence
 from fastgrpo.policy.tokens import Messages
+from fastgrpo.util.replies import Reply
 
 Logprobs = tuple[float, ...]
 Message = dict[str, Any]
-NO_PROMPT = [
-    {"role": "user", "content": ""}
-]  # for a row that leaves the whole prompt to its environment
+# For a row that leaves the whole prompt to its environment.
+NO_PROMPT = [{"role": "user", "content": ""}]
 
 
 @dataclass(frozen=True)
@@ -40,41 +44,70 @@ class Interaction:
     give_back: Callable[[], None] | None = None  # lets another episode use the environment
 
     def release(self) -> None:
-        """Call it when the reward functions have finished. The record can then be sent to other ranks."""
+        """Call it when the reward functions have finished. The record can then be pickled."""
         if self.give_back:
             self.give_back()
-        self.environment = self.give_back = None
+        self.environment = None
+        self.give_back = None
 
 
 @dataclass(frozen=True)
-class Trajectory(TokenSequence):
-    """A finished episode, before its reward. `mask` is True on the tokens that the model wrote."""
+class SampledSequence(TokenSequence):
+    """Tokens that the model read and wrote in one context. `mask` is True on those it wrote."""
+
+    # For each completion token. None if they are not to be compared with the trainer's.
+    logprobs: Logprobs | None
+    # For each completion token, the version of the weights behind it. A token that the model did
+    # not write, such as one of a tool's result, has the version of the token before it.
+    versions: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """A finished episode, before its reward."""
 
     prompt: Prompt
     messages: Messages  # that follow the prompt, each with its role
+    replies: Sequence[Reply]  # one for each turn of the model's
+    sequences: Sequence[SampledSequence]  # one or more
     truncated: bool
-    engine_logprobs: Logprobs | None = (
-        None  # of each token, if they are to be compared with the trainer's
-    )
-    open_thought: str | None = (
-        None  # the tag with which the template opened the thought of the last turn
-    )
     interaction: Interaction | None = None
 
     @property
+    def scored(self) -> int:
+        """How many tokens the model wrote."""
+        return sum(sequence.scored for sequence in self.sequences)
+
+    @property
+    def completion_ids(self) -> TokenIds:
+        return tuple(chain.from_iterable(sequence.completion_ids for sequence in self.sequences))
+
+    @property
     def text(self) -> str:
-        """All that the model wrote, with each turn on a new line."""
-        return "\n".join(
-            message["content"] for message in self.messages if message["role"] == "assistant"
-        )
+        """The content of the model's messages, each on a new line."""
+        own = [message for message in self.messages if message["role"] == "assistant"]
+        return "\n".join(message["content"] for message in own)
 
     @property
     def turns(self) -> int:
-        return sum(message["role"] == "assistant" for message in self.messages)
+        return len(self.replies)
+
+    @property
+    def prompt_ids(self) -> TokenIds:
+        return self.sequences[0].prompt_ids
+
+    @property
+    def mask(self) -> tuple[bool, ...]:
+        return self.sequences[0].mask
+
+    @property
+    def engine_logprobs(self) -> Logprobs | None:
+        return self.sequences[0].logprobs
 
 
 Result = TypeVar("Result")
-# Code that reads from top to bottom, and pauses while others run. Where it yields a request, it goes on with the
-# engine's completion. Where it yields a future, it goes on with that future's result or exception.
+# Code that reads from top to bottom, and pauses while other episodes run. Where it yields a
+# request, it goes on with the engine's completion. Where it yields a future, it goes on with that
+# future's result or exception.
 Steps = Generator[Request | Future[Any], Any, Result]
 Episode = Steps[Trajectory]  # one rollout under way

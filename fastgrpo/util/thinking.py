@@ -1,8 +1,8 @@
-"""Tells a reasoning model's thought from its answer, as in `<think>Is it 4? No.</think> It is 5.`"""
+"""The tags around a reasoning model's thought, as in `<think>Is it 4? No.</think> It is 5.`"""
 
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 # How models and common system prompts open a thought, and how they close it.
 TAGS = {
@@ -14,38 +14,54 @@ TAGS = {
     "[THINK]": "[/THINK]",
     "<|channel>": "<channel|>",
 }
-_TAG = re.compile(f"({'|'.join(re.escape(tag) for pair in TAGS.items() for tag in pair)})")
+ALL_TAGS = (*TAGS, *TAGS.values())
+_TAG = re.compile(f"({'|'.join(map(re.escape, ALL_TAGS))})")
 
 
-def split(text: str, opened: str | None = None) -> tuple[str, str, str | None]:
-    """Returns the thought, the answer, and the tag of a thought that is still open at the end, if there is one.
+class Parts(NamedTuple):
+    thought: str
+    answer: str
+    unclosed: str | None  # the opening tag of a thought that is still open at the end
 
-    `opened` is the tag with which the prompt has already opened a thought. Even without it, the text before a closing
-    tag that has no opening one counts as thought.
+
+def split(text: str, opened: str | None = None) -> Parts:
+    """`opened` is the tag with which the prompt has already opened a thought.
+
+    Even without it, the text before a closing tag that has no opening one counts as thought.
     """
-    thought, answer = list[str](), list[str]()
+    thought: list[str] = []
+    answer: list[str] = []
     for part in _TAG.split(text):
-        if opened and part == TAGS[opened]:
-            opened = None
-        elif opened:
-            thought += [part] * (part != opened)
+        if opened:
+            if part == TAGS[opened]:
+                opened = None
+            elif part != opened:
+                thought.append(part)
         elif part in TAGS:
             opened = part
         elif part in TAGS.values():
-            thought, answer = thought + answer, []
-        else:
+            thought += answer
+            answer = []
+        elif part:
             answer.append(part)
-    return "".join(thought).strip(), " ".join(filter(None, answer)).strip(), opened
+    return Parts("".join(thought).strip(), " ".join(answer).strip(), opened)
 
 
 def opened_by(prompt: Any) -> str | None:
-    """The tag of the thought that a prompt leaves open: at the end of its text, or in an answer that it begins."""
+    """The tag of a thought that the prompt leaves open.
+
+    A text opens one by ending with the tag, and messages by ending with an unfinished answer.
+    """
     if isinstance(prompt, str):
-        return next((tag for tag in TAGS if prompt.rstrip().endswith(tag)), None)
-    last = prompt[-1] if prompt else None
-    is_begun = (
-        isinstance(last, Mapping)
-        and last.get("role") == "assistant"
-        and isinstance(last.get("content"), str)
-    )
-    return split(last["content"])[2] if last and is_begun else None
+        text = prompt.rstrip()
+        for tag in TAGS:
+            if text.endswith(tag):
+                return tag
+        return None
+    if not prompt:
+        return None
+    last = prompt[-1]
+    is_answer = isinstance(last, Mapping) and last.get("role") == "assistant"
+    if is_answer and isinstance(last.get("content"), str):
+        return split(last["content"]).unclosed
+    return None

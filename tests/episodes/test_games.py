@@ -47,7 +47,8 @@ def play(model, count=2, n=3, after_step=lambda engine: None, temperature=1.5):
 
 
 def assert_sampled_by(model, trajectories, temperature=1.5):
-    for each in trajectories:
+    for trajectory in trajectories:
+        [each] = trajectory.sequences
         expected = (
             tiny.plain_logprobs(model, each.prompt_ids, each.completion_ids, temperature)
             .detach()
@@ -55,9 +56,10 @@ def assert_sampled_by(model, trajectories, temperature=1.5):
         )
         mask = list(each.mask)
         torch.testing.assert_close(
-            torch.tensor(each.engine_logprobs)[mask], expected[mask], rtol=0, atol=2e-4
+            torch.tensor(each.logprobs)[mask], expected[mask], rtol=0, atol=2e-4
         )
-        assert each.turns == 8
+        assert trajectory.turns == 8
+        assert len(each.versions) == len(mask)
 
 
 @pytest.fixture
@@ -71,7 +73,7 @@ def roomy(folder_of):
 def test_later_turns_have_the_log_probs_of_a_plain_forward_pass(roomy, name):
     model = roomy(name)
     trajectories = play(model)
-    assert len({each.mask for each in trajectories}) > 3
+    assert len({each.sequences[0].mask for each in trajectories}) > 3
     assert_sampled_by(model, trajectories)
 
 
@@ -105,7 +107,7 @@ def test_each_token_of_an_eight_turn_episode_goes_through_the_model_about_once(r
         lambda d, batch: tokens.append(len(batch.inputs) * batch.count) or run(d, batch),
     )
     (episode,) = play(model, 1, 1)
-    length = len(episode.prompt_ids + episode.completion_ids)
+    length = len(episode.prompt.token_ids + episode.completion_ids)
     assert length - 1 <= sum(tokens) <= 1.1 * length
 
 

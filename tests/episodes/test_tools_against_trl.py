@@ -6,13 +6,12 @@ from types import SimpleNamespace
 
 import peft
 import pytest
+from transformers.utils import get_json_schema
 
 import fastgrpo
 from fastgrpo.episodes.chat import Chat
 from fastgrpo.episodes.demonstrations import _turn
-from fastgrpo.episodes.tool_calls import CallParser
-from fastgrpo.episodes.tools import _schema
-from fastgrpo.episodes.transcript import Turn
+from fastgrpo.episodes.formats import Turn, tool_format
 from tests import bpe, tiny
 from tests.device import DEVICE
 from tests.episodes import stage
@@ -200,9 +199,9 @@ def test_a_result_has_trls_tokens_in_each_family(name):
         chat_template=get_training_chat_template(tokenizer),
         eos_token_ids=chat.eos_ids,
     )
-    assert list(chat.reply_ids(results, is_closed=True)) == trl.GRPOTrainer._get_tool_suffix_ids(
-        theirs, results
-    )
+    assert list(
+        chat.ids_between_turns(results, is_closed=True)
+    ) == trl.GRPOTrainer._get_tool_suffix_ids(theirs, results)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -213,10 +212,11 @@ def test_a_call_as_the_template_writes_it_is_read_back(name):
     )
     context = chat.encode(chat.render(ROWS[0]["prompt"], add_generation_prompt=True))
     ids = _turn([{"role": "assistant", "tool_calls": calls}], context, chat)
-    message = CallParser(chat).message(
-        Turn(context, ids, "", chat.open_thought(context)), [_schema(add)]
-    )
-    assert message["tool_calls"] == calls
+    own = tool_format(chat)
+    turn = Turn(context, ids, own.decode(ids), own.opened_by(context))
+    reply = own.parse(turn, [get_json_schema(add)])
+    assert reply.message["tool_calls"] == calls
+    assert reply.tool_calls == [("add", {"a": 1, "b": 2})]
     assert getattr(chat.tokenizer, "response_template", None) is None
 
 
@@ -236,4 +236,7 @@ def test_an_observation_continues_the_conversation_as_the_template_would(name):
         [*ROWS[0]["prompt"], {"role": "assistant", "content": "North"}, reply],
         add_generation_prompt=True,
     )
-    assert tokenizer.decode(chat.reply_ids([reply], is_closed=False)) == whole.partition("North")[2]
+    assert (
+        tokenizer.decode(chat.ids_between_turns([reply], is_closed=False))
+        == whole.partition("North")[2]
+    )
