@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 
 from fastgrpo import FastModel
-from tests.release import RELEASE, families
+from tests.release import FIRST_RELEASE, families
 
 pytestmark = pytest.mark.newest
 
 
 @pytest.fixture(params=families.CASES)
 def name(request, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(RELEASE / "families", tmp_path / "release"))
+    monkeypatch.chdir(shutil.copytree(FIRST_RELEASE / "families", tmp_path / "release"))
     families.save_base(request.param)
     return request.param
 

@@ -11,9 +11,9 @@ import pytest
 from transformers import Trainer, TrainingArguments
 
 import fastgrpo
-from tests.release import RELEASE, interface
+from tests.release import FIRST_RELEASE, interface
 
-STORED = json.loads((RELEASE / "interface.json").read_text())
+STORED = json.loads((FIRST_RELEASE / "interface.json").read_text())
 COMMANDS = [title for title in STORED if title.startswith("fastgrpo")]
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from fastgrpo import FastModel, GRPOConfig, SamplingParams
 from tests import tiny
-from tests.release import RELEASE
+from tests.release import FIRST_RELEASE
 from tests.release.stopped_run import LAST, SAVED, SETTINGS, checksum, make_trainer
 
 # transformers 5 wrote the stored tokenizer, and transformers 4 cannot read it.
@@ -34,7 +34,7 @@ COSTS = {
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
     """The adapter names its base model by a relative path, so the tests work inside the copy."""
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "release"))
+    monkeypatch.chdir(shutil.copytree(FIRST_RELEASE, tmp_path / "release"))
 
 
 def lines(path):
@@ -56,7 +56,7 @@ def resume(reward=checksum):
 
 def error_over_change():
     """How far the run ended from the unbroken one, as a share of the way that it had left to go."""
-    start = weights(RELEASE / CHECKPOINT)
+    start = weights(FIRST_RELEASE / CHECKPOINT)
     return tiny.distance(weights("run") - start, weights("unbroken") - start)
 
 
@@ -80,7 +80,7 @@ def test_the_run_goes_on_as_if_it_had_never_stopped():
         [x for x in lines(f"{run}/metrics.jsonl") if "loss" in x] for run in ("run", "unbroken")
     )
     assert [entry["step"] for entry in metrics] == list(range(1, LAST + 1))
-    assert metrics[:SAVED] == lines(RELEASE / "run/metrics.jsonl")[:SAVED]
+    assert metrics[:SAVED] == lines(FIRST_RELEASE / "run/metrics.jsonl")[:SAVED]
     for entry, expected in zip(metrics, unbroken, strict=True):
         assert entry.keys() >= expected.keys()
         for name in expected.keys() - COSTS:

@@ -1,0 +1,20 @@
+# The job of this run. Settings that are not listed have their defaults.
+# `fastgrpo eval`, `chat`, `compare` and `train` read it when they are given this folder.
+model: /HERE/base
+logging_steps: 1
+save_steps: 50
+per_device_eval_batch_size: 64
+report_to: none
+learning_rate: 1.0e-05
+data: /HERE/sums.csv
+eval_share: 0.25
+system_prompt: add.
+lora_rank: 4
+num_generations: 4
+per_device_train_batch_size: 8
+max_completion_length: 6
+max_seq_length: 64
+reward:
+- /HERE/task.py:checksum
+engine: auto
+max_steps: 1
