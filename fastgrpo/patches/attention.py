@@ -1,7 +1,7 @@
 """Makes a transformers model call our attention function inside a `with` block.
 
-It relies on transformers' attention interface. The function is passed in a context variable, because some models and
-some releases drop keyword arguments on the way to the layer.
+It relies on transformers' attention interface. The function is passed in a context variable,
+because some models and some releases drop keyword arguments on the way to the layer.
 """
 
 import importlib.util
@@ -17,10 +17,11 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.patches.attributes import replaced
 
-# Takes query, key and value, each [batch, heads, tokens, size], and returns [batch, tokens, heads, size].
+# Takes query, key and value, each [batch, heads, tokens, size].
+# Returns [batch, tokens, heads, size].
 Attention = Callable[[Tensor, Tensor, Tensor, AttentionOptions], Tensor]
 
-# Older transformers builds a mask over the whole row for an attention function that it does not know.
+# Older transformers builds a mask over the whole row for an unknown attention function.
 MASKS_EVERY_ATTENTION = importlib.util.find_spec("transformers.masking_utils") is None
 _NAME = "fastgrpo"
 _current: ContextVar[Attention] = ContextVar("fastgrpo_attention")
@@ -31,15 +32,15 @@ class UnsupportedAttention(Exception):
 
 
 def is_marked_as_plain_attention(model: PreTrainedModel) -> bool:
-    """Whether transformers says that the model keeps only keys and values, and lets its attention be replaced."""
-    return getattr(model, "_supports_attention_backend", True) and not getattr(
-        model, "_is_stateful", False
-    )
+    """Whether transformers marks the model as having replaceable attention, and no other state."""
+    is_replaceable = getattr(model, "_supports_attention_backend", True)
+    is_stateful = getattr(model, "_is_stateful", False)
+    return is_replaceable and not is_stateful
 
 
 @contextmanager
 def routed_attention(model: PreTrainedModel, attention: Attention | None) -> Iterator[None]:
-    """Inside the block, every attention layer of `model` calls `attention`. With None they stay as they are."""
+    """Inside the block, every attention layer of `model` calls `attention`, unless that is None."""
     if attention is None:
         yield
         return
@@ -70,5 +71,6 @@ def _dispatch(
         dropout=kwargs.get("dropout") or 0.0,
         sinks=kwargs.get("s_aux"),
     )
+    attention = _current.get()
     # Under autocast, the rotary embedding may have widened the queries and keys.
-    return _current.get()(query.to(value.dtype), key.to(value.dtype), value, options), None
+    return attention(query.to(value.dtype), key.to(value.dtype), value, options), None

@@ -1,4 +1,4 @@
-"""Replaces attributes and wraps methods temporarily. The other patches are built from these helpers."""
+"""Replaces attributes and wraps methods temporarily. The other patches are built from these."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -9,7 +9,10 @@ from typing import Any
 
 @contextmanager
 def replaced(target: object, **values: object) -> Iterator[None]:
-    """Set attributes on `target` inside the block. Afterwards, an attribute that was inherited is inherited again."""
+    """Set attributes on `target` inside the block.
+
+    An attribute that was inherited before the block is inherited again after it.
+    """
     with ExitStack() as stack:
         for name, value in values.items():
             if name in vars(target):
@@ -23,7 +26,7 @@ def replaced(target: object, **values: object) -> Iterator[None]:
 
 
 def wrapped(owner: type, name: str, around: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Inside the block, calling the method calls `around(method, self, ...)`. The method keeps its signature."""
+    """Inside the block, the method calls `around(method, self, ...)`. It keeps its signature."""
     method = getattr(owner, name)
 
     @wraps(method)

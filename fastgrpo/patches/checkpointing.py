@@ -1,7 +1,8 @@
 """Turns gradient checkpointing on or off for one forward pass, whatever the model's own setting.
 
-It relies on transformers' `gradient_checkpointing` and `_gradient_checkpointing_func` attributes. A layer is recomputed
-after the forward call has returned, so that call's patches have to be applied again.
+It relies on transformers' `gradient_checkpointing` and `_gradient_checkpointing_func` attributes. A
+layer is recomputed after the forward call has returned, so that call's patches have to be applied
+again.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,44 +25,49 @@ def checkpointed(
     recompute: bool,
     on_host: bool,
 ) -> Iterator[None]:
-    """With `recompute`, backward runs each layer again under `patches()`. `on_host` keeps its input in CPU memory."""
-    offload = Offload(model.device) if on_host and offload_works(model.device) else None
-    # ZeRO-3 frees a recomputed layer's frozen weights until backward needs them, which would fail torch's shape check.
-    check = "none" if hasattr(next(model.parameters()), "ds_id") else "default"
+    """With `recompute`, the backward pass runs each layer again, inside `patches()`.
+
+    With `on_host`, each layer's input waits for that in CPU memory.
+    """
+    offload = None
+    if on_host and offload_works(model.device):
+        offload = Offload(model.device)
+    # ZeRO-3 frees a recomputed layer's frozen weights until backward needs them, which would fail
+    # torch's shape check.
+    is_partitioned = hasattr(next(model.parameters()), "ds_id")
+    check = "none" if is_partitioned else "default"
 
     def run_layer(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         def patched(*args: Any, **kwargs: Any) -> Any:
             with patches():
                 return layer(*args, **kwargs)
 
-        with offload.parking(args[0]) if offload and args else nullcontext():
+        parking: AbstractContextManager[object] = nullcontext()
+        if offload and args:
+            parking = offload.parking(args[0])
+        with parking:
             return checkpoint(
                 patched, *args, use_reentrant=False, determinism_check=check, **kwargs
             )
 
+    settings = {"gradient_checkpointing": recompute, "_gradient_checkpointing_func": run_layer}
     with ExitStack() as stack:
         if offload:
             stack.callback(offload.close)
         for module in model.modules():
             if hasattr(module, "gradient_checkpointing"):
-                stack.enter_context(
-                    replaced(
-                        module,
-                        gradient_checkpointing=recompute,
-                        _gradient_checkpointing_func=run_layer,
-                    )
-                )
+                stack.enter_context(replaced(module, **settings))
         yield
 
 
 def enable_input_require_grads(model: PreTrainedModel) -> None:
-    """Replaces transformers' method of this name, which adds another unpicklable hook each time it is called."""
+    """Replaces transformers' method of this name, which adds an unpicklable hook at every call."""
     embeddings = model.get_input_embeddings()
     if _require_grad not in embeddings._forward_hooks.values():
-        model._require_grads_hook = embeddings.register_forward_hook(_require_grad)
-        model._require_grads_hooks = [
-            model._require_grads_hook
-        ]  # for `disable_input_require_grads`
+        hook = embeddings.register_forward_hook(_require_grad)
+        # `disable_input_require_grads` looks for the hook under one of these names.
+        model._require_grads_hook = hook
+        model._require_grads_hooks = [hook]
 
 
 def _require_grad(_: nn.Module, __: object, output: Tensor) -> None:

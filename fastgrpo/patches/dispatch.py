@@ -1,4 +1,4 @@
-"""Watches torch's operations, and makes the `meta` device act as a GPU does. Both need torch's private names."""
+"""Watches torch's operations, and makes the `meta` device act as a GPU does."""
 
 import importlib
 from contextlib import AbstractContextManager
@@ -26,8 +26,9 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **kwargs or {})
-        self.observe(func, args, kwargs or {}, result)
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        self.observe(func, args, kwargs, result)
         return result
 
     def observe(
@@ -52,50 +53,59 @@ def fused_attention_on_meta() -> AbstractContextManager[None]:
 def _efficient_attention(
     query: Tensor, key: Tensor, value: Tensor, *_: object, **__: object
 ) -> Tensor:
-    """Masks are ignored, since they change no shape. Shared key heads are not repeated, as on sm_80 and later."""
-    grouped = (
-        query.unflatten(1, (key.shape[1], -1)).flatten(2, 3)
-        if key.shape[1] != query.shape[1]
-        else query
-    )
-    output = torch.ops.aten._scaled_dot_product_efficient_attention(
-        grouped, key, value, None, True
-    )[0]
-    return output if grouped is query else output.unflatten(2, (-1, query.shape[2])).flatten(1, 2)
+    """Ignores masks, which change no shape. As on sm_80 and later, key heads are not repeated."""
+    attend = torch.ops.aten._scaled_dot_product_efficient_attention
+    key_heads = key.shape[1]
+    if key_heads == query.shape[1]:
+        return attend(query, key, value, None, True)[0]
+    # The query heads that share a key head become more tokens of one head.
+    grouped = query.unflatten(1, (key_heads, -1)).flatten(2, 3)
+    output = attend(grouped, key, value, None, True)[0]
+    return output.unflatten(2, (-1, query.shape[2])).flatten(1, 2)
 
 
 def quantise_on_meta(model: Any, dtype: torch.dtype) -> None:
     """Give a model on the `meta` device the 4-bit layers that transformers would load it with."""
-    bitsandbytes = importlib.import_module("bitsandbytes")
     for name, layer in list(model.named_modules()):
         if type(layer) is nn.Linear and layer is not model.get_output_embeddings():
-            sizes = (layer.in_features, layer.out_features, False, dtype)
-            quantised = bitsandbytes.nn.Linear4bit(*sizes, quant_type="nf4", device="meta")
-            with replaced(
-                bitsandbytes.functional, name2qmap={}
-            ):  # It would move its cached table to `meta` for good.
-                packed, state = bitsandbytes.functional.quantize_4bit(
-                    layer.weight.data, compress_statistics=True, quant_type="nf4"
-                )
-            quantised.weight = bitsandbytes.nn.Params4bit(
-                packed, False, state, quant_type="nf4", bnb_quantized=True
-            )
-            quantised.bias = layer.bias
-            model.set_submodule(name, quantised)
+            model.set_submodule(name, _quantised_on_meta(layer, dtype))
     model.is_loaded_in_4bit = True
 
 
+def _quantised_on_meta(layer: nn.Linear, dtype: torch.dtype) -> nn.Module:
+    bitsandbytes = importlib.import_module("bitsandbytes")
+    quantised = bitsandbytes.nn.Linear4bit(
+        layer.in_features,
+        layer.out_features,
+        bias=False,
+        compute_dtype=dtype,
+        quant_type="nf4",
+        device="meta",
+    )
+    # bitsandbytes would move its cached table of codes to `meta` for good.
+    with replaced(bitsandbytes.functional, name2qmap={}):
+        packed, state = bitsandbytes.functional.quantize_4bit(
+            layer.weight.data, compress_statistics=True, quant_type="nf4"
+        )
+    quantised.weight = bitsandbytes.nn.Params4bit(
+        packed, requires_grad=False, quant_state=state, quant_type="nf4", bnb_quantized=True
+    )
+    quantised.bias = layer.bias
+    return quantised
+
+
 def model_tensors(model: nn.Module) -> list[Tensor]:
-    return [
-        *(tensor for parameter in model.parameters() for tensor in stored_tensors(parameter)),
-        *model.buffers(),
-    ]
+    tensors = []
+    for parameter in model.parameters():
+        tensors += stored_tensors(parameter)
+    return [*tensors, *model.buffers()]
 
 
 def stored_tensors(parameter: Tensor) -> list[Tensor]:
-    """The parameter and, if it is 4-bit, its scales, which torch lists neither as parameters nor as buffers."""
+    """The parameter and, if it is 4-bit, its scales, which are neither parameters nor buffers."""
+    tensors = [parameter]
     state = getattr(parameter, "quant_state", None)
-    return [
-        parameter,
-        *(level.absmax for level in (state, getattr(state, "state2", None)) if level is not None),
-    ]
+    for level in (state, getattr(state, "state2", None)):
+        if level is not None:
+            tensors.append(level.absmax)
+    return tensors

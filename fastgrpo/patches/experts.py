@@ -1,4 +1,7 @@
-"""Reads a mixture's experts as transformers 5 and PEFT hold them: one module, with a 3-D tensor for each projection."""
+"""Reads a mixture's experts as transformers 5 and PEFT hold them.
+
+A layer's experts are one module, with a 3-D tensor for each projection.
+"""
 
 import functools
 import sys
@@ -19,23 +22,26 @@ _ROUTER_LOSS = "load_balancing_loss_func"
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether transformers has marked the module as computing `down(gate(up(x)))` for each expert, and no more."""
+    """Whether transformers marks the module as experts that compute only `down(gate(up(x)))`."""
     marks = vars(module)
-    return (
-        "is_transposed" in marks and "has_bias" in marks and not marks.get("has_post_expert_norm")
-    )
+    is_marked = "is_transposed" in marks and "has_bias" in marks
+    return is_marked and not marks.get("has_post_expert_norm")
 
 
 def projection_names(experts: Any) -> tuple[str, str]:
-    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
+    if getattr(experts, "has_gate", True):
+        return "gate_up_proj", "down_proj"
+    return "up_proj", "down_proj"
 
 
 def activated(experts: Any, x: Tensor) -> Tensor:
-    return experts._apply_gate(x) if getattr(experts, "has_gate", True) else experts.act_fn(x)
+    if getattr(experts, "has_gate", True):
+        return experts._apply_gate(x)
+    return experts.act_fn(x)
 
 
 def unwrapped(module: Any) -> tuple[Any, list[Any]]:
-    """The module itself, and PEFT's wrappers around it. There is one for each parameter that has an adapter."""
+    """The module itself, and PEFT's wrappers around it: one for each parameter with an adapter."""
     wrappers = []
     while isinstance(module, LoraLayer):
         wrappers.append(module)
@@ -47,11 +53,12 @@ def lora_factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
     """Views of A, as [experts, rank, inputs], and of B, as [experts, outputs, rank]."""
     a = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))
     b = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
-    # Older releases take every 3-D weight for [experts, inputs, outputs], so there the two change roles.
-    is_as_named = wrapper.get_base_layer().is_transposed or getattr(
-        wrapper, "_did_swap_in_out_features", False
-    )
-    return (a, b) if is_as_named else (b.mT, a.mT)
+    if wrapper.get_base_layer().is_transposed:
+        return a, b
+    if getattr(wrapper, "_did_swap_in_out_features", False):
+        return a, b
+    # Older PEFT takes every 3-D weight for [experts, inputs, outputs], so A and B change roles.
+    return b.mT, a.mT
 
 
 @functools.cache
@@ -60,50 +67,57 @@ def adapt_4bit_experts(
     forward: Callable[..., Tensor],
     add: Callable[..., None],
 ) -> None:
-    """Lets PEFT put LoRA on experts that fastgrpo has quantised. It lasts, and changes nothing for other parameters.
+    """Let PEFT put LoRA on experts that fastgrpo has quantised.
 
-    `stand_in` gives a tensor of a 4-bit weight's true shape and dtype, or None for any other weight. `forward` runs a
-    wrapper, and `add` adds a tensor into a 4-bit weight.
+    The patch stays, and changes nothing for other parameters. `stand_in` gives a tensor of a 4-bit
+    weight's true shape and dtype, or None for any other weight. `forward` runs a wrapper, and `add`
+    adds a tensor into a 4-bit weight.
     """
-    kind = lora_layers.ParamWrapper
-    theirs = {name: getattr(kind, name) for name in ("get_param", "forward", "merge", "unmerge")}
+    wrapper_class = lora_layers.ParamWrapper
 
     def merge(self: Any, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        for name in [
-            x for x in adapter_names or self.active_adapters if x not in self.merged_adapters
-        ]:
+        names = adapter_names or self.active_adapters
+        unmerged = [name for name in names if name not in self.merged_adapters]
+        for name in unmerged:
             if name in self.lora_A:
-                add(
-                    self.get_base_layer(), self.parameter_name, self.get_delta_weight(name).detach()
-                )
+                delta = self.get_delta_weight(name).detach()
+                add(self.get_base_layer(), self.parameter_name, delta)
                 self.merged_adapters.append(name)
 
     def unmerge(self: Any) -> None:
         while self.merged_adapters:
-            add(
-                self.get_base_layer(),
-                self.parameter_name,
-                -self.get_delta_weight(self.merged_adapters.pop()).detach(),
-            )
+            name = self.merged_adapters.pop()
+            delta = self.get_delta_weight(name).detach()
+            add(self.get_base_layer(), self.parameter_name, -delta)
 
     def get_param(self: Any) -> Tensor | None:
         return stand_in(self.get_base_layer(), self.parameter_name)
 
-    def choose(self: Any, name: str, ours: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return (theirs[name] if get_param(self) is None else ours)(self, *args, **kwargs)
+    ours: dict[str, Callable[..., Any]] = {
+        "get_param": get_param,
+        "forward": forward,
+        "merge": merge,
+        "unmerge": unmerge,
+    }
+    theirs = {name: getattr(wrapper_class, name) for name in ours}
 
-    for name, ours in zip(theirs, (get_param, forward, merge, unmerge), strict=True):
-        setattr(kind, name, functools.partialmethod(choose, name, ours))
+    def dispatch(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+        if get_param(self) is None:
+            return theirs[name](self, *args, **kwargs)
+        return ours[name](self, *args, **kwargs)
+
+    for name in ours:
+        setattr(wrapper_class, name, functools.partialmethod(dispatch, name))
 
 
 def router_loss_coefficient(model: PreTrainedModel) -> float | None:
-    """The model's own weight for its routers' load-balancing loss, or None if it has no such loss."""
+    """The model's own weight for its routers' load-balancing loss, or None if it has none."""
     config = model.config.get_text_config()
     has_loss = hasattr(config, "output_router_logits") and hasattr(_source(model), _ROUTER_LOSS)
-    is_dense = (
-        getattr(config, "num_local_experts", None) == 0
-    )  # Granite's dense models share a class with mixtures.
-    # Some releases of transformers 5 record no router logits for Granite. Version 4 gathers them without a recorder.
+    # Granite's dense models share a class with its mixtures.
+    is_dense = getattr(config, "num_local_experts", None) == 0
+    # Some releases of transformers 5 record no router logits for Granite. Version 4 gathers them
+    # without a recorder.
     recorded = getattr(language_model(model), "_can_record_outputs", None) or ["router_logits"]
     if is_dense or not has_loss or "router_logits" not in recorded:
         return None
@@ -112,15 +126,20 @@ def router_loss_coefficient(model: PreTrainedModel) -> float | None:
 
 @contextmanager
 def router_loss(model: PreTrainedModel, repeats: Tensor) -> Iterator[list[Tensor]]:
-    """A forward pass with `output_router_logits=True` adds its loss to the list. Each token counts `repeats` times."""
-    theirs, losses = getattr(_source(model), _ROUTER_LOSS), []
+    """Yields a list, to which each forward pass with `output_router_logits=True` adds its loss.
+
+    Each token counts `repeats` times.
+    """
+    theirs = getattr(_source(model), _ROUTER_LOSS)
+    losses: list[Tensor] = []
 
     def weighted(logits: Any, experts: int, chosen: int, *_: object, **__: object) -> Tensor:
-        with torch.autocast("cpu" if repeats.is_meta else repeats.device.type, enabled=False):
-            losses.append(
-                theirs(tuple(x.float() for x in logits), experts, chosen, repeats)
-            )  # in place of the mask
-        return losses[-1]
+        device_type = "cpu" if repeats.is_meta else repeats.device.type
+        with torch.autocast(device_type, enabled=False):
+            logits = tuple(layer_logits.float() for layer_logits in logits)
+            loss = theirs(logits, experts, chosen, repeats)  # `repeats` takes the mask's place.
+        losses.append(loss)
+        return loss
 
     with replaced(_source(model), **{_ROUTER_LOSS: weighted}):
         yield losses

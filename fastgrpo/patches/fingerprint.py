@@ -1,4 +1,7 @@
-"""Tells whether anything but training has changed a model, without reading its weights or waiting for the GPU."""
+"""Tells whether anything but training has changed a model.
+
+It neither reads the weights nor waits for the GPU.
+"""
 
 import weakref
 from typing import Any
@@ -10,32 +13,35 @@ from fastgrpo.patches.architecture import has_hooks
 
 
 def fingerprint(model: nn.Module) -> list[Any]:
-    """Equal to an earlier one if only the values of trainable parameters and of buffers have changed since.
+    """A value that stays equal while only the contents of trainable parameters and buffers change.
 
-    It covers the modules, their hooks, the adapters in use, and where each tensor is. torch does not count writes
-    through `.data`, so such a write to a frozen weight goes unnoticed.
+    It covers the modules, their hooks, the adapters in use, and where each tensor is. torch does
+    not count writes through `.data`, so such a write to a frozen weight goes unnoticed.
     """
     marks: list[Any] = []
     for module in model.modules():
-        hooks = [*module._forward_hooks, *module._forward_pre_hooks] if has_hooks(module) else []
+        hooks = []
+        if has_hooks(module):
+            hooks = [*module._forward_hooks, *module._forward_pre_hooks]
         marks.append((weakref.ref(module), vars(module).get("forward"), hooks))
         if isinstance(module, BaseTunerLayer):
-            scales = dict(getattr(module, "scaling", {}))
-            marks.append(
-                (
-                    list(module.active_adapters),
-                    module.disable_adapters,
-                    list(module.merged_adapters),
-                    scales,
-                )
-            )
-        marks += [(_place(x), _writes(x)) for x in module._parameters.values() if x is not None]
-        marks += [_place(x) for x in module._buffers.values() if x is not None]
+            marks.append(_adapter_state(module))
+        for parameter in module._parameters.values():
+            if parameter is not None:
+                marks.append((_place(parameter), _writes(parameter)))
+        for buffer in module._buffers.values():
+            if buffer is not None:
+                marks.append(_place(buffer))
     return marks
 
 
+def _adapter_state(layer: BaseTunerLayer) -> tuple[Any, ...]:
+    scales = dict(getattr(layer, "scaling", {}))
+    return list(layer.active_adapters), layer.disable_adapters, list(layer.merged_adapters), scales
+
+
 def _place(x: Tensor) -> tuple[Any, ...]:
-    """An address alone would not do, since a new tensor can get that of a freed one."""
+    """Identifies a tensor's memory. An address would not: a new tensor can get a freed one's."""
     return (
         id(x),
         weakref.ref(x.untyped_storage()),
@@ -48,4 +54,7 @@ def _place(x: Tensor) -> tuple[Any, ...]:
 
 
 def _writes(x: Tensor) -> int | None:
-    return None if x.requires_grad or x.is_inference() else x._version
+    """How often a frozen tensor has been written to, or None for any other tensor."""
+    if x.requires_grad or x.is_inference():
+        return None
+    return x._version

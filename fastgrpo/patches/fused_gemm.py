@@ -1,13 +1,14 @@
-"""Asks bitsandbytes whether it would multiply by a 4-bit weight as it is stored, or dequantise it first.
+"""Asks bitsandbytes whether it multiplies by a 4-bit weight as stored, or dequantises it first.
 
-It calls the private function with which bitsandbytes' CUDA backend decides. Without that function, the answer is no.
+It calls the private function with which bitsandbytes' CUDA backend decides. Without that function,
+the answer is no.
 """
 
 import functools
 import importlib
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -19,39 +20,39 @@ from fastgrpo.patches.attributes import replaced
 def has_fused_gemm(
     device: torch.device, dtype: torch.dtype, rows: int, outputs: int, inputs: int, block: int
 ) -> bool:
-    """Whether a fused kernel multiplies `rows` rows by an [outputs, inputs] weight with a scale per `block` values."""
-    is_gpu = device.type in ("cuda", "meta")
-    return (
-        is_gpu
-        and inputs % block == 0
-        and _fuses(card_of(device), device.index or 0, dtype, rows, outputs, inputs)
-    )
+    """Whether a fused kernel multiplies `rows` rows by an [outputs, inputs] weight.
+
+    The weight has one scale for every `block` values.
+    """
+    if device.type not in ("cuda", "meta") or inputs % block != 0:
+        return False
+    return _fuses(card_of(device), device.index or 0, dtype, rows, outputs, inputs)
 
 
 @functools.cache
 def _fuses(
     card: Card, index: int, dtype: torch.dtype, rows: int, outputs: int, inputs: int
 ) -> bool:
-    if (backend := _cuda_backend()) is None:
+    backend = _cuda_backend()
+    if backend is None:
         return False
-    rule: Callable[..., bool] = inspect.unwrap(
-        backend._gemm_4bit_use_custom_fn
-    )  # Its cache ignores the GPU.
+    # bitsandbytes' own cache of the answers ignores which GPU they are for.
+    rule: Callable[..., bool] = inspect.unwrap(backend._gemm_4bit_use_custom_fn)
     with replaced(backend, _gpu_dispatch_props=lambda _: (card.multiprocessors, *card.capability)):
         return rule(index, dtype, rows, outputs, inputs)
 
 
 @functools.cache
 def _cuda_backend() -> Any:
-    """Import bitsandbytes' CUDA backend. For counting work on `meta`, stub the function that CPU-only torch lacks."""
-    has_cuda = hasattr(torch._C, "_cuda_getCurrentRawStream")
-    try:
-        with nullcontext() if has_cuda else replaced(torch._C, _cuda_getCurrentRawStream=None):
+    """bitsandbytes' CUDA backend, or None if it lacks the functions that we need."""
+    with ExitStack() as stack:
+        # The import needs a function that CPU-only torch lacks. A stub lets us count on `meta`.
+        if not hasattr(torch._C, "_cuda_getCurrentRawStream"):
+            stack.enter_context(replaced(torch._C, _cuda_getCurrentRawStream=None))
+        try:
             backend = importlib.import_module("bitsandbytes.backends.cuda.ops")
-    except ImportError:
-        return None
-    return (
-        backend
-        if {"_gemm_4bit_use_custom_fn", "_gpu_dispatch_props"} <= vars(backend).keys()
-        else None
-    )
+        except ImportError:
+            return None
+    if {"_gemm_4bit_use_custom_fn", "_gpu_dispatch_props"} <= vars(backend).keys():
+        return backend
+    return None

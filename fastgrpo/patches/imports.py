@@ -1,4 +1,4 @@
-"""Runs a callback once another library is imported, so that a program that never uses it need not import it."""
+"""Runs a callback once a library is imported, so that other programs need not import it."""
 
 import importlib.util
 import sys
@@ -12,7 +12,8 @@ class AfterImport:
     """Calls `then` as soon as the top-level package `name` has been imported."""
 
     def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then = name, then
+        self._name = name
+        self._then = then
 
     def arm(self) -> None:
         self.disarm()
@@ -26,11 +27,13 @@ class AfterImport:
             sys.meta_path.remove(self)
 
     def find_spec(self, name: str, *args: Any) -> ModuleSpec | None:
-        """Python calls this on import. Libraries also call it to look for the package, and that must not disarm it."""
+        """Python calls this on import.
+
+        Libraries also call it to look for the package, so the callback waits until the module runs.
+        """
         if name != self._name:
             return None
-        finders = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, *args) for finder in finders)), None)
+        spec = self._spec_from_other_finders(name, *args)
         if spec and spec.loader:
             execute = spec.loader.exec_module
 
@@ -42,3 +45,12 @@ class AfterImport:
 
             vars(spec.loader)["exec_module"] = execute_and_call
         return spec
+
+    def _spec_from_other_finders(self, name: str, *args: Any) -> ModuleSpec | None:
+        for finder in sys.meta_path:
+            if finder is self:
+                continue
+            spec = finder.find_spec(name, *args)
+            if spec:
+                return spec
+        return None

@@ -1,4 +1,4 @@
-"""Reads this process's rank and the world size, as torchrun, accelerate, DeepSpeed or mpirun set them."""
+"""Reads the rank and the world size, as torchrun, accelerate, DeepSpeed or mpirun set them."""
 
 import os
 
@@ -16,12 +16,12 @@ _OPEN_MPI = {
 def prepare(*, on_cpu: bool) -> None:
     """Set the environment variables that accelerate needs. Call it before accelerate reads them."""
     if world_size() > 1 and on_cpu:
-        # accelerate would choose "cpu:0", and torch moves a model from "cpu" to there by copying it.
+        # accelerate would choose "cpu:0", and torch would copy a model to move it there from "cpu".
         os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")
 
 
 def _adopt_mpi_ranks() -> None:
-    """Copy mpirun's variables to torchrun's names. Otherwise, on GPUs, every process would train alone on GPU 0."""
+    """Copy mpirun's variables to torchrun's names, or every process would train alone on GPU 0."""
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) == 1 or "WORLD_SIZE" in os.environ:
         return
     os.environ.update(
@@ -33,7 +33,9 @@ def _adopt_mpi_ranks() -> None:
 
 
 def rank() -> int:
-    return _variable("RANK", 0) if world_size() > 1 else 0
+    if world_size() > 1:
+        return _variable("RANK", 0)
+    return 0
 
 
 def world_size() -> int:
@@ -50,23 +52,20 @@ def local_rank() -> int:
 
 
 def join_the_others(device: torch.device) -> None:
-    """Start the process group that a trainer would start later, before another library starts one of its own."""
+    """Start the trainer's process group early, before another library starts one of its own."""
     if world_size() > 1 and not torch.distributed.is_initialized():
-        prepare(on_cpu=device.type == "cpu")
-        PartialState(cpu=device.type == "cpu")
+        on_cpu = device.type == "cpu"
+        prepare(on_cpu=on_cpu)
+        PartialState(cpu=on_cpu)
 
 
 def asked_sharding() -> str | None:
-    """Returns "DeepSpeed" or "FSDP" if `accelerate launch` was configured to use it, and otherwise None."""
-    names = ("DeepSpeed", "FSDP")
-    return next(
-        (
-            n
-            for n in names
-            if os.environ.get(f"ACCELERATE_USE_{n.upper()}", "").lower() in ("true", "1")
-        ),
-        None,
-    )
+    """Returns "DeepSpeed" or "FSDP" if `accelerate launch` was told to use it, or else None."""
+    for name in ("DeepSpeed", "FSDP"):
+        value = os.environ.get(f"ACCELERATE_USE_{name.upper()}", "")
+        if value.lower() in ("true", "1"):
+            return name
+    return None
 
 
 def _variable(name: str, default: int) -> int:

@@ -1,4 +1,4 @@
-"""Works around differences between releases of transformers and bitsandbytes when a model is loaded."""
+"""Bridges the releases of transformers and bitsandbytes when a model is loaded."""
 
 import importlib
 import inspect
@@ -17,16 +17,17 @@ from fastgrpo.patches.attributes import replaced
 
 
 def dtype_keyword(dtype: torch.dtype) -> dict[str, torch.dtype]:
-    """transformers renamed `torch_dtype` to `dtype`, and left a property with a warning under the old name."""
-    renamed = isinstance(inspect.getattr_static(PretrainedConfig, "torch_dtype", None), property)
-    return {"dtype" if renamed else "torch_dtype": dtype}
+    """transformers renamed `torch_dtype` to `dtype`, and left a property under the old name."""
+    if isinstance(inspect.getattr_static(PretrainedConfig, "torch_dtype", None), property):
+        return {"dtype": dtype}
+    return {"torch_dtype": dtype}
 
 
 def without_hub_kernels(**keywords: Any) -> dict[str, Any]:
-    """`keywords` for a model's `from_pretrained`, with the Hub's kernels turned off unless they ask for them.
+    """`keywords` for a model's `from_pretrained`, with the Hub's kernels off unless asked for.
 
-    Newer transformers downloads kernels as it loads a model on a GPU. That fails without a network, and with one the
-    kernels take the place of the layers that fastgrpo would fuse.
+    Newer transformers downloads kernels as it loads a model on a GPU. That fails without a network,
+    and with one the kernels take the place of the layers that fastgrpo would fuse.
     """
     is_chosen = any(
         keywords.get(name) is not None for name in ("use_kernels", "kernel_config", "kernels_mode")
@@ -37,21 +38,20 @@ def without_hub_kernels(**keywords: Any) -> dict[str, Any]:
 
 
 def without_mistral_format(**keywords: Any) -> dict[str, Any]:
-    """`keywords` for `AutoTokenizer.from_pretrained`, so that a Mistral model gets an ordinary tokenizer.
+    """`keywords` for `AutoTokenizer.from_pretrained`, which give Mistral an ordinary tokenizer.
 
-    Where mistral_common is installed, as it is beside vLLM, transformers prefers that library's tokenizer for a model
-    with a tekken.json. That tokenizer has no chat template. Older transformers would save the keyword as a setting.
+    Where mistral_common is installed, as it is beside vLLM, transformers prefers that library's
+    tokenizer for a model with a tekken.json. That tokenizer has no chat template. Older
+    transformers would save the keyword as a setting.
     """
-    return (
-        {"mistral_format": False} | keywords
-        if hasattr(tokenization_auto, "_use_mistral_format")
-        else keywords
-    )
+    if hasattr(tokenization_auto, "_use_mistral_format"):
+        return {"mistral_format": False} | keywords
+    return keywords
 
 
 @contextmanager
 def loading_as_we_do() -> Iterator[None]:
-    """Inside the block, every `from_pretrained` call gets `without_hub_kernels` or `without_mistral_format`."""
+    """Inside the block, `from_pretrained` avoids the Hub's kernels and Mistral's tokenizer."""
     with (
         _loading_with(PreTrainedModel, without_hub_kernels),
         _loading_with(AutoTokenizer, without_mistral_format),
@@ -72,10 +72,11 @@ def _loading_with(
 
 
 def bitsandbytes_allowed_on_a_cpu() -> AbstractContextManager[None]:
-    """Older transformers allows bitsandbytes on a CPU only with Intel's IPEX, which bitsandbytes no longer needs."""
+    """Older transformers demands IPEX for bitsandbytes on a CPU, though that works without."""
     integration = importlib.import_module("transformers.integrations.bitsandbytes")
-    needs_ipex = "is_ipex_available" in vars(integration)
-    return replaced(integration, is_ipex_available=lambda: True) if needs_ipex else nullcontext()
+    if "is_ipex_available" in vars(integration):
+        return replaced(integration, is_ipex_available=lambda: True)
+    return nullcontext()
 
 
 def compute_in(
@@ -83,19 +84,23 @@ def compute_in(
     dtype: torch.dtype,
     casts: tuple[torch.dtype, ...] = (torch.float16, torch.bfloat16),
 ) -> None:
-    """Make a model, quantised or not, compute in `dtype`. Of its plain parameters, those in one of `casts` are cast."""
+    """Make a model, quantised or not, compute in `dtype`.
+
+    An unquantised parameter is cast if its dtype is one of `casts`.
+    """
     for module in model.modules():
         if hasattr(module, "compute_dtype"):
             vars(module)["compute_dtype"] = dtype
     for parameter in model.parameters():
-        if state := getattr(parameter, "quant_state", None):
+        state = getattr(parameter, "quant_state", None)
+        if state:
             state.dtype = dtype
         elif parameter.dtype in casts:
             parameter.data = parameter.data.to(dtype)
 
 
 def silence_8bit_casts() -> None:
-    """Outside fp16, bitsandbytes warns of a cast at every 8-bit product, hundreds of times for each token."""
+    """Outside fp16, bitsandbytes warns of a cast at every 8-bit product: hundreds a token."""
     logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_not_a_cast_warning)
 
 
@@ -104,7 +109,10 @@ def _is_not_a_cast_warning(record: logging.LogRecord) -> bool:
 
 
 def keep_4bit_layout(model: nn.Module) -> None:
-    """Stop bitsandbytes from repacking weights in eval mode on AVX512-BF16 CPUs, which makes their gradients wrong."""
+    """Stop bitsandbytes from repacking weights in eval mode on CPUs with AVX512-BF16.
+
+    A repacked weight gives wrong gradients.
+    """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.__dict__["support_avx512bf16_for_cpu"] = False

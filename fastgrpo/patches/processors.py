@@ -1,4 +1,4 @@
-"""Loads a vision model's processor, also without torchvision. Only its part for videos needs that library."""
+"""Loads a vision model's processor, even without torchvision, which only videos need."""
 
 import json
 from contextlib import ExitStack
@@ -22,23 +22,30 @@ class _NoVideos(PushToHubMixin):
 
     @classmethod
     def from_pretrained(cls, folder: str, **_: Any) -> "_NoVideos":
-        paths = (
-            Path(folder, "video_preprocessor_config.json"),
-            Path(folder, "processor_config.json"),
-        )
-        own, whole = (json.loads(path.read_bytes() if path.exists() else "{}") for path in paths)
+        own = _read_settings(Path(folder, "video_preprocessor_config.json"))
+        whole = _read_settings(Path(folder, "processor_config.json"))
         return cls(whole.get("video_processor", own))
 
     def to_dict(self) -> dict[str, Any]:
         return self.settings
 
 
+def _read_settings(path: Path) -> dict[str, Any]:
+    if not path.exists():
+        return {}
+    return json.loads(path.read_bytes())
+
+
 def load_processor(folder: Path | str, *, trust_remote_code: bool) -> ProcessorMixin:
     def loader(theirs: Any, mapping: Any, kind: str) -> Any:
-        return _NoVideos if kind == "video_processor" else theirs(mapping, kind)
+        if kind == "video_processor":
+            return _NoVideos
+        return theirs(mapping, kind)
 
     def check(theirs: Any, processor: Any, name: str, part: Any) -> Any:
-        return _NoVideos if isinstance(part, _NoVideos) else theirs(processor, name, part)
+        if isinstance(part, _NoVideos):
+            return _NoVideos
+        return theirs(processor, name, part)
 
     with ExitStack() as stack:
         loaders = getattr(processing_utils, "MODALITY_TO_AUTOPROCESSOR_MAPPING", None)

@@ -1,7 +1,8 @@
-"""Handles the rotary embeddings whose frequencies transformers chooses anew for each forward pass.
+"""Handles the rotary embeddings whose frequencies transformers chooses for each forward pass.
 
-LongRoPE (Phi-3.5, Phi-4-mini) has a short and a long set of frequencies. transformers gives a whole batch the long set
-if any of its rows is long. So that each row gets what it would get alone, long and short rows never share a pass.
+LongRoPE (Phi-3.5, Phi-4-mini) has a short and a long set of frequencies. transformers gives a whole
+batch the long set if any of its rows is long. So that each row gets what it would get alone, long
+and short rows never share a pass.
 """
 
 import copy
@@ -12,13 +13,13 @@ import torch
 from torch import nn
 from transformers import PretrainedConfig
 
+from fastgrpo.patches.architecture import rope_parameters
+
 
 def longest_short_row(config: PretrainedConfig) -> int | None:
-    """The most tokens that get LongRoPE's short frequencies, or None for a model without LongRoPE."""
+    """The most tokens that get LongRoPE's short frequencies, or None without LongRoPE."""
     config = config.get_text_config()
-    settings = (
-        getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
-    )
+    settings = rope_parameters(config)
     if settings.get("rope_type", settings.get("type")) != "longrope":
         return None
     name = "original_max_position_embeddings"
@@ -28,8 +29,8 @@ def longest_short_row(config: PretrainedConfig) -> int | None:
 def with_fixed_frequencies(model: nn.Module, length: int) -> dict[nn.Module, Callable[..., Any]]:
     """A forward for each such embedding, that keeps the frequencies for rows of `length` tokens.
 
-    A CUDA graph needs that. Some releases wait for the GPU to choose the frequencies, and others write their choice
-    into a buffer that the next pass overwrites.
+    A CUDA graph needs that. Some releases wait for the GPU to choose the frequencies, and others
+    write their choice into a buffer that the next pass overwrites.
     """
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in model.modules():
@@ -41,11 +42,11 @@ def with_fixed_frequencies(model: nn.Module, length: int) -> dict[nn.Module, Cal
         expected = module.forward(like, position_ids=position)
 
         fixed = copy.copy(module)
-        vars(fixed).update(
-            rope_type="default", _buffers={"inv_freq": module.get_buffer("inv_freq").clone()}
-        )
-        if all(
-            map(torch.equal, fixed.forward(like, position_ids=position), expected)
-        ):  # PhiMoE also changes a scale.
+        # Read the buffer again, since the pass above may have replaced it.
+        buffers = {"inv_freq": module.get_buffer("inv_freq").clone()}
+        vars(fixed).update(rope_type="default", _buffers=buffers)
+        # PhiMoE also changes a scale, so fixing its frequencies is not enough.
+        actual = fixed.forward(like, position_ids=position)
+        if all(map(torch.equal, actual, expected)):
             forwards[module] = fixed.forward
     return forwards

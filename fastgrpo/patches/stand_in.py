@@ -1,4 +1,4 @@
-"""Stands in for an object of another library, whose next release may ask it for more than today's does."""
+"""Stands in for another library's object, of which a later release may ask for more."""
 
 from typing import Any, NoReturn
 
@@ -10,10 +10,10 @@ class NoAnswerError(RuntimeError):
 
 
 class StandIn:
-    """Has `answers` as its attributes. Any other method may be called and does nothing, but has no result to use.
+    """Has `answers` as its attributes. Any other method does nothing, and its result is unusable.
 
-    That suits an engine: a call whose result is dropped manages its memory or its copy of the weights, and ours
-    need neither. Where a value is needed, none is made up.
+    That suits an engine. A call whose result is dropped manages the engine's memory or its copy of
+    the weights, and ours need neither. Code that does use the result gets a `NoAnswerError`.
     """
 
     def __init__(self, name: str, /, **answers: object) -> None:
@@ -37,7 +37,6 @@ class _Unknown(StandIn):
             f"{self._name} has no value, since fastgrpo's engine takes the place of that object"
         )
 
-    __bool__ = __len__ = __iter__ = __getitem__ = __contains__ = __index__ = __float__ = __str__ = (
-        _refuse
-    )
+    __bool__ = __index__ = __float__ = __str__ = _refuse
+    __len__ = __iter__ = __getitem__ = __contains__ = _refuse
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse

@@ -1,4 +1,4 @@
-"""Watches and changes what a vision model hands to its language model. Every family does that by keywords."""
+"""Watches and changes the keywords with which a vision model calls its language model."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -12,7 +12,8 @@ from fastgrpo.patches.architecture import language_model
 
 Keywords = dict[str, Any]
 # Qwen3-VL also adds features of the tower's earlier layers, after each of its own first few.
-DEEP_FEATURES, DEEP_PLACES = "deepstack_visual_embeds", "visual_pos_masks"
+DEEP_FEATURES = "deepstack_visual_embeds"
+DEEP_PLACES = "visual_pos_masks"
 
 
 class _Reached(Exception):
@@ -24,7 +25,10 @@ def image_token_id(model: PreTrainedModel) -> int | None:
 
 
 def language_inputs(model: PreTrainedModel, inputs: Mapping[str, Any]) -> Keywords:
-    """Runs the model on a processor's output, but only until it calls its language model. Returns that call."""
+    """The keywords that the model would pass to its language model, given a processor's output.
+
+    The model runs only as far as that call.
+    """
     found: Keywords = {}
 
     def stop(keywords: Keywords) -> Keywords:
@@ -48,20 +52,32 @@ def changing_language_inputs(
 
 
 def two_way_layers(mask: Any, place: int) -> frozenset[bool]:
-    """Whether the token at `place` sees the next one: True is in the set for layers with a window, False for others."""
-    masks = (
-        mask if isinstance(mask, Mapping) else {"full_attention": mask, "sliding_attention": mask}
-    )
-    ready = {kind: x for kind, x in masks.items() if isinstance(x, Tensor) and x.ndim == 4}
-    entries = {kind == "sliding_attention": x[0, 0, place, place + 1] for kind, x in ready.items()}
-    return frozenset(
-        slides for slides, x in entries.items() if (x if x.dtype == torch.bool else x == 0)
-    )
+    """The kinds of layer in which the token at `place` sees the next one.
+
+    True stands for the layers with a sliding window, and False for the others.
+    """
+    if isinstance(mask, Mapping):
+        masks = mask
+    else:
+        masks = {"full_attention": mask, "sliding_attention": mask}
+    entries = {}
+    for kind, kind_mask in masks.items():
+        if isinstance(kind_mask, Tensor) and kind_mask.ndim == 4:
+            slides = kind == "sliding_attention"
+            entries[slides] = kind_mask[0, 0, place, place + 1]
+    return frozenset(slides for slides, entry in entries.items() if _is_visible(entry))
+
+
+def _is_visible(entry: Tensor) -> bool:
+    """A mask either holds booleans, or is added to the scores."""
+    if entry.dtype == torch.bool:
+        return bool(entry)
+    return bool(entry == 0)
 
 
 @contextmanager
 def _without_position_memory(model: PreTrainedModel) -> Iterator[None]:
-    """Qwen's models keep the last images' shift of positions, and would apply it in a later call of `generate`."""
+    """Qwen keeps the last images' shift of positions, and would apply it in a later `generate`."""
     try:
         yield
     finally:

@@ -19,9 +19,11 @@ _KEEP_NAMES = ("logits_to_keep", "num_logits_to_keep")
 
 
 def base_model(model: nn.Module) -> PreTrainedModel:
-    while (inner := _unwrap_once(model)) is not model:
+    while True:
+        inner = _unwrap_once(model)
+        if inner is model:
+            return model
         model = inner
-    return model
 
 
 def _unwrap_once(model: nn.Module) -> nn.Module:
@@ -31,8 +33,12 @@ def _unwrap_once(model: nn.Module) -> nn.Module:
 
 
 def through_wrapper(model: nn.Module, work: Callable[[], Result]) -> Result:
-    """Run `work` as the model's forward pass. DDP and DeepSpeed sync gradients only after their own `forward` ran."""
-    if not isinstance(model, DistributedDataParallel) and type(model).__name__ != "DeepSpeedEngine":
+    """Run `work` as the model's forward pass.
+
+    DDP and DeepSpeed sync gradients only after their own `forward` has run.
+    """
+    is_deepspeed = type(model).__name__ == "DeepSpeedEngine"
+    if not isinstance(model, DistributedDataParallel) and not is_deepspeed:
         return work()
     with ExitStack() as stack:
 
@@ -45,26 +51,28 @@ def through_wrapper(model: nn.Module, work: Callable[[], Result]) -> Result:
 
 
 def logits_to_keep_understood(model: nn.Module) -> AbstractContextManager[None]:
-    """Inside the block, `logits_to_keep` is renamed to what the base model calls it, or dropped if it has none.
+    """Inside the block, `logits_to_keep` gets the base model's name for it, or else is dropped.
 
-    A wrapper's `forward` takes any keyword, so only the base model's signature shows the name. Given another name, a
-    model either raises, or ignores it and computes the logits of every position.
+    A wrapper's `forward` takes any keyword, so only the base model's signature shows the name.
+    Given another name, a model either raises, or ignores it and computes the logits of every
+    position.
     """
     base = base_model(model)
-    known = [
-        name for name in _KEEP_NAMES if name in inspect.signature(type(base).forward).parameters
-    ]
+    parameters = inspect.signature(type(base).forward).parameters
+    known = [name for name in _KEEP_NAMES if name in parameters]
     inner = base.forward
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         given = [kwargs.pop(name) for name in _KEEP_NAMES if name in kwargs]
-        return inner(*args, **kwargs, **dict(zip(known[:1], given, strict=False)))
+        if known and given:
+            kwargs[known[0]] = given[0]
+        return inner(*args, **kwargs)
 
     return replaced(base, forward=forward)  # PEFT calls `forward` itself, so a hook would not run.
 
 
 def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The base parameters, named as they were before PEFT wrapped their layers. A tied weight is under both names."""
+    """The base parameters, named as before PEFT wrapped them. A tied weight has both its names."""
     named = model.named_parameters(remove_duplicate=False)
     return {
         name.replace(".base_layer.", "."): parameter
@@ -74,7 +82,7 @@ def base_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def adaptable_layers(model: PreTrainedModel) -> dict[str, nn.Linear]:
-    """The base model's linear layers, except the LM head, named as they were before PEFT wrapped them."""
+    """The base model's linear layers, except the LM head, named as before PEFT wrapped them."""
     return {
         name.removesuffix(".base_layer"): layer
         for name, layer in model.named_modules()

@@ -1,7 +1,8 @@
-"""Makes TRL's configs accept the arguments that Unsloth's notebooks pass, on any device and in any TRL release."""
+"""Makes TRL's configs take the arguments of Unsloth's notebooks, on any device and any release."""
 
 import dataclasses
 import logging
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -31,17 +32,17 @@ def build_grpo(
     for name, own_name in (("temperature", "temperature"), ("max_tokens", "max_completion_length")):
         if name in overrides:
             keywords[own_name] = overrides.pop(name)
-    # Unsloth adds these to TRL's config. They size its own chunks of work, which here follow free memory.
-    keywords = {
-        name: x
-        for name, x in keywords.items()
-        if not name.startswith("unsloth_") and name != "max_seq_length"
-    }
+    keywords = {name: value for name, value in keywords.items() if not _is_unsloths(name)}
     kept = {"vllm_sampling_params": overrides}
     if "max_prompt_length" not in field_names(config):
         kept["max_prompt_length"] = keywords.pop("max_prompt_length", None)
     _build(config, keywords | _whole_groups(config, keywords), construct)
     vars(config).update(kept)
+
+
+def _is_unsloths(name: str) -> bool:
+    """Unsloth adds these to TRL's config to size its chunks of work. Ours follow free memory."""
+    return name.startswith("unsloth_") or name == "max_seq_length"
 
 
 def build_sft(config: Any, keywords: dict[str, Any], construct: Callable[..., None]) -> None:
@@ -50,50 +51,56 @@ def build_sft(config: Any, keywords: dict[str, Any], construct: Callable[..., No
 
 def sft_spelling(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
     """TRL renamed `max_seq_length` to `max_length`."""
-    other = {"max_length": "max_seq_length", "max_seq_length": "max_length"}
-    return {
-        name if name in field_names(config) else other.get(name, name): value
-        for name, value in keywords.items()
-    }
+    other_names = {"max_length": "max_seq_length", "max_seq_length": "max_length"}
+    respelled = {}
+    for name, value in keywords.items():
+        if name not in field_names(config):
+            name = other_names.get(name, name)
+        respelled[name] = value
+    return respelled
 
 
 def changed(config: Any, changes: dict[str, Any]) -> Any:
-    """Copy `config` with `changes`, skipping fields that this release lacks. If nothing changes, return `config`."""
+    """A copy of `config` with `changes`, or `config` itself if nothing changes.
+
+    Fields that this release lacks are skipped.
+    """
     changes = {name: value for name, value in changes.items() if name in field_names(config)}
     if all(getattr(config, name) == value for name, value in changes.items()):
         return config
-    if hasattr(
-        config, "generation_batch_size"
-    ):  # TRL derives it, and refuses it beside steps_per_generation.
-        changes = changes | {"generation_batch_size": None}
+    if hasattr(config, "generation_batch_size"):
+        # TRL derives it, and refuses it beside steps_per_generation.
+        changes["generation_batch_size"] = None
     copy = rebuilt_arguments(config, **changes)
-    vars(copy).update(
-        {
-            name: value
-            for name, value in vars(config).items()
-            if name in _KEPT or name not in vars(copy)
-        }
-    )
+    for name, value in vars(config).items():
+        if name in _KEPT or name not in vars(copy):
+            vars(copy)[name] = value
     return copy
 
 
+def generation_kwargs(config: Any) -> dict[str, Any]:
+    """The field of that name, which early releases lack."""
+    return getattr(config, "generation_kwargs", None) or {}
+
+
 def was_given(config: Any, name: str) -> bool:
-    """Whether the user set this field. For a config made before the patch, only a changed value shows that."""
-    if (given := getattr(config, _GIVEN, None)) is not None:
+    """Whether the user set this field."""
+    given = getattr(config, _GIVEN, None)
+    if given is not None:
         return name in given
-    return any(
-        field.name == name and field.default != getattr(config, name)
-        for field in dataclasses.fields(config)
-    )
+    # The config was made before the patch, so all that we can see is a changed value.
+    for field in dataclasses.fields(config):
+        if field.name == name:
+            return field.default != getattr(config, name)
+    return False
 
 
 def _build(config: Any, keywords: dict[str, Any], construct: Callable[..., None]) -> None:
     given = [name for name, value in keywords.items() if value is not None]
     keywords.setdefault("output_dir", "trainer_output")  # Older transformers has no default.
     if "warmup_ratio" not in field_names(config) and "warmup_ratio" in keywords:
-        keywords["warmup_steps"] = warmup_steps(
-            keywords.get("warmup_steps", 0), keywords.pop("warmup_ratio")
-        )
+        ratio = keywords.pop("warmup_ratio")
+        keywords["warmup_steps"] = warmup_steps(keywords.get("warmup_steps", 0), ratio)
     keywords = keywords | _supported_precision(config, keywords)
     launch.prepare(on_cpu=bool(keywords.get("use_cpu")))
     construct(**keywords)
@@ -102,7 +109,10 @@ def _build(config: Any, keywords: dict[str, Any], construct: Callable[..., None]
 
 
 def _supported_precision(config: Any, keywords: dict[str, Any]) -> dict[str, Any]:
-    """Choose a precision that the device has. TRL defaults to bf16, and transformers raises if the device lacks it."""
+    """Choose a precision that the device has.
+
+    TRL defaults to bf16, and transformers raises an error if the device lacks it.
+    """
     if keywords.get("use_cpu") or has_no_accelerator():
         return {"use_cpu": True, "bf16": bool(keywords.get("bf16")), "dataloader_pin_memory": False}
     wants_bf16 = keywords.get("bf16", type(config).bf16) is not False
@@ -112,20 +122,32 @@ def _supported_precision(config: Any, keywords: dict[str, Any]) -> dict[str, Any
 
 
 def _whole_groups(config: Any, keywords: dict[str, Any]) -> dict[str, int]:
-    """Make the batch a multiple of `num_generations`. Notebooks ask for a batch of 1 with 8, which TRL refuses."""
+    """The changes that make the batch a multiple of `num_generations`.
+
+    Notebooks ask for a batch of 1 with 8 generations, which TRL refuses.
+    """
     if modules.is_first_release():  # In TRL 0.14, the batch size counts prompts, not completions.
         return {}
-    names = ("per_device_train_batch_size", "gradient_accumulation_steps", "num_generations")
-    batch, accumulation, group = (keywords.get(name, getattr(type(config), name)) for name in names)
+
+    def setting(name: str) -> Any:
+        return keywords.get(name, getattr(type(config), name))
+
+    batch = setting("per_device_train_batch_size")
+    accumulation = setting("gradient_accumulation_steps")
+    group = setting("num_generations")
     # Early releases sample for each micro-batch, and so need whole groups in each.
-    sampled = batch * accumulation if "steps_per_generation" in field_names(config) else batch
-    is_sized = keywords.get("generation_batch_size") or keywords.get("steps_per_generation")
-    if is_sized or not group or group < 2 or sampled * launch.world_size() % group == 0:
+    sampled = batch
+    if "steps_per_generation" in field_names(config):
+        sampled = batch * accumulation
+    if keywords.get("generation_batch_size") or keywords.get("steps_per_generation"):
         return {}
-    groups = -(-batch * accumulation // group)
+    if not group or group < 2 or sampled * launch.world_size() % group == 0:
+        return {}
+    groups = math.ceil(batch * accumulation / group)
     logger.warning(
-        "fastgrpo: TRL needs a batch that is a multiple of num_generations=%d, so per_device_train_batch_size=%d and "
-        "gradient_accumulation_steps=%d are changed to %d and %d.",
+        "fastgrpo: TRL needs a batch that is a multiple of num_generations=%d, so "
+        "per_device_train_batch_size=%d and gradient_accumulation_steps=%d "
+        "are changed to %d and %d.",
         group,
         batch,
         accumulation,

@@ -1,4 +1,4 @@
-"""Wraps the constructors of TRL's configs and trainers, and undoes the harm that a trainer's does to the model."""
+"""Wraps the constructors of TRL's configs and trainers, and protects the model from them."""
 
 import dataclasses
 import inspect
@@ -13,7 +13,8 @@ from torch import nn
 from fastgrpo.patches.attributes import replaced, wrapped
 from fastgrpo.patches.wrappers import base_model
 
-# Takes the new object, its arguments by name, and the original constructor, which it calls with any arguments it likes.
+# Takes the new object, its arguments by name, and the original constructor, which it calls with any
+# arguments it likes.
 Constructor = Callable[[Any, dict[str, Any], Callable[..., None]], None]
 
 
@@ -22,9 +23,8 @@ def constructed_by(owner: type, construct: Constructor) -> AbstractContextManage
         _, *names = inspect.signature(original).parameters
         positional = dict(zip(names, args, strict=False))
         if len(positional) < len(args) or positional.keys() & kwargs.keys():
-            return original(
-                self, *args, **kwargs
-            )  # The arguments are wrong, so let Python raise its usual error.
+            # The arguments are wrong, so let Python raise its usual error.
+            return original(self, *args, **kwargs)
         return construct(self, positional | kwargs, partial(original, self))
 
     return wrapped(owner, "__init__", around)
@@ -38,19 +38,17 @@ def field_names(config: Any) -> set[str]:
 def weights_left_alone(model: nn.Module, trainer_module: Any) -> Iterator[None]:
     """Undoes what a trainer's constructor does to a model that is ready to train.
 
-    On a quantised base model, some releases cast the adapter to bf16, which a loss scaler refuses and in which small
-    updates vanish. Others freeze the adapter, and upcast the weights that vLLM shares.
+    On a quantised base model, some releases cast the adapter to bf16, which a loss scaler refuses
+    and in which small updates vanish. Others freeze the adapter, and upcast the weights that vLLM
+    shares.
     """
     before = [
         (parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad
     ]
     with ExitStack() as stack:
-        if isinstance(model, PeftModel) and (
-            prepare := getattr(trainer_module, "prepare_peft_model", None)
-        ):
-            stack.enter_context(
-                replaced(trainer_module, prepare_peft_model=partial(_unless_adapted, prepare))
-            )
+        if isinstance(model, PeftModel) and getattr(trainer_module, "prepare_peft_model", None):
+            prepare = partial(_unless_adapted, trainer_module.prepare_peft_model)
+            stack.enter_context(replaced(trainer_module, prepare_peft_model=prepare))
         yield
     for parameter, data in before:
         if parameter.dtype != data.dtype and parameter.shape == data.shape:
@@ -65,15 +63,17 @@ def _unless_adapted(
 ) -> Any:
     if peft_config is not None:
         return prepare(model, peft_config, args)
-    if (
-        args.gradient_checkpointing
-    ):  # These releases use reentrant checkpointing after sampling, which needs this.
+    if args.gradient_checkpointing:
+        # These releases use reentrant checkpointing after sampling, which needs this.
         model.enable_input_require_grads()
     return model
 
 
 class _OwnForward(partial[Any]):
-    """Keeps TRL's `forward` out of deep copies. It closes over the model, so a copy would run the old weights."""
+    """Keeps TRL's `forward` out of deep copies of the model.
+
+    It closes over the model, so a copy would run the original's weights.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getattr, (self.args[0], "forward")

@@ -1,7 +1,7 @@
-"""Hooks into the places where TRL's `GRPOTrainer` generates completions and splits them into micro-batches.
+"""Hooks into the places where TRL's `GRPOTrainer` samples completions and shuffles them.
 
-Every release can sample with `model.generate`, while its vLLM code changes monthly. So TRL is always made to call
-`generate`, and one of fastgrpo's engines answers that call.
+Every release can sample with `model.generate`, while its vLLM code changes monthly. So TRL is
+always made to call `generate`, and one of fastgrpo's engines answers that call.
 """
 
 from collections.abc import Callable, Iterator
@@ -38,7 +38,10 @@ class StopToken(int):
 
 
 class _EosOrStop(StopToken):
-    """TRL calls a completion truncated unless its last token equals an EOS. This EOS also equals every `StopToken`."""
+    """An EOS that also equals every `StopToken`.
+
+    TRL calls a completion truncated unless its last token equals an EOS.
+    """
 
     __hash__ = int.__hash__
 
@@ -58,8 +61,10 @@ class _State:
 def seam() -> Iterator[None]:
     modules.skip_on_first_release()
     owner = modules.grpo().GRPOTrainer
-    single_turn = wrapped(owner, _TURN, _single_turn) if hasattr(owner, _TURN) else nullcontext()
-    with wrapped(owner, "_prepare_inputs", _prepare_inputs), single_turn:
+    with ExitStack() as stack:
+        stack.enter_context(wrapped(owner, "_prepare_inputs", _prepare_inputs))
+        if hasattr(owner, _TURN):
+            stack.enter_context(wrapped(owner, _TURN, _single_turn))
         yield
 
 
@@ -68,7 +73,10 @@ def is_applied() -> bool:
 
 
 def takes_exact_completions(trainer: Any) -> bool:
-    """Whether TRL can take token ids from us. If not, it cuts each completion at EOS and needs no engine log-probs."""
+    """Whether TRL can take token ids from us.
+
+    If not, it cuts each completion at an EOS, and needs no log-probs from the engine.
+    """
     return hasattr(trainer, _TURN)
 
 
@@ -77,9 +85,10 @@ def attach(trainer: Any, sampler: Sampler | None, *, keeps_groups: bool) -> None
 
 
 def stand_in_for_vllm(trainer: Any, llm: StandIn, generate: Callable[..., Any]) -> None:
-    """Make a trainer that was built without vLLM act as if it had a vLLM whose weights are always up to date."""
+    """Make a trainer that was built without vLLM act as if it had one, with current weights."""
     getattr(trainer, _STATE).stands_in_for_vllm = True
-    trainer.use_vllm = trainer.args.use_vllm = True
+    trainer.use_vllm = True
+    trainer.args.use_vllm = True
     trainer.vllm_mode = "colocate"
     trainer._last_loaded_step = -1
     trainer._move_model_to_vllm = _noop
@@ -107,31 +116,40 @@ def _prepare_inputs(
             stack.enter_context(_generate_replaced(trainer, state))
             stack.enter_context(_stops_count_as_eos(trainer))
         if state.keeps_groups:
-            names = [name for name in _SHUFFLES if hasattr(modules.grpo(), name)]
-            stack.enter_context(
-                replaced(modules.grpo(), **dict.fromkeys(names, lambda batch, *_, **__: batch))
-            )
+            stack.enter_context(_without_shuffling())
         return original(trainer, *args, **kwargs)
 
 
+def _without_shuffling() -> AbstractContextManager[None]:
+    def unshuffled(batch: Any, *_: object, **__: object) -> Any:
+        return batch
+
+    module = modules.grpo()
+    shuffles = {name: unshuffled for name in _SHUFFLES if hasattr(module, name)}
+    return replaced(module, **shuffles)
+
+
 def _stops_count_as_eos(trainer: Any) -> AbstractContextManager[None]:
-    if ids := getattr(trainer, "eos_token_ids", None):
-        return replaced(trainer, eos_token_ids=list(map(_EosOrStop, ids)))
+    ids = getattr(trainer, "eos_token_ids", None)
+    if ids:
+        return replaced(trainer, eos_token_ids=[_EosOrStop(token) for token in ids])
     if takes_exact_completions(trainer) and isinstance(getattr(trainer, "eos_token_id", None), int):
         return replaced(trainer, eos_token_id=_EosOrStop(trainer.eos_token_id))
     return nullcontext()
 
 
 def _generate_replaced(trainer: Any, state: _State) -> AbstractContextManager[None]:
-    policy = trainer.accelerator.unwrap_model(trainer.model)
-    return replaced(policy, generate=partial(_generate, policy.generate, trainer, state))
+    model = trainer.accelerator.unwrap_model(trainer.model)
+    return replaced(model, generate=partial(_generate, model.generate, trainer, state))
 
 
 def _generate(
     original: Callable[..., Any], trainer: Any, state: _State, /, *args: Any, **kwargs: Any
 ) -> Any:
-    """A reward function or a tool may call `generate` too. Only TRL's own call has the trainer's config."""
-    given = dict(zip(["input_ids"], args, strict=False)) | kwargs
+    """A reward function or a tool may call `generate` too. Only TRL passes the trainer's config."""
+    given = dict(kwargs)
+    if args:
+        given.setdefault("input_ids", args[0])
     is_plain = given.keys() - {"disable_compile", "token_type_ids"} == _PLAIN_ARGUMENTS
     if state.sampler and is_plain and given["generation_config"] is trainer.generation_config:
         state.latest = state.sampler(
@@ -149,8 +167,10 @@ def _single_turn(original: Callable[..., Any], trainer: Any, /, *args: Any, **kw
     state.latest = None
     with replaced(trainer, use_vllm=False), _generate_replaced(trainer, state):
         result = list(original(trainer, *args, **kwargs))
-    if latest := getattr(trainer, _STATE).latest:
-        # The tuple's length varies by release. Its first None stands for the log-probs, and follows the completions.
+    latest = getattr(trainer, _STATE).latest
+    if latest:
+        # The tuple's length varies by release. Its first None stands for the log-probs, and comes
+        # right after the completions.
         place = next(index for index, value in enumerate(result) if value is None)
         result[place - 1] = latest.token_ids
         if state.stands_in_for_vllm:

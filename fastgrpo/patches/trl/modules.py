@@ -35,7 +35,7 @@ def grpo() -> Any:
 
 
 def is_first_release() -> bool:
-    """TRL 0.14 samples and scores inside `compute_loss`, where no patch can reach, and cannot evaluate."""
+    """TRL 0.14 samples and scores inside `compute_loss`, out of our reach, and cannot evaluate."""
     return not grpo().GRPOTrainer.prediction_step.__module__.startswith("trl.")
 
 
@@ -49,21 +49,23 @@ def sft() -> Any:
 
 
 def package_flags() -> AbstractContextManager[None]:
-    """Fix older TRL's `*_available` flags. transformers 5 returns a tuple for each, which TRL always reads as true."""
+    """Fix older TRL's `*_available` flags.
+
+    transformers 5 returns a tuple for each, which TRL always reads as true.
+    """
     utilities = load("trl.import_utils")
-    pairs = {
-        name: v
-        for name, v in vars(utilities).items()
-        if name.endswith("_available") and isinstance(v, tuple)
-    }
-    if not pairs:
+    flags = {}
+    for name, value in vars(utilities).items():
+        if name.endswith("_available") and isinstance(value, tuple):
+            flags[name] = value[0]
+    if not flags:
         raise NotNeeded("TRL reads the package flags correctly")
-    return replaced(utilities, **{name: pair[0] for name, pair in pairs.items()})
+    return replaced(utilities, **flags)
 
 
 @contextmanager
 def unusable_vllm_hidden() -> Iterator[None]:
-    """Hide vLLM from TRL if TRL's trainer fails to import because a name that it takes from vLLM has moved."""
+    """Hide vLLM from TRL if TRL's trainer cannot be imported because a name in vLLM has moved."""
     utilities = load("trl.import_utils")
     if not utilities.is_vllm_available():
         raise NotNeeded("vLLM is not installed")
@@ -83,11 +85,14 @@ def unusable_vllm_hidden() -> Iterator[None]:
 
 @contextmanager
 def removed_attributes() -> Iterator[None]:
-    """Older TRL uses a model's `warnings_issued` and a trainer's `use_apex`, which transformers 5 has removed."""
+    """Restore `warnings_issued` and `use_apex`, which older TRL uses and transformers 5 removed."""
     load("trl")
 
     class Probe(PreTrainedModel):
-        """Making a model notes on its class what that can do. On the base class, every model would inherit the note."""
+        """transformers notes a new model's abilities on its class.
+
+        If the probe were a plain `PreTrainedModel`, every model would inherit that note.
+        """
 
     if hasattr(Probe(PretrainedConfig()), "warnings_issued"):
         raise NotNeeded("transformers still has these attributes")
@@ -96,7 +101,7 @@ def removed_attributes() -> Iterator[None]:
 
 
 def seed_worker_bound() -> AbstractContextManager[None]:
-    """transformers 4.52 gave `seed_worker` two more arguments, and some of TRL's data loaders pass neither."""
+    """transformers 4.52 gave `seed_worker` two more arguments, which some of TRL's loaders omit."""
     grpo()
     if "rank" not in inspect.signature(trainer_utils.seed_worker).parameters:
         raise NotNeeded("seed_worker takes one argument")
@@ -105,19 +110,23 @@ def seed_worker_bound() -> AbstractContextManager[None]:
 
 
 def seed_worker(worker_id: int, num_workers: int | None = None, rank: int | None = None) -> None:
-    if num_workers is None and (worker := get_worker_info()):
-        num_workers = worker.num_workers
-    if rank is None:  # A spawned worker has its parent's environment, but not its process group.
-        rank = (
-            torch.distributed.get_rank()
-            if torch.distributed.is_initialized()
-            else int(os.environ.get("RANK", 0))
-        )
+    if num_workers is None:
+        worker = get_worker_info()
+        if worker:
+            num_workers = worker.num_workers
+    if rank is None:
+        if torch.distributed.is_initialized():
+            rank = torch.distributed.get_rank()
+        else:  # A spawned worker has its parent's environment, but not its process group.
+            rank = int(os.environ.get("RANK", 0))
     trainer_utils.seed_worker(worker_id, num_workers, rank)
 
 
 def _try_online_dpo() -> None:
-    """Import TRL's online DPO trainer so that it gets patched. If its extra packages are missing, it is not in use."""
+    """Import TRL's online DPO trainer, so that it gets patched.
+
+    If its extra packages are missing, it cannot be in use.
+    """
     for name in _ONLINE_DPO:
         with suppress(ImportError, RuntimeError), warnings.catch_warnings():
             warnings.simplefilter("ignore")

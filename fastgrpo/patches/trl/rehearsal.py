@@ -1,6 +1,7 @@
-"""Takes a double of TRL's trainer through one batch, to see which calls its release makes with its settings.
+"""Runs a double of TRL's trainer for one batch, to see which calls this release makes.
 
-The double shares the model, but has its own state and runs none of the user's rewards, tools or overrides.
+The double shares the model and the settings. It has its own state, and runs none of the user's
+rewards, tools or overrides.
 """
 
 import copy
@@ -26,9 +27,8 @@ def double_of(trainer: Any, completion: list[int]) -> Any:
     double.args = copy.copy(trainer.args)
     double.args.report_to = []  # TRL's profiler would log to them.
     double.state = copy.deepcopy(trainer.state)
-    double.current_gradient_accumulation_steps = (
-        trainer.args.gradient_accumulation_steps
-    )  # `train` sets it.
+    # `train` would have set this.
+    double.current_gradient_accumulation_steps = trainer.args.gradient_accumulation_steps
     double.reward_funcs = [_reward] * len(trainer.reward_funcs)
     double.generation_config = copy.deepcopy(trainer.generation_config)
     double.generation_config.max_new_tokens = len(completion)
@@ -54,18 +54,21 @@ def has_rollout_func(trainer: Any) -> bool:
 
 
 def run_one_batch(double: Any, *, training: bool) -> dict[str, Any]:
-    """Samples, scores and computes the loss, without a gradient. Returns what the loss was given."""
-    args, model = double.args, double.model
+    """Sample, score and compute the loss, without a gradient. Returns what the loss was given."""
+    args = double.args
+    model = double.model
     if training:
         rows = args.per_device_train_batch_size * getattr(args, "steps_per_generation", 1)
     else:
         rows = args.per_device_eval_batch_size
-    has_tools = bool(getattr(double, "tools", None))
-    prompt = [{"role": "user", "content": _PROMPT}] if has_tools else _PROMPT
+    prompt: Any = _PROMPT
+    tool_call: AbstractContextManager[None] = nullcontext()
+    if getattr(double, "tools", None):
+        prompt = [{"role": "user", "content": _PROMPT}]
+        tool_call = _one_tool_call()
     batch = [{"prompt": copied(prompt)} for _ in range(rows)]
 
     gpus = [args.device] if args.device.type == "cuda" else []
-    tool_call = _one_tool_call() if has_tools else nullcontext()
     with (
         torch.random.fork_rng(gpus),
         torch.no_grad(),
@@ -82,7 +85,10 @@ def _reward(prompts: list[Any], **_: object) -> list[float]:
 
 
 def _one_tool_call() -> AbstractContextManager[None]:
-    """The first completion calls a tool that does not exist, so TRL takes a second turn and runs no real tool."""
+    """Make the first completion call a tool that does not exist.
+
+    TRL then takes a second turn, and runs no real tool.
+    """
     calls = [_NO_SUCH_TOOL]
 
     def parse_response(*_: object, **__: object) -> dict[str, Any]:

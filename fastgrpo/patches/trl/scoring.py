@@ -22,8 +22,8 @@ _UNDERSTOOD = {
     "compute_entropy",
 }
 _SCORER = "_fastgrpo_scorer"
-# Takes a model, padded ids, their mask and a width. Returns the log-probs and entropies of each row's last `width`
-# tokens, or None to leave them to TRL.
+# Takes a model, padded ids, their mask and a width. Returns the log-probs and entropies of each
+# row's last `width` tokens, or None to leave them to TRL.
 ScoreRows = Callable[[nn.Module, Tensor, Tensor, int], tuple[Tensor, Tensor] | None]
 
 
@@ -40,10 +40,13 @@ def attach(trainer: Any, scorer: ScoreRows | None) -> None:
 def logprobs(
     trainer: Any, scorer: ScoreRows | None, model: nn.Module, ids: Tensor, mask: Tensor, width: int
 ) -> Tensor:
-    """Call the trainer's own log-prob method, backed by `scorer`, or by TRL's code if that is None."""
+    """Call the trainer's log-prob method, backed by `scorer`, or by TRL's code if that is None."""
     with replaced(trainer, **{_SCORER: scorer}):
-        result = getattr(trainer, _method_name(type(trainer)))(model, ids, mask, width)
-    return result if isinstance(result, Tensor) else result[0]
+        method = getattr(trainer, _method_name(type(trainer)))
+        result = method(model, ids, mask, width)
+    if isinstance(result, Tensor):
+        return result
+    return result[0]
 
 
 def is_applied() -> bool:
@@ -70,21 +73,30 @@ def _method_name(owner: type) -> str:
 def _score(original: Callable[..., Any], trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
     signature = inspect.signature(original)
     given = signature.bind(trainer, *args, **kwargs).arguments
-    # TRL's own code handles any other argument: images, a sampling mask, a router's loss, or one from a later release.
-    others = (value for name, value in given.items() if name not in _UNDERSTOOD)
-    wants_more = any(value is not None and value is not False for value in others)
+    scorer = getattr(trainer, _SCORER, None)
     scores = None
-    if (scorer := getattr(trainer, _SCORER, None)) and not wants_more:
+    if scorer and not _asks_for_more(given):
         scores = scorer(
             given["model"], given["input_ids"], given["attention_mask"], given["logits_to_keep"]
         )
     if scores is None:
         with logits_to_keep_understood(given["model"]):
             return original(trainer, *args, **kwargs)
+
+    # The method's parameters show what this release expects it to return.
+    token_logprobs, all_entropies = scores
     if "compute_entropy" not in signature.parameters:
-        return scores[0]
-    result: tuple[Tensor | None, ...] = (
-        scores[0],
-        scores[1] if given.get("compute_entropy") else None,
-    )
-    return (*result, None) if "compute_aux_loss" in signature.parameters else result
+        return token_logprobs
+    entropies = all_entropies if given.get("compute_entropy") else None
+    if "compute_aux_loss" in signature.parameters:
+        return token_logprobs, entropies, None
+    return token_logprobs, entropies
+
+
+def _asks_for_more(given: dict[str, Any]) -> bool:
+    """Whether the call has an argument that only TRL's own code can handle.
+
+    That may be images, a sampling mask, a router's loss, or something from a later release.
+    """
+    others = [value for name, value in given.items() if name not in _UNDERSTOOD]
+    return any(value is not None and value is not False for value in others)

@@ -1,6 +1,6 @@
 """Frees vLLM's KV cache between rollouts, while the weights stay on the GPU.
 
-vLLM's sleep mode unmaps everything in its memory pool, so the weights have to be kept out of that pool.
+vLLM's sleep mode unmaps everything in its memory pool, so the weights must stay out of it.
 """
 
 import gc
@@ -19,15 +19,15 @@ _CACHE = "kv_cache"
 
 
 def can_release(device: torch.device) -> bool:
-    allocator_settings = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get(
-        "PYTORCH_ALLOC_CONF", ""
-    )
+    variables = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+    allocator_settings = "".join(os.environ.get(name, "") for name in variables)
     return (
         device.type == "cuda"
         and "enable_sleep_mode" in engine_arguments()
         and "expandable_segments:True" not in allocator_settings
         and _from_cumem("cumem_available")
-        and not _allocations()  # The pool serves one engine, and an earlier engine may still hold memory in it.
+        # The pool serves one engine, and an earlier engine may still hold memory in it.
+        and not _allocations()
     )
 
 
@@ -38,31 +38,40 @@ def only_the_cache_pooled() -> Iterator[None]:
     use_memory_pool = allocator.use_memory_pool
 
     def for_the_cache(self: Any, tag: str | None = None) -> AbstractContextManager[None]:
-        return use_memory_pool(self, tag) if tag == _CACHE else nullcontext()
+        if tag == _CACHE:
+            return use_memory_pool(self, tag)
+        return nullcontext()
 
     with replaced(allocator, use_memory_pool=for_the_cache):
         yield
-    if tags := {allocation.tag for allocation in _allocations().values()} - {_CACHE}:
+    other_tags = {allocation.tag for allocation in _allocations().values()} - {_CACHE}
+    if other_tags:
         raise ValueError(
-            f"its memory pool holds {tags} beside the KV cache, so sleeping would release those too"
+            f"its memory pool holds {other_tags} beside the KV cache, "
+            "so sleeping would release those too"
         )
 
 
 def release(llm: Any, device: torch.device) -> None:
-    """Free the cache by sleeping. vLLM's `release_kv_cache_memory` refuses an in-process engine that has just run."""
+    """Free the cache by putting vLLM to sleep.
+
+    vLLM's `release_kv_cache_memory` refuses an in-process engine that has just run.
+    """
     wait_for_the_last_step(device)
     llm.sleep(level=1)
-    _count_as_released(device, sum(allocation.handle[1] for allocation in _allocations().values()))
+    size = sum(allocation.handle[1] for allocation in _allocations().values())
+    _count_as_released(device, size)
 
 
 def restore(llm: Any, device: torch.device) -> None:
-    torch.cuda.empty_cache()  # vLLM's pool cannot use the memory that torch has cached during training.
+    # vLLM's pool cannot use the memory that torch has cached during training.
+    torch.cuda.empty_cache()
     _count_as_released(device, 0)
     llm.wake_up()
 
 
 def wait_for_the_last_step(device: torch.device) -> None:
-    """Wait for the GPU. vLLM runs one engine step ahead, and some releases unmap the cache without waiting for it."""
+    """vLLM runs one step ahead, and some releases unmap the cache without waiting for that step."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -73,13 +82,12 @@ def _count_as_released(device: torch.device, size: int) -> None:
 
 
 def drop_pool() -> None:
-    """Free vLLM's memory pool, once the engine's tensors are gone. Until then, the pool keeps their memory."""
+    """Free vLLM's memory pool once the engine's tensors are gone, or it would keep their memory."""
     allocator = _from_cumem("CuMemAllocator").instance
     if allocator is None:
         return
-    if hasattr(
-        allocator, "release_pools"
-    ):  # vLLM's shutdown calls it, but an engine that failed to start has none.
+    # vLLM's shutdown calls this, but an engine that failed to start is never shut down.
+    if hasattr(allocator, "release_pools"):
         allocator.release_pools()
         return
     callbacks = [callback for _, callback in allocator.allocator_and_pools.values()]

@@ -1,4 +1,4 @@
-"""Stops vLLM's changes to process-wide state, such as seeds and process groups, from affecting the trainer."""
+"""Shields the trainer from vLLM's changes to global state, such as seeds and process groups."""
 
 import gc
 import logging
@@ -18,25 +18,31 @@ from fastgrpo.patches.vllm.lookup import find, imported_modules
 
 @contextmanager
 def own_randomness(device: torch.device, seed: int) -> Iterator[None]:
-    """Restore the global random generators after the block. vLLM reseeds them at start, and samples from them."""
-    states = random.getstate(), np.random.get_state()
+    """Seed the global random generators inside the block, and restore them after it.
+
+    vLLM reseeds them as it starts, and samples from them.
+    """
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    gpus = [device] if device.type == "cuda" else []
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        with torch.random.fork_rng(devices=gpus):
             np.random.seed(seed % 2**32)
             torch.default_generator.manual_seed(seed)
             if device.type == "cuda":
                 torch.cuda.default_generators[device.index].manual_seed(seed)
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 class OwnStream:
     """vLLM moves its thread to a CUDA stream of its own, and leaves it there.
 
-    bitsandbytes' 8-bit optimizers launch on the default stream whatever the current one is, and so would race with the
-    trainer's backward pass. So vLLM has its stream only during our calls, and each side waits for the other's work.
+    bitsandbytes' 8-bit optimizers launch on the default stream whatever the current one is, and so
+    would race with the trainer's backward pass. So vLLM has its stream only during our calls, and
+    each side waits for the other's work.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -60,7 +66,7 @@ class OwnStream:
 
 
 def with_real_stdout() -> AbstractContextManager[object]:
-    """vLLM silences stdout through its file descriptor while it starts, and a notebook's stdout has none."""
+    """vLLM silences stdout by its file descriptor as it starts, which a notebook's lacks."""
     try:
         sys.stdout.fileno()
     except (OSError, AttributeError):
@@ -69,32 +75,41 @@ def with_real_stdout() -> AbstractContextManager[object]:
 
 
 def on_device(device: torch.device) -> AbstractContextManager[None]:
-    """Make vLLM use `device`. Its executor reads the GPU's index from a config field that no argument sets."""
+    """Make vLLM use `device`. It reads the GPU's index from a field that no argument sets."""
+    if not device.index:
+        return nullcontext()
 
     def create(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         config = original(*args, **kwargs)
         config.device_config.device = device
         return config
 
-    return (
-        wrapped(find("EngineArgs", "vllm"), "create_engine_config", create)
-        if device.index
-        else nullcontext()
-    )
+    return wrapped(find("EngineArgs", "vllm"), "create_engine_config", create)
 
 
 def apart_from_other_ranks() -> AbstractContextManager[None]:
-    """Show vLLM a world size of 1, so that it waits for no other rank and does not destroy our process group."""
+    """Show vLLM a world size of 1, so that it waits for no other rank and keeps our group alive."""
     dist = torch.distributed
-    rank, new_group, reduce = dist.get_rank(), dist.new_group, dist.all_reduce
+    rank = dist.get_rank()
+    new_group = dist.new_group
+    reduce = dist.all_reduce
 
     def or_alone(function: Callable[..., Any], result: object) -> Callable[..., Any]:
-        return lambda group=None, **options: result if group is None else function(group, **options)
+        """`function`, except that it returns `result` for the default process group."""
+
+        def call(group: Any = None, **options: Any) -> Any:
+            if group is None:
+                return result
+            return function(group, **options)
+
+        return call
 
     def all_reduce(
         tensor: torch.Tensor, op: Any = dist.ReduceOp.SUM, group: Any = None, **options: Any
     ) -> Any:
-        return None if group is None else reduce(tensor, op, group, **options)
+        if group is None:
+            return None
+        return reduce(tensor, op, group, **options)
 
     def own_group(ranks: object = None, **options: Any) -> Any:
         return new_group([rank], use_local_synchronization=True, **options)
@@ -111,7 +126,7 @@ def apart_from_other_ranks() -> AbstractContextManager[None]:
 
 
 def excuse_process_group() -> None:
-    """Hide the warning that transformers logs when it mistakes vLLM's one-process group for a failed launch."""
+    """Hide the warning in which transformers takes vLLM's one-process group for a failed launch."""
     logging.getLogger("transformers.training_args").addFilter(_is_not_about_our_group)
 
 
@@ -124,18 +139,18 @@ def _is_not_about_our_group(record: logging.LogRecord) -> bool:
 
 @contextmanager
 def process_settings_kept() -> Iterator[None]:
-    """Start vLLM inside the block. Afterwards, the environment and torch's settings are put back as they were."""
+    """Start vLLM inside the block. After it, the environment and torch's settings are restored."""
     variables = dict(os.environ)
-    threads, set_threads = torch.get_num_threads(), torch.set_num_threads
+    threads = torch.get_num_threads()
+    set_threads = torch.set_num_threads
     precision = torch.get_float32_matmul_precision()
     try:
         yield
     finally:
         # If a rank stayed in the environment, accelerate would take this for a distributed run.
-        for name in [
-            name for name in os.environ if name not in variables and not name.startswith("VLLM_")
-        ]:
-            del os.environ[name]
+        for name in list(os.environ):
+            if name not in variables and not name.startswith("VLLM_"):
+                del os.environ[name]
         os.environ.update(variables)
         torch.set_num_threads = set_threads  # vLLM's CPU worker replaces the function.
         set_threads(threads)
@@ -146,9 +161,11 @@ def process_settings_kept() -> Iterator[None]:
 
 
 def _forget_tracebacks() -> None:
-    """vLLM keeps the errors of its optional imports. Their tracebacks hold every caller's frame, and so the model."""
+    """vLLM keeps the errors of its optional imports, whose tracebacks keep the model alive."""
     for module in imported_modules():
-        for error in [
-            value for value in vars(module).values() if issubclass(type(value), BaseException)
-        ]:
-            error.__traceback__ = error.__context__ = error.__cause__ = None
+        for value in list(vars(module).values()):
+            # `isinstance` would read `__class__`, which may make a lazy object load itself.
+            if issubclass(type(value), BaseException):
+                value.__traceback__ = None
+                value.__context__ = None
+                value.__cause__ = None

@@ -1,7 +1,8 @@
-"""Checks, without needing a GPU, whether the installed vLLM's kernels can run on a given GPU architecture.
+"""Checks, without a GPU, whether the installed vLLM's kernels can run on a GPU architecture.
 
-vLLM's LoRA and attention kernels use `tl.dot`, on which Triton's compiler can abort the process below sm_80. So a
-subprocess calls vLLM's own launchers, with Triton made to compile for that architecture and launch nothing.
+vLLM's LoRA and attention kernels use `tl.dot`, on which Triton's compiler can abort the process
+below sm_80. So a subprocess calls vLLM's own launchers, with Triton made to compile for that
+architecture and launch nothing.
 """
 
 import os
@@ -25,9 +26,9 @@ _MARK = "fastgrpo compiles "
 def obstacle(capability: int) -> str | None:
     """Why the kernels cannot run on sm_`capability`, or None if they can."""
     built = built_architectures()
-    if built and not any(
-        other // 10 == capability // 10 and other <= capability for other in built
-    ):
+    # Machine code runs on the later GPUs of its own generation.
+    has_code = any(other // 10 == capability // 10 and other <= capability for other in built)
+    if built and not has_code:
         return f"it has no code for sm_{capability}"
     command = [sys.executable, "-m", __name__, str(capability)]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
@@ -37,30 +38,34 @@ def obstacle(capability: int) -> str | None:
     if process.returncode == 0:
         return None
     started = re.findall(f"{_MARK}(.+)", process.stdout)
+    kernel = started[-1] if started else "Triton"
+    cause = _cause_of_failure(process)
+    return f"its {kernel} kernel does not compile for sm_{capability} ({cause[-160:]})"
+
+
+def _cause_of_failure(process: subprocess.CompletedProcess[str]) -> str:
     lines = process.stderr.strip().splitlines() or [f"status {process.returncode}"]
-    cause = next(
-        (line for line in lines if re.search("Assertion|LLVM ERROR|error:", line)), lines[-1]
-    )
-    return f"its {started[-1] if started else 'Triton'} kernel does not compile for sm_{capability} ({cause[-160:]})"
+    for line in lines:
+        if re.search("Assertion|LLVM ERROR|error:", line):
+            return line
+    return lines[-1]
 
 
 def built_architectures() -> set[int]:
-    """The architectures that vLLM's CUDA operators were compiled for, as Triton's copy of cuobjdump lists them."""
+    """The architectures that vLLM's CUDA operators were built for, by Triton's cuobjdump."""
     tool = installed("triton", "backends/nvidia/bin/cuobjdump")
     libraries = installed("vllm").glob("_C*.so")
     if not tool.exists():
         return set()
-    listings = (
-        subprocess.run([tool, "-lelf", path], capture_output=True, text=True, check=False)
-        for path in libraries
-    )
-    return {
-        int(number) for listing in listings for number in re.findall(r"\.sm_(\d+)", listing.stdout)
-    }
+    architectures: set[int] = set()
+    for path in libraries:
+        listing = subprocess.run([tool, "-lelf", path], capture_output=True, text=True, check=False)
+        architectures.update(int(number) for number in re.findall(r"\.sm_(\d+)", listing.stdout))
+    return architectures
 
 
 def _compile_only(capability: int) -> list[Any]:
-    """Make Triton compile kernels without launching them. Returns the list that collects the compiled kernels."""
+    """Make Triton compile kernels without launching them. Returns the list that collects them."""
     import triton
     from triton.backends import backends
     from triton.backends.compiler import GPUTarget
@@ -72,32 +77,45 @@ def _compile_only(capability: int) -> list[Any]:
     driver.get_current_device = lambda: 0
     driver.get_current_stream = lambda _: 0
     triton.runtime.driver.set_active(driver)
-    run, compiled = triton.JITFunction.run, []
-    triton.JITFunction.run = lambda *args, **kwargs: compiled.append(
-        run(*args, **kwargs | {"warmup": True})
-    )
+
+    run = triton.JITFunction.run
+    compiled: list[Any] = []
+
+    def compile_kernel(*args: Any, **kwargs: Any) -> None:
+        kwargs["warmup"] = True
+        compiled.append(run(*args, **kwargs))
+
+    triton.JITFunction.run = compile_kernel
     return compiled
 
 
 def _lora(operation: str, tokens: int) -> None:
-    """Launch a LoRA kernel for rank 16 and width 1,536. Each release takes a subset of the keywords below."""
-    width, rank = 1536, 16
-    a, b, wide = (
-        torch.zeros(shape).half()
-        for shape in ((1, 1, rank, width), (1, 1, width, rank), (tokens, width))
-    )
+    """Launch a LoRA kernel. Each release takes a subset of the keywords below."""
+    width = 1536
+    rank = 16
+    a: Any = torch.zeros(1, 1, rank, width).half()
+    b: Any = torch.zeros(1, 1, width, rank).half()
+    wide = torch.zeros(tokens, width).half()
     narrow = torch.zeros(tokens, rank)
     ops = "vllm.lora.ops.triton_ops"
     if has_module(ops):  # In these releases, one launch handles all the slices of a fused layer.
-        a, b, narrow = [a], [b], narrow[None]  # type: ignore[assignment]
+        a = [a]
+        b = [b]
+        narrow = narrow[None]
     if has_module(f"{ops}.lora_{operation}_op"):
         launcher = find(f"_lora_{operation}", f"{ops}.lora_{operation}_op")
     else:
         launcher = find(
             f"_sgmv_{operation}", f"{ops}.sgmv_{operation}", f"vllm.lora.ops.sgmv_{operation}"
         )
-    inputs, output = (wide, narrow) if operation == "shrink" else (narrow, wide)
-    indices, one = partial(torch.zeros, dtype=torch.int32), torch.ones(1, dtype=torch.long)
+    if operation == "shrink":
+        inputs = wide
+        output = narrow
+    else:
+        inputs = narrow
+        output = wide
+    indices = partial(torch.zeros, dtype=torch.int32)
+    one = torch.ones(1, dtype=torch.long)
     call_with(
         launcher,
         inputs=inputs,
@@ -123,13 +141,17 @@ def _lora(operation: str, tokens: int) -> None:
 
 
 def _attention(tokens: int) -> None:
-    query, pages = torch.zeros(tokens, 12, 128).half(), torch.zeros(16, 16, 2, 128).half()
-    indices, scale = partial(torch.zeros, dtype=torch.int32), torch.ones(1, 2)
-    modules = (
-        f"vllm.{place}.ops.triton_unified_attention" for place in ("v1.attention", "attention")
+    query = torch.zeros(tokens, 12, 128).half()
+    pages = torch.zeros(16, 16, 2, 128).half()
+    indices = partial(torch.zeros, dtype=torch.int32)
+    scale = torch.ones(1, 2)
+    launcher = find(
+        "unified_attention",
+        "vllm.v1.attention.ops.triton_unified_attention",
+        "vllm.attention.ops.triton_unified_attention",
     )
     call_with(
-        find("unified_attention", *modules),
+        launcher,
         q=query,
         k=pages,
         v=pages,

@@ -9,30 +9,33 @@ from fastgrpo.patches.vllm.lookup import find, imported_modules
 
 
 def clear_frames(error: BaseException | None) -> None:
-    """Clear the local variables in an error's tracebacks, which would keep the engine and its KV cache alive."""
-    waiting, seen = [error], set()
+    """Clear the local variables in an error's tracebacks, which would keep the KV cache alive."""
+    waiting = [error]
+    seen = set()
     while waiting:
-        if (error := waiting.pop()) is not None and id(error) not in seen:
-            seen.add(id(error))
-            traceback.clear_frames(error.__traceback__)
-            waiting += [error.__cause__, error.__context__]
+        error = waiting.pop()
+        if error is None or id(error) in seen:
+            continue
+        seen.add(id(error))
+        traceback.clear_frames(error.__traceback__)
+        waiting += [error.__cause__, error.__context__]
 
 
 def empty(model: nn.Module) -> None:
-    """Remove the tensors from vLLM's modules, because its global caches and its compiler keep the modules alive."""
+    """Remove the tensors from vLLM's modules, which its global caches and compiler keep alive."""
     for module in list(model.modules()):
         module._parameters.clear()
-        for name in [
-            name for name in vars(module) if re.search("lora|punica|kv_cache$|cpu_linear", name)
-        ]:
-            del vars(module)[name]
+        for name in list(vars(module)):
+            if re.search("lora|punica|kv_cache$|cpu_linear", name):
+                del vars(module)[name]
 
 
 def clear_globals() -> None:
-    """Reset vLLM's global caches. It expects one engine per process, so the next engine would inherit them."""
+    """Reset vLLM's global caches, which the next engine in this process would inherit."""
     for module in imported_modules():
         for name, value in list(vars(module).items()):
-            # The LoRA kernels remember strides by a buffer's address, where the next engine may have another shape.
+            # The LoRA kernels remember strides by a buffer's address, where the next engine may
+            # have another shape.
             if name.endswith("_PTR_DICT") and isinstance(value, dict):
                 value.clear()
             elif name.endswith("GraphWrapper") and hasattr(value, "clear_all_graphs"):

@@ -1,7 +1,8 @@
-"""Makes vLLM report log-probs as the trainer scores them: at the temperature, before any penalty or filter.
+"""Makes vLLM report log-probs as the trainer scores them.
 
-Its first engine reports them after top-p and min-p, and its second before the temperature. Neither can be compared
-with the trainer's. So the temperature goes into the logits, and vLLM samples at 1, from the same distribution.
+The trainer's are at the temperature, before any penalty or filter. vLLM's first engine reports them
+after top-p and min-p, and its second before the temperature. So we divide the logits by the
+temperature, and vLLM samples at 1, which is the same distribution.
 """
 
 import math
@@ -18,7 +19,11 @@ from fastgrpo.patches.attributes import replaced
 def at_temperature(
     model: Any, temperature: float, suppressed: Sequence[int], *, first_engine: bool
 ) -> Iterator[None]:
-    """The first engine would apply `logit_bias` before the log-probs, so there `suppressed` is masked here."""
+    """Inside the block, the model's logits are divided by `temperature`.
+
+    The first engine would apply `logit_bias` before it takes the log-probs. So for that engine,
+    the `suppressed` tokens are masked here.
+    """
     compute_logits = model.compute_logits
     unfiltered: list[Tensor] = []
 
@@ -35,7 +40,9 @@ def at_temperature(
             from vllm.model_executor.layers import sampler
 
             report = sampler.get_logprobs
-            stack.enter_context(
-                replaced(sampler, get_logprobs=lambda _, *rest: report(unfiltered[0], *rest))
-            )
+
+            def report_unfiltered(_: Tensor, *rest: Any) -> Any:
+                return report(unfiltered[0], *rest)
+
+            stack.enter_context(replaced(sampler, get_logprobs=report_unfiltered))
         yield

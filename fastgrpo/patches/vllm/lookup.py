@@ -32,8 +32,11 @@ def installed(package: str, path: str = "") -> Path:
 
 def find(name: str, *modules: str) -> Any:
     """`name`, from the first of `modules` that has it."""
-    for module in filter(has_module, modules):
-        if hasattr(loaded := importlib.import_module(module), name):
+    for module in modules:
+        if not has_module(module):
+            continue
+        loaded = importlib.import_module(module)
+        if hasattr(loaded, name):
             return getattr(loaded, name)
     raise ImportError(f"vLLM has no {name} in {' or '.join(modules)}")
 

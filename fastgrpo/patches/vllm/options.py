@@ -1,5 +1,6 @@
 """Chooses the arguments and environment variables that suit the installed vLLM and the device."""
 
+import math
 import os
 import sys
 from dataclasses import dataclass
@@ -32,9 +33,8 @@ class Settings:
     free_share: float  # of the device's memory
     releases_cache: bool
     cuda_graphs: bool
-    lora_targets: tuple[
-        str, ...
-    ] = ()  # If none are named, vLLM makes room for an adapter on every expert too.
+    # If none are named, vLLM makes room for an adapter on every expert too.
+    lora_targets: tuple[str, ...] = ()
     state_bytes: int = 0  # of one row's convolutions and recurrences, in a hybrid
 
     @property
@@ -44,40 +44,43 @@ class Settings:
 
 def prepare_environment() -> None:
     """Set vLLM's environment variables. Call it before vLLM is imported."""
-    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = (
-        "0"  # Weights can be shared only within a process.
-    )
-    for name, value in {
-        "LOGGING_LEVEL": "ERROR",
-        "NO_USAGE_STATS": "1",
-        "HOST_IP": "127.0.0.1",
-    }.items():
-        os.environ.setdefault(f"VLLM_{name}", value)
-    # FlashInfer builds its sampler with nvcc as the engine starts. That fails without a CUDA toolkit that suits torch.
+    # Weights can be shared only within a process.
+    os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_HOST_IP", "127.0.0.1")
+    # FlashInfer builds its sampler with nvcc as the engine starts. That fails without a CUDA
+    # toolkit that suits torch.
     os.environ.setdefault("VLLM_USE_FLASHINFER_SAMPLER", "0")
     _allow_pinned_memory_under_wsl()
+    # The plugin is for releases without built-in bitsandbytes support, and it crashes the others.
     if has_module(_PLUGIN_MODULE) and _has_own_bitsandbytes():
-        # The plugin is for releases without built-in bitsandbytes support. It crashes the others, so it is left out.
-        others = (
-            point.name
-            for distribution in metadata.distributions()
-            for point in distribution.entry_points
-            if point.group.startswith("vllm.") and not point.value.startswith(_PLUGIN_MODULE)
-        )
-        os.environ.setdefault("VLLM_PLUGINS", ",".join(others))
+        os.environ.setdefault("VLLM_PLUGINS", ",".join(_other_plugins()))
+
+
+def _other_plugins() -> list[str]:
+    """The names of vLLM's installed plugins, except the one for bitsandbytes."""
+    names = []
+    for distribution in metadata.distributions():
+        for point in distribution.entry_points:
+            if point.group.startswith("vllm.") and not point.value.startswith(_PLUGIN_MODULE):
+                names.append(point.name)
+    return names
 
 
 def _allow_pinned_memory_under_wsl() -> None:
-    """Some releases cannot run without pinned memory, and yet turn it off under WSL2. Elsewhere this has no effect."""
+    """Some releases cannot run without pinned memory, and yet turn it off under WSL2.
+
+    On other systems the variable has no effect.
+    """
     variable = "VLLM_WSL2_ENABLE_PIN_MEMORY"
-    if variable in os.environ or variable not in installed("vllm", "envs.py").read_text(
-        encoding="utf-8"
-    ):
+    if variable in os.environ:
+        return
+    if variable not in installed("vllm", "envs.py").read_text(encoding="utf-8"):
         return
     os.environ[variable] = "1"
-    if utilities := sys.modules.get(
-        "vllm.utils.platform_utils"
-    ):  # TRL or the user has imported vLLM already.
+    utilities = sys.modules.get("vllm.utils.platform_utils")
+    if utilities:  # TRL or the user has imported vLLM already.
         utilities.is_pin_memory_available.cache_clear()
 
 
@@ -87,14 +90,14 @@ def has_bitsandbytes() -> bool:
 
 def old_gpu_attention() -> str:
     """FlashAttention needs sm_80. xformers served the cards below it until vLLM dropped it."""
-    has_xformers = has_module("vllm.attention.backends.xformers") or has_module(
-        "vllm.v1.attention.backends.xformers"
-    )
-    return "XFORMERS" if has_xformers else "TRITON_ATTN"
+    modules = ("vllm.attention.backends.xformers", "vllm.v1.attention.backends.xformers")
+    if any(has_module(name) for name in modules):
+        return "XFORMERS"
+    return "TRITON_ATTN"
 
 
 def environment(settings: Settings) -> dict[str, str]:
-    """Default environment variables, for the options that this release does not take as arguments."""
+    """Default environment variables, for the options that this release has no arguments for."""
     variables = {}
     if settings.before_ampere and _has_v0_engine():
         variables["VLLM_USE_V1"] = "0"
@@ -107,53 +110,60 @@ def arguments(settings: Settings) -> dict[str, Any]:
     """Keywords for `vllm.LLM`."""
     known = engine_arguments()
     on_cpu = settings.capability is None
-    block_size = 32 if on_cpu and "attention_backend" in known else 16
-    # vLLM uses its V0 engine below sm_80, and may use it on any device in the releases before `logprobs_mode`.
+    # vLLM uses its V0 engine below sm_80. The releases before `logprobs_mode` may use it anywhere.
     uses_v0 = _has_v0_engine() and (settings.before_ampere or "logprobs_mode" not in known)
-    wanted = {
+    block_size = 16
+    if on_cpu and "attention_backend" in known:
+        block_size = 32
+    ranks = (rank for rank in RANKS if rank >= settings.max_lora_rank)
+
+    wanted: dict[str, Any] = {
         "dtype": str(settings.dtype).removeprefix("torch."),
-        "load_format": "bitsandbytes" if settings.quantised else "dummy",
-        "quantization": "bitsandbytes" if settings.quantised else None,
+        "load_format": "dummy",
+        "quantization": None,
         "max_model_len": settings.max_tokens,
         "max_num_seqs": MAX_ROWS,
         "enable_lora": True,
-        "max_lora_rank": next(rank for rank in RANKS if rank >= settings.max_lora_rank),
-        # In V0, prefix caching uses a Triton kernel that needs sm_80, and does not work with sliding windows.
+        "max_lora_rank": next(ranks),
+        # In V0, prefix caching uses a Triton kernel that needs sm_80 and has no sliding window.
         "enable_prefix_caching": not uses_v0,
-        "block_size": block_size,
-        "num_gpu_blocks_override": -(-settings.cache_tokens // block_size)
-        + 1,  # vLLM keeps one block for itself.
-        # The line above sets the cache's size. This value only has to pass vLLM's check for free memory.
+        # The cache's size is set below. This value only has to pass vLLM's check for free memory.
         "gpu_memory_utilization": 0.95 * settings.free_share,
         "enforce_eager": not settings.cuda_graphs,
         "disable_log_stats": True,
         "seed": 0,
     }
+    if settings.quantised:
+        wanted["load_format"] = "bitsandbytes"
+        wanted["quantization"] = "bitsandbytes"
     if settings.before_ampere and _has_v0_engine():
-        wanted["enable_chunked_prefill"] = (
-            False  # It uses the same Triton kernel as prefix caching.
-        )
-    where_known: dict[str, Any] = {
-        "kv_cache_memory_bytes": settings.cache_bytes
-        + 2 * block_size * settings.cache_bytes // settings.cache_tokens,
-        "disable_hybrid_kv_cache_manager": True,  # so that a block holds its tokens for every layer
+        # It uses the same Triton kernel as prefix caching.
+        wanted["enable_chunked_prefill"] = False
+
+    # These are passed only to the releases that have them.
+    spare_bytes = 2 * block_size * settings.cache_bytes // settings.cache_tokens
+    optional: dict[str, Any] = {
+        "kv_cache_memory_bytes": settings.cache_bytes + spare_bytes,
         "enable_sleep_mode": settings.releases_cache,
         "moe_backend": "auto" if on_cpu else "triton",  # The others rearrange the experts' weights.
         "lora_target_modules": list(settings.lora_targets) or None,
         "swap_space": 0,  # The default pins 4 GiB of the host's memory.
     }
     if settings.before_ampere:
-        where_known["attention_backend"] = (
-            os.environ.get("VLLM_ATTENTION_BACKEND") or old_gpu_attention()
-        )
-    if settings.state_bytes:  # vLLM chooses a block that is large enough for a layer's state.
-        del (
-            wanted["block_size"],
-            wanted["num_gpu_blocks_override"],
-            where_known["disable_hybrid_kv_cache_manager"],
-        )
-        wanted["max_num_seqs"] = max(1, min(MAX_ROWS, settings.cache_bytes // settings.state_bytes))
-    return wanted | {name: value for name, value in where_known.items() if name in known}
+        chosen = os.environ.get("VLLM_ATTENTION_BACKEND")
+        optional["attention_backend"] = chosen or old_gpu_attention()
+
+    if settings.state_bytes:
+        # For a hybrid, vLLM chooses a block that is large enough for a layer's state.
+        rows = settings.cache_bytes // settings.state_bytes
+        wanted["max_num_seqs"] = max(1, min(MAX_ROWS, rows))
+    else:
+        blocks = math.ceil(settings.cache_tokens / block_size)
+        wanted["block_size"] = block_size
+        wanted["num_gpu_blocks_override"] = blocks + 1  # vLLM keeps one block for itself.
+        # This makes a block hold its tokens for every layer.
+        optional["disable_hybrid_kv_cache_manager"] = True
+    return wanted | {name: value for name, value in optional.items() if name in known}
 
 
 def _has_v0_engine() -> bool:
@@ -161,5 +171,5 @@ def _has_v0_engine() -> bool:
 
 
 def _has_own_bitsandbytes() -> bool:
-    """Whether vLLM has built-in bitsandbytes support. This looks on disk, as importing vLLM may load its plugins."""
+    """Whether bitsandbytes is built into vLLM. Looks on disk, since an import may load plugins."""
     return installed("vllm", "model_executor/layers/quantization/bitsandbytes.py").exists()

@@ -14,14 +14,17 @@ _DERIVED = {
 
 def changed_fields(params: object) -> dict[str, Any] | None:
     """The fields that are not at their defaults, or None if `params` is not vLLM's."""
-    if type(params).__name__ != "SamplingParams" or not (
-        names := getattr(params, "__struct_fields__", None)
-    ):
+    if type(params).__name__ != "SamplingParams":
+        return None
+    names = getattr(params, "__struct_fields__", None)
+    if not names:
         return None
     defaults = type(params)()
-    public = (name for name in names if not name.startswith("_") and name not in _DERIVED)
-    return {
-        name: getattr(params, name)
-        for name in public
-        if getattr(params, name) != getattr(defaults, name)
-    }
+    changed = {}
+    for name in names:
+        if name.startswith("_") or name in _DERIVED:
+            continue
+        value = getattr(params, name)
+        if value != getattr(defaults, name):
+            changed[name] = value
+    return changed

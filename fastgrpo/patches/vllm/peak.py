@@ -1,7 +1,7 @@
 """Tracks a GPU's peak memory use, not counting vLLM's KV cache while the cache is released.
 
-vLLM unmaps the cache without telling torch, so torch goes on counting it. Resetting torch's peak at each release would
-be simpler, but the user and the benchmark read that peak too.
+vLLM unmaps the cache without telling torch, so torch goes on counting it. Resetting torch's peak at
+each release would be simpler, but the user and the benchmark read that peak too.
 """
 
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ class Peak:
         torchs_peak = torch.cuda.max_memory_allocated(self.index)
         if torchs_peak < self._torchs_peak:
             self._peak = 0
-        # An unchanged peak dates from before the last reading, when a different amount may have been released.
-        counted = (
-            torch.cuda.memory_allocated(self.index)
-            if torchs_peak == self._torchs_peak
-            else torchs_peak
-        )
-        self._torchs_peak, self._peak = torchs_peak, max(self._peak, counted - self._released)
+        if torchs_peak == self._torchs_peak:
+            # This peak predates the last reading, when another amount may have been released.
+            counted = torch.cuda.memory_allocated(self.index)
+        else:
+            counted = torchs_peak
+        self._torchs_peak = torchs_peak
+        self._peak = max(self._peak, counted - self._released)
         return self._peak
 
     def set_released(self, size: int) -> None:
@@ -38,7 +38,9 @@ class Peak:
 
 
 def peak_on(device: torch.device) -> Peak:
-    return _peak_on(torch.cuda.current_device() if device.index is None else device.index)
+    if device.index is None:
+        return _peak_on(torch.cuda.current_device())
+    return _peak_on(device.index)
 
 
 _peak_on = cache(Peak)

@@ -23,11 +23,13 @@ Output = tuple[str, list[tuple[int, float]], bool]
 
 
 class Server:
-    """vLLM on the trainer's weights. It keeps their storage alive, but holds no reference to the trainer's model."""
+    """vLLM on the trainer's weights.
 
-    _running: ClassVar["Server | None"] = (
-        None  # vLLM's process groups are global, so a process has one.
-    )
+    It keeps their storage alive, but holds no reference to the trainer's model.
+    """
+
+    # vLLM's process groups are global, so a process has only one.
+    _running: ClassVar["Server | None"] = None
 
     def __init__(
         self,
@@ -49,7 +51,8 @@ class Server:
         self._released = False
         self._stream = isolation.OwnStream(settings.device)
         self._owns_process_group = not torch.distributed.is_initialized()
-        # vLLM reads its config and tokenizer from a folder. With this one it needs no Hub, and finds no weights.
+        # vLLM reads its config and tokenizer from a folder. With this one it needs no Hub, and
+        # finds no weights.
         self._folder = tempfile.TemporaryDirectory(prefix="fastgrpo-vllm-")
         with self.stopped_on_error():
             config.save_pretrained(self._folder.name)
@@ -66,18 +69,16 @@ class Server:
         for name, value in options.environment(settings).items():
             os.environ.setdefault(name, value)
         if settings.device.type == "cuda":
-            torch.cuda.synchronize(
-                settings.device
-            )  # Older releases move to a new stream without waiting for ours.
+            # Older releases move to a new stream without waiting for ours.
+            torch.cuda.synchronize(settings.device)
         with ExitStack() as stack:
             stack.enter_context(isolation.process_settings_kept())
             stack.enter_context(isolation.with_real_stdout())
             stack.enter_context(isolation.on_device(settings.device))
             stack.enter_context(self._alone())
             stack.enter_context(isolation.own_randomness(settings.device, 0))
-            stack.enter_context(
-                cache.only_the_cache_pooled() if settings.releases_cache else nullcontext()
-            )
+            if settings.releases_cache:
+                stack.enter_context(cache.only_the_cache_pooled())
             stack.enter_context(compiling.with_a_lasting_key(self._folder.name, settings))
             stack.enter_context(weights.loading_by(load, arguments["load_format"]))
             self.llm = find("LLM", "vllm")(self._folder.name, **arguments)
@@ -89,23 +90,22 @@ class Server:
         self.release_cache()
 
     def _alone(self) -> AbstractContextManager[None]:
-        return nullcontext() if self._owns_process_group else isolation.apart_from_other_ranks()
+        if self._owns_process_group:
+            return nullcontext()
+        return isolation.apart_from_other_ranks()
 
     @property
     def is_running(self) -> bool:
         return Server._running is self
 
     def unshared(self, parameters: Mapping[str, Tensor]) -> list[str]:
-        """The names of the parameters whose storage vLLM's model does not use, though they were handed to it."""
+        """The names of the parameters that vLLM should share, but whose storage it does not use."""
         held = {parameter.untyped_storage().data_ptr() for parameter in self.model.parameters()}
-        handed = {
-            name: parameter for name, parameter in parameters.items() if name not in self._copied
-        }
-        return [
-            name
-            for name, parameter in handed.items()
-            if parameter.untyped_storage().data_ptr() not in held
-        ]
+        names = []
+        for name, parameter in parameters.items():
+            if name not in self._copied and parameter.untyped_storage().data_ptr() not in held:
+                names.append(name)
+        return names
 
     @contextmanager
     def stopped_on_error(self) -> Iterator[None]:
@@ -121,32 +121,37 @@ class Server:
             raise
 
     def begin(self, adapter: Adapter) -> None:
-        """Take the KV cache back if it was released, and serve `adapter` to the requests that follow."""
+        """Take the KV cache back if it was released, and use `adapter` for the next requests."""
         assert self._slot is not None
         self._restore()
-        self._lora_request = self._slot.fill(
-            {weights.in_their_words(f"{name}.", self.model)[:-1]: x for name, x in adapter.items()}
-        )
+        renamed = {}
+        for name, factors in adapter.items():
+            # The patterns in vLLM's table of names may end with a dot.
+            their_name = weights.in_their_words(f"{name}.", self.model)[:-1]
+            renamed[their_name] = factors
+        self._lora_request = self._slot.fill(renamed)
 
     def add(
         self, prompt_ids: Sequence[int], keywords: Mapping[str, Any], suppressed: Sequence[int] = ()
     ) -> str:
         """Queue a request, with keywords for vLLM's SamplingParams. Returns its id."""
         if suppressed and not self._is_first_engine:
-            keywords = {
-                **keywords,
-                "logit_bias": dict.fromkeys(suppressed, -100.0),
-            }  # the lowest that it takes
+            bias = dict.fromkeys(suppressed, -100.0)  # the lowest that vLLM takes
+            keywords = {**keywords, "logit_bias": bias}
         new_tokens_only = find("RequestOutputKind", "vllm.sampling_params").DELTA
         params = find("SamplingParams", "vllm")(
             **keywords, logprobs=0, detokenize=False, output_kind=new_tokens_only
         )
-        name, prompt = str(next(self._request_ids)), {"prompt_token_ids": list(prompt_ids)}
+        name = str(next(self._request_ids))
+        prompt = {"prompt_token_ids": list(prompt_ids)}
         self.llm.llm_engine.add_request(name, prompt, params, lora_request=self._lora_request)
         return name
 
     def step(self, temperature: float, seed: int, suppressed: Sequence[int] = ()) -> list[Output]:
-        """One forward pass. The log-probs are at `temperature`, and `seed` serves requests that have none."""
+        """Run one forward pass.
+
+        The log-probs are at `temperature`. `seed` serves the requests that have no seed.
+        """
         with (
             isolation.own_randomness(self.settings.device, seed),
             at_temperature(self.model, temperature, suppressed, first_engine=self._is_first_engine),
@@ -183,23 +188,17 @@ class Server:
             cls._running.stop()
 
     def stop(self, after: BaseException | None = None) -> None:
-        """Free all of vLLM's memory, also what the error `after` still refers to. The trainer keeps the weights."""
+        """Free all of vLLM's memory, even what the error `after` refers to. The weights stay."""
         if not self.is_running:
             return
         Server._running = None
         leftovers.clear_frames(after)
-        with (
-            suppress(RuntimeError),
-            self._stream.entered(),
-        ):  # with no room for the cache, or after an error on the device
+        # This fails if there is no room for the cache, or after an error on the device.
+        with suppress(RuntimeError), self._stream.entered():
             cache.wait_for_the_last_step(self.settings.device)
             self._restore()  # Older releases cannot free what they have unmapped.
         with self._alone():
-            if core := getattr(getattr(self.llm, "llm_engine", None), "engine_core", None):
-                core.shutdown()
-            if self.model is not None:
-                leftovers.empty(self.model)
-            self.llm = self.model = self._slot = core = None
+            self._shut_down_engine()
             find("destroy_model_parallel", "vllm.distributed")()
             find("destroy_distributed_environment", "vllm.distributed")()
         leftovers.clear_globals()
@@ -208,6 +207,18 @@ class Server:
         if self.settings.releases_cache:
             cache.drop_pool()
         torch.cuda.empty_cache()
+
+    def _shut_down_engine(self) -> None:
+        """Stop vLLM's engine, and drop all our references to it."""
+        engine = getattr(self.llm, "llm_engine", None)
+        core = getattr(engine, "engine_core", None)
+        if core:
+            core.shutdown()
+        if self.model is not None:
+            leftovers.empty(self.model)
+        self.llm = None
+        self.model = None
+        self._slot = None
 
 
 def _new_tokens(output: Any) -> list[tuple[int, float]]:
