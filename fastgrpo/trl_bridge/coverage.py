@@ -1,4 +1,7 @@
-"""Whether our scoring and engines can serve a TRL trainer. An obstacle is the reason why they cannot, or None."""
+"""Says whether our scoring and engines can serve a TRL trainer.
+
+An obstacle is the reason why they cannot, or None if they can.
+"""
 
 import importlib.util
 from typing import Any
@@ -7,8 +10,9 @@ from torch import nn
 from transformers import AutoConfig, PretrainedConfig, ProcessorMixin
 
 from fastgrpo.patches import launch
+from fastgrpo.patches.architecture import has_towers
 from fastgrpo.patches.trl import generation, modules, scoring
-from fastgrpo.patches.trl.configs import was_given
+from fastgrpo.patches.trl.configs import generation_kwargs, was_given
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.policy.prepare import adapter_reads_prompt
 from fastgrpo.trl_bridge.sampler import OUR_NAMES, THEIR_NAMES
@@ -21,8 +25,10 @@ _OTHER_ENGINES = ("use_transformers_paged", "use_transformers_continuous_batchin
 
 
 def zero_stage(args: Any) -> int | None:
-    """None without DeepSpeed."""
-    return args.deepspeed_plugin.zero_stage if args.deepspeed_plugin else None
+    """DeepSpeed's ZeRO stage, or None without DeepSpeed."""
+    if args.deepspeed_plugin:
+        return args.deepspeed_plugin.zero_stage
+    return None
 
 
 def model_obstacle(model: nn.Module | str, processing_class: object, args: Any) -> str | None:
@@ -36,7 +42,9 @@ def model_obstacle(model: nn.Module | str, processing_class: object, args: Any) 
     if config is None or config.is_encoder_decoder or isinstance(processing_class, ProcessorMixin):
         return "it is not a plain text model"
     if isinstance(model, str):
-        return None if config.get_text_config() is config else "it is not a plain text model"
+        if has_towers(config):
+            return "it is not a plain text model"
+        return None
     if len({parameter.device for parameter in model.parameters()}) > 1:
         return "the model is spread over several devices"
     if adapter_reads_prompt(model):
@@ -45,7 +53,8 @@ def model_obstacle(model: nn.Module | str, processing_class: object, args: Any) 
 
 
 def scoring_obstacle(trainer: Any, config: PretrainedConfig) -> str | None:
-    args, config = trainer.args, config.get_text_config()
+    args = trainer.args
+    config = config.get_text_config()
     if not scoring.is_applied():
         return "its patch failed"
     # Where TRL's entropies have a gradient, a subclass's loss may use it.
@@ -56,34 +65,43 @@ def scoring_obstacle(trainer: Any, config: PretrainedConfig) -> str | None:
     if getattr(args, "cast_lm_head_to_fp32", False):
         return "cast_lm_head_to_fp32 is set"
     if hasattr(args, "router_aux_loss_coef") and hasattr(config, "output_router_logits"):
-        default = getattr(config, "router_aux_loss_coef", 0.0)
-        if default if args.router_aux_loss_coef is None else args.router_aux_loss_coef:
+        coefficient = args.router_aux_loss_coef
+        if coefficient is None:
+            coefficient = getattr(config, "router_aux_loss_coef", 0.0)
+        if coefficient:
             return "the router has a loss of its own"
     return None
 
 
 def sampling_obstacle(args: Any, *, is_ours: bool) -> str | None:
+    """`is_ours` says whether fastgrpo loaded the model."""
     if not generation.is_applied():
         return "its patch failed"
     if zero_stage(args) == 3:
         return "ZeRO-3 has partitioned the weights"
     if zero_stage(args) is not None and args.use_vllm:
         return "DeepSpeed moves the weights that vLLM would share"
-    if unknown := sorted(
-        (getattr(args, "generation_kwargs", None) or {}).keys() - OUR_NAMES - THEIR_NAMES
-    ):
-        return f"generation_kwargs has {unknown[0]!r}"
+    unknown = generation_kwargs(args).keys() - OUR_NAMES - THEIR_NAMES
+    if unknown:
+        return f"generation_kwargs has {min(unknown)!r}"
     names = _ONLY_THEIR_VLLM if args.use_vllm else _OTHER_ENGINES
-    if chosen := [name for name in names if getattr(args, name, None)]:
-        return f"{chosen[0]} is set"
-    if args.use_vllm and getattr(args, "vllm_mode", None) == "server":
-        # That is some releases' default, which a notebook for one GPU does not mean.
-        is_meant = not is_ours and importlib.util.find_spec("vllm") is not None
-        if is_meant or any(was_given(args, name) for name in _SERVER_FIELDS):
-            return "vllm_mode is 'server'"
+    for name in names:
+        if getattr(args, name, None):
+            return f"{name} is set"
+    if args.use_vllm and _wants_a_server(args, is_ours=is_ours):
+        return "vllm_mode is 'server'"
     if args.use_vllm and getattr(args, "vllm_tensor_parallel_size", 1) > 1:
         return "vllm_tensor_parallel_size is above 1"
     return None
+
+
+def _wants_a_server(args: Any, *, is_ours: bool) -> bool:
+    """Some releases default to vLLM's server, which a notebook for one GPU does not mean to use."""
+    if getattr(args, "vllm_mode", None) != "server":
+        return False
+    if not is_ours and importlib.util.find_spec("vllm") is not None:
+        return True
+    return any(was_given(args, name) for name in _SERVER_FIELDS)
 
 
 def order_is_free(trainer: Any) -> bool:
@@ -99,7 +117,10 @@ def order_is_free(trainer: Any) -> bool:
 
 
 def has_usual_loss(trainer: Any) -> bool:
-    """Whether the loss takes its log-probs from the call that we answer. Liger's and a subclass's may not."""
+    """Whether the loss takes its log-probs from the call that we answer.
+
+    Liger's loss and a subclass's may not.
+    """
     uses_liger = trainer.args.use_liger_kernel or getattr(trainer.args, "use_liger_loss", False)
     return not uses_liger and not scoring.has_own_loss(trainer)
 
@@ -108,11 +129,8 @@ def _config(model: nn.Module | str, args: Any) -> PretrainedConfig | None:
     if not isinstance(model, str):
         return base_model(model).config
     options = getattr(args, "model_init_kwargs", None) or {}
-    hub = {
-        name: options[name]
-        for name in ("revision", "token", "cache_dir", "subfolder")
-        if name in options
-    }
+    hub_options = ("revision", "token", "cache_dir", "subfolder")
+    hub = {name: options[name] for name in hub_options if name in options}
     try:
         return AutoConfig.from_pretrained(model, trust_remote_code=False, **hub)
     except (OSError, ValueError):  # TRL may know how to load it, and has the better error if not.

@@ -1,4 +1,4 @@
-"""`patch` and `unpatch`."""
+"""Applies and undoes the patches on TRL."""
 
 from fastgrpo.patches.imports import AfterImport
 from fastgrpo.patches.registry import PatchSet
@@ -34,7 +34,10 @@ _ON_IMPORT = AfterImport("trl", PATCHES.apply)
 
 
 def patch() -> None:
-    """Put fastgrpo's scoring and engines behind TRL's `GRPOTrainer`, and shim TRL's drift. Without TRL, do nothing."""
+    """Put fastgrpo's scoring and engines behind TRL's `GRPOTrainer`, and bridge TRL's releases.
+
+    Without TRL, this does nothing.
+    """
     ignore_old_torchao()
     _ON_IMPORT.disarm()
     PATCHES.apply()

@@ -1,4 +1,4 @@
-"""Gives a TRL trainer its data in the form that it takes, without the prompts that are too long."""
+"""Gives a TRL trainer its data in the form that it takes, without prompts that are too long."""
 
 import logging
 import pickle
@@ -16,28 +16,38 @@ logger = logging.getLogger(__name__)
 
 
 def as_dataset(data: Any) -> Any:
-    """Newer TRL takes only a `Dataset`. Each row is pickled into one cell, since Arrow would change its values."""
-    if isinstance(data, dict) and any(
-        isinstance(part, Rows) or frames.is_frame(part) for part in data.values()
-    ):
+    """Convert our rows, or a data frame, to the `Dataset` that newer TRL requires.
+
+    Each row is pickled into one cell, since Arrow would change its values.
+    """
+    if isinstance(data, dict) and any(_needs_converting(part) for part in data.values()):
         return {name: as_dataset(part) for name, part in data.items()}
-    if not (isinstance(data, Rows) or frames.is_frame(data)):
+    if not _needs_converting(data):
         return data
     import datasets
 
     rows = data if isinstance(data, Rows) else list(frames.records(data))
-    missing = dict.fromkeys(name for row in rows for name in row)
-    cells = [pickle.dumps(missing | row) for row in rows]
+    blank_row: dict[str, None] = {}
+    for row in rows:
+        blank_row |= dict.fromkeys(row)
+    cells = [pickle.dumps(blank_row | row) for row in rows]
     return datasets.Dataset.from_dict({"prompt": cells}).with_transform(_unpickled)
 
 
+def _needs_converting(data: Any) -> bool:
+    return isinstance(data, Rows) or frames.is_frame(data)
+
+
 def _unpickled(batch: Mapping[str, list[bytes]]) -> dict[str, list[Any]]:
-    rows = list(map(pickle.loads, batch["prompt"]))
+    rows = [pickle.loads(cell) for cell in batch["prompt"]]
     return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def without_long_prompts(trainer: Any, max_seq_length: int | None) -> None:
-    """Newer TRL has no `max_prompt_length`. A release that still has it truncates prompts by itself."""
+    """Drop the prompts that are too long from the trainer's data sets.
+
+    Newer TRL has no `max_prompt_length`. A release that still has it truncates prompts by itself.
+    """
     args = trainer.args
     own_limit = getattr(args, "max_prompt_length", None)
     limit = prompt_limit(max_seq_length or sys.maxsize, own_limit)
@@ -61,10 +71,18 @@ def _filtered(dataset: Any, fits: Callable[[Any], bool], limit: PromptLimit) -> 
         return None
     if not isinstance(dataset, Sized):
         return dataset.filter(lambda row: "prompt" not in row or fits(row["prompt"]))
+    return _filtered_now(dataset, fits, limit)
+
+
+def _filtered_now(dataset: Any, fits: Callable[[Any], bool], limit: PromptLimit) -> Any:
+    """Filter a `Dataset` or a list of rows, and say how many were dropped."""
     columns = getattr(dataset, "column_names", None)
-    if columns is not None and "prompt" not in columns:
+    if columns is None:
+        rows = dataset
+    elif "prompt" in columns:
+        rows = dataset.select_columns("prompt")
+    else:
         return dataset
-    rows: Any = dataset if columns is None else dataset.select_columns("prompt")  # type: ignore[attr-defined]
     kept = [index for index, row in enumerate(rows) if fits(row["prompt"])]
     if len(kept) == len(rows):
         return dataset
@@ -74,4 +92,6 @@ def _filtered(dataset: Any, fits: Callable[[Any], bool], limit: PromptLimit) -> 
     logger.warning(
         "fastgrpo: skipped %d of %d prompts, too long for %s.", skipped, len(rows), limit.setting
     )
-    return [rows[index] for index in kept] if columns is None else dataset.select(kept)  # type: ignore[attr-defined]
+    if columns is None:
+        return [rows[index] for index in kept]
+    return dataset.select(kept)

@@ -1,4 +1,4 @@
-"""Keeps the reward functions of TRL's trainer from changing the data, or what the other functions get."""
+"""Keeps a reward function of TRL's trainer from changing the data, or other functions' inputs."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -22,8 +22,7 @@ def with_own_arguments(function: Any) -> Any:
     async def awaited(*args: Any, **arguments: Any) -> Any:
         return await function(*args, **copied(arguments))
 
-    wrapper: Callable[..., Any] = wraps(function, updated=())(
-        awaited if is_async(function) else plain
-    )
+    call: Callable[..., Any] = awaited if is_async(function) else plain
+    wrapper = wraps(function, updated=())(call)
     wrapper.__name__ = name_of(function)
     return wrapper

@@ -1,4 +1,4 @@
-"""The model's engine, for TRL's padded prompts and for a `rollout_func` that expects vLLM."""
+"""Samples from our engines, for TRL's padded prompts and for a `rollout_func` that expects vLLM."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -23,7 +23,8 @@ from fastgrpo.policy import engines
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.tokens import Messages, encode
 
-# The `generation_kwargs` that an engine can follow: vLLM's names, and those of transformers that `_params` reads.
+# The `generation_kwargs` that an engine can follow: vLLM's names, and those of transformers that
+# `_params` reads.
 OUR_NAMES = {field.name for field in dataclasses.fields(SamplingParams)} - {"n", "seed"}
 THEIR_NAMES = {
     "max_new_tokens",
@@ -41,13 +42,15 @@ class TrlSampler:
     overrides: Mapping[str, Any]
     exact: bool  # whether TRL will take each completion as it is, and not look for its end
     stands_in_for_vllm: bool  # If so, TRL counts on the engine's log-probs.
-    engine: engines.AutoEngine | None = field(
-        default=None, kw_only=True
-    )  # if one is kept between rollouts
+    # The engine that is kept between rollouts, if there is one.
+    engine: engines.AutoEngine | None = field(default=None, kw_only=True)
 
     def __call__(self, ids: Tensor, mask: Tensor, config: GenerationConfig) -> Sampled | None:
-        prompts = [tuple(compress(*row)) for row in zip(ids.tolist(), mask.tolist(), strict=True)]
-        room = self.policy.max_seq_length - max(map(len, prompts))
+        prompts = [
+            tuple(compress(row_ids, row_mask))
+            for row_ids, row_mask in zip(ids.tolist(), mask.tolist(), strict=True)
+        ]
+        room = self.policy.max_seq_length - max(len(prompt) for prompt in prompts)
         if room < 1 and not self.stands_in_for_vllm:
             return None
         params = self._params(config)
@@ -55,20 +58,12 @@ class TrlSampler:
             params = dataclasses.replace(params, max_tokens=min(params.max_tokens or room, room))
         completions = self.complete(prompts, params)
 
-        rows, ends = list(map(_token_ids, completions)), self._end_ids(config)
-        width = max(map(len, rows))
-        # The longest rows need room for an EOS too, unless one of them is truncated and so must get none.
-        if width < room and all(isinstance(row[-1], StopToken) for row in rows):
-            width += any(len(row) == width and row[-1] not in ends for row in rows)
-        padding = ends[0] if config.pad_token_id is None else config.pad_token_id
-        # After a stop string, only an EOS tells TRL that the rest is padding.
-        padded = [
-            [*row, *ends[:1] * (row[-1] not in ends), *[padding] * width][:width] for row in rows
-        ]
+        rows = [_token_ids(completion) for completion in completions]
+        padded = _padded(rows, self._end_ids(config), config.pad_token_id, room)
         return Sampled(
-            torch.cat([ids, ids.new_tensor(padded)], 1),
-            rows,
-            [list(c.logprobs) for c in completions],
+            rows=torch.cat([ids, ids.new_tensor(padded)], 1),
+            token_ids=rows,
+            logprobs=[list(completion.logprobs) for completion in completions],
         )
 
     def as_vllm(
@@ -76,9 +71,11 @@ class TrlSampler:
     ) -> Any:
         """The result of TRL's `VLLMGeneration.generate`: one completion for each prompt."""
         completions = self.complete([tuple(prompt) for prompt in prompts], self._params(config))
-        rows = list(map(_token_ids, completions))
-        logprobs = [[[logprob] for logprob in completion.logprobs] for completion in completions]
-        return list(prompts), rows, logprobs, [[[token] for token in row] for row in rows], None
+        rows = [_token_ids(completion) for completion in completions]
+        # For each position, TRL takes a list of candidates. The only one is the sampled token.
+        logprobs = [_each_in_a_list(completion.logprobs) for completion in completions]
+        candidates = [_each_in_a_list(row) for row in rows]
+        return list(prompts), rows, logprobs, candidates, None
 
     def complete(self, prompts: list[TokenIds], params: SamplingParams) -> list[Completion]:
         if self.engine is None:
@@ -89,7 +86,7 @@ class TrlSampler:
 
     @contextmanager
     def keeping_its_engine(self) -> Iterator[None]:
-        """So that its CUDA graphs and its copies of weights are made once, and not for every rollout."""
+        """Use one engine inside the block, so that its graphs and copies of weights are reused."""
         self.engine = engines.AutoEngine(self.policy)
         try:
             with self.engine:
@@ -106,30 +103,65 @@ class TrlSampler:
             "repetition_penalty": config.repetition_penalty,
         }
         settings = {name: value for name, value in settings.items() if value is not None}
-        settings |= {"max_tokens": config.max_new_tokens} | dict(self.overrides)
-        # Only the ends that TRL will recognise.
-        ends = [] if settings.get("ignore_eos") else self._end_ids(config)
-        stops = [*ends, *(settings.get("stop_token_ids") or ())]
-        return dataclasses.replace(
-            SamplingParams(**settings), ignore_eos=True, stop_token_ids=stops
-        )
+        settings["max_tokens"] = config.max_new_tokens
+        settings.update(self.overrides)
+        # The engine ignores its own EOS tokens, and stops only at those that TRL will recognise.
+        stops = []
+        if not settings.get("ignore_eos"):
+            stops += self._end_ids(config)
+        stops += settings.get("stop_token_ids") or ()
+        params = SamplingParams(**settings)
+        return dataclasses.replace(params, ignore_eos=True, stop_token_ids=stops)
 
     def _end_ids(self, config: GenerationConfig) -> list[int]:
-        ids = (
-            self.policy.tokenizer.eos_token_id
-            if config.eos_token_id is None
-            else config.eos_token_id
-        )
-        return list(ids) if isinstance(ids, Sequence) else [ids]
+        ids = config.eos_token_id
+        if ids is None:
+            ids = self.policy.tokenizer.eos_token_id
+        if isinstance(ids, Sequence):
+            return list(ids)
+        return [ids]
 
 
 def _token_ids(completion: Completion) -> list[int]:
     *ids, last = completion.token_ids
-    return [*ids, StopToken(last) if completion.finish_reason == "stop" else last]
+    if completion.finish_reason == "stop":
+        last = StopToken(last)
+    return [*ids, last]
+
+
+def _padded(
+    rows: list[list[int]], end_ids: list[int], padding: int | None, room: int
+) -> list[list[int]]:
+    """Pad completions to one width, as `generate` would.
+
+    After a stop string, only an EOS tells TRL that the rest of a row is padding. So a row that
+    lacks an EOS gets one, if it fits.
+    """
+    width = max(len(row) for row in rows)
+    # The longest rows need a place for that EOS too, unless a row is truncated and must get none.
+    all_stopped = all(isinstance(row[-1], StopToken) for row in rows)
+    longest_lacks_eos = any(len(row) == width and row[-1] not in end_ids for row in rows)
+    if width < room and all_stopped and longest_lacks_eos:
+        width += 1
+    if padding is None:
+        padding = end_ids[0]
+
+    padded = []
+    for row in rows:
+        tokens = list(row)
+        if row[-1] not in end_ids:
+            tokens += end_ids[:1]
+        tokens += [padding] * width
+        padded.append(tokens[:width])
+    return padded
+
+
+def _each_in_a_list(values: Sequence[float]) -> list[list[float]]:
+    return [[value] for value in values]
 
 
 def shared_llm(policy: Policy) -> StandIn:
-    """For `vllm.LLM`, as TRL and rollout functions use it."""
+    """A stand-in for `vllm.LLM`, as TRL and rollout functions use it."""
     model_config = StandIn("llm.llm_engine.model_config", max_model_len=policy.max_seq_length)
     return StandIn(
         "llm",
@@ -155,6 +187,8 @@ def _chat(
     use_tqdm: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
 ) -> list[RequestOutput]:
-    chats: Sequence[Messages] = [messages] if isinstance(messages[0], Mapping) else messages
-    prompts = (encode(chat, policy.tokenizer, chat_template_kwargs or {}) for chat in chats)
+    chats: Sequence[Messages] = messages
+    if isinstance(messages[0], Mapping):
+        chats = [messages]
+    prompts = [encode(chat, policy.tokenizer, chat_template_kwargs or {}) for chat in chats]
     return complete(policy, [{"prompt_token_ids": ids} for ids in prompts], sampling_params)

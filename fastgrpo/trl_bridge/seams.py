@@ -1,7 +1,7 @@
-"""Attaches our engine and our scoring to a TRL trainer, as far as they pass a rehearsal on the installed release.
+"""Rehearses a TRL trainer with our engine and our scoring, and keeps whichever of them pass.
 
-The rehearsal is about calls, so its engine and its scorer give scripted answers, and it takes milliseconds. The
-numbers have self-checks of their own.
+The rehearsal tests only the calls that the installed release makes. So its engine and its scorer
+give scripted answers, and it takes milliseconds. The numbers have self-checks of their own.
 """
 
 from dataclasses import dataclass, replace
@@ -28,7 +28,8 @@ class TrlReleaseError(RuntimeError):
     def __init__(self, cause: str) -> None:
         super().__init__(
             f"fastgrpo cannot serve this run on TRL {metadata.version('trl')}: {cause}. "
-            f'Run `pip install "trl=={TESTED_RELEASE}.*"`, or import GRPOConfig and GRPOTrainer from fastgrpo.'
+            f'Run `pip install "trl=={TESTED_RELEASE}.*"`, '
+            "or import GRPOConfig and GRPOTrainer from fastgrpo."
         )
 
 
@@ -54,46 +55,58 @@ class Seams:
 
 
 def rehearsed(trainer: Any, wanted: Seams) -> Seams:
-    """The most of `wanted` that works. If that is less, a notice says so."""
+    """As much of `wanted` as works. If that is less than all, a notice says so."""
     failure = _failure(trainer, wanted)
     if failure is None:
-        try_to_start(_PATH, lambda: None, fallback="")
+        _record_outcome(None)
         return wanted
 
-    chosen = next((seams for seams in _fallbacks(wanted) if _failure(trainer, seams) is None), None)
-    if chosen is None and repr(_failure(trainer, Seams())) == repr(failure):
-        try_to_start(
-            _PATH,
-            partial(_raise, NotNeeded(f"TRL's own code fails it too, with {failure!r}")),
-            fallback="",
-        )
-        return wanted
+    chosen = _first_that_works(trainer, _fallbacks(wanted))
+    if chosen is None:
+        chosen = Seams()
+        if repr(_failure(trainer, chosen)) == repr(failure):
+            _record_outcome(NotNeeded(f"TRL's own code fails it too, with {failure!r}"))
+            return wanted
 
-    chosen = chosen or Seams()
+    _check_run_is_unchanged(trainer, wanted, chosen, failure)
+    _record_outcome(failure, fallback=_what_trl_does(wanted, chosen))
+    return chosen
+
+
+def _first_that_works(trainer: Any, candidates: list[Seams]) -> Seams | None:
+    for seams in candidates:
+        if _failure(trainer, seams) is None:
+            return seams
+    return None
+
+
+def _check_run_is_unchanged(trainer: Any, wanted: Seams, chosen: Seams, failure: Exception) -> None:
+    """Raise an error if falling back to `chosen` would cost more than speed."""
     cause = f"{type(failure).__name__}: {failure}"
     if wanted.sampler and wanted.sampler.overrides and chosen.sampler is None:
         names = ", ".join(wanted.sampler.overrides)
         raise TrlReleaseError(
             f"only its engines follow {names}, and they failed a rehearsal ({cause})"
         ) from failure
-    if (
-        wanted.stands_in_for_vllm
-        and not chosen.stands_in_for_vllm
-        and rehearsal.has_rollout_func(trainer)
-    ):
+    loses_vllm = wanted.stands_in_for_vllm and not chosen.stands_in_for_vllm
+    if loses_vllm and rehearsal.has_rollout_func(trainer):
         raise TrlReleaseError(
             f"the vLLM that it gives to rollout_func failed a rehearsal ({cause})"
         ) from failure
-    try_to_start(_PATH, partial(_raise, failure), fallback=_what_trl_does(wanted, chosen))
-    return chosen
 
 
-def _raise(error: Exception) -> None:
-    raise error
+def _record_outcome(error: Exception | None, fallback: str = "") -> None:
+    """Report the rehearsal as a self-check, so that `doctor` lists it and a failure warns."""
+
+    def outcome() -> None:
+        if error is not None:
+            raise error
+
+    try_to_start(_PATH, outcome, fallback=fallback)
 
 
 def _fallbacks(wanted: Seams) -> list[Seams]:
-    """From the fastest on. Neither `wanted` nor plain TRL is among them."""
+    """What to try in place of `wanted`, fastest first."""
     samplers = [wanted.sampler, None]
     if wanted.sampler and wanted.stands_in_for_vllm:
         samplers.insert(1, replace(wanted.sampler, stands_in_for_vllm=False))
@@ -102,7 +115,7 @@ def _fallbacks(wanted: Seams) -> list[Seams]:
         if wanted.scorer:
             candidates.append(Seams(sampler, wanted.scorer, wanted.keeps_groups))
         candidates.append(Seams(sampler))
-    return candidates[1:-1]
+    return candidates[1:-1]  # The first is `wanted`, and the last is plain TRL.
 
 
 def _what_trl_does(wanted: Seams, chosen: Seams) -> str:
@@ -130,11 +143,9 @@ def _failure(trainer: Any, seams: Seams) -> Exception | None:
 
 def _rehearse(trainer: Any, seams: Seams, *, training: bool) -> None:
     completion = _completion(trainer)
-    sampler = (
-        _ScriptedSampler(**vars(seams.sampler), completion=tuple(completion))
-        if seams.sampler
-        else None
-    )
+    sampler = None
+    if seams.sampler:
+        sampler = _ScriptedSampler(**vars(seams.sampler), completion=tuple(completion))
     scorer = _ScriptedScorer() if seams.scorer else None
     double = rehearsal.double_of(trainer, completion)
     Seams(sampler, scorer, seams.keeps_groups).attach(double)
@@ -150,12 +161,11 @@ def _rehearse(trainer: Any, seams: Seams, *, training: bool) -> None:
 
 
 def _completion(trainer: Any) -> list[int]:
-    """One ordinary token, and the end."""
+    """One ordinary token, and an EOS."""
     tokenizer = trainer.processing_class
-    ordinary = next(
-        token for token in range(len(tokenizer)) if token not in tokenizer.all_special_ids
-    )
-    return [ordinary, tokenizer.eos_token_id]
+    special = tokenizer.all_special_ids
+    ordinary = (token for token in range(len(tokenizer)) if token not in special)
+    return [next(ordinary), tokenizer.eos_token_id]
 
 
 def _begins_each_row(tokens: list[int], rows: object) -> bool:
