@@ -1,1 +1,1 @@
-"""`fastgrpo doctor`: finds out in a subprocess whether training works here, and what to install if not."""
+"""`fastgrpo doctor`: finds out whether training works here, and what to install if it does not."""

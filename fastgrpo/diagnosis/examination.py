@@ -1,4 +1,7 @@
-"""The doctor's subprocess. It writes each finding to a file at once, because a bad kernel can crash the process."""
+"""The doctor's subprocess.
+
+It writes each finding to a file at once, because a bad kernel can crash the process.
+"""
 
 import dataclasses
 import json
@@ -13,7 +16,10 @@ Emit = Callable[[str, dict[str, Any]], None]
 
 
 def examine(emit: Emit) -> None:
-    """Runs the checks. Imports are inside the stages, so that a broken library is reported like any other failure."""
+    """Run the checks.
+
+    The imports are inside the stages, so that a broken library is reported like any other failure.
+    """
     with _stage(emit, "reading the GPU"):
         from fastgrpo.diagnosis.hardware import describe
 
@@ -25,10 +31,10 @@ def examine(emit: Emit) -> None:
 
         patch()
         for verdict in PATCHES.verdicts.values():
-            emit(
-                "patches",
-                verdict._asdict() | ({"status": "applied"} if verdict.status == "passed" else {}),
-            )
+            finding = verdict._asdict()
+            if verdict.status == "passed":
+                finding["status"] = "applied"
+            emit("patches", finding)
 
     with (
         _stage(emit, "making a tiny model"),
@@ -43,19 +49,22 @@ def examine(emit: Emit) -> None:
         for name, trial, is_needed in trials.planned(machine):
             emit("stage", {"name": name})
             with recorded() as verdicts:
-                outcome = {"name": name, "status": "passed", "detail": "", "stops_training": False}
-                try:
-                    outcome["detail"] = trial(folder)
-                except Exception as error:  # noqa: BLE001  (It is reported.)
-                    outcome |= {
-                        "status": "failed",
-                        "detail": _described(error),
-                        "stops_training": is_needed,
-                    }
+                outcome = _run_trial(name, trial, folder, is_needed=is_needed)
             for verdict in verdicts:
                 emit("checks", verdict._asdict())
             emit("training", outcome)
     emit("stage", {"name": None})
+
+
+def _run_trial(
+    name: str, trial: Callable[[str], str], folder: str, *, is_needed: bool
+) -> dict[str, Any]:
+    try:
+        detail = trial(folder)
+    except Exception as error:  # noqa: BLE001  (It is reported.)
+        detail = _described(error)
+        return {"name": name, "status": "failed", "detail": detail, "stops_training": is_needed}
+    return {"name": name, "status": "passed", "detail": detail, "stops_training": False}
 
 
 @contextmanager

@@ -1,8 +1,9 @@
-"""Finds the GPU, and the GPU architectures that torch and vLLM were built for. This initialises CUDA."""
+"""Finds the GPU, and the architectures that torch and vLLM were built for. It initialises CUDA."""
 
 import os
 import shutil
 import subprocess
+from typing import Any
 
 import torch
 
@@ -13,19 +14,23 @@ from fastgrpo.patches.vllm import kernels, options
 
 def describe() -> Machine:
     versions = installed_versions()
-    gpu = torch.cuda.get_device_properties(0) if torch.cuda.is_available() else None
     has_vllm = versions["vllm"] is not None
+    gpu_facts: dict[str, Any] = {}
+    vllm_architectures = []
+    if torch.cuda.is_available():
+        gpu = torch.cuda.get_device_properties(0)
+        gpu_facts["gpu"] = gpu.name
+        gpu_facts["capability"] = 10 * gpu.major + gpu.minor
+        gpu_facts["gpu_bytes"] = gpu.total_memory
+        if has_vllm and gpu.major < 8:
+            vllm_architectures = sorted(kernels.built_architectures())
     return Machine(
         versions,
-        gpu=gpu.name if gpu else None,
-        capability=10 * gpu.major + gpu.minor if gpu else None,
-        gpu_bytes=gpu.total_memory if gpu else None,
+        **gpu_facts,
         driver_gpu=_driver_gpu(),
         torch_cuda=torch.version.cuda,
         torch_architectures=torch.cuda.get_arch_list() if torch.version.cuda else [],
-        vllm_architectures=sorted(kernels.built_architectures())
-        if has_vllm and gpu and gpu.major < 8
-        else [],
+        vllm_architectures=vllm_architectures,
         vllm_has_4bit=not has_vllm or options.has_bitsandbytes(),
     )
 
@@ -35,4 +40,7 @@ def _driver_gpu() -> str | None:
         return None
     command = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
     process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
-    return None if process.returncode else process.stdout.strip().partition("\n")[0] or None
+    if process.returncode != 0:
+        return None
+    first_gpu = process.stdout.strip().partition("\n")[0]
+    return first_gpu or None

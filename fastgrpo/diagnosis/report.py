@@ -1,4 +1,7 @@
-"""Runs the checks in a subprocess and formats the findings. Imports no torch, so the caller's CUDA is untouched."""
+"""Runs the checks in a subprocess, and formats the findings.
+
+This module does not import torch, so the caller's CUDA is untouched.
+"""
 
 import dataclasses
 import json
@@ -41,7 +44,7 @@ class Report(dict[str, Any]):
 
 
 def doctor() -> Report:
-    """Check that training works here, and print what was found, with the way to fix each known fault."""
+    """Check that training works here, and print the findings, with a fix for each known fault."""
     report = examine()
     print(as_text(report))
     return report
@@ -64,70 +67,91 @@ def examine() -> Report:
     def section(name: str) -> list[dict[str, Any]]:
         return [finding for kind, finding in findings if kind == name]
 
-    machine = Machine(**next(iter(section("machine")), {"versions": installed_versions()}))
-    found, training = list(problems(machine)), section("training")
-    if missing := [name for name in _REQUIRED if machine.versions[name] is None]:
-        found.append(
-            Problem(
-                f"Not installed: {', '.join(missing)}.", f"pip install {' '.join(missing)}", True
-            )
-        )
-    if stage := [{"name": "starting Python"}, *section("stage")][-1]["name"]:
-        detail = next((error["detail"] for error in section("error")), ending)
+    machines = section("machine")
+    machine = Machine(**machines[0]) if machines else Machine(installed_versions())
+    found = [*problems(machine), *_missing_packages(machine)]
+
+    # The subprocess announces each stage as it begins, and a stage of None once all have ended.
+    training = section("training")
+    stages = section("stage")
+    unfinished = stages[-1]["name"] if stages else "starting Python"
+    if unfinished:
+        errors = section("error")
+        detail = errors[0]["detail"] if errors else ending
         training.append(
-            {"name": stage, "status": "failed", "detail": detail, "stops_training": True}
+            {"name": unfinished, "status": "failed", "detail": detail, "stops_training": True}
         )
 
-    # Every trial repeats the same self-checks. Show each once, as failed if it failed in any trial.
-    checks = {
-        check["name"]: check
-        for check in sorted(section("checks"), key=lambda c: c["status"] == "failed")
-    }
-    gpu = {"name": machine.gpu, "capability": machine.capability, "bytes": machine.gpu_bytes}
+    gpu = None
+    if machine.gpu:
+        gpu = {"name": machine.gpu, "capability": machine.capability, "bytes": machine.gpu_bytes}
+    has_fatal_problem = any(problem.stops_training for problem in found)
+    has_fatal_trial = any(trial["stops_training"] for trial in training)
     return Report(
-        ok=not any(problem.stops_training for problem in found)
-        and not any(t["stops_training"] for t in training),
-        gpu=gpu if machine.gpu else None,
+        ok=not has_fatal_problem and not has_fatal_trial,
+        gpu=gpu,
         versions=machine.versions,
         patches=section("patches"),
-        checks=list(checks.values()),
+        checks=_each_once(section("checks")),
         training=training,
         problems=[dataclasses.asdict(problem) for problem in found],
     )
 
 
+def _missing_packages(machine: Machine) -> list[Problem]:
+    missing = [name for name in _REQUIRED if machine.versions[name] is None]
+    if not missing:
+        return []
+    cause = f"Not installed: {', '.join(missing)}."
+    return [Problem(cause, f"pip install {' '.join(missing)}", stops_training=True)]
+
+
+def _each_once(checks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Every trial repeats the same self-checks. Keep each once, as failed if it ever failed."""
+    failures_last = sorted(checks, key=lambda check: check["status"] == "failed")
+    by_name = {check["name"]: check for check in failures_last}
+    return list(by_name.values())
+
+
 def as_text(report: Report) -> str:
     gpu = report["gpu"]
-    lines = [
-        f"GPU: {gpu['name']}, sm_{gpu['capability']}, {gpu['bytes'] / 2**30:.1f} GiB"
-        if gpu
-        else "GPU: none",
-        "Versions: "
-        + ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version),
-    ]
+    if gpu:
+        lines = [f"GPU: {gpu['name']}, sm_{gpu['capability']}, {gpu['bytes'] / 2**30:.1f} GiB"]
+    else:
+        lines = ["GPU: none"]
+    versions = [f"{name} {version}" for name, version in report["versions"].items() if version]
+    lines.append("Versions: " + ", ".join(versions))
+
     for key, title in _SECTIONS.items():
-        lines += ["", title] if report[key] else []
-        lines += [
-            f"  {entry['status']:11}{entry['name']}"
-            + (f": {entry['detail']}" if entry["detail"] else "")
-            for entry in report[key]
-        ]
+        if report[key]:
+            lines += ["", title]
+        for entry in report[key]:
+            line = f"  {entry['status']:11}{entry['name']}"
+            if entry["detail"]:
+                line += f": {entry['detail']}"
+            lines.append(line)
     for problem in report["problems"]:
         lines += ["", problem["cause"], f"  {problem['fix']}"]
-    return printable(
-        "\n".join([*lines, "", "Training works here." if report else "Training would fail here."])
-    )
+    verdict = "Training works here." if report else "Training would fail here."
+    lines += ["", verdict]
+    return printable("\n".join(lines))
 
 
-def _run_examination() -> tuple[list[Any], str]:
-    """The findings, and how the subprocess ended."""
-    # Drop the launcher's variables, to run as a single process. Pass on sys.path, which a notebook may have changed.
+def _environment() -> dict[str, str]:
+    """The subprocess's environment variables."""
+    # Without a launcher's variables, it runs as a single process.
     launcher = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "ACCELERATE_", "OMPI_", "PMI_")
     environment = {
         name: value for name, value in os.environ.items() if not name.startswith(launcher)
     }
     environment |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    # A notebook may have changed sys.path.
     environment["PYTHONPATH"] = os.pathsep.join(str(Path(entry).resolve()) for entry in sys.path)
+    return environment
+
+
+def _run_examination() -> tuple[list[Any], str]:
+    """The findings, and how the subprocess ended."""
     with tempfile.TemporaryDirectory(prefix="fastgrpo-doctor-") as folder:
         path = Path(folder, "findings.jsonl")
         path.touch()
@@ -136,7 +160,7 @@ def _run_examination() -> tuple[list[Any], str]:
             process = subprocess.run(
                 command,
                 cwd=folder,
-                env=environment,
+                env=_environment(),
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
                 text=True,

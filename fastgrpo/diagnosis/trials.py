@@ -21,7 +21,7 @@ _STEPS = 2
 
 
 def save_model(folder: str) -> None:
-    """Saves a tiny random Llama and a tokenizer. The attention heads are wide enough for vLLM's kernels."""
+    """Save a tiny random Llama and a tokenizer. The heads are wide enough for vLLM's kernels."""
     config = transformers.LlamaConfig(
         vocab_size=len(_TOKENS),
         hidden_size=256,
@@ -37,13 +37,10 @@ def save_model(folder: str) -> None:
     )
     torch.manual_seed(0)
     transformers.LlamaForCausalLM(config).save_pretrained(folder)
-    characters = Tokenizer(
-        models.WordLevel({token: index for index, token in enumerate(_TOKENS)}, unk_token="?")
-    )
-    characters.pre_tokenizer, characters.decoder = (
-        pre_tokenizers.Split(Regex("."), "isolated"),
-        decoders.Fuse(),
-    )
+    vocabulary = {token: index for index, token in enumerate(_TOKENS)}
+    characters = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+    characters.pre_tokenizer = pre_tokenizers.Split(Regex("."), "isolated")
+    characters.decoder = decoders.Fuse()
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=characters,
         pad_token="<pad>",
@@ -65,29 +62,19 @@ def unavailable_paths(machine: Machine) -> Iterator[Verdict]:
 def planned(machine: Machine) -> Iterator[tuple[str, Callable[[str], str], bool]]:
     """Each trial's name, the trial, and whether its failure would stop a user's training."""
     quantised = machine.versions["bitsandbytes"] is not None
-    train = partial(_train, quantised=quantised)
-    ours = partial(train, library="fastgrpo", engine="builtin")
+    ours = partial(_train, library="fastgrpo", engine="builtin", quantised=quantised)
+    theirs = partial(ours, library="trl")
     yield "fastgrpo's trainer", ours, True
-    if (
-        quantised
-    ):  # Unquantised layers run different code, in PEFT and in fastgrpo, which can fail separately.
+    if quantised:
+        # Unquantised layers run other code, in PEFT and in fastgrpo, which can fail on its own.
         yield "fastgrpo's trainer on unquantised weights", partial(ours, quantised=False), True
     if machine.versions["trl"]:
-        theirs = partial(train, library="trl", engine="builtin")
         yield "TRL's trainer", theirs, True
         yield "TRL's trainer with use_vllm=True", partial(theirs, use_vllm=True), True
     if machine.versions["vllm"]:  # Last, since it is the likeliest to crash the process.
-        yield (
-            "fastgrpo's trainer with vLLM",
-            partial(train, library="fastgrpo", engine="vllm"),
-            False,
-        )
+        yield "fastgrpo's trainer with vLLM", partial(ours, engine="vllm"), False
         if machine.versions["trl"]:  # as a notebook has it, with fast_inference=True
-            yield (
-                "TRL's trainer with vLLM",
-                partial(train, library="trl", engine="vllm", use_vllm=True),
-                False,
-            )
+            yield "TRL's trainer with vLLM", partial(theirs, engine="vllm", use_vllm=True), False
 
 
 def _train(
@@ -119,9 +106,8 @@ def _train(
     )
     rows = datasets.Dataset.from_list([{"prompt": f"{number} + 1 ="} for number in range(8)])
     trainer = module.GRPOTrainer(model, reward, args, rows, processing_class=tokenizer)
-    if (
-        scaler := trainer.accelerator.scaler
-    ):  # At the default loss scale, both steps would overflow and be skipped.
+    scaler = trainer.accelerator.scaler
+    if scaler:  # At the default loss scale, both steps would overflow and be skipped.
         scale = min(scaler.get_scale(), 64)
         trainer.accelerator.scaler = torch.amp.GradScaler(
             trainer.args.device.type, init_scale=scale
@@ -133,4 +119,7 @@ def _train(
     if all(map(torch.equal, trained, before)):
         raise RuntimeError("the adapter did not change")
     precision = str(asked_dtype(trainer.args) or torch.float32).removeprefix("torch.")
-    return f"{trainer.state.global_step} steps in {precision}" + ", on 4-bit weights" * quantised
+    summary = f"{trainer.state.global_step} steps in {precision}"
+    if quantised:
+        summary += ", on 4-bit weights"
+    return summary
