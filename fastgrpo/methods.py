@@ -43,23 +43,16 @@ class _Adapter(enum.Enum):
 
 def attach_methods(model: nn.Module) -> None:
     """Partials, unlike bound closures, follow the model through `copy.deepcopy` and pickling."""
-    methods: tuple[Callable[..., Any], ...] = (
-        fast_generate,
-        load_lora,
-        for_inference,
-        for_training,
-        *export.METHODS,
-    )
-    methods += (save_pretrained, merge_and_unload) if isinstance(model, PeftModel) else ()
+    _attach(model, fast_generate, load_lora, for_inference, for_training, *export.METHODS)
+    if isinstance(model, PeftModel):
+        _attach(model, save_pretrained, merge_and_unload)
+    # PEFT hands these on to the base model.
+    _attach(base_model(model), generate, enable_input_require_grads, save_pretrained)
+
+
+def _attach(model: nn.Module, *methods: Callable[..., Any]) -> None:
     for method in methods:
         vars(model)[method.__name__] = partial(method, model)
-    replacements: tuple[Callable[..., Any], ...] = (
-        generate,
-        enable_input_require_grads,
-        save_pretrained,
-    )
-    base = base_model(model)  # PEFT hands these on to it.
-    vars(base).update({method.__name__: partial(method, base) for method in replacements})
 
 
 def fast_generate(
@@ -72,9 +65,12 @@ def fast_generate(
 ) -> list[RequestOutput]:
     """Complete each prompt, which is a string or `{"prompt_token_ids": [...]}`.
 
-    A prompt with images is written as for vLLM: `{"prompt": text, "multi_modal_data": {"image": image}}`.
-    The model runs as it is now. `lora_request=None` runs the base model, and `model.load_lora(folder)` a saved adapter.
-    `sampling_params` is our `SamplingParams` or vLLM's. There is no progress bar, whatever `use_tqdm` says.
+    A prompt with images is written as for vLLM:
+    `{"prompt": text, "multi_modal_data": {"image": image}}`.
+
+    The model runs as it is now. `lora_request=None` runs the base model, and
+    `model.load_lora(folder)` a saved adapter. `sampling_params` is our `SamplingParams` or vLLM's.
+    There is no progress bar, whatever `use_tqdm` says.
     """
     with using_adapter(model, lora_request):
         return complete(Policy.of(model), prompts, sampling_params)
@@ -84,18 +80,20 @@ def complete(
     policy: Policy, prompts: PromptInput | Sequence[PromptInput], params: object
 ) -> list[RequestOutput]:
     params = SamplingParams() if params is None else as_sampling_params(params)
-    prompts = [prompts] if isinstance(prompts, str | Mapping) else list(prompts)
+    if isinstance(prompts, str | Mapping):
+        prompts = [prompts]
+    prompts = list(prompts)
     ids = [_token_ids(prompt, policy) for prompt in prompts]
-    return [
-        request_output(number, prompt if isinstance(prompt, str) else None, ids[number], group)
-        for number, (prompt, group) in enumerate(
-            zip(prompts, engines.generate(policy, ids, params), strict=True)
-        )
-    ]
+    groups = engines.generate(policy, ids, params)
+    outputs = []
+    for number, (prompt, group) in enumerate(zip(prompts, groups, strict=True)):
+        text = prompt if isinstance(prompt, str) else None
+        outputs.append(request_output(number, text, ids[number], group))
+    return outputs
 
 
 def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers' `generate`, run in eval mode and under autocast. `temperature=0` means greedy search."""
+    """transformers' `generate`, in eval mode and under autocast. `temperature=0` is greedy."""
     if kwargs.get("temperature") == 0:
         kwargs |= {"do_sample": False, "temperature": None, "top_p": None, "top_k": None}
     policy = Policy.of(model)
@@ -106,23 +104,22 @@ def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
 def save_pretrained(
     model: Any, /, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
 ) -> None:
-    """transformers' or PEFT's own, with what `FastModel.from_pretrained` needs to open the same model again."""
+    """transformers' or PEFT's own, with what `FastModel` needs to open the same model again."""
     policy = Policy.of(model)
-    if not isinstance(model, PeftModel) and has_packed_experts(
-        model
-    ):  # transformers has no format for those.
+    is_adapter = isinstance(model, PeftModel)
+    if not is_adapter and has_packed_experts(model):
+        # transformers has no format for experts in 4 bits.
         export.save_pretrained_merged(model, save_directory, save_method="merged_4bit")
         return
     size = getattr(policy.model.config.get_text_config(), "vocab_size", None)
-    if isinstance(model, PeftModel) and policy.base_vocabulary not in (None, size):
-        kwargs.setdefault(
-            "save_embedding_layers", True
-        )  # PEFT notices added tokens only if it can reach the Hub.
+    if is_adapter and policy.origin.base_vocabulary not in (None, size):
+        # PEFT notices added tokens only if it can reach the Hub.
+        kwargs.setdefault("save_embedding_layers", True)
     type(model).save_pretrained(model, save_directory, *args, **kwargs)
     if kwargs.get("is_main_process", True):
         note.write(model, Path(save_directory))
-        if isinstance(model, PeftModel):
-            warm_weights.save(model, Path(save_directory))
+        if is_adapter:
+            warm_weights.save(policy, Path(save_directory))
         elif has_fp32_residual(model):
             config_for_other_programs(model).save_pretrained(save_directory)
 
@@ -130,8 +127,9 @@ def save_pretrained(
 def merge_and_unload(model: PeftModel, /, *args: Any, **kwargs: Any) -> PreTrainedModel:
     merged = model.base_model.merge_and_unload(*args, **kwargs)
     vars(merged).pop("peft_config", None)  # Older PEFT leaves it behind.
-    policy = Policy.of(merged)
-    policy.has_merged_adapter, policy.warm_weights = True, {}
+    origin = Policy.of(merged).origin
+    origin.has_merged_adapter = True
+    origin.warm_weights = {}
     return merged
 
 
@@ -153,20 +151,24 @@ def for_training(model: Model, use_gradient_checkpointing: object = None) -> Mod
 def checkpointing_setting(setting: object) -> Checkpointing:
     if setting not in ("auto", "offload", "unsloth", True, False):
         raise ValueError(
-            f"use_gradient_checkpointing={setting!r} is not known. Pass 'auto', 'offload', 'unsloth', True or False."
+            f"use_gradient_checkpointing={setting!r} is not known. Pass 'auto', 'offload', "
+            "'unsloth', True or False."
         )
-    return None if setting == "auto" else "offload" if isinstance(setting, str) else bool(setting)
+    if setting == "auto":
+        return None
+    if setting in ("offload", "unsloth"):
+        return "offload"
+    return bool(setting)
 
 
 def load_lora(model: nn.Module, folder: str | os.PathLike[str]) -> LoRARequest:
-    """A request that makes `fast_generate` use the adapter saved in `folder`. The model's own adapter is untouched."""
-    for name in (
-        "adapter_config.json",
-        "adapter_model.safetensors",
-    ):  # PEFT would take a pickle for the second.
+    """A request that makes `fast_generate` use the adapter in `folder`. The model's own stays."""
+    # Without the safetensors file, PEFT would read a pickle.
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
         if not (Path(folder) / name).is_file():
             raise FileNotFoundError(
-                f"{os.fspath(folder)!r} has no {name}. Give a trainer's output_dir, or a folder from save_lora."
+                f"{os.fspath(folder)!r} has no {name}. Give a trainer's output_dir, or a folder "
+                "from save_lora."
             )
     return LoRARequest(str(Path(folder).resolve()))
 
@@ -179,16 +181,17 @@ def using_adapter(model: nn.Module, request: object) -> AbstractContextManager[N
         return adapters_disabled(model)
     if isinstance(request, LoRARequest):
         config = PeftConfig.from_pretrained(request.lora_path)
-        if adapters.change_of_base(config) != adapters.change_of_base(
-            getattr(model, "active_peft_config", None)
-        ):
+        own_config = getattr(model, "active_peft_config", None)
+        if adapters.change_of_base(config) != adapters.change_of_base(own_config):
             raise ValueError(
-                f"The adapter in {request.lora_path} needs other base weights than this model has, since a start such "
-                "as init_lora_weights='pissa' changes them. Open it with FastModel.from_pretrained instead."
+                f"The adapter in {request.lora_path} needs other base weights than this model "
+                "has, since a start such as init_lora_weights='pissa' changes them. Open it with "
+                "FastModel.from_pretrained instead."
             )
         return _saved_adapter(model, Path(request.lora_path))
     raise TypeError(
-        f"lora_request is a {type(request).__name__}. Pass model.load_lora(folder), or None for the base model."
+        f"lora_request is a {type(request).__name__}. Pass model.load_lora(folder), or None for "
+        "the base model."
     )
 
 
@@ -202,20 +205,30 @@ def _saved_adapter(model: nn.Module, folder: Path) -> Iterator[None]:
 
 
 def _token_ids(prompt: object, policy: Policy) -> TokenIds:
-    if isinstance(prompt, Mapping) and (media := prompt.get("multi_modal_data")):
-        if set(media) != {"image"} or "prompt" not in prompt:
-            raise ValueError(
-                "Beside multi_modal_data={'image': ...}, give the text as 'prompt'. Only images are read."
-            )
-        try:
-            return image_prompts.encode(policy, prompt["prompt"], media, {}, fetch=False)
-        except ValueError as error:
-            raise ValueError(f"In a prompt, {error}") from None
-    if isinstance(prompt, Mapping) and "prompt_token_ids" in prompt:
-        return tuple(map(int, prompt["prompt_token_ids"]))
-    if isinstance(text := prompt.get("prompt") if isinstance(prompt, Mapping) else prompt, str):
+    text = prompt
+    if isinstance(prompt, Mapping):
+        if prompt.get("multi_modal_data"):
+            return _token_ids_with_images(prompt, policy)
+        if "prompt_token_ids" in prompt:
+            return tuple(map(int, prompt["prompt_token_ids"]))
+        text = prompt.get("prompt")
+    if isinstance(text, str):
         return encode(text, policy.tokenizer, {})
     raise TypeError(
-        f"A prompt must be a string or {{'prompt_token_ids': [...]}}, got a {type(prompt).__name__}. "
-        "For chat messages, pass tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)."
+        f"A prompt must be a string or {{'prompt_token_ids': [...]}}, got a "
+        f"{type(prompt).__name__}. For chat messages, pass "
+        "tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)."
     )
+
+
+def _token_ids_with_images(prompt: Mapping[str, Any], policy: Policy) -> TokenIds:
+    media = prompt["multi_modal_data"]
+    if set(media) != {"image"} or "prompt" not in prompt:
+        raise ValueError(
+            "Beside multi_modal_data={'image': ...}, give the text as 'prompt'. Only images are "
+            "read."
+        )
+    try:
+        return image_prompts.encode(policy, prompt["prompt"], media, {}, fetch=False)
+    except ValueError as error:
+        raise ValueError(f"In a prompt, {error}") from None

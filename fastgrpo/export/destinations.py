@@ -41,6 +41,7 @@ def _check_kind(place: str, files: Sequence[str], *, is_adapter: bool) -> None:
     others = (*WEIGHT_FILES, "pytorch_model*.bin") if is_adapter else ("adapter_config.json",)
     if any(fnmatch.filter(files, pattern) for pattern in others):
         raise ValueError(
-            f"{place} already holds {'a model' if is_adapter else 'an adapter'}. With both in one place, "
-            "transformers would add the adapter to weights that may have it already. Save it somewhere else."
+            f"{place} already holds {'a model' if is_adapter else 'an adapter'}. With both in one "
+            "place, transformers would add the adapter to weights that may have it already. Save "
+            "it somewhere else."
         )

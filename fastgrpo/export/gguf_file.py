@@ -164,7 +164,8 @@ def _quantise(source: Path, target: Path, method: str) -> None:
     process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if process.returncode:
         raise ExportError(
-            f"llama-quantize failed: {process.stderr.strip()[-300:]!r}. Try q8_0, which doesn't use it."
+            f"llama-quantize failed: {process.stderr.strip()[-300:]!r}. Try q8_0, which doesn't "
+            "use it."
         )
 
 

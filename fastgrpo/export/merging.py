@@ -52,7 +52,8 @@ def adapted_tensor(module: nn.Module, name: str, base: Tensor) -> Tensor | None:
         isinstance(module, BaseTunerLayer) and not isinstance(module, LoraLayer)
     ):
         raise ValueError(
-            f"Only LoRA can be merged, and this adapter has a {type(module).__name__}. Use save_lora."
+            f"Only LoRA can be merged, and this adapter has a {type(module).__name__}. Use "
+            "save_lora."
         )
     if not isinstance(module, LoraLayer):
         return None

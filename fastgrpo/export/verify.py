@@ -41,13 +41,15 @@ class Verifier:
             total += (value - before).square().sum().item()
         if self.has_adapter and not total:
             logger.warning(
-                "fastgrpo: the adapter changes nothing, so this export is the base model. Is it trained?"
+                "fastgrpo: the adapter changes nothing, so this export is the base model. Is it "
+                "trained?"
             )
         elif kept < _MIN_KEPT * total:
             logger.warning(
-                "fastgrpo: rounding to %s keeps only %.0f%% of the adapter's change, so this export is nearer to the "
-                "base model than it should be. Export as merged_16bit with dtype='float32' (--dtype float32), or "
-                "save the adapter separately with save_lora.",
+                "fastgrpo: rounding to %s keeps only %.0f%% of the adapter's change, so this "
+                "export is nearer to the base model than it should be. Export as merged_16bit "
+                "with dtype='float32' (--dtype float32), or save the adapter separately with "
+                "save_lora.",
                 form,
                 100 * max(kept / total, 0),
             )

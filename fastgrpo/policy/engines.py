@@ -1,13 +1,12 @@
-"""Chooses a model's engine, keeps it from one rollout to the next, and keeps sampling going when memory runs out."""
+"""Chooses a model's engine, and keeps it from one rollout to the next."""
 
-import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import fields
-from weakref import WeakValueDictionary
+from functools import partial
 
 from fastgrpo.engine import base
-from fastgrpo.engine.base import MAX_ROWS, Engine
+from fastgrpo.engine.base import Engine
 from fastgrpo.engine.padded import PaddedEngine
 from fastgrpo.engine.params import SamplingParams
 from fastgrpo.engine.rows import Row
@@ -18,11 +17,6 @@ from fastgrpo.kernels.torch_settings import without_cudnn_attention
 from fastgrpo.policy import fast_paths, serving
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.threads import THREADS
-
-logger = logging.getLogger(__name__)
-
-# The one engine that may hold memory for a model, by the model's id. A copy of the model would take an attribute along.
-_holders: WeakValueDictionary[int, "AutoEngine"] = WeakValueDictionary()
 
 
 def best_engine(policy: Policy) -> Engine:
@@ -36,28 +30,12 @@ def generate(
     return base.generate(AutoEngine(policy), prompts, params)
 
 
-def held_bytes(policy: Policy) -> int:
-    """The memory that `release` would give back."""
-    holder = _holders.get(id(policy.model))
-    return holder.held_bytes if holder else 0
-
-
-def has_unfinished_rows(policy: Policy) -> bool:
-    """Whether `release` would make the engine prefill some rows again."""
-    holder = _holders.get(id(policy.model))
-    return bool(holder and holder.rows)
-
-
-def release(policy: Policy) -> None:
-    """Release the engine that holds memory for this model, if one does. It starts again at its next step."""
-    if holder := _holders.get(id(policy.model)):
-        holder.release()
-
-
 class AutoEngine(Engine):
-    """Runs its requests on the model's best engine, whose memory it keeps until `release` or until another starts.
+    """Runs its requests on the model's best engine.
 
-    From a step until `pause`, `weights_changed` or `release`, the model is in eval mode and under autocast.
+    It keeps that engine's memory until `release`, or until `policy.memory` needs it for other work.
+    From a step until `pause`, `weights_changed` or `release`, the model is in eval mode and under
+    autocast. If sampling runs out of memory, it goes on with half as many rows at a time.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -90,10 +68,11 @@ class AutoEngine(Engine):
         return self._inner.held_bytes if self._inner else 0
 
     def free_memory(self) -> None:
-        inner, self._inner = self._inner, None
+        inner = self._inner
+        self._inner = None
         try:
             if inner:
-                del _holders[id(self.model)]
+                self._policy.memory.forget_engine()
                 inner.free_memory()
         finally:
             self._give_model_back()
@@ -102,63 +81,76 @@ class AutoEngine(Engine):
         return self._inner_engine().new_seed()
 
     def _inner_engine(self) -> Engine:
+        """The engine that does the work, with the model ready for sampling."""
         if self._inner and self._sampling_mode:
             return self._inner
+        inner = self._choose_inner()
+        inner.max_rows = self._policy.memory.max_rows
+        self._take_model()
+        return inner
+
+    def _choose_inner(self) -> Engine:
+        """Keeps the current engine and its cache, unless another has become the best."""
         policy = self._policy
         if self._inner is None:
-            release(policy)
+            policy.memory.release_engine()
         best = best_engine(policy)  # vLLM stops at an error, and starts again here.
         made_for = [policy.device, policy.dtype, *_settings(best)]
-        if self._inner is None or made_for != self._made_for:
-            self.release()
-            self._inner, self._made_for, _holders[id(self.model)] = best, made_for, self
-            if not policy.uses_vllm:
-                fast_paths.warn_of_foreign_patches(policy)
-        self._inner.max_rows = policy.max_rows
+        if self._inner and made_for == self._made_for:
+            return self._inner
+        self.release()
+        self._inner = best
+        self._made_for = made_for
+        policy.memory.give_to(self)
+        if not policy.uses_vllm:
+            fast_paths.warn_of_foreign_patches(policy)
+        return best
+
+    def _take_model(self) -> None:
+        policy = self._policy
         self._sampling_mode = ExitStack()
-        for mode in (
-            policy.evaluating(),
-            policy.autocast(keep_casts=True),
-            without_cudnn_attention(),
-        ):
-            self._sampling_mode.enter_context(mode)
+        self._sampling_mode.enter_context(policy.evaluating())
+        self._sampling_mode.enter_context(policy.autocast(keep_casts=True))
+        self._sampling_mode.enter_context(without_cudnn_attention())
         self._sampling_mode.enter_context(THREADS.following_the_load(policy.device))
-        return self._inner
 
     def _give_model_back(self) -> None:
-        mode, self._sampling_mode = self._sampling_mode, None
+        mode = self._sampling_mode
+        self._sampling_mode = None
         if mode:
             mode.close()
 
     def _go_on_with_fewer_rows(self, rows: list[Row]) -> None:
         """Rows keep their tokens. Each has its own random numbers, so it ends as it would have."""
-        policy, was_vllm = self._policy, isinstance(self._inner, VllmEngine)
-        self.release()
-        if policy.max_rows == 1:
-            policy.max_rows = None  # A notebook's next try will ask for less.
-            raise MemoryError(
-                f"One sequence alone, a prompt of up to {max(len(row.request.prompt_ids) for row in rows):,} tokens "
-                f"and a completion of {max(row.limit for row in rows):,}, does not fit in memory for sampling. Lower "
-                "max_completion_length (max_tokens in SamplingParams) or max_prompt_length, or load with "
-                "load_in_4bit=True or a smaller model."
-            )
-        policy.max_rows = max(1, min(len(rows), policy.max_rows or MAX_ROWS) // 2)
-        logger.warning(
-            "fastgrpo: sampling ran out of memory. Trying again, %d rows at a time.",
-            policy.max_rows,
-        )
-        for row in rows:
-            if (
-                was_vllm and row.params.seed is not None
-            ):  # vLLM can repeat a seed's numbers only from their start.
-                self.submit(row.request)
+        was_vllm = isinstance(self._inner, VllmEngine)
+        self.release()  # The failed step may have left the cache half written.
+        memory = self._policy.memory
+        memory.recover(shrink=partial(memory.halve_rows, len(rows)), advice=partial(_advice, rows))
+        if was_vllm:
+            # vLLM can repeat a seed's numbers only from their start.
+            for row in rows:
+                if row.params.seed is not None:
+                    self.submit(row.request)
+
+
+def _advice(rows: list[Row]) -> str:
+    prompt = max(len(row.request.prompt_ids) for row in rows)
+    completion = max(row.limit for row in rows)
+    return (
+        f"One sequence alone, a prompt of up to {prompt:,} tokens "
+        f"and a completion of {completion:,}, does not fit in memory for sampling. Lower "
+        "max_completion_length (max_tokens in SamplingParams) or max_prompt_length, or load with "
+        "load_in_4bit=True or a smaller model."
+    )
 
 
 def _settings(engine: Engine) -> list[object]:
-    """Equal for two engines that work alike. Their functions are made anew each time, so only having one counts."""
-    values = (
-        getattr(engine, each.name)
-        for each in fields(engine)
-        if each.init and each.name != "max_rows"
-    )
-    return [type(engine), *(callable(value) or value for value in values)]
+    """A list that is equal for two engines that work alike."""
+    settings: list[object] = [type(engine)]
+    for field in fields(engine):
+        if not field.init or field.name == "max_rows":
+            continue
+        value = getattr(engine, field.name)
+        # Functions are made anew for each engine, so all that counts is whether there is one.
+        settings.append(True if callable(value) else value)
+    return settings

@@ -108,7 +108,8 @@ def builtin_engine(policy: Policy) -> BuiltinEngine | None:
         plain = "decoding without CUDA graphs"
         if not decodes("decoding without waits", watched, plain):
             warn_once(
-                f"{type(model).__name__} decodes without CUDA graphs, since its forward pass waits for the GPU."
+                f"{type(model).__name__} decodes without CUDA graphs, since its forward pass "
+                "waits for the GPU."
             )
         elif decodes("CUDA graphs", captured, plain):
             engine = captured

@@ -53,8 +53,8 @@ def encode(
     )
     images = Images(digest.hexdigest(), tuple(found), text)
     advice = (
-        "Give the prompt as chat messages, or apply the processor's chat template to it. Its own text must not spell "
-        "out the model's image token."
+        "Give the prompt as chat messages, or apply the processor's chat template to it. Its own "
+        "text must not spell out the model's image token."
     )
     try:
         ids = Vision.of(policy.model).process(images, pictures)["input_ids"][0].tolist()
@@ -76,9 +76,9 @@ def encode(
 def check_takes_images(model: PreTrainedModel) -> None:
     if not has_towers(model.config) or image_token_id(model) is None:
         raise ValueError(
-            f"there is an image, and {model.name_or_path or type(model).__name__} is a text model, which cannot see "
-            "it. Load a vision model with FastVisionModel, or remove the image parts and any column named image or "
-            "images."
+            f"there is an image, and {model.name_or_path or type(model).__name__} is a text "
+            "model, which cannot see it. Load a vision model with FastVisionModel, or remove the "
+            "image parts and any column named image or images."
         )
 
 
@@ -89,8 +89,8 @@ def processor_of(policy: Policy) -> Any:
     if vision.processor is None:
         if (folder := vision.folder or processor_folder(policy.model.name_or_path, {})) is None:
             raise ValueError(
-                f"{policy.model.name_or_path} has a vision tower, but no processor for images was saved with it. "
-                "Load one with AutoProcessor, and pass it as processing_class."
+                f"{policy.model.name_or_path} has a vision tower, but no processor for images was "
+                "saved with it. Load one with AutoProcessor, and pass it as processing_class."
             )
         vision.processor = load_processor(folder, trust_remote_code=vision.trust_remote_code)
         vision.processor.chat_template = (
@@ -134,6 +134,6 @@ def _check_once(policy: Policy, prompt_ids: TokenIds) -> None:
             check()
         except (ValueError, LookupError) as error:
             raise ValueError(
-                f"{type(policy.model).__name__} reads images in a way that fastgrpo does not know ({error}). "
-                "TRL's GRPOTrainer may train it."
+                f"{type(policy.model).__name__} reads images in a way that fastgrpo does not know "
+                f"({error}). TRL's GRPOTrainer may train it."
             ) from error

@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,10 +40,9 @@ from fastgrpo.patches.loading import (
 )
 from fastgrpo.patches.torchao import ignore_old_torchao
 from fastgrpo.patches.wrappers import base_model
-from fastgrpo.policy import checks, note, quantisation
+from fastgrpo.policy import checks, migration, note, quantisation
 from fastgrpo.policy.image_prompts import processor_folder
-from fastgrpo.policy.migration import in_current_names
-from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.policy import Origin, Policy
 from fastgrpo.policy.precision import Bits, choose_dtype, default_device, gains_from_cpu_bf16
 from fastgrpo.runs.run import Run
 
@@ -51,6 +51,22 @@ logger = logging.getLogger(__name__)
 _ALLOW_PICKLE = (
     "If you trust it, load it with allow_pickle=True, or --allow-pickle on the command line."
 )
+
+
+@dataclass(frozen=True)
+class _Source:
+    """A Hub name or a folder, and the keywords with which to fetch from it."""
+
+    name: str
+    hub: Mapping[str, Any]
+
+    @property
+    def location(self) -> dict[str, Any]:
+        """The keywords for functions that fetch a file, and run no code."""
+        return {key: value for key, value in self.hub.items() if key != "trust_remote_code"}
+
+    def find(self, file: str) -> Path | None:
+        return note.find_file(self.name, file, self.location)
 
 
 def load(
@@ -64,116 +80,146 @@ def load(
     allow_pickle: bool = False,
     **model_kwargs: Any,
 ) -> torch.nn.Module:
-    """A model with its `Policy`. If `name` holds an adapter, that adapter on its base model, ready to train on."""
+    """A model with its `Policy`. If `name` holds an adapter, that is loaded ready to train."""
     check_name(name)
     ignore_old_torchao()
-    location = _location(hub)
-    is_adapter, base_name, base_hub, config = _base_of(name, hub)
-    if is_adapter and not allow_pickle:
-        with only_safetensors(name, _ALLOW_PICKLE):
-            cached_file(name, "adapter_model.safetensors", **location)
-    if (stored := quantisation.stored_bits(config)) not in (None, bits):
-        asked = f"load_in_{bits}bit=True" if bits else "load_in_4bit=False or full_finetuning=True"
-        raise ValueError(
-            f"{base_name!r} is stored in {stored} bits, so it cannot be loaded with {asked}. Leave that out, or load "
-            "the unquantised model that it was made from."
-        )
-    is_bf16_for_speed = gains_from_cpu_bf16(dtype, device, config)
-    dtype = choose_dtype(dtype, device, config, fp32_residual=True)
-    in_fp32 = partial(
-        load,
-        name,
-        max_seq_length=max_seq_length,
-        dtype=torch.float32,
-        bits=bits,
-        device=device,
-        hub=hub,
-        allow_pickle=allow_pickle,
-        **model_kwargs,
-    )
-    if has_attention_softcap(config):
-        model_kwargs.setdefault("attn_implementation", "eager")
-    if "quantization_config" not in model_kwargs:
-        model_kwargs = quantisation.keywords(config, bits, dtype) | model_kwargs
+    source = _Source(name, hub)
+    is_adapter, base, config = _base_of(source)
     if not allow_pickle:
         model_kwargs.setdefault("use_safetensors", True)
-    noted = note.read(name, location)
+        if is_adapter:
+            with only_safetensors(name, _ALLOW_PICKLE):
+                cached_file(name, "adapter_model.safetensors", **source.location)
+    _check_stored_bits(base.name, config, bits)
+    is_bf16_for_speed = gains_from_cpu_bf16(dtype, device, config)
+    dtype = choose_dtype(dtype, device, config, fp32_residual=True)
+    noted = note.read(name, source.location)
+
+    model = _read_base(base, config, noted, dtype, bits, device, model_kwargs)
+    needs_fp32_residual = dtype == torch.float16 and overflows_in_fp16(config)
+    if needs_fp32_residual and not _works_with_fp32_residual(model):
+        del model
+        gc.collect()
+        return load(
+            name,
+            max_seq_length=max_seq_length,
+            dtype=torch.float32,
+            bits=bits,
+            device=device,
+            hub=hub,
+            allow_pickle=allow_pickle,
+            **model_kwargs,
+        )
+
+    tokenizer = _saved_tokenizer(source, base, config)
+    if has_towers(config):
+        _find_processor(model, source, base)
+    origin = Origin(base_vocabulary=model.get_input_embeddings().weight.shape[0])
+    if is_adapter:
+        _as_in_training(model, noted)
+    policy = Policy(
+        model,
+        tokenizer,
+        dtype=torch.bfloat16 if is_bf16_for_speed else dtype,
+        max_seq_length=_supported_length(name, model.config, max_seq_length),
+        is_bf16_for_speed=is_bf16_for_speed,
+        origin=origin,
+    )
+    if Path(name).is_dir():
+        policy.run = Run.read(Path(name))
+        if is_adapter:
+            origin.adapter_folder = Path(name).resolve()
+    policy.attach()
+    if is_adapter:
+        return _with_adapter(model, source)
+    return model
+
+
+def _check_stored_bits(name: str, config: PretrainedConfig, bits: Bits) -> None:
+    stored = quantisation.stored_bits(config)
+    if stored in (None, bits):
+        return
+    asked = f"load_in_{bits}bit=True" if bits else "load_in_4bit=False or full_finetuning=True"
+    raise ValueError(
+        f"{name!r} is stored in {stored} bits, so it cannot be loaded with {asked}. Leave that "
+        "out, or load the unquantised model that it was made from."
+    )
+
+
+def _read_base(
+    base: _Source,
+    config: PretrainedConfig,
+    noted: Mapping[str, Any],
+    dtype: torch.dtype,
+    bits: Bits,
+    device: torch.device,
+    model_kwargs: Mapping[str, Any],
+) -> PreTrainedModel:
+    """Read the base model's weights, and quantise them on the way."""
+    keywords = dict(model_kwargs)
+    if has_attention_softcap(config):
+        keywords.setdefault("attn_implementation", "eager")
+    if "quantization_config" not in keywords:
+        keywords = quantisation.keywords(config, bits, dtype) | keywords
     options = {
         "device_map": {"": device},
         **dtype_keyword(dtype),
-        **base_hub,
-        **without_hub_kernels(**model_kwargs),
+        **base.hub,
+        **without_hub_kernels(**keywords),
     }
-    read = partial(auto_class(config).from_pretrained, base_name, **options)
-    with bitsandbytes_allowed_on_a_cpu(), only_safetensors(base_name, _ALLOW_PICKLE):
-        if bits == 4 and note.has_4bit_experts(noted):
+    read = partial(auto_class(config).from_pretrained, base.name, **options)
+    keeps_experts = migration.has_unquantised_experts(noted)
+    with bitsandbytes_allowed_on_a_cpu(), only_safetensors(base.name, _ALLOW_PICKLE):
+        if bits == 4 and not keeps_experts:
             model = quantisation.with_4bit_experts(read, config, dtype)
         else:
             model = read()
             if quantisation.is_mxfp4(config):
                 quantisation.cast_dequantised_experts(model, dtype)
-    if bits and note.has_4bit_experts(noted):
+    if bits and not keeps_experts:
         quantisation.warn_of_unquantised_experts(model, bits)
-    if stored:  # The checkpoint sets a dtype, which has overridden the one asked for.
-        compute_in(model, dtype)
-    if (
-        dtype == torch.float16
-        and overflows_in_fp16(config)
-        and not _works_with_fp32_residual(model)
-    ):
-        del model
-        gc.collect()
-        return in_fp32()
+    if quantisation.stored_bits(config):
+        compute_in(model, dtype)  # The checkpoint's own dtype has overridden the one asked for.
+    return model
 
-    # An adapter's folder may hold the tokenizer that it was trained with, chat template and all.
-    source, source_hub = (
-        (name, hub)
-        if note.find_file(name, "tokenizer_config.json", location)
-        else (base_name, base_hub)
-    )
-    tokenizer = _tokenizer(
-        source, {"config": config, **source_hub}
-    )  # An adapter has no config.json of its own.
-    if has_towers(config):
-        folders = (
-            processor_folder(name, location),
-            processor_folder(base_name, _location(base_hub)),
-        )
-        Vision.of(model).folder, Vision.of(model).trust_remote_code = (
-            folders[0] or folders[1],
-            hub["trust_remote_code"],
-        )
 
-    size_of_base = model.get_input_embeddings().weight.shape[0]
-    if is_adapter:
-        _as_in_training(model, noted)
+def _saved_tokenizer(
+    source: _Source, base: _Source, config: PretrainedConfig
+) -> PreTrainedTokenizerBase:
+    """An adapter's folder may hold the tokenizer and chat template that it was trained with."""
+    if not source.find("tokenizer_config.json"):
+        source = base
+    # The config is passed, since an adapter has no config.json of its own.
+    return _tokenizer(source.name, {"config": config, **source.hub})
 
-    limit = context_limit(model.config)
-    if max_seq_length is not None and max_seq_length > limit:
+
+def _find_processor(model: PreTrainedModel, source: _Source, base: _Source) -> None:
+    """Record where the processor's files are. It is loaded when a prompt first has an image."""
+    own_folder = processor_folder(source.name, source.location)
+    base_folder = processor_folder(base.name, base.location)
+    vision = Vision.of(model)
+    vision.folder = own_folder or base_folder
+    vision.trust_remote_code = source.hub["trust_remote_code"]
+
+
+def _supported_length(name: str, config: PretrainedConfig, asked: int | None) -> int:
+    limit = context_limit(config)
+    if asked is not None and asked > limit:
         logger.warning(
             "fastgrpo: %s supports only %d tokens, so max_seq_length is lowered to that.",
             name,
             limit,
         )
-    folder = Path(name).resolve() if is_adapter and Path(name).is_dir() else None
-    Policy(
-        model,
-        tokenizer,
-        torch.bfloat16 if is_bf16_for_speed else dtype,
-        min(max_seq_length or limit, limit),
-        adapter_folder=folder,
-        base_vocabulary=size_of_base,
-        is_bf16_for_speed=is_bf16_for_speed,
-        run=Run.read(Path(name)) if Path(name).is_dir() else Run(),
-    ).attach()
-    if not is_adapter:
-        return model
-    if (weights := note.find_file(name, "adapter_model.safetensors", location)) is None:
-        return PeftModel.from_pretrained(model, name, is_trainable=True, **location)
-    with in_current_names(
-        weights.parent, model
-    ) as renamed:  # By its folder, since PEFT ignores `local_files_only`.
-        return PeftModel.from_pretrained(model, str(renamed), is_trainable=True)
+    return min(asked or limit, limit)
+
+
+def _with_adapter(model: PreTrainedModel, source: _Source) -> PeftModel:
+    weights = source.find("adapter_model.safetensors")
+    if weights is None:
+        return PeftModel.from_pretrained(model, source.name, is_trainable=True, **source.location)
+    # PEFT is given the folder, since it ignores `local_files_only`.
+    with migration.in_current_names(weights.parent, model) as folder:
+        return PeftModel.from_pretrained(model, str(folder), is_trainable=True)
 
 
 def _works_with_fp32_residual(model: PreTrainedModel) -> bool:
@@ -184,11 +230,14 @@ def _works_with_fp32_residual(model: PreTrainedModel) -> bool:
 
 
 def bits_as_saved(name: str, hub: Mapping[str, Any], default: Bits) -> Bits:
-    """The bits that a checkpoint is stored in or, if fastgrpo saved it, that it was trained in. Otherwise `default`."""
+    """The bits that a checkpoint is stored in, or that fastgrpo trained it in, or `default`."""
     check_name(name)
-    return quantisation.stored_bits(_base_of(name, hub)[3]) or note.read(name, _location(hub)).get(
-        "base_bits", default
-    )
+    source = _Source(name, hub)
+    _, _, config = _base_of(source)
+    stored = quantisation.stored_bits(config)
+    if stored:
+        return stored
+    return note.read(name, source.location).get("base_bits", default)
 
 
 def tokenizer_for(model: torch.nn.Module, given: Any) -> PreTrainedTokenizerBase | None:
@@ -200,20 +249,19 @@ def tokenizer_for(model: torch.nn.Module, given: Any) -> PreTrainedTokenizerBase
         Vision.of(base_model(model)).processor = given
         given.tokenizer.chat_template = given.chat_template or given.tokenizer.chat_template
         return given.tokenizer
-    return own_tokenizer(model) if given is None and Policy.find(model) is None else given
+    if given is None and Policy.find(model) is None:
+        return own_tokenizer(model)
+    return given
 
 
 def own_tokenizer(model: torch.nn.Module) -> PreTrainedTokenizerBase:
     """For a model that fastgrpo did not load, the tokenizer from where the model came."""
     source = base_model(model).name_or_path
-    if not (
-        source
-        and any(
-            note.find_file(source, file, {}) for file in ("tokenizer_config.json", "tokenizer.json")
-        )
-    ):
+    files = ("tokenizer_config.json", "tokenizer.json")
+    if not source or not any(note.find_file(source, file, {}) for file in files):
         raise ValueError(
-            "This model was not loaded from a place that has its tokenizer. Pass it as processing_class."
+            "This model was not loaded from a place that has its tokenizer. Pass it as "
+            "processing_class."
         )
     return _tokenizer(source, {"trust_remote_code": False})
 
@@ -225,67 +273,63 @@ def _tokenizer(source: str, hub: Mapping[str, Any]) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def _location(hub: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in hub.items() if key != "trust_remote_code"}
-
-
-def _base_of(
-    name: str, hub: Mapping[str, Any]
-) -> tuple[bool, str, Mapping[str, Any], PretrainedConfig]:
-    """Whether `name` is an adapter, and the base model's name, Hub keywords and config."""
-    if is_adapter := find_adapter_config_file(name, **_location(hub)) is not None:
-        adapter = PeftConfig.from_pretrained(name, **_location(hub))
-        name, hub = (
-            adapter.base_model_name_or_path,
-            {**hub, "revision": adapter.revision, "subfolder": ""},
-        )
-    return is_adapter, name, hub, AutoConfig.from_pretrained(name, **hub)
+def _base_of(source: _Source) -> tuple[bool, _Source, PretrainedConfig]:
+    """Whether `source` holds an adapter, where the base model is, and that model's config."""
+    is_adapter = find_adapter_config_file(source.name, **source.location) is not None
+    base = source
+    if is_adapter:
+        adapter = PeftConfig.from_pretrained(source.name, **source.location)
+        hub = {**source.hub, "revision": adapter.revision, "subfolder": ""}
+        base = _Source(adapter.base_model_name_or_path, hub)
+    return is_adapter, base, AutoConfig.from_pretrained(base.name, **base.hub)
 
 
 def _as_in_training(model: PreTrainedModel, noted: Mapping[str, Any]) -> None:
-    """Gives a base model the vocabulary and the stopping that it had when its adapter was saved."""
-    if (size := noted.get("vocab_size")) not in (None, model.config.get_text_config().vocab_size):
-        model.resize_token_embeddings(
-            size, mean_resizing=False
-        )  # The adapter's file has the new rows.
+    """Give a base model the vocabulary and the EOS ids that it had when its adapter was saved."""
+    size = noted.get("vocab_size")
+    if size not in (None, model.config.get_text_config().vocab_size):
+        # The adapter's file has the new rows.
+        model.resize_token_embeddings(size, mean_resizing=False)
     if noted.get("eos_token_id") is not None:
         model.generation_config.eos_token_id = noted["eos_token_id"]
 
 
 @contextmanager
 def only_safetensors(name: str, way_out: str) -> Iterator[None]:
-    """If the block finds no safetensors file, explains why .bin files are refused. `way_out` ends the message."""
+    """If the block finds no safetensors file, say why .bin files are refused, and `way_out`."""
     try:
         yield
     except OSError as error:
         if "safetensors" not in str(error):
             raise
         raise OSError(
-            f"The safetensors weights of {name!r} could not be loaded ({error}). If it has only a .bin file, that is "
-            f"a pickle, which can run code as it loads. {way_out}"
+            f"The safetensors weights of {name!r} could not be loaded ({error}). If it has only a "
+            f".bin file, that is a pickle, which can run code as it loads. {way_out}"
         ) from None
 
 
 def check_name(name: str) -> None:
-    if not Path(name).exists() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+    is_path = name.startswith((".", "/", "~")) or name.count("/") > 1
+    if not Path(name).exists() and is_path:
         raise FileNotFoundError(
-            f"There is no model folder at {name!r}. Give a folder, or a Hub name like 'Qwen/Qwen3-0.6B'."
+            f"There is no model folder at {name!r}. Give a folder, or a Hub name like "
+            "'Qwen/Qwen3-0.6B'."
         )
 
 
 def one_device(device_map: object) -> torch.device:
     """The device that a transformers-style `device_map` names. One process uses one device."""
     if isinstance(device_map, dict) and len(set(device_map.values())) == 1:
-        device_map = next(iter(device_map.values()))
+        (device_map,) = set(device_map.values())
     if device_map in (None, "auto", "sequential", "balanced"):
         return default_device()
     if isinstance(device_map, int):
         return torch.device("cuda", device_map)
-    if isinstance(device_map, str | torch.device) and str(device_map).partition(":")[0] in (
-        "cpu",
-        "cuda",
-    ):
-        return torch.device(device_map)
+    if isinstance(device_map, str | torch.device):
+        device_type = str(device_map).partition(":")[0]
+        if device_type in ("cpu", "cuda"):
+            return torch.device(device_map)
     raise ValueError(
-        f"device_map={device_map!r} is not one CPU or CUDA device. Leave it out, or pass one like 'cuda:0'."
+        f"device_map={device_map!r} is not one CPU or CUDA device. Leave it out, or pass one like "
+        "'cuda:0'."
     )

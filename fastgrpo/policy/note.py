@@ -1,4 +1,4 @@
-"""The note beside saved weights. It holds what is needed to open them as they were trained, and PEFT does not save."""
+"""The note beside saved weights: what PEFT does not save, and opening them as trained needs."""
 
 import json
 from collections.abc import Mapping
@@ -30,7 +30,8 @@ def write(model: nn.Module, folder: Path, **changes: Any) -> None:
 
 def read(name: str | Path, location: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """From a folder or a Hub repository. It is empty if another program saved the weights."""
-    if (path := find_file(str(name), _FILE, location or {})) is None:
+    path = find_file(str(name), _FILE, location or {})
+    if path is None:
         return {}
     try:
         values = json.loads(path.read_bytes())
@@ -39,13 +40,9 @@ def read(name: str | Path, location: Mapping[str, Any] | None = None) -> dict[st
     except (ValueError, LookupError, TypeError):
         pass
     raise ValueError(
-        f"{path} is damaged. Delete it, and set load_in_4bit to True or False, as it was in training."
+        f"{path} is damaged. Delete it, and set load_in_4bit to True or False, as it was in "
+        "training."
     )
-
-
-def has_4bit_experts(values: Mapping[str, Any]) -> bool:
-    """Whether loading in 4 bits should quantise the experts too. The first release trained on unquantised ones."""
-    return values.get("base_bits") != 4 or "quantised_experts" in values
 
 
 def find_file(name: str, file: str, location: Mapping[str, Any]) -> Path | None:
@@ -53,4 +50,6 @@ def find_file(name: str, file: str, location: Mapping[str, Any]) -> Path | None:
         path = cached_file(name, file, **location)
     except OSError:  # If the cause is not a missing file, loading the weights will report it.
         return None
-    return Path(path) if path else None
+    if not path:
+        return None
+    return Path(path)

@@ -1,4 +1,4 @@
-"""Lays completions out for the model: packed, with each common prefix once, or padded, with a row for each."""
+"""Lays completions out for the model: packed with each common prefix once, or padded into rows."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,14 +16,14 @@ from fastgrpo.layers.forward import ModelInput
 from fastgrpo.layers.image_tokens import after_images
 from fastgrpo.policy.prefix_tree import PrefixTree
 
-# Packed attention repeats a prefix's keys and values for each branch: about a fifth of a token's memory. A repeated
-# query, with its result, takes as much again.
+# Packed attention repeats a prefix's keys and values for each branch, which takes about a fifth of
+# a token's memory. A repeated query, with its result, takes as much again.
 _REPEATED_SHARE = 5
 
 
 @dataclass(frozen=True)
 class TokenSequence:
-    """A completion to score. Tokens where `mask` is False are context: the model reads them, and they get no score."""
+    """A completion to score. The model reads tokens where `mask` is False, and gives no score."""
 
     prompt_ids: TokenIds
     completion_ids: TokenIds
@@ -57,8 +57,17 @@ class Batch:
         return values if self.target_of is None else values.index_select(0, self.target_of)
 
 
+def lay_out(sequences: Sequence[TokenSequence], device: torch.device, *, packed: bool) -> Batch:
+    if packed:
+        return pack(sequences, device)
+    return pad(sequences, device)
+
+
 def pack(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
-    """One row. Each sequence adds the tokens after its longest prefix that is there already, but not its last token."""
+    """One row. Each sequence adds the tokens after its longest prefix that is there already.
+
+    A sequence's last token predicts nothing, so it is left out.
+    """
     tokens: list[int] = []
     positions: list[int] = []
     segments: list[Segment] = []
@@ -68,12 +77,10 @@ def pack(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
     pieces: list[tuple[TokenIds, range, int]] = []  # as `after_images` takes them
     tree = PrefixTree()
     for sequence in sequences:
-        ids, prompt_length = (
-            sequence.prompt_ids + sequence.completion_ids[:-1],
-            len(sequence.prompt_ids),
-        )
+        ids = sequence.prompt_ids + sequence.completion_ids[:-1]
+        prompt_length = len(sequence.prompt_ids)
         shared, other = tree.add(ids)
-        paths.append(path := paths[other][:shared] if shared else [])
+        path = paths[other][:shared] if shared else []
         for new, overlap in _branches(prompt_length, len(ids), shared):
             own = range(len(tokens), len(tokens) + len(new))
             segments.append(Segment(own, tuple(path), overlap))
@@ -81,6 +88,7 @@ def pack(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
             tokens += ids[new.start : new.stop]
             positions += new
             path += own
+        paths.append(path)
         halves.append((tuple(path[:prompt_length]), tuple(path[prompt_length:])))
         pairs = zip(path[prompt_length - 1 :], sequence.completion_ids, strict=False)
         scored += itertools.compress(pairs, sequence.mask)
@@ -95,49 +103,46 @@ def pack(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
         images=after_images(pieces),
     )
     targets = torch.tensor([token for _, token in distinct], dtype=torch.long, device=device)
-    if len(distinct) == len(scored):
-        return Batch(inputs, targets, paths=paths)
-    return Batch(
-        inputs, targets, torch.tensor([distinct[pair] for pair in scored], device=device), paths
-    )
+    target_of = None
+    if len(distinct) < len(scored):
+        target_of = torch.tensor([distinct[pair] for pair in scored], device=device)
+    return Batch(inputs, targets, target_of, paths)
 
 
 def _branches(prompt_length: int, length: int, shared: int) -> Iterator[tuple[range, int]]:
-    """The positions that are new in a sequence's prompt and in its completion, each with its `Segment.overlap`.
+    """The new positions in a sequence's prompt and in its completion, with `Segment.overlap`.
 
-    Completions that part within their first few tokens all overlap back to the prompt's end, and so stay in one block.
+    Completions that part within their first few tokens all overlap back to the prompt's end, and so
+    stay in one block.
     """
     for start, stop in ((0, prompt_length), (prompt_length, length)):
-        if new := range(max(start, shared), stop):
+        new = range(max(start, shared), stop)
+        if new:
             yield new, (new.start - start) % SHORT
 
 
 def pad(sequences: Sequence[TokenSequence], device: torch.device) -> Batch:
-    """A row for each sequence. The padding comes last, where a causal model needs no mask for it."""
+    """A row for each sequence. The padding comes last, where a causal model needs no mask."""
     rows = [sequence.prompt_ids + sequence.completion_ids[:-1] for sequence in sequences]
     width = max(map(len, rows))
-    predictors = [
-        place
-        for index, sequence in enumerate(sequences)
-        for place in itertools.compress(
-            itertools.count(index * width + len(sequence.prompt_ids) - 1), sequence.mask
-        )
-    ]
+    predictors: list[int] = []
+    targets: list[int] = []
+    paths: list[range] = []
+    pieces: list[tuple[TokenIds, range, int]] = []  # as `after_images` takes them
+    for index, (sequence, row) in enumerate(zip(sequences, rows, strict=True)):
+        start = index * width
+        prompt_end = start + len(sequence.prompt_ids) - 1
+        predictors += itertools.compress(itertools.count(prompt_end), sequence.mask)
+        targets += itertools.compress(sequence.completion_ids, sequence.mask)
+        paths.append(range(start, start + len(row)))
+        pieces.append((row, range(len(row)), start))
+
+    padded = [row + row[-1:] * (width - len(row)) for row in rows]
     inputs = ModelInput(
-        input_ids=torch.tensor(
-            [row + row[-1:] * (width - len(row)) for row in rows], device=device
-        ),
+        input_ids=torch.tensor(padded, device=device),
         keep=torch.tensor(predictors, dtype=torch.long, device=device),
-        images=after_images(
-            (row, range(len(row)), index * width) for index, row in enumerate(rows)
-        ),
+        images=after_images(pieces),
     )
-    targets = [
-        token
-        for sequence in sequences
-        for token in itertools.compress(sequence.completion_ids, sequence.mask)
-    ]
-    paths = [range(index * width, index * width + len(row)) for index, row in enumerate(rows)]
     return Batch(inputs, torch.tensor(targets, dtype=torch.long, device=device), paths=paths)
 
 
@@ -159,13 +164,13 @@ class _Tally:
     def add(self, sequences: Sequence[TokenSequence]) -> "_Tally":
         for sequence in sequences:
             ids = sequence.prompt_ids + sequence.completion_ids
-            self.sequences, self._longest = self.sequences + 1, max(self._longest, len(ids))
+            self.sequences += 1
+            self._longest = max(self._longest, len(ids))
             if not self.packed:
                 self.tokens = self.sequences * self._longest
                 continue
-            for new, overlap in _branches(
-                len(sequence.prompt_ids), len(ids), self._tree.add(ids)[0]
-            ):
+            shared, _ = self._tree.add(ids)
+            for new, overlap in _branches(len(sequence.prompt_ids), len(ids), shared):
                 self.tokens += len(new)
                 self.repeated += (new.start + overlap) // _REPEATED_SHARE
         return self
@@ -193,10 +198,11 @@ def length_kind(sequence: TokenSequence, longest_short_row: int | None) -> int:
 def split(
     sequences: Sequence[AnySequence], budget: int, *, packed: bool, enough: int | None = None
 ) -> list[list[AnySequence]]:
-    """Cut sequences, in order, into micro-batches of at most `budget` tokens, or of one sequence that is larger.
+    """Cut sequences, in order, into micro-batches of at most `budget` tokens.
 
-    A group is cut only if it is over the budget alone, since each of its parts needs the prompt again. Whole groups
-    are joined only up to `enough` tokens, unless they share most of their tokens, as under a long system prompt.
+    A sequence that is larger gets a micro-batch of its own. A group is cut only if it is over the
+    budget alone, since each of its parts needs the prompt again. Whole groups are joined only up to
+    `enough` tokens, unless they share most of their tokens, as under a long system prompt.
     """
     batches: list[list[AnySequence]] = []
     last = _Tally(packed)
@@ -204,10 +210,16 @@ def split(
         group = list(members)
         alone = _Tally(packed).add(group)
         is_whole = alone.cost <= budget
-        for part in [group] if is_whole else [[sequence] for sequence in group]:
+        parts = [group]
+        if not is_whole:
+            parts = [[sequence] for sequence in group]
+        for part in parts:
             before = last.tokens
-            shares_most = 2 * (last.add(part).tokens - before) < alone.tokens
-            limit = min(budget, enough or budget) if is_whole and not shares_most else budget
+            last.add(part)
+            shares_most = 2 * (last.tokens - before) < alone.tokens
+            limit = budget
+            if enough and is_whole and not shares_most:
+                limit = min(budget, enough)
             if batches and last.cost <= limit:
                 batches[-1] += part
             else:

@@ -1,4 +1,4 @@
-"""The settings that fastgrpo keeps beside a transformers model."""
+"""A loaded model, with all that fastgrpo keeps beside it."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +13,7 @@ from fastgrpo.patches.architecture import context_limit
 from fastgrpo.patches.loading import keep_4bit_layout
 from fastgrpo.patches.wrappers import base_model
 from fastgrpo.policy.memory import Checkpointing
+from fastgrpo.policy.memory.device import DeviceMemory
 from fastgrpo.runs.run import Run
 
 _ATTRIBUTE = "_fastgrpo_runtime"
@@ -26,8 +27,24 @@ class VllmSettings:
 
 
 @dataclass(eq=False)
+class Origin:
+    """Where the weights came from, which saving and resuming need to know."""
+
+    adapter_folder: Path | None = None  # that the adapter was loaded from
+    base_vocabulary: int | None = None  # the rows of the embeddings in the base model's files
+    has_merged_adapter: bool = False  # If so, the base weights are no longer those of any file.
+    has_default_targets: bool = False  # whether `get_peft_model` chose the adapter's layers
+    warm_weights: dict[str, torch.Tensor] = field(default_factory=dict)  # after `warm_start`
+
+
+@dataclass(eq=False)
 class Policy:
-    """`model` is the transformers model itself. An adapter's layers live inside it, so it is the policy too."""
+    """`model` is the transformers model itself. An adapter's layers live inside it.
+
+    Public entry points look the policy up with `of`, and pass it on as an argument. A trainer works
+    on a copy from `dataclasses.replace`, so that its precision does not become the model's. Such a
+    copy shares `origin`, `vllm` and the engine in `memory` with the original.
+    """
 
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
@@ -38,45 +55,40 @@ class Policy:
     vllm: VllmSettings | None = None  # if vLLM was asked for
     version: int = 0  # of the weights: the optimizer steps that the current run has taken
     partitioned: bool = False  # by ZeRO-3, where a weight is whole only while its own module runs
-    adapter_folder: Path | None = None  # that the adapter was loaded from
-    base_vocabulary: int | None = (
-        None  # the rows of the embeddings, as they are in the base model's files
-    )
-    has_merged_adapter: bool = False  # If so, the base weights are no longer those of any file.
-    has_default_targets: bool = False  # whether `get_peft_model` chose the adapter's layers
-    is_bf16_for_speed: bool = (
-        False  # On a CPU, `dtype` is bf16 by our choice, and the weights are in fp32.
-    )
-    max_rows: int | None = None  # that are sampled at once; set after running out of memory
-    warm_weights: dict[str, torch.Tensor] = field(
-        default_factory=dict
-    )  # the adapter's, after `warm_start`
+    is_bf16_for_speed: bool = False  # We chose bf16 for this CPU, and the weights are in fp32.
+    memory: DeviceMemory = field(default_factory=DeviceMemory)
+    origin: Origin = field(default_factory=Origin)
     run: Run = field(default_factory=Run)  # that trained the model, if that is known
 
     def __post_init__(self) -> None:
         keep_4bit_layout(self.model)
+        self.memory = self.memory.for_another_policy()  # `replace` passes the original's.
 
     def attach(self) -> "Policy":
-        """Store these settings on the model, where `of` and `find` look for them."""
+        """Store the policy on its model, where `of` and `find` look for it."""
         setattr(self.model, _ATTRIBUTE, self)
         return self
 
     def __getstate__(self) -> dict[str, object]:
-        """A copy has weights of its own, which vLLM does not share, so it uses the built-in engine."""
+        """vLLM does not share the weights of a deep copy, so that uses the built-in engine."""
         return vars(self) | {"vllm": None}
 
     @staticmethod
     def find(model: object) -> "Policy | None":
-        return vars(base_model(model)).get(_ATTRIBUTE) if isinstance(model, nn.Module) else None
+        if not isinstance(model, nn.Module):
+            return None
+        return vars(base_model(model)).get(_ATTRIBUTE)
 
     @classmethod
     def of(cls, model: nn.Module, tokenizer: PreTrainedTokenizerBase | None = None) -> "Policy":
-        """The policy of a model or of a `PeftModel`. A model that we didn't load gets one, if there is a tokenizer."""
-        if policy := cls.find(model):
+        """The policy of a model or a `PeftModel`. Given a tokenizer, any other model gets one."""
+        policy = cls.find(model)
+        if policy:
             return policy
         if tokenizer is None:
             raise ValueError(
-                "This model did not come from FastModel.from_pretrained, so its tokenizer must be given too."
+                "This model did not come from FastModel.from_pretrained, so its tokenizer must be "
+                "given too."
             )
         base = base_model(model)
         return cls(base, tokenizer, base.dtype, context_limit(base.config)).attach()
@@ -89,8 +101,20 @@ class Policy:
     def uses_vllm(self) -> bool:
         return self.vllm is not None and self.vllm.enabled
 
+    @property
+    def adapter_folder(self) -> Path | None:
+        return self.origin.adapter_folder
+
+    @property
+    def has_default_targets(self) -> bool:
+        return self.origin.has_default_targets
+
+    @property
+    def max_rows(self) -> int | None:
+        return self.memory.max_rows
+
     def go_back_to_fp32(self) -> None:
-        """If bf16 was only our choice for this CPU."""
+        """Compute in fp32 again, if bf16 was only our choice for this CPU."""
         if self.is_bf16_for_speed:
             self.dtype = torch.float32
             self.is_bf16_for_speed = False
@@ -101,22 +125,22 @@ class Policy:
         return torch.float32 if self.is_bf16_for_speed else self.dtype
 
     def autocast(self, *, keep_casts: bool = False) -> torch.autocast:
-        """`keep_casts` reuses half-precision copies of fp32 weights, which is safe only while nothing is trained."""
-        half = self.dtype != torch.float32
-        kind = "cpu" if self.device.type == "meta" else self.device.type
-        return torch.autocast(
-            kind, self.dtype if half else None, enabled=half, cache_enabled=keep_casts
-        )
+        """`keep_casts` reuses half-precision copies of fp32 weights, so nothing may be trained."""
+        device_type = self.device.type
+        if device_type == "meta":  # It has no autocast of its own.
+            device_type = "cpu"
+        if self.dtype == torch.float32:
+            return torch.autocast(device_type, enabled=False, cache_enabled=keep_casts)
+        return torch.autocast(device_type, self.dtype, cache_enabled=keep_casts)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """No dropout inside the block, and each module's own mode back after it."""
         training = [module for module in self.model.modules() if module.training]
         try:
+            # `eval` takes several times as long, and this runs in every step.
             for module in training:
-                vars(module)["training"] = (
-                    False  # `eval` takes several times as long, and this runs in every step.
-                )
+                vars(module)["training"] = False
             yield
         finally:
             for module in training:

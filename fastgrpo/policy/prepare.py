@@ -1,4 +1,4 @@
-"""Prepares a model for a trainer, ours or TRL's: its precision, its longest prompt, and whether it can be trained."""
+"""Prepares a model for our trainer or TRL's, and checks that it can be trained."""
 
 import dataclasses
 from typing import NamedTuple
@@ -33,25 +33,26 @@ def prompt_limit(max_seq_length: int, max_prompt_length: int | None) -> PromptLi
 def policy_for_trainer(
     policy: Policy, tokenizer: PreTrainedTokenizerBase | None, args: TrainingArguments
 ) -> Policy:
-    """The trainer's own copy of the model's settings, so that its precision does not become the model's.
+    """The trainer's own copy of the policy, so that its precision does not become the model's.
 
-    `fp16` or `bf16` in `args` lowers the precision of a model in fp32, and does not change one in half precision.
-    The model does take the trainer's tokenizer, since it is saved with the one that it was trained with.
+    `fp16` or `bf16` in `args` lowers the precision of a model in fp32, and does not change one in
+    half precision. The model does take the trainer's tokenizer, since it is saved with the one that
+    it was trained with.
     """
     if tokenizer is not None:
         policy.tokenizer = tokenizer
     own = dataclasses.replace(policy)
-    if (
-        asked_dtype(args) or not args.use_cpu
-    ):  # The user has chosen, or the trainer will move the model to a GPU.
+    asked = asked_dtype(args)
+    if asked or not args.use_cpu:
+        # The user has chosen, or the trainer will move the model to a GPU.
         own.go_back_to_fp32()
     if own.dtype == torch.float32 and (args.bf16 or not args.use_cpu):
-        own.dtype = choose_dtype(asked_dtype(args) or own.dtype, args.device, policy.model.config)
+        own.dtype = choose_dtype(asked or own.dtype, args.device, policy.model.config)
     return own
 
 
 def precision_flags(policy: Policy) -> dict[str, bool]:
-    """For `TrainingArguments`. They do not show our own choice of bf16, so that a resumed run can take it back."""
+    """For `TrainingArguments`. They leave out our choice of bf16, which a resumed run may undo."""
     return {
         "fp16": policy.stored_dtype == torch.float16,
         "bf16": policy.stored_dtype == torch.bfloat16,
@@ -59,18 +60,18 @@ def precision_flags(policy: Policy) -> dict[str, bool]:
 
 
 def keep_trainable_in_fp32(model: nn.Module) -> None:
-    """Call it as training starts. Small updates vanish in half precision, and a loss scaler refuses it."""
+    """Small updates vanish in half precision, and a loss scaler refuses such parameters."""
     for parameter in model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
 
 
 def adapter_reads_prompt(model: nn.Module) -> bool:
-    """Prompt tuning and activated LoRA add or search for tokens, which does not work on packed rows."""
+    """Prompt tuning and activated LoRA add or search for tokens, which fails on packed rows."""
     config = getattr(model, "active_peft_config", None)
-    return config is not None and bool(
-        config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)
-    )
+    if config is None:
+        return False
+    return bool(config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None))
 
 
 def check_trainable(model: nn.Module, args: TrainingArguments | None = None) -> None:
@@ -89,9 +90,17 @@ def check_trainable(model: nn.Module, args: TrainingArguments | None = None) -> 
         raise ValueError(
             "The model has no trainable parameter. Load its adapter with is_trainable=True."
         )
+    _check_one_device(model, args)
+
+
+def _check_one_device(model: nn.Module, args: TrainingArguments | None) -> None:
     devices = {parameter.device for parameter in model.parameters()}
-    own = args.device if args else next(model.parameters()).device
-    if len(devices) > 1 or (args and not args.use_cpu and devices - {own, torch.device("cpu")}):
+    own = next(model.parameters()).device
+    is_on_another_gpu = False
+    if args:
+        own = args.device
+        is_on_another_gpu = not args.use_cpu and not devices <= {own, torch.device("cpu")}
+    if len(devices) > 1 or is_on_another_gpu:
         raise ValueError(
             f"The model is on {sorted(map(str, devices))}, and this trainer uses {own} alone. "
             "Load it without device_map, and choose the GPU with CUDA_VISIBLE_DEVICES."
@@ -99,47 +108,61 @@ def check_trainable(model: nn.Module, args: TrainingArguments | None = None) -> 
 
 
 def check_base_can_be_found(model: nn.Module) -> None:
-    """A saved adapter names its base model, so it is of use only if that is what it was trained on."""
+    """`check_nothing_was_merged` for the model that a trainer is given, which may not be ours."""
     policy = Policy.find(model)
-    if isinstance(model, peft.PeftModel) and policy and policy.has_merged_adapter:
+    if policy and isinstance(model, peft.PeftModel):
+        check_nothing_was_merged(policy)
+
+
+def check_nothing_was_merged(policy: Policy) -> None:
+    """A saved adapter names its base model, which must be the one that it was trained on."""
+    if policy.origin.has_merged_adapter:
         raise ValueError(
-            "An earlier adapter was merged into this model in memory, so a new adapter would open without it. In "
-            "place of merge_and_unload(), call model.save_pretrained_merged('stage1'), and go on from "
+            "An earlier adapter was merged into this model in memory, so a new adapter would open "
+            "without it. In place of merge_and_unload(), call "
+            "model.save_pretrained_merged('stage1'), and go on from "
             "FastModel.from_pretrained('stage1')."
         )
 
 
 def check_quantisation(model: nn.Module) -> None:
     settings = getattr(base_model(model).config, "quantization_config", None) or {}
-    settings = settings if isinstance(settings, dict) else settings.to_dict()
+    if not isinstance(settings, dict):
+        settings = settings.to_dict()
     method = settings.get("quant_method", "bitsandbytes")
     if method != "bitsandbytes":
         raise ValueError(
-            f"This model is quantised by {getattr(method, 'value', method)}, and fastgrpo trains only through "
-            "bitsandbytes, since other formats can cut the gradient. Load the unquantised model, with "
-            "load_in_4bit=True."
+            f"This model is quantised by {getattr(method, 'value', method)}, and fastgrpo trains "
+            "only through bitsandbytes, since other formats can cut the gradient. Load the "
+            "unquantised model, with load_in_4bit=True."
         )
 
 
 def check_gradient_flows(policy: Policy) -> None:
-    """A layer that rounds its input gives the layers below it no gradient. The first of each kind is tried."""
+    """A layer that rounds its input gives the layers below it no gradient."""
     layers = adaptable_layers(policy.model)
-    kinds = {(type(layers[name]), name.rpartition(".")[2]): name for name in reversed(layers)}
-    for name in kinds.values():
-        inputs = torch.linspace(-1, 1, layers[name].in_features, device=policy.device)[
-            None
-        ].requires_grad_()
-        with policy.checking(), torch.enable_grad():
-            weight = layers[name].weight
-            outputs = layers[name](
-                inputs.to(weight.dtype if weight.is_floating_point() else policy.dtype)
-            )
-            gradient = (
-                outputs.requires_grad
-                and torch.autograd.grad(outputs.sum(), inputs, allow_unused=True)[0]
-            )
-        if not (isinstance(gradient, torch.Tensor) and gradient.any()) and outputs.any():
+    first_of_each_kind = {}
+    for name in reversed(layers):
+        kind = (type(layers[name]), name.rpartition(".")[2])
+        first_of_each_kind[kind] = name
+    for name in first_of_each_kind.values():
+        if _cuts_gradient(policy, layers[name]):
             raise ValueError(
-                f"No gradient passes through {name}, so the layers below it would learn little or nothing. That "
-                "happens when activations are quantised. Load the unquantised model, with load_in_4bit=True."
+                f"No gradient passes through {name}, so the layers below it would learn little or "
+                "nothing. That happens when activations are quantised. Load the unquantised "
+                "model, with load_in_4bit=True."
             )
+
+
+def _cuts_gradient(policy: Policy, layer: nn.Linear) -> bool:
+    ramp = torch.linspace(-1, 1, layer.in_features, device=policy.device)
+    inputs = ramp[None].requires_grad_()
+    dtype = layer.weight.dtype if layer.weight.is_floating_point() else policy.dtype
+    gradient = None
+    with policy.checking(), torch.enable_grad():
+        outputs = layer(inputs.to(dtype))
+        if outputs.requires_grad:
+            (gradient,) = torch.autograd.grad(outputs.sum(), inputs, allow_unused=True)
+    if gradient is not None and gradient.any():
+        return False
+    return bool(outputs.any())  # A layer of zeros rightly has no gradient.

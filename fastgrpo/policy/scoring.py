@@ -1,7 +1,5 @@
-"""Computes the log-probs of completions, in micro-batches that fit in memory. Both trainers score through it."""
+"""Computes the log-probs of completions for both trainers, in micro-batches that fit in memory."""
 
-import logging
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -19,7 +17,7 @@ from fastgrpo.layers.activations import Keep
 from fastgrpo.patches.checkpointing import checkpointed
 from fastgrpo.patches.experts import router_loss
 from fastgrpo.patches.rotary import longest_short_row
-from fastgrpo.policy import engines, fast_paths, memory, packing
+from fastgrpo.policy import fast_paths, memory, packing
 from fastgrpo.policy.heads import (
     FusedPrediction,
     PartitionedPrediction,
@@ -32,8 +30,6 @@ from fastgrpo.policy.packing import AnySequence, TokenSequence
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.reference import Reference
 from fastgrpo.policy.threads import THREADS
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -63,45 +59,48 @@ class Scorer:
     policy: Policy
     checkpointing: memory.Checkpointing = None
     max_tokens: int | None = None  # in a micro-batch, if the user has set that
-    _token_cap: int = sys.maxsize  # half of the smallest micro-batch that ran out of memory
-    _latest: MicroBatch[Any] | None = None
-    _needs_engines_memory: bool = (
-        False  # True once a micro-batch has run out of memory beside a paused engine
-    )
+    _latest: MicroBatch[Any] | None = None  # the one to blame if memory runs out
 
     def micro_batches(
         self, sequences: Sequence[AnySequence], at_once: bool = False
     ) -> list[MicroBatch[AnySequence]]:
-        """With `at_once`, the caller makes one loss of them all, so all their activations must fit together."""
-        policy, device = self.policy, self.policy.device
-        held = engines.held_bytes(policy)
-        # Checkpointing asks for a low peak. A CPU has no graphs to lose, so an idle engine is cheap to start again.
-        saves_memory = (
-            self.checkpointing and device.type == "cpu" and not engines.has_unfinished_rows(policy)
-        )
-        if held and not (self._needs_engines_memory or saves_memory):
-            batches = self.beside_engine(
-                sequences, memory.usable_bytes(device), held, at_once=at_once
-            )
+        """Split `sequences`, and release the paused engine if the update needs its memory.
+
+        With `at_once`, the caller makes one loss of them all, so their activations must fit
+        together.
+        """
+        device = self.policy.device
+        held = self.policy.memory.held_bytes
+        if held and self._engine_may_stay():
+            room = memory.usable_bytes(device)
+            batches = self.beside_engine(sequences, room, held, at_once=at_once)
             if batches is not None:
                 return batches
         if held:
-            engines.release(policy)
+            self.policy.memory.release_engine()
         return self.cut(sequences, memory.usable_bytes(device), at_once=at_once)
+
+    def _engine_may_stay(self) -> bool:
+        if self.policy.memory.update_needs_cache:
+            return False
+        if self.checkpointing and self.policy.device.type == "cpu":
+            # The user wants a low peak, and on a CPU an idle engine is cheap to start again.
+            return self.policy.memory.has_unfinished_rows
+        return True
 
     def beside_engine(
         self, sequences: Sequence[AnySequence], room: int, held: int, *, at_once: bool = False
     ) -> list[MicroBatch[AnySequence]] | None:
-        """The micro-batches for `room` bytes, or None if the update needs the `held` bytes of a paused engine too.
+        """The micro-batches for `room` bytes, or None if the engine must free its `held` bytes.
 
-        On a GPU a released engine must copy its weights and capture its graphs again, which costs more than smaller
-        micro-batches do. So it stays unless it makes the update recompute. On a CPU it must change nothing.
+        On a GPU a released engine must copy its weights and capture its graphs again, which costs
+        more than smaller micro-batches do. So it stays unless it makes the update recompute. On a
+        CPU it stays only if the micro-batches are the same with it and without.
         """
         device = self.policy.device
         alone = self.cut(sequences, room + memory.usable(held, device), at_once=at_once)
-        if (
-            torch.is_grad_enabled()
-        ):  # An optimizer step that runs out of memory cannot be tried again.
+        if torch.is_grad_enabled():
+            # An optimizer step that runs out of memory cannot be tried again.
             room -= memory.optimizer_bytes(self.policy.model)
         if room <= 0:
             return None
@@ -109,68 +108,59 @@ class Scorer:
         if device.type == "cpu":
             stays = beside == alone
         else:
-            stays = all(batch.fits for batch in beside) and _recomputed_rows(
-                beside
-            ) <= _recomputed_rows(alone)
+            fits = all(batch.fits for batch in beside)
+            stays = fits and _recomputed_rows(beside) <= _recomputed_rows(alone)
         return beside if stays else None
 
     def cut(
         self, sequences: Sequence[AnySequence], room: int, *, at_once: bool = False
     ) -> list[MicroBatch[AnySequence]]:
+        """The micro-batches for `room` bytes."""
         trains = torch.is_grad_enabled()
         packed = fast_paths.packs(self.policy)
-        plan = self.plan(self.checkpointing if trains else True, room).at_most(self._token_cap)
-        limit = self.max_tokens and min(self.max_tokens, self._token_cap)
-        whole = packing.token_cost(sequences, packed=packed) if at_once else 0
-        kind = partial(
-            packing.length_kind, longest_short_row=longest_short_row(self.policy.model.config)
-        )
+        cap = self.policy.memory.max_tokens
+        # A pass without a gradient stores nothing, so at most it takes what checkpointing would.
+        checkpointing = self.checkpointing if trains else True
+        plan = self.plan(checkpointing, room).at_most(cap)
+        limit = min(self.max_tokens, cap) if self.max_tokens else None
+        stored_together = 0
+        if at_once and trains:
+            stored_together = packing.token_cost(sequences, packed=packed)
+        short_row = longest_short_row(self.policy.model.config)
+        length_kind = partial(packing.length_kind, longest_short_row=short_row)
+
         batches = []
-        for _, alike in groupby(sequences, kind):
+        for _, alike in groupby(sequences, length_kind):
             for part in plan.batches(list(alike), packed=packed, limit=limit):
-                tokens = packing.token_cost(part, packed=packed)
-                if trains:
-                    tokens = max(tokens, whole)
+                tokens = max(packing.token_cost(part, packed=packed), stored_together)
                 keep = plan.keep(tokens)
-                can_shrink = len(part) > 1 or keep is not plan.leanest
-                batches.append(
-                    MicroBatch(
-                        part, keep if trains else Keep.ALL, can_shrink, tokens <= plan.most_tokens
-                    )
+                batch = MicroBatch(
+                    part,
+                    keep=keep if trains else Keep.ALL,
+                    can_shrink=len(part) > 1 or keep is not plan.leanest,
+                    fits=tokens <= plan.most_tokens,
                 )
+                batches.append(batch)
         return batches
 
     def attempts(self, sequences: Sequence[AnySequence]) -> Iterator[Attempt[AnySequence]]:
-        """Score an attempt's micro-batches inside `with attempt:`. If memory runs out, another follows.
+        """Score an attempt's micro-batches inside `with attempt:`.
 
-        That one has the memory of a paused engine too or, if there is none to take, smaller micro-batches.
+        If memory runs out, another attempt follows. That one has the paused engine's memory too
+        or, if there is none to take, smaller micro-batches.
         """
         while True:
-            yield (attempt := Attempt(self.micro_batches(sequences)))
+            attempt = Attempt(self.micro_batches(sequences))
+            yield attempt
             if not attempt.ran_out():
                 return
             assert self._latest is not None
-            if (
-                torch.is_grad_enabled()
-            ):  # A backward pass that fails has added part of its gradient.
+            if torch.is_grad_enabled():
+                # A backward pass that fails has added part of its gradient.
                 self.policy.model.zero_grad()
-            if engines.held_bytes(self.policy):
-                self._needs_engines_memory = True
-                logger.warning(
-                    "fastgrpo: the update ran out of memory. Trying again, with the KV cache freed for it."
-                )
-                continue
-            if not self._latest.can_shrink:
-                raise MemoryError(self._advice(self._latest))
-            tokens = packing.token_cost(
-                self._latest.sequences, packed=fast_paths.packs(self.policy)
-            )
-            self._token_cap = tokens // 2
-            logger.warning(
-                "fastgrpo: a micro-batch of %d tokens ran out of memory. Trying again with at most %d, "
-                "which gives the same gradient.",
-                tokens,
-                self._token_cap,
+            self.policy.memory.recover(
+                shrink=partial(self._shrink, self._latest),
+                advice=partial(self._advice, self._latest),
             )
 
     def score(
@@ -182,32 +172,36 @@ class Scorer:
         trains_entropy: bool = False,
         balances_experts: bool = False,
     ) -> Scores:
-        """The entropy has a gradient only with `trains_entropy`, which takes another pass through the head."""
+        """Only with `trains_entropy` has the entropy a gradient, which runs the head again."""
+        policy = self.policy
         if self._latest is None:
-            fast_paths.warn_of_foreign_patches(self.policy)
+            fast_paths.warn_of_foreign_patches(policy)
         THREADS.adjust()
-        self._latest, policy = batch, self.policy
-        sequences = (
-            [*map(_with_last_token_run, batch.sequences)] if balances_experts else batch.sequences
-        )
-        rows = (packing.pack if fast_paths.packs(policy) else packing.pad)(sequences, policy.device)
+        self._latest = batch
+        sequences = batch.sequences
+        if balances_experts:
+            sequences = [_with_last_token_run(sequence) for sequence in sequences]
+        rows = packing.lay_out(sequences, policy.device, packed=fast_paths.packs(policy))
+
         reference = None
         if kl_to is not None:
             with torch.no_grad(), policy.evaluating(), kl_to.applied(), policy.autocast():
                 reference = predict(policy, rows.inputs, temperature)
+
         with policy.autocast(), ExitStack() as stack:
-            balance = (
-                stack.enter_context(router_loss(policy.model, rows.repeats()))
-                if balances_experts
-                else []
-            )
-            prediction = predict(
-                policy, replace(rows.inputs, asks_routers=balances_experts), temperature, batch.keep
-            )
+            if balances_experts:
+                router_losses = stack.enter_context(router_loss(policy.model, rows.repeats()))
+            inputs = replace(rows.inputs, asks_routers=balances_experts)
+            prediction = predict(policy, inputs, temperature, batch.keep)
             logprobs, entropy = map(rows.per_token, prediction.logprobs(rows.targets))
-            entropy = rows.per_token(prediction.entropy()) if trains_entropy else entropy
-            kl = None if reference is None else rows.per_token(prediction.kl(reference))
-            return Scores(logprobs, entropy, kl, balance.pop() if balances_experts else None)
+            if trains_entropy:
+                entropy = rows.per_token(prediction.entropy())
+            kl = None
+            if reference is not None:
+                kl = rows.per_token(prediction.kl(reference))
+            if balances_experts:
+                return Scores(logprobs, entropy, kl, router_losses.pop())
+            return Scores(logprobs, entropy, kl)
 
     def logprobs(
         self,
@@ -241,25 +235,34 @@ class Scorer:
         self, checkpointing: memory.Checkpointing, room: int | None = None
     ) -> memory.UpdatePlan:
         """For `room` bytes or, by default, for the memory that is free now."""
-        sizes, device = self.footprint, self.policy.device
-        room = memory.usable_bytes(device) if room is None else room
+        sizes = self.footprint  # Measuring it may allocate, so it comes first.
+        device = self.policy.device
+        if room is None:
+            room = memory.usable_bytes(device)
         return memory.plan_update(sizes, memory.kind_of(device), room, checkpointing)
 
     @cached_property
     def footprint(self) -> Footprint:
         return footprint(self.policy)
 
-    def _advice(self, batch: MicroBatch[Any]) -> str:
-        (sequence,) = batch.sequences
+    def _shrink(self, failed: MicroBatch[Any]) -> bool:
+        if not failed.can_shrink:
+            return False
+        tokens = packing.token_cost(failed.sequences, packed=fast_paths.packs(self.policy))
+        self.policy.memory.halve_tokens(tokens)
+        return True
+
+    def _advice(self, failed: MicroBatch[Any]) -> str:
+        (sequence,) = failed.sequences
         could_offload = self.checkpointing is True and self.policy.device.type == "cuda"
-        checkpointing = "use_gradient_checkpointing='auto', " * (
-            could_offload or self.checkpointing is False
-        )
+        checkpointing = ""
+        if could_offload or self.checkpointing is False:
+            checkpointing = "use_gradient_checkpointing='auto', "
         return (
-            f"One sequence alone, a prompt of {len(sequence.prompt_ids):,} tokens and a completion of "
-            f"{len(sequence.completion_ids):,}, does not fit in memory for the update. Lower max_completion_length or "
-            f"max_prompt_length, or load with {checkpointing}load_in_4bit=True or a smaller model. "
-            "`fastgrpo plan` says what fits."
+            f"One sequence alone, a prompt of {len(sequence.prompt_ids):,} tokens and a "
+            f"completion of {len(sequence.completion_ids):,}, does not fit in memory for the "
+            "update. Lower max_completion_length or max_prompt_length, or load with "
+            f"{checkpointing}load_in_4bit=True or a smaller model. `fastgrpo plan` says what fits."
         )
 
 
@@ -268,33 +271,34 @@ def _recomputed_rows(batches: Sequence[MicroBatch[Any]]) -> int:
 
 
 def _with_last_token_run(sequence: TokenSequence) -> TokenSequence:
-    """The last token predicts nothing, so it is usually left out. TRL counts it in the routers' loss."""
-    return TokenSequence(
-        sequence.prompt_ids, (*sequence.completion_ids, 0), (*sequence.mask, False)
-    )
+    """The last token predicts nothing, so it is usually left out. TRL's router loss counts it."""
+    completion_ids = (*sequence.completion_ids, 0)
+    mask = (*sequence.mask, False)
+    return TokenSequence(sequence.prompt_ids, completion_ids, mask)
 
 
 def predict(
     policy: Policy, inputs: forward.ModelInput, temperature: float, keep: Keep = Keep.ALL
 ) -> Prediction:
-    """One forward pass, on the fast paths that work. Call it, and the result's methods, under `policy.autocast`."""
-    model, fuses_head = policy.model, fast_paths.fuses_head(policy)
+    """One forward pass, on the fast paths that work.
+
+    Call it, and the result's methods, under `policy.autocast`.
+    """
+    model = policy.model
+    fuses_head = fast_paths.fuses_head(policy)
     inputs = forward.with_images(model, inputs)
-    forwards = (
-        fusing.for_sequences(model, stores=keep is Keep.ALL)
-        if fast_paths.fuses_layers(policy)
-        else {}
-    )
+    forwards = {}
+    if fast_paths.fuses_layers(policy):
+        forwards = fusing.for_sequences(model, stores=keep is Keep.ALL)
 
     @contextmanager
     def while_recomputing() -> Iterator[None]:
         with forward.routed(model, inputs), fusing.swapped(forwards), without_cudnn_attention():
             yield
 
+    on_host = keep is Keep.INPUT_ON_HOST
     with (
-        checkpointed(
-            model, while_recomputing, recompute=keep.recomputes, on_host=keep is Keep.INPUT_ON_HOST
-        ),
+        checkpointed(model, while_recomputing, recompute=keep.recomputes, on_host=on_host),
         fusing.swapped(forwards),
         without_cudnn_attention(),
     ):
@@ -305,21 +309,30 @@ def predict(
 
 
 def footprint(policy: Policy) -> Footprint:
-    model, fused, measured = policy.model, fast_paths.fuses_layers(policy), None
+    model = policy.model
+    fused = fast_paths.fuses_layers(policy)
+    measured = None
     if not measuring.has_formula(model):
         packed = fast_paths.packs(policy)
         with policy.checking():
             measured = measuring.measure(model, packed=packed, fused=fused)
-    lean, on_gpu = fused and fusing.has_lean_mlp(model), policy.device.type != "cpu"
     return Footprint(
-        model.config, policy.stored_dtype, lean, fast_paths.fuses_head(policy), on_gpu, measured
+        model.config,
+        policy.stored_dtype,
+        lean_layers=fused and fusing.has_lean_mlp(model),
+        fused_head=fast_paths.fuses_head(policy),
+        uses_triton=policy.device.type != "cpu",
+        measured=measured,
     )
 
 
 def zero_loss(policy: Policy) -> Tensor:
-    """For a batch with nothing to learn from. The optimizer, a loss scaler and DDP still need a backward pass."""
-    trained = (parameter for parameter in policy.model.parameters() if parameter.requires_grad)
-    return sum(
-        (parameter.flatten()[:0].sum() for parameter in trained),
-        torch.zeros((), device=policy.device),
-    )
+    """The loss of a batch with nothing to learn from.
+
+    The optimizer, a loss scaler and DDP still need a backward pass to every trained parameter.
+    """
+    loss = torch.zeros((), device=policy.device)
+    for parameter in policy.model.parameters():
+        if parameter.requires_grad:
+            loss = loss + parameter.flatten()[:0].sum()
+    return loss

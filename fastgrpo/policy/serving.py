@@ -61,7 +61,8 @@ def vllm_engine(policy: Policy, *, training: bool = False) -> VllmEngine | None:
         if server is None or not server.is_running:
             if server is not None:
                 logger.warning(
-                    "fastgrpo: starting vLLM again, since it was interrupted or served another model."
+                    "fastgrpo: starting vLLM again, since it was interrupted or served another "
+                    "model."
                 )
             if vllm.required:
                 _start(policy, vllm)
@@ -138,8 +139,8 @@ def _start(policy: Policy, vllm: VllmSettings) -> None:
         raise VllmError(f"vLLM does not fit: {error}.") from None
     except Exception as error:
         raise VllmError(
-            f"vLLM {metadata.version('vllm')} did not start as expected ({type(error).__name__}: {error}). "
-            f"These releases are known to work: {KNOWN_RELEASES}."
+            f"vLLM {metadata.version('vllm')} did not start as expected ({type(error).__name__}: "
+            f"{error}). These releases are known to work: {KNOWN_RELEASES}."
         ) from error
 
 

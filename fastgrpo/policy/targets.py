@@ -111,7 +111,8 @@ def choose(model: PreTrainedModel, settings: Mapping[str, Any], parts: Parts) ->
         chosen.get("target_parameters") or settings.get("target_parameters")
     ):
         raise ValueError(
-            "No layer is left for the adapter. Leave out target_modules, or set more of the finetune_ keywords to True."
+            "No layer is left for the adapter. Leave out target_modules, or set more of the "
+            "finetune_ keywords to True."
         )
     return chosen
 
@@ -124,7 +125,8 @@ def _expert_parameters(model: PreTrainedModel, settings: Mapping[str, Any]) -> d
     """Before transformers 5, each expert is made of linear layers, which are chosen as any others are."""
     if not any("expert" in name for name, _ in model.named_modules()):
         raise ValueError(
-            "finetune_experts=True needs a mixture of experts, and this model is none. Leave it out."
+            "finetune_experts=True needs a mixture of experts, and this model is none. Leave it "
+            "out."
         )
     names = {
         f"{x.rpartition('.')[2]}.{own}"
@@ -144,8 +146,9 @@ def _warn_of_missed_kinds(wanted: list[str], found: list[str], asked: object) ->
 
     if found and (missed := sorted(kinds(wanted) - kinds(found))):
         logger.warning(
-            "fastgrpo: target_modules=%.200r leaves these kinds of layer without an adapter: %s. A model usually "
-            "learns faster with one on every layer, which you get by leaving target_modules out.",
+            "fastgrpo: target_modules=%.200r leaves these kinds of layer without an adapter: %s. "
+            "A model usually learns faster with one on every layer, which you get by leaving "
+            "target_modules out.",
             asked,
             ", ".join(missed),
         )

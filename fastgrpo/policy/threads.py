@@ -71,8 +71,9 @@ class Threads:
         count = max(1, min(self._most, self._free_cores))
         if count < self._most:
             warn_once(
-                "other programs are using the CPU, so fewer threads run while they do. That changes the last digits of "
-                "results. For a run that repeats exactly, set OMP_NUM_THREADS."
+                "other programs are using the CPU, so fewer threads run while they do. That "
+                "changes the last digits of results. For a run that repeats exactly, set "
+                "OMP_NUM_THREADS."
             )
         if count != torch.get_num_threads():
             torch.set_num_threads(count)

@@ -22,8 +22,8 @@ def encode(
         return tuple(tokenizer.encode(prompt, add_special_tokens=not has_bos))
     if not tokenizer.chat_template and "chat_template" not in template_kwargs:
         raise ValueError(
-            "The prompts are chat messages, and this tokenizer has no chat template. "
-            "Use an instruction-tuned model, set tokenizer.chat_template, or give the prompts as strings."
+            "The prompts are chat messages, and this tokenizer has no chat template. Use an "
+            "instruction-tuned model, set tokenizer.chat_template, or give the prompts as strings."
         )
     options = {
         "add_generation_prompt": not template_kwargs.get("continue_final_message"),

@@ -1,7 +1,10 @@
-"""The adapter's weights as its warm start left them. They are saved with it, for `evaluate` to compare with."""
+"""The adapter's weights as its warm start left them.
+
+They are saved with the adapter, so that `evaluate` can tell what GRPO has added to the warm start.
+"""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
@@ -12,44 +15,59 @@ from fastgrpo.policy.policy import Policy
 FILE = "fastgrpo_warm_start.safetensors"
 
 
-def remember(model: nn.Module) -> None:
-    policy = Policy.of(model)
-    trained = (
-        (name, weight) for name, weight in policy.model.named_parameters() if weight.requires_grad
-    )
-    policy.warm_weights = {
-        name: weight.detach().to("cpu", copy=True).contiguous() for name, weight in trained
+def capture(policy: Policy) -> None:
+    """Keep a copy of the trainable weights as they are now."""
+    policy.origin.warm_weights = {
+        name: weight.detach().to("cpu", copy=True).contiguous()
+        for name, weight in policy.model.named_parameters()
+        if weight.requires_grad
     }
 
 
-def save(model: nn.Module, folder: Path) -> None:
-    if weights := Policy.of(model).warm_weights:
-        save_file(weights, folder / FILE)
+def save(policy: Policy, folder: Path) -> None:
+    if policy.origin.warm_weights:
+        save_file(policy.origin.warm_weights, folder / FILE)
     else:
         (folder / FILE).unlink(missing_ok=True)  # It was an earlier adapter's.
 
 
-def load(model: nn.Module, folder: Path) -> None:
+def restore(policy: Policy, folder: Path) -> None:
+    """Read what `save` wrote, if anything. The model's own weights do not change."""
     if (folder / FILE).exists():
-        Policy.of(model).warm_weights = load_file(folder / FILE)
+        policy.origin.warm_weights = load_file(folder / FILE)
 
 
-def are_kept(model: nn.Module) -> bool:
+def are_usable(policy: Policy) -> bool:
     """False if there was no warm start, or if the model now has another adapter."""
-    policy = Policy.of(model)
+    kept = policy.origin.warm_weights
+    if not kept:
+        return False
     shapes = {name: weight.shape for name, weight in policy.model.named_parameters()}
-    return bool(policy.warm_weights) and all(
-        shapes.get(name) == x.shape for name, x in policy.warm_weights.items()
-    )
+    return all(shapes.get(name) == weight.shape for name, weight in kept.items())
 
 
 @contextmanager
-def applied(model: nn.Module) -> Iterator[None]:
+def swapped_in(policy: Policy) -> Iterator[None]:
     """Inside the block, the model is as its warm start left it."""
-    policy = Policy.of(model)
     with ExitStack() as stack:
-        for name, weight in policy.warm_weights.items():
+        for name, weight in policy.origin.warm_weights.items():
             parameter = policy.model.get_parameter(name)
             stack.callback(setattr, parameter, "data", parameter.data)
             parameter.data = weight.to(parameter.device, parameter.dtype)
         yield
+
+
+def remember(model: nn.Module) -> None:
+    capture(Policy.of(model))
+
+
+def load(model: nn.Module, folder: Path) -> None:
+    restore(Policy.of(model), folder)
+
+
+def are_kept(model: nn.Module) -> bool:
+    return are_usable(Policy.of(model))
+
+
+def applied(model: nn.Module) -> AbstractContextManager[None]:
+    return swapped_in(Policy.of(model))

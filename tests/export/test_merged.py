@@ -129,9 +129,8 @@ def test_a_change_that_rounding_loses_is_reported(folder_of, tmp_path, caplog, m
 
 
 def test_an_untrained_adapter_is_reported(folder_of, tmp_path, caplog):
-    FastModel.get_peft_model(FastModel.from_pretrained(folder_of())[0]).save_pretrained_merged(
-        tmp_path
-    )
+    model, _ = FastModel.from_pretrained(folder_of(), load_in_4bit=True)
+    FastModel.get_peft_model(model).save_pretrained_merged(tmp_path)
     assert "this export is the base model" in caplog.text
 
 

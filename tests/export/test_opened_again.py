@@ -10,6 +10,7 @@ from fastgrpo import FastModel, SamplingParams
 from fastgrpo.cli import main
 from fastgrpo.policy.precision import bits_of
 from tests import tiny
+from tests.device import DEVICE
 from tests.export.test_merged import error_over_change, plain
 from tests.training.runs import make_trainer, vowels
 
@@ -36,6 +37,20 @@ def test_an_adapter_opens_in_the_bits_that_it_was_trained_in(folder_of, tmp_path
         )
     assert bits_of(make_trainer(str(tmp_path / "run"), tmp_path / "more").model) == bits_of(model)
     assert bits_of(opened(tmp_path / "run", load_in_4bit=False)) is None
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="on a GPU the default is 4 bits")
+def test_a_4bit_run_resumes_on_a_cpu_only_in_4_bits(folder_of, tmp_path):
+    def resume(model):
+        trainer = make_trainer(model, tmp_path, vowels, max_steps=2, **saving)
+        return trainer.train(resume_from_checkpoint=True).global_step
+
+    saving = {"save_strategy": "steps", "save_steps": 1}
+    model = tiny.load(folder_of(), load_in_4bit=True)
+    make_trainer(model, tmp_path, vowels, max_steps=1, **saving).train()
+    with pytest.raises(ValueError, match="its base model was loaded with load_in_4bit=True"):
+        resume(tiny.load(folder_of(), load_in_4bit=None))
+    assert resume(opened(tmp_path / "checkpoint-1")) == 2
 
 
 def test_a_whole_model_opens_unquantised(llama, folder_of, tmp_path, ids):

@@ -6,7 +6,7 @@ import torch
 from fastgrpo import SamplingParams
 from fastgrpo.engine import tuning
 from fastgrpo.layers.activations import Keep
-from fastgrpo.policy import engines, memory
+from fastgrpo.policy import memory
 from fastgrpo.policy.packing import TokenSequence
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.scoring import Scorer
@@ -76,7 +76,7 @@ def test_patched_trl_captures_its_graphs_once(folder_of, half, tmp_path, monkeyp
         entry["sampling/sampling_logp_difference/mean"] < 30 * torch.finfo(half).eps
         for entry in logs(trainer)
     )
-    assert not engines.held_bytes(Policy.of(model))
+    assert not Policy.of(model).memory.held_bytes
 
 
 def test_a_dense_copy_that_wins_its_race_is_used(load, half, winner):

@@ -1,8 +1,9 @@
 """One `AutoEngine` for a whole run: what it keeps while it is paused, and what it gives way to."""
 
 import copy
+import gc
 import pickle
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -154,3 +155,35 @@ def test_after_running_out_of_memory_the_cache_goes_before_micro_batches_shrink(
                 if holder.held_bytes:
                     raise torch.OutOfMemoryError
     assert tried == [(1, CACHE_BYTES), (1, 0), (1, 0)]
+
+
+def test_a_trainers_copy_of_the_policy_makes_room_in_the_same_engine(llama, holder):
+    own = replace(Policy.of(llama))
+    assert own.memory.make_room()
+    assert not holder.held_bytes
+    assert holder.rows
+    assert not own.memory.make_room()
+    assert not Policy.of(llama).memory.make_room()
+
+
+def test_caps_end_with_the_copy_that_learned_them(llama):
+    policy = Policy.of(llama)
+    policy.memory.halve_rows(16)
+    policy.memory.halve_tokens(1000)
+    own = replace(policy)
+    assert own.memory.max_rows == 8
+    assert len(scoring.Scorer(own).micro_batches(GROUP * 4)) == 1
+    own.memory.halve_rows(16)
+    own.memory.halve_tokens(100)
+    assert len(scoring.Scorer(own).micro_batches(GROUP)) == len(GROUP)
+    assert (policy.memory.max_rows, policy.memory.max_tokens) == (8, 500)
+
+
+def test_the_policy_does_not_keep_a_forgotten_engine_alive(llama):
+    engine = AutoEngine(Policy.of(llama))
+    engine.new_seed()
+    engine.pause()
+    assert Policy.of(llama).memory.engine is engine
+    del engine
+    gc.collect()
+    assert Policy.of(llama).memory.engine is None

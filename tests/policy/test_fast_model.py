@@ -10,6 +10,7 @@ import torch
 from fastgrpo import FastModel, SamplingParams
 from fastgrpo.policy import precision
 from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.precision import bits_of
 from tests import tiny
 from tests.device import DEVICE
 
@@ -101,10 +102,16 @@ def test_an_adapter_folder_loads_ready_to_train(llama, tmp_path):
     assert greedy(loaded) == greedy(llama)
 
 
-def test_4bit_is_the_default_and_a_4bit_checkpoint_loads(folder_of, tmp_path):
+def test_4bit_is_the_default_only_on_a_gpu(folder_of):
+    model, _ = FastModel.from_pretrained(folder_of())
+    assert bits_of(model) == (4 if model.device.type == "cuda" else None)
+    assert bits_of(FastModel.from_pretrained(folder_of(), device_map="cpu")[0]) is None
+
+
+def test_a_4bit_checkpoint_loads_as_saved(folder_of, tmp_path):
     import bitsandbytes
 
-    model, tokenizer = FastModel.from_pretrained(folder_of(), dtype="bfloat16")
+    model, tokenizer = FastModel.from_pretrained(folder_of(), dtype="bfloat16", load_in_4bit=True)
     layer = model.model.layers[0].mlp.up_proj
     assert isinstance(layer, bitsandbytes.nn.Linear4bit)
     assert layer.weight.quant_state.quant_type == "nf4"

@@ -93,9 +93,8 @@ def test_the_estimate_is_within_15_percent_of_a_real_step(
         **settings,
     )
     assert best_engine(Policy.of(model))
-    trainer._scorer._needs_engines_memory = (
-        True  # The estimate is of what a step needs, so the cache gives way.
-    )
+    # The estimate is of what a step needs, so the cache gives way.
+    trainer._scorer.policy.memory.update_needs_cache = True
     with Counter("cpu", model_tensors(model)) as counter:
         trainer.train()
     flags = (

@@ -149,10 +149,10 @@ def test_a_prefix_is_run_once_and_no_logits_are_kept(llama):
 
 
 def test_later_micro_batches_do_not_look_at_the_whole_model_again(llama, monkeypatch):
-    looks, has_lean_mlp = [], scoring.layers.has_lean_mlp
+    looks, has_lean_mlp = [], scoring.fusing.has_lean_mlp
     monkeypatch.setattr(fast_paths, "foreign_patches", lambda _: looks.append("patches") or [])
     monkeypatch.setattr(
-        scoring.layers, "has_lean_mlp", lambda model: looks.append("layers") or has_lean_mlp(model)
+        scoring.fusing, "has_lean_mlp", lambda model: looks.append("layers") or has_lean_mlp(model)
     )
     scorer = scoring.Scorer(Policy.of(llama), max_tokens=1)
     for _ in range(2):

@@ -112,8 +112,8 @@ def lasting_cache_tokens(
     tokens = room // footprint.cache_token
     if tokens < max_seq_length:
         raise MemoryError(
-            f"there is room for a KV cache of {max(tokens, 0)} tokens, and one sequence needs {max_seq_length}. "
-            "Lower max_seq_length, or raise gpu_memory_utilization"
+            f"there is room for a KV cache of {max(tokens, 0)} tokens, and one sequence needs "
+            f"{max_seq_length}. Lower max_seq_length, or raise gpu_memory_utilization"
         )
     return tokens
 
