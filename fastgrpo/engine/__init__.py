@@ -1,1 +1,1 @@
-"""The engines that sample completions. `engine.py` has the interface that they share."""
+"""The engines that sample completions. `base.py` has the interface that they share."""

@@ -4,7 +4,7 @@ import sys
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import torch
@@ -21,43 +21,48 @@ MAX_ROWS = 256
 
 @dataclass(eq=False)
 class Engine(AbstractContextManager["Engine"]):
-    """Samples completions from the model's current weights. A `with` block releases its memory at the end."""
+    """Samples completions from the model's current weights.
+
+    A `with` block releases the engine's memory at its end.
+    """
 
     model: PreTrainedModel
     tokenizer: PreTrainedTokenizerBase
     max_seq_length: int
-    max_rows: int | None = field(
-        default=None, kw_only=True
-    )  # that run at once; set after running out of memory
+    # The most rows that run at once. It is set after running out of memory.
+    max_rows: int | None = field(default=None, kw_only=True)
     # Whoever changes the weights sets this. Each new token is marked with it.
     weights_version: int = field(default=0, init=False)
-    rows: dict[int, Row] = field(default_factory=dict, init=False)  # the unfinished requests, by id
+    # The unfinished requests by id, running or waiting, with the oldest first.
+    rows: dict[int, Row] = field(default_factory=dict, init=False)
 
     def submit(self, request: Request) -> None:
-        """Queue a request. Requests that run together must have the same temperature, penalty and filters."""
+        """Queue a request.
+
+        Requests run together only if they have the same temperature, penalty and filters.
+        Requests with other settings wait for their turn.
+        """
         self._check(request)
-        params, room = request.params, self.max_seq_length - len(request.prompt_ids)
+        params = request.params
+        room = self.max_seq_length - len(request.prompt_ids)
+        limit = min(params.max_tokens or room, room)
         eos_ids = set() if params.ignore_eos else eos_token_ids(self.model, self.tokenizer)
-        self.rows[request.id] = Row(
-            request, min(params.max_tokens or room, room), self.tokenizer, eos_ids
-        )
+        self.rows[request.id] = Row(request, limit, self.tokenizer, eos_ids)
 
     @torch.no_grad()
     def step(self) -> list[Completion]:
         """Add some tokens to the running requests, and return those that ended."""
         if not self.rows:
             return []
-        rows = list(self.rows.values())
+        self._admit_waiting_rows()
+        rows = [row for row in self.rows.values() if not row.is_waiting]
         try:
             self.advance(rows)
         finally:  # Rows keep the tokens that they got before an error.
             for row in rows:
                 row.mark_new_tokens(self.weights_version)
-        ended = []
-        for row in self.rows.values():
-            if row.completion:
-                ended.append(replace(row.completion, versions=tuple(row.versions)))
-        self.rows = {number: row for number, row in self.rows.items() if not row.completion}
+        ended = [row.to_completion() for row in self.rows.values() if row.has_ended]
+        self.rows = {number: row for number, row in self.rows.items() if not row.has_ended}
         return ended
 
     def cancel(self, request_id: int) -> None:
@@ -68,7 +73,10 @@ class Engine(AbstractContextManager["Engine"]):
         """Let other code use the model until the next step. The cache stays."""
 
     def weights_changed(self) -> None:
-        """Use the model's new weights from the next step on. Unfinished requests go on from the tokens they have."""
+        """Use the model's new weights from the next step on.
+
+        Unfinished requests go on from the tokens that they have.
+        """
         self.release()
 
     @property
@@ -77,7 +85,10 @@ class Engine(AbstractContextManager["Engine"]):
         return 0
 
     def release(self) -> None:
-        """Give the cache's memory back. Unfinished requests keep their tokens, which the next step prefills again."""
+        """Give the cache's memory back.
+
+        Unfinished requests keep their tokens, which the next step prefills again.
+        """
         self.free_memory()
 
     def __exit__(self, *_: object) -> None:
@@ -85,13 +96,19 @@ class Engine(AbstractContextManager["Engine"]):
 
     @abstractmethod
     def advance(self, rows: list[Row]) -> None:
-        """Add tokens to as many of `rows` as fit. A row that is no longer among them has ended or was cancelled."""
+        """Add tokens to as many of `rows` as fit. They all have the same sampling settings.
+
+        A row that is no longer among them has ended or was cancelled.
+        """
 
     def free_memory(self) -> None:
         """Drop all that `advance` keeps between calls."""
 
     def is_long(self, row: Row) -> bool:
-        """Whether the row's next token gets LongRoPE's long frequencies. If so, no short row may run beside it."""
+        """Whether the row's next token gets LongRoPE's long frequencies.
+
+        Long and short rows cannot run in the same batch.
+        """
         return row.length > self.longest_short_row
 
     @cached_property
@@ -99,44 +116,60 @@ class Engine(AbstractContextManager["Engine"]):
         return rotary.longest_short_row(self.model.config) or sys.maxsize
 
     def new_seed(self) -> int:
-        """For requests without a seed. It comes from torch's generator, so `torch.manual_seed` covers sampling."""
+        """A seed for requests that have none.
+
+        It comes from torch's generator, so `torch.manual_seed` covers sampling.
+        """
         return int(torch.randint(2**62, ()))
 
     def requests(self, prompts: Sequence[TokenIds], params: SamplingParams) -> list[Request]:
         """`params.n` requests for each prompt, numbered from 0."""
         seed = self.new_seed() if params.seed is None else params.seed
-        keys = [
-            (seed, index if params.seed is None else prompt) for index, prompt in enumerate(prompts)
-        ]
-        return [
-            Request(index * params.n + member, prompt, params, f"{keys[index]}/{member}")
-            for index, prompt in enumerate(prompts)
-            for member in range(params.n)
-        ]
+        requests: list[Request] = []
+        for index, prompt in enumerate(prompts):
+            # With the user's seed, a prompt gets the same completions wherever it is in the list.
+            group_seed = (seed, index) if params.seed is None else (seed, prompt)
+            for member in range(params.n):
+                requests.append(Request(len(requests), prompt, params, f"{group_seed}/{member}"))
+        return requests
+
+    def _admit_waiting_rows(self) -> None:
+        """Sampling settings take turns, so that no request waits for ever.
+
+        When nothing runs, the oldest request starts, with all that have its settings. A later
+        request may join them, but never ahead of an older one that has to wait.
+        """
+        waiting = [row for row in self.rows.values() if row.is_waiting]
+        if not waiting:
+            return
+        running = [row for row in self.rows.values() if not row.is_waiting]
+        oldest = running[0] if running else waiting[0]
+        for row in waiting:
+            if sample_alike(row.params, oldest.params):
+                row.is_waiting = False
+            elif running:
+                break
 
     def _check(self, request: Request) -> None:
-        prompt, name = request.prompt_ids, f"Prompt {request.id // request.params.n}"
+        prompt = request.prompt_ids
+        name = f"Prompt {request.id // request.params.n}"
         if not prompt:
             raise ValueError(f"{name} is empty. Give the model at least one token to continue.")
         if len(prompt) >= self.max_seq_length:
             raise ValueError(
-                f"{name} has {len(prompt)} tokens, which leaves no room in max_seq_length={self.max_seq_length}. "
-                "Shorten it, or load the model with a larger max_seq_length."
+                f"{name} has {len(prompt)} tokens, which leaves no room in "
+                f"max_seq_length={self.max_seq_length}. Shorten it, or load the model with a "
+                "larger max_seq_length."
             )
-        if min(prompt) < 0 or max(prompt) >= (
-            vocabulary := self.model.get_input_embeddings().weight.shape[0]
-        ):
+        vocabulary = self.model.get_input_embeddings().weight.shape[0]
+        if min(prompt) < 0 or max(prompt) >= vocabulary:
             raise ValueError(
-                f"{name} has a token id outside the model's {vocabulary} embeddings. Use the model's own "
-                "tokenizer, or call model.resize_token_embeddings after adding tokens."
+                f"{name} has a token id outside the model's {vocabulary} embeddings. Use the "
+                "model's own tokenizer, or call model.resize_token_embeddings after adding tokens."
             )
         if max(request.params.suppress_tokens or [0]) >= vocabulary:
             raise ValueError(
                 f"suppress_tokens has an id outside the model's {vocabulary} tokens. Remove it."
-            )
-        if self.rows and not sample_alike(request.params, next(iter(self.rows.values())).params):
-            raise ValueError(
-                f"{name} has other sampling settings than the running requests. Wait until those end."
             )
 
 
@@ -151,6 +184,7 @@ def generate(
 def finish_requests(
     engine: Engine, prompts: Sequence[TokenIds], params: SamplingParams
 ) -> list[list[Completion]]:
+    """The same as `generate`, but the engine keeps its memory."""
     for request in engine.requests(prompts, params):
         engine.submit(request)
     ended: list[Completion] = []

@@ -1,7 +1,7 @@
-"""The built-in engine: continuous batching over a paged KV cache, on the training model's own modules.
+"""The built-in engine: continuous batching over a paged KV cache, on the training model itself.
 
-The scheduler decides which rows run, the planner what goes through the model for them, and the runner runs it. The
-cache, the graphs and any copies of weights live until `release`.
+The scheduler decides which rows run, the planner decides what goes through the model for them,
+and the runner runs it. The cache, the graphs and any copies of weights live until `release`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -24,9 +24,8 @@ from fastgrpo.layers.products import Race
 from fastgrpo.patches import rotary
 
 PREFILL_TOKENS = 2048  # in one forward pass, unless a single prompt has more
-PREFIX_TOKENS_PER_TOKEN = (
-    8  # Attention copies a cached prefix for each prompt, so this many count as one new token.
-)
+# Attention copies a cached prefix for each prompt, so this many cached tokens count as one new one.
+PREFIX_TOKENS_PER_TOKEN = 8
 
 
 class Parts(NamedTuple):
@@ -37,24 +36,26 @@ class Parts(NamedTuple):
 
 @dataclass(eq=False)
 class BuiltinEngine(Engine):
-    cache_bytes: Callable[
-        [], int
-    ]  # the room that is free; asked again after a pause, since training takes some
+    # Gives the memory that is free. It is asked again after a pause, since training takes some.
+    cache_bytes: Callable[[], int]
     fused_dtype: torch.dtype | None = None  # None leaves the model's layers as they are
     graphs: Callable[[], AbstractContextManager[Capture]] | None = None
     race: Race | None = None  # chooses between bitsandbytes' fused kernel and a dequantised copy
     _parts: Parts | None = field(default=None, init=False)
     _paused: bool = field(default=False, init=False)
     _trained: bool = field(default=False, init=False)  # since the last step
-    _runs_long_rows: bool = field(default=False, init=False)  # as `is_long` has them
+    _runs_long_rows: bool = field(default=False, init=False)  # see `is_long`
 
     def advance(self, rows: list[Row]) -> None:
-        if all(self.is_long(row) != self._runs_long_rows for row in rows):
+        if not any(self._can_run(row) for row in rows):
             self.free_memory()  # The cached keys were rotated by the other frequencies.
             self._runs_long_rows = not self._runs_long_rows
-        rows = [row for row in rows if self.is_long(row) == self._runs_long_rows]
+        rows = [row for row in rows if self._can_run(row)]
         try:
-            self._advance(rows, *self._ready_parts())
+            parts = self._ready_parts()
+            prefills = self._schedule(rows, parts)
+            _prefill(prefills, parts.runner)
+            self._decode(parts)
         except BaseException:
             self.free_memory()  # The scheduler may count on pages that were never written.
             raise
@@ -63,8 +64,9 @@ class BuiltinEngine(Engine):
         self._paused = True
 
     def weights_changed(self) -> None:
-        """Running rows go on from their old keys and values. A row that starts later shares none of those."""
-        self._paused = self._trained = True
+        """Running rows go on from their old keys and values. Later rows share none of those."""
+        self._paused = True
+        self._trained = True
         if self._parts:
             self._parts.scheduler.pool.forget()
 
@@ -73,16 +75,28 @@ class BuiltinEngine(Engine):
         return self._parts.runner.nbytes if self._parts else 0
 
     def free_memory(self) -> None:
-        parts, self._parts = self._parts, None
+        parts = self._parts
+        self._parts = None
         if parts:
             parts.runner.end_graphs()
 
     def new_runner(self) -> Runner:
-        # One row at a time is the last resort after running out of memory, so then no weights are copied either.
+        # One row at a time is the last resort after running out of memory, so then no weights are
+        # copied either.
         room = 0 if self.max_rows == 1 else self.cache_bytes()
         length = self.longest_short_row + 1 if self._runs_long_rows else 2
-        rotations = rotary.with_fixed_frequencies(self.model, length)
-        return Runner(self.model, room, self.fused_dtype, self.graphs, rotations, self.race)
+        return Runner(
+            self.model,
+            room=room,
+            fused_dtype=self.fused_dtype,
+            graphs=self.graphs,
+            rotations=rotary.with_fixed_frequencies(self.model, length),
+            race=self.race,
+        )
+
+    def _can_run(self, row: Row) -> bool:
+        """Whether the row needs the rotary frequencies that the cache was made with."""
+        return self.is_long(row) == self._runs_long_rows
 
     def _ready_parts(self) -> Parts:
         if self._parts is None:
@@ -92,62 +106,77 @@ class BuiltinEngine(Engine):
             self._parts = Parts(Scheduler(has_states=has_states), planner, runner)
         elif self._paused:
             self._parts.runner.resume(self.cache_bytes(), trained=self._trained)
-        self._paused = self._trained = False
+        self._paused = False
+        self._trained = False
         return self._parts
 
-    def _advance(
-        self, rows: list[Row], scheduler: Scheduler, planner: Planner, runner: Runner
-    ) -> None:
+    def _schedule(self, rows: list[Row], parts: Parts) -> list[Prefill]:
+        """Start as many of the oldest rows as fit, and grow the caches for them."""
+        scheduler, _, runner = parts
         scheduler.keep_only(rows)
-        if not scheduler.running:
-            planner.start_rollout()
         most_rows = min(self.max_rows or MAX_ROWS, runner.most_rows)
         oldest = rows[: max(most_rows, len(scheduler.running))]
-        one_row = 1 + max(
-            row.length + row.remaining for row in oldest
-        )  # It always may run, so that none starves.
-        scheduler.pool.limit = max(runner.most_pages(len(oldest)), one_row)
+        # One row may always run to its end, whatever the budget, so that none starves.
+        pages_for_one_row = 1 + max(row.length + row.remaining for row in oldest)
+        scheduler.pool.limit = max(runner.most_pages(len(oldest)), pages_for_one_row)
         scheduler.slots.limit = 1 + runner.most_rows
         prefills = scheduler.schedule(oldest)
         runner.reserve_slots(scheduler.slots.size)
         runner.reserve(scheduler.pool.size, oldest, scheduler.pool.limit)
+        return prefills
 
-        for part in _passes(prefills):
-            sources = [index for index, each in enumerate(part) for _ in each.rows]
-            logits = runner.prefill(part)
-            logits = logits.index_select(0, torch.tensor(sources, device=logits.device))
-            sample_next([row for each in part for row in each.rows], logits)
-        running = [each for each in scheduler.running.values() if not each.row.completion]
-        running = [each for each in running if self.is_long(each.row) == self._runs_long_rows]
-        if running:
-            for row in [each.row for each in running if each.row.position_shift is None]:
+    def _decode(self, parts: Parts) -> None:
+        scheduler, planner, runner = parts
+        running = []
+        for each in scheduler.running.values():
+            row = each.row
+            if row.has_ended or not self._can_run(row):
+                continue
+            if row.position_shift is None:
                 row.position_shift = vision.position_shift(self.model, row.request.prompt_ids)
-            lanes, count = planner.plan(running, most_rows, self._most_tokens(running))
-            for lane in lanes:
-                scheduler.merge(lane.twins)
-            batch = DecodeBatch(lanes, count)
-            for row, tokens in runner.decoder(batch).run(batch):
-                row.extend(tokens)
+            running.append(each)
+        if not running:
+            return
+
+        lanes, count = planner.plan(running, self._most_tokens(running))
+        for lane in lanes:
+            scheduler.merge(lane)
+        batch = DecodeBatch(lanes, count)
+        for row, tokens in runner.decoder(batch).run(batch):
+            row.extend(tokens)
 
     def _most_tokens(self, running: Sequence[RunningRow]) -> int:
-        """That a row may get in this step. None may turn long in the middle of it."""
+        """The most that a row may get in this step. No row may turn long in the middle of it."""
         if self._runs_long_rows:
             return TOKENS_PER_STEP
-        return min(
-            TOKENS_PER_STEP, self.longest_short_row + 1 - max(each.row.length for each in running)
-        )
+        longest = max(each.row.length for each in running)
+        return min(TOKENS_PER_STEP, self.longest_short_row + 1 - longest)
 
 
-def _passes(prefills: Sequence[Prefill]) -> Iterator[list[Prefill]]:
-    """Cuts `prefills` into forward passes."""
-    part: list[Prefill] = []
+def _prefill(prefills: Sequence[Prefill], runner: Runner) -> None:
+    """Cache the prompts, and give each of their rows a token."""
+    for batch in _forward_passes(prefills):
+        rows = []
+        sources = []  # for each row, the prefill whose logits it samples from
+        for index, prefill in enumerate(batch):
+            rows += prefill.rows
+            sources += [index] * len(prefill.rows)
+        logits = runner.prefill(batch)
+        logits = logits.index_select(0, torch.tensor(sources, device=logits.device))
+        sample_next(rows, logits)
+
+
+def _forward_passes(prefills: Sequence[Prefill]) -> Iterator[list[Prefill]]:
+    """Cut `prefills` into batches of about `PREFILL_TOKENS` tokens."""
+    batch: list[Prefill] = []
     tokens = 0
-    for each in prefills:
-        size = len(each.ids) - each.start + each.start // PREFIX_TOKENS_PER_TOKEN
-        if part and tokens + size > PREFILL_TOKENS:
-            yield part
-            part, tokens = [], 0
-        part.append(each)
+    for prefill in prefills:
+        size = prefill.new_tokens + prefill.start // PREFIX_TOKENS_PER_TOKEN
+        if batch and tokens + size > PREFILL_TOKENS:
+            yield batch
+            batch = []
+            tokens = 0
+        batch.append(prefill)
         tokens += size
-    if part:
-        yield part
+    if batch:
+        yield batch

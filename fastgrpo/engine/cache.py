@@ -16,17 +16,19 @@ from fastgrpo.kernels.selfcheck import verified
 from fastgrpo.kernels.torch_settings import without_autocast
 from fastgrpo.patches.attention import Attention
 
-CHEAP_COPY_BYTES = (
-    2**21
-)  # of one layer's keys. A CPU copies fewer faster than it sets up to read them in place.
+# Up to this many bytes of one layer's keys, a CPU copies them faster than it can set up to read
+# them in place.
+CHEAP_COPY_BYTES = 2**21
 
 
-class Pages:
+class PagedTensors:
     """Tensors that grow together, each [pages, ...]. `like` has one page of each."""
 
     def __init__(self, like: Sequence[Tensor], device: torch.device) -> None:
-        self.tensors = [x.new_empty(0, *x.shape) for x in like]
-        self.device, self.page_bytes, self.pages = device, sum(x.nbytes for x in like), 0
+        self.tensors = [page.new_empty(0, *page.shape) for page in like]
+        self.device = device
+        self.page_bytes = sum(page.nbytes for page in like)
+        self.pages = 0
 
     @property
     def nbytes(self) -> int:
@@ -40,82 +42,100 @@ class Pages:
         self.pages = pages
 
 
-class KVCache(Pages):
+class KVCache(PagedTensors):
     """Each layer's keys and then its values, each [pages, heads, size]."""
 
     def prefilling(self, prefills: Sequence[Prefill]) -> Attention:
-        """The attention for one row that holds the new tokens of each of `prefills` in turn."""
-        new = [page for each in prefills for page in each.pages[each.start :]]
-        earlier: list[int] = []  # The keys of these pages are put after the row's own.
-        prefixes, segments, end = {}, [], 0
-        for ids, pages, start, *_ in prefills:
-            if start and pages[start - 1] not in prefixes:
-                prefixes[pages[start - 1]] = range(
-                    len(new) + len(earlier), len(new) + len(earlier) + start
-                )
-                earlier += pages[:start]
-            own = range(end, end := end + len(ids) - start)
-            segments.append(Segment(own, prefixes[pages[start - 1]]) if start else Segment(own))
-        packed, tensors = PackedAttention(segments, self.device), iter(self.tensors)
-        written, read = (torch.tensor(pages, device=self.device) for pages in (new, new + earlier))
+        """The attention for one packed row that holds the new tokens of each of `prefills`."""
+        new_pages: list[int] = []
+        for prefill in prefills:
+            new_pages += prefill.pages[prefill.start :]
+        segments, prefix_pages = _segments(prefills, len(new_pages))
+        packed = PackedAttention(segments, self.device)
+        written = torch.tensor(new_pages, device=self.device)
+        read = torch.tensor(new_pages + prefix_pages, device=self.device)
+        tensors = iter(self.tensors)
 
         def through_the_cache(states: Tensor) -> Tensor:
-            """Writing comes first, since a prompt may share the prefix of one that is earlier in this row."""
             cached = next(tensors)
+            # Writing comes first, since a prompt may share a prefix that is earlier in this row.
             cached.index_copy_(0, written, states[0].transpose(0, 1).to(cached.dtype))
-            return (
-                cached.index_select(0, read).transpose(0, 1)[None].to(states.dtype)
-                if earlier
-                else states
-            )
-
-        return lambda query, key, value, options: packed(
-            query, through_the_cache(key), through_the_cache(value), options
-        )
-
-    def decoding(self, contexts: Contexts) -> Attention:
-        """The attention for one forward pass in which each row adds a token. See `decode_attention`."""
-        layer = itertools.count(step=2)
+            if not prefix_pages:
+                return states
+            return cached.index_select(0, read).transpose(0, 1)[None].to(states.dtype)
 
         def attention(
             query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
         ) -> Tensor:
-            first = next(layer)
-            keys, values = self.tensors[first : first + 2]
-            query, key, value = (x[:, :, 0].to(keys.dtype) for x in (query, key, value))
-            code = (
-                _decode_code(key, contexts, options) if key.shape == value.shape else decode_torch
-            )
+            return packed(query, through_the_cache(key), through_the_cache(value), options)
+
+        return attention
+
+    def decoding(self, contexts: Contexts) -> Attention:
+        """The attention for one forward pass in which each row adds a token."""
+        layer_starts = itertools.count(step=2)
+
+        def attention(
+            query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions
+        ) -> Tensor:
+            start = next(layer_starts)
+            keys, values = self.tensors[start : start + 2]
+            query = query[:, :, 0].to(keys.dtype)
+            key = key[:, :, 0].to(keys.dtype)
+            value = value[:, :, 0].to(keys.dtype)
+            code = _decode_code(key, value, contexts, options)
             with without_autocast(query):
-                return code.decode_attention(query, key, value, keys, values, contexts, options)[
-                    :, None
-                ]
+                output = code.decode_attention(query, key, value, keys, values, contexts, options)
+            return output[:, None]
 
         return attention
 
 
-def _decode_code(key: Tensor, contexts: Contexts, options: AttentionOptions) -> ModuleType:
+def _segments(prefills: Sequence[Prefill], row_length: int) -> tuple[list[Segment], list[int]]:
+    """Each prefill's place in the packed row, and the pages of the cached prefixes.
+
+    Attention gets the keys of those pages after the row's own, with each prefix only once.
+    """
+    segments = []
+    prefix_pages: list[int] = []
+    prefixes: dict[int, range] = {}  # the places of a prefix's keys, by its last page
+    place = 0
+    for prefill in prefills:
+        own = range(place, place + prefill.new_tokens)
+        place = own.stop
+        if not prefill.start:
+            segments.append(Segment(own))
+            continue
+        last_page = prefill.pages[prefill.start - 1]
+        if last_page not in prefixes:
+            first = row_length + len(prefix_pages)
+            prefixes[last_page] = range(first, first + prefill.start)
+            prefix_pages += prefill.pages[: prefill.start]
+        segments.append(Segment(own, prefixes[last_page]))
+    return segments, prefix_pages
+
+
+def _decode_code(
+    key: Tensor, value: Tensor, contexts: Contexts, options: AttentionOptions
+) -> ModuleType:
+    """The module whose `decode_attention` suits this layer and this batch."""
+    if key.shape != value.shape:
+        return decode_torch
     if options.sinks is not None:
         return sink_decode_code(key.device, key.dtype)
     code = decode_code(key.device, key.dtype)
     is_large = key.nbytes * contexts.longest > CHEAP_COPY_BYTES
-    if (
-        is_large
-        and code is decode_torch
-        and key.device.type == "cpu"
-        and key.dtype == torch.float32
-    ):
-        works = verified(
-            "decode attention on a CPU", _check_cpu_code, key.device, fallback="plain torch"
-        )
-        return decode_cpu if works else code
-    return code
+    is_cpu_fp32 = key.device.type == "cpu" and key.dtype == torch.float32
+    if code is not decode_torch or not is_large or not is_cpu_fp32:
+        return code
+    if verified("decode attention on a CPU", _check_cpu_code, key.device, fallback="plain torch"):
+        return decode_cpu
+    return decode_torch
 
 
 def _check_cpu_code() -> None:
+    cpu = torch.device("cpu")
     with torch.autocast("cpu", enabled=False):
-        ours, plain = (
-            probes.decode(code, torch.device("cpu"), torch.float32)
-            for code in (decode_cpu, decode_torch)
-        )
+        ours = probes.decode(decode_cpu, cpu, torch.float32)
+        plain = probes.decode(decode_torch, cpu, torch.float32)
     torch.testing.assert_close(ours, plain, rtol=1e-4, atol=1e-4)

@@ -1,6 +1,7 @@
-"""What a decode step costs, by a fixed model of the device. Only the ratios between costs are used.
+"""What a decode step costs, by a fixed model of the device. Only the ratios of costs are used.
 
-Nothing is timed: the costs decide the batch's shape, the shape decides the rounding, and a run must repeat exactly.
+Nothing is timed: the costs decide the batch's shape, the shape decides the rounding, and a run
+must repeat exactly.
 """
 
 import functools
@@ -17,35 +18,25 @@ from fastgrpo.kernels.cards import card_of
 from fastgrpo.layers.projections import is_4bit
 from fastgrpo.patches.fused_gemm import has_fused_gemm
 
-# Measured with SmolLM2-135M on two cores: a step takes as long as this many more inputs would add to it.
-CPU_STEP_INPUTS = 16
-CPU_DRAWS, GPU_DRAWS = 16, 32  # the widest batches in which drafts may pay
-
 LAYER_SECONDS = 30e-6  # assumed for a layer's launches in a CUDA graph
-LOOK_SECONDS, LOOK_SECONDS_PER_ROW = (
-    300e-6,
-    30e-6,
-)  # assumed for reading the tokens and preparing the next batch
+SYNC_SECONDS = 300e-6  # assumed for reading the tokens and preparing the next batch
+SYNC_SECONDS_PER_ROW = 30e-6
 
 
 class Costs(NamedTuple):
-    step: Callable[[int, int], float]  # by its inputs, and their mean length of context
-    look: Callable[
-        [int], float
-    ]  # by the rows. It is how long the device waits while the host looks at their tokens.
-    most_draws: int  # in a batch that has drafts
+    step: Callable[[int, int], float]  # one forward pass, by its inputs and their mean context
+    sync: Callable[[int], float]  # the device's wait while the host reads tokens, by the rows
 
 
 def costs_of(model: PreTrainedModel, cache: KVCache) -> Costs:
     if cache.device.type == "cpu":
-        return Costs(lambda inputs, _: CPU_STEP_INPUTS + inputs, lambda _: 0.0, CPU_DRAWS)
+        # A CPU never waits for the host, so the plan with fewer inputs always wins.
+        return Costs(step=lambda inputs, _: inputs, sync=lambda _: 0.0)
 
-    device, dtype, layers, page_bytes = (
-        cache.device,
-        cache.tensors[0].dtype,
-        len(cache.tensors) // 2,
-        cache.page_bytes,
-    )
+    device = cache.device
+    dtype = cache.tensors[0].dtype
+    layers = len(cache.tensors) // 2
+    page_bytes = cache.page_bytes
     rates = card_of(device).rates
     flops_per_byte = rates.flops / rates.bytes
     linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
@@ -53,20 +44,20 @@ def costs_of(model: PreTrainedModel, cache: KVCache) -> Costs:
 
     @functools.cache
     def product_bytes(size: int) -> float:
-        """The bytes of the weights as they are read, or as many as could be read during the arithmetic."""
+        """The bytes of weights that are read, or that could be read during the arithmetic."""
         total = 0.0
         for (outputs, inputs, quantised), count in shapes.items():
             stays_packed = quantised and has_fused_gemm(device, dtype, size, outputs, inputs, 64)
-            total += (
-                count
-                * outputs
-                * inputs
-                * max(0.5 if stays_packed else dtype.itemsize, 2 * size / flops_per_byte)
-            )
+            bytes_per_weight = 0.5 if stays_packed else dtype.itemsize
+            arithmetic_per_weight = 2 * size / flops_per_byte
+            total += count * outputs * inputs * max(bytes_per_weight, arithmetic_per_weight)
         return total
 
     def step(inputs: int, context: int) -> float:
         moved = product_bytes(captured_size(inputs)) + inputs * context * page_bytes
         return layers * LAYER_SECONDS + moved / rates.bytes
 
-    return Costs(step, lambda rows: LOOK_SECONDS + rows * LOOK_SECONDS_PER_ROW, GPU_DRAWS)
+    def sync(rows: int) -> float:
+        return SYNC_SECONDS + rows * SYNC_SECONDS_PER_ROW
+
+    return Costs(step, sync)

@@ -1,7 +1,7 @@
-"""Decodes a few tokens for each running row. All its state is on the device, in tensors of fixed shapes.
+"""Decodes a few tokens for each running row, with all its state in tensors of fixed shapes.
 
-So decoding never waits for the host, and a CUDA graph can capture it. The host reads the tokens only afterwards, and
-drops those that a row wrote after its end, or after a drafted token that turned out wrong.
+So decoding never waits for the host, and a CUDA graph can capture it. The host reads the tokens
+only afterwards, and drops those that a row wrote after its end.
 """
 
 from array import array
@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from fastgrpo.engine.cache import KVCache
 from fastgrpo.engine.graphs import Capture, Work, captured_size
@@ -19,67 +20,62 @@ from fastgrpo.engine.rows import MOST_STOP_TOKENS, Row
 from fastgrpo.engine.sampler import sample, seen_mask, suppressed_ids
 from fastgrpo.engine.scheduler import TOKENS_PER_STEP, RunningRow
 from fastgrpo.engine.slots import StateCache
-from fastgrpo.engine.types import TokenIds
 from fastgrpo.kernels.decode_torch import Contexts
-from fastgrpo.layers import forward
 from fastgrpo.layers.decoding import Logits
+from fastgrpo.layers.forward import ModelInput
 
-_FIELDS = 7  # of each of `DecodeBatch.inputs`
+# Rows with the same state. Their next input is run once, and each samples from its logits.
+Lane = list[RunningRow]
 
-
-class Lane(NamedTuple):
-    """Rows with the same state, whose next input is run once. `draft` guesses the tokens that follow it."""
-
-    twins: Sequence[RunningRow]
-    draft: TokenIds = ()
+# An input has seven fields. The first four are those of `Contexts.rows`: where the prompt starts
+# in the page table, the prompt's length, where the row's own pages start, and the position.
+_CONTEXT = slice(0, 4)
+_POSITION = 3
+_TOKEN = 4
+_SLOT = 5
+_POSITION_SHIFT = 6
+_FIELDS = 7
 
 
 class Shape(NamedTuple):
     """All that a graph of the decode step fixes."""
 
     inputs: int  # tokens that go through the model
-    longest: int
+    longest: int  # Every position is less than this.
     draws: int | None = None  # tokens that are sampled, unless that is one for each input
-    has_drafts: bool = False
 
 
 class DecodeBatch:
-    """What the device needs to decode `count` tokens. With twins or drafts, that can only be one."""
+    """What the device needs to decode `count` tokens. If a lane has several rows, `count` is 1."""
 
     def __init__(self, lanes: Sequence[Lane], count: int) -> None:
-        self.lanes, self.count = lanes, count
-        self.table = array(
-            "i", [SPARE_PAGE] * TOKENS_PER_STEP
-        )  # It begins with the pages of the dummy rows.
-        self.inputs: list[
-            tuple[int, ...]
-        ] = []  # the `rows` of `Contexts`, the token, its slot, its position's shift
-        self.draws: list[
-            tuple[int, Row, TokenIds]
-        ] = []  # the input, the row, and the drafted tokens that come first
-        prompts: dict[int, int] = {}  # where each starts in the table, by its last page
-        for twins, draft in lanes:
-            row, pages, shared, slot = twins[0]
-            if (last := pages[shared - 1] if shared else SPARE_PAGE) not in prompts:
-                prompts[last] = len(self.table)
-                self.table += pages[:shared]
-            steps = range(len(draft) + 1)
-            self.draws += [
-                (len(self.inputs) + step, twin.row, draft[:step])
-                for twin in twins
-                for step in steps
-            ]
-            tokens = enumerate((row.last_token, *draft), row.length - 1)
-            context = prompts[last], shared, len(self.table)
-            self.inputs += [
-                (*context, position, token, slot, row.position_shift or 0)
-                for position, token in tokens
-            ]
-            self.table += pages[shared:]
+        self.lanes = lanes
+        self.count = count
+        # The page table begins with the pages of the dummy rows.
+        self.table = array("i", [SPARE_PAGE] * TOKENS_PER_STEP)
+        self.inputs: list[tuple[int, ...]] = []  # one for each lane
+        self.rows: list[Row] = []
+        self.sources: list[int] = []  # for each row, the input whose logits it samples from
+        self._prompt_starts: dict[int, int] = {}  # in the table, by the prompt's last page
+        for index, lane in enumerate(lanes):
+            self._add_input(lane[0])
+            for running in lane:
+                self.rows.append(running.row)
+                self.sources.append(index)
+
+    def _add_input(self, running: RunningRow) -> None:
+        row, pages, shared, slot = running
+        last_prompt_page = pages[shared - 1] if shared else SPARE_PAGE
+        if last_prompt_page not in self._prompt_starts:
+            self._prompt_starts[last_prompt_page] = len(self.table)
+            self.table += pages[:shared]
+        context = (self._prompt_starts[last_prompt_page], shared, len(self.table), row.length - 1)
+        self.inputs.append((*context, row.last_token, slot, row.position_shift or 0))
+        self.table += pages[shared:]
 
 
 class Decoder:
-    """It takes batches of up to `width` draws, whose tables have up to `entries` entries.
+    """Runs batches of up to `width` rows, whose page tables have up to `entries` entries.
 
     Adding each row's `position_shift` takes a launch, so that is done only with `shifts`.
     """
@@ -90,48 +86,47 @@ class Decoder:
         cache: KVCache,
         states: StateCache,
         params: SamplingParams,
+        *,
         vocabulary: int,
         width: int,
         entries: int,
         capture: Capture | None,
-        *,
         shifts: bool = False,
     ) -> None:
-        self.params, self.entries, self._cache, self._logits, self._capture = (
-            params,
-            entries,
-            cache,
-            logits,
-            capture,
-        )
-        self._states, self._shifts = states, shifts
+        self.params = params
+        self.entries = entries
+        self._logits = logits
+        self._cache = cache
+        self._states = states
+        self._capture = capture
+        self._shifts = shifts
         self._graphs: dict[Shape, Work] = {}
+
         zeros = partial(torch.zeros, device=cache.device)
         self._table = zeros(entries, dtype=torch.int32)
-        self._inputs, self._sources = (
-            zeros(_FIELDS, width, dtype=torch.long),
-            zeros(width, dtype=torch.long),
-        )
+        self._inputs = zeros(_FIELDS, width, dtype=torch.long)
+        self._sources = zeros(width, dtype=torch.long)
         self._decoded = zeros(1, dtype=torch.long)  # tokens so far in this run
         self._uniforms = zeros(TOKENS_PER_STEP, width, dtype=torch.float64)
         self._tokens = zeros(TOKENS_PER_STEP, width, dtype=torch.long)
         self._logprobs = zeros(TOKENS_PER_STEP, width, dtype=torch.float32)
-        self._seen = (
-            zeros(width, vocabulary, dtype=torch.bool) if params.repetition_penalty != 1 else None
-        )
-        self._stop_tokens = (
-            zeros(width, MOST_STOP_TOKENS, dtype=torch.long) if states.tensors else None
-        )
+        self._seen: Tensor | None = None
+        if params.repetition_penalty != 1:
+            self._seen = zeros(width, vocabulary, dtype=torch.bool)
+        self._stop_tokens: Tensor | None = None
+        if states.tensors:
+            self._stop_tokens = zeros(width, MOST_STOP_TOKENS, dtype=torch.long)
         self._suppressed = suppressed_ids(params, cache.device)
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in vars(self).values() if isinstance(x, torch.Tensor))
+        return sum(value.nbytes for value in vars(self).values() if isinstance(value, Tensor))
 
     def run(self, batch: DecodeBatch) -> list[tuple[Row, list[tuple[int, float]]]]:
         """Each row's next tokens, with their log-probs."""
         shape = self._shape(batch)
-        self._copy_to_device(batch, shape)
+        self._copy_inputs(batch, shape)
+        self._copy_sampler_state(batch)
         for _ in range(batch.count):
             if self._capture is None:
                 self.decode_token(shape)
@@ -139,66 +134,54 @@ class Decoder:
                 self._graphs[shape]()
             else:
                 self._graphs[shape] = self._capture(partial(self.decode_token, shape))
-        tokens, logprobs = (
-            x[: batch.count, : len(batch.draws)].T.tolist() for x in (self._tokens, self._logprobs)
-        )
-        drawn: dict[Row, list[tuple[int, float]]] = {}
-        for (_, row, drafted), *columns in zip(batch.draws, tokens, logprobs, strict=True):
-            # A draw after a draft is the one that plain decoding would make, if the row did write that draft.
-            if drafted == tuple(token for token, _ in drawn.setdefault(row, [])):
-                drawn[row] += zip(*columns, strict=True)
-        return list(drawn.items())
+
+        tokens = self._tokens[: batch.count, : len(batch.rows)].T.tolist()
+        logprobs = self._logprobs[: batch.count, : len(batch.rows)].T.tolist()
+        results = []
+        for row, row_tokens, row_logprobs in zip(batch.rows, tokens, logprobs, strict=True):
+            results.append((row, list(zip(row_tokens, row_logprobs, strict=True))))
+        return results
 
     def _shape(self, batch: DecodeBatch) -> Shape:
         """It follows from the batch alone, since the shape decides how sums are rounded."""
-        inputs, draws = len(batch.inputs), len(batch.draws)
-        has_twins, has_drafts = draws > inputs, inputs > len(batch.lanes)
+        inputs = len(batch.inputs)
+        draws = len(batch.rows)
         if self._capture is None:
-            longest = max(fields[3] for fields in batch.inputs) + batch.count
-            return Shape(inputs, longest, draws if has_twins else None, has_drafts)
-        longest = (
-            1 << (max(row.length + row.remaining for _, row, _ in batch.draws) - 1).bit_length()
-        )
-        return Shape(
-            captured_size(inputs), longest, captured_size(draws) if has_twins else None, has_drafts
-        )
+            longest = max(fields[_POSITION] for fields in batch.inputs) + batch.count
+        else:  # Sizes are rounded up, so that few graphs are needed.
+            inputs = captured_size(inputs)
+            draws = captured_size(draws)
+            full_length = max(row.length + row.remaining for row in batch.rows)
+            longest = 1 << (full_length - 1).bit_length()
+        if len(batch.rows) == len(batch.inputs):
+            return Shape(inputs, longest)
+        return Shape(inputs, longest, draws)
 
-    def _copy_to_device(self, batch: DecodeBatch, shape: Shape) -> None:
-        draws, dummies = len(batch.draws), [(0,) * _FIELDS] * (shape.inputs - len(batch.inputs))
+    def _copy_inputs(self, batch: DecodeBatch, shape: Shape) -> None:
         self._table[: len(batch.table)].copy_(torch.frombuffer(batch.table, dtype=torch.int32))
+        dummies = [(0,) * _FIELDS] * (shape.inputs - len(batch.inputs))
         self._inputs[:, : shape.inputs].copy_(torch.tensor(batch.inputs + dummies).T)
         if shape.draws:
-            sources = [source for source, _, _ in batch.draws] + [0] * (shape.draws - draws)
+            sources = batch.sources + [0] * (shape.draws - len(batch.sources))
             self._sources[: shape.draws].copy_(torch.tensor(sources))
-        uniforms = [
-            row.uniforms(len(drafted) + batch.count)[len(drafted) :]
-            for _, row, drafted in batch.draws
-        ]
-        self._uniforms[: batch.count, :draws].copy_(torch.tensor(uniforms, dtype=torch.float64).T)
+
+    def _copy_sampler_state(self, batch: DecodeBatch) -> None:
+        rows = batch.rows
+        uniforms = torch.tensor([row.uniforms(batch.count) for row in rows], dtype=torch.float64)
+        self._uniforms[: batch.count, : len(rows)].copy_(uniforms.T)
         self._decoded.zero_()
         if self._stop_tokens is not None:
-            stops = [
-                (row.stop_tokens + [-1] * MOST_STOP_TOKENS)[:MOST_STOP_TOKENS]
-                for _, row, _ in batch.draws
-            ]
-            self._stop_tokens[:draws].copy_(torch.tensor(stops))
+            stop_tokens = [_padded_stop_tokens(row) for row in rows]
+            self._stop_tokens[: len(rows)].copy_(torch.tensor(stop_tokens))
         if self._seen is not None:
-            seen = [row.seen.union(drafted) for _, row, drafted in batch.draws]
-            self._seen[:draws] = seen_mask(seen, self._seen.shape[1], self._seen.device)
+            seen = [row.seen for row in rows]
+            self._seen[: len(rows)] = seen_mask(seen, self._seen.shape[1], self._seen.device)
 
     def decode_token(self, shape: Shape) -> None:
         """One forward pass and its draws. The tokens that it draws are the inputs of the next."""
-        rows, draws = self._inputs[:, : shape.inputs], shape.draws or shape.inputs
-        attention = self._cache.decoding(
-            Contexts(self._table, rows[:4], shape.longest, shape.has_drafts)
-        )
-        positions, recurrence = (
-            rows[3] + rows[6] if self._shifts else rows[3],
-            self._states.decoding(rows[5]),
-        )
-        logits = self._logits(
-            forward.ModelInput(rows[4, :, None], positions[:, None], attention, None, recurrence)
-        )
+        inputs = self._inputs[:, : shape.inputs]
+        draws = shape.draws or shape.inputs
+        logits = self._logits(self._model_input(inputs, shape.longest))
         if shape.draws:
             logits = logits.index_select(0, self._sources[:draws])
         seen = None if self._seen is None else self._seen[:draws]
@@ -209,10 +192,25 @@ class Decoder:
         self._logprobs[:, :draws].index_copy_(0, self._decoded, logprobs[None])
         if seen is not None:
             seen.scatter_(1, tokens[:, None], True)
-        if (
-            self._stop_tokens is not None
-        ):  # A row that has ended leaves its states as they are, for its next turn.
-            rows[5].masked_fill_((self._stop_tokens[:draws] == tokens[:, None]).any(1), SPARE_PAGE)
-        rows[4].copy_(tokens[: shape.inputs])
-        rows[3].add_(1)
+        if self._stop_tokens is not None:
+            # A row that has ended moves to the spare slot, to keep its states for its next turn.
+            has_ended = (self._stop_tokens[:draws] == tokens[:, None]).any(1)
+            inputs[_SLOT].masked_fill_(has_ended, SPARE_PAGE)
+        inputs[_TOKEN].copy_(tokens[: shape.inputs])
+        inputs[_POSITION].add_(1)
         self._decoded.add_(1)
+
+    def _model_input(self, inputs: Tensor, longest: int) -> ModelInput:
+        positions = inputs[_POSITION]
+        if self._shifts:
+            positions = positions + inputs[_POSITION_SHIFT]
+        return ModelInput(
+            input_ids=inputs[_TOKEN, :, None],
+            position_ids=positions[:, None],
+            attention=self._cache.decoding(Contexts(self._table, inputs[_CONTEXT], longest)),
+            recurrence=self._states.decoding(inputs[_SLOT]),
+        )
+
+
+def _padded_stop_tokens(row: Row) -> list[int]:
+    return row.stop_tokens + [-1] * (MOST_STOP_TOKENS - len(row.stop_tokens))

@@ -1,6 +1,5 @@
-"""CUDA graphs: the hundreds of kernel launches for one token, captured once and replayed as one."""
+"""CUDA graphs: the hundreds of launches for one token, captured once and replayed as one."""
 
-import itertools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -12,25 +11,26 @@ Work = Callable[[], None]
 # Runs the work once, and returns a function that repeats it on the same memory.
 Capture = Callable[[Work], Work]
 
-_idle_streams: list[
-    torch.cuda.Stream
-] = []  # Each keeps a cuBLAS workspace, so they are used again.
+_TORCH_STREAMS = 32  # torch hands out this many streams in turn, and then the same ones again.
+# Each stream keeps a cuBLAS workspace, so streams are used again.
+_idle_streams: list[torch.cuda.Stream] = []
 _busy_streams: list[torch.cuda.Stream] = []
 
 
 def captured_size(rows: int) -> int:
-    """The next batch size that has a graph: 1, 2, 4, 8, 16, and then 24, 32, 48, 64, 96 and so on."""
-    size = 1 << (rows - 1).bit_length()
-    return size * 3 // 4 if 16 < rows <= size * 3 // 4 else size
+    """The next batch size that has a graph: 1, 2, 4, 8, 16, then 24, 32, 48, 64, 96 and so on."""
+    power_of_two = 1 << (rows - 1).bit_length()
+    three_quarters = power_of_two * 3 // 4
+    return three_quarters if 16 < rows <= three_quarters else power_of_two
 
 
 @contextmanager
 def cuda_graphs(device: torch.device) -> Iterator[Capture]:
     """End the block before the KV cache moves, since a graph holds its addresses.
 
-    When a graph ends, torch frees the cuBLAS workspace of the stream that it was captured on, though other graphs may
-    use it (pytorch#193402). So a block has a stream to itself, and its graphs all end with it, even if a traceback
-    still holds them.
+    When a graph ends, torch frees the cuBLAS workspace of the stream that it was captured on,
+    though other graphs may use it (pytorch#193402). So a block has a stream to itself, and its
+    graphs all end with it, even if a traceback still holds them.
     """
     with torch.cuda.device(device):
         torch.cuda.empty_cache()  # While it captures, the allocator cannot give idle memory back.
@@ -42,7 +42,8 @@ def cuda_graphs(device: torch.device) -> Iterator[Capture]:
         graphs.callback(graph.reset)
         stream.wait_stream(current)
         try:
-            # `torch.cuda.graph` would collect Python's garbage first, which takes as long as many tokens.
+            # `torch.cuda.graph` would collect Python's garbage first, which takes as long as
+            # many tokens.
             with torch.cuda.stream(stream):
                 work()  # It compiles the kernels, and makes cuBLAS's workspace for this stream.
                 stream.synchronize()
@@ -60,7 +61,10 @@ def cuda_graphs(device: torch.device) -> Iterator[Capture]:
 
 
 def without_waiting(work: Work) -> Work:
-    """Captures nothing, but raises if `work` waits for the GPU, which a real capture could not recover from."""
+    """A `Capture` that captures nothing, but raises if `work` waits for the GPU.
+
+    A real capture could not recover from that.
+    """
 
     def watched() -> None:
         mode = torch.cuda.get_sync_debug_mode()
@@ -80,18 +84,7 @@ def without_waiting(work: Work) -> Work:
 
 @contextmanager
 def _own_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
-    # torch hands out the same 32 streams in turn, so a new one may be in use too.
-    new = (torch.cuda.Stream(device) for _ in range(32))
-    free = (
-        each
-        for each in itertools.chain(_idle_streams, new)
-        if each.device == device and each not in _busy_streams
-    )
-    stream = next(free, None)
-    if stream is None:
-        raise RuntimeError(
-            "Every CUDA stream holds the graphs of an engine. Delete the models that you no longer need."
-        )
+    stream = _free_stream(device)
     _idle_streams[:] = [each for each in _idle_streams if each != stream]
     _busy_streams.append(stream)
     try:
@@ -99,3 +92,17 @@ def _own_stream(device: torch.device) -> Iterator[torch.cuda.Stream]:
     finally:
         _busy_streams.remove(stream)
         _idle_streams.append(stream)
+
+
+def _free_stream(device: torch.device) -> torch.cuda.Stream:
+    for stream in _idle_streams:
+        if stream.device == device and stream not in _busy_streams:
+            return stream
+    for _ in range(_TORCH_STREAMS):
+        stream = torch.cuda.Stream(device)
+        if stream.device == device and stream not in _busy_streams:
+            return stream
+    raise RuntimeError(
+        "Every CUDA stream holds the graphs of an engine. Delete the models that you no longer "
+        "need."
+    )

@@ -34,19 +34,18 @@ class RequestOutput:
 def request_output(
     number: int, prompt: str | None, prompt_ids: TokenIds, group: Sequence[Completion]
 ) -> RequestOutput:
-    outputs = [
-        CompletionOutput(
-            index=index,
-            text=completion.text,
-            token_ids=list(completion.token_ids),
-            cumulative_logprob=sum(completion.logprobs),
-            logprobs=[
-                {token: Logprob(p)}
-                for token, p in zip(completion.token_ids, completion.logprobs, strict=True)
-            ],
-            finish_reason=completion.finish_reason,
-            stop_reason=completion.stop_reason,
-        )
-        for index, completion in enumerate(group)
-    ]
+    outputs = [_completion_output(index, completion) for index, completion in enumerate(group)]
     return RequestOutput(str(number), prompt, list(prompt_ids), outputs)
+
+
+def _completion_output(index: int, completion: Completion) -> CompletionOutput:
+    pairs = zip(completion.token_ids, completion.logprobs, strict=True)
+    return CompletionOutput(
+        index=index,
+        text=completion.text,
+        token_ids=list(completion.token_ids),
+        cumulative_logprob=sum(completion.logprobs),
+        logprobs=[{token: Logprob(logprob)} for token, logprob in pairs],
+        finish_reason=completion.finish_reason,
+        stop_reason=completion.stop_reason,
+    )

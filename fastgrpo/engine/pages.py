@@ -1,28 +1,33 @@
-"""Hands out the KV cache's pages, and finds those that already hold a prompt's first tokens. It holds no tensors.
+"""Hands out the KV cache's pages, and finds those that already hold a prompt's first tokens.
 
-A page holds one token. So a prefix of any length can be shared, and no page is ever copied or left half full.
+A page holds one token. So a prefix of any length can be shared, and no page is ever copied or left
+half full. This module deals only in page numbers, and holds no tensors.
 """
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
-SPARE_PAGE = 0  # Never handed out. The dummy rows that fill a batch up to the size of a CUDA graph write to it.
+# This page is never handed out. The dummy rows that fill a batch up to the size of a CUDA graph
+# write to it.
+SPARE_PAGE = 0
+
+_Key = tuple[int, int]  # the page before a token, and that token
 
 
 class PagePool:
-    """Counts each page's users. A prompt that has none left stays for a while, in case it is asked for again."""
+    """Counts each page's users.
+
+    A prompt that has no user left stays for a while, in case it is asked for again.
+    """
 
     def __init__(self) -> None:
         self.limit = 1  # the most pages that the cache may grow to
         self._users = [1]  # by page
         self._free: list[int] = []
-        self._known: dict[
-            tuple[int, int], int
-        ] = {}  # from the page before and a token, to that token's page
-        self._keys: dict[int, tuple[int, int]] = {}  # the same, the other way round
-        self._idle: OrderedDict[int, None] = (
-            OrderedDict()
-        )  # known pages without a user, the next to go first
+        self._page_by_key: dict[_Key, int] = {}
+        self._key_by_page: dict[int, _Key] = {}
+        # The pages that have a key but no user, in the order in which they will be evicted.
+        self._idle: OrderedDict[int, None] = OrderedDict()
         self._peak = 0  # of the pages in use, since `forget`
 
     @property
@@ -42,7 +47,8 @@ class PagePool:
         """The pages of the longest known prefix of `ids`."""
         pages = [SPARE_PAGE]
         for token in ids:
-            if (page := self._known.get((pages[-1], token))) is None:
+            page = self._page_by_key.get((pages[-1], token))
+            if page is None:
                 break
             pages.append(page)
         return pages[1:]
@@ -50,19 +56,24 @@ class PagePool:
     def remember(self, ids: Sequence[int], pages: Sequence[int], start: int) -> None:
         """Let `match` find `ids` in `pages`. It finds the first `start` of them already."""
         for index in range(start, len(ids)):
-            key = (pages[index - 1] if index else SPARE_PAGE, ids[index])
-            self._known[key], self._keys[pages[index]] = pages[index], key
+            previous_page = pages[index - 1] if index else SPARE_PAGE
+            key = (previous_page, ids[index])
+            self._page_by_key[key] = pages[index]
+            self._key_by_page[pages[index]] = key
 
     def forget(self) -> None:
-        """From now on `match` finds none of the present pages. Those in use stay with their users."""
-        self._free = sorted(
-            [*self._free, *self._idle], reverse=True
-        )  # Neighbouring pages are read faster.
-        self._known, self._keys, self._idle, self._peak = {}, {}, OrderedDict(), 0
+        """From now on `match` finds none of the present pages. Their users keep them."""
+        # They are sorted because neighbouring pages are read faster.
+        self._free = sorted([*self._free, *self._idle], reverse=True)
+        self._page_by_key = {}
+        self._key_by_page = {}
+        self._idle = OrderedDict()
+        self._peak = 0
 
     def take(self, count: int) -> list[int]:
         """`count` pages for one user. There must be that many `available`."""
-        added = range(self.size, min(self.size + count - len(self._free), self.limit))
+        missing = count - len(self._free)
+        added = range(self.size, min(self.size + missing, self.limit))
         self._users += [0] * len(added)
         self._free += reversed(added)
         while len(self._free) < count:
@@ -79,18 +90,22 @@ class PagePool:
             self._users[page] += 1
 
     def release(self, pages: Sequence[int]) -> None:
-        # Backwards, so that a page is evicted only after the pages that follow it, whose keys name it.
+        # Going backwards evicts a page only after the pages that follow it, whose keys name it.
         for page in reversed(pages):
             self._users[page] -= 1
-            if not self._users[page] and page in self._keys:
+            if self._users[page]:
+                continue
+            if page in self._key_by_page:
                 self._idle[page] = None
-            elif not self._users[page]:
+            else:
                 self._free.append(page)
-        # The bound is not the cache's size, which earlier rollouts set: a resumed run must share the same prefixes.
+        # The cache's size would be a wrong bound. Earlier rollouts set it, and a resumed run must
+        # share the same prefixes without them.
         while len(self._idle) > self._peak:
             self._evict()
 
     def _evict(self) -> None:
         page, _ = self._idle.popitem(last=False)
-        del self._known[self._keys.pop(page)]
+        key = self._key_by_page.pop(page)
+        del self._page_by_key[key]
         self._free.append(page)

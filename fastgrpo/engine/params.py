@@ -26,66 +26,64 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # The sampled token's log-prob is always returned.
     seed: int | None = None
-    suppress_tokens: Sequence[int] | None = (
-        None  # are never sampled; this one has transformers' name
-    )
+    suppress_tokens: Sequence[int] | None = None  # never sampled; the name is transformers'
 
     def __post_init__(self) -> None:
-        rules = {
-            "n": (isinstance(self.n, int) and self.n >= 1, "a whole number, at least 1"),
-            "temperature": (0 <= self.temperature < math.inf, "0 or more"),
-            "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
-            "top_k": (
-                isinstance(self.top_k, int) and self.top_k >= -1,
-                "a whole number, or 0 to keep every token",
-            ),
-            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
-            "repetition_penalty": (0 < self.repetition_penalty < math.inf, "above 0"),
-            "max_tokens": (self.max_tokens is None or self.max_tokens >= 1, "at least 1, or None"),
-            "stop": (
-                all(isinstance(s, str) and s for s in self.stop_strings),
-                "one or more non-empty strings",
-            ),
-            "suppress_tokens": (_are_token_ids(self.suppress_tokens or []), "a list of token ids"),
-            "logprobs": (
-                not self.logprobs,
-                "0 or None: only the sampled token's log-prob is returned",
-            ),
-        }
-        for name, (holds, wanted) in rules.items():
-            if not holds:
-                raise ValueError(
-                    f"{name}={getattr(self, name)!r} is not valid. It must be {wanted}."
-                )
+        if not (isinstance(self.n, int) and self.n >= 1):
+            raise self._invalid("n", "a whole number, at least 1")
+        if not 0 <= self.temperature < math.inf:
+            raise self._invalid("temperature", "0 or more")
+        if not 0 < self.top_p <= 1:
+            raise self._invalid("top_p", "above 0 and at most 1")
+        if not (isinstance(self.top_k, int) and self.top_k >= -1):
+            raise self._invalid("top_k", "a whole number, or 0 to keep every token")
+        if not 0 <= self.min_p <= 1:
+            raise self._invalid("min_p", "from 0 to 1")
+        if not 0 < self.repetition_penalty < math.inf:
+            raise self._invalid("repetition_penalty", "above 0")
+        if not (self.max_tokens is None or self.max_tokens >= 1):
+            raise self._invalid("max_tokens", "at least 1, or None")
+        if not all(isinstance(stop, str) and stop for stop in self.stop_strings):
+            raise self._invalid("stop", "one or more non-empty strings")
+        if not _are_token_ids(self.suppress_tokens or []):
+            raise self._invalid("suppress_tokens", "a list of token ids")
+        if self.logprobs:
+            raise self._invalid(
+                "logprobs", "0 or None: only the sampled token's log-prob is returned"
+            )
 
     @property
     def stop_strings(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or []
+        if isinstance(self.stop, str):
+            return [self.stop]
+        return self.stop or []
+
+    def _invalid(self, name: str, wanted: str) -> ValueError:
+        return ValueError(f"{name}={getattr(self, name)!r} is not valid. It must be {wanted}.")
 
 
 def _are_token_ids(values: object) -> bool:
-    return isinstance(values, Sequence) and all(
-        isinstance(value, int) and value >= 0 for value in values
-    )
+    if not isinstance(values, Sequence):
+        return False
+    return all(isinstance(value, int) and value >= 0 for value in values)
 
 
 def as_sampling_params(params: object) -> SamplingParams:
     """Accepts our `SamplingParams` or vLLM's."""
-    return (
-        params if isinstance(params, SamplingParams) else SamplingParams(**_changed_fields(params))
-    )
+    if isinstance(params, SamplingParams):
+        return params
+    return SamplingParams(**_changed_fields(params))
 
 
 def sampling_overrides(params: object) -> dict[str, Any]:
-    """What a config's `vllm_sampling_params` changes. The trainer decides the group's size and the seed."""
-    changed = (
-        dict(params)
-        if isinstance(params, Mapping)
-        else {}
-        if params is None
-        else _changed_fields(params)
-    )
-    SamplingParams(**changed)
+    """What a config's `vllm_sampling_params` changes.
+
+    The group's size and the seed are left out, since the trainer decides them.
+    """
+    if params is None:
+        return {}
+    changed = dict(params) if isinstance(params, Mapping) else _changed_fields(params)
+    SamplingParams(**changed)  # It raises if a value is not valid.
     return {name: value for name, value in changed.items() if name not in ("n", "seed")}
 
 
@@ -96,9 +94,11 @@ def _changed_fields(params: object) -> dict[str, Any]:
     changed = changed_fields(params)
     if changed is None:
         raise TypeError(
-            f"Got a {type(params).__name__} for sampling. Pass one SamplingParams, fastgrpo's or vLLM's."
+            f"Got a {type(params).__name__} for sampling. Pass one SamplingParams, fastgrpo's or "
+            "vLLM's."
         )
-    if unknown := sorted(changed.keys() - defaults.keys()):
+    unknown = sorted(changed.keys() - defaults.keys())
+    if unknown:
         raise ValueError(
             f"fastgrpo does not implement the sampling setting {unknown[0]!r}. Leave it out."
         )

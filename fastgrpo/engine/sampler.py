@@ -21,7 +21,8 @@ def sample(
 ) -> tuple[Tensor, Tensor]:
     """A token and its log-prob for each row. `kernels/sampling_torch.py` describes the arguments.
 
-    `suppressed` is from `suppressed_ids`. Like the filters, it changes the draw and not the log-prob.
+    `suppressed` comes from `suppressed_ids`. Like the filters, it changes the draw and not the
+    log-prob.
     """
     code = sampling_code(logits.device, logits.dtype)
     if suppressed is None:
@@ -34,25 +35,33 @@ def sample(
 
 
 def suppressed_ids(params: SamplingParams, device: torch.device) -> Tensor | None:
-    return torch.tensor(params.suppress_tokens, device=device) if params.suppress_tokens else None
+    if not params.suppress_tokens:
+        return None
+    return torch.tensor(params.suppress_tokens, device=device)
 
 
 def sample_alike(a: SamplingParams, b: SamplingParams) -> bool:
     """Whether rows with these settings can be sampled in one batch."""
-    return filters(a) == filters(b) and list(a.suppress_tokens or ()) == list(
-        b.suppress_tokens or ()
-    )
+    if filters(a) != filters(b):
+        return False
+    return list(a.suppress_tokens or ()) == list(b.suppress_tokens or ())
 
 
 def filters(params: SamplingParams) -> Filters:
     return Filters(
-        params.temperature, params.top_k, params.top_p, params.min_p, params.repetition_penalty
+        temperature=params.temperature,
+        top_k=params.top_k,
+        top_p=params.top_p,
+        min_p=params.min_p,
+        repetition_penalty=params.repetition_penalty,
     )
 
 
 def seen_mask(seen: Sequence[Collection[int]], vocabulary: int, device: torch.device) -> Tensor:
-    places = [row * vocabulary + token for row, ids in enumerate(seen) for token in ids]
+    """[rows, vocabulary], and true for the tokens that each row has seen."""
+    places = []
+    for row, ids in enumerate(seen):
+        places += [row * vocabulary + token for token in ids]
     mask = torch.zeros(len(seen) * vocabulary, dtype=torch.bool, device=device)
-    return mask.index_fill_(0, torch.tensor(places, dtype=torch.long, device=device), True).view(
-        -1, vocabulary
-    )
+    mask.index_fill_(0, torch.tensor(places, dtype=torch.long, device=device), True)
+    return mask.view(-1, vocabulary)

@@ -1,64 +1,62 @@
-"""The states of a hybrid's convolutions and recurrences in the built-in engine. Each row has one slot for them.
+"""The states of a hybrid's convolutions and recurrences in the built-in engine.
 
-Unlike keys and values, a state exists only for a row's latest token. So rows share a prefill only if their whole
-prompts are equal, and no token can be run on trial.
+Each row has one slot for them. Unlike keys and values, a state exists only for a row's latest
+token. So rows share a prefill only if their whole prompts are equal.
 """
 
-import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fastgrpo.engine.cache import Pages
+from fastgrpo.engine.cache import PagedTensors
 from fastgrpo.engine.scheduler import Prefill
 from fastgrpo.kernels.scans import Recurrence, Runs, Scan, in_row_order
 
 
-class StateCache(Pages):
+class _Run(NamedTuple):
+    """One prefill's places in the packed row, and the slots that get its last state."""
+
+    places: range
+    slots: list[int]
+
+
+class StateCache(PagedTensors):
     """A page of this cache is a slot. Dummy rows, and rows that have ended, use the spare one."""
 
     def prefilling(self, prefills: Sequence[Prefill]) -> Recurrence | None:
-        """For one row that holds the new tokens of each of `prefills`. Each one's last state goes to all its rows."""
+        """The recurrence for one packed row that holds the new tokens of each of `prefills`.
+
+        A prefill's last state goes to all its rows.
+        """
         if not self.tensors:
             return None
-        ends = itertools.accumulate(len(each.ids) - each.start for each in prefills)
-        runs = [
-            (each, range(end - len(each.ids) + each.start, end))
-            for each, end in zip(prefills, ends, strict=True)
-        ]
-        fresh, resumed = (
-            [run for run in runs if bool(run[0].start) == flag] for flag in (False, True)
-        )
-        first = Runs([places for _, places in fresh], "left", self.device)
-        second = Runs([places for _, places in resumed], None, self.device)
-        results, tensors = in_row_order([first, second], self.device), iter(self.tensors)
-        copies = [
-            (number, slot)
-            for number, (each, _) in enumerate(fresh + resumed)
-            for slot in each.slots
-        ]
-        sources, targets = torch.tensor(copies, dtype=torch.long, device=self.device).view(-1, 2).T
-        earlier = torch.tensor(
-            [each.slots[0] for each, _ in resumed], dtype=torch.long, device=self.device
-        )
+        fresh, resumed = _fresh_and_resumed(prefills)
+        scan_fresh = Runs([run.places for run in fresh], "left", self.device)
+        scan_resumed = Runs([run.places for run in resumed], None, self.device)
+        row_order = in_row_order([scan_fresh, scan_resumed], self.device)
+        copies = []
+        for number, run in enumerate(fresh + resumed):
+            copies += [(number, slot) for slot in run.slots]
+        sources, targets = self._indices(copies).view(-1, 2).T
+        resumed_slots = self._indices([run.slots[0] for run in resumed])
+        tensors = iter(self.tensors)
 
         def recurrence(scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
             states = next(tensors)
-            stages = (
-                first(scan, inputs, None),
-                second(scan, inputs, states.index_select(0, earlier)),
-            )
-            last = torch.cat([states for _, states in stages if states is not None])
+            fresh_outputs, fresh_states = scan_fresh(scan, inputs, None)
+            earlier = states.index_select(0, resumed_slots)
+            resumed_outputs, resumed_states = scan_resumed(scan, inputs, earlier)
+            last = torch.cat([x for x in (fresh_states, resumed_states) if x is not None])
             states.index_copy_(0, targets, last.index_select(0, sources).to(states.dtype))
-            return torch.cat([part for outputs, _ in stages for part in outputs]).index_select(
-                0, results
-            )[None]
+            outputs = torch.cat([*fresh_outputs, *resumed_outputs])
+            return outputs.index_select(0, row_order)[None]
 
         return recurrence
 
     def decoding(self, slots: Tensor) -> Recurrence:
-        """For one forward pass in which each row adds a token to the state in its slot."""
+        """The recurrence for one forward pass in which each row adds a token to its state."""
         tensors = iter(self.tensors)
 
         def recurrence(scan: Scan, inputs: Sequence[Tensor]) -> Tensor:
@@ -70,7 +68,24 @@ class StateCache(Pages):
         return recurrence
 
     def grow(self, pages: int) -> None:
-        """The spare slot is read, so it must hold numbers."""
         super().grow(pages)
         for states in self.tensors:
-            states[0].zero_()
+            states[0].zero_()  # The spare slot is read, so it must hold numbers.
+
+    def _indices(self, values: Sequence[object]) -> Tensor:
+        return torch.tensor(values, dtype=torch.long, device=self.device)
+
+
+def _fresh_and_resumed(prefills: Sequence[Prefill]) -> tuple[list[_Run], list[_Run]]:
+    """The prefills that start a sequence, and those that go on from an earlier turn's state."""
+    fresh = []
+    resumed = []
+    place = 0
+    for prefill in prefills:
+        run = _Run(range(place, place + prefill.new_tokens), prefill.slots)
+        place = run.places.stop
+        if prefill.start:
+            resumed.append(run)
+        else:
+            fresh.append(run)
+    return fresh, resumed

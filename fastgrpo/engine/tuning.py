@@ -1,4 +1,4 @@
-"""Times bitsandbytes' fused 4-bit product against a product with a dequantised copy, on the user's GPU.
+"""Times bitsandbytes' fused 4-bit product against one with a dequantised copy, on this GPU.
 
 bitsandbytes' own rule only says where its kernel beats dequantising at every call.
 """
@@ -19,28 +19,33 @@ _LEAST_GAIN = 1.05  # A tie goes to the fused kernel, which needs no copy.
 
 
 def dense_wins(device: torch.device, shape: str, prepare: Callable[[], tuple[Call, Call]]) -> bool:
-    """`prepare` gives the fused product and the dense one. It is called only the first time on this kind of card."""
+    """Whether the dense product is faster than the fused one.
+
+    `prepare` gives the two, the fused one first. It is called only the first time that this shape
+    is timed on this kind of card.
+    """
 
     def measure() -> bool:
-        products = prepare()
-        flush = torch.zeros(
-            2 * torch.cuda.get_device_properties(device).L2_cache_size // 4, device=device
-        )
+        fused_product, dense_product = prepare()
+        cache_bytes = torch.cuda.get_device_properties(device).L2_cache_size
+        flush = torch.zeros(2 * cache_bytes // 4, device=device)
         with cuda_graphs(device) as capture:
-            alone = _seconds(capture, flush, lambda: None)
-            fused, dense = (_seconds(capture, flush, product) - alone for product in products)
-        return fused > _LEAST_GAIN * dense
+            flush_seconds = _seconds(capture, flush, lambda: None)
+            fused_seconds = _seconds(capture, flush, fused_product) - flush_seconds
+            dense_seconds = _seconds(capture, flush, dense_product) - flush_seconds
+        return fused_seconds > _LEAST_GAIN * dense_seconds
 
-    libraries = (
-        f"torch {torch.__version__}, bitsandbytes {import_module('bitsandbytes').__version__}"
-    )
-    return remembered(
-        f"{torch.cuda.get_device_name(device)}, {libraries}: dense beats fused for {shape}", measure
-    )
+    card = torch.cuda.get_device_name(device)
+    bitsandbytes = import_module("bitsandbytes")
+    libraries = f"torch {torch.__version__}, bitsandbytes {bitsandbytes.__version__}"
+    return remembered(f"{card}, {libraries}: dense beats fused for {shape}", measure)
 
 
 def _seconds(capture: Capture, flush: torch.Tensor, product: Call) -> float:
-    """As in a decode step: inside a graph, and with none of the weight in the GPU's cache, which `flush` fills."""
+    """Time a product as a decode step runs it: in a graph, and with its weight not in L2 cache.
+
+    Reading `flush` pushes the weight out of that cache.
+    """
 
     def work() -> None:
         flush.sum()
@@ -54,7 +59,5 @@ def _seconds(capture: Capture, flush: torch.Tensor, product: Call) -> float:
         replay()
         event.record()
     events[-1].synchronize()
-    return (
-        statistics.median(start.elapsed_time(end) for start, end in itertools.pairwise(events))
-        / 1000
-    )
+    milliseconds = [start.elapsed_time(end) for start, end in itertools.pairwise(events)]
+    return statistics.median(milliseconds) / 1000

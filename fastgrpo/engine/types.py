@@ -6,13 +6,14 @@ from typing import Literal
 from fastgrpo.engine.params import SamplingParams
 
 TokenIds = tuple[int, ...]
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(eq=False)
 class Dialogue:
-    """Joins the requests of one episode. Each one's prompt must begin with all the tokens of the one before.
+    """Joins the requests of one episode. While it is open, an engine may keep their cache.
 
-    While it is open, an engine may keep a turn's cache for the next turn.
+    Each request's prompt must begin with all the tokens of the request before it.
     """
 
     is_open: bool = True
@@ -20,14 +21,19 @@ class Dialogue:
 
 @dataclass(frozen=True)
 class Request:
-    """Asks for one completion. A group is `params.n` requests with the same prompt and consecutive ids."""
+    """Asks for one completion.
+
+    A group is `params.n` requests with the same prompt and consecutive ids.
+    """
 
     id: int
     prompt_ids: TokenIds
     params: SamplingParams
     seed: str  # It fixes the request's random numbers, whatever else runs beside it.
     dialogue: Dialogue | None = None
-    begun: int = 0  # The prompt's last so many tokens begin the same message, so they count for its text and stops.
+    # How many tokens at the prompt's end already belong to the message that is being written.
+    # They are part of the completion's text, and stop strings are looked for in them too.
+    begun: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,9 +41,8 @@ class Completion:
     request_id: int
     token_ids: TokenIds  # with the token that ended it
     text: str
-    logprobs: tuple[
-        float, ...
-    ]  # at the sampling temperature, before any penalty or filter, as the trainer scores them
-    finish_reason: Literal["stop", "length"]
+    # At the sampling temperature and before any penalty or filter, as the trainer scores them.
+    logprobs: tuple[float, ...]
+    finish_reason: FinishReason
     stop_reason: int | str | None  # the stop token or string, and None for EOS
-    versions: tuple[int, ...] = ()  # for each token, the engine's `weights_version` that chose it
+    versions: tuple[int, ...] = ()  # for each token, the `weights_version` that sampled it

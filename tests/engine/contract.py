@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import pytest
 import torch
 
 from fastgrpo import SamplingParams
@@ -11,6 +10,9 @@ from fastgrpo.engine.types import Request
 from tests import tiny
 
 GREEDY = SamplingParams(temperature=0, max_tokens=20, ignore_eos=True)
+HOT = replace(GREEDY, temperature=3.0, seed=0)
+FILTERED = replace(HOT, top_k=5, repetition_penalty=1.3)
+SUPPRESSING = replace(HOT, suppress_tokens=list(range(20)))
 PROMPTS = [(5, 6, 7), (9,), tuple(range(8, 30))]
 
 
@@ -104,7 +106,7 @@ def each_token_has_the_version_of_its_weights(model, engine):
         engine.submit(Request(1, PROMPTS[0], GREEDY, "a"))
         ended = {completion.request_id: completion for completion in engine.step()}
         first = engine.weights_version
-        old_tokens = {number: 20 for number in ended}
+        old_tokens = dict.fromkeys(ended, 20)
         old_tokens |= {number: len(row.token_ids) for number, row in engine.rows.items()}
         engine.pause()
         tiny.warm_up(model, seed=7)
@@ -117,17 +119,63 @@ def each_token_has_the_version_of_its_weights(model, engine):
         assert ended[number].versions == (first,) * count + (engine.weights_version,) * (20 - count)
 
 
-def other_sampling_settings_wait(model, engine):
+def alone(engine, request):
+    with engine:
+        engine.submit(request)
+        return finish(engine)[request.id]
+
+
+def requests_with_other_settings_wait_and_end_as_they_would_alone(model, engine):
+    requests = [
+        Request(number, PROMPTS[number % 3], params, f"seed {number}")
+        for number, params in enumerate([GREEDY, HOT, FILTERED, HOT, GREEDY, SUPPRESSING])
+    ]
+    expected = [alone(engine, request).token_ids for request in requests]
+    with engine:
+        for request in requests:
+            engine.submit(request)
+        ended = {completion.request_id: completion for completion in engine.step()}
+        assert {number for number, row in engine.rows.items() if row.token_ids} <= {0, 4}
+        ended |= finish(engine)
+    assert [ended[request.id].token_ids for request in requests] == expected
+    # Requests with the same settings have run together, and the oldest settings first.
+    order = list(ended)
+    assert (set(order[:2]), set(order[2:4]), order[4:]) == ({0, 4}, {1, 3}, [2, 5])
+    hot = tiny.plain_logprobs(model, PROMPTS[1], ended[1].token_ids, 3.0).detach().cpu()
+    torch.testing.assert_close(torch.tensor(ended[1].logprobs), hot, rtol=0, atol=1e-3)
+    assert_greedy(model, PROMPTS[0], generate(engine, PROMPTS[:1], GREEDY)[0][0], 20)
+
+
+def a_stream_of_one_kind_keeps_no_other_request_waiting(model, engine):
+    short, ended = replace(GREEDY, max_tokens=5), []
+    with engine:
+        engine.submit(Request(0, PROMPTS[0], short, "a"))
+        engine.submit(Request(1, PROMPTS[0], replace(HOT, max_tokens=5), "a"))
+        for number in range(2, 30):
+            engine.submit(Request(number, PROMPTS[1], short, "a"))
+            ended += [completion.request_id for completion in engine.step()]
+            if 1 in ended:
+                break
+        assert ended == [0, 2, 1]  # Only request 2 was there when its kind had their turn.
+        submitted = set(engine.rows)
+        assert set(finish(engine)) == submitted
+
+
+def waiting_requests_can_be_cancelled_and_outlast_a_release_and_an_update(model, engine):
+    hot = Request(2, PROMPTS[1], HOT, "c")
     with engine:
         engine.submit(Request(0, PROMPTS[0], GREEDY, "a"))
-        with pytest.raises(ValueError, match="other sampling settings"):
-            engine.submit(Request(1, PROMPTS[0], SamplingParams(), "a"))
-        finish(engine)
-        engine.submit(Request(1, PROMPTS[0], replace(GREEDY, temperature=3.0, seed=0), "a"))
-        hot = finish(engine)[1]
-    expected = tiny.plain_logprobs(model, PROMPTS[0], hot.token_ids, 3.0).detach().cpu()
-    torch.testing.assert_close(torch.tensor(hot.logprobs), expected, rtol=0, atol=1e-3)
-    assert_greedy(model, PROMPTS[0], generate(engine, PROMPTS[:1], GREEDY)[0][0], 20)
+        engine.submit(Request(1, PROMPTS[0], FILTERED, "b"))
+        engine.submit(hot)
+        ended = {completion.request_id: completion for completion in engine.step()}
+        engine.cancel(1)
+        engine.release()
+        tiny.warm_up(model, seed=9)
+        engine.weights_changed()
+        assert engine.rows[2].token_ids == []
+        ended |= finish(engine)
+    assert set(ended) == {0, 2}
+    assert ended[2].token_ids == alone(engine, hot).token_ids
 
 
 def suppressed_tokens_are_never_drawn_and_change_no_log_prob(model, engine):
@@ -151,6 +199,8 @@ PROMISES = [
     a_release_loses_no_token,
     rows_outlast_an_update_and_new_ones_see_only_the_new_weights,
     each_token_has_the_version_of_its_weights,
-    other_sampling_settings_wait,
+    requests_with_other_settings_wait_and_end_as_they_would_alone,
+    a_stream_of_one_kind_keeps_no_other_request_waiting,
+    waiting_requests_can_be_cancelled_and_outlast_a_release_and_an_update,
     suppressed_tokens_are_never_drawn_and_change_no_log_prob,
 ]

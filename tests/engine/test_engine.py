@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fastgrpo import SamplingParams
-from fastgrpo.engine import builtin, planner
+from fastgrpo.engine import builtin
 from fastgrpo.engine.builtin import BuiltinEngine
 from fastgrpo.engine.cache import KVCache
 from fastgrpo.engine.padded import PaddedEngine
@@ -120,7 +120,6 @@ def test_results_have_the_shape_of_vllms(llama):
 def test_prompts_are_prefilled_once_and_finished_rows_make_room(llama, monkeypatch):
     shapes = record_forward_passes(llama, monkeypatch)
     monkeypatch.setattr(builtin, "MAX_ROWS", 3)  # fewer than a group
-    monkeypatch.setattr(planner, "LEAST_CHANCE", 2)  # no drafts
     prompts = [prompt for prompt in PROMPTS if len(prompt) > 1]
     lengths = [
         len(ids)

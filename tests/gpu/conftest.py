@@ -27,7 +27,7 @@ def half(monkeypatch):
     """The half precision that this card has arithmetic for. With GPU_AS_A_T4=1, a newer card takes a T4's paths."""
     if not os.environ.get("GPU_AS_A_T4"):
         return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
-    for module in ("model.precision", "training.config"):
+    for module in ("policy.precision", "training.config"):
         monkeypatch.setattr(f"fastgrpo.{module}.has_bf16", lambda device: device.type != "cuda")
     for module in ("decode_triton", "experts_triton"):
         monkeypatch.setattr(f"fastgrpo.kernels.{module}.card_of", lambda _: T4)

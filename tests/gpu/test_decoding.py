@@ -7,7 +7,6 @@ from fastgrpo import SamplingParams
 from fastgrpo.engine import builtin
 from fastgrpo.engine.costs import Costs
 from fastgrpo.engine.decoder import Decoder
-from fastgrpo.engine.drafts import Drafter
 from fastgrpo.engine.rows import Row
 from fastgrpo.layers.activations import Keep
 from fastgrpo.layers.products import Budget, products
@@ -159,16 +158,15 @@ def test_attention_never_goes_to_cudnn(folder_of, monkeypatch, is_packed):
 
 @pytest.mark.one_card
 @pytest.mark.parametrize("bits", [16], indirect=True)
-def test_graphs_with_twins_and_drafts_are_replayed_under_new_weights(load, half, seen, monkeypatch):
+def test_graphs_with_merged_rows_are_replayed_under_new_weights(load, half, seen, monkeypatch):
     model, shapes, decode_token = load().eval(), [], Decoder.decode_token
     params = SamplingParams(n=3, max_tokens=10, temperature=0.2, ignore_eos=True, seed=0)
     with AutoEngine(Policy.of(model)) as engine:
         engine.new_seed()  # The self-checks run now.
         engine.release()
         monkeypatch.setattr(
-            builtin, "costs_of", lambda *_: Costs(lambda inputs, _: 100 + inputs, lambda _: 0.0, 4)
+            builtin, "costs_of", lambda *_: Costs(lambda inputs, _: 100 + inputs, lambda _: 0.0)
         )
-        monkeypatch.setattr(Drafter, "draft", lambda _, row: [(row.last_token, 0.5)])
         monkeypatch.setattr(
             Decoder, "decode_token", lambda *args: shapes.append(args[1]) or decode_token(*args)
         )
@@ -189,5 +187,4 @@ def test_graphs_with_twins_and_drafts_are_replayed_under_new_weights(load, half,
             ).eps  # The logits are times 5.
     assert len(shapes) == captured
     assert seen.replays > replays
-    assert any(shape.has_drafts for shape in shapes)
     assert any(shape.draws for shape in shapes)
