@@ -143,5 +143,13 @@ def dummy_call(name: str) -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """How many tokens the two have in common at their start."""
+    for place, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return place
+    return min(len(first), len(second))
+
+
 def _after_mark(text: str) -> str:
     return text.partition(MARK)[2]

@@ -19,13 +19,22 @@ def choose_task(
     environment: Factory | None,
     max_prompt_length: int | None = None,
 ) -> Task:
-    shared = policy, template_kwargs, settings, max_prompt_length
     has_tools = bool(tools) or environment_factory is not None
     if has_tools and environment is not None:
         raise ValueError(
-            "environment= takes each message of the model's as a move, so it cannot be combined with tools or "
-            "environment_factory. To have both, make the move a method of the environment_factory's class."
+            "environment= takes each message of the model's as a move, so it cannot be combined "
+            "with tools or environment_factory. To have both, make the move a method of the "
+            "environment_factory's class."
         )
     if environment is not None:
-        return Game(environment, *shared)
-    return ToolUse(tools or (), environment_factory, *shared) if has_tools else Task(*shared)
+        return Game(environment, policy, template_kwargs, settings, max_prompt_length)
+    if has_tools:
+        return ToolUse(
+            tools=tools or (),
+            factory=environment_factory,
+            policy=policy,
+            template_kwargs=template_kwargs,
+            settings=settings,
+            max_prompt_length=max_prompt_length,
+        )
+    return Task(policy, template_kwargs, settings, max_prompt_length)

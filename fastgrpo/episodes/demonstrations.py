@@ -1,148 +1,176 @@
-"""Turns a row with a worked answer into the tokens of an episode, as if the model had sampled them."""
+"""Turns a row with a worked answer into the tokens of an episode, as the model would write it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from fastgrpo.data import chats
 from fastgrpo.data.columns import WHOLE_CHATS
 from fastgrpo.engine.types import TokenIds
-from fastgrpo.episodes.chat import DUMMY_USER, Chat
-from fastgrpo.episodes.formats import ReplyFormat
+from fastgrpo.episodes.chat import DUMMY_USER, Chat, shared_length
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.types import Message
 from fastgrpo.policy.packing import TokenSequence
 from fastgrpo.util import thinking
+from fastgrpo.util.replies import assistant_message
 
 
 def demonstration(row: object, task: Task) -> TokenSequence:
-    """The mask is True on the assistant's tokens. The message of a ValueError says what is wrong with the row."""
-    content, completion, columns = _parts(row)
-    prompt, chat = task.prompt(content, columns), task.chat
+    """The mask is True on the assistant's tokens. A ValueError says what is wrong with the row."""
+    if not isinstance(row, Mapping):
+        raise ValueError(f"found a {type(row).__name__}. Each row must be a dict.")
+    content, completion = _prompt_and_completion(row)
+    columns = {name: value for name, value in row.items() if name != "prompt"}
+    prompt = task.prompt(content, columns)
+    chat = task.chat
+
     if isinstance(prompt.content, str):
         if not isinstance(completion, str):
             raise ValueError(
-                "the prompt is plain text, and the completion is messages. Write both in the same way."
+                "the prompt is plain text, and the completion is messages. "
+                "Write both in the same way."
             )
-        ids = (*chat.encode(completion), *_ending(chat.tokenizer.eos_token_id))
+        ids = chat.encode(completion) + _ending(chat.tokenizer.eos_token_id)
         return TokenSequence(prompt.token_ids, ids, (True,) * len(ids))
 
-    messages = (
-        [{"role": "assistant", "content": completion}]
-        if isinstance(completion, str)
-        else completion
-    )
-    ids, mask = (), ()
-    for is_own, run in groupby(messages, lambda message: message["role"] == "assistant"):
+    if isinstance(completion, str):
+        completion = [assistant_message(completion)]
+    return _conversation(prompt.token_ids, completion, task)
+
+
+def turn_ids(message: Message, opened: str | None, chat: Chat) -> TokenIds:
+    """The tokens that the model would sample to write `message`, with the one that ends it.
+
+    `opened` is the tag with which the template has opened a thought before it.
+    """
+    if message.get("tool_calls"):
+        text, ending = _with_calls(message, chat)
+    else:
+        text = str(message.get("content") or "")
+        token = chat.tokenizer.eos_token_id if chat.end_of_turn is None else chat.end_of_turn
+        ending = _ending(token)
+
+    tag = opened or "<think>"
+    closing = thinking.TAGS[tag]
+    thought = message.get("reasoning_content")
+    if thought:
+        text = f"{tag}\n{thought}\n{closing}\n\n{text}"
+    if opened and closing in text:  # The template has written the opening tag already.
+        text = text.lstrip().removeprefix(opened).lstrip()
+    elif opened:
+        text = f"\n{closing}\n\n{text}"
+    return chat.encode(text) + ending
+
+
+def _conversation(prompt_ids: TokenIds, messages: Sequence[Message], task: Task) -> TokenSequence:
+    ids: TokenIds = ()
+    mask: tuple[bool, ...] = ()
+    for is_own, run in groupby(messages, key=_is_assistants):
         said = list(run)
-        added = _turn(said, prompt.token_ids + ids, chat) if is_own else _replies(said, chat)
-        ids, mask = ids + added, mask + (is_own,) * len(added)
-    return TokenSequence(prompt.token_ids, ids, mask)
+        if not is_own:
+            added = _context_ids(said, task.chat)
+        elif len(said) == 1:
+            added = turn_ids(said[0], task.format.opened_by(prompt_ids + ids), task.chat)
+        else:
+            raise ValueError(
+                "two messages in a row are the assistant's. Join them, or put a reply between them."
+            )
+        ids += added
+        mask += (is_own,) * len(added)
+    return TokenSequence(prompt_ids, ids, mask)
 
 
-def _parts(row: Any) -> tuple[Any, str | list[Message], dict[str, Any]]:
-    """The prompt, what follows it, and the other columns."""
-    if not isinstance(row, Mapping):
-        raise ValueError(f"found a {type(row).__name__}. Each row must be a dict.")
+def _prompt_and_completion(row: Mapping[str, Any]) -> tuple[Any, str | list[Message]]:
     prompt = chats.as_messages(row.get("prompt"))
-    answer = next(
-        (
-            chats.as_messages(row[name])
-            for name in ("completion", "answer")
-            if _is_filled(row.get(name))
-        ),
-        None,
-    )
-    whole: Any = next((chats.as_messages(row[name]) for name in WHOLE_CHATS if name in row), None)
-    columns = {name: value for name, value in row.items() if name != "prompt"}
-    if "completion" not in row and chats.is_chat(whole) and whole[-1]["role"] == "assistant":
-        # `load_prompts` has put all but the last message in the prompt, perhaps after a system prompt.
-        whole = (
-            [*prompt, whole[-1]]
-            if chats.is_chat(prompt) and prompt[-1]["role"] != "assistant"
-            else whole
-        )
-        first = next(index for index, message in enumerate(whole) if message["role"] == "assistant")
-        prompt, answer = whole[:first], whole[first:]
+    answer = _answer(row)
+    whole = _whole_chat(row)
+    if "completion" not in row and chats.is_chat(whole) and _is_assistants(whole[-1]):
+        # `load_prompts` has put all but the last message in the prompt, perhaps after a system
+        # prompt.
+        if chats.is_chat(prompt) and not _is_assistants(prompt[-1]):
+            whole = [*prompt, whole[-1]]
+        first_turn = [_is_assistants(message) for message in whole].index(True)
+        prompt = whole[:first_turn]
+        answer = whole[first_turn:]
+
     if not (isinstance(prompt, str) or chats.is_chat(prompt)) or not prompt or answer is None:
         raise ValueError(
-            f"the columns are {list(row)}. A row needs a 'prompt' and a 'completion' or an 'answer', or else "
-            "'messages' that end with the assistant's."
+            f"the columns are {list(row)}. A row needs a 'prompt' and a 'completion' or an "
+            "'answer', or else 'messages' that end with the assistant's."
         )
-    if chats.is_chat(answer) and answer[0]["role"] != "assistant":
+    if chats.is_chat(answer) and not _is_assistants(answer[0]):
         raise ValueError(
-            "the completion does not begin with a message of the assistant's. Move that to the prompt."
+            "the completion does not begin with a message of the assistant's. "
+            "Move that to the prompt."
         )
     if isinstance(answer, list) and not chats.is_chat(answer):
         answer = answer[0]  # Any of several accepted answers will do.
-    return prompt, answer if chats.is_chat(answer) else str(answer), columns
+    if chats.is_chat(answer):
+        return prompt, answer
+    return prompt, str(answer)
 
 
-def _turn(messages: Sequence[Message], context: TokenIds, chat: Chat) -> TokenIds:
-    message, *others = messages
-    if others:
-        raise ValueError(
-            "two messages in a row are the assistant's. Join them, or put a reply between them."
-        )
-    text, opened = str(message.get("content") or ""), ReplyFormat(chat).opened_by(context)
-    ending = _ending(chat.tokenizer.eos_token_id if chat.end_of_turn is None else chat.end_of_turn)
-    if message.get("tool_calls"):
-        text, ending = _with_calls(message, chat)
-    if thought := message.get("reasoning_content"):
-        text = f"{opened or '<think>'}\n{thought}\n{thinking.TAGS[opened or '<think>']}\n\n{text}"
-    if opened:  # The template has written the opening tag already.
-        closing = thinking.TAGS[opened]
-        text = (
-            text.lstrip().removeprefix(opened).lstrip()
-            if closing in text
-            else f"\n{closing}\n\n{text}"
-        )
-    return (*chat.encode(text), *ending)
+def _answer(row: Mapping[str, Any]) -> Any:
+    for name in ("completion", "answer"):
+        if _is_filled(row.get(name)):
+            return chats.as_messages(row[name])
+    return None
+
+
+def _whole_chat(row: Mapping[str, Any]) -> Any:
+    for name in WHOLE_CHATS:
+        if name in row:
+            return chats.as_messages(row[name])
+    return None
 
 
 def _with_calls(message: Message, chat: Chat) -> tuple[str, TokenIds]:
     """The message as the template writes it, without its thought, and the token that ends it."""
-    plain = {
-        "role": "assistant",
-        "content": message.get("content") or "",
-        "tool_calls": [*_calls(message)],
-    }
-    start, whole = (
-        chat.render([DUMMY_USER], add_generation_prompt=True),
-        chat.render([DUMMY_USER, plain]),
-    )
-    start_ids, ids = chat.encode(start), chat.encode(whole.rstrip())
-    ids = ids[next((i for i, token in enumerate(start_ids) if token != ids[i]), len(start_ids)) :]
-    ending = ids[-1:] if ids[-1] in chat.endings else _ending(min(chat.endings, default=None))
-    text = chat.tokenizer.decode(ids[:-1] if ids[-1] in chat.endings else ids)
-    return thinking.split(text)[1], ending
+    plain = assistant_message(message.get("content") or "")
+    plain["tool_calls"] = [_standard_call(call) for call in message["tool_calls"]]
+    start = chat.encode(chat.render([DUMMY_USER], add_generation_prompt=True))
+    whole = chat.encode(chat.render([DUMMY_USER, plain]).rstrip())
+    ids = whole[shared_length(start, whole) :]
+    if ids[-1] in chat.endings:
+        ending = ids[-1:]
+        ids = ids[:-1]
+    else:
+        ending = _ending(min(chat.endings, default=None))
+    return thinking.split(chat.tokenizer.decode(ids)).answer, ending
 
 
-def _calls(message: Message) -> Iterator[Message]:
-    """OpenAI's format holds the arguments as JSON text."""
-    for call in message["tool_calls"]:
-        name, arguments = (call.get("function", call).get(key) for key in ("name", "arguments"))
-        arguments = chats.from_cell(arguments) if isinstance(arguments, str) else arguments
-        yield {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
+def _standard_call(call: Message) -> Message:
+    function = call.get("function", call)
+    name = function.get("name")
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):  # OpenAI's format holds them as JSON text.
+        arguments = chats.from_cell(arguments)
+    return {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
 
 
-def _replies(messages: Sequence[Message], chat: Chat) -> TokenIds:
-    names = (
-        {"name": str(each.get("name") or "tool")} if each["role"] == "tool" else {}
-        for each in messages
-    )
-    replies = [
-        {"role": x["role"], "content": str(x["content"])} | name
-        for x, name in zip(messages, names, strict=True)
-    ]
-    return chat.ids_between_turns(replies, is_closed=True)
+def _context_ids(messages: Sequence[Message], chat: Chat) -> TokenIds:
+    """The tokens of the user's messages, or the tools' results, between two turns."""
+    plain = []
+    for message in messages:
+        own = {"role": message["role"], "content": str(message["content"])}
+        if message["role"] == "tool":
+            own["name"] = str(message.get("name") or "tool")
+        plain.append(own)
+    return chat.ids_between_turns(plain, is_closed=True)
+
+
+def _is_assistants(message: Mapping[str, Any]) -> bool:
+    return message["role"] == "assistant"
 
 
 def _ending(token: int | None) -> TokenIds:
-    return () if token is None else (token,)
+    if token is None:
+        return ()
+    return (token,)
 
 
 def _is_filled(value: object) -> bool:
-    return (
-        value is not None and value == value and bool(str(value).strip()) and value != []
-    )  # NaN differs from itself.
+    if value is None:
+        return False
+    is_itself = value == value  # False for NaN
+    return is_itself and bool(str(value).strip()) and value != []

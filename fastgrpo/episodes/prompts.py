@@ -35,60 +35,79 @@ class PromptRules:
         return self.task.prompt_limit
 
     def read(self, row: object, index: int) -> Prompt:
-        if (
-            self.task.has_environment
-            and isinstance(row, Mapping)
-            and _is_missing(row.get("prompt"))
-        ):
+        if not isinstance(row, Mapping):
+            raise _no_prompt(index, f"is a {type(row).__name__}")
+        if self.task.has_environment and _is_missing(row.get("prompt")):
             row = {**row, "prompt": NO_PROMPT}
-        if not isinstance(row, Mapping) or "prompt" not in row:
-            found = (
-                f"has the columns {list(row)}"
-                if isinstance(row, Mapping)
-                else f"is a {type(row).__name__}"
-            )
-            raise ValueError(
-                f"Row {index} of the data set {found}. Each row needs a 'prompt' column. "
-                "fastgrpo.load_prompts(data) finds it under other names."
-            )
-        with _in_row(index):
-            content = chats.as_messages(row["prompt"])
-        is_chat = isinstance(content, list) and all(
-            isinstance(each, Mapping) and "role" in each for each in content
-        )
-        if not (is_chat or isinstance(content, str)) or not content:
-            raise ValueError(
-                f"The prompt in row {index} is {content!r:.80}. "
-                "It must be a non-empty string, or a list of {'role': ..., 'content': ...} messages."
-            )
+        if "prompt" not in row:
+            raise _no_prompt(index, f"has the columns {list(row)}")
+        content = _checked_content(row["prompt"], index)
         columns = {name: value for name, value in row.items() if name != "prompt"}
-        if not images.has_images(content, columns):
-            if index == 0 and (overlooked := images.overlooked_columns(columns)):
-                warn_once(
-                    f"The column {quoted(overlooked[0]):.80} seems to hold images, and the model will not see them. "
-                    "If it should, rename that column to 'image'."
-                )
-            prompt = (
-                self.task.prompt(content, columns)
-                if self.tokenises
-                else Prompt(content, (), columns)
-            )
-            return replace(prompt, seed=index)
-        with _in_row(index):
-            if not self.tokenises:
-                raise ValueError(
-                    "there is an image, which the tokens of a rollout_func cannot hold. Leave one out."
-                )
-            return replace(self.task.prompt(content, columns), seed=index)
+
+        if images.has_images(content, columns):
+            with _in_row(index):
+                if not self.tokenises:
+                    raise ValueError(
+                        "there is an image, which the tokens of a rollout_func cannot hold. "
+                        "Leave one out."
+                    )
+                return replace(self.task.prompt(content, columns), seed=index)
+        if index == 0:
+            _warn_of_overlooked_images(columns)
+        if not self.tokenises:
+            return Prompt(content, (), columns, seed=index)
+        return replace(self.task.prompt(content, columns), seed=index)
 
     def check_images(self, dataset: Any) -> None:
-        """Finds a missing image now, and not hours into the run. A stream, or rows without images, are not read."""
-        rows = list(frames.records(dataset)) if frames.is_frame(dataset) else dataset
-        if isinstance(rows, Sequence) and rows and _has_images(rows[0]):
-            for index, row in enumerate(rows):
-                if _has_images(row):
-                    with _in_row(index):
-                        self.task.check_images(_content(row), row)
+        """Finds a missing image now, and not hours into the run.
+
+        It does not read a stream, or a data set whose first row has no image.
+        """
+        rows = _as_rows(dataset)
+        if not isinstance(rows, Sequence) or not rows or not _has_images(rows[0]):
+            return
+        for index, row in enumerate(rows):
+            if _has_images(row):
+                with _in_row(index):
+                    self.task.check_images(_messages(row), row)
+
+
+def _no_prompt(index: int, found: str) -> ValueError:
+    return ValueError(
+        f"Row {index} of the data set {found}. Each row needs a 'prompt' column. "
+        "fastgrpo.load_prompts(data) finds it under other names."
+    )
+
+
+def _checked_content(cell: object, index: int) -> Any:
+    with _in_row(index):
+        content = chats.as_messages(cell)
+    is_chat = isinstance(content, list) and all(map(_is_message, content))
+    if not (is_chat or isinstance(content, str)) or not content:
+        raise ValueError(
+            f"The prompt in row {index} is {content!r:.80}. "
+            "It must be a non-empty string, or a list of {'role': ..., 'content': ...} messages."
+        )
+    return content
+
+
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value
+
+
+def _warn_of_overlooked_images(columns: Mapping[str, Any]) -> None:
+    overlooked = images.overlooked_columns(columns)
+    if overlooked:
+        warn_once(
+            f"The column {quoted(overlooked[0]):.80} seems to hold images, and the model will not "
+            "see them. If it should, rename that column to 'image'."
+        )
+
+
+def _as_rows(dataset: Any) -> Any:
+    if frames.is_frame(dataset):
+        return list(frames.records(dataset))
+    return dataset
 
 
 @contextmanager
@@ -99,12 +118,15 @@ def _in_row(index: int) -> Iterator[None]:
         raise ValueError(f"In row {index}, {error}") from None
 
 
-def _content(row: Mapping[str, Any]) -> Any:
-    return row["prompt"] if chats.is_chat(row.get("prompt")) else ""
+def _messages(row: Mapping[str, Any]) -> Any:
+    """The row's prompt, if it is a chat. Plain text holds no images."""
+    if chats.is_chat(row.get("prompt")):
+        return row["prompt"]
+    return ""
 
 
 def _has_images(row: object) -> bool:
-    return isinstance(row, Mapping) and images.has_images(_content(row), row)
+    return isinstance(row, Mapping) and images.has_images(_messages(row), row)
 
 
 def _is_missing(prompt: object) -> bool:
@@ -112,7 +134,10 @@ def _is_missing(prompt: object) -> bool:
 
 
 def for_training(prompt: Prompt, seed: int, position: int) -> Prompt:
-    """Each use of a row has a new seed for its environments, and never that of a held-out row, which is its index."""
+    """Gives each use of a row a new seed for its environments.
+
+    It is never that of a held-out row, whose seed is its index.
+    """
     return replace(prompt, seed=random.Random(f"{seed}/{position}").randrange(2**24, 2**31))
 
 
@@ -122,45 +147,54 @@ class PromptSource:
     def __init__(self, dataset: Any, rules: PromptRules) -> None:
         if isinstance(dataset, Mapping | str):
             raise TypeError(
-                f"The data set is a {type(dataset).__name__}. Pass its rows: one split, such as dataset['train'], "
-                "or a list of dicts."
+                f"The data set is a {type(dataset).__name__}. Pass its rows: one split, such as "
+                "dataset['train'], or a list of dicts."
             )
-        self.dataset: Any = list(frames.records(dataset)) if frames.is_frame(dataset) else dataset
-        self.rules, self.size = rules, number_of_rows(self.dataset)
+        self.dataset = _as_rows(dataset)
+        self.rules = rules
+        self.size = number_of_rows(self.dataset)
         self.skipped = 0
 
     def once(self, seed: int | None = None) -> Iterator[Prompt]:
         """Each prompt once, shuffled if there is a seed and the data set allows it."""
-        kept = in_a_row = 0
+        kept = 0
+        skipped_in_a_row = 0
         for index, row in self._rows(seed):
             prompt = self.rules.read(row, index)
             if len(prompt.token_ids) <= self.rules.limit.tokens:
-                kept, in_a_row = kept + 1, 0
+                kept += 1
+                skipped_in_a_row = 0
                 yield prompt
                 continue
             self._count_skipped(index, prompt)
-            in_a_row += 1
-            if in_a_row == _MOST_SKIPPED_IN_A_ROW:
-                break
-        if in_a_row and (not kept or in_a_row == _MOST_SKIPPED_IN_A_ROW):
+            skipped_in_a_row += 1
+            if skipped_in_a_row == _MOST_SKIPPED_IN_A_ROW:
+                raise self.rules.limit.nothing_fits()
+        if kept:
+            return
+        if skipped_in_a_row:
             raise self.rules.limit.nothing_fits()
-        if not kept:
-            raise ValueError(
-                "The data set has no rows. If it is a generator that has run out, pass a list instead."
-            )
+        raise ValueError(
+            "The data set has no rows. If it is a generator that has run out, pass a list instead."
+        )
 
     def forever(self, seed: int | None, epoch: int) -> Iterator[Prompt]:
         """An epoch's prompts, and then the data set again and again, each time in a new order."""
         for lap in itertools.count():
-            if seed is None or lap == 0 or self.size is None:  # A stream has one endless epoch.
-                yield from self.once(None if seed is None else seed + epoch + lap)
-            else:  # The next seed belongs to the next epoch, which would start with the very same prompts.
+            if seed is None:
+                yield from self.once()
+            elif lap == 0 or self.size is None:  # A stream has one endless epoch.
+                yield from self.once(seed + epoch + lap)
+            else:
+                # The next seed belongs to the next epoch, which would repeat these very prompts.
                 yield from self.once(random.Random(f"{seed}/{epoch}/{lap}").getrandbits(32))
 
     def _rows(self, seed: int | None) -> Iterable[tuple[int, object]]:
         if self.size is None:
-            shuffles = seed is not None and hasattr(self.dataset, "shuffle")
-            return enumerate(self.dataset.shuffle(seed=seed) if shuffles else self.dataset)
+            stream = self.dataset
+            if seed is not None and hasattr(stream, "shuffle"):
+                stream = stream.shuffle(seed=seed)
+            return enumerate(stream)
         order: Iterable[Any] = range(self.size)
         if seed is not None:
             order = torch.randperm(self.size, generator=torch.Generator().manual_seed(seed)).numpy()
@@ -170,7 +204,8 @@ class PromptSource:
         self.skipped += 1
         if self.skipped.bit_count() == 1:  # at 1, 2, 4, 8, ...
             logger.warning(
-                "fastgrpo: skipped row %d, whose prompt of %d tokens is too long for %s (%d skipped so far).",
+                "fastgrpo: skipped row %d, whose prompt of %d tokens is too long for %s "
+                "(%d skipped so far).",
                 index,
                 len(prompt.token_ids),
                 self.rules.limit.setting,
@@ -181,43 +216,56 @@ class PromptSource:
 def number_of_rows(dataset: Any) -> int | None:
     """None for a stream, whose rows cannot be had by their index."""
     is_indexed = isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")
-    return len(dataset) if is_indexed and not isinstance(dataset, IterableDataset) else None
+    if not is_indexed or isinstance(dataset, IterableDataset):
+        return None
+    return len(dataset)
 
 
 def warn_of_overlap(training: Any, held_out: Any) -> None:
-    """A score on prompts that were trained on says little. Streams are not compared, since reading may use them up."""
-
-    def prompts(dataset: Any) -> Iterator[str]:
-        names = getattr(dataset, "column_names", None) or ()
-        if "prompt" in names and number_of_rows(dataset) and not images.column_names(names):
-            dataset = (
-                dataset.with_format(None).select_columns("prompt")
-                if dataset.format["type"] != "custom"
-                else ()
-            )
-        elif frames.is_frame(dataset):
-            dataset = frames.records(dataset)
-        elif not isinstance(dataset, Sequence):
-            dataset = ()
-        rows = (row for row in dataset if isinstance(row, Mapping) and "prompt" in row)
-        # With another image, the same text is another prompt. The text of a PIL image has its address in memory.
-        return (
-            str(row["prompt"]) + "".join(f" {x}" for x in images.in_columns(row)) for row in rows
-        )
-
+    """Warns if held-out prompts are also trained on, since a score on those says little."""
     parts = held_out.values() if isinstance(held_out, Mapping) else [held_out]
-    if (unseen := {text for part in parts for text in prompts(part)}) and (
-        both := unseen.intersection(prompts(training))
-    ):
+    unseen: set[str] = set()
+    for part in parts:
+        unseen.update(_prompt_texts(part))
+    if not unseen:
+        return
+    both = unseen.intersection(_prompt_texts(training))
+    if both:
         logger.warning(
-            "fastgrpo: %d of the %d held-out prompts are also in the training data, so the held-out score is too "
-            "high. Evaluate on other rows. One of them is %.200s",
+            "fastgrpo: %d of the %d held-out prompts are also in the training data, so the "
+            "held-out score is too high. Evaluate on other rows. One of them is %.200s",
             len(both),
             len(unseen),
             quoted(min(both)),
         )
 
 
+def _prompt_texts(dataset: Any) -> Iterator[str]:
+    for row in _rows_to_compare(dataset):
+        if isinstance(row, Mapping) and "prompt" in row:
+            # With another image, the same text is another prompt. The text of a PIL image has its
+            # address in memory.
+            image_texts = "".join(f" {image}" for image in images.in_columns(row))
+            yield str(row["prompt"]) + image_texts
+
+
+def _rows_to_compare(dataset: Any) -> Iterable[object]:
+    """A stream gives none, since reading may use it up."""
+    names = getattr(dataset, "column_names", None) or ()
+    if "prompt" in names and number_of_rows(dataset) and not images.column_names(names):
+        if dataset.format["type"] == "custom":  # A transform makes the prompts as they are read.
+            return ()
+        return dataset.with_format(None).select_columns("prompt")
+    if frames.is_frame(dataset):
+        return frames.records(dataset)
+    if isinstance(dataset, Sequence):
+        return dataset
+    return ()
+
+
 def in_batches(prompts: Iterator[Prompt], size: int) -> Iterator[list[Prompt]]:
-    while batch := list(itertools.islice(prompts, size)):
+    while True:
+        batch = list(itertools.islice(prompts, size))
+        if not batch:
+            return
         yield batch

@@ -36,6 +36,8 @@ from fastgrpo.util.copies import copied
 from fastgrpo.util.signals import Terminated
 from fastgrpo.util.text import as_cause, printable, quoted
 
+_WRONG_ARGUMENTS = re.compile(r"unexpected keyword argument|missing \d+ required")
+
 
 class RewardError(RuntimeError):
     """A reward function raised, or returned something other than rewards."""
@@ -48,18 +50,22 @@ class Rewards:
         weights: Sequence[float] | None,
         own: Sequence[RewardFunction] = (),
     ) -> None:
-        """`own` are the functions that give the environments' rewards. They come last, and each has the weight 1."""
+        """`own` pass on the environments' rewards. They come last, and each has the weight 1."""
         if not (functions or own) or not all(map(callable, functions)):
             raise TypeError(
-                f"reward_funcs is {functions!r:.80}. Pass one or more functions, reward models or model names, or an "
-                "environment that gives rewards."
+                f"reward_funcs is {functions!r:.80}. Pass one or more functions, reward models or "
+                "model names, or an environment that gives rewards."
             )
-        if weights is not None and len(weights) != len(functions):
+        if weights is None:
+            weights = [1.0] * len(functions)
+        if len(weights) != len(functions):
             raise ValueError(
-                f"reward_weights has {len(weights)} values for {len(functions)} reward functions. Give one each."
+                f"reward_weights has {len(weights)} values for {len(functions)} reward functions. "
+                "Give one each."
             )
-        weights = [*([1.0] * len(functions) if weights is None else weights), *[1.0] * len(own)]
-        self.weights, functions = torch.tensor(weights, dtype=torch.float64), [*functions, *own]
+        own_weights = [1.0] * len(own)
+        self.weights = torch.tensor([*weights, *own_weights], dtype=torch.float64)
+        functions = [*functions, *own]
         self.names = _distinct([name_of(function) for function in functions])
         self.functions = dict(zip(self.names, functions, strict=True))
 
@@ -67,13 +73,16 @@ class Rewards:
         """The names of the functions that get each group as soon as it has been sampled."""
         return [
             name
-            for name, f in self.functions.items()
-            if runs_in_background(f) or (all_async and is_async(f))
+            for name, function in self.functions.items()
+            if runs_in_background(function) or (all_async and is_async(function))
         ]
 
 
 class RewardCall:
-    """One reward function on one batch. An async function goes on running, and a plain one has finished at once."""
+    """One reward function on one batch.
+
+    Making the call runs a plain function to its end. An async one goes on in the background.
+    """
 
     def __init__(
         self,
@@ -84,28 +93,30 @@ class RewardCall:
         log: Callable[[Logged], object] = lambda _: None,
         is_one_group: bool = False,
     ) -> None:
+        self.name = name
+        self.future: Future[Any] = Future()
+        self._function = rewards.functions[name]
         # An episode whose environment failed to start has nothing to judge. It gets None.
-        self._is_judged = [
-            not each.interaction or each.interaction.has_started for each in trajectories
-        ]
-        self.name, self._trajectories, self._log = (
-            name,
-            list(itertools.compress(trajectories, self._is_judged)),
-            log,
-        )
+        self._is_judged = [_has_started(trajectory) for trajectory in trajectories]
+        self._trajectories = list(itertools.compress(trajectories, self._is_judged))
+        self._log = log
         self._extra: dict[str, list[Any]] = defaultdict(list)
         self._again = functools.partial(RewardCall, rewards, name, helpers=helpers)
-        self.future: Future[Any] = Future()
-        own = {"log_extra": self._log_extra, "log_metric": self._log_metric}
-        self._function = function = rewards.functions[name]
-        arguments = arguments_for(function, self._trajectories) | dict(helpers) | own
-        if ranks_groups(function):
+        self._start(self._arguments(helpers, is_one_group))
+
+    def _arguments(self, helpers: Mapping[str, Any], is_one_group: bool) -> dict[str, Any]:
+        arguments = arguments_for(self._function, self._trajectories)
+        arguments.update(helpers, log_extra=self._log_extra, log_metric=self._log_metric)
+        if ranks_groups(self._function):
             arguments["is_one_group"] = is_one_group
-        for option in options_of(function):
+        for option in options_of(self._function):
             arguments.pop(option, None)
+        return arguments
+
+    def _start(self, arguments: Mapping[str, Any]) -> None:
         try:
             with _failing_like_a_function(), process_restored():
-                result = function(**arguments) if self._trajectories else []
+                result = self._function(**arguments) if self._trajectories else []
         except Exception as error:  # noqa: BLE001  (The future hands it on.)
             self.future.set_exception(error)
             return
@@ -122,66 +133,88 @@ class RewardCall:
 
     @property
     def ran_out_of_memory(self) -> bool:
-        return (
-            self.future.done()
-            and (error := self.future.exception()) is not None
-            and is_out_of_memory(error)
-        )
+        if not self.future.done():
+            return False
+        error = self.future.exception()
+        return error is not None and is_out_of_memory(error)
 
     @functools.cached_property
     def rewards(self) -> Tensor:
-        """One for each trajectory, in fp64, with NaN where the function gave None. It waits for the function."""
-        if isinstance(error := self.future.exception(), GaveUpError):
-            raise RewardError(printable(f"Reward function {self.name!r} {error}")) from None
+        """Waits for the function. One fp64 reward for each trajectory, with NaN for None."""
+        subject = f"Reward function {self.name!r}"
+        error = self.future.exception()
+        if isinstance(error, GaveUpError):
+            raise RewardError(printable(f"{subject} {error}")) from None
         if error:
-            message = f"Reward function {self.name!r} raised {type(error).__name__}: {error}. {self._advice(error)}"
+            message = f"{subject} raised {type(error).__name__}: {error}. {self._advice(error)}"
             raise RewardError(printable(message.rstrip())) from as_cause(error)
         try:
-            numbers = iter(as_numbers(self.future.result(), len(self._trajectories)))
+            numbers = as_numbers(self.future.result(), len(self._trajectories))
         except ValueError as what:
             advice = "Return one number, or None, for each completion."
-            raise RewardError(f"Reward function {self.name!r} returned {what}. {advice}") from None
-        return torch.tensor(
-            [next(numbers) if each else math.nan for each in self._is_judged], dtype=torch.float64
-        )
+            raise RewardError(f"{subject} returned {what}. {advice}") from None
+        rewards = [math.nan] * len(self._is_judged)
+        for place, number in zip(self._judged_places(), numbers, strict=True):
+            rewards[place] = number
+        return torch.tensor(rewards, dtype=torch.float64)
 
     @functools.cached_property
     def notes(self) -> list[dict[str, Any]]:
         """For each trajectory, what the function gave to `log_extra`. Read it after `rewards`."""
-        columns = self._extra.items()
-        notes = ({name: x[i] for name, x in columns if i < len(x)} for i in itertools.count())
-        return [next(notes) if is_judged else {} for is_judged in self._is_judged]
+        notes: list[dict[str, Any]] = [{} for _ in self._is_judged]
+        for column, values in self._extra.items():
+            for place, value in zip(self._judged_places(), values, strict=False):
+                notes[place][column] = value
+        return notes
+
+    def _judged_places(self) -> list[int]:
+        return [place for place, is_judged in enumerate(self._is_judged) if is_judged]
 
     def _advice(self, error: BaseException) -> str:
-        """Finds the completion at fault, by calling the function again on halves of the batch."""
-        trajectories = self._trajectories
-        if isinstance(error, TypeError) and re.search(
-            r"unexpected keyword argument|missing \d+ required", str(error)
-        ):
-            columns = list(trajectories[0].prompt.columns)
-            return f"It is called with keywords, and must accept **kwargs. The data's columns are {columns}."
+        if isinstance(error, TypeError) and _WRONG_ARGUMENTS.search(str(error)):
+            columns = list(self._trajectories[0].prompt.columns)
+            return (
+                "It is called with keywords, and must accept **kwargs. "
+                f"The data's columns are {columns}."
+            )
         if is_ready_made(self._function):  # Its own message has the way out.
             return ""
         if re.search("Timeout|Connection", str(type(error).__mro__)):
-            return "To try again after such a failure, wrap the function in fastgrpo.rewards.with_limits."
+            return (
+                "To try again after such a failure, wrap the function in "
+                "fastgrpo.rewards.with_limits."
+            )
 
-        def fails(part: Sequence[Trajectory]) -> bool:
+        suspects = self._smallest_failing_part(error)
+        completion = quoted(suspects[0].text)
+        prompt = quoted(suspects[0].prompt.content)
+        example = f"{completion:.2000}, for the prompt {prompt:.300}"
+        if len(suspects) > 1:
+            return f"No one completion makes it fail again. One of them was {example}."
+        return f"Make it return a number or None for the completion {example}."
+
+    def _smallest_failing_part(self, error: BaseException) -> list[Trajectory]:
+        """Finds the completion at fault, by calling the function again on halves of the batch."""
+
+        def fails_alike(part: list[Trajectory]) -> bool:
             again = self._again(part).future.exception()
             return type(again) is type(error) and str(again) == str(error)
 
-        while (middle := len(trajectories) // 2) and (
-            half := next(filter(fails, (trajectories[:middle], trajectories[middle:])), None)
-        ):
-            trajectories = half
-        example = f"{quoted(trajectories[0].text):.2000}, for the prompt {quoted(trajectories[0].prompt.content):.300}"
-        if len(trajectories) > 1:
-            return f"No one completion makes it fail again. One of them was {example}."
-        return f"Make it return a number or None for the completion {example}."
+        suspects = self._trajectories
+        while len(suspects) > 1:
+            middle = len(suspects) // 2
+            if fails_alike(suspects[:middle]):
+                suspects = suspects[:middle]
+            elif fails_alike(suspects[middle:]):
+                suspects = suspects[middle:]
+            else:
+                break
+        return suspects
 
 
 @contextmanager
 def process_restored() -> Iterator[None]:
-    """A reward that runs code may turn gradients off, or leave the folder in which `output_dir` is looked for."""
+    """Undoes what a reward that runs code may do: turn gradients off, or change the folder."""
     folder = Path.cwd()
     try:
         with torch.set_grad_enabled(torch.is_grad_enabled()):
@@ -192,7 +225,10 @@ def process_restored() -> Iterator[None]:
 
 @contextmanager
 def _failing_like_a_function() -> Iterator[None]:
-    """A reward that runs a model's code may meet `exit()`, which would end the run, or the loop of async rewards."""
+    """Turns an `exit()` in a model's code into an error.
+
+    It would otherwise end the run, or the event loop that all async rewards share.
+    """
     try:
         yield
     except Terminated:
@@ -206,11 +242,18 @@ async def _awaited(result: Awaitable[Any]) -> Any:
         return copied(await result)
 
 
+def _has_started(trajectory: Trajectory) -> bool:
+    return trajectory.interaction is None or trajectory.interaction.has_started
+
+
 def _distinct(names: list[str]) -> list[str]:
+    """A name that is repeated gets the first number that is free, as in `judge_2`."""
     distinct: list[str] = []
     for name in names:
-        numbered = (f"{name}_{number}" for number in itertools.count(2))
-        distinct.append(
-            next(n for n in numbered if n not in names + distinct) if name in distinct else name
-        )
+        if name in distinct:
+            number = 2
+            while f"{name}_{number}" in names + distinct:
+                number += 1
+            name = f"{name}_{number}"
+        distinct.append(name)
     return distinct

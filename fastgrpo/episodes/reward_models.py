@@ -22,24 +22,30 @@ _BATCH_SIZE = 8
 def as_functions(
     rewards: Any, tokenizers: Any, device: torch.device, template_kwargs: Mapping[str, Any]
 ) -> list[Any]:
-    """The trainer's `reward_funcs`, one or several, with each model or model name made a function."""
-    rewards = [] if rewards is None else _as_list(rewards)
-    tokenizers = [None] * len(rewards) if tokenizers is None else _as_list(tokenizers)
+    """The trainer's `reward_funcs`, one or several, with each model or name made a function."""
+    if rewards is None:
+        rewards = []
+    rewards = _as_list(rewards)
+    if tokenizers is None:
+        tokenizers = [None] * len(rewards)
+    tokenizers = _as_list(tokenizers)
     if len(tokenizers) != len(rewards):
         raise ValueError(
-            f"reward_processing_classes has {len(tokenizers)} entries for {len(rewards)} reward functions. "
-            "Give one each, with None for a plain function."
+            f"reward_processing_classes has {len(tokenizers)} entries for {len(rewards)} reward "
+            "functions. Give one each, with None for a plain function."
         )
-    return [
-        RewardModel(reward, tokenizer, device, template_kwargs)
-        if isinstance(reward, str | nn.Module)
-        else reward
-        for reward, tokenizer in zip(rewards, tokenizers, strict=True)
-    ]
+    functions = []
+    for reward, tokenizer in zip(rewards, tokenizers, strict=True):
+        if isinstance(reward, str | nn.Module):
+            reward = RewardModel(reward, tokenizer, device, template_kwargs)
+        functions.append(reward)
+    return functions
 
 
 def _as_list(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [value]
 
 
 class RewardModel:
@@ -52,20 +58,12 @@ class RewardModel:
         device: torch.device,
         template_kwargs: Mapping[str, Any],
     ) -> None:
-        self.model: Any = model
-        if isinstance(model, str):
-            with only_safetensors(model, "Load it yourself, and pass the model."):
-                self.model = AutoModelForSequenceClassification.from_pretrained(
-                    model,
-                    num_labels=1,
-                    use_safetensors=True,
-                    trust_remote_code=False,
-                    **without_hub_kernels(),
-                )
+        self.model: Any = _load(model) if isinstance(model, str) else model
         source: str = getattr(self.model.config, "name_or_path", "")
         if tokenizer is None and not source:
             raise ValueError(
-                "A reward model that was not loaded by name needs its tokenizer in reward_processing_classes."
+                "A reward model that was not loaded by name needs its tokenizer in "
+                "reward_processing_classes."
             )
         self.tokenizer = tokenizer or AutoTokenizer.from_pretrained(
             source, trust_remote_code=False, **without_mistral_format()
@@ -80,36 +78,39 @@ class RewardModel:
 
     @torch.no_grad()
     def __call__(self, prompts: Sequence[Any], completions: Sequence[Any], **_: Any) -> list[float]:
-        wholes = map(self._joined, prompts, completions)
-        texts = [
-            whole
-            if isinstance(whole, str)
-            else self.tokenizer.apply_chat_template(
-                whole, tokenize=False, **for_whole_turns(self.template_kwargs)
-            )
-            for whole in wholes
-        ]
+        texts = list(map(self._text, prompts, completions))
         rewards = []
         # The model scores the last token that is not padding.
-        with replaced(
-            self.model.config.get_text_config(), pad_token_id=self.tokenizer.pad_token_id
-        ):
+        config = self.model.config.get_text_config()
+        with replaced(config, pad_token_id=self.tokenizer.pad_token_id):
             for start in range(0, len(texts), _BATCH_SIZE):
-                inputs = self.tokenizer(
-                    texts[start : start + _BATCH_SIZE],
-                    return_tensors="pt",
-                    padding=True,
-                    padding_side="right",
-                    add_special_tokens=False,
-                )
-                rewards += self.model(**inputs.to(self.model.device)).logits[:, 0].tolist()
+                rewards += self._score(texts[start : start + _BATCH_SIZE])
         return rewards
 
-    def _joined(self, prompt: Any, completion: Any) -> Any:
-        if isinstance(prompt, str) or not self.template_kwargs.get("continue_final_message"):
+    def _score(self, texts: list[str]) -> list[float]:
+        inputs = self.tokenizer(
+            texts, return_tensors="pt", padding=True, padding_side="right", add_special_tokens=False
+        )
+        return self.model(**inputs.to(self.model.device)).logits[:, 0].tolist()
+
+    def _text(self, prompt: Any, completion: Any) -> str:
+        if isinstance(prompt, str):
             return prompt + completion
-        return [
-            *prompt[:-1],
-            prompt[-1] | {"content": prompt[-1]["content"] + completion[0]["content"]},
-            *completion[1:],
-        ]
+        if self.template_kwargs.get("continue_final_message"):
+            continued = prompt[-1] | {"content": prompt[-1]["content"] + completion[0]["content"]}
+            messages = [*prompt[:-1], continued, *completion[1:]]
+        else:
+            messages = prompt + completion
+        options = for_whole_turns(self.template_kwargs)
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+
+
+def _load(name: str) -> nn.Module:
+    with only_safetensors(name, "Load it yourself, and pass the model."):
+        return AutoModelForSequenceClassification.from_pretrained(
+            name,
+            num_labels=1,
+            use_safetensors=True,
+            trust_remote_code=False,
+            **without_hub_kernels(),
+        )

@@ -1,4 +1,4 @@
-"""Episodes in which the model calls tools, with the meaning that TRL gives to `tools` and `environment_factory`."""
+"""Episodes in which the model calls tools. `tools` and `environment_factory` are as in TRL."""
 
 import inspect
 import itertools
@@ -15,8 +15,11 @@ from fastgrpo.episodes.formats import Schemas, tool_format
 from fastgrpo.episodes.task import ContractError, InteractiveTask, as_text, own_reward
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import NO_PROMPT, Episode, Interaction, Message, Prompt, Steps
+from fastgrpo.policy.policy import Policy
+from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.util.background import TimeLimitError, Worker
 from fastgrpo.util.copies import copied
+from fastgrpo.util.replies import ToolCall
 from fastgrpo.util.text import quoted
 
 Tool = Callable[..., Any]
@@ -34,11 +37,15 @@ class _Toolbox:
 
 @dataclass
 class _Pool:
-    """The instances of one environment. They are made once and reset often, since making one may be slow."""
+    """The instances of one environment. They are reset and used again, since making one is slow."""
 
     factory: Factory | None
     schemas: Schemas = ()
     idle: list[_Toolbox] = field(default_factory=list)
+
+
+class _Stuck(Exception):
+    """A method of the environment ran out of time, which leaves the instance unfit for reuse."""
 
 
 class ToolUse(InteractiveTask):
@@ -46,33 +53,37 @@ class ToolUse(InteractiveTask):
         self,
         tools: Sequence[Tool],
         factory: Factory | Mapping[str, Factory] | None,
-        *arguments: Any,
+        policy: Policy,
+        template_kwargs: Mapping[str, Any],
+        settings: EpisodeSettings,
+        max_prompt_length: int | None = None,
     ) -> None:
-        super().__init__(*arguments)
-        if not isinstance(tools, Sequence) or not all(
-            callable(tool) and hasattr(tool, "__name__") for tool in tools
-        ):
+        super().__init__(policy, template_kwargs, settings, max_prompt_length)
+        if not isinstance(tools, Sequence) or not all(map(_is_function, tools)):
             raise TypeError(
                 f"tools is {tools!r:.80}. Pass a list of functions, as in tools=[search]."
             )
-        self._tools = tools
         self.format = tool_format(self.chat)
-        self._by_column, self.has_environment = isinstance(factory, Mapping), factory is not None
+        self.has_environment = factory is not None
+        self._tools = tools
+        # With several environments, the column `environment` says which one a row uses.
+        self._by_column = isinstance(factory, Mapping)
         factories: Mapping[Any, Any] = factory if isinstance(factory, Mapping) else {None: factory}
         self._pools = {name: self._checked_pool(each) for name, each in factories.items()}
-        kinds = dict.fromkeys(
-            type(box.environment) for pool in self._pools.values() for box in pool.idle
-        )
-        self.own_rewards = [
-            own_reward(kind.__name__, kind) for kind in kinds if hasattr(kind, "get_reward")
-        ]
+
+        kinds = self._environment_classes()
+        for kind in kinds:
+            if hasattr(kind, "get_reward"):
+                self.own_rewards.append(own_reward(kind.__name__, kind))
         self.definitions = _by_name([*tools, *kinds])
 
     def play(self, prompt: Prompt, request: Request) -> Episode:
-        pool, interaction = self._pool(prompt.columns), Interaction(tool_calls=0)
+        pool = self._pool(prompt.columns)
         box = pool.idle.pop() if pool.idle else _Toolbox(_by_name(self._tools))
+        interaction = Interaction(tool_calls=0)
         try:
-            prompt = (yield from self._reset(box, pool, prompt)) if pool.factory else prompt
+            if pool.factory:
+                prompt = yield from self._reset(box, pool.factory, prompt)
         except ContractError:
             raise
         except Exception as error:  # noqa: BLE001
@@ -80,7 +91,8 @@ class ToolUse(InteractiveTask):
             interaction.has_started = False
             return self._transcript(prompt, request).trajectory(interaction)
 
-        transcript, interaction.environment = self._transcript(prompt, request), box.environment
+        transcript = self._transcript(prompt, request)
+        interaction.environment = box.environment
         try:
             yield from self._converse(transcript, box, pool.schemas, interaction)
         except _Stuck:
@@ -88,16 +100,17 @@ class ToolUse(InteractiveTask):
         try:
             if hasattr(box.environment, "get_reward"):
                 reward = yield self._call(box.worker, box.environment.get_reward)
-                interaction.reward = None if reward is None else float(reward)
+                if reward is not None:
+                    interaction.reward = float(reward)
             if pool.factory:
                 interaction.give_back = partial(pool.idle.append, box)
         except Exception as error:  # noqa: BLE001
             self._note_error(interaction, "get_reward", error)
         return transcript.trajectory(interaction)
 
-    def _reset(self, box: _Toolbox, pool: _Pool, prompt: Prompt) -> Steps[Prompt]:
-        if box.environment is None and pool.factory:
-            box.environment = yield self._call(box.worker, pool.factory)
+    def _reset(self, box: _Toolbox, factory: Factory, prompt: Prompt) -> Steps[Prompt]:
+        if box.environment is None:
+            box.environment = yield self._call(box.worker, factory)
             box.tools |= _by_name(_methods(box.environment))
         row = copied({"prompt": prompt.content, **prompt.columns})
         if self._by_column:
@@ -111,106 +124,120 @@ class ToolUse(InteractiveTask):
                 f"reset cannot take the row's columns, {list(row)}: {error}. Let it take **row."
             ) from None
         opening = yield self._call(box.worker, partial(box.environment.reset, **row))
-        return self._with_opening(prompt, "" if opening is None else as_text(opening))
+        if opening is None:
+            return prompt
+        return self._with_opening(prompt, as_text(opening))
 
     def _converse(
         self, transcript: Transcript, box: _Toolbox, schemas: Schemas, interaction: Interaction
     ) -> Steps[None]:
+        """The model takes turns until it calls no tool, or reaches a limit."""
         for rounds in itertools.count():
             reply = yield from transcript.take_turn(schemas)
             if reply.call_error is not None:  # As in TRL, the text then counts as the final answer.
                 self._note_error(interaction, "A malformed tool call", ValueError(reply.call_error))
                 return
-            is_last = (
-                rounds == self.settings.max_tool_calling_iterations
-                or rounds + 1 == self.settings.max_turns
-            )
-            if is_last or not (
-                calls := [call["function"] for call in reply.message.get("tool_calls", ())]
-            ):
+            is_last_round = rounds == self.settings.max_tool_calling_iterations
+            is_last_turn = rounds + 1 == self.settings.max_turns
+            if is_last_round or is_last_turn or not reply.tool_calls:
                 return
-            results = yield from self._results(calls, box, interaction)
+            results = yield from self._results(reply.tool_calls, box, interaction)
             if not transcript.add_messages(results):
-                self._note_overflow(
-                    interaction, "A tool's result", sum(len(each["content"]) for each in results)
-                )
+                characters = sum(len(result["content"]) for result in results)
+                self._note_overflow(interaction, "A tool's result", characters)
                 return
             if not transcript.room:
                 return
 
     def _results(
-        self, calls: list[Message], box: _Toolbox, interaction: Interaction
+        self, calls: list[ToolCall], box: _Toolbox, interaction: Interaction
     ) -> Steps[list[Message]]:
         """A turn's async tools run side by side, and its plain ones in order."""
-
-        def start(call: Message) -> Future[Any]:
-            worker = Worker() if box.tools.get(call["name"]) in self._tools else box.worker
-            return self._call(
-                worker, partial(_run, box.tools, call["name"], copied(call["arguments"]))
-            )
-
-        is_async = [inspect.iscoroutinefunction(box.tools.get(call["name"])) for call in calls]
-        started, results = (
-            [start(call) if early else None for call, early in zip(calls, is_async, strict=True)],
-            [],
-        )
+        started = {}
+        for place, call in enumerate(calls):
+            if inspect.iscoroutinefunction(box.tools.get(call.name)):
+                started[place] = self._start(call, box)
         interaction.tool_calls = (interaction.tool_calls or 0) + len(calls)
-        for call, future in zip(calls, started, strict=True):
-            tool = box.tools.get(call["name"])
+
+        results = []
+        for place, call in enumerate(calls):
             try:
-                content = as_text((yield future or start(call)))
+                if place not in started:
+                    started[place] = self._start(call, box)
+                content = as_text((yield started[place]))
             except Exception as error:  # noqa: BLE001
                 interaction.tool_failures += 1
-                self._note_error(
-                    interaction, f"The tool {call['name']}" if tool else "An unknown tool", error
-                )
+                tool = box.tools.get(call.name)
+                where = f"The tool {call.name}" if tool else "An unknown tool"
+                self._note_error(interaction, where, error)
                 if isinstance(error, TimeLimitError) and tool not in self._tools:
                     raise _Stuck from None
                 content = str({"error": str(error)})
-            results.append({"role": "tool", "name": call["name"], "content": content})
+            results.append({"role": "tool", "name": call.name, "content": content})
         return results
+
+    def _start(self, call: ToolCall, box: _Toolbox) -> Future[Any]:
+        """An environment's method runs in the environment's thread, and a function in a new one."""
+        is_function = box.tools.get(call.name) in self._tools
+        worker = Worker() if is_function else box.worker
+        return self._call(worker, partial(_run, box.tools, call.name, copied(call.arguments)))
 
     def _template_options(self, columns: Mapping[str, Any]) -> dict[str, Any]:
         return {"tools": list(self._pool(columns).schemas) or None}
 
     def _pool(self, columns: Mapping[str, Any]) -> _Pool:
         name = columns.get("environment") if self._by_column else None
-        if name not in [*self._pools]:
+        names = list(self._pools)  # The column's value may be unhashable.
+        if name not in names:
             raise ValueError(
-                f"A row has environment={quoted(name):.80}. That column must hold one of {list(self._pools)}."
+                f"A row has environment={quoted(name):.80}. That column must hold one of {names}."
             )
         return self._pools[name]
 
     def _checked_pool(self, factory: Factory | None) -> _Pool:
         """Makes the first instance, whose methods show which tools the environment has."""
-        pool, tools = _Pool(factory), [*self._tools]
+        pool = _Pool(factory)
+        tools = list(self._tools)
         if self.has_environment:
-            if not callable(factory):
-                raise TypeError(
-                    f"environment_factory holds a {type(factory).__name__}. Pass the class, or a function that makes "
-                    "an instance of it."
-                )
-            box = _Toolbox({})
-            box.environment = (
-                box.worker.submit(factory).result() if self.settings.tools_in_threads else factory()
-            )
-            if not callable(getattr(box.environment, "reset", None)):
-                raise ValueError(
-                    f"{type(box.environment).__name__} has no method 'reset'. Add reset(self, **row), which is called "
-                    "at the start of each episode."
-                )
-            box.tools = _by_name(tools := tools + _methods(box.environment))
+            box = self._first_instance(factory)
+            tools += _methods(box.environment)
+            box.tools = _by_name(tools)
             pool.idle.append(box)
-        if len(_by_name(tools)) < len(tools):
-            raise ValueError(
-                f"Two tools have the same name, among {[tool.__name__ for tool in tools]}. Rename one."
-            )
-        pool.schemas = list(map(_schema, tools))
+        names = [tool.__name__ for tool in tools]
+        if len(set(names)) < len(names):
+            raise ValueError(f"Two tools have the same name, among {names}. Rename one.")
+        pool.schemas = [_schema(tool) for tool in tools]
         return pool
 
+    def _first_instance(self, factory: Factory | None) -> _Toolbox:
+        if not callable(factory):
+            raise TypeError(
+                f"environment_factory holds a {type(factory).__name__}. Pass the class, or a "
+                "function that makes an instance of it."
+            )
+        box = _Toolbox({})
+        if self.settings.tools_in_threads:
+            box.environment = box.worker.submit(factory).result()
+        else:
+            box.environment = factory()
+        if not callable(getattr(box.environment, "reset", None)):
+            raise ValueError(
+                f"{type(box.environment).__name__} has no method 'reset'. Add reset(self, **row), "
+                "which is called at the start of each episode."
+            )
+        return box
 
-class _Stuck(Exception):
-    """A method of the environment ran out of time. Its state is now unknown, so the instance is not used again."""
+    def _environment_classes(self) -> list[type]:
+        kinds = []
+        for pool in self._pools.values():
+            for box in pool.idle:
+                if type(box.environment) not in kinds:
+                    kinds.append(type(box.environment))
+        return kinds
+
+
+def _is_function(tool: object) -> bool:
+    return callable(tool) and hasattr(tool, "__name__")
 
 
 def _run(tools: Mapping[str, Tool], name: str, arguments: Any) -> Any:
@@ -220,12 +247,12 @@ def _run(tools: Mapping[str, Tool], name: str, arguments: Any) -> Any:
 
 
 def _methods(environment: object) -> list[Tool]:
-    names = [name for name, _ in inspect.getmembers(type(environment), inspect.isfunction)]
-    return [
-        getattr(environment, name)
-        for name in names
-        if name[0] != "_" and name not in ("reset", "get_reward")
-    ]
+    """Those of the environment's methods that are tools."""
+    methods = []
+    for name, _ in inspect.getmembers(type(environment), inspect.isfunction):
+        if not name.startswith("_") and name not in ("reset", "get_reward"):
+            methods.append(getattr(environment, name))
+    return methods
 
 
 def _by_name(tools: Sequence[Tool]) -> dict[str, Any]:
@@ -237,6 +264,7 @@ def _schema(tool: Tool) -> dict[str, Any]:
         return get_json_schema(tool)
     except Exception as error:
         raise ValueError(
-            f"The tool {tool.__name__!r} cannot be described to the model: {error}\nGive each argument a type hint, "
-            "and a line under 'Args:' in the docstring. Start the name of a method that is no tool with an underscore."
+            f"The tool {tool.__name__!r} cannot be described to the model: {error}\n"
+            "Give each argument a type hint, and a line under 'Args:' in the docstring. "
+            "Start the name of a method that is no tool with an underscore."
         ) from error

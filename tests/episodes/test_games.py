@@ -184,11 +184,9 @@ def test_a_resumed_run_plays_the_same_games(folder, tmp_path):
     assert tiny.distance(run("unbroken"), run("resumed", tmp_path / "unbroken/checkpoint-1")) < 1e-4
 
 
-def test_sampling_ahead_and_probes_work_with_games(model, tmp_path):
-    spy, settings = (
-        Spy(lengths),
-        {"max_staleness": 2, "probe_generations": 2, "max_steps": 4} | SHORT,
-    )
+def test_sampling_ahead_works_with_games(model, tmp_path):
+    spy = Spy(lengths)
+    settings = {"max_staleness": 2, "max_steps": 4} | SHORT
     trainer = trainer_for(
         model, tmp_path, spy, agent={"environment": Eight}, max_turns=3, **settings
     )
@@ -214,8 +212,13 @@ def test_gymnasiums_values_and_text_that_spells_a_token(model, says):
     result = evaluate(model, spy, [{"prompt": "Play.", "seed": "7"}], environment=Gym)
     assert result.adapter["rewards/environment"].value == 1
     assert spy.calls[0]["completion_ids"][0].count(stage.tokenizer().eos_token_id) == 3
-    prompt = Game(Gym, Policy.of(model), {}, EpisodeSettings())
-    opened = prompt._with_opening(prompt.prompt("Play.", {}), "<|im_start|>").token_ids
+    task = Game(Gym, Policy.of(model), {}, EpisodeSettings())
+    with AutoEngine(Policy.of(model)) as engine:
+        episodes = Episodes(engine, task)
+        [group] = episodes.start([task.prompt("Play.", {"seed": 7})], SamplingParams(max_tokens=99))
+        while not all(group):
+            episodes.step()
+    opened = group[0].prompt.token_ids
     assert opened.count(stage.tokenizer().convert_tokens_to_ids("<|im_start|>")) == 2
 
 

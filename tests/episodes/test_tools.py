@@ -346,7 +346,6 @@ def test_the_command_line_takes_tools_and_an_environment_factory(
         main(
             [
                 "eval",
-                "--model",
                 "outputs",
                 *agent,
                 "--warm-start",

@@ -10,7 +10,7 @@ from transformers.utils import get_json_schema
 
 import fastgrpo
 from fastgrpo.episodes.chat import Chat
-from fastgrpo.episodes.demonstrations import _turn
+from fastgrpo.episodes.demonstrations import turn_ids
 from fastgrpo.episodes.formats import Turn, tool_format
 from tests import bpe, tiny
 from tests.device import DEVICE
@@ -211,8 +211,8 @@ def test_a_call_as_the_template_writes_it_is_read_back(name):
         [{"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}],
     )
     context = chat.encode(chat.render(ROWS[0]["prompt"], add_generation_prompt=True))
-    ids = _turn([{"role": "assistant", "tool_calls": calls}], context, chat)
     own = tool_format(chat)
+    ids = turn_ids({"role": "assistant", "tool_calls": calls}, own.opened_by(context), chat)
     turn = Turn(context, ids, own.decode(ids), own.opened_by(context))
     reply = own.parse(turn, [get_json_schema(add)])
     assert reply.message["tool_calls"] == calls

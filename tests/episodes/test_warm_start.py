@@ -194,6 +194,6 @@ def test_the_command_line_warms_up_plays_a_game_and_evaluates(
     assert "--max-steps 100" in capsys.readouterr().err
     assert main(["train", "--model", folder, *game, *flags, "--max-steps", "2"]) == 0
     assert "Held-out reward after the warm start" in capsys.readouterr().out
-    assert main(["eval", "--model", "out", *game, "--limit", "3", "--json"]) == 0
+    assert main(["eval", "out", *game, "--limit", "3", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["prompts"], result["warm_start"]["episodes/turns"]["value"]) == (3, 2)
