@@ -1,275 +1,337 @@
-"""Lists a release's public names, signatures, settings and flags. The tests read today's with the same functions.
+"""Lists the names, keywords, defaults and flags that a release has and that its user docs show.
 
-Run it as a file, so that `fastgrpo` and `tests` both come from the release's checkout:
+Run it as a file, so that `fastgrpo`, `tests` and the docs all come from the release's checkout:
 
     PYTHONPATH=CHECKOUT python tests/release/interface.py tests/release/COMMIT/interface.json
+
+The docs show a name or a flag if it appears in their code. They show a keyword if it appears in a
+section that also names its function, and a default if that section's text or tables give it.
 """
 
-import argparse
+import ast
 import contextlib
 import dataclasses
 import inspect
+import io
 import json
 import os
 import re
 import runpy
 import sys
 import tempfile
+from collections import Counter
+from operator import attrgetter
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-from transformers import TrainingArguments
-
 import fastgrpo
+import fastgrpo.environments
 import fastgrpo.kernels
 import fastgrpo.rewards
 from tests import tiny
 
-MODULES = (fastgrpo, fastgrpo.rewards, fastgrpo.kernels)
-# These defaults depend on the GPU, on the installed packages or on the version of transformers.
-VARYING = {
-    "bench --model",
-    "bench --peers",
-    "bench --micro-batches",
-    "bench --minutes",
-    "warmup_ratio",
-}
+MODULES = (fastgrpo, fastgrpo.rewards, fastgrpo.environments, fastgrpo.kernels)
+DEVELOPERS_PAGES = ("architecture.md", "contributing.md")
+COMMANDS = ("", "train", "eval", "chat", "compare", "export", "doctor", "plan", "bench")
+FLAGS_WITH_CHOICES = ("--engine", "--parts", "--peers", "--recipe", "--reward", "--task", "--to")
+# These take `**kwargs`, but the docs offer no keywords beyond those that they list.
+ALL_KEYWORDS_LISTED = ("ask", "train")
+FLAG = r"(?<![\w-])--[a-z][a-z0-9-]*"
+BLOCK = re.compile(r"```\w*\n(.*?)```", re.DOTALL)
+
+
+@dataclasses.dataclass
+class Section:
+    """The text under one heading, or a whole example or notebook."""
+
+    text: str
+    blocks: list[str]
+
+    @property
+    def spans(self):
+        return re.findall(r"`([^`]+)`", self.text)
+
+    @property
+    def code(self):
+        return "\n".join(self.spans + self.blocks)
+
+    @property
+    def names(self):
+        """A flag counts too, since `load_prompts` "takes the same options as keywords"."""
+        flags = [flag[2:].replace("-", "_") for flag in re.findall(FLAG, self.code)]
+        return {*re.findall(r"\w+", self.code), *flags}
+
+    def shows_default(self, name, default):
+        """As in the text `name=default`, or in the cell after the name in a table."""
+        shown = re.findall(rf"\b{name}=(\([^)]*\)|[^,)\s]+)", "\n".join(self.spans))
+        shown += re.findall(rf"^\| `{name}` \| `?([^|`]+?)`? \|", self.text, re.MULTILINE)
+        return any(literal(text) == default for text in shown)
+
+
+def literal(text):
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def read_docs(root):
+    sections = []
+    for page in [root / "README.md", *sorted(root.glob("docs/*.md"))]:
+        if page.name in DEVELOPERS_PAGES:
+            continue
+        for text in re.split(r"\n(?=##+ )", page.read_text()):
+            sections.append(Section(BLOCK.sub("", text), BLOCK.findall(text)))
+    for example in sorted(root.glob("examples/*.*")):
+        sections.append(Section("", [example.read_text()]))
+    for notebook in sorted(root.glob("notebooks/*.ipynb")):
+        cells = {"markdown": [], "code": []}
+        for cell in json.loads(notebook.read_text())["cells"]:
+            cells[cell["cell_type"]].append("".join(cell["source"]))
+        sections.append(Section("\n".join(cells["markdown"]), cells["code"]))
+    return sections
+
+
+def positional_counts(sections):
+    """The most arguments that the docs pass by position, by the last name of what they call."""
+    counts = Counter()
+    for section in sections:
+        for code in section.spans + section.blocks:
+            try:
+                tree = ast.parse(code.replace(", ...)", ")").removeprefix("@"))
+            except SyntaxError:  # a shell command, or YAML
+                continue
+            for call in ast.walk(tree):
+                if isinstance(call, ast.Call):
+                    name = ast.unparse(call.func).rpartition(".")[2]
+                    counts[name] = max(counts[name], len(call.args))
+    return counts
 
 
 def examples(folder):
-    """One object of each kind that a program gets from fastgrpo. Each name in the list starts at one of them."""
-    model, _ = fastgrpo.FastModel.from_pretrained(folder, load_in_4bit=False, dtype="float32")
-    peft_model = tiny.load(folder)
-    (request,) = peft_model.fast_generate(
-        "a", fastgrpo.SamplingParams(max_tokens=2, ignore_eos=True, seed=0)
-    )
-    completion = request.outputs[0]
+    """One object of each kind that a program gets from fastgrpo. Each listed name starts at one."""
+    model = tiny.load(folder)
+    params = fastgrpo.SamplingParams(max_tokens=2, ignore_eos=True, seed=0)
+    (request_output,) = model.fast_generate("a", params)
+    rows = fastgrpo.load_prompts([{"prompt": "a"}, {"prompt": "b"}])
     rewards = [fastgrpo.rewards.length_penalty, fastgrpo.rewards.tag_format]
-    rows = [{"prompt": "a"}, {"prompt": "b"}]
-    evaluation = fastgrpo.evaluate(
-        peft_model, rewards, rows, num_generations=2, max_completion_length=2
+    evaluation = fastgrpo.evaluate(model, rewards, rows, num_generations=4, max_completion_length=2)
+    answers = fastgrpo.ask(
+        model,
+        "a",
+        system_prompt="b",
+        max_completion_length=2,
+        temperature=0,
+        image=None,
+        tools=None,
     )
-    results = {
-        "request_output": request,
-        "completion_output": completion,
-        "logprob": completion.logprobs[0][completion.token_ids[0]],
-        "evaluation": evaluation,
-        "estimate": evaluation.base["reward"],
-    }
-    return SimpleNamespace(fastgrpo=fastgrpo, model=model, peft_model=peft_model, **results), list(
-        results
+    return SimpleNamespace(
+        fastgrpo=fastgrpo,
+        base_model=fastgrpo.FastModel.from_pretrained(folder, load_in_4bit=False)[0],
+        model=model,
+        rows=rows,
+        request_output=request_output,
+        completion_output=request_output.outputs[0],
+        evaluation=evaluation,
+        estimate=evaluation.base["reward"],
+        answers=answers,
     )
 
 
 def is_ours(value):
     """Whether fastgrpo defines this class, function, method or partial."""
-    return (getattr(getattr(value, "func", value), "__module__", None) or "").partition(".")[
-        0
-    ] == "fastgrpo"
+    module = getattr(getattr(value, "func", value), "__module__", None) or ""
+    return module.partition(".")[0] == "fastgrpo"
 
 
-def signature(function):
-    """The signature as text, without types. `...` stands for a default that is a private object."""
-
-    def plain(parameter):
-        is_literal = isinstance(parameter.default, str | int | float | tuple | list | dict | None)
-        default = parameter.default if is_literal or parameter.default is parameter.empty else ...
-        return parameter.replace(annotation=parameter.empty, default=default)
-
-    parameters = map(plain, inspect.signature(function).parameters.values())
-    return str(inspect.Signature(list(parameters))).replace("=Ellipsis", "=...")
+def own_methods(cls):
+    """The methods that fastgrpo defines on this class, and not those that it only inherits."""
+    names = [name for name in dir(cls) if not name.startswith("_")]
+    return [name for name in names if callable(getattr(cls, name)) and is_ours(getattr(cls, name))]
 
 
-def config_defaults():
-    """The default of each keyword of `GRPOConfig`, as text. Their order is transformers' affair."""
-    parameters = inspect.signature(fastgrpo.GRPOConfig.__init__).parameters
-    return {
-        name: "required" if parameter.default is parameter.empty else repr(parameter.default)
-        for name, parameter in list(parameters.items())[1:]
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-    }
-
-
-class Caught(BaseException):
-    """Carries an object out of a command, and so ends the command before it does any work."""
-
-
-def caught(owner, method, argv):
-    """Runs the command line up to its first call of this method, and returns that call's arguments."""
-
-    def stop(*args, **kwargs):
-        raise Caught(*args, *kwargs.values())
-
-    with (
-        mock.patch.object(owner, method, stop),
-        mock.patch.object(sys, "argv", ["fastgrpo", *argv]),
-    ):
-        try:
-            runpy.run_module("fastgrpo", run_name="__main__")
-        except Caught as call:
-            return call.args
-    raise AssertionError(f"`fastgrpo {' '.join(argv)}` never called {method}.")
-
-
-def actions(command):
-    """The command's argparse actions, by flag. The command "" is `fastgrpo` itself."""
-    parser, *_ = caught(argparse.ArgumentParser, "print_help", [*command.split(), "--help"])
-    return {
-        flag: action
-        for action in parser._actions
-        for flag in action.option_strings or [action.dest]
-    }
-
-
-def flag(action):
-    """What a script relies on in a flag. A flag that takes one value and has no default gives an empty dict."""
-    default = action.default
-    if (
-        default is None or default is argparse.SUPPRESS
-    ):  # The command fills it in later, and its help says with what.
-        stated = re.search(r"Default: (.*)\.$|default: ([\d.]+)(?:[;)]|$)", action.help or "")
-        default = stated and (stated[1] or stated[2])
-    elif action.nargs == 0:
-        default = None  # Leaving a switch out is the opposite of giving it.
-    elif (
-        action.choices
-        and isinstance(default, list | tuple)
-        and list(default) == list(action.choices)
-    ):
-        default = "all"  # It grows with the choices.
-    facts = {
-        "values": action.nargs,
-        "required": action.required or None,
-        "choices": action.choices and list(action.choices),
-        "default": " ".join(map(str, default)) if isinstance(default, list | tuple) else default,
-    }
-    return {
-        name: str(fact) if name == "default" else fact
-        for name, fact in facts.items()
-        if fact is not None
-    }
-
-
-@contextlib.contextmanager
-def inside(folder):
-    before = Path.cwd()
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(before)
-
-
-def train_settings(folder):
-    """The settings that `fastgrpo train` gives the trainer, where it has defaults of its own."""
-    with tempfile.TemporaryDirectory() as scratch, inside(scratch):
-        Path("rows.jsonl").write_text('{"prompt": "a", "answer": "1"}\n')
-        arguments = caught(
-            fastgrpo.GRPOTrainer, "__init__", ["train", "--model", folder, "--data", "rows.jsonl"]
-        )
-    (config,) = (argument for argument in arguments if isinstance(argument, fastgrpo.GRPOConfig))
-    names = (
-        "output_dir",
-        "learning_rate",
-        "logging_steps",
-        "save_steps",
-        "per_device_eval_batch_size",
-        "report_to",
-    )
-    return {name: getattr(config, name) for name in names}
-
-
-def _members(cls):
-    """The public attributes that fastgrpo defines on this class, and not those that it only inherits."""
-    return sorted(
-        {
-            name
-            for base in filter(is_ours, cls.__mro__)
-            for name in vars(base)
-            if not name.startswith("_")
-        }
-    )
-
-
-def _callables(objects):
+def public_names(objects):
     for module in MODULES:
         for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
-            if value is not fastgrpo.GRPOConfig:
-                yield path, value
-            for member in _members(value) if inspect.isclass(value) else ():
-                if callable(getattr(value, member)):
-                    yield f"{path}.{member}", getattr(value, member)
-    for kind in ("model", "peft_model"):
-        for name in sorted(vars(objects.model)):
-            if (
-                not name.startswith("_")
-                and callable(method := getattr(objects.model, name))
-                and is_ours(method)
-            ):
-                yield f"{kind}.{name}", getattr(getattr(objects, kind), name)
-
-
-def _attributes(objects, results):
-    yield "fastgrpo.__version__"
-    for name in fastgrpo.__all__:
-        if inspect.isclass(cls := getattr(fastgrpo, name)):
-            yield from (
-                f"fastgrpo.{name}.{m}"
-                for m in _members(cls)
-                if isinstance(getattr(cls, m), property)
-            )
-    for kind in results:
+            path = f"{module.__name__}.{name}"
+            yield path
+            value = getattr(module, name)
+            if inspect.isclass(value) and value is not fastgrpo.GRPOConfig:
+                yield from (f"{path}.{method}" for method in own_methods(value))
+    for name, value in sorted(vars(objects.base_model).items()):
+        if not name.startswith("_") and callable(value) and is_ours(value):
+            yield from (f"base_model.{name}", f"model.{name}")
+    yield from ("rows.as_chat", "rows.hold_out")
+    for kind in ("request_output", "completion_output", "evaluation", "estimate", "answers"):
         yield from (f"{kind}.{field.name}" for field in dataclasses.fields(getattr(objects, kind)))
 
 
-def _flags(command, own_settings):
-    """`train` also has a flag for each of transformers' settings. Those count only if its help lists them."""
-    inherited = {field.name for field in dataclasses.fields(TrainingArguments)} - set(own_settings)
-    found = actions(command)
-    listed = {action.dest for action in found.values() if action.help != argparse.SUPPRESS}
-    for name, action in found.items():
-        if name.startswith("-") and (command != "train" or action.dest not in inherited - listed):
-            facts = flag(action)
-            if VARYING & {f"{command} {name}", action.dest}:
-                facts["default"] = "varies"
-            yield name, facts
+def parameters_of(function):
+    parameters = dict(inspect.signature(function).parameters)
+    parameters.pop("self", None)
+    return parameters
 
 
-def describe(folder):
-    objects, results = examples(folder)
-    own = fastgrpo.GRPOConfig.__annotations__
-    defaults = config_defaults()
-    commands = ["", *actions("")["command"].choices]
+def documented_call(function, sections, positional_count):
+    """How the docs let a program call this function. `sections` are those that name it."""
+    call = {"by position": [], "by keyword": [], "required": [], "defaults": {}}
+    for index, (name, parameter) in enumerate(parameters_of(function).items()):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            continue
+        if parameter.kind is parameter.VAR_KEYWORD:
+            call["other keywords"] = getattr(function, "__name__", None) not in ALL_KEYWORDS_LISTED
+            continue
+        if parameter.default is parameter.empty:
+            call["required"].append(name)
+        elif any(section.shows_default(name, parameter.default) for section in sections):
+            call["defaults"][name] = repr(parameter.default)
+        if index < positional_count and parameter.kind is not parameter.KEYWORD_ONLY:
+            call["by position"].append(name)
+        is_shown = any(name in section.names for section in sections)
+        if is_shown and parameter.kind is not parameter.POSITIONAL_ONLY:
+            call["by keyword"].append(name)
+    return {kind: found for kind, found in call.items() if found}
+
+
+def default_config():
+    return fastgrpo.GRPOConfig(output_dir="out", use_cpu=True)
+
+
+def documented_config(sections, names):
+    """The fields that the docs name, and the defaults that they give or say are TRL's."""
+    config = default_config()
+    fields = [field.name for field in dataclasses.fields(config)]
+    (reference,) = [section for section in sections if section.text.startswith("## GRPOConfig")]
+    as_in_trl = Section(reference.text.partition("These fields are our own")[0], []).names
+    corrections = [name for name in fields if name.startswith("vllm_importance_sampling_")]
+
+    defaults = {}
+    for name in fastgrpo.GRPOConfig.__annotations__:
+        default = getattr(config, name)
+        is_given = any(section.shows_default(name, default) for section in sections)
+        if is_given or name in as_in_trl or name in corrections:
+            defaults[name] = repr(default)
+    # These two are Unsloth's, and what the config holds for them is private.
+    del defaults["warmup_ratio"], defaults["vllm_sampling_params"]
+    shown = [name for name in fields if name in names or name in corrections]
+    return shown, defaults
+
+
+def output_of(*arguments):
+    """All that `fastgrpo` prints with these arguments. It runs in this process."""
+    printed = io.StringIO()
+    with (
+        mock.patch.object(sys, "argv", ["fastgrpo", *arguments]),
+        contextlib.redirect_stdout(printed),
+        contextlib.redirect_stderr(printed),
+        contextlib.suppress(SystemExit),
+    ):
+        runpy.run_module("fastgrpo", run_name="__main__")
+    return printed.getvalue()
+
+
+def help_of(command):
+    with mock.patch.dict(os.environ, COLUMNS="1000"):  # so that no flag is broken at a hyphen
+        return output_of(*command.split(), "--help")
+
+
+def words(text):
+    return set(re.findall(r"[\w-]+", text))
+
+
+def documented_flags(command, code):
+    """The command's flags that appear in the docs' code, and such choices as `--parts step`."""
+    # Other programs have flags too, such as `accelerate launch --cpu`.
+    ours = "\n".join(re.findall(r"^(?: *--|.*\bfastgrpo ).*", code, re.MULTILINE))
+    text = help_of(command)
+    listed = "\n".join(re.findall(r"^  -.*?(?=  |$)", text, re.MULTILINE))
+    flags = set(re.findall(FLAG, ours)) & words(listed)
+    for flag in flags & set(FLAGS_WITH_CHOICES):
+        values = " ".join(re.findall(rf"{flag}((?: [a-z][\w-]*)+)", ours))
+        choices = words(values) & words(text) - {"for"}  # as in "--to q8_0 for llama.cpp"
+        flags |= {f"{flag} {choice}" for choice in choices}
+    return sorted(flags)
+
+
+class TrainerAskedFor(BaseException):
+    """Carries the trainer's arguments out of a command, and so ends it before it trains."""
+
+
+def train_config(folder, *flags):
+    """The config that `fastgrpo train` gives the trainer. It writes into the working folder."""
+
+    def stop(*args, **kwargs):
+        raise TrainerAskedFor(*args, *kwargs.values())
+
+    Path("rows.jsonl").write_text('{"prompt": "a", "answer": "1"}\n')
+    try:
+        with mock.patch.object(fastgrpo.GRPOTrainer, "__init__", stop):
+            printed = output_of("train", "--model", folder, "--data", "rows.jsonl", *flags)
+    except TrainerAskedFor as call:
+        (config,) = [value for value in call.args if isinstance(value, fastgrpo.GRPOConfig)]
+        return config
+    raise AssertionError(f"`fastgrpo train` made no trainer:\n{printed}")
+
+
+def documented_train_defaults(folder, sections):
+    (table,) = [section for section in sections if "These defaults differ" in section.text]
+    names = re.findall(r"^\| `(\w+)` \|", table.text, re.MULTILINE)
+    config = train_config(folder)
+    return {name: getattr(config, name) for name in names if hasattr(config, name)}
+
+
+def describe(folder, sections):
+    objects = examples(folder)
+    code = "\n".join(section.code for section in sections)
+    names = set().union(*(section.names for section in sections))
+    counts = positional_counts(sections)
+
+    paths = []
+    calls = {}
+    for path in public_names(objects):
+        name = path.rpartition(".")[2]
+        if name not in names:
+            continue
+        paths.append(path)
+        value = attrgetter(path)(objects)
+        if callable(value) and value is not fastgrpo.GRPOConfig:
+            about_it = [
+                each for each in sections if re.search(rf"\b{name}\b", each.text + each.code)
+            ]
+            calls[path] = documented_call(value, about_it, counts[name])
+
+    fields, defaults = documented_config(sections, names)
     return {
-        "exports": {module.__name__: sorted(module.__all__) for module in MODULES},
-        "signatures": {name: signature(function) for name, function in _callables(objects)},
-        "attributes": list(_attributes(objects, results)),
-        "estimates": list(objects.evaluation.base),
-        "config": {name: "varies" if name in VARYING else defaults[name] for name in own},
-        "train_settings": train_settings(folder),
-        **{f"fastgrpo {command}".strip(): dict(_flags(command, own)) for command in commands},
+        "names": paths,
+        "calls": calls,
+        "estimates": [name for name in objects.evaluation.base if name in code],
+        "config fields": fields,
+        "config defaults": defaults,
+        "train defaults": documented_train_defaults(folder, sections),
+        "flags": {command: documented_flags(command, code) for command in COMMANDS},
     }
 
 
-def as_json(sections):
+def as_json(parts):
     """JSON with one entry on each line, which is easy to read and to search."""
-
-    def section(entries):
-        if isinstance(entries, list):
-            return json.dumps(entries, indent=4)[:-1] + "  ]"
-        lines = (f"    {json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items())
-        return "{\n" + ",\n".join(lines) + "\n  }"
-
-    return (
-        "{\n"
-        + ",\n".join(f'  "{title}": {section(entries)}' for title, entries in sections.items())
-        + "\n}\n"
-    )
+    texts = []
+    for title, entries in parts.items():
+        if isinstance(entries, dict):
+            lines = [f"{json.dumps(name)}: {json.dumps(entry)}" for name, entry in entries.items()]
+            opening, closing = "{}"
+        else:
+            lines = map(json.dumps, entries)
+            opening, closing = "[]"
+        body = ",\n    ".join(lines)
+        texts.append(f'  "{title}": {opening}\n    {body}\n  {closing}')
+    return "{\n" + ",\n".join(texts) + "\n}\n"
 
 
 if __name__ == "__main__":
     print(f"Listing {fastgrpo.__file__}")
-    with tempfile.TemporaryDirectory() as model_folder:
-        Path(sys.argv[1]).write_text(as_json(describe(tiny.save(model_folder))))
+    target = Path(sys.argv[1]).resolve()
+    docs = read_docs(Path(fastgrpo.__file__).parents[1])
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        target.write_text(as_json(describe(tiny.save("base"), docs)))
