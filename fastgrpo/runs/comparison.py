@@ -1,8 +1,9 @@
-"""Builds one page that compares runs: their curves against steps and against time, and the settings that differ."""
+"""Builds a page that compares runs: their curves by steps and by time, and their settings."""
 
 import bisect
 import itertools
 import json
+import math
 from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Any
@@ -24,103 +25,124 @@ _CURVES = {
     "Share of groups with no spread": "frac_reward_zero_std",
     "Entropy": "entropy",
 }
+_SECONDS_IN = {"second": 1, "minute": 60}
+
+
+class _Clock:
+    """Gives the seconds of training up to a step."""
+
+    def __init__(self, history: History) -> None:
+        # A log's `step_time` is the mean of the steps since the log before it.
+        self._steps: list[float] = [0]
+        self._step_times = [0.0]
+        self._seconds = [0.0]
+        for step, step_time in points(history, "step_time"):
+            self._seconds.append(self._seconds[-1] + (step - self._steps[-1]) * step_time)
+            self._steps.append(step)
+            self._step_times.append(step_time)
+
+    def seconds_at(self, step: float) -> float:
+        next_log = bisect.bisect_left(self._steps, step)
+        if next_log == len(self._steps):
+            return self._seconds[-1]
+        steps_until_it = self._steps[next_log] - step
+        return self._seconds[next_log] - steps_until_it * self._step_times[next_log]
 
 
 def page(runs: Mapping[str, Run]) -> str:
-    def charts(against: str, place: Callable[[Run, Points], Points]) -> str:
-        drawn = (
-            markup.chart(
-                title,
-                {name: place(run, points(run.history, key)) for name, run in runs.items()},
-                unit=against,
-            )
-            for title, key in _CURVES.items()
-        )
-        return f'<div class="charts">{"".join(drawn)}</div>'
+    longest = max(_Clock(run.history).seconds_at(math.inf) for run in runs.values())
+    unit = "minute" if longest > 600 else "second"
 
-    is_long = max(_clock(run.history)(float("inf")) for run in runs.values()) > 600
-    unit, size = ("minute", 60) if is_long else ("second", 1)
+    def by_step(run: Run, metric: str) -> Points:
+        return points(run.history, metric)
 
-    def in_time(run: Run, curve: Points) -> Points:
-        clock = _clock(run.history)
-        return [(clock(step) / size, value) for step, value in curve]
+    def by_time(run: Run, metric: str) -> Points:
+        clock = _Clock(run.history)
+        curve = by_step(run, metric)
+        return [(clock.seconds_at(step) / _SECONDS_IN[unit], value) for step, value in curve]
 
-    differing = differences(runs)
-    body = [_table(summary(runs)), "<h2>Settings that differ</h2>"]
-    body += [_table(differing) if differing[1:] else "<p>None was found.</p>"]
-    body += [
-        f"<p>{escaped(name)} has no record of its settings.</p>"
-        for name, run in runs.items()
-        if not run.job
+    body = [
+        _table(summary(runs)),
+        *_settings(runs),
+        "<h2>Against steps</h2>",
+        _charts(runs, "step", by_step),
+        f"<h2>Against {unit}s of training</h2>",
+        _charts(runs, unit, by_time),
+        "<p>The time is that of the steps, without loading, evaluations and checkpoints.</p>",
     ]
-    body += ["<h2>Against steps</h2>", charts("step", lambda _, curve: curve)]
-    body += [f"<h2>Against {unit}s of training</h2>", charts(unit, in_time)]
-    body += ["<p>The time is that of the steps, without loading, evaluations and checkpoints.</p>"]
     return document(
-        " and ".join(runs), "A comparison of runs", " against ".join(runs), "\n".join(body)
+        name=" and ".join(runs),
+        caption="A comparison of runs",
+        headline=" against ".join(runs),
+        body="\n".join(body),
     )
 
 
 def summary(runs: Mapping[str, Run]) -> Table:
-    def column(run: Run) -> list[str]:
-        rewards, steps = (
-            [value for _, value in points(run.history, "reward")],
-            max(x["step"] for x in run.history),
-        )
-        recent = fmean(rewards[-max(len(rewards) // 4, 1) :]) if rewards else None
-        numbers = ["none" if value is None else f"{value:.3g}" for value in (recent, *run.held_out)]
-        return [f"{steps:,}", tqdm.format_interval(_clock(run.history)(steps)), *numbers]
-
-    titles = [
-        "Steps",
-        "Training time",
-        "Training reward, last quarter",
-        "Held-out reward before",
-        "Held-out reward after",
-    ]
-    return [["", *runs], *map(list, zip(titles, *map(column, runs.values()), strict=True))]
+    """A row for each result, and a column for each run."""
+    rows: dict[str, list[str]] = {}
+    for run in runs.values():
+        for title, result in _results(run).items():
+            rows.setdefault(title, [title]).append(result)
+    return [["", *runs], *rows.values()]
 
 
 def differences(runs: Mapping[str, Run]) -> Table:
-    """Runs without a job are left out, since nothing is known of their settings."""
+    """A row for each setting that differs. A run without a job gets no column."""
     jobs = {name: run.job for name, run in runs.items() if run.job}
-    settings = dict.fromkeys(itertools.chain(*jobs.values()))
-    rows = [
-        [name, *(_shown(job[name]) if name in job else "(default)" for job in jobs.values())]
-        for name in settings
-    ]
-    return [["Setting", *jobs], *(row for row in rows if len(set(row[1:])) > 1)]
+    table = [["Setting", *jobs]]
+    for setting in dict.fromkeys(itertools.chain(*jobs.values())):
+        values = [_shown(job, setting) for job in jobs.values()]
+        if len(set(values)) > 1:
+            table.append([setting, *values])
+    return table
 
 
-def _clock(history: History) -> Callable[[float], float]:
-    """The seconds of training up to a step. A log's `step_time` is the mean of the steps since the log before."""
-    logged = points(history, "step_time")
-    steps = [0, *(step for step, _ in logged)]
-    seconds = [
-        0.0,
-        *itertools.accumulate(
-            (step - last) * x for last, (step, x) in zip(steps, logged, strict=False)
-        ),
-    ]
-
-    def at(step: float) -> float:
-        index = bisect.bisect_left(steps, step)
-        return (
-            seconds[-1]
-            if index == len(steps)
-            else seconds[index] - (index and (steps[index] - step) * logged[index - 1][1])
-        )
-
-    return at
+def _results(run: Run) -> dict[str, str]:
+    steps = max(entry["step"] for entry in run.history)
+    rewards = [value for _, value in points(run.history, "reward")]
+    quarter = max(len(rewards) // 4, 1)
+    recent_reward = fmean(rewards[-quarter:]) if rewards else None
+    before, after = run.held_out
+    return {
+        "Steps": f"{steps:,}",
+        "Training time": tqdm.format_interval(_Clock(run.history).seconds_at(steps)),
+        "Training reward, last quarter": markup.number(recent_reward),
+        "Held-out reward before": markup.number(before),
+        "Held-out reward after": markup.number(after),
+    }
 
 
-def _shown(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _shown(job: Mapping[str, Any], setting: str) -> str:
+    if setting not in job:
+        return "(default)"
+    return json.dumps(job[setting], ensure_ascii=False, default=str)
+
+
+def _settings(runs: Mapping[str, Run]) -> list[str]:
+    section = ["<h2>Settings that differ</h2>"]
+    table = differences(runs)
+    if len(table) > 1:
+        section.append(_table(table))
+    else:
+        section.append("<p>None was found.</p>")
+    for name, run in runs.items():
+        if not run.job:
+            section.append(f"<p>{escaped(name)} has no record of its settings.</p>")
+    return section
+
+
+def _charts(runs: Mapping[str, Run], unit: str, curve_of: Callable[[Run, str], Points]) -> str:
+    charts = []
+    for title, metric in _CURVES.items():
+        series = {name: curve_of(run, metric) for name, run in runs.items()}
+        charts.append(markup.chart(title, series, unit=unit))
+    return markup.grid(charts)
 
 
 def _table(table: Table) -> str:
-    rows = (
-        "".join(f"<{'td' if number else 'th'}>{escaped(cell)}" for cell in row)
-        for number, row in enumerate(table)
-    )
-    return f"<table>{''.join(f'<tr>{row}' for row in rows)}</table>"
+    headings, *rows = table
+    html = "<tr>" + "".join(f"<th>{escaped(heading)}" for heading in headings)
+    for row in rows:
+        html += "<tr>" + "".join(f"<td>{escaped(cell)}" for cell in row)
+    return f"<table>{html}</table>"

@@ -1,5 +1,6 @@
-"""Checks a run's metrics: is the reward rising, and is there a sign of one of the common problems?"""
+"""Checks a run's metrics: is the reward rising, and is there a sign of a common problem?"""
 
+import itertools
 import math
 from collections.abc import Iterator
 from statistics import fmean
@@ -20,7 +21,7 @@ class Finding(NamedTuple):
 
 
 def headline(history: History) -> str:
-    """Held-out prompts are the better evidence, so they come first if they were scored before and after."""
+    """The held-out reward if it was scored before and after, and otherwise the training reward."""
     before, after = Run(history=history).held_out
     if before is None or after is None:
         return verdict(history)
@@ -28,100 +29,147 @@ def headline(history: History) -> str:
 
 
 def verdict(history: History) -> str:
+    """Compares the training reward in the first and the last quarter of the logs."""
     first, last = _ends(history, "reward")
     if not first:
         return "It is too early to say whether the reward is rising."
-    before, after = fmean(first), fmean(last)
-    spread = math.hypot(
-        *(value - before for value in first), *(value - after for value in last)
-    )  # It cannot overflow.
-    noise = 2 * spread / math.sqrt(len(first) * (len(first) - 1))
+    before = fmean(first)
+    after = fmean(last)
+    deviations = [value - before for value in first] + [value - after for value in last]
+    spread = math.hypot(*deviations)  # Unlike a sum of squares, this cannot overflow.
+    noise = 2 * spread / math.sqrt(len(first) * (len(first) - 1))  # two standard errors
     if abs(after - before) <= noise:
         return f"The reward went from {before:.3g} to {after:.3g}, which is within its noise."
-    return f"The reward {'rose' if after > before else 'fell'} from {before:.3g} to {after:.3g}."
+    direction = "rose" if after > before else "fell"
+    return f"The reward {direction} from {before:.3g} to {after:.3g}."
 
 
 def findings(history: History, best_reward: float | None = None) -> Iterator[Finding]:
     """`best_reward` is the highest that a completion is known to have got."""
-    if is_learned := best_reward is not None and _is_learned(history, best_reward):
+    is_learned = best_reward is not None and _is_learned(history, best_reward)
+    if is_learned:
         yield Finding(
             "The model has learned the task",
-            f"Lately the training reward is {_recent_mean(history, 'reward'):.3g}, near the best that was seen, "
-            f"{best_reward:.3g}. Groups with no spread and a low entropy are normal then, and more steps would add "
-            "little. Read some completions below to check that they deserve their reward. To go further, use harder "
-            "prompts.",
+            f"Lately the training reward is {_recent_mean(history, 'reward'):.3g}, near the best "
+            f"that was seen, {best_reward:.3g}. Groups with no spread and a low entropy are normal "
+            "then, and more steps would add little. Read some completions below to check that they "
+            "deserve their reward. To go further, use harder prompts.",
             is_good=True,
         )
-    if (flat := _recent_mean(history, "frac_reward_zero_std")) > 0.8 and not is_learned:
+    else:
+        yield from _flat_groups(history)
+    yield from _truncation(history)
+    yield from _episode_errors(history)
+    if not is_learned:
+        yield from _collapsing_entropy(history)
+    yield from _growing_gap(history)
+    yield from _skipped_steps(history)
+
+
+def _flat_groups(history: History) -> Iterator[Finding]:
+    share = _recent_mean(history, "frac_reward_zero_std")
+    if share > 0.8:
         yield Finding(
             "No spread in rewards",
-            f"Lately, in {flat:.0%} of groups every completion got the same reward, and such a group teaches nothing. "
-            "If the reward is high, the task is solved and needs harder prompts. If not, check the reward functions "
-            "with a dry run, give partial credit, or raise the temperature or num_generations.",
+            f"Lately, in {share:.0%} of groups every completion got the same reward, and such a "
+            "group teaches nothing. If the reward is high, the task is solved and needs harder "
+            "prompts. If not, check the reward functions with a dry run, give partial credit, or "
+            "raise the temperature or num_generations.",
         )
-    if (cut := _recent_mean(history, "completions/clipped_ratio")) > 0.5:
+
+
+def _truncation(history: History) -> Iterator[Finding]:
+    share = _recent_mean(history, "completions/clipped_ratio")
+    if share > 0.5:
         yield Finding(
             "Most completions are truncated",
-            f"Lately {cut:.0%} hit the length limit, so the rewards judge unfinished text. Raise "
+            f"Lately {share:.0%} hit the length limit, so the rewards judge unfinished text. Raise "
             "max_completion_length, ask for shorter answers, or add a stop string.",
         )
-    if (failed := _recent_mean(history, "episodes/errors")) > 0.25:
+
+
+def _episode_errors(history: History) -> Iterator[Finding]:
+    share = _recent_mean(history, "episodes/errors")
+    if share > 0.25:
         yield Finding(
             "Many episodes meet an error",
-            f"Lately {failed:.0%} did. The commonest errors are listed below. Mend the tool or the environment, or "
-            "describe its use more clearly to the model.",
+            f"Lately {share:.0%} did. The commonest errors are listed below. Mend the tool or the "
+            "environment, or describe its use more clearly to the model.",
         )
+
+
+def _collapsing_entropy(history: History) -> Iterator[Finding]:
     first, last = _ends(history, "entropy")
-    if first and fmean(last) < fmean(first) / 4 and not is_learned:
+    if first and fmean(last) < fmean(first) / 4:
         yield Finding(
             "Entropy is collapsing",
-            f"It fell from {fmean(first):.3g} to {fmean(last):.3g}, so the model has nearly stopped exploring. That "
-            "is fine once the reward is as high as you want. If it isn't, lower learning_rate, or raise "
-            "epsilon_high or beta.",
+            f"It fell from {fmean(first):.3g} to {fmean(last):.3g}, so the model has nearly "
+            "stopped exploring. That is fine once the reward is as high as you want. If it isn't, "
+            "lower learning_rate, or raise epsilon_high or beta.",
         )
-    first, last = _ends(history, "sampling/sampling_logp_difference/mean")
+
+
+def _growing_gap(history: History) -> Iterator[Finding]:
     # Stale completions have a gap of their own, which the trainer keeps within bounds.
-    if (
-        first
-        and fmean(last) > max(2 * fmean(first), 0.02)
-        and not _recent_mean(history, "staleness")
-    ):
+    if _recent_mean(history, "staleness"):
+        return
+    first, last = _ends(history, "sampling/sampling_logp_difference/mean")
+    if first and fmean(last) > max(2 * fmean(first), 0.02):
         yield Finding(
             "The gap between engine and trainer is growing",
-            f"Their log-probs differed by {fmean(first):.2g} a token, and now by {fmean(last):.2g}. Runs often "
-            "diverge after this. Lower learning_rate, or use the built-in engine, or float16 in place of bfloat16.",
+            f"Their log-probs differed by {fmean(first):.2g} a token, and now by "
+            f"{fmean(last):.2g}. Runs often diverge after this. Lower learning_rate, or use the "
+            "built-in engine, or float16 in place of bfloat16.",
         )
-    if (skipped := points(history, "skipped_steps")) and skipped[-1][1] > max(
-        8, history[-1]["step"] / 10
-    ):
+
+
+def _skipped_steps(history: History) -> Iterator[Finding]:
+    counts = _values(history, "skipped_steps")
+    if counts and counts[-1] > max(8, history[-1]["step"] / 10):
         yield Finding(
             "Many steps were skipped",
-            f"The gradient was not finite in {skipped[-1][1]:.0f} steps. Lower learning_rate, or use float32.",
+            f"The gradient was not finite in {counts[-1]:.0f} steps. Lower learning_rate, or use "
+            "float32.",
         )
 
 
 def _is_learned(history: History, best_reward: float) -> bool:
-    """A model that has mastered only a reward for form, or only partial credit, is stuck and has not learned."""
-    names = {
-        key
-        for entry in history
-        for key in entry
-        if key.startswith("rewards/") and key.endswith("/mean")
-    }
-    is_never_earned = any({value for _, value in points(history, name)} == {0} for name in names)
-    rewards = [value for _, value in points(history, "reward")]
-    if len(rewards) < _MIN_LOGS or best_reward < 1 or is_never_earned:
+    """Whether the reward began low and is now near the best.
+
+    A model that earns only partial credit, or only a reward for form, is stuck and has not learned.
+    """
+    rewards = _values(history, "reward")
+    if len(rewards) < _MIN_LOGS or best_reward < 1 or _has_unearned_reward(history):
         return False
     return fmean(rewards[:3]) < _NEAR_THE_BEST * best_reward <= _recent_mean(history, "reward")
 
 
+def _has_unearned_reward(history: History) -> bool:
+    """Whether one of the reward functions has stayed at 0."""
+    for name in set(itertools.chain.from_iterable(history)):
+        is_a_reward = name.startswith("rewards/") and name.endswith("/mean")
+        if is_a_reward and set(_values(history, name)) == {0}:
+            return True
+    return False
+
+
+def _values(history: History, name: str) -> list[float]:
+    return [value for _, value in points(history, name)]
+
+
 def _ends(history: History, name: str) -> tuple[list[float], list[float]]:
-    """The first and the last quarter of the values."""
-    values = [value for _, value in points(history, name)]
+    """The first and the last quarter of the values. Both are empty if there are too few."""
+    values = _values(history, name)
+    if len(values) < _MIN_LOGS:
+        return [], []
     size = len(values) // 4
-    return (values[:size], values[-size:]) if len(values) >= _MIN_LOGS else ([], [])
+    return values[:size], values[-size:]
 
 
 def _recent_mean(history: History, name: str) -> float:
-    values = [value for _, value in points(history, name)]
-    return fmean(values[-max(len(values) // 4, 3) :]) if values else 0.0
+    """The mean of the last quarter of the values, or of the last three if that is more."""
+    values = _values(history, name)
+    if not values:
+        return 0.0
+    size = max(len(values) // 4, 3)
+    return fmean(values[-size:])

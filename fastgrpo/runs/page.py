@@ -1,5 +1,6 @@
 """Builds report.html, a single file that works offline."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -11,7 +12,11 @@ from fastgrpo.runs.markup import escaped
 from fastgrpo.runs.records import Example, History, points
 
 _EXAMPLES = 6
-_CHARTS = {
+_ERRORS = 6
+
+# For each chart's title, the label and the metric of each of its lines.
+Charts = dict[str, dict[str, str]]
+_CHARTS: Charts = {
     "Completion length": {"mean": "completions/mean_length", "longest": "completions/max_length"},
     "Shares": {
         "truncated": "completions/clipped_ratio",
@@ -28,31 +33,38 @@ _CHARTS = {
     "Gradient norm": {"": "grad_norm"},
     "Loss": {"": "loss"},
 }
-_COSTS = {
+_COSTS: Charts = {
     "Seconds a step": {"": "step_time"},
     "Completion tokens a second": {"": "tokens_per_second"},
     "Memory, in GiB": {"": "memory_gib"},
 }
 _LOSS = (
-    "A loss near zero is normal. Each completion is weighted by how far its reward is from its group's mean, so the "
-    "weights cancel in the loss, though not in its gradient. Watch the reward instead."
+    "A loss near zero is normal. Each completion is weighted by how far its reward is from its "
+    "group's mean, so the weights cancel in the loss, though not in its gradient. Watch the reward "
+    "instead."
 )
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; \
+style-src 'unsafe-inline'; img-src data:">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{name}: fastgrpo</title>
 <style>
 :root {{ color-scheme: light dark; }}
-body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 72em; margin: 1.5em auto; padding: 0 1.2em; }}
+body {{ font: 15px/1.45 system-ui, sans-serif; max-width: 72em; margin: 1.5em auto; \
+padding: 0 1.2em; }}
 h1 {{ font-size: 1.5em; margin: .1em 0 .6em; }}
 h2 {{ font-size: 1.15em; margin: 1.3em 0 .6em; border-bottom: 1px solid #8884; }}
-.charts {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(19em, 1fr)); gap: 1em 1.5em; }}
-.finding {{ border-left: 4px solid #e8710a; background: #e8710a18; padding: .5em .9em; margin: .6em 0; }}
+.charts {{ display: grid; grid-template-columns: repeat(auto-fill, minmax(19em, 1fr)); \
+gap: 1em 1.5em; }}
+.finding {{ border-left: 4px solid #e8710a; background: #e8710a18; padding: .5em .9em; \
+margin: .6em 0; }}
 .finding.good {{ border-color: #1e9e6a; background: #1e9e6a18; }}
-th, td {{ text-align: left; vertical-align: top; padding: .15em 1.5em .15em 0; overflow-wrap: anywhere; }}
-.time {{ display: flex; height: 1.1em; margin: .3em 0 1em; border-radius: 4px; overflow: hidden; }}
+th, td {{ text-align: left; vertical-align: top; padding: .15em 1.5em .15em 0; \
+overflow-wrap: anywhere; }}
+.time {{ display: flex; height: 1.1em; margin: .3em 0 1em; border-radius: 4px; \
+overflow: hidden; }}
 {style}</style>
 <body class="fastgrpo">
 <small>{caption}</small>
@@ -67,83 +79,118 @@ def page(
     name: str, steps: int, history: History, examples: Sequence[Example], ending: str = ""
 ) -> str:
     """`ending` says why the run stopped early, or which checkpoint was kept."""
-
-    def charts(wanted: dict[str, dict[str, str]]) -> str:
-        drawn = (
-            markup.chart(title, {label: points(history, metric) for label, metric in lines.items()})
-            for title, lines in wanted.items()
-        )
-        return f'<div class="charts">{"".join(drawn)}</div>'
-
-    names = dict.fromkeys(key for entry in history for key in entry)
-    rewards = {
-        "Total": {"training": "reward"} | {_held_out(key): key for key in names if _held_out(key)}
-    }
-    rewards |= {
-        key.removeprefix("rewards/").removesuffix("/mean"): {"": key}
-        for key in names
-        if key.startswith("rewards/") and not key.endswith("/std")
-    }
-    best = [reward for example in examples if (reward := example["best"]["reward"]) is not None]
-    found = [
-        f'<p class="finding{" good" * is_good}"><b>{escaped(title)}.</b> {escaped(advice)}</p>'
-        for title, advice, is_good in findings(history, max(best, default=None))
-    ]
-    body = [f"<p>{escaped(ending)}</p>"] * bool(ending) + (
-        found or ["<p>None of the usual problems was found.</p>"]
-    )
+    body = []
+    if ending:
+        body.append(f"<p>{escaped(ending)}</p>")
+    body += _findings(history, examples)
     body += [
         "<h2>Rewards</h2>",
-        charts(rewards),
+        _drawn(history, _reward_charts(history)),
         "<h2>Training</h2>",
-        charts(_CHARTS),
+        _drawn(history, _CHARTS),
         f"<p>{escaped(_LOSS)}</p>",
+        "<h2>Time and memory</h2>",
+        _time_shares(history),
+        _drawn(history, _COSTS),
     ]
-    body += ["<h2>Time and memory</h2>", _time_shares(history), charts(_COSTS)]
-    if errors := sum((Counter(example.get("errors", {})) for example in examples), Counter[str]()):
-        body += ["<h2>The commonest errors of tools and environments, in the logged steps</h2>"]
-        body += [
-            f'<pre class="error">{n} &times; {escaped(text)}</pre>'
-            for text, n in errors.most_common(_EXAMPLES)
-        ]
-    if examples:
-        chosen = sorted(
-            {round(i * (len(examples) - 1) / (_EXAMPLES - 1)) for i in range(_EXAMPLES)},
-            reverse=True,
-        )
-        body += [
-            "<h2>Sample groups, newest first</h2>",
-            *(markup.example(examples[index]) for index in chosen),
-        ]
-    caption = f"{name} \N{MIDDLE DOT} step {history[-1]['step'] if history else 0} of {steps}"
-    return document(name, caption, headline(history), "\n".join(body))
+    body += _commonest_errors(examples)
+    body += _sample_groups(examples)
+
+    step = history[-1]["step"] if history else 0
+    return document(
+        name=name,
+        caption=f"{name} \N{MIDDLE DOT} step {step} of {steps}",
+        headline=headline(history),
+        body="\n".join(body),
+    )
 
 
 def document(name: str, caption: str, headline: str, body: str) -> str:
     """`body` is HTML, and the others are text."""
-    texts = {"name": name, "caption": caption, "headline": headline}
     return _PAGE.format(
-        **{key: escaped(text) for key, text in texts.items()}, style=markup.STYLE, body=body
+        name=escaped(name),
+        caption=escaped(caption),
+        headline=escaped(headline),
+        style=markup.STYLE,
+        body=body,
     )
 
 
-def _held_out(key: str) -> str:
-    """The chart label for `eval_reward` or, with several data sets, `eval_NAME_reward`. Empty for other keys."""
-    found = re.fullmatch("eval_(?:([^/]+)_)?reward", key)
-    return (found[1] or "held out") if found else ""
+def _findings(history: History, examples: Sequence[Example]) -> list[str]:
+    rewards = [example["best"]["reward"] for example in examples]
+    best_reward = max((reward for reward in rewards if reward is not None), default=None)
+    paragraphs = []
+    for title, advice, is_good in findings(history, best_reward):
+        classes = "finding good" if is_good else "finding"
+        paragraphs.append(f'<p class="{classes}"><b>{escaped(title)}.</b> {escaped(advice)}</p>')
+    if not paragraphs:
+        return ["<p>None of the usual problems was found.</p>"]
+    return paragraphs
+
+
+def _reward_charts(history: History) -> Charts:
+    """One chart of the total reward, in training and held out, and one for each reward function."""
+    total = {"training": "reward"}
+    by_function = {}
+    for metric in dict.fromkeys(itertools.chain.from_iterable(history)):
+        # With several held-out data sets, the metric is `eval_NAME_reward`.
+        held_out = re.fullmatch("eval_(?:([^/]+)_)?reward", metric)
+        if held_out:
+            total[held_out[1] or "held out"] = metric
+        elif metric.startswith("rewards/") and not metric.endswith("/std"):
+            title = metric.removeprefix("rewards/").removesuffix("/mean")
+            by_function[title] = {"": metric}
+    return {"Total": total} | by_function
+
+
+def _drawn(history: History, charts: Charts) -> str:
+    figures = []
+    for title, lines in charts.items():
+        series = {label: points(history, metric) for label, metric in lines.items()}
+        figures.append(markup.chart(title, series))
+    return markup.grid(figures)
 
 
 def _time_shares(history: History) -> str:
-    parts = {name: points(history, f"time/{name}") for name in ("sampling", "rewards", "update")}
-    means = {name: fmean(value for _, value in found) for name, found in parts.items() if found}
-    if not (total := sum(means.values())):
+    """A bar with a segment for each part of a step."""
+    mean_seconds = {}
+    for part in ("sampling", "rewards", "update"):
+        logged = points(history, f"time/{part}")
+        if logged:
+            mean_seconds[part] = fmean(value for _, value in logged)
+    total = sum(mean_seconds.values())
+    if not total:
         return ""
-    coloured = list(zip(markup.COLOURS, means.items(), strict=False))
-    legend = "".join(
-        f'<span style="color:{c}">{name} {s:.3g} s, {s / total:.0%}</span>'
-        for c, (name, s) in coloured
-    )
-    bar = "".join(
-        f'<div style="flex:{s / total:.4f};background:{c}"></div>' for c, (_, s) in coloured
-    )
-    return f'<figure><figcaption>Where a step\'s time went{legend}</figcaption><div class="time">{bar}</div></figure>'
+
+    legend = ""
+    bar = ""
+    for colour, (part, seconds) in zip(markup.COLOURS, mean_seconds.items(), strict=False):
+        share = seconds / total
+        legend += f'<span style="color:{colour}">{part} {seconds:.3g} s, {share:.0%}</span>'
+        bar += f'<div style="flex:{share:.4f};background:{colour}"></div>'
+    caption = f"<figcaption>Where a step's time went{legend}</figcaption>"
+    return f'<figure>{caption}<div class="time">{bar}</div></figure>'
+
+
+def _commonest_errors(examples: Sequence[Example]) -> list[str]:
+    errors: Counter[str] = Counter()
+    for example in examples:
+        errors += Counter(example.get("errors", {}))
+    if not errors:
+        return []
+    section = ["<h2>The commonest errors of tools and environments, in the logged steps</h2>"]
+    for text, count in errors.most_common(_ERRORS):
+        section.append(f'<pre class="error">{count} &times; {escaped(text)}</pre>')
+    return section
+
+
+def _sample_groups(examples: Sequence[Example]) -> list[str]:
+    """A few groups, evenly spaced from the last logged step back to the first."""
+    if not examples:
+        return []
+    last = len(examples) - 1
+    chosen = {round(number * last / (_EXAMPLES - 1)) for number in range(_EXAMPLES)}
+    section = ["<h2>Sample groups, newest first</h2>"]
+    for index in sorted(chosen, reverse=True):
+        section.append(markup.example(examples[index]))
+    return section
