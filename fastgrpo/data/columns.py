@@ -1,4 +1,4 @@
-"""Finds a record's prompt and answer columns, and rejects a record in which they are invalid or ambiguous."""
+"""Finds a record's prompt and answer columns, and refuses invalid or ambiguous ones."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -7,8 +7,7 @@ from string import Formatter
 from typing import Any
 
 from fastgrpo.data import chats
-from fastgrpo.data.files import too_long
-from fastgrpo.data.json_records import MAX_DEPTH, TOO_DEEP
+from fastgrpo.data.files import MAX_DEPTH, TOO_DEEP, too_long
 
 Row = dict[str, Any]
 
@@ -16,6 +15,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 WHOLE_CHATS = ("messages", "conversations", "conversation")  # These may end with the answer.
 _PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input", "messages")
 _ANSWERS = ("answer", "solution", "ground_truth", "target")
+_LAST_ANSWERS = ("reward_model.ground_truth", "output")  # verl's and Alpaca's
 
 
 @dataclass(frozen=True)
@@ -25,33 +25,34 @@ class Column:
     is_required: bool
     last_resorts: tuple[str, ...] = ()  # for a record that has none of `names`
 
-    def matches(self, columns: Iterable[str]) -> list[str]:
-        """The columns that have one of these names, ignoring case and surrounding spaces."""
-        names = [name.casefold() for name in self.names]
-        return [column for column in columns if column.strip().casefold() in names]
-
     def find(self, record: Mapping[str, Any]) -> str | None:
         if self.names[0] in record:
             return self.names[0]
-        found = (
-            self.matches(record)
-            or [c for c in record if c.strip().casefold() in self.last_resorts][:1]
-        )
-        found = [
-            column for column in found if column.strip().casefold() == self.names[0].casefold()
-        ] or found
-        if len(filled := [column for column in found if not _is_blank(record[column])]) > 1:
-            join = f", or join them with --prompt-template '{{{filled[0]}}} {{{filled[1]}}}'" * (
-                "prompt" in self.flag
-            )
+        found = self._candidates(record)
+        filled = [column for column in found if not _is_blank(record[column])]
+        if len(filled) > 1:
+            first, second = filled[:2]
+            advice = f"Choose one with {self.flag}"
+            if "prompt" in self.flag:
+                advice += f", or join them with --prompt-template '{{{first}}} {{{second}}}'"
+            raise ValueError(f"both {first!r} and {second!r} are filled in. {advice}.")
+        if filled:
+            return filled[0]
+        if found:
+            return found[0]
+        if self.is_required:
             raise ValueError(
-                f"both {filled[0]!r} and {filled[1]!r} are filled in. Choose one with {self.flag}{join}."
+                f"none of the columns {list(record)!r:.300} is {' or '.join(self.names)}. "
+                f"Name one with {self.flag}."
             )
-        if self.is_required and not found:
-            raise ValueError(
-                f"none of the columns {list(record)!r:.300} is {' or '.join(self.names)}. Name one with {self.flag}."
-            )
-        return next(iter(filled or found), None)
+        return None
+
+    def _candidates(self, record: Mapping[str, Any]) -> list[str]:
+        for names in (self.names[:1], self.names):
+            found = _matching(record, names)
+            if found:
+                return found
+        return _matching(record, self.last_resorts)[:1]
 
 
 @dataclass(frozen=True)
@@ -71,24 +72,25 @@ class Columns:
             )
         if max_characters < 1:
             raise ValueError(f"max_row_characters={max_characters!r} must be at least 1.")
-        prompts = Column(_PROMPTS, "--prompt-column", True, WHOLE_CHATS)  # as ShareGPT has it
-        answers = Column(
-            _ANSWERS, "--answer-column", False, ("reward_model.ground_truth", "output")
-        )  # verl and Alpaca
-        return cls(
-            Column((prompt,), prompts.flag, True) if prompt else prompts,
-            Column((answer,), answers.flag, True) if answer else answers,
-            _pieces(template) if template else [],
-            max_characters,
-        )
+        if prompt:
+            prompts = Column((prompt,), "--prompt-column", is_required=True)
+        else:
+            prompts = Column(
+                _PROMPTS, "--prompt-column", is_required=True, last_resorts=WHOLE_CHATS
+            )
+        if answer:
+            answers = Column((answer,), "--answer-column", is_required=True)
+        else:
+            answers = Column(
+                _ANSWERS, "--answer-column", is_required=False, last_resorts=_LAST_ANSWERS
+            )
+        pieces = _pieces(template) if template else []
+        return cls(prompts, answers, pieces, max_characters)
 
     def is_header(self, cells: Iterable[str]) -> bool:
-        names = [name for _, name in self.template if name] or [
-            *self.prompt.names,
-            *self.prompt.last_resorts,
-        ]
-        wanted = {part.casefold() for name in names for part in (name, name.partition(".")[0])}
-        return any(cell.strip().casefold() in wanted for cell in cells)
+        names = self._template_columns() or [*self.prompt.names, *self.prompt.last_resorts]
+        outermost = [name.partition(".")[0] for name in names]  # `meta` for `meta.question`
+        return bool(_matching(cells, names + outermost))
 
     def row(self, record: object) -> Row | None:
         """The record with `prompt`, and with `answer` if it has one. None if it is blank."""
@@ -100,24 +102,37 @@ class Columns:
             return None
         if _size(record, MAX_DEPTH) > self.max_characters:
             raise ValueError(too_long(self.max_characters))
-        names = (
-            *self.prompt.names,
-            *self.answer.names,
-            *self.answer.last_resorts,
-            *(n for _, n in self.template),
-        )
-        view = _nested(record, [name for name in names if name and "." in name]) | dict(record)
-        answer = self.answer.find(view)
-        found = {} if answer is None else {"answer": view[answer]}
+        view = _nested(record, self._dotted_names()) | dict(record)
+        answer_column = self.answer.find(view)
+        answer: Row = {}
+        if answer_column is not None:
+            answer["answer"] = view[answer_column]
+
         if self.template:
-            prompt = "".join(text + _field(view, name, answer) for text, name in self.template)
-        elif self.prompt.names == _PROMPTS and (joined := _alpaca(view)):
-            prompt = joined
+            prompt: Any = "".join(
+                text + _field(view, name, answer_column) for text, name in self.template
+            )
+        elif self.prompt.names == _PROMPTS and _alpaca(view):
+            prompt = _alpaca(view)
         else:
             column = self.prompt.find(view)
             assert column is not None
-            prompt, found = _without_answer(chats.as_messages(view[column]), column, found)
-        return {**record, "prompt": _checked(prompt), **found}
+            prompt, answer = _without_answer(chats.as_messages(view[column]), column, answer)
+        _check(prompt)
+        return {**record, "prompt": prompt, **answer}
+
+    def _template_columns(self) -> list[str]:
+        return [name for _, name in self.template if name]
+
+    def _dotted_names(self) -> list[str]:
+        names = [*self.prompt.names, *self.answer.names, *self.answer.last_resorts]
+        return [name for name in names + self._template_columns() if "." in name]
+
+
+def _matching(columns: Iterable[str], names: Iterable[str]) -> list[str]:
+    """The columns that have one of these names, ignoring case and surrounding spaces."""
+    wanted = {name.casefold() for name in names}
+    return [column for column in columns if column.strip().casefold() in wanted]
 
 
 def _pieces(template: str) -> list[tuple[str, str | None]]:
@@ -125,30 +140,32 @@ def _pieces(template: str) -> list[tuple[str, str | None]]:
         parts = list(Formatter().parse(template))
     except ValueError:
         parts = []
-    if not any(name for _, name, _, _ in parts) or any(
-        name == "" or spec or how for _, name, spec, how in parts
-    ):
+    names_a_column = any(name for _, name, _, _ in parts)
+    has_other_fields = any(name == "" or spec or conversion for _, name, spec, conversion in parts)
+    if not names_a_column or has_other_fields:
         raise ValueError(
-            f"The prompt template {template!r} must name columns in braces, as in '{{context}} {{question}}'. "
-            "Write any other brace twice."
+            f"The prompt template {template!r} must name columns in braces, as in "
+            "'{context} {question}'. Write any other brace twice."
         )
     return [(text, name) for text, name, _, _ in parts]
 
 
-def _field(record: Mapping[str, Any], name: str | None, answer: str | None) -> str:
+def _field(record: Mapping[str, Any], name: str | None, answer_column: str | None) -> str:
+    """The text that takes the place of `{name}` in a prompt template."""
     if name is None:
         return ""
-    column = Column(
-        (name,), "the prompt template, where other braces are written twice", True
-    ).find(record)
+    flag = "the prompt template, where other braces are written twice"
+    column = Column((name,), flag, is_required=True).find(record)
     assert column is not None
-    if (
-        column == answer and column.casefold() != "target"
-    ):  # In puzzles such as Countdown, the target is given.
+    # In puzzles such as Countdown, the target is given.
+    if column == answer_column and column.casefold() != "target":
         raise ValueError(
-            f"the prompt template has the answer, {column!r}, so the model would see it. Leave that out."
+            f"the prompt template has the answer, {column!r}, so the model would see it. "
+            "Leave that out."
         )
-    return "" if record[column] is None else str(record[column])
+    if record[column] is None:
+        return ""
+    return str(record[column])
 
 
 def _nested(record: Mapping[str, Any], paths: Iterable[str]) -> dict[str, Any]:
@@ -157,7 +174,8 @@ def _nested(record: Mapping[str, Any], paths: Iterable[str]) -> dict[str, Any]:
     for path in paths:
         value: Any = record
         for key in path.split("."):
-            value = chats.from_cell(value) if isinstance(value, str) else value
+            if isinstance(value, str):
+                value = chats.from_cell(value)
             if not (isinstance(value, Mapping) and key in value):
                 break
             value = value[key]
@@ -168,46 +186,50 @@ def _nested(record: Mapping[str, Any], paths: Iterable[str]) -> dict[str, Any]:
 
 def _alpaca(record: Mapping[str, Any]) -> str | None:
     """An instruction and its input, if those two are all the prompt that the record has."""
-    filled = {
-        name.strip().casefold(): value for name, value in record.items() if not _is_blank(value)
-    }
-    if filled.keys() & _PROMPTS != {"instruction", "input"} or not isinstance(
-        filled["instruction"], str
-    ):
+    filled = {}
+    for name, value in record.items():
+        if not _is_blank(value):
+            filled[name.strip().casefold()] = value
+    if filled.keys() & _PROMPTS != {"instruction", "input"}:
+        return None
+    if not isinstance(filled["instruction"], str):
         return None
     return f"{filled['instruction']}\n\n{filled['input']}"
 
 
-def _without_answer(prompt: Any, column: str, found: Row) -> tuple[Any, Row]:
-    """The last message of a whole conversation is its answer. In another column it may begin the answer, and stays."""
+def _without_answer(prompt: Any, column: str, answer: Row) -> tuple[Any, Row]:
+    """Moves the assistant's last message out of the prompt, if that message is the answer.
+
+    It is the answer in a column of whole conversations, or if it equals the answer's column.
+    Otherwise it is the beginning of the reply, and stays.
+    """
     if not chats.is_chat(prompt) or prompt[-1]["role"] != "assistant":
-        return prompt, found
+        return prompt, answer
     last = prompt[-1].get("content")
-    if (
-        column.strip().casefold() in WHOLE_CHATS
-        or str(last).strip() == str(found.get("answer", "")).strip() != ""
-    ):
-        if len(prompt) == 1:
-            raise ValueError(
-                "the messages hold only the assistant's answer. Add the user's message before it."
-            )
-        return prompt[:-1], {"answer": last} if _is_blank(found.get("answer")) else found
-    return prompt, found
-
-
-def _checked(value: Any) -> Any:
-    if _is_blank(value) or not (isinstance(value, str) or chats.is_chat(value)):
+    answer_text = str(answer.get("answer", "")).strip()
+    repeats_answer = answer_text != "" and str(last).strip() == answer_text
+    if column.strip().casefold() not in WHOLE_CHATS and not repeats_answer:
+        return prompt, answer
+    if len(prompt) == 1:
         raise ValueError(
-            f"the prompt is {value!r:.60}. It must be text, or a list of messages with role and content."
+            "the messages hold only the assistant's answer. Add the user's message before it."
         )
-    texts = (
-        [value] if isinstance(value, str) else [str(message.get("content")) for message in value]
-    )
-    if any(map(_SURROGATE.search, texts)):
+    if _is_blank(answer.get("answer")):
+        answer = {"answer": last}
+    return prompt[:-1], answer
+
+
+def _check(prompt: Any) -> None:
+    if _is_blank(prompt) or not (isinstance(prompt, str) or chats.is_chat(prompt)):
+        raise ValueError(
+            f"the prompt is {prompt!r:.60}. "
+            "It must be text, or a list of messages with role and content."
+        )
+    messages = [{"content": prompt}] if isinstance(prompt, str) else prompt
+    if any(_SURROGATE.search(str(message.get("content"))) for message in messages):
         raise ValueError(
             "the prompt has half of a character, such as an emoji that was cut in two. Remove that."
         )
-    return value
 
 
 def _is_blank(value: object) -> bool:
@@ -215,13 +237,12 @@ def _is_blank(value: object) -> bool:
 
 
 def _size(value: object, levels: int) -> int:
-    """The approximate size in characters. Raises if the value is nested more than `levels` deep."""
+    """The approximate size in characters. Raises if it is nested more than `levels` deep."""
     if isinstance(value, str):
         return len(value)
     if not isinstance(value, dict | list | tuple):
         return 1
     if not levels:
         raise ValueError(TOO_DEEP)
-    return sum(
-        _size(part, levels - 1) for part in (value.values() if isinstance(value, dict) else value)
-    )
+    parts = value.values() if isinstance(value, dict) else value
+    return sum(_size(part, levels - 1) for part in parts)

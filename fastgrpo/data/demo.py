@@ -1,4 +1,7 @@
-"""The demo's task: name the largest of three numbers. Guessing scores a third, and the untrained model less."""
+"""The demo's task: name the largest of three numbers.
+
+Guessing scores a third, and the untrained model less.
+"""
 
 import random
 from typing import Any
@@ -20,7 +23,8 @@ SETTINGS: dict[str, Any] = {
     "output_dir": "outputs/demo",
 }
 
-_TRAINING, _HELD_OUT = 1000, 200
+_TRAINING = 1000
+_HELD_OUT = 200
 
 
 def rows() -> tuple[list[Row], list[Row]]:

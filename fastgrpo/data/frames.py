@@ -13,16 +13,19 @@ def is_frame(value: object) -> bool:
 def records(frame: Any) -> Iterator[dict[str, Any]]:
     """In the frame's order, whatever its index is. A missing value becomes None."""
     if not frame.columns.is_unique:
-        raise ValueError(
-            f"Two columns are named {frame.columns[frame.columns.duplicated()][0]!r}. Rename one."
-        )
-    for cells in frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None):
+        repeated = frame.columns[frame.columns.duplicated()]
+        raise ValueError(f"Two columns are named {repeated[0]!r}. Rename one.")
+    with_nones = frame.astype(object).where(frame.notna(), None)
+    for cells in with_nones.itertuples(index=False, name=None):
         yield {str(name): _plain(cell) for name, cell in zip(frame.columns, cells, strict=True)}
 
 
 def _plain(value: Any) -> Any:
     """pandas reads the lists of a Parquet file as NumPy arrays."""
-    value = value.tolist() if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        value = value.tolist()
     if isinstance(value, dict):
         return {key: _plain(part) for key, part in value.items()}
-    return list(map(_plain, value)) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [_plain(part) for part in value]
+    return value

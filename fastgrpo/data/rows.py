@@ -1,4 +1,4 @@
-"""Loads a file or a Hub data set as rows that have a `prompt` and, if the data has one, an `answer`."""
+"""Loads a file or a Hub data set as rows with a `prompt` and, if the data has one, an `answer`."""
 
 import hashlib
 import os
@@ -26,29 +26,51 @@ def load_prompts(
     encoding: str = "utf-8",
     max_row_characters: int = MAX_CHARACTERS,
 ) -> "Rows":
-    """Read and check every row of a file, a Hub data set such as `openai/gsm8k:main`, a DataFrame or a list.
+    """Read and check every row of a file, a Hub data set, a DataFrame or a list.
 
-    `reasoning-gym:NAME` generates the problems of that task.
-    Other columns are kept. `prompt_template` makes each prompt from several columns, as in "{context}\\n{question}".
+    A Hub data set is named as in `openai/gsm8k:main`, and `reasoning-gym:NAME` generates the
+    problems of that task. Other columns are kept. `prompt_template` makes each prompt from several
+    columns, as in "{context}\\n{question}".
     """
     columns = Columns.named(prompt_column, answer_column, prompt_template, max_row_characters)
-    records: Iterable[Record]
-    folder = None  # from which the paths of images start
+    if not isinstance(source, str | os.PathLike):
+        name = f"The {type(source).__name__}"
+        return _stored(name, _in_memory(name, source), columns)
+
+    def data_file(path: Path) -> DataFile:
+        return DataFile(path, columns.is_header, split, encoding, max_row_characters)
+
+    name = os.fspath(source)
     if isinstance(source, str) and source.startswith(reasoning_gym.PREFIX):
-        name, records = source, reasoning_gym.records(source, split)
-    elif isinstance(source, str | os.PathLike):
-        name, path = os.fspath(source), Path(source).expanduser().absolute()
-        folder = path if path.is_dir() else path.parent
-        records = read_records(
-            name,
-            lambda path: DataFile(path, columns.is_header, split, encoding, max_row_characters),
-        )
+        rows = _stored(name, reasoning_gym.records(source, split), columns)
     else:
-        name, items = (
-            f"The {type(source).__name__}",
-            frames.records(source) if frames.is_frame(source) else source,
-        )
-        records = ((f"{name}, row {number}", item) for number, item in enumerate(items, 1))
+        path = Path(source).expanduser().absolute()
+        folder = path if path.is_dir() else path.parent
+        rows = _stored(name, read_records(name, data_file), columns, image_folder=folder)
+
+    origin = {"data": findable(name), "split": split}
+    if prompt_column:
+        origin["prompt_column"] = prompt_column
+    if answer_column:
+        origin["answer_column"] = answer_column
+    if prompt_template:
+        origin["prompt_template"] = prompt_template
+    if encoding and encoding != "utf-8":
+        origin["encoding"] = encoding
+    return replace(rows, origin=origin)
+
+
+def _in_memory(name: str, source: Iterable[Any]) -> Iterator[Record]:
+    if frames.is_frame(source):
+        source = frames.records(source)
+    for number, item in enumerate(source, 1):
+        yield f"{name}, row {number}", item
+
+
+def _stored(
+    name: str, records: Iterable[Record], columns: Columns, image_folder: Path | None = None
+) -> "Rows":
+    """Checks each record, and stores its row. Relative image paths start from `image_folder`."""
 
     def checked() -> Iterator[Row]:
         for place, record in progress_bar("Reading the prompts", "rows", records):
@@ -56,29 +78,24 @@ def load_prompts(
                 row = columns.row(record)
             except ValueError as error:
                 raise ValueError(f"{place}: {error}") from None
-            if row:
-                yield images.with_paths_from(folder, row) if folder else row
+            if row is None:
+                continue
+            if image_folder:
+                row = images.with_paths_from(image_folder, row)
+            yield row
 
-    if not (rows := Rows.of(checked())):
+    rows = Rows.of(checked())
+    if not rows:
         raise ValueError(f"{name} has no rows. It needs at least one prompt.")
-    if not isinstance(source, str | os.PathLike):
-        return rows
-    reading = {
-        "prompt_column": prompt_column,
-        "answer_column": answer_column,
-        "prompt_template": prompt_template,
-    }
-    reading |= {"encoding": None if encoding == "utf-8" else encoding}
-    return replace(
-        rows,
-        origin={"data": findable(name), "split": split} | {k: x for k, x in reading.items() if x},
-    )
+    return rows
 
 
 def findable(source: str) -> str:
-    """A file or a folder by its absolute path, so that it is found from anywhere. Any other name stays as it is."""
+    """The absolute path of a file or a folder. Any other name stays as it is."""
     path = os.path.expanduser(source)  # noqa: PTH111  (Unlike Path's, these never raise.)
-    return os.path.abspath(path) if os.path.exists(path) else source  # noqa: PTH100, PTH110
+    if os.path.exists(path):  # noqa: PTH110
+        return os.path.abspath(path)  # noqa: PTH100
+    return source
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,24 +104,22 @@ class Rows(Sequence[Row]):
 
     _fetch: Callable[[int], Row]
     _numbers: Sequence[int]
-    # How to read these rows again, in the names of the command line's settings. It is empty if that is not known.
+    # How to read these rows again, in the names of the command line's settings.
+    # It is empty if that is not known.
     origin: Mapping[str, Any] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Rows":
-        store = sqlite3.connect(
-            "", check_same_thread=False
-        )  # With no name, it is on disk and deletes itself.
+        # A database with no name is on disk, and deletes itself.
+        store = sqlite3.connect("", check_same_thread=False)
         with store:
             store.execute("create table rows (row)")
-            count = store.executemany(
-                "insert into rows values (?)", ((pickle.dumps(row),) for row in rows)
-            ).rowcount
+            pickled = ((pickle.dumps(row),) for row in rows)
+            count = store.executemany("insert into rows values (?)", pickled).rowcount
 
         def fetch(number: int) -> Row:
-            return pickle.loads(
-                store.execute("select row from rows where rowid = ?", (number + 1,)).fetchone()[0]
-            )
+            found = store.execute("select row from rows where rowid = ?", (number + 1,))
+            return pickle.loads(found.fetchone()[0])
 
         return cls(fetch, range(count))
 
@@ -112,22 +127,24 @@ class Rows(Sequence[Row]):
         return len(self._numbers)
 
     def __getitem__(self, index: Any) -> Any:
-        selected = self._numbers[index]
-        return Rows(self._fetch, selected) if isinstance(index, slice) else self._fetch(selected)
+        if isinstance(index, slice):
+            return Rows(self._fetch, self._numbers[index])
+        return self._fetch(self._numbers[index])
 
     def __repr__(self) -> str:
         return f"<{len(self):,} rows>"
 
     def as_chat(self, system_prompt: str | None = None) -> "Rows":
-        """Wraps each plain prompt in a user message, and adds `system_prompt` where there is no system message."""
+        """Wraps each plain prompt in a user message.
+
+        `system_prompt` is added where there is no system message.
+        """
 
         def fetch(number: int) -> Row:
             row = self._fetch(number)
-            messages = (
-                [{"role": "user", "content": row["prompt"]}]
-                if isinstance(row["prompt"], str)
-                else row["prompt"]
-            )
+            messages = row["prompt"]
+            if isinstance(messages, str):
+                messages = [{"role": "user", "content": messages}]
             if system_prompt and messages[0]["role"] != "system":
                 messages = [{"role": "system", "content": system_prompt}, *messages]
             return row | {"prompt": messages}
@@ -135,65 +152,75 @@ class Rows(Sequence[Row]):
         return Rows(fetch, self._numbers, self.origin)
 
     def hold_out(self, share: float = 0.1) -> tuple["Rows", "Rows"]:
-        """Rows to train on, and a `share` of the prompts to test on: `train_rows, test_rows = rows.hold_out(0.1)`.
+        """Rows to train on, and a `share` of the prompts to test on.
 
-        Rows with the same prompt stay on one side, even if its case or spacing differs. The choice follows from the
-        prompts' text alone, so it is the same in every run, whatever the order of the rows.
+        Rows with the same prompt stay on one side, even if its case or spacing differs. The choice
+        follows from the prompts' text alone, so it is the same in every run, whatever the order of
+        the rows.
         """
         if not 0 < share < 1:
             raise ValueError(
-                f"The held-out share is {share!r}. Give one between 0 and 1, such as 0.1 for a tenth."
+                f"The held-out share is {share!r}. "
+                "Give one between 0 and 1, such as 0.1 for a tenth."
             )
-        keys = list(map(_prompt_key, self))
-        if len(distinct := sorted(set(keys))) < 2:
+        keys = [_prompt_key(row) for row in self]
+        distinct = sorted(set(keys))
+        if len(distinct) < 2:
             raise ValueError(
                 "All the rows have the same prompt, so none can be held out. Add other prompts."
             )
-        held = set(distinct[: min(max(round(share * len(distinct)), 1), len(distinct) - 1)])
-        origin = (
-            {**self.origin, "eval_share": share}
-            if self.origin and "eval_share" not in self.origin
-            else {}
-        )
+        count = round(share * len(distinct))
+        count = min(max(count, 1), len(distinct) - 1)  # Neither side may be empty.
+        held_keys = set(distinct[:count])
 
-        def side(*, is_held: bool) -> Rows:
-            numbers = [
-                number
-                for number, key in zip(self._numbers, keys, strict=True)
-                if (key in held) == is_held
-            ]
-            return Rows(self._fetch, numbers, origin)
+        training = []
+        held_out = []
+        for number, key in zip(self._numbers, keys, strict=True):
+            if key in held_keys:
+                held_out.append(number)
+            else:
+                training.append(number)
 
-        return side(is_held=False), side(is_held=True)
+        origin = {}
+        if self.origin and "eval_share" not in self.origin:
+            origin = {**self.origin, "eval_share": share}
+        return Rows(self._fetch, training, origin), Rows(self._fetch, held_out, origin)
 
     def without(self, others: Iterable[Row]) -> "Rows":
         """The rows whose prompt is not among those of `others`."""
-        taken = set(map(_prompt_key, others))
-        return Rows(
-            self._fetch,
-            [number for number in self._numbers if _prompt_key(self._fetch(number)) not in taken],
-        )
+        taken = {_prompt_key(row) for row in others}
+        kept = [number for number in self._numbers if _prompt_key(self._fetch(number)) not in taken]
+        return Rows(self._fetch, kept)
 
 
 def _prompt_key(row: Row) -> bytes:
-    """A system message is left out, and an image counts by its content, since its path may change."""
-    content, pictures = row["prompt"], list[Any]()
-    if images.has_images(content, row):
-        content, pictures = images.in_row(content, row)
-    said = (
-        [content]
-        if isinstance(content, str)
-        else [x.get("content") for x in content if x["role"] != "system"]
-    )
-    parts = (part for each in said for part in (each if isinstance(each, list) else [each]))
-    text = " ".join(
-        str(part.get("text", "") if isinstance(part, Mapping) else part) for part in parts
-    )
-    key = hashlib.blake2b(
-        " ".join(text.casefold().split()).encode(errors="replace"), digest_size=16
-    )
+    """A digest of the prompt. An image counts by its pixels, since its path may change."""
+    prompt = row["prompt"]
+    pictures: list[Any] = []
+    if images.has_images(prompt, row):
+        prompt, pictures = images.in_row(prompt, row)
+    words = " ".join(_texts(prompt)).casefold().split()
+    key = hashlib.blake2b(" ".join(words).encode(errors="replace"), digest_size=16)
     for picture in pictures:
-        key.update(
-            picture.encode() if images.is_address(picture) else images.open_image(picture).tobytes()
-        )
+        if images.is_address(picture):
+            key.update(picture.encode())
+        else:
+            key.update(images.open_image(picture).tobytes())
     return key.digest()
+
+
+def _texts(prompt: Any) -> Iterator[str]:
+    """The pieces of text in a prompt, but for those of its system messages."""
+    if isinstance(prompt, str):
+        yield prompt
+        return
+    for message in prompt:
+        if message["role"] == "system":
+            continue
+        content = message.get("content")
+        parts = content if isinstance(content, list) else [content]
+        for part in parts:
+            if isinstance(part, Mapping):
+                yield str(part.get("text", ""))
+            else:
+                yield str(part)

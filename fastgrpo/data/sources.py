@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -20,7 +21,9 @@ _PARQUET_ROWS = 256
 def read_records(source: str, at: Callable[[Path], DataFile]) -> Iterator[Record]:
     """`at` gives a file with the options for reading it."""
     path = Path(source).expanduser()
-    suffix = (path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path).suffix.lower()
+    suffix = path.suffix.lower()
+    if suffix in _COMPRESSED:
+        suffix = path.with_suffix("").suffix.lower()
     if path.is_file():
         return _file(at(path), suffix)
     if suffix in _SUFFIXES and not path.is_dir():
@@ -42,22 +45,35 @@ def _file(file: DataFile, suffix: str) -> Iterator[Record]:
         return _plain_text(file)
     if suffix in _DELIMITERS:
         return tables.read(file, _DELIMITERS[suffix])
-    return json_records.read(file, may_be_document=suffix == ".json")
+    if suffix == ".json":
+        return json_records.read_document(file)
+    return json_records.read_lines(file)
 
 
 def _plain_text(file: DataFile) -> Iterator[Record]:
-    """A prompt on each line. A table saved as .txt is read as one, or its answers would be in the prompts."""
-    first = next((line.strip() for line in file.chunks() if line.strip()), "")
+    """A prompt on each line.
+
+    A table or JSON that was saved as .txt is read as such, or its answers would be in the prompts.
+    """
+    first = _first_line(file)
     if re.match(r'[\[\s]*\{\s*"', first) or first in ("[", "{"):
-        return json_records.read(file, may_be_document=True)
+        return json_records.read_document(file)
     if file.is_header(name.strip('"') for name in re.split("[\t,;|]", first)):
         return tables.read(file, _DELIMITERS[".tsv"])
     if "\t" in first:
         raise ValueError(
-            f"{file.path} has a tab in its first line, so it may be a table. Name its columns in a first line, such as "
-            "prompt and answer, or save it as JSONL."
+            f"{file.path} has a tab in its first line, so it may be a table. Name its columns in a "
+            "first line, such as prompt and answer, or save it as JSONL."
         )
     return tables.lines_as_prompts(file)
+
+
+def _first_line(file: DataFile) -> str:
+    """The start of the first line that is not blank."""
+    for line in file.lines(longest=2**16):
+        if line.strip():
+            return line.strip()
+    return ""
 
 
 def _parquet(path: Path) -> Iterator[Record]:
@@ -65,12 +81,10 @@ def _parquet(path: Path) -> Iterator[Record]:
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
-            rows = (
-                row
-                for batch in file.iter_batches(_PARQUET_ROWS, use_threads=False)
-                for row in batch.to_pylist()
-            )
-            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+            batches = file.iter_batches(_PARQUET_ROWS, use_threads=False)
+            rows = chain.from_iterable(batch.to_pylist() for batch in batches)
+            for number, row in enumerate(rows, 1):
+                yield f"{path}, row {number}", row
     except (pyarrow.ArrowException, OSError) as error:
         raise ValueError(
             f"{path} is not a valid Parquet file ({error}). Export it again."
@@ -82,16 +96,21 @@ def _data_set(source: str, at: Callable[[Path], DataFile]) -> Iterator[Record]:
         files, rows = _opened(source, at(Path(source)).split)
     except Exception as error:  # noqa: BLE001
         raise ValueError(
-            f"{source!r} is not a file, and loading it as a data set failed: {without_tokens(str(error))}\n"
+            f"{source!r} is not a file, and loading it as a data set failed: "
+            f"{without_tokens(str(error))}\n"
             "Give a file, or a Hub name with its subset if it has several, like openai/gsm8k:main."
         ) from as_cause(error)
     for path, suffix in files:
         yield from _file(at(path), suffix)
-    yield from ((f"{source}, row {number}", row) for number, row in enumerate(rows, 1))
+    for number, row in enumerate(rows, 1):
+        yield f"{source}, row {number}", row
 
 
 def _opened(source: str, split: str) -> tuple[list[tuple[Path, str]], Any]:
-    """Returns the split's text files and suffixes, or else its rows. We parse text: `datasets` would read 007 as 7."""
+    """Returns the split's text files with their suffixes, or else its rows.
+
+    Text files are left to our own readers, since `datasets` would read 007 as 7.
+    """
     import datasets
 
     folder = Path(source).expanduser()
@@ -100,12 +119,15 @@ def _opened(source: str, split: str) -> tuple[list[tuple[Path, str]], Any]:
     if (folder / "state.json").exists():
         return [], datasets.load_from_disk(str(folder))
 
-    name, subset = (str(folder), "") if folder.is_dir() else source.partition(":")[::2]
-    # Older releases of `datasets` would offer to run the data set's own script, so refuse in advance.
-    runs_scripts = (
-        "trust_remote_code" in inspect.signature(datasets.load_dataset_builder).parameters
-    )
-    options = {"trust_remote_code": False} if runs_scripts else {}
+    if folder.is_dir():
+        name = str(folder)
+        subset = ""
+    else:
+        name, _, subset = source.partition(":")
+    options = {}
+    # Older releases of `datasets` would offer to run the data set's own script.
+    if "trust_remote_code" in inspect.signature(datasets.load_dataset_builder).parameters:
+        options["trust_remote_code"] = False
     builder = datasets.load_dataset_builder(name, subset or None, **options)
     addresses = list((builder.config.data_files or {}).get(split, ()))
     suffixes = [PurePosixPath(address).suffix.lower() for address in addresses]

@@ -3,32 +3,23 @@
 import csv
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from typing import NamedTuple
 
-from fastgrpo.data.files import DataFile, Record, too_long
+from fastgrpo.data.files import BYTE_ORDER_MARK, DataFile, Record, too_long
 
 LINES_BEFORE_HEADER = 20
 
 
+class _Layout(NamedTuple):
+    lines_before_header: int
+    delimiter: str
+    is_spaced: bool  # whether a space follows each delimiter, as in `a, b`
+
+
 def read(file: DataFile, delimiters: str) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), min(file.max_characters, 2**31 - 1)))
-    skipped, delimiter, spaced = _find_header(file, delimiters)
-    lines = _Lines(file)
-    reader = csv.reader(
-        islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
-
-    def rows() -> Iterator[tuple[str, list[str]]]:
-        while True:
-            lines.begin_row(skipped + reader.line_num + 1)
-            try:
-                if (cells := next(reader, None)) is None:
-                    return
-            except csv.Error as error:
-                advice = 'Put the cell in quotes, and write a quote inside it as "".'
-                raise ValueError(f"{lines.place}: {error}. {advice}") from None
-            yield lines.place, cells
-
-    return records(rows(), advice=f", and quote cells that hold {delimiter!r}")
+    layout = _find_layout(file, delimiters)
+    return records(_rows(file, layout), advice=f", and quote cells that hold {layout.delimiter!r}")
 
 
 def records(
@@ -38,19 +29,18 @@ def records(
     header: list[str] = []
     for place, cells in rows:
         if not header:
-            header = _names(cells)
-            if repeated := {name for name in header if name and header.count(name) > 1}:
-                raise ValueError(f"{place}: two columns are named {repeated.pop()!r}. Rename one.")
-        elif (
-            any(map(str.strip, cells)) and _names(cells) != header
-        ):  # Concatenated files repeat the header.
-            cells += [""] * (len(header) - len(cells)) * pads
-            if any(map(str.strip, cells[len(header) :] + header[len(cells) :])):
-                raise ValueError(
-                    f"{place}: {len(cells)} cells under {len(header)} columns. "
-                    f"Give each row a cell for each column{advice}."
-                )
-            yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            header = _header(cells, place)
+            continue
+        if _are_blank(cells) or _names(cells) == header:  # Concatenated files repeat the header.
+            continue
+        if pads:
+            cells += [""] * (len(header) - len(cells))
+        if not (_are_blank(cells[len(header) :]) and _are_blank(header[len(cells) :])):
+            raise ValueError(
+                f"{place}: {len(cells)} cells under {len(header)} columns. "
+                f"Give each row a cell for each column{advice}."
+            )
+        yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
 
 
 def lines_as_prompts(file: DataFile) -> Iterator[Record]:
@@ -61,41 +51,68 @@ def lines_as_prompts(file: DataFile) -> Iterator[Record]:
 
 
 class _Lines:
-    """Iterates over a file's lines, and raises as soon as the lines of one row exceed the size limit."""
+    """A file's lines. It raises as soon as the lines of one row exceed the size limit."""
 
     def __init__(self, file: DataFile) -> None:
         self._file = file
         self.begin_row(1)
 
     def begin_row(self, line: int) -> None:
-        self.place, self._remaining = f"{self._file.path}, line {line}", self._file.max_characters
+        self.place = f"{self._file.path}, line {line}"
+        self._remaining = self._file.max_characters
 
     def __iter__(self) -> Iterator[str]:
-        line = ""
-        for chunk in self._file.chunks():
-            line, self._remaining = line + chunk, self._remaining - len(chunk)
+        for line in self._file.lines(self._file.max_characters):
+            self._remaining -= len(line)
             if self._remaining < 0:
                 raise ValueError(f"{self.place}: {too_long(self._file.max_characters)}")
-            if line.endswith("\n"):
-                yield line
-                line = ""
-        if line:
             yield line
 
 
-def _names(cells: list[str]) -> list[str]:
-    return [cell.strip().lstrip("\ufeff") for cell in cells]
-
-
-def _find_header(file: DataFile, delimiters: str) -> tuple[int, str, bool]:
-    """Returns the number of lines before the header, the delimiter, and whether a space follows it, as in `a, b`.
-
-    If no line looks like a header, the first line is used.
-    """
+def _rows(file: DataFile, layout: _Layout) -> Iterator[tuple[str, list[str]]]:
+    """Yields each row's place and cells, from the header on."""
     lines = _Lines(file)
-    for number, line in enumerate(islice(lines, LINES_BEFORE_HEADER)):
+    reader = csv.reader(
+        islice(lines, layout.lines_before_header, None),
+        delimiter=layout.delimiter,
+        skipinitialspace=layout.is_spaced,
+        strict=True,
+    )
+    lines.begin_row(layout.lines_before_header + 1)
+    try:
+        for cells in reader:
+            yield lines.place, cells
+            lines.begin_row(layout.lines_before_header + reader.line_num + 1)
+    except csv.Error as error:
+        advice = 'Put the cell in quotes, and write a quote inside it as "".'
+        raise ValueError(f"{lines.place}: {error}. {advice}") from None
+
+
+def _header(cells: list[str], place: str) -> list[str]:
+    names = _names(cells)
+    for name in names:
+        if name and names.count(name) > 1:
+            raise ValueError(f"{place}: two columns are named {name!r}. Rename one.")
+    return names
+
+
+def _names(cells: list[str]) -> list[str]:
+    return [cell.strip().lstrip(BYTE_ORDER_MARK) for cell in cells]
+
+
+def _are_blank(cells: list[str]) -> bool:
+    return not any(cell.strip() for cell in cells)
+
+
+def _find_layout(file: DataFile, delimiters: str) -> _Layout:
+    """If no line looks like a header, the first line and the first delimiter are used."""
+    lines = _Lines(file)
+    for index, line in enumerate(islice(lines, LINES_BEFORE_HEADER)):
         for delimiter in delimiters:
-            if file.is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))):
-                return number, delimiter, line.count(delimiter) == line.count(delimiter + " ") > 0
-        lines.begin_row(number + 2)
-    return 0, delimiters[0], False
+            (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            if file.is_header(cells):
+                count = line.count(delimiter)
+                is_spaced = count > 0 and count == line.count(delimiter + " ")
+                return _Layout(index, delimiter, is_spaced)
+        lines.begin_row(index + 2)
+    return _Layout(0, delimiters[0], is_spaced=False)

@@ -25,22 +25,34 @@ def read(file: DataFile) -> Iterator[Record]:
             f"{file.path} is not a valid Excel workbook ({error}). Save it again."
         ) from None
     with closing(book):
-        headers = {
-            sheet.title: found
-            for sheet in book.worksheets
-            if (found := _header_line(sheet, file)) and sheet.sheet_state == "visible"
-        }
-        sheet = book[file.part(headers)] if headers else book.worksheets[0]
-        lines = islice(enumerate(_cells(sheet), 1), headers.get(sheet.title, 1) - 1, None)
-        rows = (
-            (f"{file.path}, sheet {sheet.title!r}, row {number}", cells) for number, cells in lines
-        )
-        yield from tables.records(rows, pads=True)
+        sheet, header_line = _sheet_to_read(book, file)
+        yield from tables.records(_rows(sheet, header_line, file), pads=True)
+
+
+def _sheet_to_read(book: Any, file: DataFile) -> tuple[Any, int]:
+    """The sheet, and the line of its header. If no sheet has a header, the first one is read."""
+    header_lines = {}
+    for sheet in book.worksheets:
+        line = _header_line(sheet, file)
+        if line and sheet.sheet_state == "visible":
+            header_lines[sheet.title] = line
+    if not header_lines:
+        return book.worksheets[0], 1
+    title = file.part(header_lines)
+    return book[title], header_lines[title]
 
 
 def _header_line(sheet: Any, file: DataFile) -> int | None:
-    first = islice(_cells(sheet), tables.LINES_BEFORE_HEADER)
-    return next((number for number, cells in enumerate(first, 1) if file.is_header(cells)), None)
+    for number, cells in enumerate(islice(_cells(sheet), tables.LINES_BEFORE_HEADER), 1):
+        if file.is_header(cells):
+            return number
+    return None
+
+
+def _rows(sheet: Any, header_line: int, file: DataFile) -> Iterator[tuple[str, list[str]]]:
+    for number, cells in enumerate(_cells(sheet), 1):
+        if number >= header_line:
+            yield f"{file.path}, sheet {sheet.title!r}, row {number}", cells
 
 
 def _cells(sheet: Any) -> Iterator[list[str]]:
@@ -50,15 +62,16 @@ def _cells(sheet: Any) -> Iterator[list[str]]:
 
 def _text(cell: Any) -> str:
     """As the sheet shows it, for the formats that change what a number means."""
-    value, layout = cell.value, cell.number_format or ""
+    value = cell.value
+    layout = cell.number_format or ""
+    if value is None:
+        return ""
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     if isinstance(value, bool) or not isinstance(value, int | float):
-        return "" if value is None else str(value)
+        return str(value)
     if layout.endswith("%"):
         return f"{100 * value:.15g}%"
-    return (
-        f"{value:0{len(layout)}}"
-        if isinstance(value, int) and set(layout) == {"0"}
-        else f"{value:.15g}"
-    )
+    if isinstance(value, int) and set(layout) == {"0"}:  # padded with zeros, as in 007
+        return f"{value:0{len(layout)}}"
+    return f"{value:.15g}"

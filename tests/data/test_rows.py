@@ -1,3 +1,4 @@
+import bz2
 import csv
 import gzip
 import io
@@ -6,11 +7,12 @@ import lzma
 import random
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 
 from fastgrpo import load_prompts
-from fastgrpo.data import demo
+from fastgrpo.data import demo, json_records
 from fastgrpo.data.rows import Rows
 
 RECORDS = [
@@ -49,7 +51,10 @@ def pairs(rows):
         ("a.csv", CSV),
         ("a.jsonl.gz", gzip.compress(JSONL.encode("utf-16"))),
         ("a [1].csv.xz", lzma.compress(CSV.encode())),
-        ("a.json", json.dumps(RECORDS)[:-1] + ",\n]"),
+        ("a.jsonl", json.dumps(RECORDS)),
+        ("a.json", "".join("\ufeff" + line for line in JSONL.splitlines(keepends=True))),
+        ("a.json", "\n".join(json.dumps({"data": [record]}) for record in RECORDS)),
+        ("a.json.bz2", bz2.compress(json.dumps(RECORDS, indent=2).encode("utf-16"))),
         ("a.json", json.dumps({"version": 1, "data": RECORDS}, indent=2)),
         ("a.json", json.dumps({"test": [{"question": "other"}], "train": RECORDS})),
         ("a.json", json.dumps({name: [record[name] for record in RECORDS] for name in RECORDS[0]})),
@@ -248,7 +253,7 @@ def test_any_content_comes_back_from_any_form(tmp_path, seed):
     parts = [*"ab ,;\t|\"'\n[]{}\\:0é😀\u2028", "007", "1,000", "NaN", "null", "question"]
 
     def text():
-        # Some are longer than a piece of the reader's, so that a piece ends inside any kind of token.
+        # Some are longer than the buffers that files are read with.
         return "x" + "".join(generator.choices(parts, k=generator.choice([0, 5, 5, 60, 30_000])))
 
     records = [{"question": text(), "answer": text()} for _ in range(generator.randint(1, 12))]
@@ -288,12 +293,8 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name, rows):
             if name == "a.csv"
             else json.dumps({"question": question, "answer": 1})
         )
-        head, between, tail = {
-            "a.jsonl": ("", "\n", ""),
-            "a.json": "[,]",
-            "a.csv": ("question,answer\n", "", ""),
-        }[name]
-        (tmp_path / name).write_text(head + between.join([line] * count) + tail)
+        head, between = ("question,answer\n", "") if name == "a.csv" else ("", "\n")
+        (tmp_path / name).write_text(head + between.join([line] * count))
         code = "import sys, fastgrpo; print(len(fastgrpo.load_prompts(sys.argv[1])), open('/proc/self/status').read())"
         words = subprocess.check_output(
             [sys.executable, "-c", code, tmp_path / name], text=True
@@ -303,6 +304,28 @@ def test_memory_does_not_grow_with_the_file(tmp_path, name, rows):
         return int(words[words.index("VmHWM:") + 1]) * 1024
 
     assert peak(rows) - peak(rows // 20) < 2**21  # The file has 100 MB.
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz", ".bz2", ".xz"])
+def test_a_file_that_is_read_whole_has_a_size_limit(tmp_path, monkeypatch, suffix):
+    compress = {"": bytes, ".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}[suffix]
+    monkeypatch.setattr(json_records, "MAX_DOCUMENT_BYTES", 2**20)
+    name, full = f"a.json{suffix}", json.dumps(RECORDS).encode().ljust(2**20)
+    assert pairs(load(tmp_path, name, compress(full))) == RECORDS
+    with pytest.raises(ValueError, match=r"more than 1 MiB of JSON.*JSON Lines \(.jsonl\)"):
+        load(tmp_path, name, compress(full + b" "))
+    assert pairs(load(tmp_path, name, compress(JSONL.encode() + full))) == RECORDS * 2
+
+
+def test_a_small_archive_of_a_huge_file_is_refused_without_being_held(tmp_path):
+    (tmp_path / "a.json.gz").write_bytes(gzip.compress(b"\n" * 2**20) * 4096)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="more than 128 MiB"):
+            load_prompts(tmp_path / "a.json.gz")
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
 
 
 def test_named_columns_and_the_others_are_kept(tmp_path):
@@ -316,7 +339,29 @@ def test_named_columns_and_the_others_are_kept(tmp_path):
     ("name", "content", "message"),
     [
         ("a.jsonl", JSONL + '{"question": "cut', "line 3: this record is not valid JSON"),
-        ("a.jsonl", JSONL + "[" * 100_000, "line 3, item 1: this row is nested more than 32"),
+        ("a.jsonl", JSONL + "[" * 100_000, "line 3: this row is nested more than 32"),
+        ("a.json", "[" * 100_000, "a.json: this row is nested more than 32"),
+        (
+            "a.json",
+            json.dumps(RECORDS)[:-1] + ",]",
+            "line 1: .*not valid JSON.*none after the last",
+        ),
+        ("a.json", "[\n" + JSONL + "]", "line 3: .*column 1.*one comma between its records"),
+        ("a.json", "\n".join([json.dumps(RECORDS)] * 2), "line 2: more text follows.*in one list"),
+        ("a.json", JSONL.replace("}\n", "},\n"), "line 1: more text follows.*no commas"),
+        ("a.json", JSONL + "{", "line 3: this record is not valid JSON"),
+        ("a.json", '[{"question": "a", "question": "b"}]', "'question' is there twice.*value 'b'"),
+        (
+            "a.json",
+            json.dumps(RECORDS, indent=1, ensure_ascii=False).encode("latin-1"),
+            "line 3: this is not UTF-8",
+        ),
+        ("a.json", " \n", "has no rows"),
+        ("a.jsonl", json.dumps(RECORDS, indent=1), r"line 1: .*name it \.json"),
+        ("a.jsonl", JSONL.replace("}\n", "},\n"), "line 1: .*no comma after it"),
+        ("a.jsonl", JSONL.replace("}\n", "}"), "line 1: .*each line holds one whole record"),
+        ("a.jsonl.gz", gzip.compress(b"[" + b"{}," * 2**22, 1), r"line 1: .*name the file \.json"),
+        ("a.jsonl.gz", gzip.compress(b'{"' + b"a" * 2**24, 1), "line 1: this row has more than"),
         (
             "a.jsonl",
             '{"question": "a", "x": ' + "[" * 32 + "]" * 32 + "}",
@@ -336,7 +381,7 @@ def test_named_columns_and_the_others_are_kept(tmp_path):
         (
             "a.json",
             json.dumps([*RECORDS, {"question": 4}], indent=1),
-            "line 10, item 3: the prompt is 4",
+            "a.json, item 3: the prompt is 4",
         ),
         (
             "a.jsonl",
