@@ -9,10 +9,11 @@ from fastgrpo.util.background import call_forked
 
 
 def in_subprocess(tool: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes each call of a tool run in a copy of this process, which `tool_timeout` can always stop.
+    """Runs each call of a tool in a copy of this process, which `tool_timeout` can always stop.
 
-    A thread cannot be stopped inside compiled code, as in `eval("9**9**9")`. The copy may also crash, or redirect
-    `sys.stdout`, without harm. What it changes in memory is lost, it must not use the GPU, and it is no sandbox.
+    A thread cannot be stopped inside compiled code, as in `eval("9**9**9")`. The copy may also
+    crash, or redirect `sys.stdout`, without harm. What it changes in memory is lost, it must not
+    use the GPU, and it is no sandbox.
     """
     if not callable(tool) or inspect.iscoroutinefunction(tool):
         raise TypeError(f"in_subprocess got {tool!r:.80}. Pass a function that is not async.")

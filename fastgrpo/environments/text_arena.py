@@ -13,7 +13,10 @@ _lock = threading.Lock()
 
 
 def textarena(name: str, **options: Any) -> Callable[[], Any]:
-    """A game for `environment=`, as in `textarena("GuessTheNumber-v0", max_number=10)`. Its result is the reward."""
+    """A game for `environment=`, as in `textarena("GuessTheNumber-v0", max_number=10)`.
+
+    The game's result is the reward.
+    """
     try:
         library = importlib.import_module("textarena")
     except ImportError:
@@ -36,7 +39,8 @@ def textarena(name: str, **options: Any) -> Callable[[], Any]:
 
 class _Game:
     def __init__(self, library: Any, name: str, options: dict[str, Any]) -> None:
-        self._library, self._make = library, functools.partial(library.make, name, **options)
+        self._library = library
+        self._make = functools.partial(library.make, name, **options)
 
     def reset(self, seed: int) -> str:
         self._random = random.Random(seed).getstate()
@@ -55,12 +59,16 @@ class _Game:
         return info[0].get("reason") or news, rewards[0], True
 
     def _news(self) -> str:
-        """The game's messages since the last move. Its own wrappers would repeat the whole history in each turn."""
+        """The game's messages since the last move.
+
+        They are read from the bare game, since its wrappers repeat the whole history in each turn.
+        """
         game = self.game
         while isinstance(game, self._library.core.Wrapper):
             game = game.env
         own_move = self._library.ObservationType.PLAYER_ACTION
-        return "\n".join(text for _, text, kind in game.get_observation()[1] if kind != own_move)
+        _, messages = game.get_observation()
+        return "\n".join(text for _, text, kind in messages if kind != own_move)
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:

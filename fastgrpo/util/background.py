@@ -1,22 +1,27 @@
-"""Runs a user's function beside the training thread, with a time limit: in a thread, on an event loop, or forked."""
+"""Runs a user's function beside the training thread, with a time limit.
+
+It runs in another thread, on an event loop, or in a forked process.
+"""
 
 import asyncio
 import ctypes
 import functools
 import inspect
 import multiprocessing
+import pickle
+import signal
 import threading
-import time
 import weakref
 from collections.abc import Awaitable, Callable
+from concurrent import futures
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any
 
 Job = Callable[[], Any]
 _starting_loop = threading.Lock()
+_forking = threading.RLock()
 
 
 class TimeLimitError(TimeoutError):
@@ -27,20 +32,24 @@ class TimeLimitError(TimeoutError):
 
 
 class _Abandoned(BaseException):
-    """Raised inside a thread whose time is up. It is no `Exception`, so that the user's code does not catch it."""
+    """Raised in a thread whose time is up. The user's `except Exception` does not catch it."""
 
 
 class Worker:
-    """A thread that runs one call after another. Some objects, such as a SQLite connection, must stay in one thread.
+    """A thread that runs one call after another.
 
-    The thread ends with this object, and never keeps Python from exiting.
+    Some objects, such as a SQLite connection, must stay in one thread. The thread ends with this
+    object, and never keeps Python from exiting.
     """
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
 
     def submit(self, function: Job, timeout: float | None = None) -> Future[Any]:
-        """The future gets the result, which is awaited if need be. After `timeout` seconds it gets `TimeLimitError`."""
+        """The future gets the result, which is awaited if need be.
+
+        After `timeout` seconds it gets `TimeLimitError`.
+        """
         if self._thread is None:
             self._jobs: SimpleQueue[Job | None] = SimpleQueue()
             self._thread = threading.Thread(
@@ -51,12 +60,20 @@ class Worker:
         future: Future[Any] = Future()
         has_returned = threading.Event()
         self._jobs.put(functools.partial(run_into, future, function, has_returned.set))
-        limit_time(future, timeout, lambda: None if has_returned.is_set() else self._abandon())
-        return future
+
+        def on_timeout() -> None:
+            if not has_returned.is_set():  # Otherwise the event loop has the work.
+                self._abandon()
+
+        return limit_time(future, timeout, on_timeout)
 
     def _abandon(self) -> None:
-        """A loop in Python would slow down training for good, so it is interrupted. A blocked call is left to wait."""
-        thread, self._thread = self._thread, None
+        """Interrupts the thread, since a loop in Python would slow down training for good.
+
+        A call that is blocked is left to wait.
+        """
+        thread = self._thread
+        self._thread = None
         if thread:
             self._jobs.put(None)
             ctypes.pythonapi.PyThreadState_SetAsyncExc(
@@ -66,22 +83,20 @@ class Worker:
 
 def _serve(jobs: "SimpleQueue[Job | None]") -> None:
     with suppress(_Abandoned):
-        while job := jobs.get():
+        while True:
+            job = jobs.get()
+            if job is None:
+                return
             job()
             del job  # It may hold the last reference to its worker.
 
 
 def run_into(future: Future[Any], function: Job, on_return: Job = lambda: None) -> Future[Any]:
-    """Calls `function` in this thread. If it returns an awaitable, that goes on running on the event loop."""
+    """Calls `function` in this thread. An awaitable that it returns runs on the event loop."""
     try:
         result = function()
     except BaseException as error:
-        is_stopping = (
-            isinstance(error, KeyboardInterrupt | SystemExit) and type(error) is not SystemExit
-        )
-        if isinstance(error, _Abandoned) or (
-            is_stopping and threading.current_thread() is threading.main_thread()
-        ):
+        if isinstance(error, _Abandoned) or _stops_the_program(error):
             raise
         on_return()
         _fail(future, error)
@@ -94,6 +109,13 @@ def run_into(future: Future[Any], function: Job, on_return: Job = lambda: None) 
         with suppress(InvalidStateError):
             future.set_result(result)
     return future
+
+
+def _stops_the_program(error: BaseException) -> bool:
+    """Ctrl-C and a signal's subclass of `SystemExit` do. A plain `exit()` only fails the call."""
+    if threading.current_thread() is not threading.main_thread():
+        return False
+    return isinstance(error, KeyboardInterrupt | SystemExit) and type(error) is not SystemExit
 
 
 def limit_time(
@@ -120,14 +142,18 @@ async def _await_into(future: Future[Any], result: Awaitable[Any]) -> None:
 
 
 def _fail(future: Future[Any], error: BaseException) -> None:
+    if not isinstance(error, Exception):
+        error = RuntimeError(f"It was ended by {error!r}.")
     with suppress(InvalidStateError):  # Its time was up already.
-        future.set_exception(
-            error if isinstance(error, Exception) else RuntimeError(f"It was ended by {error!r}.")
-        )
+        future.set_exception(error)
 
 
 def event_loop() -> asyncio.AbstractEventLoop:
-    """A notebook's own loop is busy running the cell, and a client that is bound to a loop needs it to last."""
+    """The one loop for all async functions, which runs in a thread of its own.
+
+    A notebook's loop is busy running the cell, and a client that is bound to a loop needs that loop
+    to last.
+    """
     with _starting_loop:  # The cache alone would let each of several workers start a loop.
         return _started_loop()
 
@@ -140,33 +166,32 @@ def _started_loop() -> asyncio.AbstractEventLoop:
 
 
 def call_forked(function: Job, timeout: float | None = None) -> Any:
-    """Calls `function` in a copy of this process. That can be stopped even inside compiled code, as in `9**9**9`."""
-    context, started = multiprocessing.get_context("fork"), time.monotonic()
-    reader, writer = context.Pipe(duplex=False)
-    child = context.Process(target=_send_outcome, args=(function, writer), daemon=True)
-    child.start()
-    writer.close()
+    """Calls `function` in a copy of this process.
+
+    Unlike a thread, that can be stopped inside compiled code, as in `9**9**9`.
+    """
+    import pebble
+
+    fork = multiprocessing.get_context("fork")
+    start = pebble.concurrent.process(timeout=timeout, mp_context=fork)(_pickled_result)
+    with _forking:  # A child forked meanwhile would hold this one's pipe open, and hide its death.
+        future = start(function)
     try:
-        while not reader.poll(0.05):  # A worker can be interrupted only between two waits.
-            if not child.is_alive() and not reader.poll():
-                raise EOFError
-            if timeout is not None and time.monotonic() - started > timeout:
-                raise TimeLimitError(timeout)
-        result, error = reader.recv()
-    except EOFError:
+        while not future.done():  # A worker can be interrupted only between two waits.
+            futures.wait([future], timeout=0.05)
+        return pickle.loads(future.result())
+    except futures.TimeoutError:
+        raise TimeLimitError(timeout or 0) from None
+    except pebble.ProcessExpired:
         raise RuntimeError("Its process ended without a result.") from None
     finally:
-        child.kill()
-        child.join()
-        reader.close()
-    if error is not None:
-        raise RuntimeError(error)
-    return result
+        future.cancel()  # This stops the child if it is still running.
 
 
-def _send_outcome(function: Job, writer: Connection) -> None:
-    """An error travels as text, since not every exception can be unpickled."""
+def _pickled_result(function: Job) -> bytes:
+    """Runs in the child. An error travels as text, since not every exception can be unpickled."""
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A handler could not run inside compiled code.
     try:
-        writer.send((function(), None))
+        return pickle.dumps(function())
     except BaseException as error:  # noqa: BLE001
-        writer.send((None, f"{type(error).__name__}: {error}"))
+        raise RuntimeError(f"{type(error).__name__}: {error}") from None

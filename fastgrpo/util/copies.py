@@ -1,4 +1,4 @@
-"""Copies a row's values, so that a reward function or an environment is free to change what it gets."""
+"""Copies a row's values, so that a reward function or an environment may change what it gets."""
 
 import copy
 from collections import deque
@@ -9,14 +9,20 @@ from torch import Tensor
 
 
 def copied(value: Any) -> Any:
-    """Copies containers and arrays at every depth. Other objects are shared, since a client or a lock has no copy."""
+    """Copies containers and arrays at every depth.
+
+    Other objects are shared, since a client or a lock cannot be copied.
+    """
     if isinstance(value, dict | list | deque):
         own = copy.copy(value)
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+        for key, part in parts:
             own[key] = copied(part)
         return own
     if type(value) is tuple:
         return tuple(map(copied, value))
     if isinstance(value, Tensor):
         return value.detach().clone()
-    return value.copy() if isinstance(value, set | bytearray | np.ndarray) else value
+    if isinstance(value, set | bytearray | np.ndarray):
+        return value.copy()
+    return value

@@ -1,4 +1,4 @@
-"""Writes files atomically, so that a crash, a kill or a full disk leaves the earlier versions intact."""
+"""Writes files atomically, so that a crash, a kill or a full disk leaves the old ones intact."""
 
 import os
 import shutil
@@ -25,13 +25,15 @@ def shared_scratch(folder: Path) -> Path:
 
 @contextmanager
 def staged(folder: Path, replacing: Sequence[str] = ()) -> Iterator[Path]:
-    """Yields a folder whose files move to `folder` on success. Older files that match `replacing` are deleted."""
+    """Yields a folder whose files move to `folder` on success.
+
+    Older files that match a pattern in `replacing` are deleted.
+    """
     with scratch(folder) as stage:
         yield stage
         files = flushed(stage)
-        stale = {path for pattern in replacing for path in folder.glob(pattern)} - {
-            folder / file for file in files
-        }
+        older = {path for pattern in replacing for path in folder.glob(pattern)}
+        stale = older - {folder / file for file in files}
         for file in files:
             (folder / file).parent.mkdir(exist_ok=True)
             (stage / file).replace(folder / file)
@@ -49,7 +51,10 @@ def flushed(folder: Path) -> list[Path]:
 
 
 def remove(path: Path) -> None:
-    """Deletes a folder if it exists. It is renamed first, so a crash leaves no half-deleted folder under its name."""
+    """Deletes a folder if it exists.
+
+    It is renamed first, so a crash leaves no half-deleted folder under its name.
+    """
     with scratch(path.parent) as trash, suppress(FileNotFoundError):
         path.rename(trash / path.name)
 
