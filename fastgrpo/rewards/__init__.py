@@ -1,6 +1,7 @@
-"""Ready-made reward functions, for plain and chat prompts. They judge the model's answer, and not its thought.
+"""Ready-made reward functions, for plain and chat prompts.
 
-Their options are keyword arguments: set them with `functools.partial`. `llm_judge` makes a reward function instead.
+They judge the model's answer, and not its thought. Their options are keyword arguments: set them
+with `functools.partial`. `llm_judge` makes a reward function instead.
 """
 
 from fastgrpo.rewards.answers import answer_match

@@ -11,25 +11,28 @@ from fastgrpo.util import thinking
 def tag_format(
     completions: Sequence[Any], *, tag_names: Sequence[str] = ("think", "answer"), **keywords: Any
 ) -> list[float]:
-    """1 if the completion is one non-empty block for each tag, in order, with only white space around them, else 0.
+    """1 if the completion is one non-empty block for each tag, in order, else 0.
 
-    If the chat template has opened the thought, its tag counts as written.
+    Only white space may stand around the blocks. If the chat template has opened the thought, its
+    tag counts as written.
     """
-    marks = [mark for name in tag_names for mark in (f"<{name}>", f"</{name}>")]
+    marks = []
+    for name in tag_names:
+        marks += [f"<{name}>", f"</{name}>"]
     pattern = re.compile(f"({'|'.join(map(re.escape, marks))})")
 
     def is_well_formed(text: str) -> bool:
         parts = pattern.split(text)  # outside, opening tag, inside, closing tag, outside, ...
-        return (
-            parts[1::2] == marks
-            and not "".join(parts[::4]).strip()
-            and all(part.strip() for part in parts[2::4])
-        )
+        has_text_outside = any(part.strip() for part in parts[::4])
+        are_all_filled = all(part.strip() for part in parts[2::4])
+        return parts[1::2] == marks and are_all_filled and not has_text_outside
 
     def text_to_judge(completion: Any, opened: str | None) -> str:
-        """A thought that the template forces on the model, and that is not among the tags, is left out."""
+        """A thought that the template has opened is left out, unless it is among the tags."""
         text = whole_text(completion, opened)
-        return thinking.split(text)[1] if opened and opened not in marks else text
+        if opened and opened not in marks:
+            return thinking.split(text)[1]
+        return text
 
     texts = map(text_to_judge, completions, open_thoughts(completions, keywords))
     return [float(is_well_formed(text)) for text in texts]
@@ -42,7 +45,7 @@ def length_penalty(
     max_tokens: int = 512,
     **_: Any,
 ) -> list[float]:
-    """0 for a completion of up to `free_tokens` tokens, falling in a straight line to -1 at `max_tokens`."""
+    """0 for up to `free_tokens` tokens, falling in a straight line to -1 at `max_tokens`."""
     if not 0 <= free_tokens < max_tokens:
         raise ValueError(
             f"free_tokens={free_tokens} must be at least 0 and below max_tokens={max_tokens}"

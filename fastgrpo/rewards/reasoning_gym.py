@@ -1,4 +1,4 @@
-"""`reasoning_gym_score`: judges the rows of `load_prompts("reasoning-gym:NAME")` by that task's own scorer."""
+"""`reasoning_gym_score`: judges the rows of a reasoning-gym task by that task's own scorer."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -19,23 +19,26 @@ def reasoning_gym_score(
     metadata: Sequence[Any],
     **keywords: Any,
 ) -> list[float]:
-    """The task's score, from 0 to 1, for the text in the last `<answer>` tags or box, or else for the whole answer."""
+    """The task's score, from 0 to 1.
+
+    It is for the text in the last `<answer>` tags or box, or else for the whole answer.
+    """
     prompts = keywords.get("prompts") or [""] * len(completions)
-    questions = [prompt if isinstance(prompt, str) else prompt[-1]["content"] for prompt in prompts]
-    rows = zip(
-        answers_of(completions, keywords), reasoning_gym, questions, answer, metadata, strict=True
-    )
-    scorers = [
-        partial(
-            tasks.task(source).score_answer,
-            _bare(text),
-            {"question": question, "answer": truth, "metadata": data},
-        )
-        for text, source, question, truth, data in rows
-    ]
-    # Some scorers evaluate the model's text, which may never finish, or may fail. That answer then gets 0.
-    together = _forked(lambda: [float(score()) for score in scorers])
-    return together or [float(_forked(score) or 0) for score in scorers]
+    texts = answers_of(completions, keywords)
+    scorers = []
+    for text, source, prompt, truth, data in zip(
+        texts, reasoning_gym, prompts, answer, metadata, strict=True
+    ):
+        question = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        entry = {"question": question, "answer": truth, "metadata": data}
+        scorers.append(partial(tasks.task(source).score_answer, _bare(text), entry))
+
+    # Some scorers evaluate the model's text, which may fail or never finish. If one does, each is
+    # run alone, and that answer gets 0.
+    scores = _forked(lambda: [float(score()) for score in scorers])
+    if scores:
+        return scores
+    return [float(_forked(score) or 0) for score in scorers]
 
 
 def _bare(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Wrappers that change how any reward function is run: in the background, with a time limit, or again if it fails."""
+"""Wrappers that run any reward function in the background, with a time limit, or with retries."""
 
 import asyncio
 import functools
@@ -16,17 +16,20 @@ from fastgrpo.util.text import printable
 logger = logging.getLogger(__name__)
 
 RewardFunction = Callable[..., Any]
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0  # seconds before a retry. The pause doubles each time.
+_FIRST_PAUSE = 0.5  # seconds before a retry. The pause doubles each time.
+LONGEST_PAUSE = 30.0
 
 
 def in_background(function: RewardFunction) -> RewardFunction:
-    """Lets a slow reward function judge each group as soon as it ends, while the other groups are still sampled.
+    """Lets a slow reward function judge each group as soon as it ends, while others are sampled.
 
-    The function then gets one group at a time, and several calls may run at once. A plain function runs in threads.
+    The function then gets one group at a time, and several calls may run at once. A plain function
+    runs in threads.
     """
     if not callable(function):
         raise TypeError(
-            f"in_background got {function!r:.80}. Pass a reward function, as in in_background(judge)."
+            f"in_background got {function!r:.80}. "
+            "Pass a reward function, as in in_background(judge)."
         )
     return InBackground(function)
 
@@ -38,28 +41,47 @@ def with_limits(
     retries: int = 2,
     max_failures: int = 5,
 ) -> RewardFunction:
-    """Calls a reward function again, up to `retries` times, if it raises or takes more than `timeout` seconds.
+    """Calls a reward function again if it raises or takes more than `timeout` seconds.
 
-    If every attempt fails, the call's completions get None. `max_failures` such calls in a row stop the run.
+    If the call and its `retries` all fail, its completions get None. `max_failures` such calls in a
+    row stop the run.
     """
     if not callable(function) or hasattr(function, "forward"):
         raise TypeError(
-            f"with_limits got a {type(function).__name__}. Pass a function, as in with_limits(judge)."
+            f"with_limits got a {type(function).__name__}. "
+            "Pass a function, as in with_limits(judge)."
         )
     if isinstance(function, InBackground):  # The limit must be on the thread that does the work.
         return InBackground(
             with_limits(function.func, timeout=timeout, retries=retries, max_failures=max_failures)
         )
-    policy = Retrying(name_of(function), timeout, retries, max_failures)
-    return (AsyncLimited if is_async(function) else Limited)(function, policy)
+    retrying = Retrying(name_of(function), timeout, retries, max_failures)
+    if is_async(function):
+        return AsyncLimited(function, retrying)
+    return Limited(function, retrying)
 
 
 class GaveUpError(RuntimeError):
     """A reward function cannot go on. The message follows the function's name."""
 
 
+class AlreadyRetriedError(RuntimeError):
+    """A call failed after retries of its own, so it counts as a failure and is not made again."""
+
+
+def check_timeout(timeout: object) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
+        raise ValueError(f"timeout={timeout!r} is not valid. Give seconds above 0, or None.")
+
+
+def pause_after(failed_attempts: int) -> float:
+    return min(_FIRST_PAUSE * 2 ** (failed_attempts - 1), LONGEST_PAUSE)
+
+
 @dataclass(eq=False)
 class Retrying:
+    """Makes a reward function's calls, and counts how many in a row have failed."""
+
     name: str
     timeout: float | None
     retries: int
@@ -67,52 +89,50 @@ class Retrying:
     _in_a_row: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
-        if self.timeout is not None and not (
-            isinstance(self.timeout, int | float) and 0 < self.timeout < 1e9
-        ):
-            raise ValueError(
-                f"timeout={self.timeout!r} is not valid. Give seconds above 0, or None."
-            )
+        check_timeout(self.timeout)
         for name, least in (("retries", 0), ("max_failures", 1)):
-            if not (isinstance(value := getattr(self, name), int) and value >= least):
+            value = getattr(self, name)
+            if not (isinstance(value, int) and value >= least):
                 raise ValueError(
                     f"{name}={value!r} is not valid. Give a whole number of at least {least}."
                 )
 
     def call(self, function: Callable[[], Any]) -> Any:
         """The result of the first attempt that works, or None."""
-        for number in range(self.retries + 1):
-            future = (
-                Worker().submit(function, self.timeout)
-                if self.timeout
-                else run_into(Future(), function)
-            )
-            if (error := future.exception()) is None:
+        for failed_attempts in range(self.retries + 1):
+            if failed_attempts:
+                time.sleep(pause_after(failed_attempts))
+            future = self._attempt(function)
+            error = future.exception()
+            if error is None:
                 self._in_a_row = 0
                 return future.result()
             if isinstance(error, GaveUpError):
                 raise error
-            if number < self.retries:
-                time.sleep(
-                    min(
-                        max(_FIRST_PAUSE * 2**number, getattr(error, "wait_seconds", 0)),
-                        _LONGEST_PAUSE,
-                    )
-                )
+            if isinstance(error, AlreadyRetriedError):
+                break
+        self._count_failure(printable(f"{type(error).__name__}: {error}"[:500]))
+        return None
+
+    def _attempt(self, function: Callable[[], Any]) -> Future[Any]:
+        if self.timeout:
+            return Worker().submit(function, self.timeout)
+        return run_into(Future(), function)
+
+    def _count_failure(self, cause: str) -> None:
         self._in_a_row += 1
-        cause = printable(f"{type(error).__name__}: {error}"[:500])
         if self._in_a_row >= self.max_failures:
             self._in_a_row = 0
             raise GaveUpError(
-                f"failed {self.max_failures} times in a row, each time after {self.retries} retries. Mend the cause, "
-                f"or raise its timeout or max_failures. The last failure was {cause}"
+                f"failed {self.max_failures} times in a row, each time after {self.retries} "
+                "retries. Mend the cause, or raise its timeout or max_failures. "
+                f"The last failure was {cause}"
             )
         logger.warning(
             "fastgrpo: the reward function %r failed, so it gives None this time. %s",
             self.name,
             cause,
         )
-        return None
 
 
 @dataclass(frozen=True)
@@ -127,29 +147,30 @@ class InBackground(Wrapper):
 
 @dataclass(frozen=True)
 class Limited(Wrapper):
-    policy: Retrying
+    retrying: Retrying
 
     def __call__(self, **arguments: Any) -> Any:
-        from fastgrpo.util.copies import (
-            copied,  # It imports torch, which the other rewards do not need.
-        )
+        # This imports torch, which the other rewards do not need.
+        from fastgrpo.util.copies import copied
 
-        logs: list[
-            Callable[[], object]
-        ] = []  # of the latest attempt. What a failed one has logged is dropped.
+        # The latest attempt's calls of the loggers. What a failed attempt has logged is dropped.
+        logs: list[Callable[[], object]] = []
 
         def attempt() -> Any:
+            """The result is put in a list, to tell a result of None from a failure."""
             nonlocal logs
-            logs = own = list[Callable[[], object]]()
-            loggers = {
-                name: _deferred(arguments[name], own)
-                for name in ("log_extra", "log_metric")
-                if name in arguments
-            }
-            result = self.func(**copied(arguments) | loggers)
-            return _boxed(result) if inspect.isawaitable(result) else [result]
+            logs = own_logs = []
+            own_arguments = copied(arguments)
+            for name in ("log_extra", "log_metric"):
+                if name in arguments:
+                    own_arguments[name] = _deferred(arguments[name], own_logs)
+            result = self.func(**own_arguments)
+            if inspect.isawaitable(result):
+                return _boxed(result)
+            return [result]
 
-        if (outcome := self.policy.call(attempt)) is None:
+        outcome = self.retrying.call(attempt)
+        if outcome is None:
             return [None] * len(arguments["completions"])
         for log in logs:
             log()
@@ -162,7 +183,7 @@ class AsyncLimited(Limited):
 
 
 async def in_thread(function: Callable[[], Any]) -> Any:
-    """Unlike `asyncio.to_thread`, it never waits for a free thread, and Python can exit while it hangs."""
+    """Unlike `asyncio.to_thread`, it never waits for a free thread or keeps Python from exiting."""
     return await asyncio.wrap_future(Worker().submit(function))
 
 
@@ -183,6 +204,10 @@ def _layers(function: Any) -> Iterator[Any]:
         yield from _layers(function.func)
 
 
+def _innermost(function: Any) -> Any:
+    return list(_layers(function))[-1]
+
+
 def runs_in_background(function: RewardFunction) -> bool:
     return any(isinstance(layer, InBackground) for layer in _layers(function))
 
@@ -192,29 +217,26 @@ def ranks_groups(function: RewardFunction) -> bool:
 
 
 def is_async(function: RewardFunction) -> bool:
-    function = next(
-        layer for layer in _layers(function) if not isinstance(layer, functools.partial)
-    )
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(
-        type(function).__call__
-    )
+    while isinstance(function, functools.partial):
+        function = function.func
+    call = type(function).__call__
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(call)
 
 
 def name_of(function: RewardFunction) -> str:
-    *_, innermost = layers = list(_layers(function))
-    return next(
-        (layer.__name__ for layer in layers if hasattr(layer, "__name__")), type(innermost).__name__
-    )
+    for layer in _layers(function):
+        if hasattr(layer, "__name__"):
+            return layer.__name__
+    return type(_innermost(function)).__name__
 
 
 def is_ready_made(function: RewardFunction) -> bool:
-    *_, innermost = _layers(function)
-    return str(getattr(innermost, "__module__", "")).startswith("fastgrpo.rewards")
+    module = getattr(_innermost(function), "__module__", "")
+    return str(module).startswith("fastgrpo.rewards")
 
 
 def options_of(function: RewardFunction) -> set[str]:
-    """The options of a ready-made reward function. A column of the data that has such a name must not set them."""
-    *_, innermost = _layers(function)
-    return (
-        set(getattr(innermost, "__kwdefaults__", None) or ()) if is_ready_made(function) else set()
-    )
+    """A ready-made reward function's options. A column that has such a name must not set them."""
+    if not is_ready_made(function):
+        return set()
+    return set(getattr(_innermost(function), "__kwdefaults__", None) or ())

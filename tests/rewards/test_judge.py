@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -35,8 +36,15 @@ class Handler(BaseHTTPRequestHandler):
         status, text = server.answer(json.loads(body["messages"][1]["content"]))
         with server.lock:
             server.busy -= 1
+        if status is None:
+            return  # The connection is closed without an answer.
         self.send_response(status)
+        for name, value in server.headers.items():
+            self.send_header(name, value)
         self.end_headers()
+        for _ in range(server.spaces.pop() if server.spaces else 0):
+            self.wfile.write(b" ")
+            time.sleep(0.1)
         self.wfile.write(json.dumps({"choices": [{"message": {"content": text}}]}).encode())
 
     def log_message(self, *_):
@@ -50,6 +58,7 @@ def server(monkeypatch):
     monkeypatch.setattr("fastgrpo.rewards.wrappers._FIRST_PAUSE", 0)
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         vars(server).update(requests=[], answer=by_length, lock=threading.Lock(), busy=0, most=0)
+        vars(server).update(headers={}, spaces=[])
         server.url = f"http://127.0.0.1:{server.server_port}/v1/"
         server.judge = lambda **options: llm_judge(
             "Longer is better.", model="m", base_url=server.url, **options
@@ -117,6 +126,45 @@ def test_a_failed_request_is_tried_again(server, fault):
     server.answer = answer
     assert run(server.judge(timeout=1), ["abc"]) == [0.3]
     assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize("fault", [(503, ""), (400, ""), (None, ""), (200, "Fine!")])
+def test_a_request_is_made_as_often_as_retries_says(server, caplog, fault):
+    caplog.set_level("DEBUG")
+    server.url += "?key=in-the-query"
+    server.answer = lambda _: fault
+    assert run(server.judge(retries=2), ["abc"]) == [None]
+    assert len(server.requests) == 3
+    assert "gives None this time" in caplog.text
+    assert "in-the-query" not in caplog.text
+    assert KEY not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("retry_after", "expected"),
+    [(None, [0.5, 1]), ("12", [12, 12]), ("86400", [30, 30]), ("soon", [0.5, 1])],
+)
+def test_the_pause_doubles_unless_the_server_names_one(server, monkeypatch, retry_after, expected):
+    pauses = []
+    monkeypatch.setattr("fastgrpo.rewards.wrappers._FIRST_PAUSE", 0.5)
+    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=pauses.append))
+    server.headers = {"Retry-After": retry_after} if retry_after else {}
+    server.answer = lambda _: (429, "")
+    assert run(server.judge(), ["abc"]) == [None]
+    assert pauses == expected
+
+
+def test_a_reply_that_trickles_in_runs_out_of_time(server):
+    server.spaces = [50]
+    assert run(server.judge(timeout=1), ["abc"]) == [0.3]
+    assert len(server.requests) == 2
+
+
+def test_a_redirect_is_not_followed(server):
+    server.headers = {"Location": server.url + "elsewhere"}
+    server.answer = lambda _: (307, "")
+    assert run(server.judge(), ["abc"]) == [None]
+    assert {path for path, _, _ in server.requests} == {"/v1/chat/completions"}
 
 
 @pytest.mark.parametrize(
