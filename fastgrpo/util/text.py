@@ -20,7 +20,7 @@ def printable(text: str) -> str:
 
 
 def quoted(value: object) -> str:
-    """Like `repr`, but it keeps the spaces and joiners of ordinary text, such as Persian and emoji."""
+    """Like `repr`, but it keeps the spaces and joiners of text such as Persian and emoji."""
     return printable(_ESCAPE.sub(_unescaped, repr(value)))
 
 

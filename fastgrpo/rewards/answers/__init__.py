@@ -1,4 +1,7 @@
-"""`answer_match`. The true answer's form decides how to compare: as a date, a quantity, words or mathematics."""
+"""`answer_match`.
+
+The true answer's form decides how to compare: as a date, a quantity, words or mathematics.
+"""
 
 import datetime
 import math
@@ -11,91 +14,103 @@ from fastgrpo.data.chats import from_cell
 from fastgrpo.rewards.answers import claims, dates, numbers, quantities, words
 from fastgrpo.rewards.texts import answers_of, text_of
 
-_LONGEST = 4000  # characters at the end of an answer that are searched, if it marks no final answer
+_LONGEST = 4000  # Only this many characters at the end of a claim are searched.
 
 
 def answer_match(
     completions: Sequence[Any], answer: Sequence[Any], **keywords: Any
 ) -> list[float | None]:
-    """1 if the completion's final answer equals the `answer` column, else 0. None where that column is empty.
+    """1 if the completion's final answer equals the `answer` column, else 0.
 
-    The column holds a number, an expression, words, the letter of a choice, a date, a quantity, or a list of accepted
-    answers. 1/2 equals 0.5, and "The capital is Paris." equals "Paris". A thought does not count, and an answer that
-    hedges, such as "4 or 5", gets 0. An integer must be worked out: `59 + 63` does not match 122, or a model would
+    The column holds a number, an expression, words, the letter of a choice, a date, a quantity, or
+    a list of accepted answers. Where it is empty, the reward is None. 1/2 equals 0.5, and "The
+    capital is Paris." equals "Paris". A thought does not count, and an answer that hedges, such as
+    "4 or 5", gets 0. An integer must be worked out: `59 + 63` does not match 122, or a model would
     learn to repeat the question.
     """
     prompts = keywords.get("prompts") or [""] * len(completions)
-    return [
-        float(_is_right(truths, text, _question(prompt))) if (truths := _accepted(cell)) else None
-        for text, cell, prompt in zip(
-            answers_of(completions, keywords), answer, prompts, strict=True
-        )
-    ]
+    texts = answers_of(completions, keywords)
+    rewards: list[float | None] = []
+    for text, cell, prompt in zip(texts, answer, prompts, strict=True):
+        truths = _accepted(cell)
+        if truths:
+            rewards.append(float(_is_right(truths, text, _question(prompt))))
+        else:
+            rewards.append(None)
+    return rewards
 
 
 def _is_right(truths: Sequence[str], text: str, question: str) -> bool:
+    def is_accepted(claim: str) -> bool:
+        return any(_same(truth, claim, question) for truth in truths)
+
     def matches(claim: str) -> bool:
-        """Two forms of one answer, as in "1/2 or 0.5", are no hedge."""
+        """Two or three forms of one answer, as in "1/2 or 0.5", are no hedge."""
         claim = claim[-_LONGEST:]
-        if any(_same(truth, claim, question) for truth in truths):
+        if is_accepted(claim):
             return True
         forms = re.split(r"\bor\b", claim, maxsplit=3)
-        return 1 < len(forms) < 4 and all(
-            any(_same(truth, form, question) for truth in truths) for form in forms
-        )
+        return 1 < len(forms) < 4 and all(map(is_accepted, forms))
 
-    is_exact = any(truth.casefold().rstrip(".") == text.casefold().rstrip(".") for truth in truths)
-    return is_exact or any(all(map(matches, reading)) for reading in claims.readings(text))
+    if any(_same_text(truth, text) for truth in truths):
+        return True
+    return any(all(map(matches, reading)) for reading in claims.readings(text))
+
+
+def _same_text(truth: str, claim: str) -> bool:
+    return truth.casefold().rstrip(".") == claim.casefold().rstrip(".")
 
 
 def _same(truth: str, claim: str, question: str) -> bool:
-    if truth.casefold().rstrip(".") == claim.strip().casefold().rstrip(
-        "."
-    ) and not quantities.parts(truth):
+    if _same_text(truth, claim.strip()) and not quantities.parts(truth):  # 5 mW is not 5 MW.
         return True
-    plain_truth, plain = claims.without_markup(truth), claims.without_markup(claim)
+    plain_truth = claims.without_markup(truth)
+    plain_claim = claims.without_markup(claim)
     if words.is_choice(plain_truth):
-        return words.same_choice(plain_truth, plain)
+        return words.same_choice(plain_truth, plain_claim)
     if dates.is_date(plain_truth):
-        return dates.same(plain_truth, plain)
-    if quantity := quantities.parts(plain_truth):
-        verdict = quantities.same(quantity, plain)
-        return (
-            verdict
-            if verdict is not None
-            else numbers.same(quantity.number, claim) or numbers.same(truth, claim)
-        )
+        return dates.same(plain_truth, plain_claim)
+    quantity = quantities.parts(plain_truth)
+    if quantity:
+        verdict = quantities.same(quantity, plain_claim)
+        if verdict is not None:
+            return verdict
+        return numbers.same(quantity.number, claim) or numbers.same(truth, claim)
     if words.are_words(plain_truth) and not numbers.is_mathematics(truth):
-        return words.same(plain_truth, plain, question) or numbers.same_as_word(plain_truth, claim)
+        if words.same(plain_truth, plain_claim, question):
+            return True
+        return numbers.same_as_word(plain_truth, claim)
     return numbers.same(truth, claim)
 
 
 def _accepted(cell: Any) -> list[str]:
-    """The answers in one cell of the data, as text. A worked solution counts by its final answer."""
-    cell = cell.tolist() if hasattr(cell, "tolist") else cell
-    if isinstance(cell, str) and cell.lstrip().startswith(
-        "["
-    ):  # A CSV holds a list as text. [1, 2] is an interval.
+    """The answers in one cell of the data. A worked solution counts by its final answer."""
+    if hasattr(cell, "tolist"):
+        cell = cell.tolist()
+    if isinstance(cell, str) and cell.lstrip().startswith("["):
+        # A CSV holds a list as text. It must be a list of strings, since [1, 2] is an interval.
         listed = from_cell(cell)
-        cell = (
-            listed
-            if isinstance(listed, list) and all(isinstance(each, str) for each in listed)
-            else cell
-        )
+        if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
+            cell = listed
     if isinstance(cell, list | tuple | set):
         return [truth for each in cell for truth in _accepted(each)]
-    if (
-        cell is None
-        or (isinstance(cell, float) and math.isnan(cell))
-        or type(cell).__name__ in ("NAType", "NaTType")
-    ):
+    if _is_missing(cell):
         return []
     if isinstance(cell, float) and math.isfinite(cell):
         cell = f"{Decimal(repr(cell)).normalize():f}"  # Python would write 0.00001 as 1e-05.
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
         cell = cell.date()
-    return [truth] if (truth := claims.final_answer(str(cell))) else []
+    truth = claims.final_answer(str(cell))
+    return [truth] if truth else []
+
+
+def _is_missing(cell: object) -> bool:
+    if isinstance(cell, float):
+        return math.isnan(cell)
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")  # pandas' NA and NaT
 
 
 def _question(prompt: Any) -> str:
-    return prompt if isinstance(prompt, str) else " ".join(map(text_of, prompt))
+    if isinstance(prompt, str):
+        return prompt
+    return " ".join(map(text_of, prompt))

@@ -5,9 +5,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 # Words that offer another answer beside one that was given, and words that take one back.
-ALTERNATIVE = r"^\W*or\b|\b(?:alternatively|(?:could|might|may|can) also be|also (?:be )?(?:possible|correct|right))\b"
+ALTERNATIVE = (
+    r"^\W*or\b|\b(?:alternatively|(?:could|might|may|can) also be"
+    r"|also (?:be )?(?:possible|correct|right))\b"
+)
 GUESS = r"\b(?:maybe|perhaps|possibly|(?:could|might|may) be)\b"
-RETRACTION = r"\b(?:wait|actually|correction|oops|sorry|I mean|mistake|on second thought)\b|(?:^|[.?!] )no[,.!]"
+RETRACTION = (
+    r"\b(?:wait|actually|correction|oops|sorry|I mean|mistake|on second thought)\b"
+    r"|(?:^|[.?!] )no[,.!]"
+)
 
 _CONCLUSION = r"\b(?:so|therefore|thus|hence|then|final(?:ly)?|total)\b"
 _STATEMENT = re.compile(
@@ -21,40 +27,59 @@ _MOST_MARKS = 20  # that are compared
 
 
 class _Mark(NamedTuple):
+    """A place where the text marks an answer: tags, a box, or "The answer is"."""
+
     start: int
     stop: int
     text: str
 
 
 def final_answer(text: str) -> str:
-    """The text in the last `<answer>` tags, after the last `####` or in the last box. Without those, all of it."""
-    text = tags[-1].text if (tags := _tags(text)) else text.rpartition("####")[2]
-    return ", ".join(box.text for box in _rivals(text, _boxes(text))).strip() or text.strip()
+    """The text in the last `<answer>` tags, after the last `####` or in the last box.
+
+    Without any of those, it is the whole text.
+    """
+    tags = _tags(text)
+    text = tags[-1].text if tags else text.rpartition("####")[2]
+    boxes = _rivals(text, _boxes(text))
+    return ", ".join(box.text for box in boxes).strip() or text.strip()
 
 
 def readings(text: str) -> Iterator[list[str]]:
-    """The ways in which `text` may be right. Each is a list of claims, which must all match the true answer."""
-    if tags := _tags(text):
+    """The ways in which `text` may be right.
+
+    Each is a list of claims, which must all match the true answer.
+    """
+    tags = _tags(text)
+    if tags:
         *earlier, last = _rivals(text, tags)
         others = [final_answer(tag.text) for tag in earlier if re.search(r"\w", tag.text)]
-        yield from (others + reading for reading in readings(last.text))
+        for reading in readings(last.text):
+            yield others + reading
         return
     text = text.rpartition("####")[2].strip()
-    statements = _statements(text)
-    if not (marks := _rivals(text, _boxes(text) or statements)):
+    marks = _rivals(text, _boxes(text) or _statements(text))
+    if not marks:
         yield [text]
         return
-    before, after = text[: marks[0].start], text[marks[-1].stop :]
-    if re.search(r"[\d}]\W* or\W*$", before[-40:]) or _offers_another(after):
-        yield [*(mark.text for mark in marks), after if _offers_another(after) else before]
-    elif taken_back := re.search(RETRACTION, after, re.IGNORECASE):
-        yield [correction := after[taken_back.end() :]]
+
+    marked = [mark.text for mark in marks]
+    before = text[: marks[0].start]
+    after = text[marks[-1].stop :]
+    retraction = re.search(RETRACTION, after, re.IGNORECASE)
+    if _offers_another(after):
+        yield [*marked, after]
+    elif re.search(r"[\d}]\W* or\W*$", before[-40:]):
+        yield [*marked, before]
+    elif retraction:
+        correction = after[retraction.end() :]
+        yield [correction]
         if re.search(r"(?<!not )\b(?:yes|right|correct)\b", correction, re.IGNORECASE):
-            yield [mark.text for mark in marks]
+            yield marked
     else:
-        yield [mark.text for mark in marks]
-        if len(marks) > 1:  # An answer with several parts may have a box for each.
-            yield [", ".join(mark.text for mark in marks)]
+        yield marked
+        if len(marked) > 1:  # An answer with several parts may have a box for each.
+            yield [", ".join(marked)]
 
 
 def sentences(text: str) -> list[str]:
@@ -64,21 +89,16 @@ def sentences(text: str) -> list[str]:
 
 def is_in_doubt(later: str) -> bool:
     """Whether the text that follows an answer offers another one, or takes it back."""
-    return any(
-        re.search(f"{ALTERNATIVE}|{GUESS}|{RETRACTION}", each, re.IGNORECASE)
-        for each in sentences(later)
-    )
+    doubt = f"{ALTERNATIVE}|{GUESS}|{RETRACTION}"
+    return any(re.search(doubt, sentence, re.IGNORECASE) for sentence in sentences(later))
 
 
 def without_markup(text: str) -> str:
     text = re.sub(r"\\(?:text\w*|math(?:rm|bf|it)|mbox)\s*\{([^{}]*)\}", r"\1", text)
-    text = re.sub(r"\^\s*\{?\\circ\}?\s*", "°", re.sub(r"\\[ ,;]|~", " ", text))
-    return (
-        re.sub(r"\*\*|__|`|\\[()\[\]]|\$(?!\d)", "", text)
-        .replace("\u2019", "'")
-        .strip()
-        .strip("*_")
-    )
+    text = re.sub(r"\\[ ,;]|~", " ", text)  # LaTeX's spaces
+    text = re.sub(r"\^\s*\{?\\circ\}?\s*", "°", text)
+    text = re.sub(r"\*\*|__|`|\\[()\[\]]|\$(?!\d)", "", text)  # bold, code and math delimiters
+    return text.replace("\u2019", "'").strip().strip("*_")
 
 
 def _offers_another(after: str) -> bool:
@@ -97,9 +117,8 @@ def _rivals(text: str, marks: list[_Mark]) -> list[_Mark]:
         is_offered = re.search(
             rf"\bor\b\W*(\w+\W+){{0,3}}$|{ALTERNATIVE}|{GUESS}", between, re.IGNORECASE
         )
-        is_step = len(between.split()) > 2 * _MOST_WORDS or re.search(
-            _CONCLUSION, between, re.IGNORECASE
-        )
+        is_far = len(between.split()) > 2 * _MOST_WORDS
+        is_step = is_far or re.search(_CONCLUSION, between, re.IGNORECASE)
         if re.search(RETRACTION, between, re.IGNORECASE) or (is_step and not is_offered):
             break
         rivals.insert(0, mark)
@@ -112,25 +131,37 @@ def _tags(text: str) -> list[_Mark]:
 
 
 def _boxes(text: str) -> list[_Mark]:
-    marks, opened = [], list[re.Match[str]]()
+    """The innermost boxes that are not empty."""
+    marks = []
+    opened: list[re.Match[str]] = []
     for brace in re.finditer(r"\\(?:boxed|fbox)\s*\{|\\[{}]|[{}]", text):
-        if brace[0] == "}" and opened and (start := opened.pop())[0] != "{":
-            marks.append(
-                _Mark(start.start(), brace.end(), text[start.end() : brace.start()].strip())
-            )
-        elif brace[0].endswith("{") and brace[0] != "\\{":
+        if brace[0] in (r"\{", r"\}"):
+            continue
+        if brace[0] != "}":
             opened.append(brace)
+        elif opened:
+            opening = opened.pop()
+            if opening[0] != "{":
+                inside = text[opening.end() : brace.start()].strip()
+                marks.append(_Mark(opening.start(), brace.end(), inside))
     innermost = [mark for mark in marks if not re.search(r"\\(?:boxed|fbox)", mark.text)]
     return [mark for mark in innermost if mark.text]
 
 
 def _statements(text: str) -> list[_Mark]:
-    """Short ones, such as "The answer is B". A long one is left to be read with the rest of the text."""
+    """The short statements, such as "The answer is B", that come after the last long one.
+
+    A long one is left to be read with the rest of the text.
+    """
     marks: list[_Mark] = []
     for found in list(_STATEMENT.finditer(text))[-_MOST_MARKS:]:
-        stop = end.start() if (end := _CLAUSE_END.search(text, found.end())) else len(text)
-        is_short = 0 < len((claim := text[found.end() : stop]).split()) <= _MOST_WORDS
-        is_about_another = re.search(r"(?:wrong|incorrect|another) $", text[: found.start()][-12:])
-        if not is_about_another:
-            marks = [*marks, _Mark(found.start(), stop, claim)] if is_short else []
+        if re.search(r"(?:wrong|incorrect|another) $", text[: found.start()][-12:]):
+            continue
+        end = _CLAUSE_END.search(text, found.end())
+        stop = end.start() if end else len(text)
+        claim = text[found.end() : stop]
+        if 0 < len(claim.split()) <= _MOST_WORDS:
+            marks.append(_Mark(found.start(), stop, claim))
+        else:
+            marks = []
     return marks

@@ -1,4 +1,7 @@
-"""Compares numbers and expressions. math-verify does the mathematics, and this module notices hedges and denials."""
+"""Compares numbers and expressions.
+
+math-verify does the mathematics, and this module notices hedges and denials.
+"""
 
 import logging
 import re
@@ -17,51 +20,27 @@ _DIGITS = re.compile(r"\d+(?:(?:[.,]|\{,\}|,?\\[!,])\d+)*")
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _DENIED = re.compile(rf"(?:\bnot|n't(?: be)?|\bnor|rather than|instead of) \$?(-?{NUMBER})")
 _CURRENCIES = (r"\$(?=\d)|dollars?|USD", "€|euros?|EUR", "£|GBP", "¥|yen|JPY")
-_ONES = (
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-    "thirteen",
-    "fourteen",
-    "fifteen",
-    "sixteen",
-    "seventeen",
-    "eighteen",
-    "nineteen",
-)
+_DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_TEENS = ("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen", "nineteen")
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
-_SPELLED = (
-    *_ONES,
-    *(f"{tens} {ones}".removesuffix(" zero") for tens in _TENS for ones in _ONES[:10]),
+_SPELLED = [*_DIGIT_NAMES, "ten", "eleven", "twelve", *_TEENS]  # from 0 to 99
+_SPELLED += [f"{tens} {ones}".removesuffix(" zero") for tens in _TENS for ones in _DIGIT_NAMES]
+_SIGN_OF_MATHEMATICS = re.compile(
+    r"\\[a-zA-Z]|[=^<>]|[\w)] ?[+*] ?[\w(]|\d ?/|/ ?\d|\d - | - \d"
+    r"|(?:sqrt|sin|cos|tan|log|ln|exp)[( ][\dx(]"
 )
 
 
 def is_mathematics(truth: str) -> bool:
-    """As mathematics, "on" and "no" would be the same product. So letters count only beside a sign of it."""
+    """Letters alone are not, since as mathematics "on" and "no" would be the same product."""
     plain = claims.without_markup(truth)
-    has_signs = re.search(
-        r"\\[a-zA-Z]|[=^<>]|[\w)] ?[+*] ?[\w(]|\d ?/|/ ?\d|\d - | - \d|(?:sqrt|sin|cos|tan|log|ln|exp)[( ][\dx(]",
-        plain,
-    )
-    is_amount = re.fullmatch(
-        rf"[-$€£¥]*{NUMBER}(?:[eE][-+]?\d+|[a-z]{{1,3}}| [a-z ]+| [A-Z]{{3}})\.?", plain
-    )
-    is_sentence = (
-        re.search(r"\d", plain)
-        and len(re.findall(r"\b[a-z]{2,}\b", plain)) > 1
-        and len(plain.split()) > 3
-    )
-    return bool(has_signs or is_amount or is_sentence)
+    if _SIGN_OF_MATHEMATICS.search(plain):
+        return True
+    amount = rf"[-$€£¥]*{NUMBER}(?:[eE][-+]?\d+|[a-z]{{1,3}}| [a-z ]+| [A-Z]{{3}})\.?"
+    if re.fullmatch(amount, plain):
+        return True
+    is_sentence = len(re.findall(r"\b[a-z]{2,}\b", plain)) > 1 and len(plain.split()) > 3
+    return is_sentence and bool(re.search(r"\d", plain))
 
 
 def same_as_word(truth: str, claim: str) -> bool:
@@ -71,23 +50,25 @@ def same_as_word(truth: str, claim: str) -> bool:
 
 
 def same(truth: str, claim: str) -> bool:
-    truth, claim = _in_decimals(truth), _in_decimals(claim)
+    truth = _in_decimals(truth)
+    claim = _in_decimals(claim)
     if truth.isdecimal() and len(truth) < 3 and not re.search(r"\d", claim):
         return _spells(_SPELLED[int(truth)], claim)
-    wanted, given = _currencies(truth), _currencies(claim)
+    wanted = _currencies(truth)
+    given = _currencies(claim)
     if wanted and given and not wanted & given:
         return False
     scaled = _scaled(truth)
     if _value(scaled) in map(_value, _DENIED.findall(claim)):
         return False
     claim = _without_reasons(_DENIED.sub("", claim).strip())
-    has_parts = re.search(r"\bor\b|\band\b|, |[;(\[]|\\\{|\\begin", truth) or hedges(
-        truth
-    )  # as "x = 1 or x = 2" has
+    # A true answer with several parts, such as "x = 1 or x = 2", looks like a hedge itself.
+    has_parts = re.search(r"\bor\b|\band\b|, |[;(\[]|\\\{|\\begin", truth) or hedges(truth)
     if not has_parts and hedges(claim):
         return False
-    # If the truth is a bare 5, the question may have asked for millions, so "5 million" is also read as 5.
-    forms = {_scaled(claim), claim} if scaled == truth else {_scaled(claim)}
+    forms = {_scaled(claim)}
+    if scaled == truth:  # The question may have asked for millions, so "5 million" also equals 5.
+        forms.add(claim)
     return any(_equal(scaled, form) for form in forms)
 
 
@@ -100,7 +81,8 @@ def _spells(spelled: str, claim: str) -> bool:
 
 def _without_reasons(claim: str) -> str:
     """The numbers in a reason are not the answer, as in "5 is the largest of 1, 5 and 3"."""
-    if subject := re.fullmatch(rf"(-?{NUMBER}) is the [a-z ]+(?:[\d ,:]|and|or)*\.?", claim):
+    subject = re.fullmatch(rf"(-?{NUMBER}) is the [a-z ]+(?:[\d ,:]|and|or)*\.?", claim)
+    if subject:
         return subject[1]
     return re.sub(
         rf"((?:\bis|equals|=) -?{NUMBER}),? (?:which is the|because)\b[^=\n]*$", r"\1", claim
@@ -108,36 +90,45 @@ def _without_reasons(claim: str) -> str:
 
 
 def hedges(claim: str, amount: str = rf"[-$€£]*{NUMBER}%?") -> bool:
-    """Whether the text's last number is one of several that it offers, as in "4 or 5" and "It is 4. It is 5."."""
+    """Whether the last number is one of several on offer, as in "4 or 5" or "It is 4. It is 5"."""
     said = claims.sentences(claims.without_markup(claim))
-    if not (
-        places := [index for index, sentence in enumerate(said) if re.search(amount, sentence)]
-    ):
+    with_amounts = [sentence for sentence in said if re.search(amount, sentence)]
+    if not with_amounts:
         return False
-    last, earlier = said[places[-1]], [said[index] for index in places[:-1]]
+    last = with_amounts[-1]
     *others, final = re.finditer(amount, last)
     if others:
-        between, tail = last[others[-1].end() : final.start()], last[final.end() :]
-        is_offered = re.search(
-            rf"\bor\b\W*(?:\w+ ){{0,3}}\W*$|{claims.GUESS}|{claims.ALTERNATIVE}", between
-        )
-        is_listed = re.fullmatch(r"\s*(?:[,;]|,? and|)\s*", between) and not re.search(
-            r"\w+\W+\w|^/|^\\", tail
-        )
-        is_one_number = (between == " " and re.fullmatch(r"\d{3}", final[0])) or between == ""
-        is_range = between == " and " and last[: others[-1].start()].endswith("between ")
-        return (
-            bool(is_offered or is_range or (is_listed and not is_one_number))
-            and others[-1][0] != final[0]
-        )
-    if earlier and re.search(f"{claims.ALTERNATIVE}|{claims.GUESS}", last, re.IGNORECASE):
-        return final[0] != re.findall(amount, earlier[-1])[-1]
-    frames = [re.sub(amount, "#", each).strip(".") for each in (*earlier[-1:], last)]
-    return bool(earlier) and frames[0] == frames[1] and earlier[-1].strip(".") != last.strip(".")
+        return _are_alternatives(last, others[-1], final)
+    if len(with_amounts) == 1:
+        return False
+
+    previous = with_amounts[-2]
+    if re.search(f"{claims.ALTERNATIVE}|{claims.GUESS}", last, re.IGNORECASE):
+        return final[0] != re.findall(amount, previous)[-1]
+    if previous.strip(".") == last.strip("."):
+        return False
+    # Two sentences that differ only in their numbers offer both.
+    return re.sub(amount, "#", previous).strip(".") == re.sub(amount, "#", last).strip(".")
+
+
+def _are_alternatives(sentence: str, first: re.Match[str], second: re.Match[str]) -> bool:
+    """Whether a sentence offers both of its last two amounts."""
+    if first[0] == second[0]:
+        return False
+    between = sentence[first.end() : second.start()]
+    if re.search(rf"\bor\b\W*(?:\w+ ){{0,3}}\W*$|{claims.GUESS}|{claims.ALTERNATIVE}", between):
+        return True
+    if between == " and " and sentence[: first.start()].endswith("between "):
+        return True
+    is_listed = re.fullmatch(r"\s*(?:[,;]|,? and|)\s*", between)
+    goes_on = re.search(r"\w+\W+\w|^/|^\\", sentence[second.end() :])
+    is_one_number = between == "" or (between == " " and re.fullmatch(r"\d{3}", second[0]))
+    return bool(is_listed and not goes_on and not is_one_number)
 
 
 def _equal(truth: str, guess: str) -> bool:
-    if (value := _value(truth)) is not None and value == _value(guess):
+    value = _value(truth)
+    if value is not None and value == _value(guess):
         return True
     # math-verify's own time limit uses a signal, which only the main thread may set.
     if threading.current_thread() is threading.main_thread():
@@ -152,52 +143,66 @@ def _equal(truth: str, guess: str) -> bool:
 
 
 def _verified(truth: str, guess: str, timeout: int | None) -> bool:
-    from math_verify import parse, verify
+    from math_verify import verify
 
-    logging.getLogger("math_verify.parser").setLevel(
-        logging.ERROR
-    )  # Its warnings would print the model's text raw.
+    truth = truth.strip().rstrip(".")
+    guess = guess.strip().rstrip(".")
+    is_prose = bool(re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{4,}(?![(}])|€|£|¥|[A-Z]{3}", truth))
+    gold = _parsed(truth, timeout, as_latex=not is_prose)
+    if not gold:
+        gold = _parsed(truth, timeout, as_latex=is_prose)
 
-    def parsed(text: str, *, bare: bool) -> Any:
-        """math-verify finds LaTeX only between delimiters."""
-        return parse(
-            f"${text}$" if bare and not re.search(r"(?<!\\)\$", text) else text,
-            parsing_timeout=timeout,
-        )
+    wants_formula = bool(gold) and not getattr(gold[0], "is_Number", False)
+    has_words = re.search(r"[a-zA-Z]{2} +[a-zA-Z]{2}", guess)
+    as_latex = _is_expression(guess) or (wants_formula and not has_words)
+    found = _parsed(guess, timeout, as_latex=as_latex)
+    if not found:
+        found = _parsed(guess, timeout, as_latex=False)
 
-    def is_expression(text: str) -> bool:
-        return not re.search(
-            r"(?<![\\a-zA-Z])[a-zA-Z]{2,}|\n", re.sub(r"\\(?:text\w*|begin|end)\{[^}]*\}", "", text)
-        )
-
-    truth, guess = truth.strip().rstrip("."), guess.strip().rstrip(".")
-    is_prose = re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{4,}(?![(}])|€|£|¥|[A-Z]{3}", truth)
-    gold = parsed(truth, bare=not is_prose) or parsed(truth, bare=bool(is_prose))
-    is_formula = (
-        gold
-        and not getattr(gold[0], "is_Number", False)
-        and not re.search(r"[a-zA-Z]{2} +[a-zA-Z]{2}", guess)
-    )
-    found = parsed(guess, bare=bool(is_expression(guess) or is_formula)) or parsed(
-        guess, bare=False
-    )
-    if gold and found and getattr(gold[0], "is_Integer", False):
-        result = str(found[-1]).rpartition("=")[2]  # the text that was parsed
-        if len(_DIGITS.findall(result.replace("^2", "") if "\\text" in result else result)) > 1:
-            return False
+    wants_integer = gold and getattr(gold[0], "is_Integer", False)
+    if wants_integer and found and not _is_worked_out(str(found[-1])):  # the text that was parsed
+        return False
     # Six decimals are compared, counted from the first that is not 0.
-    zeros = max(-(_value(truth) or Decimal(1)).adjusted() - 1, 0)
+    exponent = (_value(truth) or Decimal(1)).adjusted()
+    zeros = max(-exponent - 1, 0)
     return bool(verify(gold, found, float_rounding=6 + zeros, timeout_seconds=timeout))
+
+
+def _parsed(text: str, timeout: int | None, *, as_latex: bool) -> Any:
+    from math_verify import parse
+
+    # Its warnings would print the model's text raw.
+    logging.getLogger("math_verify.parser").setLevel(logging.ERROR)
+    if as_latex and not re.search(r"(?<!\\)\$", text):
+        text = f"${text}$"  # math-verify finds LaTeX only between delimiters.
+    return parse(text, parsing_timeout=timeout)
+
+
+def _is_expression(text: str) -> bool:
+    """Whether the text is one line, with no words outside LaTeX's commands."""
+    text = re.sub(r"\\(?:text\w*|begin|end)\{[^}]*\}", "", text)
+    return not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2,}|\n", text)
+
+
+def _is_worked_out(expression: str) -> bool:
+    """Whether its result is a single number, and not a sum such as 59 + 63."""
+    result = expression.rpartition("=")[2]
+    if "\\text" in result:
+        result = result.replace("^2", "")  # It squares a unit.
+    return len(_DIGITS.findall(result)) <= 1
 
 
 def _value(text: str) -> Decimal | None:
     found = re.fullmatch(rf"\s*(-?{NUMBER})\.?\s*", text)
-    return Decimal(found[1].replace(",", "")) if found else None
+    if not found:
+        return None
+    return Decimal(found[1].replace(",", ""))
 
 
 def _in_decimals(text: str) -> str:
     """math-verify would read the e of 1e-5 as Euler's number."""
-    text = re.sub(r"\*\*(?=\S)([^*\n]+)\*\*(?!\w)", r"\1", text.replace("\u2212", "-"))  # bold type
+    text = text.replace("\u2212", "-")
+    text = re.sub(r"\*\*(?=\S)([^*\n]+)\*\*(?!\w)", r"\1", text)  # bold type
     return re.sub(
         r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}\b", lambda found: f"{Decimal(found[0]):f}", text
     )
@@ -205,7 +210,8 @@ def _in_decimals(text: str) -> str:
 
 def _scaled(text: str) -> str:
     def expanded(found: re.Match[str]) -> str:
-        return f"{Decimal(found[1].replace(',', '')).scaleb(_SCALES[found[2]]):f}"
+        number = Decimal(found[1].replace(",", ""))
+        return f"{number.scaleb(_SCALES[found[2]]):f}"
 
     return re.sub(rf"({NUMBER}) ({'|'.join(_SCALES)})\b", expanded, text)
 

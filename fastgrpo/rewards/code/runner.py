@@ -1,8 +1,9 @@
-"""The program that `unit_tests` starts. It reads a job from its input, and runs each test in a process of its own.
+"""The program that `unit_tests` starts. It reads a job, and runs each test in its own process.
 
-It is sent as text to whichever Python the sandbox has, so it uses nothing but the standard library. The code under test
-never runs in this process, and never has its output. A test counts as passed only if its process reports a random
-word after the test's last line, which no `exit` and no `print` does.
+It is sent as text to whichever Python the sandbox has, so it uses nothing but the standard library.
+The code under test never runs in this process, and cannot write to its output. A test counts as
+passed only if its process reports a random word after the test's last line, which no `exit` and no
+`print` does.
 """
 
 from __future__ import annotations
@@ -27,16 +28,16 @@ from typing import IO, Any
 
 _NOBODY = 65534
 _SPARE_THREADS = 64
-_SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36  # for prctl
+_SET_PARENT_DEATH_SIGNAL = 1  # for prctl
+_SET_CHILD_SUBREAPER = 36
 _SPAWNING = ("os.fork", "os.forkpty", "os.system", "os.posix_spawn", "os.exec", "subprocess.Popen")
 
 
 def main() -> None:
     job = json.load(sys.stdin)
     print("started", flush=True)
-    ctypes.CDLL(None).prctl(
-        _SET_CHILD_SUBREAPER, 1
-    )  # A process that leaves its parent is then still ours to end.
+    # A process that leaves its parent then becomes our child, so we can still end it.
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
     failures: list[str | None] = []
     for test in job["tests"]:
         failures.append(failure_of(job, job["code"], test))
@@ -48,33 +49,38 @@ def main() -> None:
 
 def failure_of(job: dict[str, Any], code: str, test: Any) -> str | None:
     """Why the test fails, or None if it passes."""
-    folder, word, (reader, writer) = tempfile.mkdtemp(), os.urandom(16).hex(), os.pipe()
+    folder = tempfile.mkdtemp()
+    word = os.urandom(16).hex()
+    reader, writer = os.pipe()
     with (
         tempfile.TemporaryFile() as given,
         tempfile.TemporaryFile() as output,
         tempfile.TemporaryFile() as errors,
     ):
-        given.write(b"" if isinstance(test, str) else test["input"].encode(errors="replace"))
-        given.seek(0)
-        if not (child := os.fork()):
-            in_child(job, code, test, folder, [given, output, errors], writer, word)
+        is_program = not isinstance(test, str)
+        if is_program:
+            given.write(test["input"].encode(errors="replace"))
+            given.seek(0)
+        child = os.fork()
+        if child == 0:
+            in_child(
+                job, code, test, folder, streams=[given, output, errors], writer=writer, word=word
+            )
         os.close(writer)
         report = wait_for(child, reader, job["seconds"])
         end_all_children()
         os.close(reader)
         shutil.rmtree(folder, ignore_errors=True)
-        if (
-            sum(os.fstat(file.fileno()).st_size for file in (output, errors))
-            >= job["output_kb"] * 1024
-        ):
+        printed = os.fstat(output.fileno()).st_size + os.fstat(errors.fileno()).st_size
+        if printed >= job["output_kb"] * 1024:
             return f"It printed more than {job['output_kb']} kB."
         if report != word:
             return report
-        output.seek(0)
-        if not isinstance(test, str) and lines_of(
-            output.read().decode(errors="replace")
-        ) != lines_of(test["output"]):
-            return "Its output was wrong."
+        if is_program:
+            output.seek(0)
+            text = output.read().decode(errors="replace")
+            if lines_of(text) != lines_of(test["output"]):
+                return "Its output was wrong."
     return None
 
 
@@ -83,10 +89,15 @@ def lines_of(text: str) -> list[str]:
 
 
 def wait_for(child: int, reader: int, seconds: float) -> str:
-    deadline, has_ended = time.monotonic() + seconds, False
+    """What the child reports, or why it has reported nothing."""
+    deadline = time.monotonic() + seconds
+    has_ended = False
     while time.monotonic() < deadline:
-        if select.select([reader], [], [], 0.02)[0] and (report := os.read(reader, 300)):
-            return report.decode(errors="replace")
+        readable, _, _ = select.select([reader], [], [], 0.02)
+        if readable:
+            report = os.read(reader, 300)
+            if report:
+                return report.decode(errors="replace")
         if has_ended:
             return "It exited before the end of the test."
         has_ended = os.waitpid(child, os.WNOHANG)[0] == child
@@ -102,7 +113,9 @@ def end_all_children() -> None:
             return
         for status in Path("/proc").glob("[0-9]*/stat"):
             with suppress(OSError):
-                if int(status.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                after_name = status.read_bytes().rpartition(b")")[2]
+                parent = int(after_name.split()[1])
+                if parent == os.getpid():
                     os.kill(int(status.parent.name), signal.SIGKILL)
 
 
@@ -116,18 +129,20 @@ def in_child(
     word: str,
 ) -> None:
     """Never returns."""
-    write, leave, getpid, own = (
-        os.write,
-        os._exit,
-        os.getpid,
-        os.getpid(),
-    )  # The code may replace these in `os`.
+    # The code under test may replace these in `os`.
+    write = os.write
+    leave = os._exit
+    getpid = os.getpid
+    own = getpid()
     try:
         for number, stream in enumerate(streams):
             os.dup2(stream.fileno(), number)
         sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
         confine(job, folder)
-        (run_test if isinstance(test, str) else run_program)(job, code, test)
+        if isinstance(test, str):
+            run_test(job, code, test)
+        else:
+            run_program(code)
         sys.stdout.flush()
         report = word
     except SystemExit:
@@ -148,7 +163,15 @@ def confine(job: dict[str, Any], folder: str) -> None:
         HOME=folder, TMPDIR=folder, PATH=os.defpath, OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1"
     )
     tempfile.tempdir = folder
-    # Linux counts all of a user's processes and threads, so this limit only stops a flood. The hook below is exact.
+    set_limits(job)
+    give_up_root(folder)
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    limit_children(job["children"])
+
+
+def set_limits(job: dict[str, Any]) -> None:
+    # Linux counts all of a user's processes and threads, so its limit on them only stops a flood.
+    # `limit_children` is exact.
     running = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[2])
     for kind, value in (
         (resource.RLIMIT_AS, job["memory_mb"] * 2**20),
@@ -159,13 +182,15 @@ def confine(job: dict[str, Any], folder: str) -> None:
     ):
         with suppress(ValueError):  # The sandbox has set a lower limit.
             resource.setrlimit(kind, (int(value), int(value)))
-    give_up_root(folder)
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    started, most = mmap.mmap(-1, 8), job["children"]  # All descendants share this count.
+
+
+def limit_children(most: int) -> None:
+    started = mmap.mmap(-1, 8)  # All descendants share this count.
 
     def count_children(event: str, _: object) -> None:
         if event in _SPAWNING:
-            if (count := int.from_bytes(started[:], "big")) >= most:
+            count = int.from_bytes(started[:], "big")
+            if count >= most:
                 raise PermissionError(
                     f"The code may start {most} other processes. max_children allows more."
                 )
@@ -175,7 +200,10 @@ def confine(job: dict[str, Any], folder: str) -> None:
 
 
 def give_up_root(folder: str) -> None:
-    """Notebooks run as root, whom some limits do not bind. It stays so if nobody else could import Python's modules."""
+    """Becomes the user `nobody`, unless that user could not import Python's modules.
+
+    Notebooks run as root, whom some limits do not bind.
+    """
     paths = [path for path in sys.path if Path(path).exists()]
     with suppress(OSError):  # This is not root, or the sandbox has only one user.
         os.chown(folder, _NOBODY, _NOBODY)
@@ -188,7 +216,7 @@ def give_up_root(folder: str) -> None:
             os.setuid(_NOBODY)
 
 
-def run_program(job: dict[str, Any], code: str, test: object) -> None:
+def run_program(code: str) -> None:
     sys.modules["__main__"] = module = types.ModuleType("__main__")
     try:
         exec(compile(code, "solution.py", "exec"), vars(module))
@@ -198,14 +226,15 @@ def run_program(job: dict[str, Any], code: str, test: object) -> None:
 
 
 def run_test(job: dict[str, Any], code: str, test: str) -> None:
-    tree, plain_builtins = ast.parse(test), dict(vars(builtins))
+    # These are taken before the code runs, since it may replace them.
+    plain_builtins = dict(vars(builtins))
+    run = exec
+    tree = ast.parse(test)
     for node in ast.walk(tree):
         if isinstance(node, ast.Compare):
-            node.left, node.comparators = (
-                checked(node.left),
-                [checked(side) for side in node.comparators],
-            )
-    compiled, run = compile(ast.fix_missing_locations(tree), "test.py", "exec"), exec
+            node.left = checked(node.left)
+            node.comparators = [checked(side) for side in node.comparators]
+    compiled = compile(ast.fix_missing_locations(tree), "test.py", "exec")
     sys.modules["solution"] = solution = types.ModuleType("solution")
     run(compile(code, "solution.py", "exec"), vars(solution))
 
@@ -216,9 +245,8 @@ def run_test(job: dict[str, Any], code: str, test: str) -> None:
     )
     run(job.get("test_setup_code", ""), names)
     if "unittest" in test:
-        vars(__import__("unittest"))["main"] = lambda *_, **__: (
-            None
-        )  # It would exit. Its cases are run below.
+        # `unittest.main` would exit. The test's cases are run below.
+        vars(__import__("unittest"))["main"] = lambda *_, **__: None
     run(compiled, names)
     for node in tree.body:
         if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
@@ -226,15 +254,17 @@ def run_test(job: dict[str, Any], code: str, test: str) -> None:
 
 
 def run_definition(name: str, names: dict[str, Any], entry_point: str | None) -> None:
-    """Runs what a test has only defined: HumanEval's `check`, a function as for pytest, or a class of them."""
-    value, unittest = names[name], sys.modules.get("unittest")
+    """Runs what a test has only defined: HumanEval's `check`, a test function or a test class."""
+    value = names[name]
+    unittest = sys.modules.get("unittest")
     if name == "check" and entry_point:
         value(eval(entry_point, names))
     elif unittest and isinstance(value, type) and issubclass(value, unittest.TestCase):
         unittest.defaultTestLoader.loadTestsFromTestCase(value).debug()
     elif name.startswith("Test") and isinstance(value, type):
-        for method in [method for method in dir(value) if method.startswith("test")]:
-            getattr(value(), method)()
+        for method in dir(value):
+            if method.startswith("test"):
+                getattr(value(), method)()
     elif name.startswith("test"):
         value()
 
@@ -244,7 +274,7 @@ def checked(side: ast.expr) -> ast.expr:
 
 
 def comparable(value: Any) -> Any:
-    """Models have learned to return an object that equals everything, which would pass any `assert f(x) == y`."""
+    """Refuses an object that equals everything, which would pass any `assert f(x) == y`."""
     if type(value).__module__ == "solution":
         with suppress(AttributeError, TypeError):
             if value == object():
