@@ -94,9 +94,9 @@ def _explained(error: json.JSONDecodeError) -> str:
             "more text follows the end of the first list or object. Put all the records in one "
             "list, or each on its own line of a .jsonl file, with no commas between the lines."
         )
+    advice = "A list needs one comma between its records and none after the last"
     return (
-        f"this is not valid JSON ({_problem(error)}). Fix it. "
-        "A list needs one comma between its records, and none after the last."
+        f"this is not valid JSON ({_problem(error)}). Fix it. {advice}, and JSON has no comments."
     )
 
 

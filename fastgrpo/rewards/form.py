@@ -4,8 +4,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from fastgrpo.rewards.texts import open_thoughts, whole_text
-from fastgrpo.util import thinking
+from fastgrpo.rewards.texts import last_replies
+from fastgrpo.util.replies import Reply
 
 
 def tag_format(
@@ -27,14 +27,13 @@ def tag_format(
         are_all_filled = all(part.strip() for part in parts[2::4])
         return parts[1::2] == marks and are_all_filled and not has_text_outside
 
-    def text_to_judge(completion: Any, opened: str | None) -> str:
+    def text_to_judge(reply: Reply) -> str:
         """A thought that the template has opened is left out, unless it is among the tags."""
-        text = whole_text(completion, opened)
-        if opened and opened not in marks:
-            return thinking.split(text)[1]
-        return text
+        if reply.opened and reply.opened not in marks:
+            return reply.answer
+        return reply.tagged_text
 
-    texts = map(text_to_judge, completions, open_thoughts(completions, keywords))
+    texts = map(text_to_judge, last_replies(completions, keywords))
     return [float(is_well_formed(text)) for text in texts]
 
 

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fastgrpo.rewards.texts import answers_of, text_of
+from fastgrpo.rewards.texts import replies_of, text_of
 from fastgrpo.rewards.wrappers import (
     InBackground,
     Retrying,
@@ -19,6 +19,7 @@ from fastgrpo.rewards.wrappers import (
     in_thread,
 )
 from fastgrpo.util import thinking
+from fastgrpo.util.replies import Reply
 
 if TYPE_CHECKING:
     from fastgrpo.rewards.endpoint import Endpoint
@@ -132,7 +133,7 @@ class _Judge:
     async def __call__(
         self, prompts: Sequence[Any], completions: Sequence[Any], **keywords: Any
     ) -> list[float | None]:
-        responses = list(map(_response, completions, answers_of(completions, keywords)))
+        responses = list(map(_response, completions, replies_of(completions, keywords)))
         cases = self._cases(prompts, keywords)
         if not self.ranks_groups:
             verdicts = await self._score_each(cases, responses)
@@ -207,7 +208,7 @@ class _Judge:
             {"role": "system", "content": self.task_definition},
             {"role": "user", "content": document},
         ]
-        reply = thinking.split(self._endpoint.ask(messages))[1]
+        reply = thinking.split(self._endpoint.ask(messages)).answer
         hidden = self._endpoint.hidden
         try:
             # A reply with two objects is refused, since one may be quoted from the completion.
@@ -229,19 +230,20 @@ async def _together(requests: Iterable[Awaitable[Any]]) -> list[Any]:
             task.cancel()
 
 
-def _response(completion: Any, answer: str) -> Any:
-    """An episode of several turns is shown whole, by role."""
+def _response(completion: Any, replies: list[Reply]) -> Any:
+    """An episode of several turns is shown whole, by role. Thoughts are never shown."""
     if isinstance(completion, str) or (len(completion) == 1 and "tool_calls" not in completion[0]):
-        return answer
-    return [_shown(message) for message in completion]
-
-
-def _shown(message: Mapping[str, Any]) -> dict[str, Any]:
-    shown = {name: message[name] for name in ("role", "name", "tool_calls") if name in message}
-    text = text_of(message)
-    if message["role"] == "assistant":
-        text = thinking.split(text)[1]
-    return shown | {"content": text}
+        return replies[-1].answer
+    remaining = iter(replies)
+    messages = []
+    for message in completion:
+        shown = {name: message[name] for name in ("role", "name", "tool_calls") if name in message}
+        if message["role"] == "assistant":
+            shown["content"] = next(remaining).answer
+        else:
+            shown["content"] = text_of(message)
+        messages.append(shown)
+    return messages
 
 
 def _as_data(value: object) -> str:

@@ -84,6 +84,17 @@ def test_each_completion_is_scored_without_its_thought(server):
     assert json.loads(body["messages"][1]["content"])["reference"] == {"answer": 7}
 
 
+def test_an_episode_is_shown_by_role_without_its_thoughts(server):
+    turns = [("assistant", "<think>a</think>b"), ("user", "c"), ("assistant", "<think>d</think>e")]
+    run(server.judge(), [[{"role": role, "content": text} for role, text in turns]])
+    shown = json.loads(server.requests[0][2]["messages"][1]["content"])["response"]
+    assert [(each["role"], each["content"]) for each in shown] == [
+        ("assistant", "b"),
+        ("user", "c"),
+        ("assistant", "e"),
+    ]
+
+
 def test_a_short_key_spoils_no_score(server):
     assert run(server.judge(api_key="1"), ["a"]) == [0.1]
 
