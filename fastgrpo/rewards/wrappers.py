@@ -159,7 +159,8 @@ class Limited(Wrapper):
         def attempt() -> Any:
             """The result is put in a list, to tell a result of None from a failure."""
             nonlocal logs
-            logs = own_logs = []
+            own_logs: list[Callable[[], object]] = []
+            logs = own_logs
             own_arguments = copied(arguments)
             for name in ("log_extra", "log_metric"):
                 if name in arguments:
