@@ -1,4 +1,4 @@
-"""Refuses a folder or a Hub repository in which saving would lose the base model, or would open as something else."""
+"""Refuses a folder or a Hub repository where saving would lose or change another model."""
 
 import fnmatch
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers import PreTrainedModel
 
 _NUMBER = "[0-9]" * 5
-# A new model replaces these, since an earlier one in another number of shards might be loaded in its place.
+# A new model replaces all of these, or an earlier one with other shards might load in its place.
 WEIGHT_FILES = (
     "model.safetensors",
     f"model-{_NUMBER}-of-{_NUMBER}.safetensors",
@@ -38,10 +38,15 @@ def check_repository(
 
 
 def _check_kind(place: str, files: Sequence[str], *, is_adapter: bool) -> None:
-    others = (*WEIGHT_FILES, "pytorch_model*.bin") if is_adapter else ("adapter_config.json",)
-    if any(fnmatch.filter(files, pattern) for pattern in others):
+    if is_adapter:
+        other = "a model"
+        patterns = [*WEIGHT_FILES, "pytorch_model*.bin"]
+    else:
+        other = "an adapter"
+        patterns = ["adapter_config.json"]
+    if any(fnmatch.filter(files, pattern) for pattern in patterns):
         raise ValueError(
-            f"{place} already holds {'a model' if is_adapter else 'an adapter'}. With both in one "
+            f"{place} already holds {other}. With both in one "
             "place, transformers would add the adapter to weights that may have it already. Save "
             "it somewhere else."
         )

@@ -1,7 +1,5 @@
 """Reads one layer's weights out of PEFT's and bitsandbytes' wrappers, without changing them."""
 
-import importlib
-import importlib.util
 from typing import Any
 
 from peft.tuners.lora import LoraLayer
@@ -15,14 +13,14 @@ from fastgrpo.layers.packed_experts import dequantised
 
 def base_layer(module: nn.Module) -> nn.Module:
     module = getattr(module, "original_module", None) or module
-    return module.get_base_layer() if isinstance(module, BaseTunerLayer) else module
+    if isinstance(module, BaseTunerLayer):
+        return module.get_base_layer()
+    return module
 
 
 def is_quantised(module: nn.Module) -> bool:
-    return type(getattr(base_layer(module), "weight", None)).__name__ in (
-        "Params4bit",
-        "Int8Params",
-    )
+    weight = getattr(base_layer(module), "weight", None)
+    return type(weight).__name__ in ("Params4bit", "Int8Params")
 
 
 def plain_tensor(layer: Any, name: str) -> Tensor:
@@ -32,25 +30,24 @@ def plain_tensor(layer: Any, name: str) -> Tensor:
     if name != "weight" or not is_quantised(layer):
         return tensor.detach()
     if hasattr(tensor, "quant_state"):
-        return importlib.import_module("bitsandbytes.functional").dequantize_4bit(
-            tensor.data, tensor.quant_state
-        )
-    scales = (
-        layer.state.SCB if tensor.SCB is None else tensor.SCB
-    )  # The first forward pass moves SCB to the state.
+        from bitsandbytes.functional import dequantize_4bit
+
+        return dequantize_4bit(tensor.data, tensor.quant_state)
+    scales = tensor.SCB
+    if scales is None:  # The first forward pass moves them to the layer's state.
+        scales = layer.state.SCB
     return tensor.data * scales[:, None] / 127
 
 
 def adapted_tensor(module: nn.Module, name: str, base: Tensor) -> Tensor | None:
-    """The base layer's tensor `name` with the active adapters in it, in fp32. None if they don't touch it."""
+    """The tensor `name` with the active adapters merged in, in fp32. None if none changes it."""
     if isinstance(module, ModulesToSaveWrapper):
-        copies = [
-            module.modules_to_save[key] for key in _active(module) if key in module.modules_to_save
-        ]
-        return plain_tensor(copies[0], name).float() if copies else None
-    if hasattr(module, "original_module") or (
-        isinstance(module, BaseTunerLayer) and not isinstance(module, LoraLayer)
-    ):
+        for key in _active(module):
+            if key in module.modules_to_save:
+                return plain_tensor(module.modules_to_save[key], name).float()
+        return None
+    is_other_tuner = isinstance(module, BaseTunerLayer) and not isinstance(module, LoraLayer)
+    if is_other_tuner or hasattr(module, "original_module"):
         raise ValueError(
             f"Only LoRA can be merged, and this adapter has a {type(module).__name__}. Use "
             "save_lora."
@@ -70,17 +67,18 @@ def adapted_tensor(module: nn.Module, name: str, base: Tensor) -> Tensor | None:
 
 
 def _active(module: BaseTunerLayer | ModulesToSaveWrapper) -> list[str]:
-    active = module.active_adapter
-    return [] if module.disable_adapters else [active] if isinstance(active, str) else list(active)
+    if module.disable_adapters:
+        return []
+    if isinstance(module.active_adapter, str):
+        return [module.active_adapter]
+    return list(module.active_adapter)
 
 
 def _with_lora(layer: LoraLayer, key: str, weight: Tensor) -> Tensor:
     weight = weight + layer.get_delta_weight(key).float()
     if not layer.use_dora.get(key):
         return weight
-    inputs = (
-        1 if isinstance(layer.get_base_layer(), nn.Linear) else 0
-    )  # Embeddings and Conv1D are transposed.
-    return weight * (layer.lora_magnitude_vector[key].weight / weight.norm(dim=inputs)).unsqueeze(
-        inputs
-    )
+    # Embeddings and Conv1D are transposed.
+    input_dim = 1 if isinstance(layer.get_base_layer(), nn.Linear) else 0
+    scales = layer.lora_magnitude_vector[key].weight / weight.norm(dim=input_dim)
+    return weight * scales.unsqueeze(input_dim)

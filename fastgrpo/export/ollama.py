@@ -1,6 +1,7 @@
-"""Writes the Modelfile with which Ollama runs a GGUF file as the model was trained: template, system prompt and stop.
+"""Writes the Modelfile with which Ollama prompts and stops a GGUF model as in training.
 
-Ollama's templates are in Go's language. So the model's own is rendered on a sample chat, and cut at the messages.
+Ollama's templates are in Go's language. So the model's own is rendered on a sample chat, and cut at
+the messages.
 """
 
 import re
@@ -19,39 +20,47 @@ _SLOT = "\ue000"  # stands for a message's text
 def modelfile(gguf: str, tokenizer: PreTrainedTokenizerBase, run: Run) -> str:
     lines = [f"# {MARK}", f"FROM ./{gguf}"]
     if tokenizer.chat_template and run.job.get("chat", True):
-        system, options = run.job.get("system_prompt"), run.job.get("chat_template_kwargs") or {}
-        if template := _template(tokenizer, system, options):
-            lines.append(f'TEMPLATE """{template}"""')
-        if system and not re.search(
-            r'"""|^"|"$|\r', system
-        ):  # A Modelfile has no escapes. The template has it anyway.
-            lines.append(f'SYSTEM """{system}"""')
-        if (end := end_of_turn_id(tokenizer, options)) is not None and '"' not in (
-            stop := tokenizer.decode([end])
-        ):
-            lines.append(f'PARAMETER stop "{stop}"')
+        options = run.job.get("chat_template_kwargs") or {}
+        lines += _chat_lines(tokenizer, run.job.get("system_prompt"), options)
     else:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
-    lines.append(
-        "PARAMETER repeat_penalty 1"
-    )  # Ollama's default would change answers that repeat a digit.
+    # Ollama's default would change answers that repeat a digit.
+    lines.append("PARAMETER repeat_penalty 1")
     return "\n".join(lines) + "\n"
+
+
+def _chat_lines(
+    tokenizer: PreTrainedTokenizerBase, system: str | None, options: dict[str, object]
+) -> list[str]:
+    lines = []
+    template = _template(tokenizer, system, options)
+    if template:
+        lines.append(f'TEMPLATE """{template}"""')
+    # A Modelfile has no escapes. A system prompt that would need them is in the template anyway.
+    if system and not re.search(r'"""|^"|"$|\r', system):
+        lines.append(f'SYSTEM """{system}"""')
+    end = end_of_turn_id(tokenizer, options)
+    if end is not None:
+        stop = tokenizer.decode([end])
+        if '"' not in stop:
+            lines.append(f'PARAMETER stop "{stop}"')
+    return lines
 
 
 def _template(
     tokenizer: PreTrainedTokenizerBase, system: str | None, options: dict[str, object]
 ) -> str | None:
-    """None if the chat template does more than put fixed text around each message. Ollama then chooses its own."""
+    """None if the template does more than wrap messages in fixed text. Ollama then chooses one."""
 
     def between(*roles: str) -> list[str]:
         chat = [{"role": role, "content": _SLOT} for role in roles]
         text = tokenizer.apply_chat_template(
             chat, tokenize=False, add_generation_prompt=True, **options
         )
-        adds_bos = (
-            tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        )  # as the GGUF file tells Ollama to do
-        return str(text).removeprefix(tokenizer.bos_token if adds_bos else "").split(_SLOT)
+        if tokenizer.encode("a")[0] == tokenizer.bos_token_id:
+            # The GGUF file tells Ollama to add BOS itself.
+            text = str(text).removeprefix(tokenizer.bos_token)
+        return str(text).split(_SLOT)
 
     try:
         opening, _, after_answer, after_question = between("user", "assistant", "user")
@@ -78,4 +87,9 @@ def _template(
 
 def _literal(text: str) -> str:
     """A brace could open an action, and quotes could end the Modelfile's string."""
-    return re.sub(r'[{"\r]', lambda found: f'{{{{ "\\x{ord(found[0]):02x}" }}}}', text)
+
+    def as_action(found: re.Match[str]) -> str:
+        escape = f"\\x{ord(found[0]):02x}"
+        return '{{ "' + escape + '" }}'
+
+    return re.sub(r'[{"\r]', as_action, text)

@@ -1,4 +1,4 @@
-"""Checks that a file holds the adapter's change, on a few rows of each tensor that the adapter changes."""
+"""Checks that a file holds the adapter's change, on a few rows of each tensor that it changes."""
 
 import logging
 from collections.abc import Callable
@@ -29,8 +29,9 @@ class Verifier:
             )
 
     def check(self, read: Callable[[str], Tensor], form: str, tolerance: float) -> None:
-        """`read` returns a tensor's first rows from the file. `tolerance` is the rounding error of `form`."""
-        kept = total = 0.0
+        """`read` gives a tensor's first rows from the file. `form` may round by `tolerance`."""
+        kept = 0.0
+        total = 0.0
         for name, (value, before) in self._samples.items():
             written = read(name)[:ROWS].float().cpu()
             if not (written - value).norm() <= tolerance * value.norm():

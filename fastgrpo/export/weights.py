@@ -1,6 +1,7 @@
-"""Yields a model's tensors one at a time, with the adapter merged in, named as in a checkpoint of the plain model.
+"""Yields a model's tensors one at a time, with the adapter merged in, under their saved names.
 
-A quantised base is dequantised, so the result is the policy that was trained, rounding errors of the base included.
+A quantised base is dequantised, so the result is the policy that was trained, with the rounding
+errors of its base.
 """
 
 import copy
@@ -21,6 +22,7 @@ from fastgrpo.policy.quantisation import never_quantised
 from fastgrpo.util.waiting import progress_bar
 
 _PROBES = 4
+_TF32_ERROR = 1e-3
 
 
 @dataclass(frozen=True)
@@ -34,56 +36,61 @@ class Weight:
 
 class MergedWeights:
     def __init__(self, policy: Policy) -> None:
-        self._policy, model = policy, policy.model
+        self._policy = policy
+        model = policy.model
         self.config: PretrainedConfig = copy.deepcopy(model.config)
         vars(self.config).pop("quantization_config", None)
         vars(self.config).pop("_pre_quantization_dtype", None)
         self.config.get_text_config().use_cache = True  # Trainers turn it off.
 
-        head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+        head = model.get_output_embeddings()
+        embeddings = model.get_input_embeddings()
         # An adapter on the output head or on the embeddings unties the two.
-        self.is_tied = all(merging.base_layer(end) is end for end in (head, embeddings)) and (
-            head.weight.data_ptr() == embeddings.weight.data_ptr()
-        )
-        self.config.tie_word_embeddings = self.config.get_text_config().tie_word_embeddings = (
-            self.is_tied
-        )
+        are_plain = all(merging.base_layer(end) is end for end in (head, embeddings))
+        self.is_tied = are_plain and head.weight.data_ptr() == embeddings.weight.data_ptr()
+        self.config.tie_word_embeddings = self.is_tied
+        self.config.get_text_config().tie_word_embeddings = self.is_tied
         with torch.device("meta"):
             self._meta_model = type(model)(copy.deepcopy(self.config))
         self.never_quantised = never_quantised(self._meta_model)
 
     def __iter__(self) -> Iterator[Weight]:
-        head, kept = (
-            self._meta_model.get_output_embeddings(),
-            tuple(f"{name}." for name in self.never_quantised),
-        )
-        for name, expected in progress_bar(
-            "Exporting", "tensors", self._meta_model.state_dict().items()
-        ):
-            path, _, leaf = name.rpartition(".")
-            kind, module = (
-                self._meta_model.get_submodule(path),
-                self._policy.model.get_submodule(path),
-            )
-            if kind is head and leaf == "weight" and self.is_tied:
-                continue
-            is_matrix = leaf == "weight" and isinstance(kind, nn.Linear | Conv1D)
-            base, merged = self._merged(name, module, leaf, is_matrix)
-            if is_matrix and isinstance(kind, Conv1D) and merging.is_quantised(module):
-                base, merged = base.T, None if merged is None else merged.T
-            if base.shape != expected.shape:
-                raise ValueError(
-                    f"{name} is quantised in a way that cannot be merged. Use save_lora."
-                )
+        tensors = self._meta_model.state_dict().items()
+        for name, expected in progress_bar("Exporting", "tensors", tensors):
+            yield from self._saved_for(name, expected.shape)
 
-            quantisable = is_matrix and kind is not head and not name.startswith(kept)
-            if getattr(self._policy.model, "is_quantized", False):
-                quantisable = quantisable and merging.is_quantised(module)
-            before = {} if merged is None else checkpoint_tensors(self._meta_model, name, base)
-            for key, value in checkpoint_tensors(
-                self._meta_model, name, base if merged is None else merged
-            ).items():
-                yield Weight(key, value, before.get(key), quantisable, isinstance(kind, Conv1D))
+    def _saved_for(self, name: str, shape: torch.Size) -> Iterator[Weight]:
+        """What a checkpoint holds for the model's tensor `name`: none, one or several tensors."""
+        path, _, leaf = name.rpartition(".")
+        plain = self._meta_model.get_submodule(path)  # without an adapter or quantisation
+        module = self._policy.model.get_submodule(path)
+        is_head = plain is self._meta_model.get_output_embeddings()
+        if is_head and leaf == "weight" and self.is_tied:
+            return
+        is_matrix = leaf == "weight" and isinstance(plain, nn.Linear | Conv1D)
+        transposed = isinstance(plain, Conv1D)
+        base, merged = self._merged(name, module, leaf, is_matrix)
+        if is_matrix and transposed and merging.is_quantised(module):
+            base = base.T
+            merged = None if merged is None else merged.T
+        if base.shape != shape:
+            raise ValueError(f"{name} is quantised in a way that cannot be merged. Use save_lora.")
+
+        quantisable = is_matrix and not is_head and self._may_be_quantised(name, module)
+        values = checkpoint_tensors(self._meta_model, name, base)
+        before = {}
+        if merged is not None:
+            before = values
+            values = checkpoint_tensors(self._meta_model, name, merged)
+        for key, value in values.items():
+            yield Weight(key, value, before.get(key), quantisable, transposed)
+
+    def _may_be_quantised(self, name: str, module: nn.Module) -> bool:
+        if any(name.startswith(f"{kept}.") for kept in self.never_quantised):
+            return False
+        if getattr(self._policy.model, "is_quantized", False):
+            return merging.is_quantised(module)
+        return True
 
     @torch.no_grad()
     def _merged(
@@ -101,17 +108,17 @@ class MergedWeights:
         return base, merged
 
     def _check_output(self, name: str, module: nn.Module, matrix: Tensor) -> None:
-        """Checks that the merged matrix gives the live layer's output, which an unknown variant of LoRA would not."""
+        """The merged matrix must give the live layer's output. An unknown LoRA variant fails."""
         policy = self._policy
         inputs = torch.randn(_PROBES, matrix.shape[1], generator=torch.Generator().manual_seed(0))
         inputs = inputs.to(matrix.device, policy.dtype)
         with policy.evaluating(), policy.autocast():
             live = module(torch.cat([inputs, torch.zeros_like(inputs[:1])])).float()
         expected = inputs.float() @ matrix.T
-        rounding = rounding_step(policy.model, policy.dtype)
-        if (
-            not (live[:-1] - live[-1] - expected).norm() <= max(4 * rounding, 1e-3) * live.norm()
-        ):  # 1e-3 is for TF32
+        bias = live[-1]  # the output for an input of zeros
+        error = (live[:-1] - bias - expected).norm()
+        tolerance = max(4 * rounding_step(policy.model, policy.dtype), _TF32_ERROR)
+        if not error <= tolerance * live.norm():
             raise ExportError(
                 f"The adapter on {name} is a variant of LoRA that cannot be merged. Use save_lora."
             )

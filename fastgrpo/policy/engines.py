@@ -46,6 +46,7 @@ class AutoEngine(Engine):
         self._sampling_mode: ExitStack | None = None  # None while other code may use the model
 
     def advance(self, rows: list[Row]) -> None:
+        self.weights_version = self._policy.version  # `step` marks the new tokens with it.
         inner = self._inner_engine()
         THREADS.adjust()
         with OutOfMemoryGuard() as guard:

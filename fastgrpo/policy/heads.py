@@ -1,4 +1,4 @@
-"""A model's predictions of some next tokens: as hidden states for the fused kernels, or as plain logits."""
+"""A model's predictions of next tokens: hidden states for the fused kernels, or plain logits."""
 
 import math
 from dataclasses import dataclass, replace
@@ -25,11 +25,15 @@ class FusedPrediction:
     @classmethod
     def of(cls, model: PreTrainedModel, hidden: Tensor, temperature: float) -> "FusedPrediction":
         head = model.get_output_embeddings()
-        weight, bias = head.weight, head.bias
+        weight = head.weight
+        bias = head.bias
         if not torch.is_grad_enabled():
-            # The reference's weights are swapped in only for the forward pass, so hold on to the values.
-            weight, bias = weight.detach(), None if bias is None else bias.detach()
-        return cls(hidden, weight, bias, *logit_transform(model.config), temperature)
+            # The reference's weights are swapped in only for the forward pass, so keep the values.
+            weight = weight.detach()
+            if bias is not None:
+                bias = bias.detach()
+        scale, softcap = logit_transform(model.config)
+        return cls(hidden, weight, bias, scale, softcap, temperature)
 
     def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         """The targets' log-probs, and the entropies."""
@@ -38,29 +42,34 @@ class FusedPrediction:
     def kl(self, reference: "Prediction") -> Tensor:
         assert isinstance(reference, FusedPrediction)
         is_shared = reference.weight.data_ptr() == self.weight.data_ptr()
-        theirs: dict[str, Any] = {
-            "ref_weight": None if is_shared else reference.weight,
-            "ref_bias": reference.bias,
-        }
-        return chunked_kl(self.hidden, reference.hidden, self.weight, **self._options | theirs)
+        return chunked_kl(
+            self.hidden,
+            reference.hidden,
+            self.weight,
+            ref_weight=None if is_shared else reference.weight,
+            ref_bias=reference.bias,
+            **self._options,
+        )
 
     def entropy(self) -> Tensor:
-        """With a gradient. It is log(V) less the KL to the uniform distribution, whose logits are all 0."""
+        """With a gradient. It is log(V) less the KL to the uniform distribution (all logits 0)."""
         bias = None if self.bias is None else torch.zeros_like(self.bias)
-        return math.log(len(self.weight)) - self.kl(
-            replace(self, hidden=torch.zeros_like(self.hidden), bias=bias)
-        )
+        uniform = replace(self, hidden=torch.zeros_like(self.hidden), bias=bias)
+        return math.log(len(self.weight)) - self.kl(uniform)
 
     @property
     def _options(self) -> dict[str, Any]:
         return {
-            name: getattr(self, name) for name in ("bias", "logit_scale", "softcap", "temperature")
+            "bias": self.bias,
+            "logit_scale": self.logit_scale,
+            "softcap": self.softcap,
+            "temperature": self.temperature,
         }
 
 
 @dataclass(frozen=True)
 class PartitionedPrediction(FusedPrediction):
-    """For ZeRO-3. The fused kernel runs as the head's `forward`, so that DeepSpeed gathers the weight for it."""
+    """For ZeRO-3. The kernel runs as the head's `forward`, so that DeepSpeed gathers the weight."""
 
     head: nn.Module
 
@@ -69,9 +78,8 @@ class PartitionedPrediction(FusedPrediction):
         cls, model: PreTrainedModel, hidden: Tensor, temperature: float
     ) -> "PartitionedPrediction":
         head = model.get_output_embeddings()
-        return cls(
-            hidden, head.weight, head.bias, *logit_transform(model.config), temperature, head
-        )
+        scale, softcap = logit_transform(model.config)
+        return cls(hidden, head.weight, head.bias, scale, softcap, temperature, head)
 
     def logprobs(self, targets: Tensor) -> tuple[Tensor, Tensor]:
         def fused(hidden: Tensor) -> tuple[Tensor, Tensor]:
@@ -83,7 +91,7 @@ class PartitionedPrediction(FusedPrediction):
 
 @dataclass(frozen=True)
 class PlainPrediction:
-    """For a head that is more than a linear layer with a scale and a cap, such as one with an adapter on it."""
+    """For a head that is more than a scaled and capped linear layer, such as one with LoRA."""
 
     log_softmax: Tensor
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,16 @@ from fastgrpo.patches.processors import load_processor
 from fastgrpo.patches.vision import image_token_id
 from fastgrpo.policy import checks, fast_paths, note, serving
 from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.tokens import for_next_turn
 
 _PROCESSOR_FILES = (
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
+)
+_ADVICE = (
+    "Give the prompt as chat messages, or apply the processor's chat template to it. Its own text "
+    "must not spell out the model's image token."
 )
 
 
@@ -36,41 +41,39 @@ def encode(
     fetch: bool,
 ) -> TokenIds:
     """The message of a ValueError says what is wrong with the row."""
-    processor, (content, found) = processor_of(policy), sources.in_row(content, columns)
+    processor = processor_of(policy)
+    content, found = sources.in_row(content, columns)
     found = [sources.fetched(source, allowed=fetch) for source in found]
-    pictures = list(map(sources.open_image, found))
-    digest = hashlib.blake2b(processor.image_processor.to_json_string().encode(), digest_size=16)
-    for picture in pictures:
-        digest.update(f"{picture.size}".encode() + picture.tobytes())
-    options = {
-        "add_generation_prompt": not template_kwargs.get("continue_final_message"),
-        **template_kwargs,
-    }
-    text = (
-        content
-        if isinstance(content, str)
-        else processor.apply_chat_template(content, tokenize=False, **options)
-    )
-    images = Images(digest.hexdigest(), tuple(found), text)
-    advice = (
-        "Give the prompt as chat messages, or apply the processor's chat template to it. Its own "
-        "text must not spell out the model's image token."
-    )
+    pictures = [sources.open_image(source) for source in found]
+    digest = _digest(processor, pictures)
+    text = content
+    if not isinstance(content, str):
+        options = for_next_turn(template_kwargs)
+        text = processor.apply_chat_template(content, tokenize=False, **options)
+    images = Images(digest, tuple(found), text)
     try:
         ids = Vision.of(policy.model).process(images, pictures)["input_ids"][0].tolist()
     except (ValueError, IndexError, StopIteration) as error:
         raise ValueError(
-            f"the processor refused the prompt and its images ({error}). {advice}"
+            f"the processor refused the prompt and its images ({error}). {_ADVICE}"
         ) from None
     placeholder = image_token_id(policy.model)
     places = [place for place, token in enumerate(ids) if token == placeholder]
     if not places or places[-1] == len(ids) - 1:
-        raise ValueError(f"the prompt has no place for its images, or ends with one. {advice}")
+        raise ValueError(f"the prompt has no place for its images, or ends with one. {_ADVICE}")
     prompt_ids = marked(ids, places, images)
     if len(ids) < policy.max_seq_length:
         serving.give_way_to_images(policy)
         _check_once(policy, prompt_ids)
     return prompt_ids
+
+
+def _digest(processor: Any, pictures: Sequence[Any]) -> str:
+    """Tells images apart by their pixels, and by how the processor will cut and scale them."""
+    digest = hashlib.blake2b(processor.image_processor.to_json_string().encode(), digest_size=16)
+    for picture in pictures:
+        digest.update(f"{picture.size}".encode() + picture.tobytes())
+    return digest.hexdigest()
 
 
 def check_takes_images(model: PreTrainedModel) -> None:
@@ -86,39 +89,43 @@ def processor_of(policy: Policy) -> Any:
     """It is loaded only now, so that training on text needs none of its libraries."""
     check_takes_images(policy.model)
     vision = Vision.of(policy.model)
-    if vision.processor is None:
-        if (folder := vision.folder or processor_folder(policy.model.name_or_path, {})) is None:
-            raise ValueError(
-                f"{policy.model.name_or_path} has a vision tower, but no processor for images was "
-                "saved with it. Load one with AutoProcessor, and pass it as processing_class."
-            )
-        vision.processor = load_processor(folder, trust_remote_code=vision.trust_remote_code)
-        vision.processor.chat_template = (
-            vision.processor.chat_template or policy.tokenizer.chat_template
+    if vision.processor is not None:
+        return vision.processor
+    folder = vision.folder or processor_folder(policy.model.name_or_path, {})
+    if folder is None:
+        raise ValueError(
+            f"{policy.model.name_or_path} has a vision tower, but no processor for images was "
+            "saved with it. Load one with AutoProcessor, and pass it as processing_class."
         )
-        policy.tokenizer.chat_template = (
-            policy.tokenizer.chat_template or vision.processor.chat_template
-        )
-        vision.processor.tokenizer = policy.tokenizer
-    return vision.processor
+    processor = load_processor(folder, trust_remote_code=vision.trust_remote_code)
+    processor.chat_template = processor.chat_template or policy.tokenizer.chat_template
+    policy.tokenizer.chat_template = policy.tokenizer.chat_template or processor.chat_template
+    processor.tokenizer = policy.tokenizer
+    vision.processor = processor
+    return processor
 
 
 def processor_folder(name: str, location: Mapping[str, Any]) -> Path | None:
     """Fetches the processor's few small files, if there are any."""
-    found = [path for file in _PROCESSOR_FILES if (path := note.find_file(name, file, location))]
-    if found:
-        note.find_file(name, "chat_template.json", location)
-    return found[0].parent if found else None
+    paths = [note.find_file(name, file, location) for file in _PROCESSOR_FILES]
+    found = [path for path in paths if path]
+    if not found:
+        return None
+    note.find_file(name, "chat_template.json", location)
+    return found[0].parent
 
 
 def save_processor(model: PreTrainedModel, folder: Path) -> None:
     """Save the tokenizer first. A processor brings its own, with the chat template for images."""
-    vision = Vision.of(model) if has_towers(model.config) else Vision()
+    if not has_towers(model.config):
+        return
+    vision = Vision.of(model)
     if isinstance(vision.processor, ProcessorMixin):
         vision.processor.save_pretrained(folder)
     elif vision.folder:
-        for file in (file for file in _PROCESSOR_FILES if (vision.folder / file).exists()):
-            shutil.copyfile(vision.folder / file, folder / file)
+        for file in _PROCESSOR_FILES:
+            if (vision.folder / file).exists():
+                shutil.copyfile(vision.folder / file, folder / file)
 
 
 def _check_once(policy: Policy, prompt_ids: TokenIds) -> None:

@@ -1,4 +1,4 @@
-"""Decides what is quantised as a model loads: linear layers by bitsandbytes, and a mixture's experts by fastgrpo."""
+"""Quantises a model as it loads: linear layers by bitsandbytes, and a mixture's experts by us."""
 
 import copy
 import importlib.util
@@ -24,37 +24,40 @@ logger = logging.getLogger(__name__)
 
 def stored_bits(config: PretrainedConfig) -> Bits:
     settings = getattr(config, "quantization_config", None) or {}
-    return 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
+    if settings.get("load_in_4bit"):
+        return 4
+    if settings.get("load_in_8bit"):
+        return 8
+    return None
 
 
 def is_mxfp4(config: PretrainedConfig) -> bool:
-    return (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4"
+    settings = getattr(config, "quantization_config", None) or {}
+    return settings.get("quant_method") == "mxfp4"
 
 
 def keywords(config: PretrainedConfig, bits: Bits, dtype: torch.dtype) -> dict[str, Any]:
     """For transformers' `from_pretrained`."""
-    if is_mxfp4(config) and bits != 4:  # transformers' own kernels for it have no backward pass.
-        return {
-            "quantization_config": importlib.import_module("transformers").Mxfp4Config(
-                dequantize=True
-            )
-        }
-    if bits is None or (getattr(config, "quantization_config", None) and not is_mxfp4(config)):
+    if is_mxfp4(config):
+        if bits != 4:
+            # transformers' own kernels for it have no backward pass.
+            transformers = importlib.import_module("transformers")
+            return {"quantization_config": transformers.Mxfp4Config(dequantize=True)}
+    elif bits is None or getattr(config, "quantization_config", None):
         return {}
     if importlib.util.find_spec("bitsandbytes") is None:
         raise ImportError(
             f"Loading in {bits} bits needs bitsandbytes. "
             f"Run `pip install bitsandbytes`, or pass load_in_{bits}bit=False."
         )
-    skipped = {
-        "llm_int8_skip_modules": never_quantised(hollow_model(config, dtype))
-        if has_towers(config)
-        else None
-    }
+    skipped = None
+    if has_towers(config):
+        skipped = never_quantised(hollow_model(config, dtype))
     if bits == 8:
         silence_8bit_casts()
-        return {"quantization_config": BitsAndBytesConfig(load_in_8bit=True, **skipped)}
-    chosen = {"quantization_config": nf4_config(dtype, **skipped)}
+        settings = BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=skipped)
+        return {"quantization_config": settings}
+    chosen = {"quantization_config": nf4_config(dtype, llm_int8_skip_modules=skipped)}
     if is_mxfp4(config):
         chosen["config"] = copy.deepcopy(config)
         del chosen["config"].quantization_config
@@ -64,15 +67,17 @@ def keywords(config: PretrainedConfig, bits: Bits, dtype: torch.dtype) -> dict[s
 def never_quantised(model: PreTrainedModel) -> list[str]:
     """The modules to keep in 16 bits, or none if transformers' own choice will do.
 
-    A tower is small, and some cast their input to their weights' dtype. And transformers cannot read a 4-bit layer
-    back if its own name ends in "weight", as one of Qwen4's does.
+    A tower is small, and some cast their input to their weights' dtype. And transformers cannot
+    read a 4-bit layer back if its own name ends in "weight", as one of Qwen4's does.
     """
     modules = dict(model.named_modules())
-    names = [*towers(model), *(name for name in modules if name.endswith("weight"))]
-    return names and [
-        *names,
-        *(name for name in modules if modules[name] is model.get_output_embeddings()),
-    ]
+    names = list(towers(model))
+    names += [name for name in modules if name.endswith("weight")]
+    if not names:
+        return []
+    # A list replaces transformers' own choice, which is the head.
+    head = model.get_output_embeddings()
+    return names + [name for name, module in modules.items() if module is head]
 
 
 def with_4bit_experts(
@@ -82,18 +87,24 @@ def with_4bit_experts(
     if not any("expert" in name for name in config.get_text_config().to_dict()):
         return load()
     if is_mxfp4(config):
-        with as_stored_in_mxfp4():
-            model = load()
-        for experts in experts_in(model).values():
-            for name in projection_names(experts):
-                stored = [
-                    vars(experts)["_buffers"].pop(f"{name}_{part}") for part in ("blocks", "scales")
-                ]
-                packed_experts.install(
-                    experts, name, packed_experts.from_mxfp4(stored[0], stored[1], dtype)
-                )
-        return model
+        return _with_mxfp4_experts(load, dtype)
+    return _with_nf4_experts(load)
 
+
+def _with_mxfp4_experts(load: Callable[[], PreTrainedModel], dtype: torch.dtype) -> Any:
+    """These experts are in 4 bits already, so they keep their values."""
+    with as_stored_in_mxfp4():
+        model = load()
+    for experts in experts_in(model).values():
+        buffers = vars(experts)["_buffers"]
+        for name in projection_names(experts):
+            blocks = buffers.pop(f"{name}_blocks")
+            scales = buffers.pop(f"{name}_scales")
+            packed_experts.install(experts, name, packed_experts.from_mxfp4(blocks, scales, dtype))
+    return model
+
+
+def _with_nf4_experts(load: Callable[[], PreTrainedModel]) -> Any:
     packed: dict[tuple[nn.Module, str], Stacked] = {}
     fits: dict[nn.Module, bool] = {}
 
@@ -116,7 +127,8 @@ def quantise_experts_on_meta(model: nn.Module, *, mxfp4: bool = False) -> None:
     for experts in filter(packed_experts.can_pack, experts_in(model).values()):
         for name in projection_names(experts):
             codes, scales, values = packed_experts.in_nf4(experts, getattr(experts, name))
-            scales = scales.repeat(1, 1, packed_experts.BLOCK // MXFP4_BLOCK if mxfp4 else 1)
+            if mxfp4:  # Its blocks are smaller, so it has more scales.
+                scales = scales.repeat(1, 1, packed_experts.BLOCK // MXFP4_BLOCK)
             packed_experts.install(experts, name, Stacked(codes, scales, values))
 
 
@@ -127,19 +139,18 @@ def cast_dequantised_experts(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def warn_of_unquantised_experts(model: nn.Module, bits: Bits) -> None:
-    left = [
-        weight
-        for name, module in model.named_modules()
-        if name.endswith("experts") and not is_packed(module)
-        for weight in module.parameters(recurse=False)
-        if weight.ndim == 3
-    ]
-    if left:
-        logger.warning(
-            "fastgrpo: the experts are not quantised, and take %.1f GiB. %s",
-            sum(x.nbytes for x in left) / 2**30,
-            "Load with load_in_4bit=True to quantise them too."
-            if bits == 8
-            else "That needs transformers 5, experts of the usual kind, "
-            f"and widths that {packed_experts.BLOCK} divides.",
+    left = []
+    for name, module in model.named_modules():
+        if name.endswith("experts") and not is_packed(module):
+            left += [weight for weight in module.parameters(recurse=False) if weight.ndim == 3]
+    if not left:
+        return
+    if bits == 8:
+        advice = "Load with load_in_4bit=True to quantise them too."
+    else:
+        advice = (
+            "That needs transformers 5, experts of the usual kind, "
+            f"and widths that {packed_experts.BLOCK} divides."
         )
+    gib = sum(weight.nbytes for weight in left) / 2**30
+    logger.warning("fastgrpo: the experts are not quantised, and take %.1f GiB. %s", gib, advice)

@@ -1,4 +1,4 @@
-"""The reference model for the KL penalty, which is the policy as it was when training began."""
+"""The reference model for the KL penalty: the policy as it was when training began."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,16 +17,12 @@ class Reference:
         self._saved: dict[str, Tensor] = {}
 
     def capture(self) -> None:
-        """Copy the weights, unless that has been done. Until then the model is its own reference."""
-        if not self._saved:
-            self._parameters = {
-                name: weight
-                for name, weight in self._model.named_parameters()
-                if weight.requires_grad
-            }
-            self._saved = {
-                name: weight.detach().clone() for name, weight in self._parameters.items()
-            }
+        """Copy the weights, unless that was done. Until then the model is its own reference."""
+        if self._saved:
+            return
+        parameters = self._model.named_parameters()
+        self._parameters = {name: weight for name, weight in parameters if weight.requires_grad}
+        self._saved = {name: weight.detach().clone() for name, weight in self._parameters.items()}
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -45,9 +41,9 @@ class Reference:
 
     def load(self, path: Path) -> None:
         tensors = load_file(path)
-        if {name: t.shape for name, t in tensors.items()} != {
-            name: t.shape for name, t in self._saved.items()
-        }:
+        found = {name: tensor.shape for name, tensor in tensors.items()}
+        expected = {name: tensor.shape for name, tensor in self._saved.items()}
+        if found != expected:
             raise ValueError(
                 f"{path.parent} was trained with another adapter or model than this one. "
                 "Make the model as that run did, with the same rank and target_modules."

@@ -178,7 +178,7 @@ class Scorer:
             fast_paths.warn_of_foreign_patches(policy)
         THREADS.adjust()
         self._latest = batch
-        sequences = batch.sequences
+        sequences: Sequence[TokenSequence] = batch.sequences
         if balances_experts:
             sequences = [_with_last_token_run(sequence) for sequence in sequences]
         rows = packing.lay_out(sequences, policy.device, packed=fast_paths.packs(policy))

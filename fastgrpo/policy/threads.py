@@ -1,6 +1,7 @@
 """On a CPU, uses only as many threads as other programs leave cores for.
 
-Every operation waits for its slowest thread, so one thread that has to share its core holds up all the others.
+Every operation waits for its slowest thread, so one thread that has to share its core holds up all
+the others.
 """
 
 import os
@@ -25,13 +26,15 @@ class _Reading(NamedTuple):
 
 
 def _read() -> _Reading:
-    process, times = psutil.Process(), psutil.cpu_times(percpu=True)
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
-    busy = sum(
-        core.user + core.system + getattr(core, "nice", 0)
-        for i, core in enumerate(times)
-        if i in allowed
-    )
+    process = psutil.Process()
+    times = psutil.cpu_times(percpu=True)
+    allowed = set(range(len(times)))
+    if hasattr(os, "sched_getaffinity"):
+        allowed = os.sched_getaffinity(0)
+    busy = 0.0
+    for index, core in enumerate(times):
+        if index in allowed:
+            busy += core.user + core.system + getattr(core, "nice", 0)
     own = process.cpu_times()
     ours = own.user + own.system + own.children_user + own.children_system
     return _Reading(time.monotonic(), len(allowed), busy - ours)
@@ -45,11 +48,12 @@ class Threads:
 
     @contextmanager
     def following_the_load(self, device: torch.device) -> Iterator[None]:
-        """`adjust` has an effect only inside the block, after which torch has its own setting again."""
+        """`adjust` works only inside the block. After it, torch has its own setting again."""
         if device.type != "cpu" or self._most or any(name in os.environ for name in _USERS_CHOICE):
             yield
             return
-        self._most = most = torch.get_num_threads()
+        most = torch.get_num_threads()
+        self._most = most
         try:
             self.adjust()
             yield
@@ -64,7 +68,8 @@ class Threads:
         if self._latest is None:
             self._latest = _read()
         elif time.monotonic() - self._latest.time >= _WINDOW_SECONDS:
-            before, now = self._latest, _read()
+            before = self._latest
+            now = _read()
             load = (now.others_seconds - before.others_seconds) / (now.time - before.time)
             self._free_cores = round(now.cores - load)
             self._latest = now

@@ -14,10 +14,9 @@ _PROBE = "Is this text kept?"
 def encode(
     prompt: str | Messages, tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]
 ) -> TokenIds:
-    """A conversation is encoded up to the assistant's next turn. With `continue_final_message`, its last stays open."""
-    if isinstance(
-        prompt, str
-    ):  # Text that a chat template has already opened with BOS gets no second one.
+    """A conversation is encoded up to where the assistant goes on writing."""
+    if isinstance(prompt, str):
+        # Text that a chat template has already opened with BOS gets no second one.
         has_bos = bool(tokenizer.bos_token) and prompt.startswith(tokenizer.bos_token)
         return tuple(tokenizer.encode(prompt, add_special_tokens=not has_bos))
     if not tokenizer.chat_template and "chat_template" not in template_kwargs:
@@ -25,55 +24,56 @@ def encode(
             "The prompts are chat messages, and this tokenizer has no chat template. Use an "
             "instruction-tuned model, set tokenizer.chat_template, or give the prompts as strings."
         )
-    options = {
-        "add_generation_prompt": not template_kwargs.get("continue_final_message"),
-        **template_kwargs,
-    }
-    text = render(tokenizer, prompt, options)
+    text = render(tokenizer, prompt, for_next_turn(template_kwargs))
     return tuple(tokenizer.encode(text, add_special_tokens=False))
 
 
 def render(
     tokenizer: PreTrainedTokenizerBase, messages: Messages, options: Mapping[str, Any]
 ) -> str:
-    """Some vision models' templates silently drop any text that is not in a list of parts, so those get it in one."""
-
-    def apply(messages: Messages, **options: Any) -> str:
-        return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
-
-    chosen = {name: options[name] for name in ["chat_template"] if name in options}
-    if "image" in str(chosen or tokenizer.chat_template) and _PROBE not in apply(
-        [_user(_PROBE)], **chosen
-    ):
-        messages = [
-            {**each, "content": [{"type": "text", "text": each["content"]}]}
-            if isinstance(each.get("content"), str)
-            else each
-            for each in messages
-        ]
-    return apply(messages, **options)
+    """The chat template's text for `messages`."""
+    if _drops_plain_text(tokenizer, options):
+        messages = [_with_text_as_a_part(message) for message in messages]
+    return tokenizer.apply_chat_template(list(messages), tokenize=False, **options)
 
 
-def _user(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}
+def _drops_plain_text(tokenizer: PreTrainedTokenizerBase, options: Mapping[str, Any]) -> bool:
+    """Some vision models' templates silently drop any text that is not in a list of parts."""
+    chosen = {}
+    if "chat_template" in options:
+        chosen["chat_template"] = options["chat_template"]
+    if "image" not in str(chosen or tokenizer.chat_template):
+        return False
+    probe = [{"role": "user", "content": _PROBE}]
+    return _PROBE not in tokenizer.apply_chat_template(probe, tokenize=False, **chosen)
+
+
+def _with_text_as_a_part(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(message.get("content"), str):
+        return message
+    return {**message, "content": [{"type": "text", "text": message["content"]}]}
 
 
 def end_of_turn_id(
     tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]
 ) -> int | None:
-    """The special token with which the chat template closes an answer. A base model may not list it as an EOS."""
+    """The special token that closes an answer in a chat. A base model may not list it as EOS."""
     answer = "The answer ends here."
     messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": answer}]
     options = for_whole_turns(template_kwargs)
     _, _, ending = render(tokenizer, messages, options).rpartition(answer)
-    special = {
-        token.content: index
-        for index, token in tokenizer.added_tokens_decoder.items()
-        if token.special
-    }
-    return next(
-        (index for text, index in special.items() if ending.lstrip().startswith(text)), None
-    )
+    added = tokenizer.added_tokens_decoder
+    special = {token.content: index for index, token in added.items() if token.special}
+    for text, index in special.items():
+        if ending.lstrip().startswith(text):
+            return index
+    return None
+
+
+def for_next_turn(template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The template's keywords for a prompt. `continue_final_message` leaves the last turn open."""
+    opens_a_turn = not template_kwargs.get("continue_final_message")
+    return {"add_generation_prompt": opens_a_turn, **template_kwargs}
 
 
 def for_whole_turns(template_kwargs: Mapping[str, Any]) -> dict[str, Any]:

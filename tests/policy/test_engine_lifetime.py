@@ -89,6 +89,14 @@ def test_another_engine_takes_its_place_and_it_goes_on_afterwards(llama, paused)
     assert_greedy(llama, PROMPTS[2], finish(paused)[0], 20)
 
 
+def test_each_token_has_the_version_that_the_policy_had(llama, paused):
+    before = len(paused.rows[0].token_ids)
+    Policy.of(llama).version = 3
+    paused.weights_changed()
+    completion = finish(paused)[0]
+    assert completion.versions == (0,) * before + (3,) * (20 - before)
+
+
 def test_a_copy_of_the_model_leaves_the_engine_alone(llama, paused):
     inner = paused._inner
     assert b"AutoEngine" not in pickle.dumps(llama)

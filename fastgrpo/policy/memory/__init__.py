@@ -1,4 +1,4 @@
-"""How much fits: the update's micro-batches, what each keeps for backward, and the size of the KV cache."""
+"""How much fits: the update's micro-batches, what each keeps for backward, and the KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,9 +16,10 @@ from fastgrpo.policy.packing import AnySequence, TokenSequence, split, token_cos
 # None chooses by the free memory.
 Checkpointing = bool | Literal["offload"] | None
 
-# The share of free memory that a plan may count on. The rest covers fragmentation and the optimizer's first step.
+# The share of free memory that a plan may count on. The rest covers fragmentation and the
+# optimizer's first step.
 USABLE = {"cuda": 0.6, "cpu": 0.4}
-# The tokens in a micro-batch that keep the device busy. Joining groups beyond that only takes memory.
+# This many tokens in a micro-batch keep the device busy. Joining more groups only takes memory.
 _ENOUGH_TOKENS = {"cuda": 8192, "cpu": 2048}
 _FEWEST_TOKENS = 1024
 _TIME = {Keep.ALL: 1.0, Keep.BLOCK_INPUTS: 1.2, Keep.INPUT: 1.7, Keep.INPUT_ON_HOST: 1.7}
@@ -26,7 +27,7 @@ _TIME = {Keep.ALL: 1.0, Keep.BLOCK_INPUTS: 1.2, Keep.INPUT: 1.7, Keep.INPUT_ON_H
 
 @dataclass(frozen=True)
 class UpdatePlan:
-    """`capacities` has the tokens that fit in a micro-batch for each allowed `Keep`, from the fastest on."""
+    """`capacities` has the tokens that fit in a micro-batch with each `Keep`, fastest first."""
 
     capacities: dict[Keep, int]
     enough_tokens: int
@@ -40,29 +41,30 @@ class UpdatePlan:
         return list(self.capacities)[-1]
 
     def at_most(self, tokens: int) -> "UpdatePlan":
-        return UpdatePlan(
-            {keep: min(most, tokens) for keep, most in self.capacities.items()}, self.enough_tokens
-        )
+        capacities = {keep: min(most, tokens) for keep, most in self.capacities.items()}
+        return UpdatePlan(capacities, self.enough_tokens)
 
     def keep(self, tokens: int) -> Keep:
-        """The fastest choice of stored activations that fits, or else the one that takes least memory."""
-        return next(
-            (keep for keep, most in self.capacities.items() if tokens <= most), self.leanest
-        )
+        """The fastest choice of stored activations that fits, or else the leanest."""
+        for keep, most in self.capacities.items():
+            if tokens <= most:
+                return keep
+        return self.leanest
 
     def batches(
         self, sequences: Sequence[AnySequence], *, packed: bool, limit: int | None = None
     ) -> list[list[AnySequence]]:
-        """The fastest split into micro-batches. Small ones need no recomputation, and large ones repeat fewer prompts.
+        """The fastest split into micro-batches. `limit` is the user's own budget of tokens.
 
-        `limit` is the user's own budget of tokens.
+        Small micro-batches need no recomputation, and large ones repeat fewer prompts.
         """
         if limit:
             return split(sequences, limit, packed=packed)
 
         def work(batch: Sequence[TokenSequence]) -> float:
             tokens = token_cost(batch, packed=packed)
-            return max(tokens, min(_FEWEST_TOKENS, self.most_tokens)) * _TIME[self.keep(tokens)]
+            least = min(_FEWEST_TOKENS, self.most_tokens)  # A smaller pass is no faster.
+            return max(tokens, least) * _TIME[self.keep(tokens)]
 
         cuts = (
             split(sequences, most, packed=packed, enough=self.enough_tokens)
@@ -91,8 +93,10 @@ def plan_update(
 
 
 def resolved_checkpointing(at_load: Checkpointing, in_config: bool | None) -> Checkpointing:
-    """The trainer's setting wins over the one given at load, except that its True leaves "offload" as it is."""
-    return at_load if in_config is None or (in_config and at_load) else in_config
+    """The trainer's setting wins over the one given at load, but its True keeps "offload"."""
+    if in_config is None or (in_config and at_load):
+        return at_load
+    return in_config
 
 
 def lasting_cache_tokens(
@@ -103,12 +107,14 @@ def lasting_cache_tokens(
     *,
     released: bool,
 ) -> int:
-    """The size of a KV cache that is fixed before training. One that is not `released` leaves room for the update."""
+    """The size of a KV cache that is fixed before training.
+
+    One that is not `released` for the update leaves room for it.
+    """
     room = cache_bytes(device, gpu_memory_utilization)
     if not released and gpu_memory_utilization is None:
-        room = min(
-            room // 2, room - footprint.update(max(max_seq_length, _FEWEST_TOKENS), Keep.INPUT)
-        )
+        update_bytes = footprint.update(max(max_seq_length, _FEWEST_TOKENS), Keep.INPUT)
+        room = min(room // 2, room - update_bytes)
     tokens = room // footprint.cache_token
     if tokens < max_seq_length:
         raise MemoryError(
@@ -119,7 +125,7 @@ def lasting_cache_tokens(
 
 
 def cache_bytes(device: torch.device, gpu_memory_utilization: float | None) -> int:
-    """The room for a KV cache. `gpu_memory_utilization` caps the share of the card that this process fills."""
+    """The room for a KV cache. `gpu_memory_utilization` caps this process's share of the card."""
     room = usable_bytes(device)
     if device.type == "cuda" and gpu_memory_utilization is not None:
         total = torch.cuda.get_device_properties(device).total_memory
@@ -128,8 +134,10 @@ def cache_bytes(device: torch.device, gpu_memory_utilization: float | None) -> i
 
 
 def used_bytes(device: torch.device) -> int:
-    """The peak of tensors so far on a GPU, without a KV cache that is released, or the process's resident set now."""
-    return peak_on(device).read() if device.type == "cuda" else psutil.Process().memory_info().rss
+    """On a GPU, the peak of tensors so far, less a released KV cache. On a CPU, the RSS now."""
+    if device.type == "cuda":
+        return peak_on(device).read()
+    return psutil.Process().memory_info().rss
 
 
 def free_share(device: torch.device) -> float:
@@ -160,5 +168,5 @@ def kind_of(device: torch.device) -> str:
 
 
 def optimizer_bytes(model: torch.nn.Module) -> int:
-    """The most that a step allocates beside its activations: the gradients, AdamW's two moments and one temporary."""
+    """What a step needs beside activations: gradients, AdamW's two moments and one temporary."""
     return 4 * sum(parameter.nbytes for parameter in model.parameters() if parameter.requires_grad)

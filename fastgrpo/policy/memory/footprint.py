@@ -17,6 +17,8 @@ from fastgrpo.kernels.transform import TILE_WIDTH
 from fastgrpo.layers.activations import Keep
 from fastgrpo.patches.architecture import attends, head_size, layer_configs, logit_transform
 
+_FP32_BYTES = 4
+
 
 class Measured(NamedTuple):
     """Bytes for each token, and for each row's recurrent states."""
@@ -32,7 +34,7 @@ class Measured(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sizes are cached, since each step's plan asks for them hundreds of times, and a config is slow to read."""
+    """Sizes are cached: a step's plan asks for them hundreds of times, and a config is slow."""
 
     config: PretrainedConfig
     dtype: torch.dtype
@@ -43,8 +45,9 @@ class Footprint:
 
     @cached_property
     def cache_token(self) -> int:
-        by_formula = 2 * self._attention_layers * self._key_width * self.dtype.itemsize
-        return (self.measured and self.measured.cache_token) or by_formula
+        if self.measured and self.measured.cache_token:
+            return self.measured.cache_token
+        return 2 * self._attention_layers * self._key_width * self.dtype.itemsize
 
     @property
     def state_row(self) -> int:
@@ -58,58 +61,74 @@ class Footprint:
     def update(self, tokens: int, keep: Keep, repeated: int = 0, scored: int | None = None) -> int:
         """The peak of one forward and backward pass, above the weights.
 
-        `repeated` counts prompt tokens whose keys attention gathers again. Omit it if `tokens` came from `token_cost`.
-        `scored` counts the tokens that go through the head, which by default is all.
+        `repeated` counts prompt tokens whose keys attention gathers again. Omit it if `tokens` came
+        from `token_cost`. `scored` counts the tokens that go through the head, by default all.
         """
-        config, size = self._text, self.dtype.itemsize
-        sizes, state = self._sizes, self._sizes.layer_input
-        kept = {
-            Keep.ALL: sizes.all_activations,
-            Keep.BLOCK_INPUTS: sizes.block_inputs,
-            Keep.INPUT: self.host_token,
-            Keep.INPUT_ON_HOST: state,
-        }[keep]
+        if scored is None:
+            scored = tokens
+        # The keys and values that one layer gathers again. Their gradient takes as much.
+        gathered = repeated * 2 * self._query_width * self.dtype.itemsize
+        stored = tokens * self._kept_token(keep)
+        if not keep.recomputes:
+            stored += self._attention_layers * gathered
+        at_the_head = self._head_peak(tokens, scored)
+        return stored + max(at_the_head, self._layer_peak(tokens, keep, gathered))
 
-        scored = tokens if scored is None else scored
-        if self.fused_head:
-            tile = (
-                4
-                * min(TILE_WIDTH, config.vocab_size)
-                * (2 if self.uses_triton or not self._is_capped else 4)
-            )
-            at_the_head = (
-                tokens * state
-                + scored * (state + 4 * config.hidden_size)
-                + min(scored * tile, SCRATCH_BYTES)
-            )
+    def _kept_token(self, keep: Keep) -> int:
+        """The bytes per token that stay on the device from the forward pass to the backward."""
+        if keep is Keep.ALL:
+            return self._sizes.all_activations
+        if keep is Keep.BLOCK_INPUTS:
+            return self._sizes.block_inputs
+        if keep is Keep.INPUT:
+            return self.host_token
+        return self._sizes.layer_input
+
+    def _head_peak(self, tokens: int, scored: int) -> int:
+        config = self._text
+        if not self.fused_head:
+            return scored * 4 * config.vocab_size * _FP32_BYTES
+        tiles = 2
+        if not self.uses_triton and self._is_capped:
+            tiles = 4
+        tile_bytes = tiles * min(TILE_WIDTH, config.vocab_size) * _FP32_BYTES
+        scratch = min(scored * tile_bytes, SCRATCH_BYTES)
+        state = self._sizes.layer_input
+        return tokens * state + scored * (state + _FP32_BYTES * config.hidden_size) + scratch
+
+    def _layer_peak(self, tokens: int, keep: Keep, gathered: int) -> int:
+        """The most that the backward pass needs inside one layer, beside what was stored."""
+        sizes = self._sizes
+        size = self.dtype.itemsize
+        # By the time that the gathered keys get their gradient, a mixture's experts and a plain MLP
+        # have freed what they had stored.
+        if self._is_mixture:
+            freed = gathered
+        elif self.lean_layers:
+            freed = 0
         else:
-            at_the_head = scored * 4 * config.vocab_size * 4
-        wide = tokens * self._inner_width
-        in_the_mlp = wide * size  # A plain MLP frees what it has stored as its gradients come.
-        if self.lean_layers:
-            at_once = tokens * self._lean_width
-            if keep is not Keep.ALL:
-                at_once = min(at_once, SLICE_ELEMENTS)
-            in_the_mlp = at_once * (3 * size + 8 * (not self.uses_triton))
-        in_attention = tokens * 3 * self._query_width * size
-        again = (
-            repeated * 2 * self._query_width * size
-        )  # in one layer, and as much for its gradient
-        stored = 0 if keep.recomputes else self._attention_layers * again
-        # By the time that this gradient is made, a mixture's experts and a plain MLP have freed what they had stored.
-        freed = (
-            again
-            if getattr(config, "num_experts_per_tok", None)
-            else 4 * wide * size * (not self.lean_layers)
-        )
-        in_a_layer = max(
-            tokens * sizes.largest_layer * keep.recomputes + in_the_mlp,
-            tokens * (2 * state + sizes.largest_attention_layer * keep.recomputes)
-            + max(in_the_mlp, in_attention)
-            + again * keep.recomputes
-            + max(again - freed, 0),
-        )
-        return tokens * kept + stored + max(at_the_head, in_a_layer)
+            freed = 4 * tokens * self._inner_width * size
+
+        at_the_mlp = self._mlp_peak(tokens, keep)
+        at_attention = max(at_the_mlp, tokens * 3 * self._query_width * size)
+        at_attention += tokens * 2 * sizes.layer_input + max(gathered - freed, 0)
+        if keep.recomputes:
+            at_the_mlp += tokens * sizes.largest_layer
+            at_attention += tokens * sizes.largest_attention_layer + gathered
+        return max(at_the_mlp, at_attention)
+
+    def _mlp_peak(self, tokens: int, keep: Keep) -> int:
+        size = self.dtype.itemsize
+        if not self.lean_layers:
+            # A plain MLP frees what it has stored as its gradients come.
+            return tokens * self._inner_width * size
+        at_once = tokens * self._lean_width
+        if keep is not Keep.ALL:
+            at_once = min(at_once, SLICE_ELEMENTS)
+        element_bytes = 3 * size
+        if not self.uses_triton:
+            element_bytes += 2 * _FP32_BYTES
+        return at_once * element_bytes
 
     def most_tokens(self, room: int, keep: Keep) -> int:
         """The most tokens whose forward and backward pass fits in `room` bytes."""
@@ -119,17 +138,23 @@ class Footprint:
     def _sizes(self) -> Measured:
         if self.measured:
             return self.measured
-        layers, layer, size = self._text.num_hidden_layers, self._layer_token, self.dtype.itemsize
-        inner = 2 * self._inner_width * size * self.lean_layers
+        layers = self._text.num_hidden_layers
+        layer = self._layer_token
+        size = self.dtype.itemsize
+        inner = 2 * self._inner_width * size if self.lean_layers else 0
         return Measured(
-            layers * (layer + inner),
-            layers * layer,
-            layer,
-            layer,
-            self._text.hidden_size * size,
-            None,
-            0,
+            all_activations=layers * (layer + inner),
+            block_inputs=layers * layer,
+            largest_layer=layer,
+            largest_attention_layer=layer,
+            layer_input=self._text.hidden_size * size,
+            cache_token=None,
+            state_row=0,
         )
+
+    @cached_property
+    def _is_mixture(self) -> bool:
+        return bool(getattr(self._text, "num_experts_per_tok", None))
 
     @cached_property
     def _attention_layers(self) -> int:
@@ -137,12 +162,13 @@ class Footprint:
 
     @cached_property
     def _layer_token(self) -> int:
-        """A layer's bytes per token: the inputs of 2 norms and 2 blocks, and attention's inputs and result twice."""
+        """A layer's bytes for each token.
+
+        They are the inputs of two norms and two blocks, and attention's inputs and result twice.
+        """
         config = self._text
         values = 4 * config.hidden_size + 5 * self._query_width
-        if config.model_type.startswith(
-            ("qwen3", "gemma3", "olmo2")
-        ):  # They norm queries and keys.
+        if config.model_type.startswith(("qwen3", "gemma3", "olmo2")):  # They norm Q and K.
             values += self._query_width + self._key_width
         if config.model_type.startswith(("gemma2", "gemma3")):  # They norm each block's result.
             values += 2 * config.hidden_size
@@ -164,10 +190,8 @@ class Footprint:
 
     @cached_property
     def _key_width(self) -> int:
-        heads = (
-            getattr(layer_configs(self._text)[0], "num_key_value_heads", None)
-            or self._text.num_attention_heads
-        )
+        first_layer = layer_configs(self._text)[0]
+        heads = getattr(first_layer, "num_key_value_heads", None) or self._text.num_attention_heads
         return heads * head_size(self._text)
 
     @cached_property
@@ -179,7 +203,9 @@ class Footprint:
     def _inner_width(self) -> int:
         config = self._text
         experts = getattr(config, "num_experts_per_tok", None) or 1
-        width = getattr(config, "moe_intermediate_size", None) or getattr(
-            config, "intermediate_size", None
+        width = (
+            getattr(config, "moe_intermediate_size", None)
+            or getattr(config, "intermediate_size", None)
+            or 4 * config.hidden_size
         )
-        return experts * (width or 4 * config.hidden_size)
+        return experts * width

@@ -1,10 +1,10 @@
-"""Measures what a model keeps for each token, by running a few through it. That works on `meta` too.
+"""Measures what a model keeps for each token, by running a few through it, on `meta` if need be.
 
-`Footprint` has a formula for models like Llama. Hybrids, mixtures and the rest differ too much for one.
+`Footprint` has a formula for models like Llama. Hybrids, mixtures and others vary too much for one.
 """
 
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -42,27 +42,32 @@ def has_formula(model: PreTrainedModel) -> bool:
 
 
 def measure(model: PreTrainedModel, *, packed: bool, fused: bool) -> Measured:
-    """Call it in eval mode and under the model's autocast. Two lengths are run, so that what is constant drops out."""
+    """Call it in eval mode and under the model's autocast."""
 
     def per_token(*, stores: bool) -> list[int]:
-        short, long = (_kept(model, count * SHORT, packed, fused, stores) for count in (1, 2))
+        # What does not grow with the tokens drops out of the difference of two lengths.
+        short = _kept(model, SHORT, packed=packed, fused=fused, stores=stores)
+        long = _kept(model, 2 * SHORT, packed=packed, fused=fused, stores=stores)
         return [(more - less) // SHORT for less, more in zip(short, long, strict=True)]
 
-    (inputs, *lean), (_, *stored) = per_token(stores=False), per_token(stores=True)
-    try:
-        states = observe(model) if packed else None
-    except UnsupportedAttention:
-        states = None
+    layer_input, *lean = per_token(stores=False)
+    _, *stored = per_token(stores=True)
+    cache_token = None
+    state_row = 0
+    if packed:
+        with suppress(UnsupportedAttention):
+            states = observe(model)
+            cache_token = sum(state.nbytes for state in states.per_token)
+            state_row = sum(state.nbytes for state in states.per_row)
+    attention_layers = compress(lean, attends(model.config.get_text_config()))
     return Measured(
         all_activations=sum(stored),
         block_inputs=sum(lean),
         largest_layer=max(lean),
-        largest_attention_layer=max(
-            compress(lean, attends(model.config.get_text_config())), default=0
-        ),
-        layer_input=inputs,
-        cache_token=states and sum(x.nbytes for x in states.per_token),
-        state_row=sum(x.nbytes for x in states.per_row) if states else 0,
+        largest_attention_layer=max(attention_layers, default=0),
+        layer_input=layer_input,
+        cache_token=cache_token,
+        state_row=state_row,
     )
 
 
@@ -75,36 +80,38 @@ class _Saved:
 
 
 def _kept(
-    model: PreTrainedModel, tokens: int, packed: bool, fused: bool, stores: bool
+    model: PreTrainedModel, tokens: int, *, packed: bool, fused: bool, stores: bool
 ) -> list[int]:
-    """The bytes of a layer's input, and those that are saved for the backward pass from each layer to the next."""
+    """The bytes of a layer's input, and then those that each layer saves for the backward pass."""
     by_storage: weakref.WeakKeyDictionary[Any, weakref.ref[_Saved]] = weakref.WeakKeyDictionary()
     alive: weakref.WeakSet[_Saved] = weakref.WeakSet()
-    inputs: list[int] = []
+    inputs: list[int] = []  # the bytes of each layer's input, so far
 
     def save(tensor: Tensor) -> _Saved:
         storage = tensor.untyped_storage()
-        if (saved := by_storage[storage]() if storage in by_storage else None) is None:
-            alive.add(saved := _Saved(storage.nbytes(), max(len(inputs) - 1, 0)))
+        saved = by_storage[storage]() if storage in by_storage else None
+        if saved is None:
+            saved = _Saved(storage.nbytes(), layer=max(len(inputs) - 1, 0))
+            alive.add(saved)
             by_storage[storage] = weakref.ref(saved)
         return saved
 
     def enter(_: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        inputs.append((args[0] if args else keywords["hidden_states"]).nbytes)
+        hidden_states = args[0] if args else keywords["hidden_states"]
+        inputs.append(hidden_states.nbytes)
 
     sequence = packing.TokenSequence((1,) * tokens, (1,), (True,))
-    batch = (packing.pack if packed else packing.pad)([sequence], model.device)
+    batch = packing.lay_out([sequence], model.device, packed=packed)
     with ExitStack() as stack, torch.inference_mode(False), torch.enable_grad():
-        stack.enter_context(
-            fusing.swapped(fusing.for_sequences(model, stores=stores) if fused else {})
-        )
+        if fused:
+            stack.enter_context(fusing.swapped(fusing.for_sequences(model, stores=stores)))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(save, _never_needed))
         for layer in decoder_layers(model):
             stack.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
         result = forward.hidden_states(model, batch.inputs)
-    sizes = [
-        sum(saved.size for saved in alive if saved.layer == layer) for layer in range(len(inputs))
-    ]
+    sizes = [0] * len(inputs)
+    for saved in alive:
+        sizes[saved.layer] += saved.size
     del result  # It has held the graph until now.
     return [max(inputs), *sizes]
 
