@@ -1,4 +1,4 @@
-"""The `fastgrpo` command. A subcommand is a module with `run(argv)`, imported only when it is asked for."""
+"""The `fastgrpo` command. A subcommand is a module with `run(argv)`, imported when it is used."""
 
 import argparse
 import importlib
@@ -24,11 +24,11 @@ _EXPLAINED = (ValueError, OSError, ImportError, RuntimeError, FloatingPointError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    commands = [f"  {name:9}{summary}" for name, summary in _COMMANDS.items()]
     parser = argparse.ArgumentParser(
         prog="fastgrpo",
         description="GRPO for language models on one ordinary GPU.",
-        epilog="commands:\n"
-        + "\n".join(f"  {name:9}{summary}" for name, summary in _COMMANDS.items()),
+        epilog="\n".join(["commands:", *commands]),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"fastgrpo {__version__}")
@@ -42,7 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help(sys.stderr)
         return 2
     try:
-        return importlib.import_module(f"fastgrpo.cli.{args.command}").run(args.options) or 0
+        command = importlib.import_module(f"fastgrpo.cli.{args.command}")
+        return command.run(args.options) or 0
     except Exception as error:  # noqa: BLE001
         message = traceback.format_exc() if args.traceback else _message(error, args.command)
         print(f"fastgrpo {args.command}: error: {printable(message)}", file=sys.stderr)

@@ -1,108 +1,101 @@
-"""`fastgrpo chat`: puts your messages to a trained model and to its base model, and prints both answers."""
+"""`fastgrpo chat`: puts your messages to a trained model and its base, and prints both answers."""
 
 import argparse
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from fastgrpo.cli import jobs, names, trained
-from fastgrpo.cli.numbers import positive_int
 from fastgrpo.evaluation.asking import Asker
-from fastgrpo.settings.job_file import FROM_PYTHON
+from fastgrpo.settings import written
+from fastgrpo.settings.catalog import OWN_SETTINGS, Job, names_with
+from fastgrpo.settings.commands import ChatSettings
+from fastgrpo.settings.declaring import Trait, declared, filled, having
+from fastgrpo.settings.job_file import FROM_PYTHON, JOB
 from fastgrpo.util.text import printable
-
-_AGENT = ("tools", "environment_factory")
 
 
 def run(argv: Sequence[str]) -> None:
-    args = _parse(argv)
-    given = [name for name in _AGENT if getattr(args, name)]
-    job = jobs.read(
-        args.model,
-        needed=(*_AGENT, "max_seq_length", FROM_PYTHON),
-        given=given,
-        trust=args.trust_job,
-    )
-    if "tools" in job.get(FROM_PYTHON, ()) and not args.tools:
-        print(
-            "fastgrpo: this model was trained with tools. Give them with --tools FILE.py:FUNC.",
-            file=sys.stderr,
-        )
-    agent = names.find_agent(argparse.Namespace(**{"environment": None} | vars(args) | job))
-    model = trained.load(args, max_seq_length=job.get("max_seq_length", 2048))
+    args, given = _parse(argv)
+    values = _from_the_run(given) | given
+    job = filled(Job, values)
+    options = filled(ChatSettings, values)
+    agent = names.find_agent(job)
     asker = Asker(
-        model,
-        args.system_prompt,
-        args.max_completion_length,
-        args.temperature,
-        args.image,
-        agent["tools"],
-        agent["environment_factory"],
+        trained.load(job, on_cpu=args.cpu),
+        system_prompt=job.system_prompt,
+        max_completion_length=values.get("max_completion_length"),
+        temperature=options.temperature,
+        image=options.image,
+        tools=agent["tools"],
+        environment_factory=agent["environment_factory"],
     )
-    for question in args.prompt or ():
-        chat = [{"role": "user", "content": question}]
-        print(asker.answers(chat, chat), flush=True)
     if not args.prompt:
         _converse(asker)
-
-
-def _converse(asker: Asker) -> None:
-    print("Type a message. /new begins a new conversation, and /quit ends.", file=sys.stderr)
-    chats: tuple[list[dict[str, Any]], ...] = ([], [])  # the base model's, and the trained one's
-    for line in _lines():
-        if line == "/new":
-            chats = [], []
-            continue
-        question = {"role": "user", "content": line}
-        try:
-            answers = asker.answers([*chats[0], question], [*chats[1], question])
-        except ValueError as error:  # The conversation may have grown too long.
-            print(f"fastgrpo: {printable(str(error))} Type /new to begin again.", file=sys.stderr)
-            continue
-        print(answers, flush=True)
-        for chat, text in zip(chats, (answers.base, answers.trained), strict=True):
-            chat += [question, {"role": "assistant", "content": text or ""}]
-
-
-def _lines() -> Iterator[str]:
-    try:
-        while (line := input("> " * sys.stdin.isatty()).strip()) != "/quit":
-            if line:
-                yield line
-    except EOFError:
         return
+    for question in args.prompt:
+        chat = [{"role": "user", "content": question}]
+        print(asker.answers(chat, chat), flush=True)
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, dict[str, Any]]:
     parser = argparse.ArgumentParser(
         prog="fastgrpo chat",
-        description="Try a trained model beside its base, with the system prompt of its training.",
+        description="Try a trained model beside its base. For a run's folder, the system prompt, "
+        "the tools and the limits are by default those of the run.",
     )
-    trained.add_flags(parser)
-    add = parser.add_argument
-    add(
+    parser.add_argument(
         "--prompt",
         action="append",
         metavar="TEXT",
         help="ask only this, and end. It may be repeated",
     )
-    add("--image", metavar="FILE", help="a picture to ask about")
-    add("--system-prompt", metavar="TEXT", help="default: that of the run")
-    add("--max-completion-length", type=positive_int, metavar="N", help="default: that of the run")
-    add(
-        "--temperature",
-        type=float,
-        default=0.0,
-        metavar="X",
-        help="default: 0, which takes the likeliest token",
-    )
-    add(
-        "--tools",
-        nargs="+",
-        action="extend",
-        metavar="FILE.py:FUNC",
-        help="default: those of the run",
-    )
-    add("--environment-factory", metavar="FILE.py:CLASS", help="default: that of the run")
-    add("--trust-job", action="store_true", help=jobs.TRUST_HELP)
-    return trained.parse(parser, argv)
+    settings = having(Trait.CHAT, OWN_SETTINGS) | dict(declared(ChatSettings))
+    return trained.parse(parser, argv, settings)
+
+
+def _from_the_run(given: Mapping[str, Any]) -> dict[str, Any]:
+    folder = given["model"]
+    needed = [*names_with(Trait.CHAT), FROM_PYTHON]
+    job = jobs.read(folder, needed=needed, given=given, trust=given.get("trust_job", False))
+    in_python = job.pop(FROM_PYTHON, ())
+    if "tools" in in_python and "tools" not in given:
+        print(
+            "fastgrpo: this model was trained with tools. Give them with --tools FILE.py:FUNC.",
+            file=sys.stderr,
+        )
+    return written.from_file(job, OWN_SETTINGS, Path(folder, JOB))
+
+
+def _converse(asker: Asker) -> None:
+    print("Type a message. /new begins a new conversation, and /quit ends.", file=sys.stderr)
+    with_base: list[dict[str, Any]] = []
+    with_trained: list[dict[str, Any]] = []
+    for line in _lines():
+        if line == "/new":
+            with_base.clear()
+            with_trained.clear()
+            continue
+        question = {"role": "user", "content": line}
+        try:
+            answers = asker.answers([*with_base, question], [*with_trained, question])
+        except ValueError as error:  # The conversation may have grown too long.
+            print(f"fastgrpo: {printable(str(error))} Type /new to begin again.", file=sys.stderr)
+            continue
+        print(answers, flush=True)
+        with_base += [question, {"role": "assistant", "content": answers.base or ""}]
+        with_trained += [question, {"role": "assistant", "content": answers.trained}]
+
+
+def _lines() -> Iterator[str]:
+    prompt = "> " if sys.stdin.isatty() else ""
+    while True:
+        try:
+            line = input(prompt).strip()
+        except EOFError:
+            return
+        if line == "/quit":
+            return
+        if line:
+            yield line

@@ -1,4 +1,4 @@
-"""`fastgrpo compare`: writes one page with the curves of several runs, and prints how they differ."""
+"""`fastgrpo compare`: writes a page with the curves of several runs, and prints how they differ."""
 
 import argparse
 import os
@@ -11,8 +11,35 @@ from fastgrpo.runs.run import METRICS, Run
 from fastgrpo.util.staging import staged
 from fastgrpo.util.text import printable
 
+_CELL_WIDTH = 50
+
 
 def run(argv: Sequence[str]) -> None:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    runs = {}
+    for folder in args.folders:
+        runs[os.path.normpath(folder)] = Run.read(Path(folder).expanduser())
+    if not 2 <= len(runs) <= len(COLOURS):
+        parser.error(
+            f"give two to {len(COLOURS)} different folders, as in `fastgrpo compare first second`."
+        )
+    for name, each in runs.items():
+        if not each.history:
+            raise ValueError(
+                f"{name} has no steps in a {METRICS}. Give the output folder of a run that has "
+                "trained."
+            )
+
+    with staged(args.output.parent) as stage:
+        (stage / args.output.name).write_text(comparison.page(runs), encoding="utf-8")
+    for table in (comparison.summary(runs), comparison.differences(runs)):
+        if len(table) > 1:  # Its first row has the headings.
+            print(_aligned(table), end="\n\n")
+    print(printable(f"The curves are in {args.output}"))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fastgrpo compare",
         description="Compare runs: their curves by steps and by time, and their settings.",
@@ -30,30 +57,14 @@ def run(argv: Sequence[str]) -> None:
         metavar="FILE",
         help="default: %(default)s",
     )
-    args = parser.parse_args(argv)
-    runs = {
-        os.path.normpath(folder): Run.read(Path(folder).expanduser()) for folder in args.folders
-    }
-    if not 2 <= len(runs) <= len(COLOURS):
-        parser.error(
-            f"give two to {len(COLOURS)} different folders, as in `fastgrpo compare first second`."
-        )
-    if empty := [name for name, each in runs.items() if not each.history]:
-        raise ValueError(
-            f"{empty[0]} has no steps in a {METRICS}. Give the output folder of a run that has trained."
-        )
-    with staged(args.output.parent) as stage:
-        (stage / args.output.name).write_text(comparison.page(runs), encoding="utf-8")
-    tables = (
-        table for table in (comparison.summary(runs), comparison.differences(runs)) if table[1:]
-    )
-    print(*map(_aligned, tables), printable(f"The curves are in {args.output}"), sep="\n\n")
+    return parser
 
 
 def _aligned(table: comparison.Table) -> str:
-    columns = [
-        [printable(cell).replace("\n", "\\n")[:50] for cell in column]
-        for column in zip(*table, strict=True)
-    ]
-    padded = ([cell.ljust(max(map(len, column))) for cell in column] for column in columns)
-    return "\n".join("   ".join(row).rstrip() for row in zip(*padded, strict=True))
+    columns = []
+    for column in zip(*table, strict=True):
+        cells = [printable(cell).replace("\n", "\\n")[:_CELL_WIDTH] for cell in column]
+        width = max(map(len, cells))
+        columns.append([cell.ljust(width) for cell in cells])
+    rows = zip(*columns, strict=True)
+    return "\n".join("   ".join(row).rstrip() for row in rows)

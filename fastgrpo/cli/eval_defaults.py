@@ -1,92 +1,85 @@
-"""Takes the defaults of `fastgrpo eval` from a run's job, so that the model is asked and judged as in training."""
+"""Takes `fastgrpo eval`'s defaults from a run's job, so that it asks and judges as training did."""
 
-import argparse
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.cli import jobs, settings
-from fastgrpo.settings.episodes import EpisodeSettings
-from fastgrpo.settings.job_file import FROM_PYTHON, JOB, PROMPTING
+from fastgrpo.cli import jobs
+from fastgrpo.settings import written
+from fastgrpo.settings.catalog import OWN_SETTINGS, Job, names_with
+from fastgrpo.settings.declaring import Trait
+from fastgrpo.settings.job_file import FROM_PYTHON, JOB
 from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
 
-_AS_IN_TRAINING = (
-    *PROMPTING,
-    *vars(EpisodeSettings()),
-    "prompt_template",
-    "reward",
-    "reward_weights",
-    "tools",
-    "environment",
-    "environment_factory",
-    "eval_episodes",
-    "temperature",
-    "generation_kwargs",
-    "max_seq_length",
-)
-_ITS_DATA = (
-    "data",
-    "split",
-    "eval_data",
-    "eval_split",
-    "eval_share",
-    "prompt_column",
-    "answer_column",
-    "encoding",
-    "max_row_characters",
-)
-_ENVIRONMENTS = ("environment", "environment_factory")
-_CHOSEN_BY_THE_DATA = (["answer_match"], ["reasoning_gym_score"])
+_CHOSEN_BY_THE_DATA = (["answer_match"], ["reasoning_gym_score"])  # values of `reward`
 
 
-def from_the_run(args: argparse.Namespace, given: Collection[str]) -> dict[str, Any]:
-    """Values for the flags that were not `given`.
+def from_the_run(given: Mapping[str, Any]) -> tuple[dict[str, Any], str | None]:
+    """The run's settings for the flags that were not `given`, with its held-out prompts as `data`.
 
-    If the run held no prompts out, `trained_split` names the split with which to compare those that are found.
+    If the run held no prompts out, the second result is the split that it was trained on.
     """
-    needed = {*_AS_IN_TRAINING, *(() if "data" in given else _ITS_DATA), FROM_PYTHON}
-    needed -= {"reward_weights"} if "reward" in given else set()
-    job = jobs.read(args.model, needed=needed, given=set(given) - {"split"}, trust=args.trust_job)
-    if (in_python := job.pop(FROM_PYTHON, None)) is not None:
-        _check_nothing_is_missing(args.model, in_python, job, given)
-    job = settings.checked(job, Path(args.model, JOB))
-    if (
-        "data" in given
-        and job.get("reward") in _CHOSEN_BY_THE_DATA
-        and not job.keys() & {*_ENVIRONMENTS}
-    ):
+    job = _read(given)
+    if "data" in given and job.get("reward") in _CHOSEN_BY_THE_DATA and not _has_task(job):
         del job["reward"]
     if job:
         logger.warning("fastgrpo: these settings are the run's own: %s.", ", ".join(job))
-    trained, held_out = job.pop("split", "train"), job.pop("eval_split", "test")
+
+    trained_split = job.pop("split", Job.split)
+    held_out_split = job.pop("eval_split", Job.eval_split)
     if "eval_data" in job:
-        job |= {"data": job.pop("eval_data"), "eval_share": None, "split": held_out}
-    elif "eval_share" in job:
-        job["split"] = trained
-    elif "data" in job:
-        job |= {"split": held_out, "trained_split": trained}
-    return {name: value for name, value in job.items() if name not in given}
+        job["data"] = job.pop("eval_data")
+        job.pop("eval_share", None)
+        return job | {"split": held_out_split}, None
+    if "eval_share" in job:
+        return job | {"split": trained_split}, None
+    if "data" in job:
+        return job | {"split": held_out_split}, trained_split
+    return job, None
+
+
+def _read(given: Mapping[str, Any]) -> dict[str, Any]:
+    needed = {*names_with(Trait.EVAL | Trait.DATA_SOURCE), FROM_PYTHON}
+    if "data" in given:
+        needed -= set(names_with(Trait.DATA_SOURCE))
+    if "reward" in given:
+        needed.remove("reward_weights")
+
+    folder = given["model"]
+    # The flag --split names the split to score, and the job's names the one that was trained on.
+    overridden = given.keys() - {"split"}
+    job = jobs.read(folder, needed=needed, given=overridden, trust=given.get("trust_job", False))
+    in_python = job.pop(FROM_PYTHON, None)
+    if in_python is not None:
+        _check_nothing_is_missing(folder, in_python, job, given)
+    return written.from_file(job, OWN_SETTINGS, Path(folder, JOB))
+
+
+def _has_task(settings: Mapping[str, Any]) -> bool:
+    return any(name in settings for name in ("eval_data", *names_with(Trait.TASK)))
 
 
 def _check_nothing_is_missing(
-    folder: str, in_python: Mapping[str, Any], job: Mapping[str, Any], given: Collection[str]
+    folder: str, in_python: Mapping[str, Any], job: Mapping[str, Any], given: Mapping[str, Any]
 ) -> None:
     """The functions of a Python program are not in its folder."""
     missing = [
-        f"--{x.replace('_', '-')} FILE.py:NAME for {own}"
-        for x, own in in_python.items()
-        if x not in given
+        f"{written.flag_of(name)} FILE.py:NAME for {functions}"
+        for name, functions in in_python.items()
+        if name not in given
     ]
-    if not {*job, *given} & {"data", "eval_data", *_ENVIRONMENTS}:
+    if not (_has_task(job) or _has_task(given)):
+        wanted = " and ".join(["--data FILE", *missing])
         raise ValueError(
-            f"{folder} was trained from Python, on rows that cannot be read again. Give "
-            f"{' and '.join(['--data FILE', *missing])}, or call fastgrpo.evaluate in that program."
+            f"{folder} was trained from Python, on rows that cannot be read again. Give {wanted}, "
+            "or call fastgrpo.evaluate in that program."
         )
     if missing:
         logger.warning(
-            "fastgrpo: this model was trained from Python, and is scored here without that program's code. Give %s.",
+            "fastgrpo: this model was trained from Python, and is scored here without that "
+            "program's code. Give %s.",
             printable(" and ".join(missing)),
         )

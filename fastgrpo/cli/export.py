@@ -4,53 +4,71 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch import nn
+
 from fastgrpo import export
 from fastgrpo.cli import trained
 from fastgrpo.export import gguf_file
 from fastgrpo.policy.loading import check_name
 from fastgrpo.runs.run import run_folder
+from fastgrpo.settings.declaring import filled
+from fastgrpo.settings.model import ModelSettings
 from fastgrpo.util.text import printable
 
+# The forms other than GGUF, each with the name of its default folder.
 _FOLDERS = {"merged_16bit": "merged", "merged_4bit": "merged-4bit", "lora": "adapter"}
-_SAVE_METHODS = tuple(_FOLDERS)
 
 
 def run(argv: Sequence[str]) -> None:
-    args = _parse(argv)
-    is_gguf = args.to[0] not in _SAVE_METHODS
-    model = trained.load(args)
+    parser = _parser()
+    args, given = trained.parse(parser, argv, {})
+    if not (args.output_dir or args.push_to_hub):
+        args.output_dir = _default_folder(parser, args.model, form=args.to[0])
+    _check_forms(args.to)
+    settings = filled(ModelSettings, given)
+    model = trained.load(settings, on_cpu=args.cpu)
     if args.push_to_hub:
-        private = args.private or None
-        if is_gguf:
-            export.push_to_hub_gguf(
-                model, args.push_to_hub, quantization_method=args.to, private=private
-            )
-        else:
-            export.push_to_hub_merged(
-                model, args.push_to_hub, save_method=args.to[0], private=private, dtype=args.dtype
-            )
-        print(printable(f"Uploaded to {args.push_to_hub}"))
-        return
-    files: list[Path] = []
-    if is_gguf:
-        files = (
-            export.save_pretrained_gguf(model, args.output_dir, quantization_method=args.to) or []
+        _upload(model, args, settings.dtype)
+    else:
+        _write(model, args, settings.dtype)
+
+
+def _upload(model: nn.Module, args: argparse.Namespace, dtype: str | None) -> None:
+    repository = args.push_to_hub
+    private = args.private or None
+    if args.to[0] in _FOLDERS:
+        export.push_to_hub_merged(
+            model, repository, save_method=args.to[0], private=private, dtype=dtype
         )
     else:
-        export.save_pretrained_merged(
-            model, args.output_dir, save_method=args.to[0], dtype=args.dtype
-        )
-    print(printable(f"Wrote {', '.join(map(str, files)) or args.output_dir}"))
+        export.push_to_hub_gguf(model, repository, quantization_method=args.to, private=private)
+    print(printable(f"Uploaded to {repository}"))
 
 
-def _parse(argv: Sequence[str]) -> argparse.Namespace:
+def _write(model: nn.Module, args: argparse.Namespace, dtype: str | None) -> None:
+    written = args.output_dir
+    if args.to[0] in _FOLDERS:
+        export.save_pretrained_merged(model, args.output_dir, save_method=args.to[0], dtype=dtype)
+    else:
+        files = export.save_pretrained_gguf(model, args.output_dir, quantization_method=args.to)
+        if files:
+            written = ", ".join(map(str, files))
+    print(printable(f"Wrote {written}"))
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="fastgrpo export",
         description="Write a trained adapter as a merged model or as GGUF files, and check them.",
     )
-    trained.add_flags(parser)
-    forms = "merged_16bit (default), merged_4bit or lora; or GGUF quantisation methods, such as q8_0, f16 and q4_k_m"
-    parser.add_argument("--to", nargs="+", default=["merged_16bit"], metavar="FORM", help=forms)
+    parser.add_argument(
+        "--to",
+        nargs="+",
+        default=["merged_16bit"],
+        metavar="FORM",
+        help="merged_16bit (default), merged_4bit or lora; or GGUF quantisation methods, such as "
+        "q8_0, f16 and q4_k_m",
+    )
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
         "--output-dir",
@@ -63,22 +81,28 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         help="a Hub repository; needs HF_TOKEN or a saved login",
     )
     parser.add_argument("--private", action="store_true", help="make a new repository private")
-    args = trained.parse(parser, argv)
-    if not (args.output_dir or args.push_to_hub):
-        if not (folder := Path(args.model).expanduser()).is_dir():
-            check_name(args.model)
-            parser.error(
-                f"{args.model} is no folder here, so say where to write with --output-dir."
-            )
-        # Not inside a checkpoint, which a later one may replace.
-        suffix = f"-{folder.resolve().name}" * (run_folder(folder) != folder)
-        args.output_dir = run_folder(folder) / (_FOLDERS.get(args.to[0], "gguf") + suffix)
+    return parser
 
-    if not (len(args.to) == 1 and args.to[0] in _SAVE_METHODS):
-        try:
-            gguf_file.checked_methods(args.to)
-        except ValueError as error:
-            raise ValueError(
-                f"--to takes one of {', '.join(_SAVE_METHODS)}, or GGUF methods. {error}"
-            ) from None
-    return args
+
+def _default_folder(parser: argparse.ArgumentParser, model: str, form: str) -> Path:
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        check_name(model)
+        parser.error(f"{model} is no folder here, so say where to write with --output-dir.")
+    root = run_folder(folder)
+    name = _FOLDERS.get(form, "gguf")
+    if root != folder:
+        # A checkpoint's export goes beside it, since a later checkpoint may replace it.
+        name += f"-{folder.resolve().name}"
+    return root / name
+
+
+def _check_forms(forms: list[str]) -> None:
+    if len(forms) == 1 and forms[0] in _FOLDERS:
+        return
+    try:
+        gguf_file.checked_methods(forms)
+    except ValueError as error:
+        raise ValueError(
+            f"--to takes one of {', '.join(_FOLDERS)}, or GGUF methods. {error}"
+        ) from None

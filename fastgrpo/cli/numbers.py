@@ -1,4 +1,4 @@
-"""argparse types for flags that take a positive number."""
+"""Helps argparse with numbers: types for positive ones, and negative ones with an exponent."""
 
 import argparse
 import math
@@ -21,7 +21,9 @@ def positive_int(text: str) -> int:
 
 def without_exponents(argv: Iterable[str]) -> list[str]:
     """argparse takes -1e-3 for a flag, and -0.001 for a number."""
-    return [
-        f"{Decimal(word):f}" if re.fullmatch(r"-\d*\.?\d+[eE][-+]?\d{1,3}", word) else word
-        for word in argv
-    ]
+    words = []
+    for word in argv:
+        if re.fullmatch(r"-\d*\.?\d+[eE][-+]?\d{1,3}", word):
+            word = f"{Decimal(word):f}"
+        words.append(word)
+    return words

@@ -28,9 +28,8 @@ from fastgrpo.util.text import printable
 logger = logging.getLogger(__name__)
 
 _CUDA_CONTEXT_BYTES = 2**29
-_MAX_FILL = (
-    0.9  # If a step fills more of the free memory than this, fragmentation makes the run fail.
-)
+# If a step fills more of the free memory than this, fragmentation makes the run fail.
+_MAX_FILL = 0.9
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,32 +53,40 @@ class Forecast:
 
 def run(argv: Sequence[str]) -> int:
     result = forecast(parse(argv))
-    step, longest = result.step, result.longest_context
+    print(printable("\n".join(_describe(result))))
+    return 0 if result.fits else 1
+
+
+def _describe(result: Forecast) -> list[str]:
+    step = result.step
+    verdict = "That fits." if result.fits else "That does not fit."
     lines = [
         f"{result.name}: {step.group_size} completions of {step.completion_tokens:,} tokens "
         f"on a prompt of {step.prompt_tokens:,}",
         f"Weights:  {gib(result.weights)}, and {gib(result.training)} for training them",
         step.rollout_line(),
         step.update_line(),
-        f"Peak:     {gib(result.peak)}. " + ("That fits." if result.fits else "That does not fit."),
+        f"Peak:     {gib(result.peak)}. {verdict}",
     ]
-    if longest:
-        limit = (
-            "the model's own limit"
-            if longest == result.context_limit
-            else "running one sequence at a time"
-        )
-        lines.append(f"Longest context: {longest:,} tokens, {limit}")
-    if longest and step.plan.keep(longest) is Keep.INPUT_ON_HOST:
-        lines[-1] += f", with {gib(longest * step.footprint.host_token)} of pinned CPU memory"
-    if not result.fits:
-        lines.append(
-            "Lower --max-seq-length."
-            if longest
-            else "Choose a smaller model, 4 bits or a lower --lora-rank."
-        )
-    print(printable("\n".join(lines)))
-    return 0 if result.fits else 1
+    if result.longest_context:
+        lines.append(_describe_longest_context(result))
+    if result.fits:
+        return lines
+    if result.longest_context:
+        return [*lines, "Lower --max-seq-length."]
+    return [*lines, "Choose a smaller model, 4 bits or a lower --lora-rank."]
+
+
+def _describe_longest_context(result: Forecast) -> str:
+    longest = result.longest_context
+    line = f"Longest context: {longest:,} tokens"
+    if longest == result.context_limit:
+        line += ", the model's own limit"
+    else:
+        line += ", running one sequence at a time"
+    if result.step.plan.keep(longest) is Keep.INPUT_ON_HOST:
+        line += f", with {gib(longest * result.step.footprint.host_token)} of pinned CPU memory"
+    return line
 
 
 def forecast(args: argparse.Namespace) -> Forecast:
@@ -87,19 +94,8 @@ def forecast(args: argparse.Namespace) -> Forecast:
     config = AutoConfig.from_pretrained(args.model, trust_remote_code=args.trust_remote_code)
     device, dtype, total = _machine(args, config)
     on_gpu = device.type == "cuda"
-    quantised = hasattr(config, "quantization_config") or (
-        on_gpu if args.load_in_4bit is None else args.load_in_4bit
-    )
-    quantised = quantised and not args.full_finetuning
-    model = hollow_model(config, dtype)
-    if dtype == torch.float16 and can_have_fp32_residual(config):
-        keep_residual_in_fp32(model)
-    if quantised:
-        quantise_experts_on_meta(model, mxfp4=is_mxfp4(config))
-    if not args.full_finetuning:
-        model = estimate.with_adapter(
-            model, args.lora_rank, on_experts=args.finetune_experts
-        ).get_base_model()
+    quantised = _is_quantised(args, config, on_gpu=on_gpu)
+    model = _model_without_weights(args, config, dtype, quantised=quantised)
     weights, training = estimate.standing_bytes(
         model, quantised=quantised, has_reference=args.beta > 0
     )
@@ -110,10 +106,8 @@ def forecast(args: argparse.Namespace) -> Forecast:
     footprint = Footprint(
         config, dtype, lean_layers=fusing.has_lean_mlp(model), uses_triton=on_gpu, measured=measured
     )
-    checkpointing = checkpointing_setting(
-        {"on": True, "off": False}.get(args.checkpointing, args.checkpointing)
-    )
-    plan = memory.plan_update(footprint, device.type, room, checkpointing)
+    checkpointing = {"on": True, "off": False}.get(args.checkpointing, args.checkpointing)
+    plan = memory.plan_update(footprint, device.type, room, checkpointing_setting(checkpointing))
 
     limit = context_limit(config)
     length = min(args.max_seq_length, limit)
@@ -123,8 +117,38 @@ def forecast(args: argparse.Namespace) -> Forecast:
     )
     budget = int(_MAX_FILL * free)
     longest = min(footprint.most_tokens(budget, plan.leanest), budget // footprint.cache_token)
-    name = f"{args.model} in {'4 bits' if quantised else str(dtype).removeprefix('torch.')}"
-    return Forecast(name, weights, training, step, free, min(longest // 256 * 256, limit), limit)
+    precision = "4 bits" if quantised else str(dtype).removeprefix("torch.")
+    return Forecast(
+        name=f"{args.model} in {precision}",
+        weights=weights,
+        training=training,
+        step=step,
+        free=free,
+        longest_context=min(longest // 256 * 256, limit),
+        context_limit=limit,
+    )
+
+
+def _is_quantised(args: argparse.Namespace, config: PretrainedConfig, *, on_gpu: bool) -> bool:
+    if args.full_finetuning:
+        return False
+    if hasattr(config, "quantization_config"):
+        return True
+    return on_gpu if args.load_in_4bit is None else args.load_in_4bit
+
+
+def _model_without_weights(
+    args: argparse.Namespace, config: PretrainedConfig, dtype: torch.dtype, *, quantised: bool
+) -> PreTrainedModel:
+    model = hollow_model(config, dtype)
+    if dtype == torch.float16 and can_have_fp32_residual(config):
+        keep_residual_in_fp32(model)
+    if quantised:
+        quantise_experts_on_meta(model, mxfp4=is_mxfp4(config))
+    if args.full_finetuning:
+        return model
+    adapted = estimate.with_adapter(model, args.lora_rank, on_experts=args.finetune_experts)
+    return adapted.get_base_model()
 
 
 def _looked_at(model: PreTrainedModel) -> tuple[bool, Measured | None]:
@@ -146,9 +170,8 @@ def _machine(
     args: argparse.Namespace, config: PretrainedConfig
 ) -> tuple[torch.device, torch.dtype, int]:
     """Returns the device to plan for, the dtype to use on it, and its free bytes."""
-    if (
-        args.gpu_memory
-    ):  # Assume that this GPU has bf16. If it has only fp16, the sizes are the same.
+    if args.gpu_memory:
+        # Assume that this GPU has bf16. If it has only fp16, the sizes are the same.
         free = int(args.gpu_memory * 2**30) - _CUDA_CONTEXT_BYTES
         return torch.device("cuda"), getattr(torch, args.dtype or "bfloat16"), free
     device = default_device()
@@ -159,7 +182,8 @@ def _machine(
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="fastgrpo plan",
-        description="Say whether a run fits, and the longest context that would. Only the model's config is read.",
+        description="Say whether a run fits, and the longest context that would. "
+        "Only the model's config is read.",
         epilog="The exit status is 1 if it does not fit.",
     )
     add = parser.add_argument

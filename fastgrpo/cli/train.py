@@ -1,7 +1,8 @@
-"""`fastgrpo train`: loads the data and the model, trains, and scores held-out prompts before and after."""
+"""`fastgrpo train`: loads the data and the model, trains, and scores held-out prompts."""
 
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from fastgrpo.cli import jobs, names, prompts, settings, trained
-from fastgrpo.cli.settings import Job
+from fastgrpo.cli import jobs, names, prompts, settings
 from fastgrpo.data import demo, reasoning_gym
 from fastgrpo.data.rows import Rows
 from fastgrpo.episodes.prompts import ROWS_WITHOUT_DATA
@@ -20,137 +20,187 @@ from fastgrpo.policy.policy import VllmSettings
 from fastgrpo.rewards import answer_match
 from fastgrpo.runs.checkpoints import Checkpoints
 from fastgrpo.runs.run_logger import REPORT
+from fastgrpo.settings.catalog import Job
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
 from fastgrpo.training.warm_start import warm_start
 from fastgrpo.util.text import printable
 
+Rewards = list[Callable[..., Any]]
+
 
 def run(argv: Sequence[str]) -> None:
     # Check the settings, rewards and data first, because the model is slow to load.
-    job, config = settings.split(given := settings.merged(argv))
-    rewards, agent = names.find_rewards(job), names.find_agent(job)
+    given = settings.merged(argv)
+    job, config = settings.split(given)
+    rewards = names.find_rewards(job)
+    agent = names.find_agent(job)
     train_rows, held_out = _rows(job, config, rewards)
-    examples = job.warm_start_data and prompts.read(job.warm_start_data, job.split, job, [])
-    if examples and job.eval_share and not (examples := examples.without(held_out)):
-        raise ValueError(
-            "Every prompt in --warm-start-data is also held out. Give it other examples."
-        )
-    folder, start = Path(config.output_dir), None
-    if not job.dry_run:
-        folder.mkdir(parents=True, exist_ok=True)
-        start = Checkpoints(folder).starting_point(
-            config.resume_from_checkpoint, overwrite=config.overwrite_output_dir
-        )
+    examples = _warm_start_examples(job, held_out)
+    folder = Path(config.output_dir)
+    start = None if job.dry_run else _starting_point(folder, config)
 
     model, tokenizer = _model(job, config)
-    train_rows, held_out = (
-        prompts.for_model(rows, job, tokenizer) for rows in (train_rows, held_out)
+    train_rows = prompts.for_model(train_rows, job, tokenizer)
+    held_out = prompts.for_model(held_out, job, tokenizer)
+    trainer = GRPOTrainer(
+        model,
+        rewards,
+        config,
+        train_dataset=train_rows,
+        eval_dataset=held_out or None,
+        processing_class=tokenizer,
+        **agent,
     )
-    trainer = GRPOTrainer(model, rewards, config, train_rows, held_out or None, tokenizer, **agent)
-    trainer.job = jobs.to_keep(
-        {"model": job.model} | given | {"reward": names.reward_names(job) or None}
-    )
+    reward_names = names.reward_names(job) or None
+    trainer.job = jobs.to_keep({"model": job.model, **given, "reward": reward_names})
+    _introduce(trainer, job, model, train_rows)
 
-    def say(text: str) -> None:
-        if trainer.is_world_process_zero():
-            print(printable(text), flush=True)
-
-    count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
-    say(f"Model: {job.model} on {model.device}, with {count:,} weights to train")
-    if job.data or not names.has_environment(job):
-        say(f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
     is_accuracy = (
-        rewards == [answer_match]
-        and config.reward_weights is None
-        and not names.has_environment(job)
+        rewards == [answer_match] and config.reward_weights is None and not job.has_environment
     )
-
-    scores: list[Tensor] = []  # each held-out prompt's reward, in each evaluation
-
-    def report(when: str) -> None:
-        if held_out and not job.dry_run:
-            trainer.evaluate()
-            scores.append(trainer.held_out_rewards)
-            score = (intervals.share if is_accuracy else intervals.mean)(scores[-1]).shown(
-                share=is_accuracy, signed=False
-            )
-            say(
-                f"Held-out {'accuracy' if is_accuracy else 'reward'} {when}: {score} on {len(scores[-1]):,} prompts"
-            )
-
-    report("before")
+    scores = _HeldOutScores(trainer, is_accuracy, is_wanted=bool(held_out) and not job.dry_run)
+    scores.measure("before")
     if examples and not start:  # A checkpoint has had its warm start.
-        losses = warm_start(
-            model,
-            prompts.for_model(examples, job, tokenizer),
-            max_steps=job.warm_start_steps,
-            learning_rate=job.warm_start_learning_rate,
-            chat_template_kwargs=config.chat_template_kwargs,
-            tools=agent["tools"],
-            environment_factory=agent["environment_factory"],
-            seed=config.seed,
-        )
-        say(
-            f"Warm start: the loss went from {losses[0]:.3g} to {losses[-1]:.3g} in {len(losses)} steps"
-        )
-        report("after the warm start")
+        losses = _warm_up(model, prompts.for_model(examples, job, tokenizer), job, config, agent)
+        change = f"from {losses[0]:.3g} to {losses[-1]:.3g}"
+        _say(trainer, f"Warm start: the loss went {change} in {len(losses)} steps")
+        scores.measure("after the warm start")
     if job.dry_run:
         trainer.dry_run()
         return
+
     if trainer.is_world_process_zero():
         jobs.note_as_trusted(folder, trainer.describe_job())
     trainer.train(start or False)
-    report("after")
-    if scores:
-        change = intervals.mean(scores[-1] - scores[0]).shown(share=is_accuracy, signed=True)
-        say(
-            f"Change: {change}. The brackets hold 95% intervals, so believe a change whose interval leaves out 0."
-        )
-        if line := constant.describe(rewards, held_out):
-            say(line)
+    scores.measure("after")
+    if scores.is_wanted:
+        scores.conclude(constant.describe(rewards, held_out))
         trainer.create_model_card()
     kind = "adapter" if isinstance(model, PeftModel) else "model"
-    say(f"The {kind} is in {folder}, and the report in {folder / REPORT}")
-    say(f"Try it with: fastgrpo chat {shlex.quote(str(folder))}")
+    _say(trainer, f"The {kind} is in {folder}, and the report in {folder / REPORT}")
+    _say(trainer, f"Try it with: fastgrpo chat {shlex.quote(str(folder))}")
 
 
-def _rows(job: Job, config: GRPOConfig, rewards: list[Callable[..., Any]]) -> tuple[Rows, Rows]:
+@dataclass
+class _HeldOutScores:
+    """Scores the held-out prompts at each stage of a run, and prints the results."""
+
+    trainer: GRPOTrainer
+    is_accuracy: bool
+    is_wanted: bool
+    stages: list[Tensor] = field(default_factory=list)  # each prompt's reward, at each stage
+
+    def measure(self, when: str) -> None:
+        if not self.is_wanted:
+            return
+        self.trainer.evaluate()
+        rewards = self.trainer.held_out_rewards
+        self.stages.append(rewards)
+        if self.is_accuracy:
+            name = "accuracy"
+            estimate = intervals.share(rewards)
+        else:
+            name = "reward"
+            estimate = intervals.mean(rewards)
+        score = estimate.shown(share=self.is_accuracy, signed=False)
+        _say(self.trainer, f"Held-out {name} {when}: {score} on {len(rewards):,} prompts")
+
+    def conclude(self, comparison: str | None) -> None:
+        change = intervals.mean(self.stages[-1] - self.stages[0])
+        _say(
+            self.trainer,
+            f"Change: {change.shown(share=self.is_accuracy, signed=True)}. The brackets hold 95% "
+            "intervals, so believe a change whose interval leaves out 0.",
+        )
+        if comparison:
+            _say(self.trainer, comparison)
+
+
+def _say(trainer: GRPOTrainer, text: str) -> None:
+    if trainer.is_world_process_zero():
+        print(printable(text), flush=True)
+
+
+def _introduce(trainer: GRPOTrainer, job: Job, model: nn.Module, train_rows: Rows) -> None:
+    count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    _say(trainer, f"Model: {job.model} on {model.device}, with {count:,} weights to train")
+    if job.data or not job.has_environment:
+        _say(trainer, f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
+
+
+def _starting_point(folder: Path, config: GRPOConfig) -> Path | None:
+    folder.mkdir(parents=True, exist_ok=True)
+    return Checkpoints(folder).starting_point(
+        config.resume_from_checkpoint, overwrite=config.overwrite_output_dir
+    )
+
+
+def _rows(job: Job, config: GRPOConfig, rewards: Rewards) -> tuple[Rows, Rows]:
     """The training rows, and the held-out ones."""
-    if job.data is None and names.has_environment(job):
+    if job.data is not None:
+        train_rows, held_out = _rows_from_data(job.data, job, rewards)
+    elif job.has_environment:
         if config.max_steps <= 0 and not job.dry_run:
             raise ValueError(
-                "An environment never runs out of problems. Say how long to train, as in --max-steps 100."
+                "An environment never runs out of problems. Say how long to train, as in "
+                "--max-steps 100."
             )
-        train_rows, held_out = (
-            prompts.without_data(ROWS_WITHOUT_DATA),
-            prompts.without_data(job.eval_episodes),
-        )
-    elif job.data is None:
-        train_rows, held_out = map(Rows.of, demo.rows())
+        train_rows = prompts.without_data(ROWS_WITHOUT_DATA)
+        held_out = prompts.without_data(job.eval_episodes)
     else:
-        train_rows, held_out = prompts.read(job.data, job.split, job, rewards), Rows.of([])
-        if job.eval_share is not None:
-            train_rows, held_out = train_rows.hold_out(job.eval_share)
-        elif job.data.startswith(reasoning_gym.PREFIX) and job.eval_data is None:
-            held_out = prompts.read(job.data, job.eval_split, job, rewards)
-    return train_rows, held_out if job.eval_data is None else prompts.read(
-        job.eval_data, job.eval_split, job, rewards
+        train_rows, held_out = map(Rows.of, demo.rows())
+    if job.eval_data is not None:
+        held_out = prompts.read(job.eval_data, job.eval_split, job, rewards)
+    return train_rows, held_out
+
+
+def _rows_from_data(source: str, job: Job, rewards: Rewards) -> tuple[Rows, Rows]:
+    rows = prompts.read(source, job.split, job, rewards)
+    if job.eval_share is not None:
+        return rows.hold_out(job.eval_share)
+    if source.startswith(reasoning_gym.PREFIX) and job.eval_data is None:
+        return rows, prompts.read(source, job.eval_split, job, rewards)
+    return rows, Rows.of([])
+
+
+def _warm_start_examples(job: Job, held_out: Rows) -> Rows | None:
+    if not job.warm_start_data:
+        return None
+    examples = prompts.read(job.warm_start_data, job.split, job, rewards=[])
+    if examples and job.eval_share:
+        examples = examples.without(held_out)
+        if not examples:
+            raise ValueError(
+                "Every prompt in --warm-start-data is also held out. Give it other examples."
+            )
+    return examples
+
+
+def _warm_up(
+    model: nn.Module, examples: Rows, job: Job, config: GRPOConfig, agent: Mapping[str, Any]
+) -> list[float]:
+    return warm_start(
+        model,
+        examples,
+        max_steps=job.warm_start_steps,
+        learning_rate=job.warm_start_learning_rate,
+        chat_template_kwargs=config.chat_template_kwargs,
+        tools=agent["tools"],
+        environment_factory=agent["environment_factory"],
+        seed=config.seed,
     )
 
 
 def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizerBase]:
-    bits: dict[str, Any] = {"load_in_4bit": job.load_in_4bit}
-    if not job.full_finetuning:
-        bits = trained.quantisation(job, default=None if config.use_cpu else 4)
     model, tokenizer = FastModel.from_pretrained(
         job.model,
-        job.max_seq_length,
-        job.dtype,
-        **bits,
+        max_seq_length=job.max_seq_length,
+        dtype=job.dtype,
+        load_in_4bit=job.load_in_4bit,
         full_finetuning=job.full_finetuning,
         engine=job.engine,
-        fast_inference=job.engine == "auto",
+        fast_inference=job.fast_inference,
         max_lora_rank=max(job.lora_rank, VllmSettings.max_lora_rank),
         gpu_memory_utilization=job.gpu_memory_utilization,
         use_gradient_checkpointing="offload" if job.offload else "auto",
@@ -160,11 +210,10 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         allow_pickle=job.allow_pickle,
     )
     if not (job.full_finetuning or isinstance(model, PeftModel)):
-        alpha = job.lora_rank if job.lora_alpha is None else job.lora_alpha
         model = FastModel.get_peft_model(
             model,
             r=job.lora_rank,
-            lora_alpha=alpha,
+            lora_alpha=job.lora_alpha,
             random_state=config.seed,
             finetune_vision_layers=job.finetune_vision_layers,
             finetune_experts=job.finetune_experts,

@@ -1,73 +1,56 @@
-"""Loads a trained model for `eval`, `chat` and `export`, with the base model quantised as it was in training."""
+"""Reads the flags of `eval`, `chat` and `export`, and loads their model as it was in training."""
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
 
+from fastgrpo.cli import flags
 from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.fast_model import FastModel
 from fastgrpo.policy.loading import bits_as_saved
-from fastgrpo.policy.precision import Bits
+from fastgrpo.settings.declaring import Setting, declared
+from fastgrpo.settings.model import LoadingSettings, ModelSettings
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "folder",
-        nargs="?",
+def parse(
+    parser: argparse.ArgumentParser, argv: Sequence[str], settings: Mapping[str, Setting]
+) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """Adds the model, the flags for loading it and those for `settings`, and reads `argv`.
+
+    Returns argparse's result, and the values of the settings that were given.
+    """
+    parser.add_argument(
+        "model",
         metavar="MODEL",
         help="a run's output folder, a checkpoint, or any adapter or model",
     )
-    add("--model", help="another way to give it")
-    add(
-        "--load-in-4bit",
-        action=argparse.BooleanOptionalAction,
-        help="default: the same as in training",
-    )
-    add(
-        "--dtype", choices=["float32", "float16", "bfloat16"], help="default: chosen for the device"
-    )
-    add("--cpu", action="store_true", help="run on the CPU even if there is a GPU")
-    add(
-        "--trust-remote-code",
-        action="store_true",
-        help="run the Python code that comes with the model",
-    )
-    add(
-        "--allow-pickle",
-        action="store_true",
-        help="load weights from a .bin file, which can run code",
-    )
-
-
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+    parser.add_argument("--cpu", action="store_true", help="run on the CPU even if there is a GPU")
+    settings = {**declared(LoadingSettings), **settings}
+    flags.add(parser, settings, bare_switches=True)
     args = parser.parse_args(without_exponents(argv))
-    if (args.folder is None) == (args.model is None):
-        parser.error(f"name one model, right after the command, as in `{parser.prog} outputs`.")
-    args.model = args.model or args.folder
-    return args
+    return args, {"model": args.model, **flags.given(args, settings)}
 
 
-def load(args: argparse.Namespace, **options: Any) -> nn.Module:
+def load(settings: ModelSettings, *, on_cpu: bool) -> nn.Module:
     model, _ = FastModel.from_pretrained(
-        args.model,
-        dtype=args.dtype,
-        **quantisation(args, default=None),
-        device_map="cpu" if args.cpu else None,
-        trust_remote_code=args.trust_remote_code,
-        allow_pickle=args.allow_pickle,
-        **options,
+        settings.model,
+        max_seq_length=settings.max_seq_length,
+        dtype=settings.dtype,
+        **_quantisation(settings),
+        device_map="cpu" if on_cpu else None,
+        trust_remote_code=settings.trust_remote_code,
+        allow_pickle=settings.allow_pickle,
     )
     return model
 
 
-def quantisation(flags: Any, default: Bits) -> dict[str, Any]:
-    """`FastModel.from_pretrained`'s keywords. Without a flag they follow what was saved, and failing that `default`."""
-    if flags.load_in_4bit is not None:
-        return {"load_in_4bit": flags.load_in_4bit}
-    name = os.path.expanduser(flags.model)  # noqa: PTH111  (It may be a Hub name.)
-    bits = bits_as_saved(name, {"trust_remote_code": flags.trust_remote_code}, default)
+def _quantisation(settings: ModelSettings) -> dict[str, Any]:
+    """Without a flag, a model opens in the bits that it was saved with, and else unquantised."""
+    if settings.load_in_4bit is not None:
+        return {"load_in_4bit": settings.load_in_4bit}
+    name = os.path.expanduser(settings.model)  # noqa: PTH111  (It may be a Hub name.)
+    bits = bits_as_saved(name, {"trust_remote_code": settings.trust_remote_code}, None)
     return {"load_in_4bit": bits == 4, "load_in_8bit": bits == 8}

@@ -1,48 +1,59 @@
 """The limits of an episode."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from fastgrpo.settings.declaring import Trait, declared, option, validate
+
+_LIMIT = Trait.FIXED | Trait.EVAL
 
 
-@dataclass(frozen=True)
+@dataclass
 class EpisodeSettings:
-    """`GRPOConfig` has these fields too, and explains them."""
-
-    max_turns: int | None = None
-    max_turn_length: int | None = None
-    max_tool_calling_iterations: int | None = None
-    thinking_budget: int | None = None
-    tool_timeout: float | None = 60.0
-    tools_in_threads: bool = True
-    max_concurrent_episodes: int | None = None
-    fetch_images: bool = False
-
-    @classmethod
-    def of(cls, config: object) -> "EpisodeSettings":
-        return cls(**{each.name: getattr(config, each.name) for each in fields(cls)})
+    max_turns: Annotated[int | None, Field(ge=1), _LIMIT] = option(
+        None, "The most messages of the model's in an episode with tools or an environment."
+    )
+    max_turn_length: Annotated[int | None, Field(ge=1), _LIMIT] = option(
+        None, "The most tokens in one of those messages."
+    )
+    max_tool_calling_iterations: Annotated[int | None, Field(ge=0), _LIMIT] = option(
+        None, "The most rounds of tool calls in an episode."
+    )
+    thinking_budget: Annotated[int | None, Field(ge=1), _LIMIT | Trait.PROMPTING | Trait.CARD] = (
+        option(None, "Close a thought after this many tokens, and let the model answer.")
+    )
+    tool_timeout: Annotated[float | None, Field(gt=0, lt=1e9), _LIMIT] = option(
+        60.0, "Seconds allowed for one call of a tool or of an environment."
+    )
+    tools_in_threads: Annotated[bool, _LIMIT] = option(
+        True, "Run tools and environments beside the sampling. False runs them in turn."
+    )
+    max_concurrent_episodes: Annotated[int | None, Field(ge=1), _LIMIT] = option(
+        None, "The most episodes under way at once, on each rank."
+    )
+    fetch_images: Annotated[bool, _LIMIT | Trait.NETWORK] = option(
+        False, "Download the images that rows give by an http or https address."
+    )
 
     def __post_init__(self) -> None:
-        for name in [
-            name
-            for name in vars(self)
-            if name not in ("tool_timeout", "tools_in_threads", "fetch_images")
-        ]:
-            value, least = getattr(self, name), int(name != "max_tool_calling_iterations")
-            if value is not None and not (isinstance(value, int) and value >= least):
-                raise ValueError(
-                    f"{name}={value!r} is not valid. Give a whole number of at least {least}, or None."
-                )
-        if self.tool_timeout is not None and not 0 < self.tool_timeout < 1e9:
-            raise ValueError(
-                f"tool_timeout={self.tool_timeout!r} is not valid. Give seconds above 0, or None."
-            )
+        validate(self, declared(EpisodeSettings))
+
+    @staticmethod
+    def of(config: object) -> "EpisodeSettings":
+        """A copy of these settings as `config` has them now."""
+        values = {name: getattr(config, name) for name in declared(EpisodeSettings)}
+        return EpisodeSettings(**values)
 
     def check_budget(self, max_completion_length: int | None) -> None:
-        for name, most in (
-            ("max_completion_length", max_completion_length),
-            ("max_turn_length", self.max_turn_length),
-        ):
+        lengths = {
+            "max_completion_length": max_completion_length,
+            "max_turn_length": self.max_turn_length,
+        }
+        for name, most in lengths.items():
             if self.thinking_budget and most and self.thinking_budget >= most:
                 raise ValueError(
-                    f"thinking_budget={self.thinking_budget} leaves no room for an answer within {name}={most}. "
-                    f"Lower the budget, or raise {name}."
+                    f"thinking_budget={self.thinking_budget} leaves no room for an answer within "
+                    f"{name}={most}. Lower the budget, or raise {name}."
                 )

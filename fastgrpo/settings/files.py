@@ -21,11 +21,12 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+        for key, _ in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                continue
             if key.value in seen:
-                raise ValueError(
-                    f"{key.value!r} is set again on line {key.start_mark.line + 1}. Keep one."
-                )
+                line = key.start_mark.line + 1
+                raise ValueError(f"{key.value!r} is set again on line {line}. Keep one.")
             seen.add(key.value)
         return super().construct_mapping(node, deep)
 
@@ -46,22 +47,31 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} is not a kind of settings file that fastgrpo reads. Use .yaml, .yml or .toml."
         )
     try:
-        data, is_toml = path.read_bytes(), path.suffix.lower() == ".toml"
-        settings = tomllib.loads(data.decode("utf-8-sig")) if is_toml else yaml.load(data, _Loader)
+        settings = _parse(path)
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise ValueError(f"The settings in {path} cannot be read: {error}") from error
-    if not isinstance(settings, dict | None):
+    if settings is None:
+        return {}
+    if not isinstance(settings, dict):
         raise ValueError(
-            f"{path} holds a {type(settings).__name__}. It needs names with values, like `max_steps: 9`."
+            f"{path} holds a {type(settings).__name__}. It needs names with values, like "
+            "`max_steps: 9`."
         )
     named: dict[str, Any] = {}
-    for key, value in (settings or {}).items():
-        if (name := str(key).replace("-", "_")) in named:
+    for key, value in settings.items():
+        name = str(key).replace("-", "_")
+        if name in named:
             raise ValueError(
                 f"{path}: {name} is set twice, with hyphens and with underscores. Keep one."
             )
         named[name] = value
     return named
+
+
+def _parse(path: Path) -> object:
+    if path.suffix.lower() == ".toml":
+        return tomllib.loads(path.read_bytes().decode("utf-8-sig"))
+    return yaml.load(path.read_bytes(), _Loader)
 
 
 def as_yaml(settings: dict[str, Any]) -> str:

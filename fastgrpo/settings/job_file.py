@@ -14,14 +14,6 @@ FROM_PYTHON = "from_python"
 # A job without this key has format 1.
 FORMAT_KEY = "job_format"
 _FORMAT = 2
-# What it takes to ask the model as it was asked in training.
-PROMPTING = (
-    "system_prompt",
-    "chat",
-    "chat_template_kwargs",
-    "thinking_budget",
-    "max_completion_length",
-)
 _HEADING = """\
 # The job of this run. Settings that are not listed have their defaults.
 # `fastgrpo eval`, `chat`, `compare` and `train` read it when they are given this folder.
@@ -66,6 +58,7 @@ def converted(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Writes out the defaults of that format which have since changed."""
     job = dict(stored)
     job.pop("probe_generations", None)
     if job.get("engine") == "auto":
@@ -74,4 +67,5 @@ def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
         job["lora_alpha"] = job["lora_rank"]
     if FROM_PYTHON in job:
         job.setdefault("learning_rate", 1e-6)
+        job.setdefault("logging_steps", 10)
     return job

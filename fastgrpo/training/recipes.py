@@ -1,4 +1,4 @@
-"""Recipes: named sets of defaults for `GRPOConfig`. docs/faster.md has the experiments behind the fast one."""
+"""Recipes: named sets of defaults for `GRPOConfig`. docs/faster.md has the experiments."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,16 +11,25 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 def describe(settings: Mapping[str, Any]) -> str:
     """One line for the start of a run: what the fast recipe has set, or what it would change."""
-    fast = RECIPES["fast"]
     if settings["recipe"] == "fast":
-        kept = {
-            name: f" (in place of its {value!r})" * (settings[name] != value)
-            for name, value in fast.items()
-        }
-        return "Recipe 'fast': " + ", ".join(
-            f"{name}={settings[name]!r}{note}" for name, note in kept.items()
-        )
-    changes = ", ".join(
-        f"{name}={value!r}" for name, value in fast.items() if settings[name] != value
-    )
-    return f"Recipe 'trl'. To learn sooner, try recipe='fast', whose defaults differ in {changes or 'nothing'}."
+        return _what_fast_has_set(settings)
+    return _what_fast_would_change(settings)
+
+
+def _what_fast_has_set(settings: Mapping[str, Any]) -> str:
+    parts = []
+    for name, value in RECIPES["fast"].items():
+        part = f"{name}={settings[name]!r}"
+        if settings[name] != value:
+            part += f" (in place of its {value!r})"
+        parts.append(part)
+    return "Recipe 'fast': " + ", ".join(parts)
+
+
+def _what_fast_would_change(settings: Mapping[str, Any]) -> str:
+    parts = []
+    for name, value in RECIPES["fast"].items():
+        if settings[name] != value:
+            parts.append(f"{name}={value!r}")
+    changes = ", ".join(parts) or "nothing"
+    return f"Recipe 'trl'. To learn sooner, try recipe='fast', whose defaults differ in {changes}."

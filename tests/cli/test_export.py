@@ -14,12 +14,7 @@ def test_a_checkpoint_is_merged_on_the_base_that_it_learned_on(folder_of, tmp_pa
 
     def error(*flags):
         source, folder = str(tmp_path / "run/checkpoint-2"), str(tmp_path / "merged")
-        assert (
-            main(
-                ["export", "--model", source, "--output-dir", folder, "--dtype", "float32", *flags]
-            )
-            == 0
-        )
+        assert main(["export", source, "--output-dir", folder, "--dtype", "float32", *flags]) == 0
         merged = tiny.plain(folder).float().to(model.device)
         return tiny.distance(merged(ids).logits, model(ids).logits)
 
@@ -31,7 +26,7 @@ def test_gguf_files(tmp_path, monkeypatch, capsys):
     gguf = pytest.importorskip("gguf")
     monkeypatch.chdir(tmp_path)
     tiny.load(bpe.save(tmp_path / "base", "llama", "llama3")).save_lora("out")
-    assert main(["export", "--model", "out", "--output-dir", "files", "--to", "f16", "q8_0"]) == 0
+    assert main(["export", "out", "--output-dir", "files", "--to", "f16", "q8_0"]) == 0
     assert "Wrote files/model.F16.gguf, files/model.Q8_0.gguf" in capsys.readouterr().out
     assert "tokenizer.chat_template" in gguf.GGUFReader("files/model.Q8_0.gguf").fields
 
@@ -39,13 +34,13 @@ def test_gguf_files(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--to", "merged_16bit", "q8_0"], "--to takes one of"),
-        (["--model", "./absent"], "no model folder"),
-        (["--output-dir", "out"], "already holds an adapter"),
+        (["out", "--to", "merged_16bit", "q8_0"], "--to takes one of"),
+        (["./absent"], "no model folder"),
+        (["out", "--output-dir", "out"], "already holds an adapter"),
     ],
 )
 def test_a_mistake_gets_a_message(llama, tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
     llama.save_lora("out")
-    assert main(["export", "--model", "out", "--output-dir", "merged", *flags]) == 1
+    assert main(["export", "--output-dir", "merged", *flags]) == 1
     assert message in capsys.readouterr().err

@@ -70,7 +70,7 @@ def prompts_seen(home):
     return [prompt[1]["content"] for prompt in prompts]
 
 
-@pytest.mark.parametrize("model", [["out"], ["--model", "out"], ["out/checkpoint-9"]], ids=" ".join)
+@pytest.mark.parametrize("model", ["out", "out/checkpoint-9"])
 def test_eval_asks_the_held_out_prompts_as_training_did(
     train, home, tmp_path, monkeypatch, capsys, model
 ):
@@ -81,7 +81,7 @@ def test_eval_asks_the_held_out_prompts_as_training_did(
     assert not evaluated & trained
     monkeypatch.chdir(tmp_path)
     capsys.readouterr()
-    assert main(["eval", *model[:-1], f"home/{model[-1]}", "--json"]) == 0
+    assert main(["eval", "--json", f"home/{model}"]) == 0
     assert json.loads(capsys.readouterr().out)["prompts"] == 6
     assert set(prompts_seen(home)) == evaluated
 
@@ -160,6 +160,8 @@ def test_a_folder_from_elsewhere_runs_its_code_only_when_asked(train, home, caps
         "{eval_data: 'reasoning-gym:gcd', reward: []}",
         "reward: mine.py:seen",
         "fetch_images: true",
+        "tools: [{name: none, file: '/../mine.py:seen'}]",
+        "reward: [[{name: none, file: '/../mine.py:seen'}]]",
     ],
 )
 def test_whatever_reaches_out_needs_trust(home, capsys, line):
@@ -177,7 +179,7 @@ def test_a_list_in_a_job_cannot_hold_flags(train, home, capsys, flags):
     (home / "imported").unlink()
     job.write_text(f"{{data: rows.csv, reward: [answer_match], reward_weights: [1, {flags}]}}")
     assert main(["train", "out"]) == main(["eval", "out"]) == 1
-    assert capsys.readouterr().err.count("the list of reward_weights holds the flag") == 2
+    assert capsys.readouterr().err.count("is not valid. It must be a number") == 2
     assert not (home / "imported").exists()
 
 
@@ -206,12 +208,9 @@ def test_a_damaged_job_is_named(home, capsys, text, message):
 
 def test_a_wrong_value_in_an_edited_job_is_named(home, capsys):
     (home / "fastgrpo_job.yaml").write_text("temperature: 0,7")
-    with pytest.raises(SystemExit):
-        main(["eval", "."])
-    assert (
-        "fastgrpo_job.yaml: error: argument --temperature: invalid float value"
-        in capsys.readouterr().err
-    )
+    assert main(["eval", "."]) == 1
+    message = "fastgrpo_job.yaml: temperature='0,7' is not valid. It must be a number"
+    assert message in capsys.readouterr().err
 
 
 def test_a_run_from_python_remembers_what_a_file_can_hold(home, llama, capsys):

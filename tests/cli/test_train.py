@@ -78,7 +78,6 @@ def test_a_reward_from_a_file_is_learned_and_the_adapter_opens_in_peft(
 
     command = [
         "eval",
-        "--model",
         "out",
         "--data",
         "data.jsonl",
@@ -158,7 +157,7 @@ def test_full_finetuning_leaves_a_model(train, tmp_path):
         (["--model", "./absent"], "no model folder"),
         (["--no-chat", "--system-prompt", "x"], "--system-prompt needs chat"),
         (["--config", "absent\x1b[2J.yaml"], "cannot be read"),
-        (["--lora-rank", "0"], "positive"),
+        (["--lora-rank", "0"], "lora_rank=0 is not valid. It must be at least 1"),
     ],
     ids=lambda value: value[-1][:8] if isinstance(value, list) else "",
 )

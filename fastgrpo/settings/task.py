@@ -1,0 +1,41 @@
+"""The rewards, tools and environments that a command names."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field
+
+from fastgrpo.settings.declaring import Trait, option
+
+READY_MADE = (
+    "answer_match",
+    "tag_format",
+    "length_penalty",
+    "unit_tests",
+    "llm_judge",
+    "reasoning_gym_score",
+)
+_CODE = Trait.CODE | Trait.EVAL | Trait.CARD
+
+
+@dataclass
+class TaskSettings:
+    reward: Annotated[list[str] | None, _CODE] = option(
+        None, f"Any of {', '.join(READY_MADE)} and FILE.py:FUNC. The first is the default."
+    )
+    tools: Annotated[list[str] | None, _CODE | Trait.CHAT] = option(
+        None, "Functions that the model may call, each as FILE.py:FUNC."
+    )
+    environment: Annotated[str | None, _CODE | Trait.TASK] = option(
+        None, "A text game, as FILE.py:CLASS or textarena:GAME. It needs no --data."
+    )
+    environment_factory: Annotated[str | None, _CODE | Trait.TASK | Trait.CHAT] = option(
+        None, "An environment whose methods are tools, as FILE.py:CLASS."
+    )
+    eval_episodes: Annotated[int, Field(ge=0), Trait.EVAL] = option(
+        100, "How many held-out problems an environment makes up, if there is no --data."
+    )
+
+    @property
+    def has_environment(self) -> bool:
+        return bool(self.environment or self.environment_factory)
