@@ -84,6 +84,7 @@ class BuiltinEngine(Engine):
         # One row at a time is the last resort after running out of memory, so then no weights are
         # copied either.
         room = 0 if self.max_rows == 1 else self.cache_bytes()
+        # Any sequence length will do that makes LongRoPE choose the frequencies that we need.
         length = self.longest_short_row + 1 if self._runs_long_rows else 2
         return Runner(
             self.model,

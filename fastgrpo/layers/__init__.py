@@ -1,1 +1,1 @@
-"""Runs a transformers model's forward pass with fastgrpo's kernels, for scoring and for decoding."""
+"""Runs a transformers model's forward pass with our kernels, for scoring and for decoding."""

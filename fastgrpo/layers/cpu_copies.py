@@ -1,8 +1,8 @@
-"""Copies of linear layers in fp32 that make decoding on a CPU quicker: `Panels`, or `Bf16Weights` to multiply in bf16.
+"""Copies of fp32 linear layers that make decoding on a CPU quicker.
 
-MKL rearranges a weight each time that it multiplies by it, and for a few rows that takes as long as the arithmetic. A
-narrow, contiguous panel of the transposed weight is read as it is. The adapter is added into the copy, which fp32 is
-precise enough for, so it costs nothing at each token.
+MKL rearranges a weight each time that it multiplies by it, and for a few rows that takes as long as
+the arithmetic. It reads a narrow, contiguous panel of the transposed weight as it is, so `Panels`
+keeps the weight in that form. `Bf16Weights` serves a CPU that multiplies in bf16.
 """
 
 from abc import ABC, abstractmethod
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from fastgrpo.kernels.epilogues_torch import Projected
 from fastgrpo.layers.llama import Linear
 from fastgrpo.layers.products import Budget
+from fastgrpo.layers.projections import rank_of
 
 
 class CpuCopy(ABC):
@@ -25,14 +26,20 @@ class CpuCopy(ABC):
 
     def __call__(self, x: Tensor) -> list[Projected]:
         outputs = self._product(x).split_with_sizes(self._outputs, 1)
-        return [
-            Projected(output if base.bias is None else output.add_(base.bias))
-            for output, (base, _) in zip(outputs, self._linears, strict=True)
-        ]
+        for output, (base, _) in zip(outputs, self._linears, strict=True):
+            if base.bias is not None:
+                output.add_(base.bias)
+        return [Projected(output) for output in outputs]
 
     @property
     def copied(self) -> list[Tensor]:
-        return [x for base, adapter in self._linears for x in (base.weight, *adapter[:2])]
+        """The parameters that a call never reads."""
+        parameters = []
+        for base, adapter in self._linears:
+            parameters.append(base.weight)
+            if adapter:
+                parameters += [adapter.a, adapter.b]
+        return parameters
 
     def refresh(self) -> None:
         self._write(everything=False)
@@ -51,7 +58,10 @@ class CpuCopy(ABC):
 
 
 class Panels(CpuCopy):
-    """A panel has `width` outputs."""
+    """The weights in panels of `width` outputs.
+
+    The adapter is added in, which fp32 is precise enough for, so it costs nothing at each token.
+    """
 
     def __init__(self, linears: Sequence[Linear], width: int) -> None:
         super().__init__(linears)
@@ -61,9 +71,8 @@ class Panels(CpuCopy):
         self._write(everything=True)
 
     def _product(self, x: Tensor) -> Tensor:
-        products = torch.bmm(
-            x.expand(len(self._panels), -1, -1), self._panels
-        )  # [panels, rows, width]
+        x = x.expand(len(self._panels), -1, -1)
+        products = torch.bmm(x, self._panels)  # [panels, rows, width]
         return products.transpose(0, 1).flatten(1)
 
     @property
@@ -76,10 +85,9 @@ class Panels(CpuCopy):
             if everything or adapter or base.weight.requires_grad:
                 panels.copy_(self._cut(base.weight))
             if adapter:
-                a, b, scale = adapter
-                panels.baddbmm_(
-                    a.T.float().expand(len(panels), -1, -1), self._cut(b.float()), alpha=scale
-                )
+                a = adapter.a.T.float().expand(len(panels), -1, -1)
+                b = self._cut(adapter.b.float())
+                panels.baddbmm_(a, b, alpha=adapter.scale)
 
     def _cut(self, weight: Tensor) -> Tensor:
         return weight.unflatten(0, (-1, self._width)).mT
@@ -88,25 +96,26 @@ class Panels(CpuCopy):
 class Bf16Weights(CpuCopy):
     """Takes and gives fp32. Only the products are in bf16.
 
-    bf16 would round a small adapter away, so it is not added in. Its A matrices are further rows of the weight, and
-    its B matrices the blocks of one more product.
+    bf16 would round a small adapter away, so it is not added in. Its A matrices are further rows of
+    the weight, and its B matrices the blocks of one more product.
     """
 
     def __init__(self, linears: Sequence[Linear]) -> None:
         super().__init__(linears)
-        self._ranks = [len(adapter[0]) if adapter else 0 for _, adapter in linears]
+        self._ranks = [rank_of(adapter) for _, adapter in linears]
+        outputs = sum(self._outputs)
+        rank = sum(self._ranks)
         weight = linears[0].base.weight
-        self._weight = weight.new_empty(
-            sum(self._outputs) + sum(self._ranks), weight.shape[1], dtype=torch.bfloat16
-        )
-        self._b = weight.new_zeros(sum(self._ranks), sum(self._outputs))  # scaled
+        self._weight = weight.new_empty(outputs + rank, weight.shape[1], dtype=torch.bfloat16)
+        self._b = weight.new_zeros(rank, outputs)  # scaled
         self._write(everything=True)
 
     def _product(self, x: Tensor) -> Tensor:
         products = (x.bfloat16() @ self._weight.T).float()
-        joined, low = products.split_with_sizes([self._b.shape[1], len(self._b)], 1)
-        if len(self._b):
-            joined.addmm_(low, self._b)
+        rank, outputs = self._b.shape
+        joined, low_rank = products.split_with_sizes([outputs, rank], 1)
+        if rank:
+            joined.addmm_(low_rank, self._b)
         return joined
 
     @property
@@ -120,35 +129,39 @@ class Bf16Weights(CpuCopy):
             if everything or base.weight.requires_grad:
                 parts[index].copy_(base.weight)
             if adapter:
-                a, b, scale = adapter
-                parts[count + index].copy_(a)
-                self._b.split(self._ranks)[index].split(self._outputs, 1)[index].copy_(b.T * scale)
+                parts[count + index].copy_(adapter.a)
+                own_rows = self._b.split(self._ranks)[index]
+                own_block = own_rows.split(self._outputs, 1)[index]
+                own_block.copy_(adapter.b.T * adapter.scale)
 
 
 def cpu_copies(groups: Sequence[Sequence[Linear]], budget: Budget) -> list[CpuCopy | None]:
     """A copy for each group of layers that suits one, as long as there is room."""
-    made: list[CpuCopy | None] = []
+    copies = []
     room = budget.room
-    width = 16 if max(budget.batch_sizes) <= 16 else 32  # the quickest with AVX2
     for linears in groups:
-        copy: CpuCopy | None = None
-        size = sum(base.weight.numel() for base, _ in linears) * budget.dtype.itemsize
-        if size <= room and all(_is_plain_fp32(base) for base, _ in linears):
-            fills_panels = all(base.out_features % width == 0 for base, _ in linears)
-            if budget.dtype == torch.bfloat16:
-                copy = Bf16Weights(linears)
-            elif (
-                budget.dtype == torch.float32 and fills_panels and torch.backends.mkl.is_available()
-            ):
-                copy = Panels(linears, width)
-        made.append(copy)
-        room -= copy.nbytes if copy else 0
-    return made
+        copy = _cpu_copy(linears, budget, room)
+        copies.append(copy)
+        if copy:
+            room -= copy.nbytes
+    return copies
+
+
+def _cpu_copy(linears: Sequence[Linear], budget: Budget, room: int) -> CpuCopy | None:
+    bases = [linear.base for linear in linears]
+    size = sum(base.weight.numel() for base in bases) * budget.dtype.itemsize
+    if size > room or not all(_is_plain_fp32(base) for base in bases):
+        return None
+    if budget.dtype == torch.bfloat16:
+        return Bf16Weights(linears)
+    width = 16 if max(budget.batch_sizes) <= 16 else 32  # the quickest with AVX2
+    fills_panels = all(base.out_features % width == 0 for base in bases)
+    if budget.dtype == torch.float32 and fills_panels and torch.backends.mkl.is_available():
+        return Panels(linears, width)
+    return None
 
 
 def _is_plain_fp32(layer: nn.Module) -> bool:
-    return (
-        type(layer) is nn.Linear
-        and layer.weight.device.type == "cpu"
-        and layer.weight.dtype == torch.float32
-    )
+    if type(layer) is not nn.Linear:
+        return False
+    return layer.weight.device.type == "cpu" and layer.weight.dtype == torch.float32

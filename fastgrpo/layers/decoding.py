@@ -1,9 +1,10 @@
-"""The forward pass for decoding: it computes the logits of one new token per row in as few launches as possible.
+"""The forward pass for decoding: the logits of one new token for each row, in few launches.
 
-It holds copies of the adapter and of some base weights. `refresh` rewrites them in place after training has changed
-the model, so that the CUDA graphs that read them stay valid.
+It holds copies of the adapter and of some base weights. `refresh` rewrites them in place after
+training has changed the model, so that the CUDA graphs that read them stay valid.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -23,34 +24,43 @@ from fastgrpo.layers import experts, forward, fusing
 from fastgrpo.layers.cpu_copies import CpuCopy, cpu_copies
 from fastgrpo.layers.llama import LayerParts, Linear, LlamaParts, llama_parts
 from fastgrpo.layers.products import Budget, JoinedAdapters, Product, products
-from fastgrpo.layers.projections import is_4bit, is_untouched, plain_lora
+from fastgrpo.layers.projections import is_4bit, is_plain_lora, is_untouched, plain_lora
 from fastgrpo.patches.architecture import language_model
 from fastgrpo.patches.fingerprint import fingerprint
 
 Logits = Callable[[forward.ModelInput], Tensor]
 
+_Copy = Product | JoinedAdapters | CpuCopy
+_Family = Sequence[Linear]  # layers that are joined into one product
+_Group = Sequence[_Family]  # families that share an input
+_Project = Callable[[Tensor], list[Projected]]  # gives the output of each layer of a group
+
 
 class DecodeForward(ABC):
-    """Computes logits from `copies` of weights. `called` are the other parameters that a matrix product may read."""
+    """Computes logits from `copies` of weights.
+
+    `called` are the model's own parameters that a matrix product reads if they have no copy.
+    """
 
     def __init__(
         self,
         model: PreTrainedModel,
         dtype: torch.dtype,
-        copies: Sequence[Product | JoinedAdapters | CpuCopy],
+        copies: Sequence[_Copy],
         called: Iterable[Tensor],
     ) -> None:
-        self._model, self._dtype, self._copies, self._fingerprint = (
-            model,
-            dtype,
-            copies,
-            fingerprint(model),
-        )
-        copied = {id(x) for copy in copies for x in copy.copied}
-        # Autocast caches its casts of trainable fp32 weights. A graph would read them after the block has freed them.
-        self._reads_cached_casts = dtype != torch.float32 and any(
-            x.requires_grad and x.dtype == torch.float32 and id(x) not in copied for x in called
-        )
+        self._model = model
+        self._dtype = dtype
+        self._copies = copies
+        self._fingerprint = fingerprint(model)
+        copied: set[int] = set()
+        for copy in copies:
+            copied.update(id(parameter) for parameter in copy.copied)
+        uncopied = [parameter for parameter in called if id(parameter) not in copied]
+        # Autocast caches its casts of trainable fp32 weights, and frees them when its block ends.
+        # A graph would go on reading them.
+        trains_fp32 = any(x.requires_grad and x.dtype == torch.float32 for x in uncopied)
+        self._reads_cached_casts = trains_fp32 and dtype != torch.float32
 
     @abstractmethod
     def __call__(self, inputs: forward.ModelInput) -> Tensor:
@@ -62,12 +72,15 @@ class DecodeForward(ABC):
         return sum(copy.nbytes for copy in self._copies)
 
     def is_reusable(self) -> bool:
-        """Whether it still serves the model after other code has used that. New values of trained weights aside."""
+        """Whether it still fits the model, but for new values of the trained weights."""
         return not self._reads_cached_casts and fingerprint(self._model) == self._fingerprint
 
     @torch.no_grad()
     def refresh(self) -> bool:
-        """Rewrite in place the copies of what training changes. If that is not enough, return False: build anew."""
+        """Rewrite in place the copies of what training changes.
+
+        Returns False if that is not enough, and the caller must build a new forward pass.
+        """
         if not self.is_reusable():
             return False
         for copy in self._copies:
@@ -78,17 +91,13 @@ class DecodeForward(ABC):
 def decode_forward(
     model: PreTrainedModel, options: Sequence[AttentionOptions], budget: Budget
 ) -> DecodeForward:
-    """Build the forward function. `options` holds the attention options that each layer used during prefill."""
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):  # A copy made in inference mode is read-only outside it.
+    """`options` holds the attention options that each layer used during prefill."""
+    # A copy that was made in inference mode would be read-only outside it.
+    with torch.inference_mode(False), torch.no_grad():
         parts = llama_parts(model)
-        return (
-            _LlamaDecoder(model, parts, options, budget)
-            if parts
-            else _GeneralDecoder(model, budget)
-        )
+        if parts:
+            return _LlamaDecoder(model, parts, options, budget)
+        return _GeneralDecoder(model, budget)
 
 
 class _GeneralDecoder(DecodeForward):
@@ -96,32 +105,48 @@ class _GeneralDecoder(DecodeForward):
 
     def __init__(self, model: PreTrainedModel, budget: Budget) -> None:
         self._forwards = fusing.row_wise(model)
-        quantised = [x for x in language_model(model).modules() if is_4bit(x) and is_untouched(x)]
-        bases, joined = products([[layer] for layer in quantised], budget), []
-        for layer, product in zip(quantised, bases, strict=True):
-            self._forwards[layer] = partial(_only_output, product)
-        for family in fusing.families(model):
-            if adapters := {
-                x: adapter
-                for x in family
-                if isinstance(x, LoraLayer) and (adapter := plain_lora(x))
-            }:
-                joined.append(JoinedAdapters(list(adapters.values()), budget.dtype))
-                self._forwards |= _lora_forwards(list(adapters), joined[-1])
-        uncast = {
-            id(x)
-            for module in self._forwards
-            if experts.can_take_over(module)
-            for x in module.parameters()
-        }
-        called = [*language_model(model).parameters(), *model.get_output_embeddings().parameters()]
-        super().__init__(
-            model, budget.dtype, [*bases, *joined], (x for x in called if id(x) not in uncast)
-        )
+        bases = self._replace_4bit_layers(model, budget)
+        adapters = self._replace_lora_layers(model, budget.dtype)
+        super().__init__(model, budget.dtype, [*bases, *adapters], self._called(model))
 
     def __call__(self, inputs: forward.ModelInput) -> Tensor:
         with fusing.swapped(self._forwards):
             return forward.logits(self._model, inputs)
+
+    def _replace_4bit_layers(self, model: PreTrainedModel, budget: Budget) -> list[Product]:
+        layers = [x for x in language_model(model).modules() if is_4bit(x) and is_untouched(x)]
+        copies = products([[layer] for layer in layers], budget)
+        for layer, product in zip(layers, copies, strict=True):
+            self._forwards[layer] = partial(_only_output, product)
+        return copies
+
+    def _replace_lora_layers(
+        self, model: PreTrainedModel, dtype: torch.dtype
+    ) -> list[JoinedAdapters]:
+        copies = []
+        for family in fusing.families(model):
+            adapters = {}
+            for layer in family:
+                if not isinstance(layer, LoraLayer) or not is_plain_lora(layer):
+                    continue
+                adapter = plain_lora(layer)
+                if adapter:
+                    adapters[layer] = adapter
+            if adapters:
+                joined = JoinedAdapters(list(adapters.values()), dtype)
+                self._forwards |= _lora_forwards(list(adapters), joined)
+                copies.append(joined)
+        return copies
+
+    def _called(self, model: PreTrainedModel) -> list[Tensor]:
+        """The parameters that autocast may cast. It never does so for experts that we run."""
+        of_experts: set[int] = set()
+        for module in self._forwards:
+            if experts.can_take_over(module):
+                of_experts.update(id(parameter) for parameter in module.parameters())
+        head = model.get_output_embeddings()
+        parameters = [*language_model(model).parameters(), *head.parameters()]
+        return [parameter for parameter in parameters if id(parameter) not in of_experts]
 
 
 def _only_output(product: Product, x: Tensor) -> Tensor:
@@ -141,56 +166,69 @@ def _lora_forwards(siblings: Sequence[Any], adapters: JoinedAdapters) -> fusing.
             latest.clear()
         return out
 
-    return {
-        siblings[index]: partial(adapted, index, b)
-        for index, b in enumerate(adapters.b)
-        if b is not None
-    }
+    forwards: fusing.Forwards = {}
+    for index, b in enumerate(adapters.b):
+        if b is not None:
+            forwards[siblings[index]] = partial(adapted, index, b)
+    return forwards
 
 
 class _Projections:
-    """Linear layers that share an input. One product applies all their LoRA A matrices. The next kernel applies B."""
+    """Linear layers that share an input.
+
+    One product applies all their LoRA A matrices, and the kernel that comes next applies B.
+    """
 
     def __init__(
         self, linears: Sequence[Linear], bases: Sequence[Product], dtype: torch.dtype
     ) -> None:
-        self._bases, self._dtype = bases, dtype
+        self._bases = bases
+        self._dtype = dtype
         adapters = [linear.adapter for linear in linears]
         self.adapters = JoinedAdapters(adapters, dtype) if any(adapters) else None
 
     def __call__(self, x: Tensor) -> list[Projected]:
         x = x.to(self._dtype)
-        outputs = [output for product in self._bases for output in product(x)]
+        outputs: list[Tensor] = []
+        for product in self._bases:
+            outputs += product(x)
         if self.adapters is None:
             return [Projected(output) for output in outputs]
-        return [
-            Projected(*parts)
-            for parts in zip(outputs, self.adapters(x), self.adapters.b, strict=True)
-        ]
+        by_layer = zip(outputs, self.adapters(x), self.adapters.b, strict=True)
+        return [Projected(output, low_rank, b) for output, low_rank, b in by_layer]
 
 
-_Family = Sequence[Linear]  # layers that are joined into one product
-_Project = Callable[[Tensor], list[Projected]]
+def _linears_of(group: _Group) -> list[Linear]:
+    return list(itertools.chain.from_iterable(group))
 
 
-def _projections(
-    groups: Sequence[Sequence[_Family]], budget: Budget
-) -> tuple[list[_Project], list[Product | JoinedAdapters | CpuCopy]]:
-    """A function for each group of families that share an input, and the copies that they all hold."""
-    linears = [[linear for family in group for linear in family] for group in groups]
-    on_cpu = cpu_copies(linears, budget)
-    others = [
-        family for group, has in zip(groups, on_cpu, strict=True) if not has for family in group
-    ]
-    left = replace(budget, room=budget.room - sum(x.nbytes for x in on_cpu if x))
-    bases = products([[linear.base for linear in family] for family in others], left)
-    unused = iter(bases)
-    made = [
-        has or _Projections(own, [next(unused) for _ in group], budget.dtype)
-        for group, own, has in zip(groups, linears, on_cpu, strict=True)
-    ]
-    adapters = [x.adapters for x in made if isinstance(x, _Projections)]
-    return [*made], [x for x in (*on_cpu, *bases, *adapters) if x]
+def _projections(groups: Sequence[_Group], budget: Budget) -> tuple[list[_Project], list[_Copy]]:
+    """A function for each group, and the copies of weights that they all hold."""
+    on_cpu = cpu_copies([_linears_of(group) for group in groups], budget)
+    copies: list[_Copy] = [copy for copy in on_cpu if copy]
+    room = budget.room - sum(copy.nbytes for copy in copies)
+
+    # The groups that have no copy for the CPU share the room that is left.
+    base_layers = []
+    for group, cpu_copy in zip(groups, on_cpu, strict=True):
+        if not cpu_copy:
+            for family in group:
+                base_layers.append([linear.base for linear in family])
+    bases = products(base_layers, replace(budget, room=room))
+    copies += bases
+
+    functions: list[_Project] = []
+    unused_bases = iter(bases)
+    for group, cpu_copy in zip(groups, on_cpu, strict=True):
+        if cpu_copy:
+            functions.append(cpu_copy)
+            continue
+        own_bases = list(itertools.islice(unused_bases, len(group)))
+        projections = _Projections(_linears_of(group), own_bases, budget.dtype)
+        functions.append(projections)
+        if projections.adapters:
+            copies.append(projections.adapters)
+    return functions, copies
 
 
 class _Layer(NamedTuple):
@@ -204,9 +242,10 @@ class _Layer(NamedTuple):
 
 
 class _LlamaDecoder(DecodeForward):
-    """Decodes a Llama-like model in 15 launches per layer: 9 matrix products, 4 epilogues and 2 for attention.
+    """Decodes a Llama-like model in 15 launches a layer: 9 products, 4 epilogues, 2 for attention.
 
-    The query, key and value weights are concatenated, since the last two alone are too small to keep a GPU busy.
+    The query, key and value weights are concatenated, since the last two alone are too small to
+    keep a GPU busy.
     """
 
     def __init__(
@@ -216,53 +255,55 @@ class _LlamaDecoder(DecodeForward):
         options: Sequence[AttentionOptions],
         budget: Budget,
     ) -> None:
-        groups = [
-            group
-            for layer in parts.layers
-            for group in ([layer.qkv], [[layer.out]], [[layer.gate], [layer.up]], [[layer.down]])
-        ]
+        groups: list[_Group] = []
+        for layer in parts.layers:
+            groups.append([layer.qkv])
+            groups.append([[layer.out]])
+            groups.append([[layer.gate], [layer.up]])
+            groups.append([[layer.down]])
         has_plain_head = type(parts.head) is nn.Linear and is_untouched(parts.head)
-        made, copies = _projections(
-            [*groups, [[Linear(parts.head, ())]]] if has_plain_head else groups, budget
-        )
-        next_norms, ordered = (
-            [*(layer.attention_norm for layer in parts.layers[1:]), parts.norm],
-            iter(made),
-        )
-        self._layers = [
-            _Layer(
-                next(ordered), next(ordered), next(ordered), next(ordered), layer, next_norm, asked
+        if has_plain_head:
+            groups.append([[Linear(parts.head, None)]])
+        functions, copies = _projections(groups, budget)
+
+        next_norms = [layer.attention_norm for layer in parts.layers[1:]] + [parts.norm]
+        self._layers = []
+        for index, (layer, layer_options) in enumerate(zip(parts.layers, options, strict=True)):
+            qkv, out, gate_up, down = functions[4 * index : 4 * index + 4]
+            self._layers.append(
+                _Layer(qkv, out, gate_up, down, layer, next_norms[index], layer_options)
             )
-            for layer, next_norm, asked in zip(parts.layers, next_norms, options, strict=True)
-        ]
-        self._parts, self._head = (
-            parts,
-            (lambda x: made[-1](x)[0].base) if has_plain_head else parts.head,
-        )
-        called = [
-            parts.head,
-            *(linear.base for group in groups for family in group for linear in family),
-        ]
-        if type(parts.embeddings) is not nn.Embedding:
-            called.append(parts.embeddings)
-        super().__init__(
-            model, budget.dtype, copies, (x for module in called for x in module.parameters())
-        )
+        self._parts = parts
+        self._head = functions[-1] if has_plain_head else None
+        super().__init__(model, budget.dtype, copies, _called_by_llama(parts, groups))
 
     def __call__(self, inputs: forward.ModelInput) -> Tensor:
-        parts, attention = self._parts, inputs.attention
-        assert attention is not None
+        assert inputs.attention is not None
+        parts = self._parts
         embedded = parts.embeddings(inputs.input_ids)
         cos, sin = (x[:, 0] for x in parts.rotary(embedded, inputs.position_ids))
         code: Any = epilogue_code(embedded.device, self._dtype)
         residual = embedded[:, 0]
         x = rms_norm(residual, *parts.layers[0].attention_norm)
         for layer in self._layers:
-            query, key, value = (
-                y[:, :, None] for y in code.rotated(*layer.qkv(x), cos, sin, layer.parts.head_norms)
-            )
-            attended = attention(query, key, value, layer.options).flatten(1)
+            heads = code.rotated(*layer.qkv(x), cos, sin, layer.parts.head_norms)
+            query, key, value = (part[:, :, None] for part in heads)
+            attended = inputs.attention(query, key, value, layer.options).flatten(1)
             residual, x = code.add_and_norm(residual, *layer.out(attended), layer.parts.mlp_norm)
             hidden = code.gated(*layer.gate_up(x), layer.parts.gelu)
             residual, x = code.add_and_norm(residual, *layer.down(hidden), layer.next_norm)
-        return self._head(x)
+        if self._head is None:
+            return parts.head(x)
+        (logits,) = self._head(x)
+        return logits.base
+
+
+def _called_by_llama(parts: LlamaParts, groups: Sequence[_Group]) -> list[Tensor]:
+    """The parameters that a matrix product reads, unless they have a copy."""
+    parameters: list[Tensor] = list(parts.head.parameters())
+    for group in groups:
+        for linear in _linears_of(group):
+            parameters += linear.base.parameters()
+    if type(parts.embeddings) is not nn.Embedding:
+        parameters += parts.embeddings.parameters()
+    return parameters

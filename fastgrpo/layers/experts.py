@@ -1,6 +1,7 @@
 """The forward pass of a mixture's experts, in 4 bits or not, with their adapters.
 
-PEFT would add an adapter into a copy of all the experts' weights at every call. Here it costs two thin products.
+PEFT would add an adapter into a copy of all the experts' weights at every call. Here it costs two
+thin products.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,18 +25,20 @@ from fastgrpo.patches.experts import (
     unwrapped,
 )
 
-FEW_TOKENS = 256  # Up to this many, as in every decode step, the host never waits to learn which experts were chosen.
+# Up to this many tokens, as in every decode step, the host never waits to learn which experts were
+# chosen.
+FEW_TOKENS = 256
 
 Product = Callable[[Tensor, Stacked], Tensor]
 
 
 def experts_in(model: nn.Module) -> dict[str, nn.Module]:
     """Each layer's experts, named as they were before PEFT wrapped them."""
-    return {
-        name.replace(".base_layer", ""): module
-        for name, module in model.named_modules()
-        if is_experts(module)
-    }
+    found = {}
+    for name, module in model.named_modules():
+        if is_experts(module):
+            found[name.replace(".base_layer", "")] = module
+    return found
 
 
 def matrices(experts: Any, name: str) -> Stacked:
@@ -50,58 +53,65 @@ def is_packed(experts: nn.Module, name: str = "down_proj") -> bool:
 
 
 def forward(module: Any, hidden_states: Tensor, *routing: Tensor, **named: Tensor) -> Tensor:
-    """`module` is the experts, or PEFT's outermost wrapper. The routing is each token's experts and their weights."""
+    """`module` is the experts, or PEFT's outermost wrapper of them.
+
+    The routing is two tensors, in either order: each token's experts, and their weights.
+    """
     experts, wrappers = unwrapped(module)
     chosen, weights = sorted([*routing, *named.values()], key=torch.is_floating_point)
-    x, per_token, chosen = (
-        hidden_states.to(product_dtype(hidden_states)),
-        chosen.shape[1],
-        chosen.flatten(),
-    )
+    experts_per_token = chosen.shape[1]
+    x = hidden_states.to(product_dtype(hidden_states))
     is_few = len(x) <= FEW_TOKENS and not torch.is_grad_enabled()
-    chosen, order = chosen.sort(stable=True)
-    x = x.index_select(0, order // per_token)
-    count = len(experts.down_proj)
-    if is_few and (code := expert_code(x.device, x.dtype)) is not experts_torch:
-        starts = torch.searchsorted(chosen, torch.arange(count + 1, device=x.device))
-        product: Product = partial(code.sorted_product, starts=starts)
-    else:
-        product = partial(grouped_product, counts=_counts(chosen, count))
+    # From here there is one row for each pair of token and expert, sorted by expert.
+    chosen, order = chosen.flatten().sort(stable=True)
+    x = x.index_select(0, order // experts_per_token)
+    product = _product_by_expert(x, chosen, len(experts.down_proj), is_few=is_few)
 
     def project(name: str, x: Tensor) -> Tensor:
         out = product(x, matrices(experts, name))
         for a, b, scale in _adapters(wrappers, name):
             out = out.add(product(product(x, Stacked(a)), Stacked(b)), alpha=scale)
-        return (
-            out + getattr(experts, f"{name}_bias").index_select(0, chosen).to(x.dtype)
-            if experts.has_bias
-            else out
-        )
+        if experts.has_bias:
+            bias = getattr(experts, f"{name}_bias")
+            return out + bias.index_select(0, chosen).to(x.dtype)
+        return out
 
     up, down = projection_names(experts)
     out = project(down, activated(experts, project(up, x)).to(x.dtype))
-    out = out.index_select(0, order.argsort()).view(-1, per_token, out.shape[1])
+    out = out.index_select(0, order.argsort()).view(-1, experts_per_token, out.shape[1])
     return (out * weights[..., None].to(out.dtype)).sum(1, dtype=out.dtype).to(hidden_states.dtype)
 
 
 def can_take_over(module: nn.Module) -> bool:
     """Whether `forward` does all that this module, and any wrappers inside it, would do."""
     experts, wrappers = unwrapped(module)
-    return is_experts(experts) and all(
-        getattr(x, "parameter_name", None) in projection_names(experts) for x in wrappers
-    )
+    if not is_experts(experts):
+        return False
+    names = projection_names(experts)
+    return all(getattr(wrapper, "parameter_name", None) in names for wrapper in wrappers)
+
+
+def _product_by_expert(x: Tensor, chosen: Tensor, experts: int, *, is_few: bool) -> Product:
+    """A function that multiplies each row by the matrix of its expert in the sorted `chosen`."""
+    if is_few:
+        code = expert_code(x.device, x.dtype)
+        if code is not experts_torch:
+            starts = torch.searchsorted(chosen, torch.arange(experts + 1, device=x.device))
+            return partial(code.sorted_product, starts=starts)
+    return partial(grouped_product, counts=_counts(chosen, experts))
 
 
 def _adapters(wrappers: list[Any], name: str) -> Iterator[tuple[Tensor, Tensor, float]]:
     for wrapper in wrappers:
-        if wrapper.parameter_name == name and not (wrapper.disable_adapters or wrapper.merged):
-            yield from (
-                (*lora_factors(wrapper, key), wrapper.scaling[key])
-                for key in active_adapters(wrapper)
-            )
+        if wrapper.parameter_name != name or wrapper.disable_adapters or wrapper.merged:
+            continue
+        for key in active_adapters(wrapper):
+            a, b = lora_factors(wrapper, key)
+            yield a, b, wrapper.scaling[key]
 
 
 def _counts(chosen: Tensor, experts: int) -> list[int]:
-    if chosen.is_meta:  # Work is only being counted, and there is no routing to read.
+    """How many rows each expert has."""
+    if chosen.is_meta:  # `fastgrpo plan` has no routing to read, so it assumes an even one.
         return [(len(chosen) + expert) // experts for expert in range(experts)]
     return torch.bincount(chosen, minlength=experts).tolist()

@@ -1,10 +1,11 @@
-"""Runs a transformers model's own forward pass, with the LM head applied only at chosen positions, or not at all.
+"""Runs a model's own forward pass, with the LM head applied only at chosen positions, or nowhere.
 
-A hook on the head selects the positions, so this needs no `logits_to_keep` and no knowledge of the model's layout.
+A hook on the head selects the positions, so this needs no `logits_to_keep` and no knowledge of the
+model's layout.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastgrpo.kernels.scans import Recurrence
-from fastgrpo.layers import vision
+from fastgrpo.layers import image_placing
 from fastgrpo.layers.image_tokens import AfterImage
 from fastgrpo.patches.attention import MASKS_EVERY_ATTENTION, Attention, routed_attention
 from fastgrpo.patches.recurrence import routed_recurrence
@@ -21,23 +22,20 @@ from fastgrpo.patches.vision import Keywords, changing_language_inputs
 
 @dataclass(frozen=True)
 class ModelInput:
-    """Either one packed row with our `attention` function, or right-padded rows for the model's own attention."""
+    """One packed row with our `attention`, or right-padded rows for the model's own attention."""
 
     input_ids: Tensor
     position_ids: Tensor | None = None
     attention: Attention | None = None
-    # The positions at which to predict the next token, as indices into the flattened rows. None means all.
+    # Where to predict the next token, as indices into the flattened rows. None means everywhere.
     keep: Tensor | None = None
-    recurrence: Recurrence | None = (
-        None  # for a hybrid's other layers, as `attention` is for its attention
-    )
+    # For a hybrid's other layers, what `attention` is for its attention layers.
+    recurrence: Recurrence | None = None
     asks_routers: bool = False  # whether a mixture of experts computes its load-balancing loss
-    images: Sequence[
-        AfterImage
-    ] = ()  # the places that hold or follow an image, until `with_images` has run
-    change: Callable[[Keywords], Keywords] | None = (
-        None  # puts the images' features into the language model's call
-    )
+    # The places that hold or follow an image, until `with_images` has run.
+    images: Sequence[AfterImage] = ()
+    # Puts the images' features into the language model's call.
+    change: Callable[[Keywords], Keywords] | None = None
 
     def kept(self, states: Tensor) -> Tensor:
         states = states.flatten(0, -2)
@@ -89,7 +87,7 @@ def with_images(model: PreTrainedModel, inputs: ModelInput) -> ModelInput:
     """Runs the tower, if its output is not at hand, and makes the images part of `inputs`."""
     if not inputs.images:
         return inputs
-    placed = vision.place(
+    placed = image_placing.place(
         model, inputs.images, inputs.input_ids.shape, inputs.position_ids, inputs.attention
     )
     return replace(inputs, images=(), **placed._asdict())
@@ -99,15 +97,16 @@ def with_images(model: PreTrainedModel, inputs: ModelInput) -> ModelInput:
 def _prepared(model: PreTrainedModel, inputs: ModelInput) -> Iterator[dict[str, Any]]:
     """Gives the keywords with which to call the model inside the block."""
     inputs = with_images(model, inputs)
-    keywords = {} if inputs.position_ids is None else {"position_ids": inputs.position_ids}
-    if inputs.attention and keywords and MASKS_EVERY_ATTENTION:
-        # Given a 4D mask, transformers does not build one of its own. Our attention never reads this one.
-        keywords["attention_mask"] = inputs.input_ids.new_zeros(
-            len(inputs.input_ids), 1, 1, 1, dtype=model.dtype
-        )
-    flags = {"output_router_logits": True} if inputs.asks_routers else {}
-    with (
-        routed(model, inputs),
-        changing_language_inputs(model, inputs.change) if inputs.change else nullcontext(),
-    ):
-        yield {"input_ids": inputs.input_ids, "use_cache": False, **keywords, **flags}
+    keywords: dict[str, Any] = {"input_ids": inputs.input_ids, "use_cache": False}
+    if inputs.position_ids is not None:
+        keywords["position_ids"] = inputs.position_ids
+        if inputs.attention and MASKS_EVERY_ATTENTION:
+            # Given a 4D mask, transformers builds none of its own. Our attention never reads it.
+            shape = (len(inputs.input_ids), 1, 1, 1)
+            keywords["attention_mask"] = inputs.input_ids.new_zeros(shape, dtype=model.dtype)
+    if inputs.asks_routers:
+        keywords["output_router_logits"] = True
+    with routed(model, inputs), ExitStack() as stack:
+        if inputs.change:
+            stack.enter_context(changing_language_inputs(model, inputs.change))
+        yield keywords

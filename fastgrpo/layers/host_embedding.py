@@ -1,4 +1,4 @@
-"""Keeps frozen input embeddings in the host's memory. A forward pass reads only a few of their rows."""
+"""Keeps frozen input embeddings in the host's memory. A forward pass reads few of their rows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +11,15 @@ from fastgrpo.kernels.backends import embedding_code
 
 
 class HostEmbedding(nn.Embedding):
-    """Its weight is neither a parameter nor a buffer, so `model.to` leaves it alone and `model.device` ignores it."""
+    """Its weight is neither a parameter nor a buffer.
 
-    _pinned_at = 0
+    So `model.to` leaves it alone, and `model.device` ignores it.
+    """
+
+    _pinned_at = 0  # the weight's address when it was pinned; a copy or a resize changes it
 
     def forward(self, ids: Tensor) -> Tensor:
-        if (
-            ids.device.type == "cuda" and self.weight.data_ptr() != self._pinned_at
-        ):  # also after copying or resizing
+        if ids.device.type == "cuda" and self.weight.data_ptr() != self._pinned_at:
             self.weight.data = self.weight.data.pin_memory()
             self._pinned_at = self.weight.data_ptr()
         return embedding_code(ids.device, self.weight.dtype).rows_of(self.weight.detach(), ids)
@@ -59,12 +60,14 @@ def move_to_host(model: PreTrainedModel) -> None:
     embeddings = model.get_input_embeddings()
     weight = embeddings.weight.detach().cpu()
     del embeddings.weight
-    embeddings.__class__, vars(embeddings)["weight"] = HostEmbedding, weight
+    embeddings.__class__ = HostEmbedding
+    vars(embeddings)["weight"] = weight
 
 
 def bring_back(model: PreTrainedModel) -> bool:
     """Undoes `move_to_host`, and says whether there was anything to undo."""
-    if not isinstance(embeddings := model.get_input_embeddings(), HostEmbedding):
+    embeddings = model.get_input_embeddings()
+    if not isinstance(embeddings, HostEmbedding):
         return False
     weight = vars(embeddings).pop("weight").detach().to(model.device)
     vars(embeddings).pop("_pinned_at", None)

@@ -1,7 +1,8 @@
-"""How images travel with a prompt: inside its token ids, where each placeholder knows which images it stands for.
+"""Images travel inside a prompt's token ids: each placeholder knows which images it stands for.
 
-A placeholder is still its id to a tokenizer or a tensor. But it equals only a placeholder for the same place in the
-same images. So whatever shares work between equal tokens, as packing and the KV cache do, never mixes two images up.
+A placeholder is still its id to a tokenizer or a tensor. But it equals only a placeholder for the
+same place in the same images. So whatever shares work between equal tokens, as packing and the KV
+cache do, never mixes two images up.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,24 +12,27 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class Images:
-    """All of a prompt's images. `sources` are opened again when they are needed, so that a path takes no memory."""
+    """All of a prompt's images.
+
+    `sources` are opened again when they are needed, so that a path takes no memory.
+    """
 
     digest: str  # of the pixels, and of the processor's settings
     sources: tuple[Any, ...] = field(compare=False, repr=False)
-    text: str = field(
-        compare=False, repr=False
-    )  # a prompt that holds them, before the processor has expanded it
+    # A prompt that holds them, before the processor has expanded it.
+    text: str = field(compare=False, repr=False)
 
 
 class ImageToken(int):
-    """The placeholder number `index` among those of `images`. It sorts after a plain token of the same id."""
+    """Placeholder number `index` of `images`. It sorts after a plain token with the same id."""
 
     images: Images
     index: int
 
     def __new__(cls, token: int, images: Images, index: int) -> "ImageToken":
         self = super().__new__(cls, token)
-        self.images, self.index = images, index
+        self.images = images
+        self.index = index
         return self
 
     def __getnewargs__(self) -> tuple[int, Images, int]:  # type: ignore[override]
@@ -54,15 +58,16 @@ class ImageToken(int):
 
 
 def _key(token: Any) -> tuple[Any, ...]:
-    return (
-        (int(token), token.images.digest, token.index)
-        if isinstance(token, ImageToken)
-        else (token,)
-    )
+    if isinstance(token, ImageToken):
+        return int(token), token.images.digest, token.index
+    return (token,)
 
 
 def last_image_token(ids: Sequence[int]) -> ImageToken | None:
-    return next((token for token in reversed(ids) if isinstance(token, ImageToken)), None)
+    for token in reversed(ids):
+        if isinstance(token, ImageToken):
+            return token
+    return None
 
 
 def images_of(ids: Sequence[int]) -> Images | None:
@@ -79,21 +84,26 @@ def marked(ids: Iterable[int], places: Iterable[int], images: Images) -> tuple[i
 
 
 class AfterImage(NamedTuple):
-    """A place in a forward pass, and the latest placeholder of its sequence. That may be the place's own token."""
+    """A place in a forward pass, and the latest placeholder of its sequence."""
 
     place: int
     token: ImageToken
-    is_own: bool
+    is_own: bool  # whether that placeholder is the place's own token
 
 
 def after_images(pieces: Iterable[tuple[Sequence[int], range, int]]) -> list[AfterImage]:
-    """Each piece is a sequence, those of its positions that a forward pass runs, and the place of the first of them."""
+    """The places in a forward pass that hold or follow an image.
+
+    Each piece is a sequence, those of its positions that the pass runs, and the place of the first.
+    """
     found = []
     for ids, positions, first in pieces:
-        if ImageToken in map(type, ids):
-            latest = last_image_token(ids[: positions.start])
-            for place, token in enumerate(ids[positions.start : positions.stop], first):
-                latest = token if isinstance(token, ImageToken) else latest
-                if latest is not None:
-                    found.append(AfterImage(place, latest, latest is token))
+        if ImageToken not in map(type, ids):
+            continue
+        latest = last_image_token(ids[: positions.start])
+        for place, token in enumerate(ids[positions.start : positions.stop], first):
+            if isinstance(token, ImageToken):
+                latest = token
+            if latest is not None:
+                found.append(AfterImage(place, latest, is_own=latest is token))
     return found

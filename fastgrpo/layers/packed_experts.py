@@ -1,7 +1,9 @@
-"""Keeps a mixture's experts in 4 bits. bitsandbytes quantises only linear layers, and experts are 3-D tensors.
+"""Keeps a mixture's experts in 4 bits.
 
-A weight's parameter then holds its codes, as [experts, outputs, inputs / 2], and its scales are a buffer beside it.
-The codes are NF4's, or those of MXFP4 for a checkpoint that is stored so. The module's `forward` is replaced for good.
+bitsandbytes quantises only linear layers, and experts are 3-D tensors. Here a weight's parameter
+holds its codes, as [experts, outputs, inputs / 2], and its scales are a buffer beside it. The codes
+are NF4's, or MXFP4's for a checkpoint that is stored so. The module's `forward` is replaced for
+good.
 """
 
 import importlib
@@ -20,34 +22,39 @@ _MXFP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The next eight codes are th
 
 
 def can_pack(experts: Any) -> bool:
-    inputs = (
-        getattr(experts, name).shape[1 if experts.is_transposed else 2]
-        for name in projection_names(experts)
-    )
-    return all(size % BLOCK == 0 for size in inputs)
+    input_axis = 1 if experts.is_transposed else 2
+    weights = [getattr(experts, name) for name in projection_names(experts)]
+    return all(weight.shape[input_axis] % BLOCK == 0 for weight in weights)
 
 
 def in_nf4(experts: Any, weight: Tensor) -> Stacked:
-    """Quantises one expert at a time. A scale is its block's largest weight, so the weights' own dtype holds it."""
-    weight = weight.detach().mT if experts.is_transposed else weight.detach()
-    codes = weight.new_empty(*weight.shape[:2], weight.shape[2] // 2, dtype=torch.uint8)
-    scales, values = (
-        weight.new_empty(*weight.shape[:2], weight.shape[2] // BLOCK),
-        weight.new_empty(16).float(),
-    )
-    for expert in range(0 if weight.is_meta else len(weight)):
-        quantise = importlib.import_module("bitsandbytes.functional").quantize_4bit
+    """Quantise one expert at a time.
+
+    A scale is its block's largest weight, so the weights' own dtype holds it exactly.
+    """
+    weight = weight.detach()
+    if experts.is_transposed:
+        weight = weight.mT
+    count, outputs, inputs = weight.shape
+    codes = weight.new_empty(count, outputs, inputs // 2, dtype=torch.uint8)
+    scales = weight.new_empty(count, outputs, inputs // BLOCK)
+    values = weight.new_empty(16).float()
+    if weight.is_meta:  # `fastgrpo plan` needs only the shapes.
+        return Stacked(codes, scales, values)
+    quantise = importlib.import_module("bitsandbytes.functional").quantize_4bit
+    for expert in range(count):
         packed, state = quantise(weight[expert].contiguous(), blocksize=BLOCK, quant_type="nf4")
-        codes[expert], scales[expert] = (
-            packed.view(codes.shape[1:]),
-            state.absmax.view(scales.shape[1:]),
-        )
+        codes[expert] = packed.view(codes.shape[1:])
+        scales[expert] = state.absmax.view(scales.shape[1:])
         values = state.code.clone()
     return Stacked(codes, scales, values)
 
 
 def from_mxfp4(blocks: Tensor, exponents: Tensor, dtype: torch.dtype) -> Stacked:
-    """Nothing is rounded. MXFP4 puts a byte's first code in its low half, and its scales are powers of two."""
+    """Convert a checkpoint's MXFP4 weight, without rounding.
+
+    MXFP4 puts a byte's first code in its low half, and its scales are powers of two.
+    """
     codes = blocks.flatten(2)
     for own in codes:
         own.copy_(own << 4 | own >> 4)
@@ -76,7 +83,10 @@ def has_packed_experts(model: nn.Module) -> bool:
 
 
 class _Forward:
-    """Unlike a closure, it follows its module through pickling, and then patches PEFT in the new process too."""
+    """The experts' `forward`.
+
+    Unlike a closure, it can be pickled with its module, and then patches PEFT in the new process.
+    """
 
     def __init__(self, experts: nn.Module) -> None:
         self._experts = experts
@@ -90,6 +100,7 @@ class _Forward:
 
 
 def _stand_in(experts: Any, name: str) -> Tensor | None:
+    """A tensor that takes no memory, with the shape and dtype of the unquantised weight."""
     if not stacked.is_packed(experts, name):
         return None
     matrices = stacked.matrices(experts, name)

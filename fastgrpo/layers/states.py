@@ -1,18 +1,19 @@
-"""Finds out what a model's layers remember of earlier tokens, by watching one token go through them."""
+"""Finds out what a model's layers remember of earlier tokens, by watching one go through them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
 from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.scans import Scan
 from fastgrpo.layers import forward
 from fastgrpo.patches.attention import UnsupportedAttention, is_marked_as_plain_attention
 
-# For each of transformers' kinds of layer, the states that it carries: a convolution's, and perhaps a recurrence's.
+# How many states each of transformers' kinds of layer carries: a convolution's, and perhaps a
+# recurrence's too.
 _STATES = {
     "full_attention": 0,
     "sliding_attention": 0,
@@ -24,7 +25,7 @@ _STATES = {
 
 
 class LayerStates(NamedTuple):
-    """The tensors have the shapes and dtypes that a cache needs, in the order in which the layers ask for them."""
+    """Tensors with the shapes and dtypes that a cache needs, in the order of the layers."""
 
     options: list[AttentionOptions]  # what each attention layer asks for
     per_token: list[Tensor]  # each attention layer's key, and then its value
@@ -34,7 +35,9 @@ class LayerStates(NamedTuple):
 
 @torch.no_grad()
 def observe(model: PreTrainedModel) -> LayerStates:
-    options, per_token, per_row = [], list[Tensor](), []
+    options: list[AttentionOptions] = []
+    per_token: list[Tensor] = []
+    per_row: list[Tensor] = []
 
     def attention(query: Tensor, key: Tensor, value: Tensor, asked: AttentionOptions) -> Tensor:
         per_token.extend((key[0, :, 0], value[0, :, 0]))
@@ -47,15 +50,18 @@ def observe(model: PreTrainedModel) -> LayerStates:
         return outputs
 
     token = torch.zeros(1, 1, dtype=torch.long, device=model.device)
-    # With positions, older transformers would get a stand-in for the mask, which a model's own attention cannot read.
-    logits = forward.logits(
-        model, forward.ModelInput(token, attention=attention, recurrence=recurrence)
-    )
+    # It has no positions. With them, older transformers would get a stand-in for the mask, which a
+    # model's own attention cannot read.
+    inputs = forward.ModelInput(token, attention=attention, recurrence=recurrence)
+    logits = forward.logits(model, inputs)
     return LayerStates(options, per_token, per_row, logits.shape[1])
 
 
 def has_known_layers(model: PreTrainedModel) -> bool:
-    """Whether the model mixes tokens only in ways that we can lay out. Packing and the built-in engine need that."""
+    """Whether the model mixes tokens only in ways that we can lay out.
+
+    Packing and the built-in engine need that.
+    """
     config = model.config.get_text_config()
     kinds = list(getattr(config, "layer_types", None) or ())
     if set(kinds) - _STATES.keys():
@@ -67,12 +73,16 @@ def has_known_layers(model: PreTrainedModel) -> bool:
         states = observe(model)
     except UnsupportedAttention:
         return False
+    if len(states.per_row) != expected or not states.options:
+        return False
     # A model that puts its window only in the mask would pass a self-check shorter than the window.
-    has_window = getattr(config, "sliding_window", None) and getattr(
-        config, "use_sliding_window", True
-    )
-    slides, windows = (
-        "sliding_attention" in kinds if kinds else has_window,
-        [each.window for each in states.options],
-    )
-    return len(states.per_row) == expected and bool(windows) and (any(windows) or not slides)
+    asks_for_window = any(options.window for options in states.options)
+    return asks_for_window or not _has_sliding_window(config, kinds)
+
+
+def _has_sliding_window(config: PretrainedConfig, kinds: Sequence[str]) -> bool:
+    if kinds:
+        return "sliding_attention" in kinds
+    if not getattr(config, "use_sliding_window", True):
+        return False
+    return bool(getattr(config, "sliding_window", None))
