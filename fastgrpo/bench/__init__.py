@@ -1,1 +1,1 @@
-"""The benchmark: fastgrpo and its peers (TRL, Unsloth and others) do the same work in separate processes."""
+"""Times fastgrpo and its peers (TRL, Unsloth and others) on the same work, a process for each."""

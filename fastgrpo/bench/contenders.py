@@ -1,10 +1,11 @@
-"""The same work, done with fastgrpo, with TRL, with Liger or Unsloth behind TRL, and with transformers and PEFT alone.
+"""The same work done with fastgrpo, TRL, Liger or Unsloth behind TRL, or transformers and PEFT.
 
-An `update` is one optimizer step on fixed rollouts. A `rollout` samples every row to a fixed length. A `step` does
-both, and also runs the reference model for the KL penalty.
+An `update` is one optimizer step on fixed rollouts. A `rollout` samples every row to a fixed
+length. A `step` does both, and also runs the reference model for the KL penalty.
 """
 
 import importlib
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -49,13 +50,17 @@ class Setting:
     bits: int = 16  # 4 for NF4 weights, and otherwise the device's own precision
 
     def __str__(self) -> str:
-        if self.contender == "fastgrpo" or self.part == "rollout":
-            return "checkpointing" if self.checkpointing else "defaults"
-        return f"micro-batch {self.micro_batch}" + ", checkpointing" * self.checkpointing
+        words = []
+        if self.contender != "fastgrpo" and self.part != "rollout":
+            words.append(f"micro-batch {self.micro_batch}")
+        if self.checkpointing:
+            words.append("checkpointing")
+        return ", ".join(words) or "defaults"
 
 
 def fast_model(work: Work, bits: int) -> tuple[Any, Any]:
-    length = len(work.prompt_ids) + 8 + max(work.new_tokens, *map(len, work.completion_ids))
+    longest = max(len(ids) for ids in work.completion_ids)
+    length = len(work.prompt_ids) + 8 + max(work.new_tokens, longest)
     return FastModel.from_pretrained(work.adapter, length, load_in_4bit=bits == 4)
 
 
@@ -64,27 +69,25 @@ def with_fastgrpo(work: Work, setting: Setting, meter: Meter, output_dir: str) -
     if setting.part == "rollout":
         params = SamplingParams(n=GROUP_SIZE, max_tokens=work.new_tokens, ignore_eos=True)
         prompts = [{"prompt_token_ids": ids} for ids in work.prompts(setting.rows)]
-        return meter.repeat(lambda: model.fast_generate(prompts, params))
+        meter.repeat(lambda: model.fast_generate(prompts, params))
+        return
     args = GRPOConfig(
         per_device_train_batch_size=setting.rows,
         gradient_checkpointing=setting.checkpointing or None,
         **_config(work, setting, meter, output_dir, {"ignore_eos": True}),
     )
     rows = _rows(work, setting, tokenizer)
-    return GRPOTrainer(
-        model, args=args, train_dataset=rows, **_arguments(work, setting, meter)
-    ).train()
+    trainer = GRPOTrainer(model, args=args, train_dataset=rows, **_arguments(work, setting, meter))
+    trainer.train()
 
 
 def with_trl(
     work: Work, setting: Setting, meter: Meter, output_dir: str, model: Any = None, **options: Any
 ) -> None:
-    is_patched = setting.contender == "patched trl"
-    if is_patched:
+    full_length: dict[str, Any] = {"min_new_tokens": work.new_tokens}
+    if setting.contender == "patched trl":
         patch()
-    full_length: dict[str, Any] = (
-        {"ignore_eos": True} if is_patched else {"min_new_tokens": work.new_tokens}
-    )
+        full_length = {"ignore_eos": True}
     config = _config(work, setting, meter, output_dir, full_length) | {
         "per_device_train_batch_size": setting.micro_batch,
         "gradient_accumulation_steps": setting.rows // setting.micro_batch,
@@ -104,16 +107,12 @@ def trl_trainer(
     import datasets
     import trl
 
-    dtype, dataset = _dtype(name), datasets.Dataset.from_list(rows)
-    args = trl.GRPOConfig(
-        **{"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16} | config
-    )
-    return trl.GRPOTrainer(
-        model,
-        args=args,
-        train_dataset=dataset,
-        **{"processing_class": _tokenizer(name)} | arguments,
-    )
+    dtype = _dtype(name)
+    precision = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
+    args = trl.GRPOConfig(**(precision | config))
+    arguments = {"processing_class": _tokenizer(name)} | arguments
+    dataset = datasets.Dataset.from_list(rows)
+    return trl.GRPOTrainer(model, args=args, train_dataset=dataset, **arguments)
 
 
 def with_unsloth(work: Work, setting: Setting, meter: Meter, output_dir: str) -> None:
@@ -126,64 +125,89 @@ def with_unsloth(work: Work, setting: Setting, meter: Meter, output_dir: str) ->
     )
     if setting.part == "rollout":
         loader.for_inference(model)
-        return meter.repeat(lambda: _generated(model, work, setting.rows))
-    return with_trl(work, setting, meter, output_dir, model)
+        meter.repeat(lambda: _generated(model, work, setting.rows))
+    else:
+        with_trl(work, setting, meter, output_dir, model)
 
 
 def with_transformers(work: Work, setting: Setting, meter: Meter, _: str) -> None:
-    """On policy the ratio is 1, so the dapo loss has the gradient of the advantage-weighted mean log-prob."""
     model = plain_model(work.model, work.adapter, setting.bits)
-    dtype, device, start = _dtype(work.model), default_device(), len(work.prompt_ids)
     if setting.part == "rollout":
-        return meter.repeat(lambda: _generated(model, work, setting.rows))
-    if setting.checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    optimizer = torch.optim.AdamW(
-        [p for p in model.parameters() if p.requires_grad], _LEARNING_RATE, fused=True
-    )
-    scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    rewards = torch.tensor(work.rewards, device=device)
-    prompts = work.prompts(setting.rows)
-    advantages = ((rewards - rewards.mean()) / (rewards.std() + 1e-4)).repeat(len(prompts))
-    fixed = [
-        torch.tensor(prompt + ids, device=device)
-        for prompt in prompts
-        for ids in work.completion_ids
-    ]
+        meter.repeat(lambda: _generated(model, work, setting.rows))
+    else:
+        meter.repeat(_PlainTrainer(model, work, setting, meter).step)
 
-    def logprobs(ids: Tensor) -> Tensor:
-        with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            output = model(
-                ids[:, :-1].clamp(min=0), use_cache=False, logits_to_keep=ids.shape[1] - start
-            )
-        targets = ids[:, start:]
-        logits = output.logits[:, -targets.shape[1] :].float().flatten(0, 1)
-        return -nn.functional.cross_entropy(logits, targets.flatten(), reduction="none").view_as(
-            targets
-        )
 
-    def step() -> None:
-        rows = list(_generated(model, work, setting.rows)) if setting.part == "step" else fixed
-        model.train()
+class _PlainTrainer:
+    """GRPO's step in transformers and PEFT alone.
+
+    On policy the ratio is 1, so the dapo loss has the gradient of the advantage-weighted mean
+    log-prob.
+    """
+
+    def __init__(self, model: Any, work: Work, setting: Setting, meter: Meter) -> None:
+        self._model = model
+        self._work = work
+        self._setting = setting
+        self._meter = meter
+        self._dtype = _dtype(work.model)
+        self._prompt_length = len(work.prompt_ids)
+        if setting.checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+
+        device = default_device()
+        trained = [p for p in model.parameters() if p.requires_grad]
+        self._optimizer = torch.optim.AdamW(trained, _LEARNING_RATE, fused=True)
+        self._scaler = torch.amp.GradScaler(device.type, enabled=self._dtype == torch.float16)
+
+        prompts = work.prompts(setting.rows)
+        rewards = torch.tensor(work.rewards, device=device)
+        advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+        self._advantages = advantages.repeat(len(prompts))
+        pairs = itertools.product(prompts, work.completion_ids)
+        self._fixed_rows = [torch.tensor(prompt + ids, device=device) for prompt, ids in pairs]
+
+    def step(self) -> None:
+        setting = self._setting
+        rows = self._fixed_rows
+        if setting.part == "step":
+            rows = list(_generated(self._model, self._work, setting.rows))
+        tokens = sum(len(row) - self._prompt_length for row in rows)
+
+        self._model.train()
         for first in range(0, setting.rows, setting.micro_batch):
             part = slice(first, first + setting.micro_batch)
             ids = nn.utils.rnn.pad_sequence(rows[part], batch_first=True, padding_value=-100)
-            if setting.part == "step":
-                with torch.no_grad(), model.disable_adapter():
-                    reference = logprobs(ids)
-            own = logprobs(ids)
-            loss = -own.sum(1) @ advantages[part]
-            if setting.part == "step":
-                loss = loss + BETA * ((reference - own).expm1() - (reference - own)).sum()
-            scaler.scale(loss / sum(len(row) - start for row in rows)).backward()
-        scaler.unscale_(optimizer)
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        meter.on_pre_optimizer_step(model=model)
-        scaler.step(optimizer)
-        scaler.update()
-        optimizer.zero_grad()
+            loss = self._loss(ids, self._advantages[part])
+            self._scaler.scale(loss / tokens).backward()
 
-    return meter.repeat(step)
+        self._scaler.unscale_(self._optimizer)
+        nn.utils.clip_grad_norm_(self._model.parameters(), 1.0)
+        self._meter.on_pre_optimizer_step(model=self._model)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+
+    def _loss(self, ids: Tensor, advantages: Tensor) -> Tensor:
+        reference = None
+        if self._setting.part == "step":
+            with torch.no_grad(), self._model.disable_adapter():
+                reference = self._logprobs(ids)
+        own = self._logprobs(ids)
+        loss = -own.sum(1) @ advantages
+        if reference is None:
+            return loss
+        kl = (reference - own).expm1() - (reference - own)
+        return loss + BETA * kl.sum()
+
+    def _logprobs(self, ids: Tensor) -> Tensor:
+        targets = ids[:, self._prompt_length :]
+        length = targets.shape[1]
+        with torch.autocast(ids.device.type, self._dtype, enabled=self._dtype != torch.float32):
+            output = self._model(ids[:, :-1].clamp(min=0), use_cache=False, logits_to_keep=length)
+        logits = output.logits[:, -length:].float().flatten(0, 1)
+        losses = nn.functional.cross_entropy(logits, targets.flatten(), reduction="none")
+        return -losses.view_as(targets)
 
 
 CONTENDERS: dict[str, Callable[[Work, Setting, Meter, str], None]] = {
@@ -201,21 +225,21 @@ def _tokenizer(model: str) -> Any:
 
 
 def _dtype(model: str) -> torch.dtype:
-    """A peer's best precision. Where we multiply in bf16 on a CPU, it gets its weights in bf16 too."""
-    device, config = default_device(), transformers.AutoConfig.from_pretrained(model)
-    return (
-        torch.bfloat16
-        if gains_from_cpu_bf16(None, device, config)
-        else choose_dtype(None, device, config)
-    )
+    """A peer's best precision. Where we multiply in bf16 on a CPU, its weights are bf16 too."""
+    device = default_device()
+    config = transformers.AutoConfig.from_pretrained(model)
+    if gains_from_cpu_bf16(None, device, config):
+        return torch.bfloat16
+    return choose_dtype(None, device, config)
 
 
 def plain_model(model: str, adapter: str, bits: int = 16) -> peft.PeftModel:
-    """Loads with transformers and PEFT alone. Hub kernels are off, so that the benchmark needs no network."""
-    dtype, device = _dtype(model), default_device()
-    options = dtype_keyword(dtype) | (
-        {"quantization_config": nf4_config(dtype)} if bits == 4 else {}
-    )
+    """Loads with transformers and PEFT alone. Hub kernels are off, so it needs no network."""
+    dtype = _dtype(model)
+    device = default_device()
+    options: dict[str, Any] = dict(dtype_keyword(dtype))
+    if bits == 4:
+        options["quantization_config"] = nf4_config(dtype)
     loader = auto_class(transformers.AutoConfig.from_pretrained(model))
     base = loader.from_pretrained(model, device_map={"": device}, **without_hub_kernels(**options))
     keep_4bit_layout(base)
@@ -239,13 +263,14 @@ def _generated(model: Any, work: Work, rows: int) -> Tensor:
 def _config(
     work: Work, setting: Setting, meter: Meter, output_dir: str, full_length: dict[str, Any]
 ) -> dict[str, Any]:
-    sampled = {
-        "beta": BETA,
-        "max_completion_length": work.new_tokens,
-        "generation_kwargs": full_length,
-    }
-    steps = {"max_steps": meter.steps, "learning_rate": _LEARNING_RATE}
-    return shared_config(output_dir) | steps | (sampled if setting.part == "step" else {})
+    """`full_length` has the generation settings that make this library sample to the limit."""
+    config = shared_config(output_dir)
+    config.update(max_steps=meter.steps, learning_rate=_LEARNING_RATE)
+    if setting.part == "step":
+        config.update(
+            beta=BETA, max_completion_length=work.new_tokens, generation_kwargs=full_length
+        )
+    return config
 
 
 def shared_config(output_dir: str) -> dict[str, Any]:
@@ -271,9 +296,12 @@ def _arguments(work: Work, setting: Setting, meter: Meter) -> dict[str, Any]:
         }
 
     def reward(completion_ids: list[list[int]], **_: object) -> list[float]:
-        if setting.part == "step" and set(map(len, completion_ids)) != {work.new_tokens}:
+        lengths = {len(ids) for ids in completion_ids}
+        if setting.part == "step" and lengths != {work.new_tokens}:
             raise RuntimeError(f"it did not sample {work.new_tokens} tokens in every row")
         return work.rewards * len(groups)
 
-    fixed = {"rollout_func": rollouts} if setting.part == "update" else {}
-    return {"reward_funcs": reward, "callbacks": [meter], **fixed}
+    arguments: dict[str, Any] = {"reward_funcs": reward, "callbacks": [meter]}
+    if setting.part == "update":
+        arguments["rollout_func"] = rollouts
+    return arguments

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,193 +23,231 @@ from fastgrpo.patches.architecture import head_size
 
 TOKENS = 1024
 _REPEATS = 3
-Functions = dict[str, Callable[..., Tensor]]  # each library's implementation of one kernel
 
 
 class ParityError(RuntimeError):
     """A kernel's result is not that of plain torch."""
 
 
+class _Case(NamedTuple):
+    kernel: str
+    inputs: list[Tensor]
+    functions: dict[str, Callable[..., Tensor]]  # each library's version of the kernel
+
+
 def measure(
     config: PretrainedConfig, device: torch.device, dtype: torch.dtype
 ) -> list[dict[str, Any]]:
-    """Times each kernel. Raises `ParityError` first if its values or gradients differ from plain torch's."""
+    """Times each kernel. Raises `ParityError` if its values or gradients differ from torch's."""
+    tolerance = max(1e-3, 16 * torch.finfo(dtype).eps)
     rows = []
-    for kernel, inputs, functions in _kernels(config.get_text_config(), device, dtype):
+    for kernel, inputs, functions in _Cases(config.get_text_config(), device, dtype):
         expected = _results(functions["torch"], inputs)
         for contender, function in functions.items():
-            pairs = zip(_results(function, inputs), expected, strict=True)
-            difference = max(
-                ((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in pairs
-            )
-            if contender == "fastgrpo" and not difference < max(1e-3, 16 * torch.finfo(dtype).eps):
+            difference = _largest_difference(_results(function, inputs), expected)
+            if contender == "fastgrpo" and not difference < tolerance:
                 raise ParityError(
                     f"{kernel} differs from plain torch by {difference:.1e}. Run `fastgrpo doctor`."
                 )
+            run = partial(_forward_and_backward, function, inputs)
             with Counter(device.type) as counter:
-                _results(function, inputs, keep=False)
-            seconds = median_seconds(partial(_results, function, inputs, keep=False), _REPEATS)
-            rows.append(
-                {"kernel": kernel, "contender": contender, "seconds": seconds}
-                | {"peak_bytes": counter.peak_bytes, "difference": difference}
-            )
+                run()
+            row = {
+                "kernel": kernel,
+                "contender": contender,
+                "seconds": median_seconds(run, _REPEATS),
+                "peak_bytes": counter.peak_bytes,
+                "difference": difference,
+            }
+            rows.append(row)
     return rows
 
 
-def _results(
-    function: Callable[..., Tensor], inputs: Sequence[Tensor], *, keep: bool = True
+def _forward_and_backward(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor]
 ) -> list[Tensor]:
+    """The output, and the gradient of each input that needs one."""
     output = function(*inputs)
     trained = [x for x in inputs if x.requires_grad]
-    gradients = torch.autograd.grad(output, trained, output.detach().cos()) if trained else ()
-    return [x.detach().float() for x in (output, *gradients)] if keep else []
+    if not trained:
+        return [output]
+    return [output, *torch.autograd.grad(output, trained, output.detach().cos())]
 
 
-def _kernels(
-    config: Any, device: torch.device, dtype: torch.dtype
-) -> Iterator[tuple[str, list[Tensor], Functions]]:
-    generator = torch.Generator(device).manual_seed(0)
-    width, inner = (
-        config.hidden_size,
-        getattr(config, "intermediate_size", None) or 4 * config.hidden_size,
-    )
-    heads = config.num_attention_heads
-    key_heads, size = getattr(config, "num_key_value_heads", heads), head_size(config)
-    has_liger = device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None
-    liger: Any = (
-        importlib.import_module("liger_kernel.transformers.functional") if has_liger else None
-    )
+def _results(function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [x.detach().float() for x in _forward_and_backward(function, inputs)]
 
-    def randn(*shape: int, scale: float = 1.0) -> Tensor:
-        return torch.randn(shape, generator=generator, device=device, dtype=dtype) * scale
 
-    def trained(*shape: int) -> Tensor:
-        return randn(*shape).requires_grad_()
+def _largest_difference(actual: list[Tensor], expected: list[Tensor]) -> float:
+    pairs = zip(actual, expected, strict=True)
+    return max(((ours - theirs).norm() / theirs.norm()).item() for ours, theirs in pairs)
 
-    head, reference = randn(config.vocab_size, width, scale=width**-0.5), randn(TOKENS, width)
-    targets = torch.randint(config.vocab_size, (TOKENS,), generator=generator, device=device)
 
-    def log_softmax(hidden: Tensor) -> Tensor:
-        return (hidden @ head.T).float().log_softmax(1)
+class _Cases:
+    """Makes each kernel's case in turn, with random inputs at a model's sizes."""
 
-    yield (
-        "log-prob",
-        [trained(TOKENS, width)],
-        {
-            "fastgrpo": lambda x: fused_logprob(x, head, targets)[0],
-            "torch": lambda x: log_softmax(x).gather(1, targets[:, None])[:, 0],
-        },
-    )
-    yield (
-        "KL",
-        [trained(TOKENS, width)],
-        {
-            "fastgrpo": lambda x: chunked_kl(x, reference, head),
-            "torch": lambda x: F.kl_div(
-                log_softmax(reference), log_softmax(x), reduction="none", log_target=True
-            ).sum(1),
-        },
-    )
+    def __init__(self, config: Any, device: torch.device, dtype: torch.dtype) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+        self._vocabulary = config.vocab_size
+        self._width = config.hidden_size
+        self._inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+        self._heads = config.num_attention_heads
+        self._key_heads = getattr(config, "num_key_value_heads", self._heads)
+        self._head_size = head_size(config)
 
-    gain = randn(width)
-    yield (
-        "RMSNorm",
-        [trained(TOKENS, width)],
-        {
+    def __iter__(self) -> Iterator[_Case]:
+        yield from self._logprob_and_kl()
+        yield self._rms_norm()
+        yield self._rope()
+        yield self._swiglu()
+        yield self._lora_mlp()
+        yield self._decode_attention()
+        yield self._sampler()
+
+    def _randn(self, *shape: int, scale: float = 1.0) -> Tensor:
+        x = torch.randn(shape, generator=self._generator, device=self._device, dtype=self._dtype)
+        return x * scale
+
+    def _trained(self, *shape: int, scale: float = 1.0) -> Tensor:
+        return self._randn(*shape, scale=scale).requires_grad_()
+
+    def _logprob_and_kl(self) -> Iterator[_Case]:
+        width = self._width
+        head = self._randn(self._vocabulary, width, scale=width**-0.5)
+        reference = self._randn(TOKENS, width)
+        targets = torch.randint(
+            self._vocabulary, (TOKENS,), generator=self._generator, device=self._device
+        )
+
+        def log_softmax(hidden: Tensor) -> Tensor:
+            return (hidden @ head.T).float().log_softmax(1)
+
+        def our_logprob(x: Tensor) -> Tensor:
+            return fused_logprob(x, head, targets)[0]
+
+        def plain_logprob(x: Tensor) -> Tensor:
+            return log_softmax(x).gather(1, targets[:, None])[:, 0]
+
+        def our_kl(x: Tensor) -> Tensor:
+            return chunked_kl(x, reference, head)
+
+        def plain_kl(x: Tensor) -> Tensor:
+            kl = F.kl_div(log_softmax(reference), log_softmax(x), reduction="none", log_target=True)
+            return kl.sum(1)
+
+        inputs = [self._trained(TOKENS, width)]
+        yield _Case("log-prob", inputs, {"fastgrpo": our_logprob, "torch": plain_logprob})
+        inputs = [self._trained(TOKENS, width)]
+        yield _Case("KL", inputs, {"fastgrpo": our_kl, "torch": plain_kl})
+
+    def _rms_norm(self) -> _Case:
+        gain = self._randn(self._width)
+
+        def plain(x: Tensor) -> Tensor:
+            scale = (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()
+            return gain * (x.float() * scale).to(self._dtype)
+
+        functions: dict[str, Callable[..., Tensor]] = {
             "fastgrpo": lambda x: layers.rms_norm(x, gain, 1e-6),
-            "torch": lambda x: (
-                gain
-                * (x.float() * (x.float().square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(dtype)
-            ),
-            **({"liger": lambda x: liger.liger_rms_norm(x, gain, 1e-6)} if liger else {}),
-        },
-    )
+            "torch": plain,
+        }
+        if self._device.type == "cuda" and importlib.util.find_spec("liger_kernel") is not None:
+            liger = importlib.import_module("liger_kernel.transformers.functional")
+            functions["liger"] = lambda x: liger.liger_rms_norm(x, gain, 1e-6)
+        return _Case("RMSNorm", [self._trained(TOKENS, self._width)], functions)
 
-    angles = randn(1, TOKENS, size // 2).repeat(1, 1, 2)
-    cos, sin = angles.cos(), angles.sin()
+    def _rope(self) -> _Case:
+        half = self._head_size // 2
+        angles = self._randn(1, TOKENS, half).repeat(1, 1, 2)
+        cos = angles.cos()
+        sin = angles.sin()
 
-    def rotated(x: Tensor) -> Tensor:
-        return x * cos + torch.cat([-x[..., size // 2 :], x[..., : size // 2]], -1) * sin
+        def ours(query: Tensor, key: Tensor) -> Tensor:
+            return torch.cat(layers.rope(query.transpose(1, 2), key.transpose(1, 2), cos, sin), 1)
 
-    yield (
-        "RoPE",
-        [trained(1, TOKENS, count, size) for count in (heads, key_heads)],
-        {
-            "fastgrpo": lambda q, k: torch.cat(
-                layers.rope(q.transpose(1, 2), k.transpose(1, 2), cos, sin), 1
-            ),
-            "torch": lambda q, k: torch.cat(
-                [rotated(q.transpose(1, 2)), rotated(k.transpose(1, 2))], 1
-            ),
-        },
-    )
-    yield (
-        "SwiGLU",
-        [trained(TOKENS, inner), trained(TOKENS, inner)],
-        {
-            "fastgrpo": lambda g, u: layers.glu(g, u, gelu=False),
-            "torch": lambda g, u: F.silu(g) * u,
-        },
-    )
+        def rotated(x: Tensor) -> Tensor:
+            return x * cos + torch.cat([-x[..., half:], x[..., :half]], -1) * sin
 
-    shapes = [(inner, width), (inner, width), (width, inner)]
-    weights = [randn(*shape, scale=shape[1] ** -0.5) for shape in shapes]
-    adapters = [
-        randn(*s, scale=0.1 * s[1] ** -0.5).requires_grad_()
-        for n, k in shapes
-        for s in ((RANK, k), (n, RANK))
-    ]
-    gate, up, down = (
-        Projection(weight, None, (len(weight), weight.shape[1]), a, b, 1.0)
-        for weight, a, b in zip(weights, adapters[::2], adapters[1::2], strict=True)
-    )
+        def plain(query: Tensor, key: Tensor) -> Tensor:
+            return torch.cat([rotated(query.transpose(1, 2)), rotated(key.transpose(1, 2))], 1)
 
-    def plain(index: int, x: Tensor) -> Tensor:
-        return x @ weights[index].T + x @ adapters[2 * index].T @ adapters[2 * index + 1].T
+        query = self._trained(1, TOKENS, self._heads, self._head_size)
+        key = self._trained(1, TOKENS, self._key_heads, self._head_size)
+        return _Case("RoPE", [query, key], {"fastgrpo": ours, "torch": plain})
 
-    yield (
-        "LoRA MLP",
-        [trained(TOKENS, width), *adapters],
-        {
-            "fastgrpo": lambda x, *_: lora_mlp(x, gate, up, down, gelu=False),
-            "torch": lambda x, *_: plain(2, F.silu(plain(0, x)) * plain(1, x)),
-        },
-    )
-    yield _decode_attention(randn, heads, key_heads, size)
+    def _swiglu(self) -> _Case:
+        def ours(gate: Tensor, up: Tensor) -> Tensor:
+            return layers.glu(gate, up, gelu=False)
 
-    sampler, filters = sampling_code(device, dtype), sampling_torch.Filters(top_p=0.9)
-    uniforms = torch.linspace(0.1, 0.9, GROUP_SIZE, dtype=torch.float64, device=device)
-    yield (
-        "sampler with top-p",
-        [randn(GROUP_SIZE, config.vocab_size, scale=6)],
-        {
-            "fastgrpo": lambda logits: sampler.sample(logits, filters, uniforms, None)[1],
-            "torch": lambda logits: sampling_torch.sample(logits, filters, uniforms, None)[1],
-        },
-    )
+        def plain(gate: Tensor, up: Tensor) -> Tensor:
+            return F.silu(gate) * up
 
+        inputs = [self._trained(TOKENS, self._inner), self._trained(TOKENS, self._inner)]
+        return _Case("SwiGLU", inputs, {"fastgrpo": ours, "torch": plain})
 
-def _decode_attention(
-    randn: Callable[..., Tensor], heads: int, key_heads: int, size: int
-) -> tuple[str, list[Tensor], Functions]:
-    """Half of each sequence is the group's prompt. Our kernel shares it, and plain torch gets a copy per sequence."""
-    half, options = TOKENS // 2, AttentionOptions(size**-0.5)
-    cache = randn(2, (GROUP_SIZE + 1) * half, key_heads, size)
-    prompt, own = cache[:, None, :half], cache[:, half:].unflatten(1, (GROUP_SIZE, half))
-    keys, values = torch.cat([prompt.expand_as(own), own], 2).transpose(2, 3).contiguous()
-    rows = torch.tensor(
-        [[0, half, (row + 1) * half, TOKENS - 1] for row in range(GROUP_SIZE)], device=cache.device
-    )
-    table = torch.arange(cache.shape[1], dtype=torch.int32, device=cache.device)
-    contexts = Contexts(table, rows.T.contiguous(), TOKENS)
-    code, (key, value) = decode_code(cache.device, cache.dtype), own[:, :, -1].clone()
-    return (
-        "decode attention",
-        [randn(GROUP_SIZE, heads, size)],
-        {
-            "fastgrpo": lambda q: code.decode_attention(q, key, value, *cache, contexts, options),
-            "torch": lambda q: F.scaled_dot_product_attention(
-                q[:, :, None], keys, values, enable_gqa=True
-            )[:, :, 0],
-        },
-    )
+    def _lora_mlp(self) -> _Case:
+        shapes = [(self._inner, self._width)] * 2 + [(self._width, self._inner)]
+        weights = [self._randn(*shape, scale=shape[1] ** -0.5) for shape in shapes]
+        adapters = []
+        projections = []
+        for weight in weights:
+            outputs, inputs = weight.shape
+            a = self._trained(RANK, inputs, scale=0.1 * inputs**-0.5)
+            b = self._trained(outputs, RANK, scale=0.1 * RANK**-0.5)
+            adapters += [a, b]
+            projections.append(Projection(weight, None, (outputs, inputs), a, b, scale=1.0))
+        gate, up, down = projections
+
+        def ours(x: Tensor, *_: Tensor) -> Tensor:
+            return lora_mlp(x, gate, up, down, gelu=False)
+
+        def linear(layer: Any, x: Tensor) -> Tensor:
+            return x @ layer.weight.T + x @ layer.a.T @ layer.b.T
+
+        def plain(x: Tensor, *_: Tensor) -> Tensor:
+            return linear(down, F.silu(linear(gate, x)) * linear(up, x))
+
+        x = self._trained(TOKENS, self._width)
+        return _Case("LoRA MLP", [x, *adapters], {"fastgrpo": ours, "torch": plain})
+
+    def _decode_attention(self) -> _Case:
+        """Half of each row is the group's prompt. We share it, and plain torch gets copies."""
+        half = TOKENS // 2
+        cache = self._randn(2, (GROUP_SIZE + 1) * half, self._key_heads, self._head_size)
+        prompt = cache[:, None, :half]
+        own = cache[:, half:].unflatten(1, (GROUP_SIZE, half))
+        keys, values = torch.cat([prompt.expand_as(own), own], 2).transpose(2, 3).contiguous()
+        key, value = own[:, :, -1].clone()
+
+        spans = [[0, half, (row + 1) * half, TOKENS - 1] for row in range(GROUP_SIZE)]
+        rows = torch.tensor(spans, device=cache.device).T.contiguous()
+        table = torch.arange(cache.shape[1], dtype=torch.int32, device=cache.device)
+        contexts = Contexts(table, rows, TOKENS)
+        options = AttentionOptions(self._head_size**-0.5)
+        code = decode_code(cache.device, cache.dtype)
+
+        def ours(query: Tensor) -> Tensor:
+            return code.decode_attention(query, key, value, *cache, contexts, options)
+
+        def plain(query: Tensor) -> Tensor:
+            out = F.scaled_dot_product_attention(query[:, :, None], keys, values, enable_gqa=True)
+            return out[:, :, 0]
+
+        query = self._randn(GROUP_SIZE, self._heads, self._head_size)
+        return _Case("decode attention", [query], {"fastgrpo": ours, "torch": plain})
+
+    def _sampler(self) -> _Case:
+        code = sampling_code(self._device, self._dtype)
+        filters = sampling_torch.Filters(top_p=0.9)
+        uniforms = torch.linspace(0.1, 0.9, GROUP_SIZE, dtype=torch.float64, device=self._device)
+
+        def ours(logits: Tensor) -> Tensor:
+            return code.sample(logits, filters, uniforms, None)[1]
+
+        def plain(logits: Tensor) -> Tensor:
+            return sampling_torch.sample(logits, filters, uniforms, None)[1]
+
+        logits = self._randn(GROUP_SIZE, self._vocabulary, scale=6)
+        return _Case("sampler with top-p", [logits], {"fastgrpo": ours, "torch": plain})

@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import psutil
 import torch
@@ -14,7 +15,7 @@ from transformers import TrainerCallback
 
 @dataclass(eq=False)
 class Meter(TrainerCallback):
-    """Times each of `steps`. The first is a warm-up, whose gradient is kept to compare the libraries."""
+    """Times each of `steps`. The first warms up, and its gradient is kept for comparison."""
 
     steps: int
     seconds: list[float] = field(default_factory=list)
@@ -32,9 +33,8 @@ class Meter(TrainerCallback):
 
     def on_pre_optimizer_step(self, *_: object, model: nn.Module, **__: object) -> None:
         if self.gradient is None:
-            self.gradient = torch.cat(
-                [p.grad.flatten().cpu() for p in model.parameters() if p.grad is not None]
-            )
+            gradients = [p.grad for p in model.parameters() if p.grad is not None]
+            self.gradient = torch.cat([gradient.flatten().cpu() for gradient in gradients])
 
     def on_step_end(self, *_: object, **__: object) -> None:
         self.seconds.append(now() - self._started)
@@ -48,8 +48,9 @@ def peak_bytes() -> int:
         return psutil.Process().memory_info().peak_wset
     if sys.platform == "linux":
         # `getrusage` would count the parent's memory from before the `exec`.
-        with open("/proc/self/status") as status:  # noqa: PTH123
-            return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM"))
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith("VmHWM"):
+                return int(line.split()[1]) * 1024
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,25 +1,13 @@
-"""The roofline (the lower bound on a decode step's time on a GPU), and a model of its kernel launches' time."""
+"""The roofline: the least time that a decode step can take on a device."""
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
 
-from fastgrpo.bench.counter import Launch
-from fastgrpo.kernels.cards import T4, Card, Rates
+from fastgrpo.kernels.cards import Rates
 from fastgrpo.patches.architecture import head_size
 from fastgrpo.patches.dispatch import stored_tensors
 from fastgrpo.policy.memory.footprint import Footprint
-
-LAUNCH_SECONDS = 2e-6  # assumed for each kernel in a CUDA graph, besides its work
-
-
-CARDS = {
-    "T4": T4,
-    "V100": Card((7, 0), 80),
-    "RTX 4090": Card((8, 9), 128),
-    "H100": Card((9, 0), 132),
-}
 
 
 class Bound(NamedTuple):
@@ -27,37 +15,32 @@ class Bound(NamedTuple):
     flops: int
 
     def seconds(self, rates: Rates) -> float:
-        """The roofline: the time for the bytes or for the FLOPs, whichever is longer."""
+        """The time for the bytes or for the FLOPs, whichever is longer."""
         return max(self.bytes / rates.bytes, self.flops / rates.flops)
 
 
 def least(
-    model: Any, dtype: torch.dtype, rows: int, prompts: int, prompt_length: int, own_length: int
+    model: Any, dtype: torch.dtype, *, rows: int, prompts: int, prompt_length: int, own_length: int
 ) -> Bound:
-    """Decoding a token reads each weight once as it is stored, the adapter in `dtype`, and each cached token once."""
-    embeddings, config = model.get_input_embeddings().weight, model.config.get_text_config()
-    weights = [
-        p
-        for p in model.parameters()
-        if p is not embeddings or p is model.get_output_embeddings().weight
-    ]
-    size = sum(
-        p.numel() * dtype.itemsize if p.requires_grad else sum(x.nbytes for x in stored_tensors(p))
-        for p in weights
-    )
-    products = sum(getattr(p, "quant_state", p).shape.numel() for p in weights if p.ndim > 1)
-    cached = (prompts * prompt_length + rows * own_length) * Footprint(config, dtype).cache_token
-    attention = 2 * config.num_hidden_layers * config.num_attention_heads * head_size(config)
-    return Bound(size + cached, 2 * rows * (products + attention * (prompt_length + own_length)))
+    """A step reads each weight as it is stored, the adapter in `dtype`, and each cached token."""
+    embeddings = model.get_input_embeddings().weight
+    head = model.get_output_embeddings().weight
+    weight_bytes = 0
+    multiplied = 0  # the weights in matrices
+    for weight in model.parameters():
+        if weight is embeddings and weight is not head:
+            continue
+        if weight.requires_grad:
+            weight_bytes += weight.numel() * dtype.itemsize
+        else:
+            weight_bytes += sum(tensor.nbytes for tensor in stored_tensors(weight))
+        if weight.ndim > 1:
+            # A 4-bit weight is stored flat, and its state has its real shape.
+            multiplied += getattr(weight, "quant_state", weight).shape.numel()
 
-
-def modelled_seconds(launches: Iterable[Launch], rates: Rates) -> float:
-    """Each launch takes as long as its bytes or its arithmetic would at the card's rates, whichever is longer."""
-    return sum(
-        LAUNCH_SECONDS
-        + max(
-            x.bytes / rates.bytes,
-            x.flops / (rates.flops if x.on_tensor_cores else rates.plain_flops),
-        )
-        for x in launches
-    )
+    config = model.config.get_text_config()
+    cached_tokens = prompts * prompt_length + rows * own_length
+    cache_bytes = cached_tokens * Footprint(config, dtype).cache_token
+    per_token_seen = 2 * config.num_hidden_layers * config.num_attention_heads * head_size(config)
+    attention = per_token_seen * (prompt_length + own_length)
+    return Bound(weight_bytes + cache_bytes, 2 * rows * (multiplied + attention))

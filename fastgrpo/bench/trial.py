@@ -1,4 +1,4 @@
-"""Runs one library at one setting in a fresh process, so that its patches and caches cannot affect another trial."""
+"""Runs each trial in a fresh process, so that its patches and caches cannot affect another."""
 
 import dataclasses
 import importlib
@@ -50,10 +50,10 @@ def run_trial(
         "setting": dataclasses.asdict(setting),
         "steps": steps,
     }
-    prelude = "import unsloth; " * (setting.contender == "unsloth")
-    return Trial(
-        setting, *in_own_process(_measure, arguments, deadline, strict=strict, prelude=prelude)
-    )
+    # Unsloth must be imported before transformers.
+    prelude = "import unsloth; " if setting.contender == "unsloth" else ""
+    measured = in_own_process(_measure, arguments, deadline, strict=strict, prelude=prelude)
+    return Trial(setting, *measured)
 
 
 def _measure(
@@ -61,7 +61,8 @@ def _measure(
 ) -> tuple[list[float], int, Tensor | None]:
     meter = Meter(steps + 1)
     with tempfile.TemporaryDirectory() as output_dir:
-        CONTENDERS[setting["contender"]](Work(**work), Setting(**setting), meter, output_dir)
+        run = CONTENDERS[setting["contender"]]
+        run(Work(**work), Setting(**setting), meter, output_dir)
     return meter.seconds[1:], peak_bytes(), meter.gradient
 
 
@@ -75,25 +76,25 @@ def in_own_process(
 ) -> Any:
     """Calls `function` in a new process, which is ended at `deadline`, a time on `time.monotonic`.
 
-    With `strict`, a fast path that fails its self-check ends the process, so that its fallback is not timed.
+    With `strict`, a fast path that fails its self-check ends the process, so that its fallback is
+    not timed. `prelude` is Python code that runs before any import.
     """
-    timeout = None if deadline is None else deadline - time.monotonic()
-    if timeout is not None and timeout <= 0:
-        raise OutOfTime("was not run, because time ran out. Raise --minutes.")
+    timeout = None
+    if deadline is not None:
+        timeout = deadline - time.monotonic()
+        if timeout <= 0:
+            raise OutOfTime("was not run, because time ran out. Raise --minutes.")
     with tempfile.TemporaryDirectory(prefix="fastgrpo-bench-") as folder:
-        (Path(folder) / "call.json").write_text(
-            json.dumps([function.__module__, function.__name__, arguments])
-        )
-        command = [
-            sys.executable,
-            "-c",
-            f"{prelude}import {__name__} as trial; trial.main({folder!r})",
-        ]
+        call = [function.__module__, function.__name__, arguments]
+        (Path(folder) / "call.json").write_text(json.dumps(call))
+        program = f"{prelude}import {__name__} as trial; trial.main({folder!r})"
         # Its temporary files go into our folder, so that they are removed even if it is killed.
-        environment = os.environ | {"TMPDIR": folder} | ({"FASTGRPO_STRICT": "1"} if strict else {})
+        environment = os.environ | {"TMPDIR": folder}
+        if strict:
+            environment["FASTGRPO_STRICT"] = "1"
         try:
             process = subprocess.run(
-                command,
+                [sys.executable, "-c", program],
                 env=environment,
                 timeout=timeout,
                 capture_output=True,
@@ -111,6 +112,5 @@ def in_own_process(
 
 def main(folder: str) -> None:
     module, name, arguments = json.loads((Path(folder) / "call.json").read_text())
-    torch.save(
-        getattr(importlib.import_module(module), name)(**arguments), Path(folder) / "result.pt"
-    )
+    function = getattr(importlib.import_module(module), name)
+    torch.save(function(**arguments), Path(folder) / "result.pt")

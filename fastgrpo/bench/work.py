@@ -1,4 +1,4 @@
-"""The work that every contender gets: a model, a starting adapter, a prompt, and one group of fixed rollouts."""
+"""The work that every contender gets: a model, an adapter, a prompt and a group of rollouts."""
 
 import random
 from dataclasses import dataclass
@@ -21,7 +21,8 @@ from fastgrpo.policy.tokens import encode
 GROUP_SIZE = 8
 RANK = 16
 PROMPT_TOKENS = 150
-_SHORTEST, _LONGEST = 60, 200
+_SHORTEST = 60
+_LONGEST = 200
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,11 @@ class Work:
 
     @property
     def rewards(self) -> list[float]:
-        """No reward equals the group's mean, so no advantage is zero and no library can skip a row."""
+        """No reward equals the group's mean, so no library can skip a row."""
         return [float(index % 2) for index in range(len(self.completion_ids))]
 
     def prompts(self, rows: int) -> list[list[int]]:
-        """One prompt per group. Each is a rotation of the first, so they are equally long and share no prefix."""
+        """One prompt per group. Each is a rotation of the first, so none shares a prefix."""
         shifts = (group % len(self.prompt_ids) for group in range(rows // GROUP_SIZE))
         return [self.prompt_ids[shift:] + self.prompt_ids[:shift] for shift in shifts]
 
@@ -55,31 +56,35 @@ def prepare(
         raise ValueError(
             "--data needs a real --model, whose tokenizer encodes the text. Give both, or neither."
         )
-    model = _save_random_model(folder / "model", model) if model in SHAPES else model
+    if model in SHAPES:
+        model = _save_random_model(folder / "model", model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model, **without_mistral_format())
-    prompt, completions = (
-        _real_rollouts(data, tokenizer, prompt_tokens)
-        if data
-        else _random_rollouts(tokenizer, prompt_tokens)
-    )
+    if data:
+        prompt, completions = _real_rollouts(data, tokenizer, prompt_tokens)
+    else:
+        prompt, completions = _random_rollouts(tokenizer, prompt_tokens)
     if completion_tokens:
-        completions = [
-            [*(ids[:-1] * completion_tokens)[: completion_tokens - 1], ids[-1]]
-            for ids in completions
-        ]
+        completions = [_resized(ids, completion_tokens) for ids in completions]
     adapter = save_adapter(folder / "adapter", model)
     return Work(model, adapter, prompt, completions, completion_tokens or _LONGEST)
 
 
+def _resized(ids: list[int], length: int) -> list[int]:
+    """Cuts or repeats a completion to `length` tokens. It keeps its end token."""
+    *body, end = ids
+    repeated = body * length
+    return [*repeated[: length - 1], end]
+
+
 def _save_random_model(folder: Path, shape: str) -> str:
-    config, device = config_of(shape), default_device()
+    config = config_of(shape)
+    device = default_device()
     torch.manual_seed(0)
     with device:
         dtype = dtype_keyword(choose_dtype(None, device, config))
         transformers.AutoModelForCausalLM.from_config(config, **dtype).save_pretrained(folder)
-    words = Tokenizer(
-        models.WordLevel({f"t{index}x": index for index in range(config.vocab_size)}, "t0x")
-    )
+    vocabulary = {f"t{index}x": index for index in range(config.vocab_size)}
+    words = Tokenizer(models.WordLevel(vocabulary, "t0x"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=words,
@@ -91,15 +96,13 @@ def _save_random_model(folder: Path, shape: str) -> str:
 
 
 def save_adapter(folder: Path, model: str, seed: int = 0, b_std: float = 1e-3) -> str:
-    """By default the adapter's B matrices are not zero, so that every matrix has a gradient to compare."""
+    """By default the B matrices are not zero, so that every matrix has a gradient to compare."""
     loader = auto_class(transformers.AutoConfig.from_pretrained(model))
     base = loader.from_pretrained(model, **without_hub_kernels(**dtype_keyword(torch.bfloat16)))
     torch.manual_seed(seed)
     ignore_old_torchao()
-    config = adapters.lora_config(
-        base, {"r": RANK, "lora_alpha": RANK, "target_modules": None}, Parts()
-    )
-    adapted = adapters.attach(base, config)
+    settings = {"r": RANK, "lora_alpha": RANK, "target_modules": None}
+    adapted = adapters.attach(base, adapters.lora_config(base, settings, Parts()))
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=b_std)
@@ -110,10 +113,8 @@ def save_adapter(folder: Path, model: str, seed: int = 0, b_std: float = 1e-3) -
 def _random_rollouts(
     tokenizer: transformers.PreTrainedTokenizerBase, prompt_tokens: int
 ) -> tuple[list[int], list[list[int]]]:
-    generator, ordinary = (
-        random.Random(0),
-        sorted(set(range(len(tokenizer))) - set(tokenizer.all_special_ids)),
-    )
+    generator = random.Random(0)
+    ordinary = sorted(set(range(len(tokenizer))) - set(tokenizer.all_special_ids))
     lengths = range(_SHORTEST, _LONGEST + 1, (_LONGEST - _SHORTEST) // (GROUP_SIZE - 1))
     completions = [
         [*generator.choices(ordinary, k=length - 1), tokenizer.eos_token_id] for length in lengths
@@ -124,23 +125,23 @@ def _random_rollouts(
 def _real_rollouts(
     data: str, tokenizer: transformers.PreTrainedTokenizerBase, prompt_tokens: int
 ) -> tuple[list[int], list[list[int]]]:
-    """The prompt whose length is nearest to the target, and the first answers whose lengths are in range."""
+    """The prompt whose length is nearest the target, and the first answers of a usual length."""
     rows = load_prompts(data)
     if tokenizer.chat_template:
         prompts = [encode(row["prompt"], tokenizer, {}) for row in rows.as_chat()]
     else:
         prompts = [encode(str(row["prompt"]), tokenizer, {}) for row in rows]
-    answers = (
-        tokenizer.encode(str(row.get("answer", "")), add_special_tokens=False) for row in rows
-    )
-    completions = [
-        [*ids, tokenizer.eos_token_id] for ids in answers if _SHORTEST <= len(ids) + 1 <= _LONGEST
-    ]
+    completions = []
+    for row in rows:
+        answer = tokenizer.encode(str(row.get("answer", "")), add_special_tokens=False)
+        completion = [*answer, tokenizer.eos_token_id]
+        if _SHORTEST <= len(completion) <= _LONGEST:
+            completions.append(completion)
     if len(completions) < GROUP_SIZE:
         raise ValueError(
-            f"{data} has {len(completions)} answers of {_SHORTEST} to {_LONGEST} tokens, and the benchmark needs "
-            f"{GROUP_SIZE}. Give a file of worked solutions, such as GSM8K, or leave out --data."
+            f"{data} has {len(completions)} answers of {_SHORTEST} to {_LONGEST} tokens, and the "
+            f"benchmark needs {GROUP_SIZE}. Give a file of worked solutions, such as GSM8K, or "
+            "leave out --data."
         )
-    return list(min(prompts, key=lambda ids: abs(len(ids) - prompt_tokens))), completions[
-        :GROUP_SIZE
-    ]
+    prompt = min(prompts, key=lambda ids: abs(len(ids) - prompt_tokens))
+    return list(prompt), completions[:GROUP_SIZE]

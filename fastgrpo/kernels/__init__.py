@@ -1,4 +1,4 @@
-"""Functions on tensors alone. The log-prob and KL kernels never hold the logits of the whole vocabulary."""
+"""Functions on tensors alone. The log-prob and KL kernels never hold all the logits at once."""
 
 from fastgrpo.kernels.kl import chunked_kl
 from fastgrpo.kernels.logprob import fused_logprob

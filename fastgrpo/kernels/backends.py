@@ -1,4 +1,4 @@
-"""Chooses between the Triton kernels and their plain torch versions. Each pair of modules has the same functions."""
+"""Chooses between a module of Triton kernels and the torch module with the same functions."""
 
 import functools
 import importlib
@@ -47,11 +47,12 @@ def _module(family: str, kind: str) -> ModuleType:
 
 @functools.cache
 def _triton_applies(device: torch.device) -> bool:
-    """`meta` stands for a GPU whose work is being counted."""
-    is_gpu = device.type == "meta" or (
-        device.type == "cuda" and torch.cuda.get_device_capability(device) >= (7, 0)
-    )
-    return is_gpu and importlib.util.find_spec("triton") is not None
+    """`meta` stands for the GPU that `fastgrpo plan` plans for."""
+    if device.type not in ("cuda", "meta"):
+        return False
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (7, 0):
+        return False
+    return importlib.util.find_spec("triton") is not None
 
 
 def _checked_module(
@@ -63,19 +64,17 @@ def _checked_module(
 ) -> ModuleType:
     def check() -> None:
         with torch.no_grad(), torch.autocast(device.type, enabled=False):
-            fast, plain = (
-                probe(_module(family, kind), device, dtype) for kind in ("triton", "torch")
-            )
+            fast = probe(_module(family, "triton"), device, dtype)
+            plain = probe(_module(family, "torch"), device, dtype)
         for ours, theirs in zip(fast, plain, strict=True):
             # Triton's interpreter, and half-precision attention in torch, round more than once.
             tolerance = 4 * torch.finfo(theirs.dtype).eps + 1e-4
             torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
     path = f"the Triton {title} for {dtype}"
-    usable = _triton_applies(device) and verified(
-        path, check, device, probe, fallback="plain torch"
-    )
-    return _module(family, "triton" if usable else "torch")
+    if _triton_applies(device) and verified(path, check, device, probe, fallback="plain torch"):
+        return _module(family, "triton")
+    return _module(family, "torch")
 
 
 # Each takes a device and a dtype, and returns the module to use.

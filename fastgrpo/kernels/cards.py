@@ -1,9 +1,6 @@
-"""Tells the kernels which GPU they run on. On the `meta` device, where work is only counted, the GPU is simulated."""
+"""Tells the kernels which GPU they run on."""
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import NamedTuple
 
 import torch
@@ -12,6 +9,10 @@ import torch
 class Card(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
+
+    def multiplies_on_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """Whether to use `tl.dot`. It has tensor cores from sm_80, and they round fp32 to TF32."""
+        return self.capability >= (8, 0) and dtype != torch.float32
 
     @property
     def rates(self) -> "Rates":
@@ -28,7 +29,7 @@ class Rates(NamedTuple):
 
 
 def _assumed(bandwidth: float, flops: float, plain_flops: float) -> Rates:
-    """The shares of NVIDIA's data sheet that we assume for a card of which we know no measurement."""
+    """The shares of NVIDIA's data sheet that we assume where we know no measurement."""
     return Rates(0.85 * bandwidth, 0.7 * flops, 0.7 * plain_flops)
 
 
@@ -41,21 +42,12 @@ RATES = {
     (9, 0): _assumed(3350e9, 989e12, 67e12),  # H100 SXM
 }
 T4 = Card((7, 5), 40)
-_simulated: ContextVar[Card] = ContextVar("fastgrpo_card", default=T4)
+# What a device that is no GPU counts as, such as the CPU under Triton's interpreter.
+ASSUMED_CARD = T4
 
 
 def card_of(device: torch.device) -> Card:
-    """The properties of a CUDA device. Any other device counts as a T4, unless `standing_for` names another GPU."""
-    return _real_card(device) if device.type == "cuda" else _simulated.get()
-
-
-@contextmanager
-def standing_for(card: Card) -> Iterator[None]:
-    token = _simulated.set(card)
-    try:
-        yield
-    finally:
-        _simulated.reset(token)
+    return _real_card(device) if device.type == "cuda" else ASSUMED_CARD
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Finds out whether this CPU multiplies faster in bf16. Without instructions for it, bf16 is slower than fp32."""
+"""Finds out whether this CPU multiplies faster in bf16, which needs instructions for it."""
 
 import functools
 import platform
@@ -47,6 +47,6 @@ def _description() -> str:
     if not listing.exists():
         return platform.processor()
     lines = listing.read_text().splitlines()
-    return " ".join(
-        sorted({line for line in lines if line.startswith(("model name", "flags", "Features"))})
-    )
+    names = ("model name", "flags", "Features")
+    distinct = {line for line in lines if line.startswith(names)}
+    return " ".join(sorted(distinct))

@@ -1,18 +1,17 @@
-"""The first launch of decode attention, in two versions: with tensor cores, and for GPUs where Triton cannot use them.
+"""The first launch of decode attention, in two versions: with tensor cores and without.
 
-Each program attends over one split (a range) of the earlier tokens, for all the query heads of one key head. For each
-query it writes the weighted mean of the values and the log of the weights' sum. Neighbouring rows form a tile, and one
-program handles a prompt that they share, so that the prompt is read from memory only once. Each token's page
-comes from the page table.
+Each program attends over one split (a range) of the earlier tokens, for all the query heads of one
+key head. For each query it writes the weighted mean of the values and the log of the weights' sum.
+Neighbouring rows form a tile, and one program handles a prompt that they share, so that the prompt
+is read from memory only once. Each token's page comes from the page table.
 """
 
 import triton
 import triton.language as tl
 
 NOTHING = tl.constexpr(-1e30)
-LOG2_E = tl.constexpr(
-    1.4426950408889634
-)  # Scores are in base 2, because a GPU's native exponential is exp2.
+# Scores are in base 2, because a GPU's native exponential is exp2.
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -64,15 +63,20 @@ def sums_kernel(
 ) -> None:
     """Without tensor cores. A tile's rows advance side by side, two tokens at a time.
 
-    Tensors are [heads, rows, size]. Everything is loaded and stored as [1, rows, size], so that Triton spreads rows
-    and columns over the threads and keeps all heads in each. Threads then exchange values only to sum a product.
+    Tensors are [heads, rows, size]. Everything is loaded and stored as [1, rows, size], so that
+    Triton spreads rows and columns over the threads and keeps all heads in each. Threads then
+    exchange values only to sum a product.
     """
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[None, :, None]
-    key_head, first_member = tl.program_id(1) % KEY_HEADS, tl.program_id(1) // KEY_HEADS * HEADS
-    split, splits = tl.program_id(2), tl.num_programs(2)
-    member, column = tl.arange(0, HEADS)[:, None, None], tl.arange(0, BLOCK)[None, None, :]
+    key_head = tl.program_id(1) % KEY_HEADS
+    first_member = tl.program_id(1) // KEY_HEADS * HEADS
+    split = tl.program_id(2)
+    splits = tl.num_programs(2)
+    member = tl.arange(0, HEADS)[:, None, None]
+    column = tl.arange(0, BLOCK)[None, None, :]
     first_head = (row * KEY_HEADS + key_head) * GROUP + first_member
-    real_heads, inside = tl.where(row < count, GROUP - first_member, 0), column < SIZE
+    real_heads = tl.where(row < count, GROUP - first_member, 0)
+    inside = column < SIZE
     query = tl.zeros((HEADS, ROWS, BLOCK), tl.float32)
     for index in tl.static_range(HEADS):
         is_real = inside & (index < real_heads)
@@ -81,18 +85,14 @@ def sums_kernel(
 
     prompt_start = tl.load(rows_ptr + row, mask=row < count, other=0).to(tl.int32)
     prompt_length = tl.load(rows_ptr + field_stride + row, mask=row < count, other=0).to(tl.int32)
-    own_offset = (
-        tl.load(rows_ptr + 2 * field_stride + row, mask=row < count, other=0).to(tl.int32)
-        - prompt_length
-    )
+    own_start = tl.load(rows_ptr + 2 * field_stride + row, mask=row < count, other=0).to(tl.int32)
+    own_offset = own_start - prompt_length
     position = tl.load(rows_ptr + 3 * field_stride + row, mask=row < count, other=0).to(tl.int32)
     first = tl.maximum(position - window + 1, 0)
     rounds = tl.cdiv(tl.max(tl.reshape(position - first, (ROWS,))), 2 * splits)
     seen = first + split * 2 * rounds
-    keys_ptr, values_ptr = (
-        keys_ptr + key_head * SIZE + column,
-        values_ptr + key_head * SIZE + column,
-    )
+    keys_ptr = keys_ptr + key_head * SIZE + column
+    values_ptr = values_ptr + key_head * SIZE + column
 
     peak = tl.full((HEADS, ROWS, 1), NOTHING / 2, tl.float32)
     mass = tl.zeros((HEADS, ROWS, 1), tl.float32)
@@ -100,35 +100,28 @@ def sums_kernel(
     page_1 = _page(table_ptr, seen, position, prompt_start, prompt_length, own_offset)
     page_2 = _page(table_ptr, seen + 1, position, prompt_start, prompt_length, own_offset)
     while rounds > 0:
-        has_1, has_2 = seen < position, seen + 1 < position
-        place_1, place_2 = (
-            page_1.to(tl.int64) * (KEY_HEADS * SIZE),
-            page_2.to(tl.int64) * (KEY_HEADS * SIZE),
-        )
-        # The next round's pages are asked for now, so that no load of keys waits for a load from the table.
+        has_1 = seen < position
+        has_2 = seen + 1 < position
+        place_1 = page_1.to(tl.int64) * (KEY_HEADS * SIZE)
+        place_2 = page_2.to(tl.int64) * (KEY_HEADS * SIZE)
+        # Load the next round's pages now, so that no load of keys waits for the page table.
         page_1 = _page(table_ptr, seen + 2, position, prompt_start, prompt_length, own_offset)
         page_2 = _page(table_ptr, seen + 3, position, prompt_start, prompt_length, own_offset)
         key_1 = tl.load(keys_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0).to(tl.float32)
         key_2 = tl.load(keys_ptr + place_2, mask=has_2 & (column < SIZE), other=0.0).to(tl.float32)
-        value_1 = tl.load(values_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0).to(
-            tl.float32
-        )
-        value_2 = tl.load(values_ptr + place_2, mask=has_2 & (column < SIZE), other=0.0).to(
-            tl.float32
-        )
+        value_1 = tl.load(values_ptr + place_1, mask=has_1 & (column < SIZE), other=0.0)
+        value_1 = value_1.to(tl.float32)
+        value_2 = tl.load(values_ptr + place_2, mask=has_2 & (column < SIZE), other=0.0)
+        value_2 = value_2.to(tl.float32)
 
-        score_1 = tl.where(
-            has_1, scaled(tl.sum(query * key_1, 2, keep_dims=True), scale, softcap, CAPPED), NOTHING
-        )
-        score_2 = tl.where(
-            has_2, scaled(tl.sum(query * key_2, 2, keep_dims=True), scale, softcap, CAPPED), NOTHING
-        )
+        product_1 = tl.sum(query * key_1, 2, keep_dims=True)
+        score_1 = tl.where(has_1, scaled(product_1, scale, softcap, CAPPED), NOTHING)
+        product_2 = tl.sum(query * key_2, 2, keep_dims=True)
+        score_2 = tl.where(has_2, scaled(product_2, scale, softcap, CAPPED), NOTHING)
         new_peak = tl.maximum(peak, tl.maximum(score_1, score_2))
-        kept, weight_1, weight_2 = (
-            tl.exp2(peak - new_peak),
-            tl.exp2(score_1 - new_peak),
-            tl.exp2(score_2 - new_peak),
-        )
+        kept = tl.exp2(peak - new_peak)
+        weight_1 = tl.exp2(score_1 - new_peak)
+        weight_2 = tl.exp2(score_2 - new_peak)
         mass = tl.fma(mass, kept, weight_1 + weight_2)
         total = total * kept + weight_1 * value_1 + weight_2 * value_2
         peak = new_peak
@@ -136,14 +129,15 @@ def sums_kernel(
         rounds -= 1
 
     mass = tl.maximum(mass, 1e-30)
-    mean, log_mass = total * (1.0 / mass), peak + tl.log2(mass)
+    mean = total * (1.0 / mass)
+    log_mass = peak + tl.log2(mass)
     for index in tl.static_range(HEADS):
-        slot, is_real = (first_head + index) * splits + split, inside & (index < real_heads)
+        slot = (first_head + index) * splits + split
+        is_real = inside & (index < real_heads)
         one = tl.sum(tl.where(member == index, mean, 0.0), 0, keep_dims=True)
         tl.store(means_ptr + slot * SIZE + column, one, mask=is_real)
-    tl.store(
-        masses_ptr + (first_head + member) * splits + split, log_mass, mask=member < real_heads
-    )
+    is_head = member < real_heads
+    tl.store(masses_ptr + (first_head + member) * splits + split, log_mass, mask=is_head)
 
 
 @triton.jit(do_not_specialize=["field_stride", "count"])
@@ -169,21 +163,23 @@ def dots_kernel(
     HEADS: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """On tensor cores. The first half of the splits cover the prompt, and the second half cover the completion.
+    """On tensor cores. Half of the splits cover the prompt, and the rest cover the completion.
 
-    When several rows of a tile share a prompt, the first of them attends over it on behalf of them all.
+    When several rows of a tile share a prompt, the first of them attends over it for them all.
     """
     row = tl.program_id(0)
-    key_head, first_member = tl.program_id(1) % KEY_HEADS, tl.program_id(1) // KEY_HEADS * HEADS
-    prompt_start, prompt_length = tl.load(rows_ptr + row), tl.load(rows_ptr + field_stride + row)
-    keys_ptr, values_ptr = keys_ptr + key_head * SIZE, values_ptr + key_head * SIZE
+    key_head = tl.program_id(1) % KEY_HEADS
+    first_member = tl.program_id(1) // KEY_HEADS * HEADS
+    prompt_start = tl.load(rows_ptr + row)
+    prompt_length = tl.load(rows_ptr + field_stride + row)
+    keys_ptr = keys_ptr + key_head * SIZE
+    values_ptr = values_ptr + key_head * SIZE
     if tl.program_id(2) < tl.num_programs(2) // 2:
         rows = row // ROWS * ROWS + tl.arange(0, ROWS * HEADS) // HEADS
         members = first_member + tl.arange(0, ROWS * HEADS) % HEADS
         shares = tl.load(rows_ptr + rows, mask=rows < count, other=-1) == prompt_start
-        shares &= (
-            tl.load(rows_ptr + field_stride + rows, mask=rows < count, other=-1) == prompt_length
-        )
+        lengths = tl.load(rows_ptr + field_stride + rows, mask=rows < count, other=-1)
+        shares &= lengths == prompt_length
         if tl.min(tl.where(shares, rows, count)) == row:
             positions = tl.load(rows_ptr + 3 * field_stride + rows, mask=shares, other=0)
             firsts = tl.where(shares, tl.maximum(positions - window + 1, 0), prompt_length)
@@ -208,10 +204,8 @@ def dots_kernel(
                 TOKENS,
             )
     else:
-        position, member = (
-            tl.load(rows_ptr + 3 * field_stride + row),
-            tl.arange(0, 16),
-        )  # `tl.dot` needs 16 or more.
+        position = tl.load(rows_ptr + 3 * field_stride + row)
+        member = tl.arange(0, 16)  # `tl.dot` needs 16 or more.
         first = tl.zeros((16,), tl.int64) + tl.maximum(position - window + 1, prompt_length)
         own_offset = tl.load(rows_ptr + 2 * field_stride + row) - prompt_length
         _attend_by_dots(
@@ -257,9 +251,11 @@ def _attend_by_dots(
     QUERIES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Each query attends to the positions from its `first` to `end`. `pages_ptr` lists each position's page."""
-    column, splits = tl.arange(0, BLOCK)[None, :], tl.num_programs(2) // 2
-    first, end = tl.minimum(first, end).to(tl.int32), end.to(tl.int32)
+    """Each query attends from its `first` position to `end`. `pages_ptr` lists their pages."""
+    column = tl.arange(0, BLOCK)[None, :]
+    splits = tl.num_programs(2) // 2
+    first = tl.minimum(first, end).to(tl.int32)
+    end = end.to(tl.int32)
     span = tl.cdiv(end - tl.min(first), splits * TOKENS) * TOKENS
     start = tl.min(first) + tl.program_id(2) % splits * span
     stop = tl.minimum(start + span, end)
@@ -274,7 +270,7 @@ def _attend_by_dots(
         inside = (seen < stop)[:, None] & (column < SIZE)
         keys = tl.load(keys_ptr + place, mask=inside, other=0.0)
         values = tl.load(values_ptr + place, mask=inside, other=0.0)
-        # If the queries were loaded before the loop, they would stay in every warp's registers and cause spills.
+        # Queries loaded before the loop would stay in every warp's registers, and cause spills.
         query = tl.load(
             query_ptr + head[:, None] * SIZE + column,
             mask=is_real[:, None] & (column < SIZE),
@@ -282,11 +278,11 @@ def _attend_by_dots(
         )
 
         scores = scaled(tl.dot(query, tl.trans(keys)), scale, softcap, CAPPED)
-        scores = tl.where(
-            (seen < stop)[None, :] & (seen[None, :] >= first[:, None]), scores, NOTHING
-        )
+        visible = (seen < stop)[None, :] & (seen[None, :] >= first[:, None])
+        scores = tl.where(visible, scores, NOTHING)
         new_peak = tl.maximum(peak, tl.max(scores, 1))
-        kept, weights = tl.exp2(peak - new_peak), tl.exp2(scores - new_peak[:, None])
+        kept = tl.exp2(peak - new_peak)
+        weights = tl.exp2(scores - new_peak[:, None])
         mass = mass * kept + tl.sum(weights, 1)
         total = tl.dot(weights.to(values.dtype), values, total * kept[:, None])
         peak = new_peak

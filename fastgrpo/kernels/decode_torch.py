@@ -1,4 +1,4 @@
-"""Attention for one new token per row, in torch. It copies the keys and values that `decode_triton` reads in place."""
+"""Attention for one new token per row, in torch. It gathers the cached keys and values."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,25 +14,23 @@ from fastgrpo.kernels.attention import AttentionOptions, attend
 class Contexts:
     """Where each row's tokens are in the KV cache, for one forward pass. A page holds one token.
 
-    `table` is the page table, in int32: it lists the pages of each prompt, and those of each row's own tokens. `rows`
-    is [4, rows]: where in the table the prompt starts (a group shares it), the prompt's length, where the row's own
-    tokens start, and the new token's position.
+    `table` is the page table, in int32: it lists the pages of each prompt, and those of each row's
+    own tokens. `rows` is [4, rows]: where in the table the prompt starts (a group shares it), the
+    prompt's length, where the row's own tokens start, and the new token's position.
     """
 
     table: Tensor
     rows: Tensor
     longest: int  # Every position is less than this.
     has_drafts: bool = False  # whether some rows attend to the new tokens of others
-    derived: dict[object, Any] = field(
-        default_factory=dict, init=False
-    )  # what one layer works out for the rest
+    # Indices that the first layer works out, and the other layers reuse.
+    derived: dict[object, Any] = field(default_factory=dict, init=False)
 
     def pages(self, positions: Tensor) -> Tensor:
         """The page of each of `positions`, which is [rows, any number]."""
         prompt_start, prompt_length, own_start, _ = self.rows[:, :, None]
-        entries = positions + torch.where(
-            positions < prompt_length, prompt_start, own_start - prompt_length
-        )
+        offsets = torch.where(positions < prompt_length, prompt_start, own_start - prompt_length)
+        entries = positions + offsets
         return self.table.index_select(0, entries.flatten()).view_as(entries).long()
 
     @cached_property
@@ -49,9 +47,10 @@ def decode_attention(
     contexts: Contexts,
     options: AttentionOptions,
 ) -> Tensor:
-    """Store each row's new `key` and `value` in the KV cache, and attend over its prompt and its completion so far.
+    """Store each row's new `key` and `value` in the KV cache, and attend over the row's tokens.
 
-    `query`, `key` and `value` are [rows, heads, size], and the cache's `keys` and `values` are [pages, heads, size].
+    `query`, `key` and `value` are [rows, heads, size]. The cache's `keys` and `values` are
+    [pages, heads, size].
     """
     keys.index_copy_(0, contexts.new_pages, key)
     values.index_copy_(0, contexts.new_pages, value)
@@ -59,15 +58,14 @@ def decode_attention(
     width = min(contexts.longest, options.window or contexts.longest)
     if width not in contexts.derived:
         seen = contexts.rows[3, :, None] - torch.arange(width, device=query.device)
-        contexts.derived[width] = (
-            contexts.pages(seen.clamp(min=0)).flatten(),
-            (seen >= 0)[:, None, None],
-        )
+        pages = contexts.pages(seen.clamp(min=0)).flatten()
+        visible = (seen >= 0)[:, None, None]
+        contexts.derived[width] = (pages, visible)
     pages, visible = contexts.derived[width]
-    gathered = (
-        x.index_select(0, pages).view(-1, width, *x.shape[1:]).transpose(1, 2)
-        for x in (keys, values)
-    )
+
+    def gather(cache: Tensor) -> Tensor:
+        return cache.index_select(0, pages).view(-1, width, *cache.shape[1:]).transpose(1, 2)
+
     # The query heads that share a key head act as its queries, so no key is repeated.
     grouped = query.reshape(*key.shape[:2], -1, query.shape[2])
-    return attend(grouped, next(gathered), next(gathered), visible, options).flatten(1, 2)
+    return attend(grouped, gather(keys), gather(values), visible, options).flatten(1, 2)

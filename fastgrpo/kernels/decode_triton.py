@@ -1,8 +1,9 @@
-"""Attention for one new token per row, in two launches. `decode_torch` documents the arguments and the result.
+"""Attention for one new token per row, in two launches. `decode_torch` documents the call.
 
-The first launch, in `decode_splits`, cuts each row's earlier tokens into splits, so that a small batch still fills the
-GPU. The second merges the splits, attends to the new token and caches it. The kernels read the lengths and the page
-table from tensors, so one CUDA graph can be replayed for every token.
+The first launch, in `decode_splits`, cuts each row's earlier tokens into splits, so that a small
+batch still fills the GPU. The second merges the splits, attends to the new token and caches it. The
+kernels read the lengths and the page table from tensors, so one CUDA graph can be replayed for
+every token.
 """
 
 import torch
@@ -14,18 +15,16 @@ from fastgrpo.kernels.attention import AttentionOptions
 from fastgrpo.kernels.cards import card_of
 from fastgrpo.kernels.decode_splits import LOG2_E, NOTHING, dots_kernel, scaled, sums_kernel
 from fastgrpo.kernels.decode_torch import Contexts
-from fastgrpo.kernels.launching import Cost, launch
+from fastgrpo.kernels.launching import launch
 
 _ROWS = 8  # rows in a tile, chosen to match the usual number of completions for a prompt
-_MOST_HEADS, _MOST_COLUMNS = (
-    8,
-    1024,
-)  # per row in one program. More query values would not fit in registers.
+# The most heads and query values per row in one program. More would not fit in registers.
+_MOST_HEADS = 8
+_MOST_COLUMNS = 1024
 _MOST_SLOTS = 32
 _PROGRAMS_PER_MULTIPROCESSOR = 4
-_FEWEST_TOKENS = (
-    16  # in a split of the longest row. Shorter splits would cost more to join than to compute.
-)
+# The fewest tokens in a split of the longest row. Shorter ones cost more to join than to compute.
+_FEWEST_TOKENS = 16
 
 
 @triton.jit(do_not_specialize=["field_stride", "slots"])
@@ -53,7 +52,8 @@ def join_kernel(
     SLOTS: tl.constexpr,
     SINKS: tl.constexpr,
 ) -> None:
-    row, key_head = tl.program_id(0), tl.program_id(1) // GROUP
+    row = tl.program_id(0)
+    key_head = tl.program_id(1) // GROUP
     head = row * KEY_HEADS * GROUP + tl.program_id(1)
     column = tl.arange(0, BLOCK)
     inside = column < SIZE
@@ -70,15 +70,16 @@ def join_kernel(
         tl.store(keys_ptr + offsets, key, mask=inside)
         tl.store(values_ptr + offsets, value, mask=inside)
 
-    slot, is_slot = head * slots + tl.arange(0, SLOTS), tl.arange(0, SLOTS) < slots
+    slot = head * slots + tl.arange(0, SLOTS)
+    is_slot = tl.arange(0, SLOTS) < slots
     masses = tl.load(masses_ptr + slot, mask=is_slot, other=NOTHING)
-    means = tl.load(
-        means_ptr + slot[:, None] * SIZE + column, mask=is_slot[:, None] & inside, other=0.0
-    )
+    is_mean = is_slot[:, None] & inside
+    means = tl.load(means_ptr + slot[:, None] * SIZE + column, mask=is_mean, other=0.0)
     score = scaled(tl.sum(query * key.to(tl.float32)), scale, softcap, CAPPED)
     sink = tl.load(sinks_ptr + tl.program_id(1)).to(tl.float32) * LOG2_E if SINKS else NOTHING
     peak = tl.maximum(tl.maximum(tl.max(masses), score), sink)
-    weights, own_weight = tl.exp2(masses - peak), tl.exp2(score - peak)
+    weights = tl.exp2(masses - peak)
+    own_weight = tl.exp2(score - peak)
     total = tl.sum(weights[:, None] * means.to(tl.float32), 0) + own_weight * value.to(tl.float32)
     mass = tl.sum(weights) + own_weight + tl.exp2(sink - peak)
     tl.store(out_ptr + head * SIZE + column, total / mass, mask=inside)
@@ -93,34 +94,42 @@ def decode_attention(
     contexts: Contexts,
     options: AttentionOptions,
 ) -> Tensor:
-    table, rows, longest = contexts.table, contexts.rows, contexts.longest
-    if (
-        contexts.has_drafts
-    ):  # The second launch would cache the new tokens too late for the rows that follow them.
+    table = contexts.table
+    rows = contexts.rows
+    if contexts.has_drafts:
+        # The second launch would cache the new tokens too late for the rows that follow them.
         keys.index_copy_(0, contexts.new_pages, key)
         values.index_copy_(0, contexts.new_pages, value)
-    (count, heads, size), key_heads, card = query.shape, key.shape[1], card_of(query.device)
-    group, block = heads // key_heads, max(16, triton.next_power_of_2(size))
-    on_tensor_cores = (
-        card.capability >= (8, 0) and query.dtype != torch.float32
-    )  # They round fp32 to TF32.
+    count, heads, size = query.shape
+    key_heads = key.shape[1]
+    group = heads // key_heads
+    block = max(16, triton.next_power_of_2(size))
+    card = card_of(query.device)
+
     at_once = min(triton.next_power_of_2(group), _MOST_HEADS, max(1, _MOST_COLUMNS // block))
-    if on_tensor_cores:
+    if card.multiplies_on_tensor_cores(query.dtype):
+        kernel = dots_kernel
+        tiles = count
+        kinds = 2  # The prompt has splits of its own.
         at_once = max(at_once, 16 // _ROWS)  # `tl.dot` takes no fewer than 16 queries.
-        kernel, tiles, kinds = dots_kernel, count, 2  # The prompt has splits of its own.
         tuning = {"TOKENS": max(16, min(64, 4096 // block)), "num_warps": 4}
     else:
-        kernel, tiles, kinds = sums_kernel, triton.cdiv(count, _ROWS), 1
-        tuning = {
-            "num_warps": max(1, min(8, _ROWS * block * query.itemsize // 512))
-        }  # Each thread loads 16 bytes.
+        kernel = sums_kernel
+        tiles = triton.cdiv(count, _ROWS)
+        kinds = 1
+        warps = _ROWS * block * query.itemsize // 512  # Each thread loads 16 bytes.
+        tuning = {"num_warps": max(1, min(8, warps))}
     programs = key_heads * triton.cdiv(group, at_once)
     wanted = triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * card.multiprocessors, tiles * programs)
-    slots = kinds * min(wanted, triton.cdiv(longest, kinds * _FEWEST_TOKENS), _MOST_SLOTS // kinds)
+    worthwhile = triton.cdiv(contexts.longest, kinds * _FEWEST_TOKENS)
+    slots = kinds * min(wanted, worthwhile, _MOST_SLOTS // kinds)
 
-    query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+    query = query.contiguous()
+    key = key.contiguous()
+    value = value.contiguous()
     means = query.new_empty(count, heads, slots, size)
-    masses, out = query.new_empty(count, heads, slots, dtype=torch.float32), torch.empty_like(query)
+    masses = query.new_empty(count, heads, slots, dtype=torch.float32)
+    out = torch.empty_like(query)
     numbers = (options.scale, options.softcap or 1.0)
     shape = {
         "KEY_HEADS": key_heads,
@@ -148,11 +157,8 @@ def decode_attention(
         ROWS=_ROWS,
         HEADS=at_once,
         **tuning,
-        cost=Cost(
-            flops=4 * query.numel() * min(longest, options.window or longest),
-            on_tensor_cores=on_tensor_cores,
-        ),
     )
+    # Without sinks, `masses` fills in for a pointer that is never read.
     sinks = masses if options.sinks is None else options.sinks
     launch(
         join_kernel,
@@ -177,6 +183,5 @@ def decode_attention(
         SLOTS=triton.next_power_of_2(slots),
         SINKS=options.sinks is not None,
         num_warps=4 if slots > 8 else 1,
-        cost=Cost(moved=(query, key, value, key, value, means, masses, out)),
     )
     return out

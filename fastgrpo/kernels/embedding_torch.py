@@ -1,8 +1,8 @@
-"""Looks up rows of a table that stays in the host's memory. `embedding_triton` must give the same results."""
+"""Looks up rows of a table in the host's memory. `embedding_triton` must agree."""
 
 from torch import Tensor
 
 
 def rows_of(table: Tensor, ids: Tensor) -> Tensor:
-    """The result is on the device of `ids`. This version waits for the device, to read the ids on the host."""
+    """The result is on the device of `ids`. The host waits for the device, to read the ids."""
     return table[ids.to(table.device)].to(ids.device)

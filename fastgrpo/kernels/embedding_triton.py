@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgrpo.kernels.launching import Cost, launch
+from fastgrpo.kernels.launching import launch
 
 _COLUMNS = 1024  # that one program copies
 
@@ -21,7 +21,8 @@ def rows_kernel(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    place, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    place = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     row = tl.load(ids_ptr + place).to(tl.int64)
     is_inside = column < tl.where((row >= 0) & (row < rows), WIDTH, 0)
     values = tl.load(table_ptr + row * WIDTH + column, mask=is_inside, other=float("nan"))
@@ -43,6 +44,5 @@ def rows_of(table: Tensor, ids: Tensor) -> Tensor:
         WIDTH=width,
         BLOCK=_COLUMNS,
         num_warps=4,
-        cost=Cost((out, out)),
     )
     return out

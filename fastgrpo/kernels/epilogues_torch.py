@@ -1,6 +1,7 @@
-"""The work that follows each matrix product in decoding, in torch. `epilogues_triton` must give the same results.
+"""The work that follows each matrix product in decoding, in torch. `epilogues_triton` must agree.
 
-Each function first adds the LoRA term to the products that it is given, so LoRA's B needs no kernel launch of its own.
+Each function first adds the LoRA term to the products that it is given, so LoRA's B needs no kernel
+launch of its own.
 """
 
 from typing import NamedTuple
@@ -20,7 +21,7 @@ class Projected(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """The parameters of an RMSNorm, which multiplies its normalised input by `offset + weight`."""
+    """An RMSNorm, which multiplies its normalised input by `offset + weight`."""
 
     weight: Tensor
     eps: float
@@ -28,7 +29,7 @@ class Norm(NamedTuple):
 
 
 def add_and_norm(residual: Tensor, update: Projected, norm: Norm) -> tuple[Tensor, Tensor]:
-    """Add a block's output to the residual stream. Returns that sum, and its norm, which is the next block's input."""
+    """Add a block's output to the residual stream. Returns that sum, and its norm."""
     residual = (residual + _summed(update)).to(residual.dtype)
     return residual, layers_torch.rms_norm(residual, *norm)
 
@@ -45,18 +46,19 @@ def rotated(
     sin: Tensor,
     norms: tuple[Norm, Norm] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the rotated queries and keys, and the values, each [rows, heads, size]. `cos` and `sin` are [rows, size].
+    """Returns the rotated queries and keys, and the values, each [rows, heads, size].
 
-    If `norms` are given, they normalise each query head and each key head before the rotation, as Qwen3 does.
+    `cos` and `sin` are [rows, size]. If `norms` are given, they normalise each query head and each
+    key head before the rotation, as Qwen3 does.
     """
-    queries, keys, values = (
-        _summed(x).unflatten(1, (-1, cos.shape[1])) for x in (query, key, value)
-    )
+    by_head = (-1, cos.shape[1])
+    queries = _summed(query).unflatten(1, by_head)
+    keys = _summed(key).unflatten(1, by_head)
+    values = _summed(value).unflatten(1, by_head)
     if norms:
-        queries, keys = (
-            layers_torch.rms_norm(queries, *norms[0]),
-            layers_torch.rms_norm(keys, *norms[1]),
-        )
+        query_norm, key_norm = norms
+        queries = layers_torch.rms_norm(queries, *query_norm)
+        keys = layers_torch.rms_norm(keys, *key_norm)
     queries, keys = layers_torch.rope(queries, keys, cos, sin, backward=False)
     return queries.to(query.base.dtype), keys.to(key.base.dtype), values.to(value.base.dtype)
 

@@ -1,4 +1,4 @@
-"""The work that follows each matrix product in decoding, one launch each. `epilogues_torch` is the reference."""
+"""The work after each matrix product in decoding. `epilogues_torch` is the reference."""
 
 from typing import Any
 
@@ -8,13 +8,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fastgrpo.kernels.epilogues_torch import Norm, Projected
-from fastgrpo.kernels.launching import Cost, launch
+from fastgrpo.kernels.launching import launch
 from fastgrpo.kernels.layers_triton import GELU_CUBIC, GELU_SLOPE
 
-_ROWS, _COLUMNS = (
-    8,
-    256,
-)  # of one program of `gated_kernel`, whose rows share each piece of B that it loads
+# The tile of one program of `gated_kernel`. Its rows share each piece of B that it loads.
+_ROWS = 8
+_COLUMNS = 256
 
 
 @triton.jit
@@ -35,9 +34,10 @@ def _summed(
     WIDTH: tl.constexpr,
     RANK: tl.constexpr,
 ) -> tl.tensor:
-    """`base + low @ b` at these rows and columns, in fp32. Every row must be valid, and `inside` masks the columns."""
+    """`base + low @ b` in fp32. Every row must be valid, and `inside` masks the columns."""
     total = tl.load(base_ptr + row * base_stride + column, mask=inside, other=0.0).to(tl.float32)
-    low_ptr, b_ptr = low_ptr + row * low_stride, b_ptr + column
+    low_ptr = low_ptr + row * low_stride
+    b_ptr = b_ptr + column
     for first in range(0, RANK - RANK % 8, 8):  # Unrolled by eight, so that the loads overlap.
         for index in tl.static_range(8):
             total += _lora_term(low_ptr + first + index, b_ptr + (first + index) * WIDTH, inside)
@@ -63,20 +63,18 @@ def add_and_norm_kernel(
     RANK: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, column = tl.program_id(0), tl.arange(0, BLOCK)
-    inside, places = column < WIDTH, row * WIDTH + column
+    row = tl.program_id(0)
+    column = tl.arange(0, BLOCK)
+    inside = column < WIDTH
+    places = row * WIDTH + column
     x = _summed(base_ptr, low_ptr, b_ptr, base_stride, low_stride, row, column, inside, WIDTH, RANK)
-    x = (x + tl.load(residual_ptr + places, mask=inside, other=0.0).to(tl.float32)).to(
-        out_ptr.dtype.element_ty
-    )
+    residual = tl.load(residual_ptr + places, mask=inside, other=0.0).to(tl.float32)
+    x = (x + residual).to(out_ptr.dtype.element_ty)
     tl.store(new_residual_ptr + places, x, mask=inside)
-    x, weight = (
-        x.to(tl.float32),
-        tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32) + offset,
-    )
-    tl.store(
-        out_ptr + places, x * (1.0 / tl.sqrt(tl.sum(x * x) / WIDTH + eps)) * weight, mask=inside
-    )
+    x = x.to(tl.float32)
+    weight = tl.load(weight_ptr + column, mask=inside, other=0.0).to(tl.float32) + offset
+    out_ptr += places
+    tl.store(out_ptr, x * (1.0 / tl.sqrt(tl.sum(x * x) / WIDTH + eps)) * weight, mask=inside)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -101,10 +99,8 @@ def gated_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     wanted = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    row, column = (
-        tl.minimum(wanted, count - 1),
-        tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :],
-    )
+    row = tl.minimum(wanted, count - 1)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     inside = column < WIDTH
     gate = _summed(
         gate_ptr,
@@ -149,11 +145,12 @@ def _finish_head(
     NORMS: tl.constexpr,
     ROTATES: tl.constexpr,
 ) -> None:
-    row, half = tl.program_id(0), tl.arange(0, 2)[:, None]
-    within = (
-        half * (SIZE // 2) + tl.arange(0, BLOCK)[None, :]
-    )  # the head's two halves, one above the other
-    inside, column = within < (half + 1) * (SIZE // 2), head * SIZE + within
+    row = tl.program_id(0)
+    half = tl.arange(0, 2)[:, None]
+    # The head's two halves lie one above the other.
+    within = half * (SIZE // 2) + tl.arange(0, BLOCK)[None, :]
+    inside = within < (half + 1) * (SIZE // 2)
+    column = head * SIZE + within
     x = _summed(
         base_ptr, low_ptr, b_ptr, base_stride, low_stride, row, column, inside, HEADS * SIZE, RANK
     )
@@ -163,10 +160,8 @@ def _finish_head(
     if ROTATES:
         cos = tl.load(cos_ptr + row * SIZE + within, mask=inside, other=0.0).to(tl.float32)
         sin = tl.load(sin_ptr + row * SIZE + within, mask=inside, other=0.0).to(tl.float32)
-        first, second = (
-            tl.sum(tl.where(half == 0, x, 0.0), 0),
-            tl.sum(tl.where(half == 1, x, 0.0), 0),
-        )
+        first = tl.sum(tl.where(half == 0, x, 0.0), 0)
+        second = tl.sum(tl.where(half == 1, x, 0.0), 0)
         x = x * cos + tl.where(half == 0, -second[None, :], first[None, :]) * sin
     tl.store(out_ptr + row * (HEADS * SIZE) + column, x, mask=inside)
 
@@ -208,7 +203,7 @@ def rotated_kernel(
     BLOCK: tl.constexpr,
     NORMS: tl.constexpr,
 ) -> None:
-    """One program for each row and head: first the queries' heads, then the keys', and then the values'."""
+    """One program for each row and head: the query heads, then the key heads, then the values'."""
     head = tl.program_id(1)
     if head < HEADS:
         _finish_head(
@@ -228,8 +223,8 @@ def rotated_kernel(
             QUERY_RANK,
             SIZE,
             BLOCK,
-            NORMS,
-            True,
+            NORMS=NORMS,
+            ROTATES=True,
         )
     elif head < HEADS + KEY_HEADS:
         _finish_head(
@@ -249,8 +244,8 @@ def rotated_kernel(
             KEY_RANK,
             SIZE,
             BLOCK,
-            NORMS,
-            True,
+            NORMS=NORMS,
+            ROTATES=True,
         )
     else:
         _finish_head(
@@ -270,17 +265,15 @@ def rotated_kernel(
             VALUE_RANK,
             SIZE,
             BLOCK,
-            False,
-            False,
+            NORMS=False,
+            ROTATES=False,
         )
 
 
 def add_and_norm(residual: Tensor, update: Projected, norm: Norm) -> tuple[Tensor, Tensor]:
-    (rows, width), new_residual, out = (
-        residual.shape,
-        torch.empty_like(residual),
-        torch.empty_like(residual),
-    )
+    rows, width = residual.shape
+    new_residual = torch.empty_like(residual)
+    out = torch.empty_like(residual)
     block = triton.next_power_of_2(width)
     launch(
         add_and_norm_kernel,
@@ -297,13 +290,13 @@ def add_and_norm(residual: Tensor, update: Projected, norm: Norm) -> tuple[Tenso
         RANK=_rank(update),
         BLOCK=block,
         num_warps=min(16, max(1, block // 256)),
-        cost=_cost(update),
     )
     return new_residual, out
 
 
 def gated(gate: Projected, up: Projected, gelu: bool) -> Tensor:
-    (rows, width), out = gate.base.shape, gate.base.new_empty(gate.base.shape)
+    rows, width = gate.base.shape
+    out = gate.base.new_empty(rows, width)
     launch(
         gated_kernel,
         (triton.cdiv(rows, _ROWS), triton.cdiv(width, _COLUMNS)),
@@ -319,7 +312,6 @@ def gated(gate: Projected, up: Projected, gelu: bool) -> Tensor:
         ROWS=_ROWS,
         BLOCK=_COLUMNS,
         num_warps=2,
-        cost=_cost(gate, up),
     )
     return out
 
@@ -332,11 +324,15 @@ def rotated(
     sin: Tensor,
     norms: tuple[Norm, Norm] | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (rows, size), cos, sin = cos.shape, cos.contiguous(), sin.contiguous()
-    queries, keys, values = (
-        x.base.new_empty(rows, x.base.shape[1] // size, size) for x in (query, key, value)
-    )
-    (heads, key_heads), unused = (queries.shape[1], keys.shape[1]), Norm(cos, 0.0, 0.0)
+    rows, size = cos.shape
+    cos = cos.contiguous()
+    sin = sin.contiguous()
+    heads = query.base.shape[1] // size
+    key_heads = key.base.shape[1] // size
+    queries = query.base.new_empty(rows, heads, size)
+    keys = key.base.new_empty(rows, key_heads, size)
+    values = value.base.new_empty(rows, value.base.shape[1] // size, size)
+    unused = Norm(cos, 0.0, 0.0)
     query_norm, key_norm = norms or (unused, unused)
     launch(
         rotated_kernel,
@@ -361,20 +357,16 @@ def rotated(
         BLOCK=triton.next_power_of_2(size // 2),
         NORMS=norms is not None,
         num_warps=1,
-        cost=_cost(query, key, value),
     )
     return queries, keys, values
 
 
 def _arguments(x: Projected) -> tuple[Any, ...]:
-    """The kernel's arguments for `x`. Without an adapter, `base` fills in for the two pointers that are never read."""
-    low, b = (x.base, x.base) if x.low is None or x.b is None else (x.low, x.b)
-    return x.base, low, b, x.base.stride(0), low.stride(0)
+    """The kernel's arguments for `x`. Without an adapter, `base` fills in for unread pointers."""
+    if x.low is None or x.b is None:
+        return x.base, x.base, x.base, x.base.stride(0), x.base.stride(0)
+    return x.base, x.low, x.b, x.base.stride(0), x.low.stride(0)
 
 
 def _rank(x: Projected) -> int:
     return 0 if x.b is None else len(x.b)
-
-
-def _cost(*inputs: Projected) -> Cost:
-    return Cost(flops=sum(2 * x.base.numel() * _rank(x) for x in inputs))

@@ -1,7 +1,7 @@
-"""Multiplies each row by the matrix of the expert that it was routed to, whether that is stored in 4 bits or not.
+"""Multiplies each row by the matrix of the expert that it was routed to, in 4 bits or not.
 
-Rows come sorted by expert, and each expert's share is one matrix product. A 4-bit expert is dequantised just before,
-and again in the backward pass, so only one is ever held in 16 bits.
+Rows come sorted by expert, and each expert's share is one matrix product. A 4-bit expert is
+dequantised just before, and again in the backward pass, so only one is ever held in 16 bits.
 """
 
 from collections.abc import Sequence
@@ -35,17 +35,14 @@ class _Grouped(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, counts: Sequence[int], weight: Tensor, *quantisation: Any
     ) -> Tensor:
-        ctx.counts, ctx.quantisation, matrices = (
-            counts,
-            quantisation,
-            Stacked(weight, *quantisation),
-        )
+        ctx.counts = counts
+        ctx.quantisation = quantisation
+        matrices = Stacked(weight, *quantisation)
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
         out = x.new_empty(len(x), matrices.shape[1])
+        parts = zip(x.split(counts), out.split(counts), strict=True)
         with without_autocast(x):
-            for expert, (rows, results) in enumerate(
-                zip(x.split(counts), out.split(counts), strict=True)
-            ):
+            for expert, (rows, results) in enumerate(parts):
                 if len(rows):
                     torch.mm(rows, matrix_of(matrices, expert, x.dtype).T, out=results)
         return out
@@ -54,19 +51,18 @@ class _Grouped(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        matrices, counts = Stacked(weight, *ctx.quantisation), ctx.counts
+        matrices = Stacked(weight, *ctx.quantisation)
         grad_x = upstream.new_empty(len(upstream), matrices.shape[2])
-        grad_weight = None if x is None else weight.new_zeros(weight.shape)
-        parts = zip(
-            upstream.split(counts),
-            grad_x.split(counts),
-            (grad_x if x is None else x).split(counts),
-            strict=True,
-        )
+        grad_weight = None
+        if x is not None:  # It was saved because the weight trains.
+            grad_weight = weight.new_zeros(weight.shape)
+            inputs = x.split(ctx.counts)
+        parts = zip(upstream.split(ctx.counts), grad_x.split(ctx.counts), strict=True)
         with without_autocast(upstream):
-            for expert, (rows, results, inputs) in enumerate(parts):
-                if len(rows):
-                    torch.mm(rows, matrix_of(matrices, expert, upstream.dtype), out=results)
-                if len(rows) and grad_weight is not None:
-                    grad_weight[expert] = rows.T @ inputs
+            for expert, (rows, results) in enumerate(parts):
+                if len(rows) == 0:
+                    continue
+                torch.mm(rows, matrix_of(matrices, expert, upstream.dtype), out=results)
+                if grad_weight is not None:
+                    grad_weight[expert] = rows.T @ inputs[expert]
         return grad_x, None, grad_weight, None, None

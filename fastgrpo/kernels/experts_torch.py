@@ -10,29 +10,33 @@ from fastgrpo.kernels.layers_torch import FourBit, dequantise
 
 
 class Stacked(NamedTuple):
-    """One matrix for each expert. In 4 bits, a weight is its code's entry in `values` times its block's scale."""
+    """One matrix for each expert.
 
-    weight: Tensor  # [experts, outputs, inputs] or, in 4 bits, two codes in each byte with the first in the high half
+    In 4 bits, a weight is its code's entry in `values` times its block's scale. Each byte then
+    holds two codes, the first in the high half.
+    """
+
+    weight: Tensor  # [experts, outputs, inputs], or in 4 bits [experts, outputs, inputs / 2]
     scales: Any = None  # [experts, outputs, blocks]
     values: Any = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
         experts, outputs, width = self.weight.shape
-        return experts, outputs, width if self.scales is None else 2 * width
+        inputs = width if self.scales is None else 2 * width
+        return experts, outputs, inputs
 
     @property
     def block(self) -> int:
         return self.shape[2] // self.scales.shape[2]
 
     def four_bit(self, expert: int) -> FourBit:
-        return FourBit(
-            self.weight[expert].flatten(), self.values, self.block, self.scales[expert].flatten()
-        )
+        packed = self.weight[expert].flatten()
+        return FourBit(packed, self.values, self.block, self.scales[expert].flatten())
 
 
 def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
-    """`x` is [rows, inputs]. Rows `starts[e]` to `starts[e + 1]` are multiplied by expert `e`'s transposed matrix."""
+    """Multiplies rows `starts[e]` to `starts[e + 1]` of `x` by expert `e`'s transposed matrix."""
 
     def matrix(expert: int) -> Tensor:
         if matrices.scales is None:
@@ -41,10 +45,8 @@ def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
         dequantise(matrices.four_bit(expert), out.view(-1))
         return out
 
-    spans = itertools.pairwise(starts.tolist())
-    products = [
-        x[start:end].float() @ matrix(expert).T
-        for expert, (start, end) in enumerate(spans)
-        if start < end
-    ]
+    products = []
+    for expert, (start, end) in enumerate(itertools.pairwise(starts.tolist())):
+        if start < end:
+            products.append(x[start:end].float() @ matrix(expert).T)
     return torch.cat(products).to(x.dtype)

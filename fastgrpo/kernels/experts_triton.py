@@ -1,28 +1,32 @@
 """The experts' product for decoding. `experts_torch` documents the arguments and the result.
 
-A program takes some outputs of one expert, and multiplies a tile of that expert's rows by each piece of weight that it
-reads. It finds those rows in a tensor, so the host never learns the routing, and a CUDA graph can replay the launch.
-4-bit weights are read as they are stored.
+A program takes some outputs of one expert, and multiplies a tile of that expert's rows by each
+piece of weight that it reads. It finds those rows in a tensor, so the host never learns the
+routing, and a CUDA graph can replay the launch. 4-bit weights are read as they are stored.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from fastgrpo.kernels.cards import card_of
 from fastgrpo.kernels.experts_torch import Stacked
-from fastgrpo.kernels.launching import Cost, launch
+from fastgrpo.kernels.launching import launch
 
 _COLUMNS = 32  # of each load. Two loads make one block of NF4.
 _MOST_SUMMED_ROWS = 8  # Without tensor cores, more would not fit in registers.
-_FEWEST_DOT_ROWS, _MOST_DOT_ROWS = 16, 64
+_FEWEST_DOT_ROWS = 16
+_MOST_DOT_ROWS = 64
 
 
 @triton.jit
 def _add_product(total: tl.tensor, x: tl.tensor, weight: tl.tensor, DOT: tl.constexpr) -> tl.tensor:
-    """`x` is [rows, columns] and `weight` [outputs, columns]. Without `DOT`, the caller sums the columns at the end."""
-    if DOT:  # With the weight on the left, the warps divide it among them, and none unpacks what another has.
+    """`x` is [rows, columns] and `weight` [outputs, columns].
+
+    Without `DOT`, the caller sums the columns at the end.
+    """
+    if DOT:
+        # With the weight on the left, the warps divide it among them, so each unpacks only a part.
         total = tl.dot(weight.to(x.dtype), tl.trans(x), total)
     else:
         total += x.to(tl.float32)[:, None, :] * weight.to(tl.float32)[None, :, :]
@@ -66,12 +70,10 @@ def experts_kernel(
         # A pipeline would take every look-up of a 4-bit value through shared memory.
         for start in tl.range(0, INPUTS, BLOCK, num_stages=1 if PACKED else None):
             if PACKED:  # A column is one byte, and a round takes one block of each output.
-                byte = tl.load(
-                    weight_ptr + start // 2 + column, mask=is_output[:, None], other=0
-                ).to(tl.int32)
-                scale = tl.load(scales_ptr + start // BLOCK, mask=is_output[:, None], other=0.0).to(
-                    tl.float32
-                )
+                byte = tl.load(weight_ptr + start // 2 + column, mask=is_output[:, None], other=0)
+                byte = byte.to(tl.int32)
+                scale = tl.load(scales_ptr + start // BLOCK, mask=is_output[:, None], other=0.0)
+                scale = scale.to(tl.float32)
                 even = tl.load(inputs_ptr + start + 2 * column, mask=is_row, other=0.0)
                 odd = tl.load(inputs_ptr + start + 2 * column + 1, mask=is_row, other=0.0)
                 total = _add_product(total, even, tl.load(values_ptr + (byte >> 4)) * scale, DOT)
@@ -83,9 +85,8 @@ def experts_kernel(
                 x = tl.load(inputs_ptr + start + column, mask=is_row & is_input, other=0.0)
                 total = _add_product(total, x, weight, DOT)
         result = tl.trans(total) if DOT else tl.sum(total, 2)
-        tl.store(
-            out_ptr + row * OUTPUTS + output[None, :], result, mask=is_row & is_output[None, :]
-        )
+        is_result = is_row & is_output[None, :]
+        tl.store(out_ptr + row * OUTPUTS + output[None, :], result, mask=is_result)
         first_row += ROWS
 
 
@@ -94,26 +95,23 @@ def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
     weight, scales, values = matrices
     is_packed = scales is not None
     out = x.new_empty(len(x), outputs)
-    if not is_packed:
+    if is_packed:
+        block = matrices.block
+        columns = block // 2
+    else:
+        block = columns = _COLUMNS
         scales = values = out  # They are not read.
 
-    # Most experts get at most twice their share of the rows. One that gets more is read again for each further tile.
+    # Most experts get at most twice their share of the rows. One that gets more is read again for
+    # each further tile.
     rows = triton.next_power_of_2(triton.cdiv(2 * len(x), experts))
-    on_tensor_cores = (
-        card_of(x.device).capability >= (8, 0) and x.dtype != torch.float32
-    )  # They round fp32 to TF32.
+    on_tensor_cores = card_of(x.device).multiplies_on_tensor_cores(x.dtype)
     if on_tensor_cores:
         rows = min(max(rows, _FEWEST_DOT_ROWS), _MOST_DOT_ROWS)
         width = 64
     else:
         rows = min(rows, _MOST_SUMMED_ROWS)
         width = 32
-    block = matrices.block if is_packed else _COLUMNS
-    columns = block // 2 if is_packed else block
-
-    # For counting, the rows are spread evenly over the experts.
-    active, tiles = min(len(x), experts), triton.cdiv(len(x), experts * rows)
-    read = [weight[:active], scales[:active]] if is_packed else [weight[:active]]
     launch(
         experts_kernel,
         (triton.cdiv(outputs, width), experts),
@@ -134,6 +132,5 @@ def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
         BLOCK=block,
         COLUMNS=columns,
         num_warps=4,
-        cost=Cost([x, out, *read * tiles], 2 * out.numel() * inputs, on_tensor_cores),
     )
     return out

@@ -1,10 +1,12 @@
-"""Computes the exact KL divergence over the whole vocabulary from the policy's and the reference's hidden states.
+"""Computes the exact KL divergence over the whole vocabulary from two models' hidden states.
 
-With d the policy's logit minus the reference's, KL = log E[exp(E[d] - d)], and its derivative by the hidden state is
-the covariance of d with the head's rows. Both are merged tile by tile, as Welford's method merges a variance.
+With d the policy's logit minus the reference's, KL = log E[exp(E[d] - d)], and its derivative by
+the hidden state is the covariance of d with the head's rows. Both are merged tile by tile, as
+Welford's method merges a variance.
 
-Early in training the two models are nearly equal, so subtracting their rounded logits would leave mostly noise. d is
-therefore computed from the difference of the hidden states, and no later sum cancels.
+Early in training the two models are nearly equal, so subtracting their rounded logits would leave
+mostly noise. d is therefore computed from the difference of the hidden states, and no later sum
+cancels.
 """
 
 from typing import Any, NamedTuple
@@ -39,43 +41,43 @@ def chunked_kl(
     ref_weight: Tensor | None = None,
     ref_bias: Tensor | None = None,
 ) -> Tensor:
-    """KL(policy || reference) for each row, as an fp32 tensor [N]. The reference carries no gradient.
+    """KL(policy || reference) for each row, as an fp32 tensor [N]. The reference has no gradient.
 
-    Shapes and keywords are those of `fused_logprob`. `ref_weight` and `ref_bias` each default to the policy's.
+    Shapes and keywords are those of `fused_logprob`. `ref_weight` and `ref_bias` each default to
+    the policy's.
     """
-    check_head(hidden, weight, bias)
-    check_head(ref_hidden, weight if ref_weight is None else ref_weight, ref_bias, "ref_")
     weights = [weight] if ref_weight is None else [weight, ref_weight]
-    if (len(ref_hidden), len(weights[-1]), ref_hidden.device) != (
-        len(hidden),
-        len(weight),
-        hidden.device,
-    ):
-        raise ValueError(
-            f"The policy has {len(hidden)} rows and {len(weight)} token ids on {hidden.device}, and the reference "
-            f"{len(ref_hidden)} and {len(weights[-1])} on {ref_hidden.device}. "
-            "Pass the same tokens and vocabulary for both."
-        )
+    check_head(hidden, weight, bias)
+    check_head(ref_hidden, weights[-1], ref_bias, "ref_")
+    _check_same_tokens(hidden, weight, ref_hidden, weights[-1])
     transform = Transform(logit_scale, softcap, temperature)
     dtype = product_dtype(hidden, weight)
-    reference = (
-        None if tensor is None else tensor.detach() for tensor in (ref_hidden, ref_weight, ref_bias)
-    )
+    reference = (ref_hidden.detach(), _detached(ref_weight), _detached(ref_bias))
     with without_autocast(hidden):
         code = choose_backend(backend, hidden.device, dtype, transform)
-        tiling = plan_tiles(
-            weights,
-            dtype,
-            transform,
-            code,
-            tiles=code.KL_TILES,
-            trains=needs_gradient(weight, bias),
-        )
+        trains = needs_gradient(weight, bias)
+        tiling = plan_tiles(weights, dtype, transform, code, tiles=code.KL_TILES, trains=trains)
         return _ChunkedKL.apply(hidden, weight, bias, *reference, tiling, needs_gradient(hidden))
 
 
+def _check_same_tokens(
+    hidden: Tensor, weight: Tensor, ref_hidden: Tensor, ref_weight: Tensor
+) -> None:
+    same_sizes = len(ref_hidden) == len(hidden) and len(ref_weight) == len(weight)
+    if not same_sizes or ref_hidden.device != hidden.device:
+        raise ValueError(
+            f"The policy has {len(hidden)} rows and {len(weight)} token ids on {hidden.device}, "
+            f"and the reference {len(ref_hidden)} and {len(ref_weight)} on {ref_hidden.device}. "
+            "Pass the same tokens and vocabulary for both."
+        )
+
+
+def _detached(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach()
+
+
 class _Tile(NamedTuple):
-    """One tile's softmax: four fp64 statistics for each row, and the backward tiles of `tiles_torch.kl_tile`."""
+    """Four fp64 statistics for each row, and the backward tiles of `tiles_torch.kl_tile`."""
 
     log_mass: Tensor
     mean_gap: Tensor
@@ -93,7 +95,8 @@ class _Operands(NamedTuple):
     ref_bias: Tensor | None
 
     def tile(self, tiling: Tiling, rows: slice, columns: slice, backward: bool) -> _Tile:
-        hidden, ref_hidden = self.hidden[rows], self.ref_hidden[rows]
+        hidden = self.hidden[rows]
+        ref_hidden = self.ref_hidden[rows]
         logits = tiling.logits(hidden, self.weight, None, columns)
         if self.ref_weight is None:
             gaps = tiling.logits(hidden.float() - ref_hidden, self.weight, None, columns)
@@ -102,26 +105,22 @@ class _Operands(NamedTuple):
         if self.bias is not None:
             logits += self.bias[columns]
         if self.ref_bias is not None:
-            gaps += (0.0 if self.bias is None else self.bias[columns]) - self.ref_bias[
-                columns
-            ].float()
+            bias = 0.0 if self.bias is None else self.bias[columns]
+            gaps += bias - self.ref_bias[columns].float()
 
-        summary, tiles = tiling.backend.kl_tile(
-            logits, gaps, tiling.transform, tiling.dtype if backward else None
-        )
+        dtype = tiling.dtype if backward else None
+        summary, tiles = tiling.backend.kl_tile(logits, gaps, tiling.transform, dtype)
         log_mass, pivot, offset, large, small, spread = summary.double().unbind(1)
-        return _Tile(
-            log_mass, pivot + offset, torch.where(large < 1, small.log1p(), large), spread, tiles
-        )
+        mean_gap = pivot + offset
+        kl = torch.where(large < 1, small.log1p(), large)
+        return _Tile(log_mass, mean_gap, kl, spread, tiles)
 
 
 class _RunningKL:
     """The divergence over the tiles seen so far, for a block of rows."""
 
     def __init__(self, hidden: Tensor) -> None:
-        self.log_mass = torch.full(
-            hidden.shape[:1], FLOOR, dtype=torch.float64, device=hidden.device
-        )
+        self.log_mass = torch.full((len(hidden),), FLOOR, dtype=torch.float64, device=hidden.device)
         self.mean_gap = torch.zeros_like(self.log_mass)
         self.kl = torch.zeros_like(self.log_mass)
         self.mean_weight = hidden.new_zeros(hidden.shape, dtype=torch.float32)  # times ROW_SUM
@@ -129,7 +128,8 @@ class _RunningKL:
 
     def add_tile(self, tile: _Tile, tiling: Tiling, weight: Tensor, columns: slice) -> None:
         log_old, log_new = log_shares(self.log_mass, tile.log_mass)
-        old, new = log_old.exp(), log_new.exp()
+        old = log_old.exp()
+        new = log_new.exp()
         delta = tile.mean_gap - self.mean_gap
         self.kl = torch.logaddexp(log_old + self.kl + new * delta, log_new + tile.kl - old * delta)
         self.mean_gap += new * delta
@@ -149,22 +149,21 @@ class _ChunkedKL(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *tensors, tiling, backward = arguments
         operands = _Operands(*tensors)
-        hidden, weight = operands.hidden, operands.weight
+        hidden = operands.hidden
+        weight = operands.weight
         kl = hidden.new_empty(len(hidden), dtype=torch.float32)
         jacobian = hidden.new_empty(hidden.shape, dtype=torch.float32) if backward else None
         # A trainable head's backward pass needs each row's normaliser and mean gap.
-        row_stats = (
-            kl.new_empty(len(hidden), 2, dtype=torch.float64)
-            if any(ctx.needs_input_grad[1:3])
-            else None
-        )
+        row_stats = None
+        if any(ctx.needs_input_grad[1:3]):
+            row_stats = kl.new_empty(len(hidden), 2, dtype=torch.float64)
 
         for rows in tiling.rows(hidden):
             running = _RunningKL(hidden[rows])
             for columns in tiling.columns(weight):
-                running.add_tile(
-                    operands.tile(tiling, rows, columns, backward), tiling, weight, columns
-                )
+                tile = operands.tile(tiling, rows, columns, backward)
+                running.add_tile(tile, tiling, weight, columns)
+                del tile  # Free it before the next one is made.
             kl[rows] = running.kl.clamp(min=0.0)
             if jacobian is not None:
                 jacobian[rows] = running.covariance.mul_(tiling.transform.gain / ROW_SUM)
@@ -187,14 +186,10 @@ class _ChunkedKL(torch.autograd.Function):
             log_mass, mean_gap = row_stats[rows].unbind(1)
             tile = operands.tile(tiling, rows, columns, backward=True)
             probs, centred = tile.backward
-            factors = (
-                upstream[rows]
-                * (tile.log_mass - log_mass).exp()
-                * (tiling.transform.gain / ROW_SUM)
-            )
+            factors = upstream[rows] * (tile.log_mass - log_mass).exp()
+            factors = factors * (tiling.transform.gain / ROW_SUM)
             total.add_tile(centred, factors * tile.spread, hidden[rows])
             total.add_tile(probs, factors * (tile.mean_gap - mean_gap), hidden[rows])
 
-        return *head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile), *[
-            None
-        ] * 5
+        gradients = head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile)
+        return *gradients, None, None, None, None, None

@@ -1,4 +1,4 @@
-"""RMSNorm, RoPE, SwiGLU, GeGLU and dequantisation in torch, in fp32. `layers_triton` must give the same results."""
+"""RMSNorm, RoPE, SwiGLU, GeGLU and dequantisation in fp32 torch. `layers_triton` must agree."""
 
 from typing import Any, NamedTuple
 
@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 class FourBit(NamedTuple):
-    """A flat weight as bitsandbytes stores it. With `outer_scales`, the scales are quantised too, to a byte each."""
+    """A flat weight as bitsandbytes stores it. With `outer_scales`, each scale is one byte."""
 
     packed: Tensor  # two weights in each byte, the first in the high half
     values: Tensor  # what each of the 16 codes stands for
@@ -23,21 +23,19 @@ class FourBit(NamedTuple):
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
     """`x / rms(x) * (offset + weight)`, for contiguous rows."""
     x32 = x.float()
-    return (
-        (x32 * inverse_rms(x32, eps))
-        .mul_(weight.float() + offset if offset else weight)
-        .to(x.dtype)
-    )
+    unit = x32 * inverse_rms(x32, eps)
+    gain = weight.float() + offset if offset else weight
+    return unit.mul_(gain).to(x.dtype)
 
 
 def rms_norm_backward(
     upstream: Tensor, x: Tensor, weight: Tensor, eps: float, offset: float
 ) -> Tensor:
     scale = inverse_rms(x.float(), eps)
-    unit, grad = x * scale, upstream * (weight.float() + offset)
-    return (
-        grad.addcmul_(unit, (grad * unit).mean(-1, keepdim=True), value=-1).mul_(scale).to(x.dtype)
-    )
+    unit = x * scale
+    grad = upstream * (weight.float() + offset)
+    along_unit = (grad * unit).mean(-1, keepdim=True)
+    return grad.addcmul_(unit, along_unit, value=-1).mul_(scale).to(x.dtype)
 
 
 def inverse_rms(x: Tensor, eps: float) -> Tensor:
@@ -47,12 +45,20 @@ def inverse_rms(x: Tensor, eps: float) -> Tensor:
 def rope(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool
 ) -> tuple[Tensor, Tensor]:
-    """Apply RoPE. `query` and `key` are [tokens, heads, size], and `cos` and `sin` are [tokens, size]."""
-    (sin_1, sin_2), cos = sin.float()[:, None].chunk(2, -1), cos.float()[:, None]
-    into_1, into_2 = (sin_2, -sin_1) if backward else (-sin_1, sin_2)
+    """`query` and `key` are [tokens, heads, size], and `cos` and `sin` are [tokens, size]."""
+    sin_1, sin_2 = sin.float()[:, None].chunk(2, -1)
+    cos = cos.float()[:, None]
+    # What the other half is multiplied by, before it is added into the first and the second half.
+    if backward:
+        into_1 = sin_2
+        into_2 = -sin_1
+    else:
+        into_1 = -sin_1
+        into_2 = sin_2
 
     def rotate(x: Tensor) -> Tensor:
-        result, (first, second) = x * cos, x.chunk(2, -1)
+        result = x * cos
+        first, second = x.chunk(2, -1)
         result[..., : first.shape[-1]].addcmul_(second, into_1)
         result[..., first.shape[-1] :].addcmul_(first, into_2)
         return result.to(x.dtype)
@@ -68,13 +74,17 @@ def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
 def glu_backward_(
     upstream: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor, gelu: bool
 ) -> None:
-    """Write the two gradients, which may be `gate` and `up` themselves. `upstream` gets the forward pass's result."""
-    x32, grad = gate.float(), upstream.float() * up
+    """Write the two gradients, which may be `gate` and `up` themselves.
+
+    `upstream` is overwritten with the forward pass's result.
+    """
+    x32 = gate.float()
+    grad = upstream.float() * up
     active = _activated(x32, gelu)
-    aten = torch.ops.aten
-    grad_gate.copy_(
-        aten.gelu_backward(grad, x32, approximate="tanh") if gelu else aten.silu_backward(grad, x32)
-    )
+    if gelu:
+        grad_gate.copy_(torch.ops.aten.gelu_backward(grad, x32, approximate="tanh"))
+    else:
+        grad_gate.copy_(torch.ops.aten.silu_backward(grad, x32))
     torch.mul(active, upstream, out=grad)
     upstream.copy_(active.mul_(up))
     grad_up.copy_(grad)
@@ -91,9 +101,8 @@ def block_scales(weight: FourBit) -> Tensor:
 def dequantise(weight: FourBit, out: Tensor) -> None:
     """`out` is contiguous, or a matrix of whole blocks with a gap after each row."""
     scales = block_scales(weight)
-    pairs = torch.cartesian_prod(
-        weight.values, weight.values
-    )  # the two weights that each byte stands for
+    # The two weights that each byte stands for.
+    pairs = torch.cartesian_prod(weight.values, weight.values)
     blocks = pairs.index_select(0, weight.packed.int()).view(len(scales), weight.block)
     out.copy_(blocks.mul_(scales[:, None]).view_as(out))
 

@@ -1,18 +1,17 @@
-"""RMSNorm, RoPE, SwiGLU, GeGLU and dequantisation in Triton, one launch each. `layers_torch` is the reference."""
+"""RMSNorm, RoPE, SwiGLU, GeGLU and dequantisation in Triton. `layers_torch` is the reference."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgrpo.kernels.launching import Cost, launch
+from fastgrpo.kernels.launching import launch
 from fastgrpo.kernels.layers_torch import FourBit
 
 _ELEMENTS = 2048  # that one program handles, unless a single row is longer
 HEADS_AT_ONCE = tl.constexpr(8)
-GELU_SLOPE = tl.constexpr(
-    1.5957691216057308
-)  # 2 * sqrt(2 / pi), since 1 + tanh(x) = 2 * sigmoid(2x)
+# 2 * sqrt(2 / pi), since 1 + tanh(x) = 2 * sigmoid(2x).
+GELU_SLOPE = tl.constexpr(1.5957691216057308)
 GELU_CUBIC = tl.constexpr(0.044715)
 
 
@@ -90,9 +89,11 @@ def rope_kernel(
     sin_1 = tl.load(sin_ptr + places, mask=column < HALF, other=0.0).to(tl.float32)
     sin_2 = tl.load(sin_ptr + places + HALF, mask=column < HALF, other=0.0).to(tl.float32)
     if BACKWARD:
-        into_1, into_2 = sin_2, -sin_1
+        into_1 = sin_2
+        into_2 = -sin_1
     else:
-        into_1, into_2 = -sin_1, sin_2
+        into_1 = -sin_1
+        into_2 = sin_2
     _rotate(query_ptr, new_query_ptr, cos_1, cos_2, into_1, into_2, HEADS, HALF, BLOCK)
     _rotate(key_ptr, new_key_ptr, cos_1, cos_2, into_1, into_2, KEY_HEADS, HALF, BLOCK)
 
@@ -115,7 +116,8 @@ def glu_kernel(
     up = tl.load(up_ptr + places, mask=inside, other=0.0).to(tl.float32)
 
     # Both activations are gate * sigmoid(z).
-    z, slope = gate, 1.0
+    z = gate
+    slope = 1.0
     if GELU:
         z = GELU_SLOPE * gate * (1.0 + GELU_CUBIC * gate * gate)
         slope = GELU_SLOPE * (1.0 + 3.0 * GELU_CUBIC * gate * gate)
@@ -156,9 +158,8 @@ def dequantise_kernel(
         outer = tl.load(outer_scales_ptr + block // OUTER_BLOCK, mask=inside, other=0.0)
         scale = tl.load(scale_values_ptr + scale.to(tl.int32)) * outer + tl.load(scale_offset_ptr)
     column = tl.arange(0, BLOCK)[None, :]
-    byte = tl.load(packed_ptr + block * (BLOCK // 2) + column // 2, mask=inside, other=0).to(
-        tl.int32
-    )
+    byte = tl.load(packed_ptr + block * (BLOCK // 2) + column // 2, mask=inside, other=0)
+    byte = byte.to(tl.int32)
     code = tl.where(column % 2 == 0, byte >> 4, byte & 15)
     if GAP:
         out_ptr += block // BLOCKS_IN_ROW * GAP
@@ -166,13 +167,14 @@ def dequantise_kernel(
 
 
 def dequantise(weight: FourBit, out: Tensor) -> None:
-    is_nested, at_once = weight.outer_scales is not None, max(1, _ELEMENTS // weight.block)
-    nested = (
-        (weight.outer_scales, weight.scale_values, weight.scale_offset)
-        if is_nested
-        else (weight.scales,) * 3
-    )
-    blocks_in_row, gap = 1, 0
+    at_once = max(1, _ELEMENTS // weight.block)
+    is_nested = weight.outer_scales is not None
+    if is_nested:
+        nested = (weight.outer_scales, weight.scale_values, weight.scale_offset)
+    else:
+        nested = (weight.scales, weight.scales, weight.scales)  # They are not read.
+    blocks_in_row = 1
+    gap = 0
     if not out.is_contiguous():
         blocks_in_row = out.shape[1] // weight.block
         gap = out.stride(0) - out.shape[1]
@@ -205,9 +207,11 @@ def rms_norm_backward(
 def rms_norm(
     x: Tensor, weight: Tensor, eps: float, offset: float, upstream: Tensor | None = None
 ) -> Tensor:
-    out, width = torch.empty_like(x), x.shape[-1]
+    out = torch.empty_like(x)
+    width = x.shape[-1]
     block = triton.next_power_of_2(width)
-    rows, at_once = x.numel() // width, max(1, _ELEMENTS // block)
+    rows = x.numel() // width
+    at_once = max(1, _ELEMENTS // block)
     launch(
         rms_norm_kernel,
         (triton.cdiv(rows, at_once),),
@@ -231,11 +235,9 @@ def rms_norm(
 def rope(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, backward: bool
 ) -> tuple[Tensor, Tensor]:
-    (tokens, heads, size), new_query, new_key = (
-        query.shape,
-        torch.empty_like(query),
-        torch.empty_like(key),
-    )
+    tokens, heads, size = query.shape
+    new_query = torch.empty_like(query)
+    new_key = torch.empty_like(key)
     launch(
         rope_kernel,
         (tokens, triton.cdiv(heads, HEADS_AT_ONCE.value)),
@@ -258,18 +260,18 @@ def rope(
 
 def glu(gate: Tensor, up: Tensor, gelu: bool) -> Tensor:
     out = torch.empty_like(gate)
-    _glu((gate, up, gate, up, out), gelu, Cost((gate, up, out)), backward=False)
+    # `gate` and `up` fill in for their gradients, which are not written.
+    _glu((gate, up, gate, up, out), gelu, backward=False)
     return out
 
 
 def glu_backward_(
     upstream: Tensor, gate: Tensor, up: Tensor, grad_gate: Tensor, grad_up: Tensor, gelu: bool
 ) -> None:
-    tensors = (gate, up, grad_gate, grad_up, upstream)
-    _glu(tensors, gelu, Cost((*tensors, upstream)), backward=True)
+    _glu((gate, up, grad_gate, grad_up, upstream), gelu, backward=True)
 
 
-def _glu(tensors: tuple[Tensor, ...], gelu: bool, cost: Cost, *, backward: bool) -> None:
+def _glu(tensors: tuple[Tensor, ...], gelu: bool, *, backward: bool) -> None:
     count = tensors[0].numel()
     launch(
         glu_kernel,
@@ -281,5 +283,4 @@ def _glu(tensors: tuple[Tensor, ...], gelu: bool, cost: Cost, *, backward: bool)
         BACKWARD=backward,
         BLOCK=_ELEMENTS,
         num_warps=8,
-        cost=cost,
     )

@@ -1,10 +1,12 @@
-"""Computes the log-prob and entropy of sampled tokens from hidden states, one tile of the vocabulary at a time.
+"""Computes sampled tokens' log-probs and entropies from hidden states, one tile at a time.
 
-With a frozen head, the derivative of a token's log-prob is one hidden-sized vector. The forward pass builds it tile by
-tile, so forward and backward together multiply by the head twice and recompute nothing.
+With a frozen head, the derivative of a token's log-prob is one hidden-sized vector. The forward
+pass builds it tile by tile, so forward and backward together multiply by the head twice and
+recompute nothing.
 
-The target token is left out of the running softmax and added last. The textbook gradient `W[y] - softmax @ W` cancels
-when the model is confident, and half precision then loses all of it. `(1 - p) * (W[y] - mean of the rest)` does not.
+The target token is left out of the running softmax and added last. The textbook gradient
+`W[y] - softmax @ W` cancels when the model is confident, and half precision then loses all of it.
+`(1 - p) * (W[y] - mean of the rest)` does not.
 """
 
 from typing import Any
@@ -39,23 +41,20 @@ def fused_logprob(
 ) -> tuple[Tensor, Tensor]:
     """The log-prob of each target, and the entropy of its distribution, as two fp32 tensors [N].
 
-    `hidden` is [N, H], `weight` [V, H] and `targets` [N]. The logits are `hidden @ weight.T`, then `bias`,
-    `logit_scale`, `softcap` and `temperature`, in that order. The entropy carries no gradient.
+    `hidden` is [N, H], `weight` [V, H] and `targets` [N]. The logits are `hidden @ weight.T`, then
+    `bias`, `logit_scale`, `softcap` and `temperature`, in that order. The entropy carries no
+    gradient.
     """
     check_head(hidden, weight, bias)
-    _check_targets(targets, hidden, len(weight))
+    _check_targets(targets, hidden)
+    _check_token_ids(targets, len(weight))
     transform = Transform(logit_scale, softcap, temperature)
     dtype = product_dtype(hidden, weight)
     with without_autocast(hidden):
         code = choose_backend(backend, hidden.device, dtype, transform)
-        tiling = plan_tiles(
-            [weight],
-            dtype,
-            transform,
-            code,
-            tiles=code.LOGPROB_TILES,
-            trains=needs_gradient(weight, bias),
-        )
+        trains = needs_gradient(weight, bias)
+        tiles = code.LOGPROB_TILES
+        tiling = plan_tiles([weight], dtype, transform, code, tiles=tiles, trains=trains)
         return _FusedLogprob.apply(hidden, weight, bias, targets, tiling, needs_gradient(hidden))
 
 
@@ -63,34 +62,36 @@ class _RunningSoftmax:
     """The softmax over the tiles seen so far, for a block of rows, without each row's target."""
 
     def __init__(self, hidden: Tensor, targets: Tensor, tiling: Tiling, backward: bool) -> None:
-        self.hidden, self.targets, self.tiling = hidden, targets.long(), tiling
+        self.hidden = hidden
+        self.targets = targets.long()
+        self.tiling = tiling
         self.log_mass = torch.full(targets.shape, FLOOR, dtype=torch.float64, device=hidden.device)
         self.entropy = torch.zeros_like(self.log_mass)
-        self.target = self.log_mass.new_zeros(
-            len(targets), 2
-        )  # the target's logit, and the soft cap's slope there
-        self.mean_weight = (
-            hidden.new_zeros(hidden.shape, dtype=torch.float32) if backward else None
-        )  # times ROW_SUM
+        # The target's logit, and the soft cap's slope there.
+        self.target = self.log_mass.new_zeros(len(targets), 2)
+        # The softmax's mean of the head's rows, times ROW_SUM.
+        self.mean_weight: Tensor | None = None
+        if backward:
+            self.mean_weight = hidden.new_zeros(hidden.shape, dtype=torch.float32)
 
     def add_tile(self, weight: Tensor, bias: Tensor | None, columns: slice) -> None:
         tiling = self.tiling
+        backward_dtype = None if self.mean_weight is None else tiling.dtype
         summary, tiles = tiling.backend.logprob_tile(
             tiling.logits(self.hidden, weight, bias, columns),
             self.targets - columns.start,
             tiling.transform,
-            None if self.mean_weight is None else tiling.dtype,
+            backward_dtype,
         )
         summary = summary.double()
         self.target += summary[:, 2:]
         _, log_share = self.join(summary[:, 0], summary[:, 1])
         if self.mean_weight is not None:
-            self.mean_weight.lerp_(
-                tiling.project(tiles[0], weight, columns), log_share.exp().float()[:, None]
-            )
+            tile_mean = tiling.project(tiles[0], weight, columns)
+            self.mean_weight.lerp_(tile_mean, log_share.exp().float()[:, None])
 
     def join(self, log_mass: Tensor, entropy: Tensor | float) -> tuple[Tensor, Tensor]:
-        """Merge in another part of the vocabulary. Returns the log of the old and the new part's share of the total."""
+        """Merge in more of the vocabulary. Returns the logs of the old and new parts' shares."""
         old, new = log_shares(self.log_mass, log_mass)
         self.entropy = old.exp() * (self.entropy - old) + new.exp() * (entropy - new)
         self.log_mass = torch.logaddexp(self.log_mass, log_mass)
@@ -108,14 +109,14 @@ class _FusedLogprob(torch.autograd.Function):
         tiling: Tiling,
         backward: bool,
     ) -> tuple[Tensor, Tensor]:
-        logprob, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        logprob = hidden.new_empty(len(hidden), dtype=torch.float32)
+        entropy = torch.empty_like(logprob)
         jacobian = hidden.new_empty(hidden.shape, dtype=torch.float32) if backward else None
-        # A trainable head's backward pass needs each row's normaliser and its derivative by the target's raw logit.
-        row_stats = (
-            logprob.new_empty(len(hidden), 2, dtype=torch.float64)
-            if any(ctx.needs_input_grad[1:3])
-            else None
-        )
+        # A trainable head's backward pass needs each row's normaliser, and its derivative by the
+        # target's raw logit.
+        row_stats = None
+        if any(ctx.needs_input_grad[1:3]):
+            row_stats = logprob.new_empty(len(hidden), 2, dtype=torch.float64)
 
         for rows in tiling.rows(hidden):
             softmax = _RunningSoftmax(hidden[rows], targets[rows], tiling, backward)
@@ -128,9 +129,8 @@ class _FusedLogprob(torch.autograd.Function):
             scale = log_rest.exp() * tiling.transform.gain
             if jacobian is not None and softmax.mean_weight is not None:
                 own = weight[softmax.targets] * target_slope.float()[:, None]
-                jacobian[rows] = own.sub_(softmax.mean_weight, alpha=1 / ROW_SUM).mul_(
-                    scale.float()[:, None]
-                )
+                own.sub_(softmax.mean_weight, alpha=1 / ROW_SUM)
+                jacobian[rows] = own.mul_(scale.float()[:, None])
             if row_stats is not None:
                 row_stats[rows] = torch.stack([softmax.log_mass, scale * target_slope], dim=1)
 
@@ -155,20 +155,15 @@ class _FusedLogprob(torch.autograd.Function):
                 tiling.dtype,
             )
             share = (summary[:, 0] - log_mass).exp()
-            total.add_tile(
-                probs, upstream[rows] * share * (-tiling.transform.gain / ROW_SUM), hidden[rows]
-            )
+            factors = upstream[rows] * share * (-tiling.transform.gain / ROW_SUM)
+            total.add_tile(probs, factors, hidden[rows])
             total.add_columns(local_targets, upstream[rows] * target_grad, hidden[rows])
 
-        return (
-            *head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile),
-            None,
-            None,
-            None,
-        )
+        gradients = head_gradients(tiling, upstream, jacobian, hidden, weight, bias, add_tile)
+        return *gradients, None, None, None
 
 
-def _check_targets(targets: Tensor, hidden: Tensor, vocabulary: int) -> None:
+def _check_targets(targets: Tensor, hidden: Tensor) -> None:
     if targets.shape != hidden.shape[:1] or targets.device != hidden.device:
         raise ValueError(
             f"Expected targets [{len(hidden)}] on {hidden.device}, one for each row of hidden, "
@@ -176,10 +171,15 @@ def _check_targets(targets: Tensor, hidden: Tensor, vocabulary: int) -> None:
         )
     if targets.dtype not in (torch.int64, torch.int32):
         raise TypeError(f"targets is {targets.dtype}. Pass token ids as int64 or int32.")
-    if len(targets) and not targets.is_meta:
-        low, high = torch.stack(targets.aminmax()).tolist()
-        if low < 0 or high >= vocabulary:
-            raise ValueError(
-                f"targets holds {low if low < 0 else high}, which is not a token id from 0 to {vocabulary - 1}. "
-                "Leave out the rows that should be ignored."
-            )
+
+
+def _check_token_ids(targets: Tensor, vocabulary: int) -> None:
+    if len(targets) == 0:
+        return
+    low, high = torch.stack(targets.aminmax()).tolist()
+    if low < 0 or high >= vocabulary:
+        wrong = low if low < 0 else high
+        raise ValueError(
+            f"targets holds {wrong}, which is not a token id from 0 to {vocabulary - 1}. "
+            "Leave out the rows that should be ignored."
+        )

@@ -1,7 +1,7 @@
-"""A LoRA linear layer and a gated MLP on frozen weights, which keep only their inputs and `x @ a.T` for backward.
+"""A LoRA linear layer and a gated MLP, which keep only `x` and `x @ a.T` for the backward pass.
 
-Unless it is asked to store them, the MLP works through its rows in slices, so that its wide intermediates never exist
-for a whole sequence.
+Their base weights are frozen. Unless it is asked to store them, the MLP works through its rows in
+slices, so that its wide intermediates never exist for a whole sequence.
 """
 
 import math
@@ -24,7 +24,7 @@ _ALIGNMENT = 8  # Tensor cores want rows that begin at a multiple of 16 bytes.
 
 @dataclass(frozen=True)
 class Projection:
-    """`x @ weight.T + bias + scale * x @ a.T @ b.T`, where `weight` is frozen and has the shape [outputs, inputs]."""
+    """`x @ weight.T + bias + scale * x @ a.T @ b.T`, with a frozen [outputs, inputs] `weight`."""
 
     weight: Tensor | FourBit
     bias: Tensor | None
@@ -47,32 +47,33 @@ def lora_mlp(
     gelu: bool,
     stores: bool = False,
 ) -> Tensor:
-    """`down(activation(gate(x)) * up(x))`. `stores` also saves `gate(x)` and `up(x)`, for a faster backward."""
+    """`down(activation(gate(x)) * up(x))`.
+
+    `stores` also saves `gate(x)` and `up(x)`, for a faster backward pass.
+    """
     adapters = (gate.a, gate.b, up.a, up.b, down.a, down.b)
-    return _Mlp.apply(
-        x.to(product_dtype(x)),
-        (gate, up, down),
-        gelu,
-        stores and torch.is_grad_enabled(),
-        *adapters,
-    )
+    stores = stores and torch.is_grad_enabled()
+    return _Mlp.apply(x.to(product_dtype(x)), (gate, up, down), gelu, stores, *adapters)
 
 
 class _CastProjection:
-    """A projection for one forward or backward call, dequantised and cast once, to that call's dtype.
+    """A projection that is dequantised and cast once, for one forward or backward call.
 
     `low` is always `x @ a.T`, [rows, rank]. Without an adapter its rank is 0.
 
-    Adding the adapter's term to a product reads and writes that product again. In an MLP some products are several
-    times as wide as their input. So as a 4-bit weight is written out, B is put beside it, or A below it, and one
-    product adds both terms: `[x, low] @ [weight, b].T`.
+    Adding the adapter's term to a product reads and writes that product again. In an MLP some
+    products are several times as wide as their input. So as a 4-bit weight is written out, B is put
+    beside it, or A below it, and one product adds both terms: `[x, low] @ [weight, b].T`.
     """
 
     def __init__(
         self, projection: Projection, a: Tensor | None, b: Tensor | None, like: Tensor
     ) -> None:
-        self._bias, self._scale = projection.bias, projection.scale
-        self._adapter = None if a is None or b is None else (a.to(like.dtype), b.to(like.dtype))
+        self._bias = projection.bias
+        self._scale = projection.scale
+        self._adapter: tuple[Tensor, Tensor] | None = None
+        if a is not None and b is not None:
+            self._adapter = (a.to(like.dtype), b.to(like.dtype))
         self._with_b: Tensor | None = None  # [outputs, inputs + rank]
         self._with_a: Tensor | None = None  # [outputs + rank, inputs]
         self.gradients: list[Tensor | None] = [None, None]  # of a and b, summed in fp32
@@ -84,9 +85,11 @@ class _CastProjection:
 
     def _space_for(self, shape: tuple[int, int], block: int, like: Tensor) -> Tensor:
         outputs, inputs = shape
-        if self._adapter is None or len(self._adapter[0]) % _ALIGNMENT or inputs % block:
+        if self._adapter is None:
             return like.new_empty(shape)
         a, b = self._adapter
+        if len(a) % _ALIGNMENT or inputs % block:
+            return like.new_empty(shape)
         if outputs >= 2 * inputs:
             self._with_b = like.new_empty(outputs, inputs + len(a))
             self._with_b[:, inputs:] = b
@@ -98,7 +101,9 @@ class _CastProjection:
         return like.new_empty(shape)
 
     def low(self, x: Tensor) -> Tensor:
-        return x @ self._adapter[0].T if self._adapter else x.new_empty(len(x), 0)
+        if self._adapter is None:
+            return x.new_empty(len(x), 0)
+        return x @ self._adapter[0].T
 
     def forward(self, x: Tensor, low: Tensor, out: Tensor | None = None) -> Tensor:
         if self._with_b is not None:
@@ -110,9 +115,9 @@ class _CastProjection:
 
     def low_gradient(self, upstream: Tensor) -> Tensor:
         """Before the adapter's scale."""
-        return (
-            upstream @ self._adapter[1] if self._adapter else upstream.new_empty(len(upstream), 0)
-        )
+        if self._adapter is None:
+            return upstream.new_empty(len(upstream), 0)
+        return upstream @ self._adapter[1]
 
     def input_gradient(
         self, upstream: Tensor, grad_low: Tensor, out: Tensor | None = None
@@ -177,7 +182,7 @@ class _Linear(torch.autograd.Function):
 
 
 class _Mlp(torch.autograd.Function):
-    """For each slice it saves the three `low`s. With `stores` there is one slice, and `gate(x)` and `up(x)` too."""
+    """Saves each slice's three `low`s. With `stores`, one slice saves `gate(x)` and `up(x)` too."""
 
     @staticmethod
     def forward(
@@ -190,23 +195,27 @@ class _Mlp(torch.autograd.Function):
     ) -> Tensor:
         rows = _rows(x)
         slices = [slice(None)] if stores else _slices(len(rows), projections[0].shape[0])
-        ctx.projections, ctx.gelu, ctx.slices = projections, gelu, slices
+        ctx.projections = projections
+        ctx.gelu = gelu
+        ctx.slices = slices
         gate, up, down = _cast_projections(projections, adapters, x)
         code = layer_code(x.device, x.dtype)
         out = x.new_empty(*x.shape[:-1], projections[2].shape[0])
 
         def run_slice(inputs: Tensor, outputs: Tensor) -> list[Tensor]:
-            gate_low, up_low = gate.low(inputs), up.low(inputs)
+            gate_low = gate.low(inputs)
+            up_low = up.low(inputs)
             inner = [gate.forward(inputs, gate_low), up.forward(inputs, up_low)]
             hidden = code.glu(*inner, gelu)
             down_low = down.low(hidden)
             down.forward(hidden, down_low, outputs)
-            return [gate_low, up_low, down_low, *inner] if stores else [gate_low, up_low, down_low]
+            lows = [gate_low, up_low, down_low]
+            return lows + inner if stores else lows
 
+        saved = []
         with without_autocast(x):
-            saved = [
-                tensor for part in slices for tensor in run_slice(rows[part], _rows(out)[part])
-            ]
+            for part in slices:
+                saved += run_slice(rows[part], _rows(out)[part])
         ctx.save_for_backward(x, *adapters, *saved)
         return out
 
@@ -214,7 +223,8 @@ class _Mlp(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         x, *rest = ctx.saved_tensors
-        adapters, saved = rest[:6], rest[6:]
+        adapters = rest[:6]
+        saved = rest[6:]
         gate, up, down = _cast_projections(ctx.projections, adapters, x)
         code = layer_code(x.device, x.dtype)
         grad_x = x.new_empty(x.shape)
@@ -230,37 +240,32 @@ class _Mlp(torch.autograd.Function):
                 grad_gate, grad_up = inner
             grad_down_low = down.low_gradient(grad_out)
             hidden = down.input_gradient(grad_out, grad_down_low)
-            code.glu_backward_(
-                hidden, *inner, grad_gate, grad_up, ctx.gelu
-            )  # `hidden` now has its value.
+            # This also overwrites `hidden`, which holds its gradient, with its value.
+            code.glu_backward_(hidden, *inner, grad_gate, grad_up, ctx.gelu)
             down.add_adapter_gradients(grad_out, grad_down_low, hidden, down_low)
 
-            grad_gate_low, grad_up_low = gate.low_gradient(grad_gate), up.low_gradient(grad_up)
+            grad_gate_low = gate.low_gradient(grad_gate)
+            grad_up_low = up.low_gradient(grad_up)
             gate.add_adapter_gradients(grad_gate, grad_gate_low, inputs, gate_low)
             up.add_adapter_gradients(grad_up, grad_up_low, inputs, up_low)
             gate.input_gradient(grad_gate, grad_gate_low, grad_inputs)
             up.add_input_gradient(grad_up, grad_up_low, grad_inputs)
 
         count = len(saved) // len(ctx.slices)
-        rows, grad_rows = _rows(x), _rows(upstream)
+        rows = _rows(x)
+        grad_rows = _rows(upstream)
         with without_autocast(x):
             for index, part in enumerate(ctx.slices):
-                run_slice(
-                    rows[part],
-                    grad_rows[part],
-                    _rows(grad_x)[part],
-                    saved[index * count : (index + 1) * count],
-                )
+                own = saved[index * count : (index + 1) * count]
+                run_slice(rows[part], grad_rows[part], _rows(grad_x)[part], own)
         return grad_x, None, None, None, *gate.gradients, *up.gradients, *down.gradients
 
 
 def _cast_projections(
     projections: tuple[Projection, ...], adapters: Any, like: Tensor
 ) -> list[_CastProjection]:
-    return [
-        _CastProjection(*parts, like)
-        for parts in zip(projections, adapters[::2], adapters[1::2], strict=True)
-    ]
+    parts = zip(projections, adapters[::2], adapters[1::2], strict=True)
+    return [_CastProjection(projection, a, b, like) for projection, a, b in parts]
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matrix products with fp32 results. Logits rounded to bf16 would move a log-prob by up to 0.07."""
+"""Matrix products with fp32 results. Rounding logits to bf16 moves a log-prob by up to 0.07."""
 
 import functools
 
@@ -9,8 +9,9 @@ from torch import Tensor
 def matmul(a: Tensor, b: Tensor, *, may_round: bool = True) -> Tensor:
     """`a @ b` in fp32.
 
-    Where cuBLAS cannot write fp32, a product of half-precision matrices is rounded to half, because fp32 operands would
-    leave the tensor cores idle. `may_round=False` uses fp32 operands anyway, for a product that might overflow.
+    Where cuBLAS cannot write fp32, a product of half-precision matrices is rounded to half, because
+    fp32 operands would leave the tensor cores idle. `may_round=False` uses fp32 operands anyway,
+    for a product that might overflow.
     """
     if a.dtype != torch.float32 and has_fp32_output(a.device, a.dtype):
         return torch.mm(a, b, out_dtype=torch.float32)
@@ -32,4 +33,8 @@ def has_fp32_output(device: torch.device, dtype: torch.dtype) -> bool:
         product = torch.mm(odd, odd.T, out_dtype=torch.float32)
     except (TypeError, RuntimeError):
         return False
-    return product.is_meta or bool((product == 2049).all())
+    return _is_exact(product)
+
+
+def _is_exact(product: Tensor) -> bool:
+    return bool((product == 2049).all())

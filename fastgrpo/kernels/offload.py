@@ -1,6 +1,7 @@
 """Keeps the inputs of recomputed layers in the host's pinned memory between forward and backward.
 
-Copies run on a stream of their own, one layer ahead of the computation, so at most two inputs are on the device.
+Copies run on a stream of their own, one layer ahead of the computation, so at most two inputs are
+on the device.
 """
 
 import functools
@@ -31,9 +32,11 @@ class Offload:
     def parking(self, states: Tensor) -> AbstractContextManager[object]:
         """Inside the block, if autograd saves `states`, they go to the host."""
         shape = states.shape  # The hooks outlive the block, and must not hold the tensor.
-        return torch.autograd.graph.saved_tensors_hooks(
-            lambda x: self._park(x) if x.shape == shape else x, self._fetch
-        )
+
+        def pack(tensor: Tensor) -> Tensor | _Parked:
+            return self._park(tensor) if tensor.shape == shape else tensor
+
+        return torch.autograd.graph.saved_tensors_hooks(pack, self._fetch)
 
     def close(self) -> None:
         """From now on, only autograd holds what was parked."""
@@ -43,15 +46,14 @@ class Offload:
         self._finish_copies()
         if self._latest:
             self._latest.device = None
-        if tensor.is_meta:  # It is being counted, and the host's copy is not on the device.
-            host = tensor.new_empty(()).expand(tensor.shape)
-        else:
-            host = torch.empty(
-                tensor.shape, dtype=tensor.dtype, pin_memory=self._stream is not None
-            )
-            self._start_copy(host, tensor.detach())
+        host = self._copy_to_host(tensor)
         self._latest = _Parked(host, tensor.detach(), self._latest)
         return self._latest
+
+    def _copy_to_host(self, tensor: Tensor) -> Tensor:
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self._stream is not None)
+        self._start_copy(host, tensor.detach())
+        return host
 
     def _fetch(self, saved: Tensor | _Parked) -> Tensor:
         if isinstance(saved, Tensor):
@@ -65,16 +67,17 @@ class Offload:
 
     def _on_device(self, parked: _Parked) -> Tensor:
         if parked.device is None:
-            parked.device = torch.empty(
-                parked.host.shape, dtype=parked.host.dtype, device=self._device
-            )
-            self._start_copy(parked.device, parked.host)
+            host = parked.host
+            parked.device = torch.empty(host.shape, dtype=host.dtype, device=self._device)
+            self._start_copy(parked.device, host)
         return parked.device
 
     def _start_copy(self, target: Tensor, source: Tensor) -> None:
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with torch.cuda.stream(self._stream) if self._stream else nullcontext():
+        if not self._stream:
+            target.copy_(source, non_blocking=True)
+            return
+        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._stream):
             target.copy_(source, non_blocking=True)
 
     def _finish_copies(self) -> None:

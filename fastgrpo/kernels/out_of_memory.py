@@ -11,9 +11,9 @@ _SIGNS = re.compile("out of memory|ALLOC_FAILED|can't allocate memory", re.IGNOR
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and _SIGNS.search(str(error)) is not None
-    )
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _SIGNS.search(str(error)) is not None
 
 
 class OutOfMemoryGuard(AbstractContextManager["OutOfMemoryGuard"]):
@@ -26,7 +26,7 @@ class OutOfMemoryGuard(AbstractContextManager["OutOfMemoryGuard"]):
         return self._caught
 
     def ran_out(self) -> bool:
-        """It also frees the failed work's tensors, which the traceback held until the block ended."""
+        """Also frees the failed work's tensors, which the traceback held until the block ended."""
         if self._caught:
             gc.collect()
             torch.cuda.empty_cache()

@@ -1,4 +1,4 @@
-"""Tiny inputs for the self-checks. Each function runs `code`, a Triton or a torch module, and returns every output."""
+"""Tiny inputs for the self-checks. Each function runs `code` and returns every output."""
 
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +19,8 @@ from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 def tiles(
     code: ModuleType, device: torch.device, dtype: torch.dtype, softcap: float | None = None
 ) -> list[Tensor]:
-    transform, results = Transform(logit_scale=1.5, softcap=softcap, temperature=0.7), []
+    transform = Transform(logit_scale=1.5, softcap=softcap, temperature=0.7)
+    results = []
     logits, gaps = _source(device, torch.float32)(2, 3, TILE_WIDTH - 16)
     targets = torch.tensor([-1, 5, TILE_WIDTH], device=device)
     for function, second in ((code.logprob_tile, targets), (code.kl_tile, gaps / 4)):
@@ -33,9 +34,11 @@ capped_tiles = partial(tiles, softcap=8.0)
 
 
 def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
-    draw, results = _source(device, dtype), []
-    x, upstream, weight = draw(16, 96), draw(16, 96), draw(96)
-    results += [
+    draw = _source(device, dtype)
+    x = draw(16, 96)
+    upstream = draw(16, 96)
+    weight = draw(96)
+    results = [
         code.rms_norm(x, weight, 1e-6, 1.0),
         code.rms_norm_backward(upstream, x, weight, 1e-6, 0.0),
     ]
@@ -46,40 +49,46 @@ def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[T
         code.glu_backward_(upstream, gate, up, gate, up, flag)
     wide = _source(device, torch.float32)
     codes = (wide(48 * 32) * 999).long().to(torch.uint8)
-    results += [draw(48 * 64), draw(24, 128 + 8)]
-    code.dequantise(FourBit(codes, wide(16), 64, wide(48)), results[-2])
-    code.dequantise(
-        FourBit(codes, wide(16), 64, codes[:48], 16, wide(3), wide(256), wide(1)[0]),
-        results[-1][:, :128],
+    flat = draw(48 * 64)
+    with_gaps = draw(24, 128 + 8)
+    plain = FourBit(codes, values=wide(16), block=64, scales=wide(48))
+    nested = FourBit(
+        codes,
+        values=wide(16),
+        block=64,
+        scales=codes[:48],
+        outer_block=16,
+        outer_scales=wide(3),
+        scale_values=wide(256),
+        scale_offset=wide(1)[0],
     )
-    return results
+    code.dequantise(plain, flat)
+    code.dequantise(nested, with_gaps[:, :128])
+    return [*results, flat, with_gaps]
 
 
 def decode(
     code: ModuleType, device: torch.device, dtype: torch.dtype, sinks: bool = False
 ) -> list[Tensor]:
-    """The first two rows share a prompt, and the third has its own. The fourth is a drafted token of the third."""
-    draw, results = _source(device, dtype), []
-    rows = torch.tensor(
-        [[0, 0, 40, 40], [40, 40, 3, 3], [50, 60, 70, 70], [47, 40, 9, 10]], device=device
-    )
+    """The first two rows share a prompt. The fourth is a drafted token of the third."""
+    draw = _source(device, dtype)
+    spans = [[0, 0, 40, 40], [40, 40, 3, 3], [50, 60, 70, 70], [47, 40, 9, 10]]
+    rows = torch.tensor(spans, device=device)
     table = torch.tensor([entry * 7 % 80 for entry in range(80)], dtype=torch.int32, device=device)
-    plain, capped = AttentionOptions(0.2), AttentionOptions(0.2, window=12, softcap=2.0)
-    for count, options in (
-        (3, plain),
-        (4, capped),
-        *[(3, AttentionOptions(0.25, sinks=draw(6) + 3))] * sinks,
-    ):
-        (keys, values), contexts = (
-            draw(2, 80, 2, 64),
-            Contexts(table, rows[:, :count], 48, has_drafts=count == 4),
-        )
-        query, key, value = draw(count, 6, 64), draw(count, 2, 64), draw(count, 2, 64)
-        results += [
-            code.decode_attention(query, key, value, keys, values, contexts, options),
-            keys,
-            values,
-        ]
+    cases = [(3, AttentionOptions(0.2)), (4, AttentionOptions(0.2, window=12, softcap=2.0))]
+    sink_scores = draw(6) + 3
+    if sinks:
+        cases.append((3, AttentionOptions(0.25, sinks=sink_scores)))
+
+    results = []
+    for count, options in cases:
+        keys, values = draw(2, 80, 2, 64)
+        contexts = Contexts(table, rows[:, :count], 48, has_drafts=count == 4)
+        query = draw(count, 6, 64)
+        key = draw(count, 2, 64)
+        value = draw(count, 2, 64)
+        out = code.decode_attention(query, key, value, keys, values, contexts, options)
+        results += [out, keys, values]
     return results
 
 
@@ -93,38 +102,40 @@ def epilogues(code: ModuleType, device: torch.device, dtype: torch.dtype) -> lis
         return Projected(draw(2, width + 16)[:, 16:], draw(2, 8)[:, 4:], draw(4, width) / 2)
 
     norm = Norm(draw(32), 1e-6, 1.0)
-    return [
-        *code.add_and_norm(draw(2, 32), projected(32), norm),
-        code.gated(projected(96), Projected(draw(2, 96)), False),
-        *code.rotated(
-            projected(64), projected(32), projected(32), draw(2, 32), draw(2, 32), (norm, norm)
-        ),
-    ]
+    added = code.add_and_norm(draw(2, 32), projected(32), norm)
+    gated = code.gated(projected(96), Projected(draw(2, 96)), False)
+    heads = [projected(64), projected(32), projected(32)]
+    rotated = code.rotated(*heads, draw(2, 32), draw(2, 32), (norm, norm))
+    return [*added, gated, *rotated]
 
 
 def experts(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """With 4-bit matrices, and with transposed ones in fp32, as an adapter's are."""
-    draw, wide = _source(device, dtype), _source(device, torch.float32)
+    draw = _source(device, dtype)
+    wide = _source(device, torch.float32)
     codes = (wide(3, 72, 64) * 999).long().to(torch.uint8)
-    kinds = Stacked(codes, draw(3, 72, 2) / 8, wide(16)), Stacked(wide(3, 128, 12).mT / 8)
-    starts = torch.tensor(
-        [0, 1, 1, 35], device=device
-    )  # One expert has no rows, and one more than a tile of them.
-    return [code.sorted_product(draw(35, 128), each, starts) for each in kinds]
+    packed = Stacked(codes, scales=draw(3, 72, 2) / 8, values=wide(16))
+    transposed = Stacked(wide(3, 128, 12).mT / 8)
+    # One expert has no rows, and one has more than a tile of them.
+    starts = torch.tensor([0, 1, 1, 35], device=device)
+    return [code.sorted_product(draw(35, 128), each, starts) for each in (packed, transposed)]
 
 
 def embedding(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     table = _source(torch.device("cpu"), dtype)(5, 1100)
-    table = table.pin_memory() if device.type == "cuda" else table
+    if device.type == "cuda":
+        table = table.pin_memory()
     # Fetching the result waits for the kernel, so the table is not freed under it.
     return [code.rows_of(table, torch.tensor([[4, 0, 4]], device=device)).cpu()]
 
 
 def sampling(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
     """The vocabulary spans two chunks, and the two rows draw their tokens from different chunks."""
-    (logits, marks), results = _source(device, dtype)(2, 2, 6000), []
+    logits, marks = _source(device, dtype)(2, 2, 6000)
     uniforms = torch.tensor([0.3, 0.9], dtype=torch.float64, device=device)
-    for filters, seen in ((Filters(), None), (Filters(0.7, 40, 0.8, 0.01, 1.3), marks > 0)):
+    every_filter = Filters(temperature=0.7, top_k=40, top_p=0.8, min_p=0.01, repetition_penalty=1.3)
+    results = []
+    for filters, seen in ((Filters(), None), (every_filter, marks > 0)):
         tokens, logprobs = code.sample(logits * 3, filters, uniforms, seen)
         results += [tokens.float(), logprobs]
     return results

@@ -1,10 +1,12 @@
-"""Samples tokens in two kernel launches, whatever the filters. `sampling_torch` documents the arguments and results.
+"""Samples tokens in two launches, whatever the filters. `sampling_torch` documents the call.
 
-The first launch cuts the vocabulary into chunks, and finds each chunk's highest score and probability mass. The second
-has one program per row, which picks a chunk by its mass and then a token in it. Without filters it reads one chunk.
+The first launch cuts the vocabulary into chunks, and finds each chunk's highest score and
+probability mass. The second has one program per row, which picks a chunk by its mass and then a
+token in it. Without filters it reads one chunk.
 
-Top-k, top-p and min-p each set a floor (a threshold) on a token's weight: its probability divided by the likeliest
-token's. The second launch finds the floor two bits at a time, and skips the chunks that lie wholly below it.
+Top-k, top-p and min-p each set a floor (a threshold) on a token's weight: its probability divided
+by the likeliest token's. The second launch finds the floor two bits at a time, and skips the chunks
+that lie wholly below it.
 """
 
 import torch
@@ -12,18 +14,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastgrpo.kernels.launching import Cost, launch
+from fastgrpo.kernels.launching import launch
 from fastgrpo.kernels.sampling_torch import PROBABILITY_BITS, Filters
 
 _CHUNK = 4096
-BITS_AT_ONCE, CANDIDATES = (
-    tl.constexpr(2),
-    tl.constexpr(4),
-)  # With three bits at once, registers would spill.
+BITS_AT_ONCE = tl.constexpr(2)  # With three, registers would spill.
+CANDIDATES = tl.constexpr(4)
 FIRST_SHIFT = tl.constexpr(PROBABILITY_BITS - BITS_AT_ONCE.value)
-LOWEST = tl.constexpr(
-    -3e38
-)  # Replaces the maximum of a chunk that is all -inf, so that its mass is zero.
+# Replaces the maximum of a chunk that is all -inf, so that its mass is zero.
+LOWEST = tl.constexpr(-3e38)
 
 
 @triton.jit
@@ -38,15 +37,12 @@ def _scores(
     PENALISES: tl.constexpr,
 ) -> tl.tensor:
     token = chunk * CHUNK + tl.arange(0, CHUNK)
-    scores = (
-        tl.load(logits_ptr + token, mask=token < VOCABULARY, other=-float("inf")).to(tl.float32)
-        / temperature
-    )
+    logits = tl.load(logits_ptr + token, mask=token < VOCABULARY, other=-float("inf"))
+    scores = logits.to(tl.float32) / temperature
     if PENALISES:
         is_seen = tl.load(seen_ptr + token, mask=token < VOCABULARY, other=0) != 0
-        scores = tl.where(
-            is_seen, tl.where(scores < 0.0, scores * penalty, scores / penalty), scores
-        )
+        penalised = tl.where(scores < 0.0, scores * penalty, scores / penalty)
+        scores = tl.where(is_seen, penalised, scores)
     return scores
 
 
@@ -70,9 +66,11 @@ def chunks_kernel(
     CHUNKS: tl.constexpr,
     PENALISES: tl.constexpr,
 ) -> None:
-    """Write a [rows, 4, chunks] summary: each chunk's maximum and mass, before and after the repetition penalty."""
-    row, chunk = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    logits_ptr, seen_ptr = logits_ptr + row * row_stride, seen_ptr + row * VOCABULARY
+    """Write [rows, 4, chunks]: each chunk's maximum and mass, before and after the penalty."""
+    row = tl.program_id(0).to(tl.int64)
+    chunk = tl.program_id(1)
+    logits_ptr = logits_ptr + row * row_stride
+    seen_ptr = seen_ptr + row * VOCABULARY
     summary_ptr += row * 4 * CHUNKS + chunk
     scores = _scores(logits_ptr, seen_ptr, chunk, temperature, penalty, VOCABULARY, CHUNK, False)
     _summarise(scores, summary_ptr, CHUNKS)
@@ -97,19 +95,19 @@ def _highest_floor(
     PENALISES: tl.constexpr,
     COUNTS: tl.constexpr,
 ) -> tl.tensor:
-    """Find the highest floor that keeps a mass of `wanted` (top-p), or with COUNTS that many tokens (top-k).
+    """The highest floor that keeps a mass of `wanted` (top-p), or with COUNTS that many tokens.
 
     The result is at least `known`, the floor that the earlier filters set.
     """
-    bits, shift = tl.zeros((), tl.int32), tl.full((), FIRST_SHIFT, tl.int32)
+    bits = tl.zeros((), tl.int32)
+    shift = tl.full((), FIRST_SHIFT, tl.int32)
     while shift >= 0:
         candidates = bits + (tl.arange(0, CANDIDATES) << shift)
         floors = candidates.to(tl.float32, bitcast=True)[:, None]
         above = tl.zeros((CANDIDATES, CHUNK), tl.float32)
         for chunk in range(CHUNKS):
-            if tl.exp(tl.load(peaks_ptr + chunk) - peak) >= tl.maximum(
-                bits.to(tl.float32, bitcast=True), known
-            ):
+            heaviest = tl.exp(tl.load(peaks_ptr + chunk) - peak)
+            if heaviest >= tl.maximum(bits.to(tl.float32, bitcast=True), known):
                 scores = _scores(
                     logits_ptr, seen_ptr, chunk, temperature, penalty, VOCABULARY, CHUNK, PENALISES
                 )
@@ -127,19 +125,17 @@ def _highest_floor(
 def _inverse_cdf(
     weights: tl.tensor, uniform: tl.tensor, SIZE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The entry at which the cumulative distribution passes `uniform`, and how far into that entry this happens."""
-    index, wide = (
-        tl.arange(0, SIZE),
-        weights.to(tl.float64),
-    )  # In fp32 a running sum would lose the rare tokens.
-    cumulative, target = tl.cumsum(wide, 0), uniform * tl.sum(wide)
-    last = tl.max(
-        tl.where(weights > 0.0, index, 0)
-    )  # Rounding must not lead to an entry that has no weight.
+    """The entry in which the cumulative distribution passes `uniform`, and how far into it."""
+    index = tl.arange(0, SIZE)
+    wide = weights.to(tl.float64)  # In fp32 a running sum would lose the rare tokens.
+    cumulative = tl.cumsum(wide, 0)
+    target = uniform * tl.sum(wide)
+    # Rounding must not lead to an entry that has no weight.
+    last = tl.max(tl.where(weights > 0.0, index, 0))
     chosen = tl.min(tl.where((weights > 0.0) & (cumulative > target), index, last))
-    return chosen, tl.sum(
-        tl.where(index == chosen, 1.0 - (cumulative - target) / tl.maximum(wide, 1e-38), 0.0)
-    )
+    is_chosen = index == chosen
+    how_far = 1.0 - (cumulative - target) / tl.maximum(wide, 1e-38)
+    return chosen, tl.sum(tl.where(is_chosen, how_far, 0.0))
 
 
 @triton.jit
@@ -166,19 +162,21 @@ def draw_kernel(
     HAS_FLOOR: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, index = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    logits_ptr, seen_ptr = logits_ptr + row * row_stride, seen_ptr + row * VOCABULARY
+    row = tl.program_id(0).to(tl.int64)
+    index = tl.arange(0, BLOCK)
+    logits_ptr = logits_ptr + row * row_stride
+    seen_ptr = seen_ptr + row * VOCABULARY
     summary_ptr += row * 4 * CHUNKS
     peaks_ptr = summary_ptr
     if PENALISES:
         peaks_ptr += 2 * CHUNKS
     peaks = tl.load(peaks_ptr + index, mask=index < CHUNKS, other=LOWEST)
     peak = tl.max(peaks)
-    masses = tl.load(peaks_ptr + CHUNKS + index, mask=index < CHUNKS, other=0.0) * tl.exp(
-        peaks - peak
-    )
+    masses = tl.load(peaks_ptr + CHUNKS + index, mask=index < CHUNKS, other=0.0)
+    masses *= tl.exp(peaks - peak)
 
-    floor, mass = tl.zeros((), tl.float32), tl.sum(masses)
+    floor = tl.zeros((), tl.float32)
+    mass = tl.sum(masses)
     if TOP_K:
         floor = _highest_floor(
             logits_ptr,
@@ -193,7 +191,7 @@ def draw_kernel(
             CHUNK,
             CHUNKS,
             PENALISES,
-            True,
+            COUNTS=True,
         )
         mass = floor * top_k  # of exactly k tokens, however many tie at the floor
         for chunk in range(CHUNKS if TOP_P else 0):
@@ -217,7 +215,7 @@ def draw_kernel(
             CHUNK,
             CHUNKS,
             PENALISES,
-            False,
+            COUNTS=False,
         )
     if HAS_FLOOR:
         masses = tl.zeros((BLOCK,), tl.float32)
@@ -227,9 +225,9 @@ def draw_kernel(
                     logits_ptr, seen_ptr, chunk, temperature, penalty, VOCABULARY, CHUNK, PENALISES
                 )
                 weights = tl.exp(scores - peak)
-                masses = tl.where(
-                    index == chunk, tl.sum(tl.where(weights >= floor, weights, 0.0)), masses
-                )
+                is_chunk = index == chunk
+                kept = tl.sum(tl.where(weights >= floor, weights, 0.0))
+                masses = tl.where(is_chunk, kept, masses)
 
     if GREEDY:
         chosen = tl.min(tl.where(peaks == peak, index, CHUNKS - 1))
@@ -246,11 +244,11 @@ def draw_kernel(
         place, rest = _inverse_cdf(tl.where(weights >= floor, weights, 0.0), rest, CHUNK)
     token = tl.minimum(chosen * CHUNK + place, VOCABULARY - 1)
 
+    # The log-prob is that before the penalty and the filters.
     peaks = tl.load(summary_ptr + index, mask=index < CHUNKS, other=LOWEST)
     peak = tl.max(peaks)
-    mass = tl.sum(
-        tl.load(summary_ptr + CHUNKS + index, mask=index < CHUNKS, other=0.0) * tl.exp(peaks - peak)
-    )
+    masses = tl.load(summary_ptr + CHUNKS + index, mask=index < CHUNKS, other=0.0)
+    mass = tl.sum(masses * tl.exp(peaks - peak))
     tl.store(tokens_ptr + row, token)
     tl.store(
         logprobs_ptr + row,
@@ -261,30 +259,32 @@ def draw_kernel(
 def sample(
     logits: Tensor, filters: Filters, uniforms: Tensor, seen: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    logits = logits if logits.stride(1) == 1 else logits.contiguous()
-    (rows, vocabulary), greedy = logits.shape, filters.temperature == 0
+    if logits.stride(1) != 1:
+        logits = logits.contiguous()
+    rows, vocabulary = logits.shape
     chunk = min(_CHUNK, triton.next_power_of_2(vocabulary))
     chunks = triton.cdiv(vocabulary, chunk)
-    top_k, top_p = not greedy and 0 < filters.top_k < vocabulary, not greedy and filters.top_p < 1
-    has_floor = top_k or top_p or (not greedy and filters.min_p > 0)
+    greedy = filters.temperature == 0
+    top_k = not greedy and 0 < filters.top_k < vocabulary
+    top_p = not greedy and filters.top_p < 1
+    min_p = not greedy and filters.min_p > 0
 
     summary = logits.new_empty(rows, 4, chunks, dtype=torch.float32)
-    tokens, logprobs = logits.new_empty(rows, dtype=torch.long), summary.new_empty(rows)
-    inputs = (logits, logits if seen is None else seen.contiguous(), summary)
+    tokens = logits.new_empty(rows, dtype=torch.long)
+    logprobs = summary.new_empty(rows)
+    # Without a penalty, `logits` fills in for a pointer that is never read.
+    marks = logits if seen is None else seen.contiguous()
+    inputs = (logits, marks, summary)
     numbers = (logits.stride(0), float(filters.temperature or 1), float(filters.repetition_penalty))
     shape = {
         "VOCABULARY": vocabulary,
         "CHUNK": chunk,
         "CHUNKS": chunks,
         "PENALISES": seen is not None,
+        # A floor is some token's weight, so that weight must round alike wherever it is computed.
+        "enable_fp_fusion": False,
     }
-    # A floor is some token's weight, so that weight must round in the same way wherever it is computed.
-    shape |= {"enable_fp_fusion": False}
     launch(chunks_kernel, (rows, chunks), summary, *inputs, *numbers, **shape, num_warps=8)
-    # The cost assumes that no chunk is skipped, which is true only for a nearly uniform distribution.
-    readings = (
-        (top_k + top_p) * PROBABILITY_BITS // BITS_AT_ONCE.value + (top_k and top_p) + has_floor
-    )
     launch(
         draw_kernel,
         (rows,),
@@ -301,11 +301,8 @@ def sample(
         GREEDY=greedy,
         TOP_K=top_k,
         TOP_P=top_p,
-        HAS_FLOOR=has_floor,
+        HAS_FLOOR=top_k or top_p or min_p,
         BLOCK=max(2, triton.next_power_of_2(chunks)),
         num_warps=16 if chunk == _CHUNK else 4,
-        cost=Cost(
-            moved=[*[logits] * readings, logits[:, :chunk], summary, uniforms, tokens, logprobs]
-        ),
     )
     return tokens, logprobs

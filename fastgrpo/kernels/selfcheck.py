@@ -1,4 +1,4 @@
-"""Before its first use, each fast path is compared with a plain version on the user's machine."""
+"""Before its first use, each fast path is compared with a plain version on this machine."""
 
 import functools
 import logging
@@ -49,14 +49,16 @@ def verified(
     fallback: str,
     owner: object = ThisProcess,
 ) -> bool:
-    """Whether a fast path works. `check` raises on a mismatch, and runs once for each owner, path, device and `key`.
+    """Whether a fast path works.
 
-    Running out of memory says nothing about a path, so it is not stored. The check is tried once more with idle
+    `check` raises on a mismatch, and runs once for each owner, path, device and `key`. Running out
+    of memory says nothing about a path, so it is not stored. The check is tried once more with idle
     memory freed, and then raises MemoryError.
     """
-    if device.type == "meta":  # Work is only being counted there, and has no values to compare.
+    if device.type == "meta":  # `fastgrpo plan` runs there, and has no values to compare.
         return True
-    results, key = _results.setdefault(owner, {}), (path, device, *key)
+    results = _results.setdefault(owner, {})
+    key = (path, device, *key)
     if key in results:
         return results[key]
     for _ in range(2):
@@ -72,13 +74,17 @@ def verified(
             results[key] = _noted(verdict)
             return results[key]
     raise MemoryError(
-        f"There is not enough free memory to check {path}, which takes only a few tokens. Free some, for example "
-        "by deleting an earlier model or stopping another program on the GPU, and try again."
+        f"There is not enough free memory to check {path}, which takes only a few tokens. Free "
+        "some, for example by deleting an earlier model or stopping another program on the GPU, "
+        "and try again."
     )
 
 
 def passes_quietly(check: Callable[[], object], *key: Hashable, owner: object) -> bool:
-    """For use inside a check: one that covers several paths at once. If it fails, each path's own check says why."""
+    """Runs a check of several paths at once, from inside the check of one of them.
+
+    It reports nothing. If it fails, each path's own check says why.
+    """
     results = _results.setdefault(owner, {})
     if key not in results:
         try:
@@ -92,7 +98,7 @@ def passes_quietly(check: Callable[[], object], *key: Hashable, owner: object) -
 
 
 def try_to_start(path: str, start: Callable[[], object], *, fallback: str) -> bool:
-    """Start a path that needs much memory of its own, such as vLLM. Running out of memory counts as a failure."""
+    """Start a path that needs much memory, such as vLLM. Running out of memory is a failure."""
     return _noted(judge(path, start, failure=_FAILURE.format(path), fallback=fallback))
 
 
@@ -109,7 +115,7 @@ def judge(
     fallback: str,
     raises_out_of_memory: bool = False,
 ) -> Verdict:
-    """Run `attempt`. If it raises, warn that `fallback` is used instead, or raise under FASTGRPO_STRICT=1."""
+    """Run `attempt`. If it raises, warn that `fallback` is used, or under FASTGRPO_STRICT raise."""
     try:
         attempt()
     except NotNeeded as reason:
@@ -131,7 +137,7 @@ def judge(
 
 @contextmanager
 def with_own_graph() -> Iterator[None]:
-    """For a check with gradients. It may run inside a recomputed layer, whose hooks must not see its tensors."""
+    """Hides a check's tensors from the hooks of a recomputed layer, inside which it may run."""
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
     with torch.inference_mode(False), torch.enable_grad(), hooks:
         yield

@@ -1,7 +1,8 @@
-"""The row-wise work on one tile of logits, in Triton. `tiles_torch` says what each function returns.
+"""The row-wise work on one tile of logits, in Triton. `tiles_torch` documents the results.
 
-One program reads one row once, and writes its summary and its backward tiles. It has no loop, and no `tl.dot`, which
-cannot use a T4's or V100's tensor cores. Offsets are within a tile, so they fit in 32 bits whatever the tensors' size.
+One program reads one row once, and writes its summary and its backward tiles. It has no loop, and
+no `tl.dot`, which cannot use a T4's or V100's tensor cores. Offsets are within a tile, so they fit
+in 32 bits whatever the tensors' size.
 """
 
 import torch
@@ -24,7 +25,7 @@ SERIES_LIMIT = tl.constexpr(shared.SERIES_LIMIT)
 
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
-    # libdevice's tanh does not run in the interpreter, and the exponential form alone cancels near 0.
+    # libdevice's tanh does not run in the interpreter, and the exponential form cancels near 0.
     e = tl.exp(-2.0 * tl.abs(x))
     far = (1.0 - e) / (1.0 + e)
     s = tl.minimum(x * x, 1.0)
@@ -156,11 +157,12 @@ def _launch(
 ) -> tuple[Tensor, list[Tensor]]:
     rows, width = logits.shape
     summary = logits.new_empty(rows, statistics)
-    tiles = (
-        []
-        if dtype is None
-        else [torch.empty_like(logits, dtype=dtype) for _ in range(backward_tiles)]
-    )
+    if dtype is None:
+        tiles = []
+        pointers = [logits] * backward_tiles  # Nothing is written through these.
+    else:
+        tiles = [torch.empty_like(logits, dtype=dtype) for _ in range(backward_tiles)]
+        pointers = tiles
     launch(
         kernel,
         (rows,),
@@ -168,7 +170,7 @@ def _launch(
         logits,
         second,
         summary,
-        *(tiles or [logits] * backward_tiles),  # Without BACKWARD nothing is written through these.
+        *pointers,
         width,
         transform.inner,
         transform.outer,

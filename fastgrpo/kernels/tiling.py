@@ -1,7 +1,8 @@
-"""Cuts the head's [tokens, vocabulary] product into tiles that fit a fixed amount of scratch memory."""
+"""Cuts the head's [tokens, vocabulary] product into tiles that fit in fixed scratch memory."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -16,16 +17,15 @@ from fastgrpo.kernels.transform import TILE_WIDTH, Transform
 # The documented limit is 128 MiB. The difference is left for the allocator's rounding.
 SCRATCH_BYTES = 120 * 2**20
 _WEIGHT_TILE_BYTES = 48 * 2**20
-_CPU_TILE_WIDTH = (
-    1024  # A tile then stays in the cache through the many passes that torch makes over it.
-)
+# A tile of this width stays in the CPU's cache through the many passes that torch makes over it.
+_CPU_TILE_WIDTH = 1024
 _HIDDEN_SIZED_BUFFERS = 7
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """The plan for one call: the tile's shape, the dtype of its products, and the Triton or torch module to use."""
+    """The plan for one call: the tile's shape, the dtype of its products, and the module to use."""
 
     height: int
     width: int
@@ -46,11 +46,10 @@ class Tiling:
 
     def project(self, tile: Tensor, weight: Tensor, columns: slice) -> Tensor:
         """A backward tile times its part of the weight: [rows, hidden size], in fp32."""
+        part = weight[columns].to(self.dtype)
         if tile.device.type == "cpu" and self.dtype == torch.bfloat16 and cpu.is_bf16_faster():
-            return torch.mm(
-                tile, weight[columns].to(self.dtype)
-            ).float()  # Unlike a logit, it may be rounded.
-        return matmul(tile, weight[columns].to(self.dtype))
+            return torch.mm(tile, part).float()  # Unlike a logit, this may be rounded.
+        return matmul(tile, part)
 
 
 def plan_tiles(
@@ -62,54 +61,54 @@ def plan_tiles(
     tiles: int,
     trains: bool,
 ) -> Tiling:
-    """Choose the largest tile that fits if `tiles` fp32 tiles exist at once. `trains` says whether the head trains."""
-    widens = widens_operands(weights[0].device, dtype)
-    copied = widens or any(
-        weight.dtype != dtype or not weight.is_contiguous() for weight in weights
-    )
-    vector_bytes = 4 * max(1, *(weight.shape[1] for weight in weights))
-    column_bytes = vector_bytes * (2 * copied + 2 * trains)
+    """Choose the largest tile that fits if `tiles` fp32 tiles exist at once.
 
-    widest = min(TILE_WIDTH, _CPU_TILE_WIDTH) if weights[0].device.type == "cpu" else TILE_WIDTH
+    `trains` says whether the head trains.
+    """
+    device = weights[0].device
+    needs_cast = any(weight.dtype != dtype or not weight.is_contiguous() for weight in weights)
+    vector_bytes = 4 * max(1, *(weight.shape[1] for weight in weights))
+    column_bytes = 0
+    if needs_cast or widens_operands(device, dtype):
+        column_bytes += 2 * vector_bytes  # for copies of the weight's tile
+    if trains:
+        column_bytes += 2 * vector_bytes  # for its gradient
+
+    widest = min(TILE_WIDTH, _CPU_TILE_WIDTH) if device.type == "cpu" else TILE_WIDTH
     width = min(widest, _aligned(_WEIGHT_TILE_BYTES // max(column_bytes, 1)), len(weights[0]))
     row_bytes = 4 * width * tiles + vector_bytes * _HIDDEN_SIZED_BUFFERS + 512
-    return Tiling(
-        _aligned((SCRATCH_BYTES - width * column_bytes) // row_bytes),
-        width,
-        dtype,
-        transform,
-        backend,
-    )
+    height = _aligned((SCRATCH_BYTES - width * column_bytes) // row_bytes)
+    return Tiling(height, width, dtype, transform, backend)
 
 
 def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, prefix: str = "") -> None:
-    if (
-        hidden.ndim != 2
-        or weight.ndim != 2
-        or hidden.shape[1] != weight.shape[1]
-        or len(weight) == 0
-    ):
+    are_matrices = hidden.ndim == 2 and weight.ndim == 2
+    if not are_matrices or hidden.shape[1] != weight.shape[1] or len(weight) == 0:
         raise ValueError(
-            f"Expected {prefix}hidden [tokens, H] and {prefix}weight [vocabulary, H], got {list(hidden.shape)} and "
-            f"{list(weight.shape)}. Flatten a batch with {prefix}hidden.flatten(0, -2)."
+            f"Expected {prefix}hidden [tokens, H] and {prefix}weight [vocabulary, H], got "
+            f"{list(hidden.shape)} and {list(weight.shape)}. Flatten a batch with "
+            f"{prefix}hidden.flatten(0, -2)."
         )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(
             f"Expected {prefix}bias [{len(weight)}], one for each token id, got {list(bias.shape)}."
         )
     for name, tensor in (("hidden", hidden), ("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.dtype not in _DTYPES:
+        if tensor is None:
+            continue
+        if tensor.dtype not in _DTYPES:
             raise TypeError(
                 f"{prefix}{name} is {tensor.dtype}. Convert it to float32, float16 or bfloat16."
             )
-        if tensor is not None and tensor.device != hidden.device:
+        if tensor.device != hidden.device:
             raise ValueError(
-                f"{prefix}{name} is on {tensor.device}. Move it to {hidden.device}, where {prefix}hidden is."
+                f"{prefix}{name} is on {tensor.device}. Move it to {hidden.device}, where "
+                f"{prefix}hidden is."
             )
 
 
 def log_shares(log_mass_a: Tensor, log_mass_b: Tensor) -> tuple[Tensor, Tensor]:
-    """Given the logsumexp of two parts of a softmax, returns the log of each part's share of their total."""
+    """From the logsumexps of two parts of a softmax, the log of each part's share of the total."""
     gap = log_mass_a - log_mass_b
     return F.logsigmoid(gap), F.logsigmoid(-gap)
 
@@ -125,13 +124,12 @@ class HeadGradient:
         """Add the effect of a gradient of `factors[:, None] * tile` on the logits."""
         peak = factors.abs().amax().clamp(min=1e-30)
         unit = (factors / peak).float()[:, None]  # At most 1, so that it survives half precision.
-        self.weight.addcmul_(
-            matmul(tile.T, (unit * hidden).to(tile.dtype), may_round=False), peak.float()
-        )
-        self.bias.addcmul_(matmul(tile.T, unit.to(tile.dtype), may_round=False)[:, 0], peak.float())
+        product = partial(matmul, tile.T, may_round=False)
+        self.weight.addcmul_(product((unit * hidden).to(tile.dtype)), peak.float())
+        self.bias.addcmul_(product(unit.to(tile.dtype))[:, 0], peak.float())
 
     def add_columns(self, columns: Tensor, factors: Tensor, hidden: Tensor) -> None:
-        """Add the effect of a gradient of `factors` on one logit of each row, where that column is in the tile."""
+        """Add the effect of a gradient of `factors` on each row's column, if it is in the tile."""
         inside = columns.clamp(0, len(self.bias) - 1)
         factors = factors.float().where(inside == columns, 0.0)
         self.weight.index_add_(0, inside, factors[:, None] * hidden)
@@ -147,14 +145,19 @@ def head_gradients(
     bias: Tensor | None,
     add_tile: Callable[[HeadGradient, slice, slice], None],
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of `hidden`, `weight` and `bias`. If the head trains, `add_tile` recomputes each tile's part."""
-    hidden_gradient = None if jacobian is None else torch.empty_like(jacobian, dtype=hidden.dtype)
-    if (
-        jacobian is not None
-    ):  # The product is taken in fp32, so that the gradient cannot underflow early.
+    """The gradients of `hidden`, `weight` and `bias`.
+
+    If the head trains, `add_tile` recomputes each tile's part.
+    """
+    hidden_gradient = None
+    if jacobian is not None:
+        hidden_gradient = torch.empty_like(jacobian, dtype=hidden.dtype)
+        # The product is taken in fp32, so that the gradient cannot underflow early.
         torch.mul(jacobian, upstream[:, None], out=hidden_gradient)
     weight_gradient = torch.empty_like(weight) if weight.requires_grad else None
-    bias_gradient = torch.empty_like(bias) if bias is not None and bias.requires_grad else None
+    bias_gradient = None
+    if bias is not None and bias.requires_grad:
+        bias_gradient = torch.empty_like(bias)
     if weight_gradient is None and bias_gradient is None:
         return hidden_gradient, None, None
     with without_autocast(hidden):
@@ -175,4 +178,6 @@ def _slices(length: int, size: int) -> Iterator[slice]:
 
 def _aligned(size: int) -> int:
     """Tensor cores and vector loads want multiples of 64."""
-    return size - size % 64 if size >= 64 else max(size, 1)
+    if size < 64:
+        return max(size, 1)
+    return size - size % 64

@@ -1,4 +1,4 @@
-"""Reads torch's autograd and autocast state, and changes its global settings inside a `with` block."""
+"""Reads torch's autograd and autocast state, and changes its global settings for a block."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -8,13 +8,13 @@ from torch import Tensor
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(
-        tensor is not None and tensor.requires_grad for tensor in tensors
-    )
+    if not torch.is_grad_enabled():
+        return False
+    return any(tensor is not None and tensor.requires_grad for tensor in tensors)
 
 
 def product_dtype(x: Tensor, weight: Tensor | None = None) -> torch.dtype:
-    """The dtype to multiply in: autocast's if that is on, as for a linear layer, or else the wider of the inputs'."""
+    """The dtype to multiply in: autocast's if that is on, or else the wider of the inputs'."""
     if torch.amp.is_autocast_available(x.device.type) and torch.is_autocast_enabled(x.device.type):
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype if weight is None else torch.promote_types(x.dtype, weight.dtype)
@@ -22,12 +22,13 @@ def product_dtype(x: Tensor, weight: Tensor | None = None) -> torch.dtype:
 
 def without_autocast(tensor: Tensor) -> torch.autocast:
     """Turn autocast off on this tensor's device, because the kernels choose their own precision."""
-    return torch.autocast("cpu" if tensor.is_meta else tensor.device.type, enabled=False)
+    device_type = "cpu" if tensor.is_meta else tensor.device.type  # `meta` has no autocast.
+    return torch.autocast(device_type, enabled=False)
 
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """Keep SDPA off cuDNN, which it prefers on an H100. cuDNN plans anew for each length, and our lengths vary."""
+    """Keep SDPA off cuDNN, which it prefers on an H100. cuDNN plans anew for each length."""
     cuda = torch.backends.cuda
     was_enabled = cuda.cudnn_sdp_enabled()
     cuda.enable_cudnn_sdp(False)
@@ -39,9 +40,10 @@ def without_cudnn_attention() -> Iterator[None]:
 
 @contextmanager
 def without_tf32() -> Iterator[None]:
-    """Multiply fp32 matrices in full precision inside the block. TF32 has only the precision of fp16.
+    """Multiply fp32 matrices in full precision inside the block. TF32 is only as precise as fp16.
 
-    torch has an older and a newer setting for TF32, and raises on reading the older one if the two disagree.
+    torch has an older and a newer setting for TF32, and raises on reading the older one if the two
+    disagree.
     """
     backends = (torch.backends.cuda.matmul, getattr(torch.backends.mkldnn, "matmul", None))
     newer = [(backend, getattr(backend, "fp32_precision", None)) for backend in backends]

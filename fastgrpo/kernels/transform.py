@@ -1,4 +1,4 @@
-"""The scale, soft cap and temperature applied to logits, and the constants that the Triton and torch code share."""
+"""The scale, soft cap and temperature of logits, and constants that both backends share."""
 
 import math
 from dataclasses import dataclass
@@ -6,8 +6,9 @@ from dataclasses import dataclass
 # Stands in for minus infinity, so that an absent token gives 0 * FLOOR and never 0 * inf.
 FLOOR = -1e30
 
-# Each row of a tile's probabilities is scaled to this sum before it is rounded to half precision. Unscaled, small
-# probabilities would underflow in fp16. With a fixed factor, a nearly uniform row would overflow.
+# Each row of a tile's probabilities is scaled to this sum before it is rounded to half precision.
+# Unscaled, small probabilities would underflow in fp16. With a fixed factor, a nearly uniform row
+# would overflow.
 ROW_SUM = 1024.0
 
 # The widest vocabulary tile. One Triton program holds a tile's row in registers.
@@ -19,7 +20,10 @@ SERIES_LIMIT = 0.25
 
 @dataclass(frozen=True)
 class Transform:
-    """`softcap * tanh(logit_scale * x / softcap) / temperature`, or `logit_scale * x / temperature` without a cap."""
+    """`softcap * tanh(logit_scale * x / softcap) / temperature`.
+
+    Without a cap it is `logit_scale * x / temperature`.
+    """
 
     logit_scale: float = 1.0
     softcap: float | None = None
@@ -32,7 +36,7 @@ class Transform:
 
     @property
     def gain(self) -> float:
-        """The derivative at 0. Under a cap the derivative elsewhere is this times the slope, 1 - tanh^2."""
+        """The derivative at 0. Under a cap, it is elsewhere this times the slope, 1 - tanh^2."""
         return self.logit_scale / self.temperature
 
     @property

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from benchmarks.counter import WorkCounter
 from fastgrpo import FastModel, SamplingParams
 from fastgrpo.bench.counter import Counter
 from fastgrpo.kernels.selfcheck import warn_once
@@ -193,7 +194,7 @@ def test_a_refresh_brings_the_new_weights_to_the_same_addresses(folder_of, load,
 def test_a_refresh_does_not_copy_frozen_weights_again(folder_of):
     model, moved = tiny.load(folder_of(), dtype=torch.float16), {}
     for step in (FirstTokens(model), FirstTokens(model, room=0)):
-        with Counter(DEVICE.type) as counter:
+        with WorkCounter(DEVICE.type) as counter:
             assert step.forward.refresh()
         moved[step.forward.nbytes] = counter.moved_bytes
     with_copies, without = moved.values()

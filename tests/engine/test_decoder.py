@@ -8,7 +8,6 @@ import torch
 from torch.utils._pytree import tree_map
 
 from fastgrpo import SamplingParams
-from fastgrpo.bench import counting
 from fastgrpo.bench.counter import Counter
 from fastgrpo.bench.decoding import decoding
 from fastgrpo.engine import builtin, graphs
@@ -126,14 +125,3 @@ def test_a_groups_prompt_is_cached_once(llama, monkeypatch):
     )
     llama.fast_generate("a" * 100, SamplingParams(n=8, max_tokens=10))
     assert sizes == [1 + 100 + 8 * 10]
-
-
-@pytest.mark.newest
-def test_a_full_size_decode_step_counts_the_same_arithmetic_in_fewer_launches():
-    job = counting.Job("SmolLM2-135M", 16, 16, quantised=False)
-    with fused_attention_on_meta():
-        ours, plain = counting.decode_step(job), counting.plain_decode_step(job)
-    assert ours.flops == pytest.approx(plain.flops, rel=0.02)
-    assert ours.flops == pytest.approx(2 * 8 * (134.5e6 + 4.88e6), rel=0.01)
-    # Each of the 30 layers takes 15 launches, and the rest of the step about 20. One more in each layer is too many.
-    assert ours.launches < 30 * 16 < plain.launches

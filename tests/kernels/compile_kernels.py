@@ -10,6 +10,7 @@ import argparse
 import dataclasses
 import itertools
 import json
+from unittest import mock
 
 import torch
 
@@ -126,7 +127,7 @@ def compile_all(capability, only, *, disassemble):
     """Attention's first launch is always disassembled, since the tests look at its loops."""
     variants = {}
 
-    def compile_launch(kernel, _grid, _output, *args, cost=None, **options):
+    def compile_launch(kernel, _grid, _output, *args, **options):
         name = kernel.__name__
         if only in (None, name):
             usage = cubin.usage(
@@ -140,7 +141,7 @@ def compile_all(capability, only, *, disassemble):
 
     for module in (*MODULES, embedding_triton):
         module.launch = compile_launch
-    with cards.standing_for(cards.Card(divmod(capability, 10), 40)):
+    with mock.patch.object(cards, "ASSUMED_CARD", cards.Card(divmod(capability, 10), 40)):
         head()
         layers(torch.float16, 1536, 12, 2, 128, False)  # Qwen2.5-1.5B
         layers(torch.bfloat16, 8192, 32, 8, 64, False)

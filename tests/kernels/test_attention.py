@@ -153,7 +153,7 @@ def test_groups_that_straddle_tiles_and_rows_of_any_length(code, options):
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="it watches the loads of Triton's interpreter")
 @pytest.mark.parametrize("code", ["sums", "dots"], indirect=True)
 def test_a_groups_prompt_is_read_once(code):
-    """This is what lets `bench --count` count each place of the cache once."""
+    """This is what lets `benchmarks --count` count each place of the cache once."""
     keys, values = (torch.randn(40 + 8 * 10, 2, 16).half() for _ in range(2))
     query, key = torch.randn(8, 12, 16).half(), torch.randn(8, 2, 16).half()
     rows = torch.tensor([[0, 40, 40 + 10 * row, 49] for row in range(8)]).T.contiguous()

@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastgrpo.kernels import chunked_kl, fused_logprob, matmul, tiles_torch, tiles_triton, tiling
+from benchmarks.meta_gpu import meta_gpu
+from fastgrpo.kernels import chunked_kl, fused_logprob, matmul, tiles_torch, tiling
 from tests.device import DEVICE
 from tests.kernels.reference import random
 
@@ -38,18 +39,17 @@ class PeakBytes(TorchDispatchMode):
         self.peak = max(self.peak, self.live)
 
 
-class NoLaunch:
-    """A Triton launch allocates nothing, and cannot run on meta tensors."""
-
-    def __getitem__(self, grid):
-        return lambda *args, **kwargs: None
+@pytest.fixture
+def on_meta():
+    with meta_gpu():
+        yield
 
 
 def meta(*shape, dtype=torch.float32, grad=False):
     return torch.empty(shape, dtype=dtype, device="meta", requires_grad=grad)
 
 
-def test_a_frozen_head_costs_two_products():
+def test_a_frozen_head_costs_two_products(on_meta):
     rows, size, vocabulary = 2000, 1536, 151936
     hidden = meta(rows, size, grad=True)
     with FlopCounterMode(display=False) as counter:
@@ -77,11 +77,9 @@ def test_a_frozen_head_costs_two_products():
     ],
 )
 def test_scratch_stays_under_128_mib(
-    backend, operation, rows, size, vocabulary, dtype, head, products, monkeypatch
+    backend, operation, rows, size, vocabulary, dtype, head, products, on_meta, monkeypatch
 ):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(tiles_triton, "logprob_kernel", NoLaunch())
-    monkeypatch.setattr(tiles_triton, "kl_kernel", NoLaunch())
     if products != "direct":
         monkeypatch.setattr(matmul, "has_fp32_output", lambda *_: False)
         for module in (matmul, tiling):

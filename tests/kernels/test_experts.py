@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from fastgrpo.kernels import embedding_torch, embedding_triton, experts_torch, experts_triton
-from fastgrpo.kernels.cards import Card, standing_for
+from fastgrpo.kernels import cards, embedding_torch, embedding_triton, experts_torch, experts_triton
 from fastgrpo.kernels.experts import grouped_product
 from fastgrpo.kernels.experts_torch import Stacked
 from tests.device import DEVICE
@@ -33,10 +32,9 @@ def assert_near(actual, expected):
 
 
 @pytest.fixture(params=[(7, 5), (8, 0)], ids=["sums", "dots"])
-def card(request):
+def card(request, monkeypatch):
     """A real card takes its own way both times."""
-    with standing_for(Card(request.param, 40)):
-        yield
+    monkeypatch.setattr(cards, "ASSUMED_CARD", cards.Card(request.param, 40))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,6 +1,5 @@
 """Each recipe in examples/ runs, on a small model. The game, the pictures and TL;DR have tests of their own."""
 
-import json
 import runpy
 from pathlib import Path
 
@@ -54,33 +53,3 @@ def test_a_published_task_reruns_with_one_command(tmp_path, capsys, path):
     assert main(["train", "--config", str(path), *flags, "--max-completion-length", "2"]) == 0
     output = capsys.readouterr().out
     assert all(text in output for text in ("reward before", "Change: ", "always answering"))
-
-
-def test_the_benchmark_races_on_a_published_task(tmp_path):
-    flags = [
-        "--model",
-        stage.save(tmp_path / "model"),
-        "--output",
-        str(tmp_path),
-        "--settings",
-        "{}",
-        "--peers",
-    ]
-    main(
-        [
-            "bench",
-            "--parts",
-            "learning",
-            "--config",
-            str(EXAMPLES / "gcd.yaml"),
-            "--seeds=1",
-            "--steps=1",
-            *flags,
-        ]
-    )
-    (run,) = json.loads((tmp_path / "results.json").read_text())["learning"]
-    assert (run["arguments"]["task"], run["steps"], run["reached"]) == (
-        "reasoning-gym:gcd:max_value=60,size=1000",
-        1,
-        False,
-    )

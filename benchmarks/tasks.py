@@ -38,7 +38,8 @@ _WORDS = (
     "tiger",
     "window",
 )
-_TRAINING, _HELD_OUT = 1000, 200
+_TRAINING = 1000
+_HELD_OUT = 200
 
 
 @dataclass(frozen=True)
@@ -53,25 +54,24 @@ def _word_lists() -> tuple[list[Row], list[Row]]:
     """No four words are both in a training row and in a held-out one, in any order."""
     generator = random.Random(0)
     chosen = generator.sample(list(itertools.combinations(_WORDS, 4)), _TRAINING + _HELD_OUT)
-    rows = [
-        {
-            "prompt": f"List: {', '.join(words)}. What is the last word of the list?",
-            "answer": words[-1],
-        }
-        for words in (generator.sample(four, 4) for four in chosen)
-    ]
+    rows: list[Row] = []
+    for four in chosen:
+        words = generator.sample(four, 4)
+        prompt = f"List: {', '.join(words)}. What is the last word of the list?"
+        rows.append({"prompt": prompt, "answer": words[-1]})
     return rows[:_TRAINING], rows[_TRAINING:]
 
 
 def names_only_the_answer(
     completions: Sequence[Any], answer: Sequence[str], **_: Any
 ) -> list[float]:
-    """A completion that names any other word of the lists is wrong, so repeating the list earns nothing."""
-    named = (
-        set(re.findall("[a-z]+", messages[-1]["content"].lower())) & set(_WORDS)
-        for messages in completions
-    )
-    return [float(words == {truth}) for words, truth in zip(named, answer, strict=True)]
+    """Naming any other word of the lists is wrong, so repeating the list earns nothing."""
+    rewards = []
+    for messages, truth in zip(completions, answer, strict=True):
+        words = re.findall("[a-z]+", messages[-1]["content"].lower())
+        named = set(words) & set(_WORDS)
+        rewards.append(float(named == {truth}))
+    return rewards
 
 
 def of_reasoning_gym(data: str, max_completion_length: int, system_prompt: str | None) -> Task:

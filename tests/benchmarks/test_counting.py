@@ -1,17 +1,17 @@
-"""What `fastgrpo bench --count` counts, against sums worked out by hand."""
+"""What `python -m benchmarks --count` counts, against sums worked out by hand."""
 
 import pytest
 import torch
 from torch.utils import flop_counter
 
-from fastgrpo.bench import counting, decoding, results, roofline, shapes
-from fastgrpo.bench.counter import Counter, Launch
+from benchmarks import cards, counting, tables
+from benchmarks.counter import Launch, WorkCounter
+from benchmarks.meta_gpu import meta_gpu, standing_for
+from fastgrpo.bench import results, shapes
 from fastgrpo.kernels import layers_triton
-from fastgrpo.kernels.cards import Rates, standing_for
-from fastgrpo.patches.dispatch import fused_attention_on_meta
-from fastgrpo.policy.policy import Policy
+from fastgrpo.kernels.cards import Rates
 
-T4, V100 = (roofline.CARDS[name] for name in ("T4", "V100"))
+T4, V100 = (cards.CARDS[name] for name in ("T4", "V100"))
 
 
 def meta(*shape, dtype=torch.float32):
@@ -20,7 +20,7 @@ def meta(*shape, dtype=torch.float32):
 
 def test_the_counter():
     x = meta(10, 20)
-    with Counter("meta", [x]) as counter:
+    with WorkCounter("meta", [x]) as counter:
         (x.T @ x).add_(1).view(-1)
         x + 1
     assert (counter.flops, counter.launches, counter.peak_bytes, counter.live_bytes) == (
@@ -37,7 +37,7 @@ def test_the_counter():
 
 def test_only_the_bytes_that_are_touched_count():
     table, ids, row = meta(1000, 8), meta(3, dtype=torch.long), meta(8)
-    with Counter("meta") as counter:
+    with WorkCounter("meta") as counter:
         rows = torch.nn.functional.embedding(ids, table)
         table.index_copy_(0, ids, rows)
         rows.copy_(row.expand(3, -1))
@@ -63,7 +63,7 @@ def test_attention_with_grouped_heads_needs_no_formula_of_torchs(monkeypatch):
     expected = run(flop_counter.FlopCounterMode(display=False), 4).get_total_flops()
     for name in ("sdpa_flop_count", "sdpa_backward_flop_count"):
         monkeypatch.setattr(flop_counter, name, None)
-    assert run(Counter("meta"), 2).flops == run(Counter("meta"), 4).flops == expected > 0
+    assert run(WorkCounter("meta"), 2).flops == run(WorkCounter("meta"), 4).flops == expected > 0
 
 
 @pytest.mark.newest
@@ -75,30 +75,17 @@ def test_a_weight_that_bitsandbytes_dequantises_is_written_and_read_again():
     )
     x, moved = meta(8, 576, dtype=torch.float16), []
     for card in (T4, V100):
-        with standing_for(card), torch.no_grad(), Counter("meta") as counter:
+        with standing_for(card), torch.no_grad(), WorkCounter("meta") as counter:
             layer(x)
         moved.append(counter.moved_bytes)
     assert moved[0] == pytest.approx(576 * 1536 * (1 / 2 + 1 / 64) + 2 * 8 * (576 + 1536), rel=0.01)
     assert moved[1] - moved[0] == 576 * 1536 * 4
 
 
-def test_the_products_that_are_timed_alone_are_those_with_weights(llama, monkeypatch):
-    timed = []
-    monkeypatch.setattr(decoding, "median_seconds", lambda work, _: timed.append(work) or 1.0)
-    record = decoding.measure(Policy.of(llama), Rates(1, 1, 1), 8, 100, 2, 1)
-    with torch.no_grad(), flop_counter.FlopCounterMode(display=False) as counter:
-        timed[1]()
-    base = 2 * 64 * (2 * 64 + 2 * 32 + 3 * 128) + 46 * 64
-    assert record["products_seconds"] == 1.0
-    assert (
-        record["graphs"] or 2 * 8 * base <= counter.get_total_flops() < 2 * 8 * base * 1.15
-    )  # with the adapter
-
-
 def test_the_model_takes_the_longer_of_bytes_and_arithmetic():
     launches = [Launch(300, 1000, True), Launch(100, 5000, True), Launch(100, 5000, False)]
-    seconds = roofline.modelled_seconds(launches, Rates(bytes=100, flops=1000, plain_flops=500))
-    assert seconds == pytest.approx(3 + 5 + 10 + 3 * roofline.LAUNCH_SECONDS, abs=1e-9)
+    seconds = cards.modelled_seconds(launches, Rates(bytes=100, flops=1000, plain_flops=500))
+    assert seconds == pytest.approx(3 + 5 + 10 + 3 * cards.LAUNCH_SECONDS, abs=1e-9)
 
 
 @pytest.mark.slow
@@ -107,7 +94,7 @@ def test_the_decode_step_on_a_t4_and_a_v100(monkeypatch):
     """Qwen2.5-1.5B with two of its 28 layers, which are all alike, and a vocabulary in proportion."""
     kind, (_, width, inner, _, *rest) = shapes.SHAPES["Qwen2.5-1.5B"]
     monkeypatch.setitem(shapes.SHAPES, "Qwen2.5-1.5B", (kind, (10_848, width, inner, 2, *rest)))
-    monkeypatch.setattr(roofline, "CARDS", {name: roofline.CARDS[name] for name in ("T4", "V100")})
+    monkeypatch.setattr(cards, "CARDS", {name: cards.CARDS[name] for name in ("T4", "V100")})
     cases = list(counting.decode_cases([8, 32, 128], [4]))
     weights, adapter = (
         2 * width * (2 * width + 2 * 256 + 3 * inner),
@@ -127,13 +114,40 @@ def test_the_decode_step_on_a_t4_and_a_v100(monkeypatch):
     assert (
         cases[1]["least_bytes_in_use"] < 1.02 * cases[1]["least_bytes_as_stored"]
     )  # A T4 fuses all at 32 rows.
-    assert "a model, not a measurement" in results.markdown(
-        results.heading(counted=True) | {"modelled": cases}
+    assert "a model, not a measurement" in tables.markdown(
+        results.heading("meta") | {"modelled": cases}
     )
 
     monkeypatch.setitem(shapes.SHAPES, "Qwen2.5-1.5B", (kind, (10_848, width, inner, 3, *rest)))
-    with fused_attention_on_meta():
+    with meta_gpu():
         assert (
             counting.decode_step(counting.Job("Qwen2.5-1.5B", 256, 384)).launches
             == cases[0]["launches"] + 15
         )
+
+
+@pytest.mark.newest
+def test_a_full_size_decode_step_counts_the_same_arithmetic_in_fewer_launches():
+    job = counting.Job("SmolLM2-135M", 16, 16, quantised=False)
+    with meta_gpu():
+        ours, plain = counting.decode_step(job), counting.plain_decode_step(job)
+    assert ours.flops == pytest.approx(plain.flops, rel=0.02)
+    assert ours.flops == pytest.approx(2 * 8 * (134.5e6 + 4.88e6), rel=0.01)
+    # Each of the 30 layers takes 15 launches, and the rest of the step about 20. One more in each layer is too many.
+    assert ours.launches < 30 * 16 < plain.launches
+
+
+@pytest.mark.slow
+@pytest.mark.newest
+def test_offloading_takes_the_layers_inputs_off_the_device():
+    with meta_gpu():
+        on, offloaded = (
+            counting.whole_step(
+                counting.Job("SmolLM2-135M", 500, 4000, checkpointing=setting, rows=2)
+            )
+            for setting in (True, "offload")
+        )
+    assert on.flops == pytest.approx(offloaded.flops)
+    assert (
+        25 <= (on.peak_bytes - offloaded.peak_bytes) / (8498 * 576 * 2) <= 30
+    )  # of the 30 layers' inputs

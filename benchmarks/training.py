@@ -1,7 +1,9 @@
-"""Trains with fastgrpo or with unpatched TRL, from the same adapter and on the same prompts, and times each step."""
+"""Trains with fastgrpo or unpatched TRL, from the same adapter and prompts, and times each step."""
 
 import random
-from collections.abc import Callable, Mapping, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from fastgrpo.bench import contenders
 from fastgrpo.bench.meter import now
+from fastgrpo.bench.work import save_adapter
 from fastgrpo.data.columns import Row
 from fastgrpo.fast_model import FastModel
 from fastgrpo.training.config import GRPOConfig
@@ -32,29 +35,38 @@ class Clock(TrainerCallback):
 
     def on_log(
         self,
-        _: object,
-        __: object,
+        args: object,
+        state: object,
         control: TrainerControl,
         *,
         logs: Any,
         model: nn.Module,
-        **___: Any,
+        **_: Any,
     ) -> None:
-        if "loss" in logs:  # The last log has only the run's totals.
-            self.curve[-1] = logs | self.curve[-1]
-            stopped = now()
-            control.should_training_stop |= self.should_stop(model)
-            self._started += now() - stopped
+        if "loss" not in logs:  # The last log has only the run's totals.
+            return
+        self.curve[-1] = logs | self.curve[-1]
+        stopped = now()
+        control.should_training_stop |= self.should_stop(model)
+        self._started += now() - stopped
 
     def should_stop(self, model: nn.Module) -> bool:
-        """Is asked after each step, while the clock stands still."""
+        """Called after each step. The time that it takes is not counted."""
         return False
+
+
+@contextmanager
+def new_adapter(model: str, seed: int = 0) -> Iterator[str]:
+    """Saves an untrained adapter inside a temporary folder, which a run may also write to."""
+    with tempfile.TemporaryDirectory(prefix="fastgrpo-bench-") as folder:
+        yield save_adapter(Path(folder) / "adapter", model, seed, b_std=0.0)
 
 
 def train(
     contender: str,
     model: str,
     adapter: str,
+    *,
     rows: Sequence[Row],
     reward: Callable[..., Any],
     step_size: int,
@@ -67,27 +79,22 @@ def train(
     A step has `step_size` completions, unless the settings say otherwise.
     """
     micro_batch = settings.get("per_device_train_batch_size", step_size)
-    config: dict[str, Any] = contenders.shared_config(str(Path(adapter).with_name("output"))) | {
+    accumulation = max(1, step_size // micro_batch) if contender == "trl" else 1
+    config: dict[str, Any] = {
+        **contenders.shared_config(str(Path(adapter).with_name("output"))),
         "per_device_train_batch_size": micro_batch,
-        "gradient_accumulation_steps": max(1, step_size // micro_batch)
-        if contender == "trl"
-        else 1,
+        "gradient_accumulation_steps": accumulation,
         "lr_scheduler_type": "constant",  # so that the limit on steps does not change the result
         **settings,
         "logging_steps": 1,
     }
-    rows = random.Random(config["seed"]).sample(
-        list(rows), len(rows)
-    )  # The two libraries would shuffle differently.
+    # The two libraries would shuffle differently, so the rows are shuffled here.
+    rows = random.Random(config["seed"]).sample(list(rows), len(rows))
+
     if contender == "fastgrpo":
         args = GRPOConfig(**config)
-        trainer = GRPOTrainer(
-            FastModel.from_pretrained(adapter, load_in_4bit=False)[0],
-            reward,
-            args,
-            rows,
-            **arguments,
-        )
+        adapted, _ = FastModel.from_pretrained(adapter, load_in_4bit=False)
+        trainer = GRPOTrainer(adapted, reward, args, rows, **arguments)
     elif contender == "trl":
         unpatch()  # Loading a `FastModel` has patched TRL.
         config = {"gradient_checkpointing": False} | config
