@@ -22,7 +22,6 @@ class Contexts:
     table: Tensor
     rows: Tensor
     longest: int  # Every position is less than this.
-    has_drafts: bool = False  # whether some rows attend to the new tokens of others
     # Indices that the first layer works out, and the other layers reuse.
     derived: dict[object, Any] = field(default_factory=dict, init=False)
 

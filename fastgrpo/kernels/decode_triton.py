@@ -96,10 +96,6 @@ def decode_attention(
 ) -> Tensor:
     table = contexts.table
     rows = contexts.rows
-    if contexts.has_drafts:
-        # The second launch would cache the new tokens too late for the rows that follow them.
-        keys.index_copy_(0, contexts.new_pages, key)
-        values.index_copy_(0, contexts.new_pages, value)
     count, heads, size = query.shape
     key_heads = key.shape[1]
     group = heads // key_heads

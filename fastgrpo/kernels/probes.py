@@ -70,23 +70,21 @@ def layers(code: ModuleType, device: torch.device, dtype: torch.dtype) -> list[T
 def decode(
     code: ModuleType, device: torch.device, dtype: torch.dtype, sinks: bool = False
 ) -> list[Tensor]:
-    """The first two rows share a prompt. The fourth is a drafted token of the third."""
+    """The first two rows share a prompt, and the third has its own."""
     draw = _source(device, dtype)
-    spans = [[0, 0, 40, 40], [40, 40, 3, 3], [50, 60, 70, 70], [47, 40, 9, 10]]
-    rows = torch.tensor(spans, device=device)
+    rows = torch.tensor([[0, 0, 40], [40, 40, 3], [50, 60, 70], [47, 40, 9]], device=device)
     table = torch.tensor([entry * 7 % 80 for entry in range(80)], dtype=torch.int32, device=device)
-    cases = [(3, AttentionOptions(0.2)), (4, AttentionOptions(0.2, window=12, softcap=2.0))]
-    sink_scores = draw(6) + 3
+    cases = [AttentionOptions(0.2), AttentionOptions(0.2, window=12, softcap=2.0)]
     if sinks:
-        cases.append((3, AttentionOptions(0.25, sinks=sink_scores)))
+        cases.append(AttentionOptions(0.25, sinks=draw(6) + 3))
 
     results = []
-    for count, options in cases:
+    for options in cases:
         keys, values = draw(2, 80, 2, 64)
-        contexts = Contexts(table, rows[:, :count], 48, has_drafts=count == 4)
-        query = draw(count, 6, 64)
-        key = draw(count, 2, 64)
-        value = draw(count, 2, 64)
+        contexts = Contexts(table, rows, longest=48)
+        query = draw(3, 6, 64)
+        key = draw(3, 2, 64)
+        value = draw(3, 2, 64)
         out = code.decode_attention(query, key, value, keys, values, contexts, options)
         results += [out, keys, values]
     return results

@@ -130,15 +130,10 @@ def test_groups_that_straddle_tiles_and_rows_of_any_length(code, options):
         (*prompts[owner], 70 + 20 * row, prompts[owner][1] + row * 7 % 19)
         for row, owner in enumerate(owners)
     ]
-    rows[4:4] = [
-        (*rows[3][:3], rows[3][3] + ahead) for ahead in (1, 2)
-    ]  # Drafted tokens see those before them.
     dtype = torch.float32 if code is decode_cpu else torch.float16
     cache, table = torch.randn(2, 300, 1, 16).to(DEVICE, dtype), shuffled_table(300)
-    query, (key, value) = torch.randn(13, 3, 16).to(cache), torch.randn(2, 13, 1, 16).to(cache)
-    contexts = Contexts(
-        table, torch.tensor(rows, device=DEVICE).T.contiguous(), 64, has_drafts=True
-    )
+    query, (key, value) = torch.randn(11, 3, 16).to(cache), torch.randn(2, 11, 1, 16).to(cache)
+    contexts = Contexts(table, torch.tensor(rows, device=DEVICE).T.contiguous(), 64)
     output = code.decode_attention(query, key, value, *cache, contexts, options)
     for row, (start, length, own, position) in enumerate(rows):
         places = table[
