@@ -6,22 +6,35 @@ BIN = .venv/bin
 INSTALL = $(BIN)/uv pip install --quiet --system-certs
 # One thread for each worker, since workers that fight over cores run several times slower.
 PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest --numprocesses auto --maxprocesses 4
-RECORDED = $(call PYTEST,$(1)) --junitxml $(1)/results.xml
+# Takes an environment and a name for the results. The table of compatibility is made from those.
+RECORDED = $(call PYTEST,$(1)) --junitxml $(1)/$(or $(2),results).xml
 # It reads the GGUF files in the tests. Without micromamba to install it, those are skipped.
 LLAMA_CPP = $(if $(shell command -v micromamba),.envs/llama.cpp/.ready)
 # uv installs no bytecode. Without a cache of it, each process that a test starts would compile transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 export PATH := $(PATH):$(CURDIR)/.envs/llama.cpp/bin
 
-.PHONY: demo test newest triton-3.6 simulated quick lint format bench gpu-check gpu-wheels matrix latest latest-libraries \
-	latest-vllm wheels-work ollama extras clean
+.PHONY: demo test test-rest slowest newest triton-3.6 simulated lint format bench gpu-check gpu-wheels matrix latest \
+	latest-libraries latest-vllm wheels-work ollama extras clean
 
 demo: .venv/.ready
 	$(BIN)/fastgrpo train --overwrite-output-dir
 
-# With the tests that are marked matrix_only, CI would take over 40 minutes.
-test: export PYTEST_ADDOPTS = $(if $(filter matrix,$(MAKECMDGOALS)),,-m "not matrix_only")
-test: newest simulated package-wheel matrix-vllm-0.6.6 matrix-vllm-0.36.0
+# The tests that tests/conftest.py marks as core, and the quick ones on a simulated T4.
+test: .venv/.ready
+	$(call RECORDED,.venv,results-core) -m core
+	SIMULATED_GPU=75 $(call RECORDED,.venv,results-t4) tests/gpu tests/simulated_gpu -m "not one_card"
+
+# What CI runs after `make test`. With the tests that are marked matrix_only, CI would take over 40 minutes.
+test-rest: export PYTEST_ADDOPTS = -m "not matrix_only"
+test-rest: .venv/.ready $(LLAMA_CPP)
+	$(call RECORDED,.venv,results-rest) -m "not core and not matrix_only"
+	$(MAKE) --jobs 2 --output-sync --keep-going simulated-75 simulated-90 simulated-70 package-wheel matrix-vllm-0.6.6 \
+		.envs/vllm-0.36.0/.ready T4_MARKS="one_card and not matrix_only"
+	$(MAKE) matrix-vllm-0.36.0
+
+slowest:
+	@$(BIN)/python tests/slowest.py $(wildcard .venv/results*.xml .envs/*/results.xml)
 
 newest: .venv/.ready $(LLAMA_CPP)
 	$(call RECORDED,.venv)
@@ -32,12 +45,11 @@ triton-3.6: .envs/triton-3.6/.ready
 simulated: .venv/.ready
 	$(MAKE) --jobs 2 --output-sync --keep-going simulated-75 simulated-90 simulated-70
 
-simulated-%: .venv/.ready
-	SIMULATED_GPU=$* $(call PYTEST,.venv) --numprocesses 0 tests/gpu \
-		$(if $(filter 75,$*),tests/simulated_gpu,-m "not one_card")
+simulated-75: .venv/.ready
+	SIMULATED_GPU=75 $(call RECORDED,.venv,results-75) --numprocesses 0 tests/gpu tests/simulated_gpu -m "$(T4_MARKS)"
 
-quick: .venv/.ready
-	$(call PYTEST,.venv) -m "not slow"
+simulated-%: .venv/.ready
+	SIMULATED_GPU=$* $(call RECORDED,.venv,results-$*) --numprocesses 0 tests/gpu -m "not one_card"
 
 lint: .venv/.ready
 	$(BIN)/ruff check .

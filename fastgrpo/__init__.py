@@ -7,8 +7,8 @@ if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
     from fastgrpo.data.rows import load_prompts as load_prompts
     from fastgrpo.diagnosis.report import doctor as doctor
     from fastgrpo.engine.params import SamplingParams as SamplingParams
-    from fastgrpo.evaluation import evaluate as evaluate
     from fastgrpo.evaluation.asking import ask as ask
+    from fastgrpo.evaluation.before_and_after import evaluate as evaluate
     from fastgrpo.fast_model import FastLanguageModel as FastLanguageModel
     from fastgrpo.fast_model import FastModel as FastModel
     from fastgrpo.fast_model import FastVisionModel as FastVisionModel
@@ -39,7 +39,7 @@ _MODULES = {
     "check_python_modules": "fastgrpo.rewards.code.in_process",
     "create_locked_down_function": "fastgrpo.rewards.code.in_process",
     "doctor": "fastgrpo.diagnosis.report",
-    "evaluate": "fastgrpo.evaluation",
+    "evaluate": "fastgrpo.evaluation.before_and_after",
     "execute_with_time_limit": "fastgrpo.rewards.code.in_process",
     "is_bfloat16_supported": "fastgrpo.policy.precision",
     "load_prompts": "fastgrpo.data.rows",

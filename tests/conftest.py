@@ -38,6 +38,42 @@ if not importlib.util.find_spec(
 collect_ignore += ["gpu_check/test_wheels.py", "export/test_in_ollama.py"]
 
 
+# `make test` runs the tests under these paths that are not slow. It must stay under ten minutes.
+CORE = (
+    "cli/",
+    "data/",
+    "engine/",
+    "episodes/test_games",
+    "episodes/test_replies",
+    "episodes/test_tools.py",
+    "export/",
+    "policy/test_fast_model",
+    "policy/test_scoring",
+    "release/",
+    "rewards/",
+    "runs/",
+    "training/test_advantages",
+    "training/test_against_trl",
+    "training/test_batch",
+    "training/test_checkpoints",
+    "training/test_dry_run",
+    "training/test_evaluation",
+    "training/test_loop",
+    "training/test_nothing_is_lost",
+    "training/test_trainer",
+    "with_trl/test_generation",
+    "with_trl/test_protection",
+)
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by marks
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_core = item.nodeid.removeprefix("tests/").startswith(CORE)
+        if is_core and not item.get_closest_marker("slow"):
+            item.add_marker("core")
+
+
 def pytest_report_header():
     import triton
 

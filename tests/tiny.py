@@ -176,3 +176,10 @@ def plain_logprobs(model, prompt_ids, completion_ids, temperature=1.0):
 def batch(policy, sequences):
     """Laid out as the trainer would, packed or padded."""
     return (packing.pack if fast_paths.packs(policy) else packing.pad)(sequences, policy.device)
+
+
+def scored(scorer, sequences):
+    """Each sequence's log-probs, from the micro-batches that the scorer makes of them."""
+    with torch.no_grad(), scorer.policy.evaluating():
+        parts = [scorer.score(batch, 1.0).logprobs for batch in scorer.micro_batches(sequences)]
+    return [own.tolist() for own in torch.cat(parts).split([each.scored for each in sequences])]

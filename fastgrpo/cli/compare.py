@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fastgrpo.runs import comparison
+from fastgrpo.runs.folder import METRICS
 from fastgrpo.runs.markup import COLOURS
-from fastgrpo.runs.run import METRICS, Run
+from fastgrpo.runs.run import Run
 from fastgrpo.util.staging import staged
 from fastgrpo.util.text import printable
 

@@ -10,7 +10,8 @@ from typing import Any
 from fastgrpo.cli import eval_defaults, names, prompts, trained
 from fastgrpo.data import demo
 from fastgrpo.data.rows import Rows
-from fastgrpo.evaluation import constant, evaluate
+from fastgrpo.evaluation import constant
+from fastgrpo.evaluation.before_and_after import evaluate
 from fastgrpo.policy.policy import Policy
 from fastgrpo.runs.records import or_none
 from fastgrpo.settings.catalog import OWN_SETTINGS, Job, TrainingSettings

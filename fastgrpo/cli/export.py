@@ -10,7 +10,7 @@ from fastgrpo import export
 from fastgrpo.cli import trained
 from fastgrpo.export import gguf_file
 from fastgrpo.policy.loading import check_name
-from fastgrpo.runs.run import run_folder
+from fastgrpo.runs.folder import RunFolder
 from fastgrpo.settings.declaring import filled
 from fastgrpo.settings.model import ModelSettings
 from fastgrpo.util.text import printable
@@ -89,7 +89,7 @@ def _default_folder(parser: argparse.ArgumentParser, model: str, form: str) -> P
     if not folder.is_dir():
         check_name(model)
         parser.error(f"{model} is no folder here, so say where to write with --output-dir.")
-    root = run_folder(folder)
+    root = RunFolder.around(folder).path
     name = _FOLDERS.get(form, "gguf")
     if root != folder:
         # A checkpoint's export goes beside it, since a later checkpoint may replace it.

@@ -15,10 +15,10 @@ from typing import Any
 
 from fastgrpo.data import reasoning_gym
 from fastgrpo.data.rows import findable
-from fastgrpo.runs.run import run_folder
+from fastgrpo.runs.folder import RunFolder
 from fastgrpo.settings.catalog import names_with
 from fastgrpo.settings.declaring import Trait
-from fastgrpo.settings.job_file import JOB, read_job
+from fastgrpo.settings.job_file import JOB
 from fastgrpo.util.text import quoted
 from fastgrpo.util.user_cache import cache_folder
 
@@ -46,8 +46,10 @@ def read(
 
     `needed` are the settings that the command would follow, or None for all.
     """
-    root = run_folder(Path(os.path.expanduser(folder)))  # noqa: PTH111  (It may be a Hub name.)
-    whole = read_job(root)
+    path = Path(os.path.expanduser(folder))  # noqa: PTH111  (It may be a Hub name.)
+    run_folder = RunFolder.around(path)
+    root = run_folder.path
+    whole = run_folder.job()
     job = {name: value for name, value in _kept(whole).items() if name not in given}
     if needed is not None:
         job = {name: value for name, value in job.items() if name in needed}

@@ -8,7 +8,7 @@ from typing import Any
 from fastgrpo.cli import flags, jobs
 from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.data import demo
-from fastgrpo.runs.run import run_folder
+from fastgrpo.runs.folder import RunFolder
 from fastgrpo.settings import files, job_file, written
 from fastgrpo.settings.catalog import Job, names_with
 from fastgrpo.settings.declaring import Trait, declared, filled
@@ -85,15 +85,15 @@ def _from_file(path: Path) -> dict[str, Any]:
 def _resuming(name: str) -> dict[str, Any]:
     """The settings that `fastgrpo train FOLDER` stands for."""
     folder = Path(name).expanduser()
-    root = run_folder(folder)
-    if not job_file.read_job(root):
+    root = RunFolder.around(folder)
+    if not root.job():
         raise ValueError(
             f"{name} has no {JOB}, so it is no run that can be resumed by its name. Repeat the "
             "run's own command with --resume-from-checkpoint. For a new run, give --data FILE or "
             "--config FILE."
         )
-    start = True if root == folder else str(folder)
-    return {"output_dir": str(root), "resume_from_checkpoint": start}
+    start = True if root.path == folder else str(folder)
+    return {"output_dir": str(root.path), "resume_from_checkpoint": start}
 
 
 def _job_to_resume(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _job_to_resume(given: Mapping[str, Any]) -> dict[str, Any]:
             "resume_from_checkpoint=True."
         )
     settings = written.from_file(job, _SETTINGS, Path(folder, JOB))
-    return settings | {"output_dir": str(run_folder(Path(folder)))}
+    return settings | {"output_dir": str(RunFolder.around(Path(folder)).path)}
 
 
 def _demo_settings(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -18,8 +18,7 @@ from fastgrpo.evaluation import constant, intervals
 from fastgrpo.fast_model import FastModel
 from fastgrpo.policy.policy import VllmSettings
 from fastgrpo.rewards import answer_match
-from fastgrpo.runs.checkpoints import Checkpoints
-from fastgrpo.runs.run_logger import REPORT
+from fastgrpo.runs.folder import REPORT, RunFolder
 from fastgrpo.settings.catalog import Job
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.trainer import GRPOTrainer
@@ -131,7 +130,7 @@ def _introduce(trainer: GRPOTrainer, job: Job, model: nn.Module, train_rows: Row
 
 def _starting_point(folder: Path, config: GRPOConfig) -> Path | None:
     folder.mkdir(parents=True, exist_ok=True)
-    return Checkpoints(folder).starting_point(
+    return RunFolder(folder).starting_point(
         config.resume_from_checkpoint, overwrite=config.overwrite_output_dir
     )
 

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from fastgrpo.patches.vllm.params import changed_fields
+
+_SET_BY_THE_TRAINER = {"n", "temperature", "max_tokens", "seed"}
 
 
 @dataclass(kw_only=True)
@@ -103,3 +105,15 @@ def _changed_fields(params: object) -> dict[str, Any]:
             f"fastgrpo does not implement the sampling setting {unknown[0]!r}. Leave it out."
         )
     return changed
+
+
+def extra_sampling(generation_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A config's `generation_kwargs`, checked to be fields that it may set."""
+    extra = dict(generation_kwargs or {})
+    allowed = {field.name for field in fields(SamplingParams)} - _SET_BY_THE_TRAINER
+    unknown = sorted(extra.keys() - allowed)
+    if unknown:
+        raise ValueError(
+            f"generation_kwargs cannot set {unknown[0]!r}. It takes {', '.join(sorted(allowed))}."
+        )
+    return extra

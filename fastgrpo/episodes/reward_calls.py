@@ -102,18 +102,8 @@ class RewardCall:
         self._log = log
         self._extra: dict[str, list[Any]] = defaultdict(list)
         self._again = functools.partial(RewardCall, rewards, name, helpers=helpers)
-        self._start(self._arguments(helpers, is_one_group))
 
-    def _arguments(self, helpers: Mapping[str, Any], is_one_group: bool) -> dict[str, Any]:
-        arguments = arguments_for(self._function, self._trajectories)
-        arguments.update(helpers, log_extra=self._log_extra, log_metric=self._log_metric)
-        if ranks_groups(self._function):
-            arguments["is_one_group"] = is_one_group
-        for option in options_of(self._function):
-            arguments.pop(option, None)
-        return arguments
-
-    def _start(self, arguments: Mapping[str, Any]) -> None:
+        arguments = self._arguments(helpers, is_one_group)
         try:
             with _failing_like_a_function(), process_restored():
                 result = self._function(**arguments) if self._trajectories else []
@@ -124,6 +114,15 @@ class RewardCall:
             self.future = asyncio.run_coroutine_threadsafe(_awaited(result), event_loop())
         else:
             self.future.set_result(copied(result))
+
+    def _arguments(self, helpers: Mapping[str, Any], is_one_group: bool) -> dict[str, Any]:
+        arguments = arguments_for(self._function, self._trajectories)
+        arguments.update(helpers, log_extra=self._log_extra, log_metric=self._log_metric)
+        if ranks_groups(self._function):
+            arguments["is_one_group"] = is_one_group
+        for option in options_of(self._function):
+            arguments.pop(option, None)
+        return arguments
 
     def _log_extra(self, column: str, values: Sequence[Any]) -> None:
         self._extra[column].extend(map(copied, values))

@@ -14,6 +14,7 @@ from fastgrpo.episodes.chat import Chat
 from fastgrpo.episodes.formats import ReplyFormat, Turn
 from fastgrpo.episodes.types import Logprobs, Message, Prompt, SampledSequence, Trajectory
 from fastgrpo.policy.policy import Policy
+from fastgrpo.settings.catalog import TrainingSettings
 from fastgrpo.util.copies import copied
 from fastgrpo.util.replies import Reply
 
@@ -61,7 +62,7 @@ def call_rollout_func(
     return trajectories
 
 
-def is_corrected(args: Any) -> bool:
+def is_corrected(args: TrainingSettings) -> bool:
     """Whether a rollout_func's log-probs weight the loss, as an engine's do."""
     return args.use_vllm or args.max_staleness > 0
 

@@ -1,4 +1,4 @@
-"""Trajectories with their rewards."""
+"""Trajectories with their rewards. NaN stands for a reward of None."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,32 +20,12 @@ class Logged(NamedTuple):
 
 @dataclass(frozen=True)
 class ScoredGroup:
-    """One prompt's trajectories and their rewards. NaN stands for a reward of None."""
+    """One prompt's trajectories and their rewards."""
 
     trajectories: Sequence[Trajectory]
     rewards: Tensor  # for each trajectory, the weighted sum over the reward functions
     rewards_by_name: Mapping[str, Tensor]  # each function's own
-    notes: Sequence[
-        Mapping[str, Any]
-    ]  # for each trajectory, what reward functions gave to `log_extra`
-
-    def resized(self, size: int) -> "ScoredGroup":
-        """The first `size` trajectories. A smaller group repeats its own."""
-        order = [place % len(self.trajectories) for place in range(size)]
-        by_name = {name: rewards[order] for name, rewards in self.rewards_by_name.items()}
-        trajectories, notes = [self.trajectories[i] for i in order], [self.notes[i] for i in order]
-        return ScoredGroup(trajectories, self.rewards[order], by_name, notes)
-
-    def joined(self, other: "ScoredGroup") -> "ScoredGroup":
-        trajectories, rewards = (
-            [*self.trajectories, *other.trajectories],
-            torch.cat([self.rewards, other.rewards]),
-        )
-        by_name = {
-            name: torch.cat([own, other.rewards_by_name[name]])
-            for name, own in self.rewards_by_name.items()
-        }
-        return ScoredGroup(trajectories, rewards, by_name, [*self.notes, *other.notes])
+    notes: Sequence[Mapping[str, Any]]  # for each trajectory, what was given to `log_extra`
 
 
 def trajectories_of(groups: Sequence[ScoredGroup]) -> list[Trajectory]:
@@ -54,13 +34,14 @@ def trajectories_of(groups: Sequence[ScoredGroup]) -> list[Trajectory]:
 
 def stacked_rewards(groups: Sequence[ScoredGroup]) -> tuple[Tensor, dict[str, Tensor]]:
     """The total rewards and each function's own, all as [groups, completions]."""
-    by_name = {
-        name: torch.stack([g.rewards_by_name[name] for g in groups])
-        for name in groups[0].rewards_by_name
-    }
-    return torch.stack([group.rewards for group in groups]), by_name
+    totals = torch.stack([group.rewards for group in groups])
+    by_name = {}
+    for name in groups[0].rewards_by_name:
+        by_name[name] = torch.stack([group.rewards_by_name[name] for group in groups])
+    return totals, by_name
 
 
 def total_rewards(rewards: Tensor, weights: Tensor) -> Tensor:
-    """The weighted sum over functions, from [completions, functions]. NaN where every function gave NaN."""
-    return (rewards * weights).nansum(1).masked_fill(rewards.isnan().all(1), torch.nan)
+    """The weighted sum of `rewards` [completions, functions]. NaN where every function gave NaN."""
+    totals = (rewards * weights).nansum(1)
+    return totals.masked_fill(rewards.isnan().all(1), torch.nan)

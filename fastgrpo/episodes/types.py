@@ -92,18 +92,6 @@ class Trajectory:
     def turns(self) -> int:
         return len(self.replies)
 
-    @property
-    def prompt_ids(self) -> TokenIds:
-        return self.sequences[0].prompt_ids
-
-    @property
-    def mask(self) -> tuple[bool, ...]:
-        return self.sequences[0].mask
-
-    @property
-    def engine_logprobs(self) -> Logprobs | None:
-        return self.sequences[0].logprobs
-
 
 Result = TypeVar("Result")
 # Code that reads from top to bottom, and pauses while other episodes run. Where it yields a

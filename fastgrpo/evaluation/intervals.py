@@ -1,4 +1,4 @@
-"""Means with 95% intervals, from one value for each prompt, since a prompt's completions are not independent."""
+"""Means with 95% intervals, from one value for each prompt, since prompts are independent."""
 
 import math
 from dataclasses import dataclass
@@ -17,7 +17,9 @@ class Estimate:
     high: float
 
     def shown(self, *, share: bool, signed: bool) -> str:
-        layout = "+" * signed + (".1%" if share else ".3f")
+        layout = ".1%" if share else ".3f"
+        if signed:
+            layout = f"+{layout}"
         return f"{self.value:{layout}} [{self.low:{layout}}, {self.high:{layout}}]"
 
 
@@ -27,21 +29,22 @@ def mean(values: Tensor) -> Estimate:
     if len(values) < 2:
         return Estimate(values.mean().item(), math.nan, math.nan)
     generator = torch.Generator().manual_seed(0)
-    draws = (
-        torch.randint(len(values), values.shape, generator=generator) for _ in range(_RESAMPLES)
-    )
-    means = torch.stack([values[draw].mean() for draw in draws])
-    return Estimate(
-        values.mean().item(), *means.quantile(means.new_tensor([0.025, 0.975])).tolist()
-    )
+    means = []
+    for _ in range(_RESAMPLES):
+        resampled = torch.randint(len(values), values.shape, generator=generator)
+        means.append(values[resampled].mean())
+    low, high = torch.stack(means).quantile(values.new_tensor([0.025, 0.975])).tolist()
+    return Estimate(values.mean().item(), low, high)
 
 
 def share(values: Tensor) -> Estimate:
-    """Wilson's interval, for values from 0 to 1. Unlike the bootstrap's, it has a width when no prompt passes."""
+    """Wilson's interval, for values from 0 to 1. It has a width even if no prompt passes."""
     values = values[~values.isnan()]
-    value, weight = values.mean().item(), _Z**2 / max(len(values), 1)
-    centre, reach = value + weight / 2, math.sqrt(weight * value * (1 - value) + weight**2 / 4)
-    low, high = (centre - reach) / (1 + weight), (centre + reach) / (1 + weight)
-    return Estimate(
-        value, 0.0 if value == 0 else low, 1.0 if value == 1 else high
-    )  # exactly, whatever the rounding
+    value = values.mean().item()
+    weight = _Z**2 / max(len(values), 1)
+    centre = value + weight / 2
+    reach = math.sqrt(weight * value * (1 - value) + weight**2 / 4)
+    # At the two ends, rounding must not move the interval off the value.
+    low = 0.0 if value == 0 else (centre - reach) / (1 + weight)
+    high = 1.0 if value == 1 else (centre + reach) / (1 + weight)
+    return Estimate(value, low, high)

@@ -5,7 +5,8 @@ from pathlib import Path
 from fastgrpo.export import ollama
 from fastgrpo.patches.architecture import has_towers
 from fastgrpo.policy.policy import Policy
-from fastgrpo.runs import card, run
+from fastgrpo.runs import card
+from fastgrpo.runs.folder import RunFolder
 from fastgrpo.settings.catalog import names_with
 from fastgrpo.settings.declaring import Trait
 from fastgrpo.settings.job_file import write_job
@@ -33,7 +34,7 @@ def write_prompting(policy: Policy, stage: Path, folder: Path) -> None:
     """
     names = names_with(Trait.PROMPTING)
     prompting = {name: value for name, value in policy.run.job.items() if name in names}
-    if prompting and not (folder / run.METRICS).exists():
+    if prompting and not RunFolder(folder).has_history:
         write_job(stage, prompting)
 
 

@@ -134,8 +134,7 @@ def router_loss(model: PreTrainedModel, repeats: Tensor) -> Iterator[list[Tensor
     losses: list[Tensor] = []
 
     def weighted(logits: Any, experts: int, chosen: int, *_: object, **__: object) -> Tensor:
-        device_type = "cpu" if repeats.is_meta else repeats.device.type
-        with torch.autocast(device_type, enabled=False):
+        with torch.autocast(repeats.device.type, enabled=False):
             logits = tuple(layer_logits.float() for layer_logits in logits)
             loss = theirs(logits, experts, chosen, repeats)  # `repeats` takes the mask's place.
         losses.append(loss)

@@ -24,7 +24,7 @@ def has_fused_gemm(
 
     The weight has one scale for every `block` values.
     """
-    if device.type not in ("cuda", "meta") or inputs % block != 0:
+    if device.type != "cuda" or inputs % block != 0:
         return False
     return _fuses(card_of(device), device.index or 0, dtype, rows, outputs, inputs)
 

@@ -3,22 +3,19 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
-from accelerate.utils import (
-    is_mps_available,
-    is_npu_available,
-    is_torch_xla_available,
-    is_xpu_available,
-)
-from transformers import Trainer, TrainingArguments
+from accelerate import utils as devices
+from transformers import Trainer, TrainerState, TrainingArguments
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_callback import ExportableState
+
+from fastgrpo.runs.checkpoints import TRAINER_STATE
 
 Arguments = TypeVar("Arguments", bound=TrainingArguments)
 
@@ -31,39 +28,43 @@ CHECKPOINTING_FIELDS = [
 ]
 
 
-class OwnCheckpoints(Trainer):
-    """Replaces `Trainer`'s saving, which can leave half a checkpoint and can wait for ranks that have failed."""
+def replace_checkpoints(trainer: Trainer, save: Callable[[], None]) -> None:
+    """`Trainer`'s own saving can leave half a checkpoint, and wait for ranks that have failed."""
+    trainer._save_checkpoint = lambda *_, **__: save()
 
-    def _checkpoint(self) -> None:
-        """Called on every rank when a checkpoint is due."""
-        raise NotImplementedError
 
-    def _save_checkpoint(self, *_: Any, **__: Any) -> None:
-        self._checkpoint()
+def write_model(trainer: Trainer, folder: Path) -> None:
+    Trainer.save_model(trainer, str(folder), _internal_call=True)
 
-    def _write_model(self, folder: Path) -> None:
-        Trainer.save_model(self, str(folder), _internal_call=True)
 
-    def _write_progress(self, folder: Path, final: Path) -> None:
-        """Write the optimizer's, scheduler's and trainer's state, for a checkpoint that will be renamed to `final`."""
-        if not self.args.save_only_model:
-            self._save_optimizer_and_scheduler(str(folder))
-        if best := getattr(self.state, "best_global_step", None):
-            path = final.with_name(f"checkpoint-{best}")
-            if path == final or path.exists():
-                self.state.best_model_checkpoint = str(path)
-        states: dict[str, list[Any]] = {}
-        for callback in (*self.callback_handler.callbacks, self.control):
-            if isinstance(callback, ExportableState):
-                states.setdefault(type(callback).__name__, []).append(callback.state())
-        self.state.stateful_callbacks = {
-            name: own if len(own) > 1 else own[0] for name, own in states.items()
-        }
-        self.state.save_to_json(str(folder / "trainer_state.json"))
+def write_progress(trainer: Trainer, folder: Path, final: Path) -> None:
+    """The optimizer's, scheduler's and trainer's state, for a checkpoint that will be `final`."""
+    if not trainer.args.save_only_model:
+        trainer._save_optimizer_and_scheduler(str(folder))
+    note_best_checkpoint(trainer.state, final)
+    states: dict[str, list[Any]] = {}
+    for callback in (*trainer.callback_handler.callbacks, trainer.control):
+        if isinstance(callback, ExportableState):
+            states.setdefault(type(callback).__name__, []).append(callback.state())
+    trainer.state.stateful_callbacks = {
+        name: own if len(own) > 1 else own[0] for name, own in states.items()
+    }
+    trainer.state.save_to_json(str(folder / TRAINER_STATE))
 
-    def _upload(self, checkpoint: Path) -> None:
-        if self.args.push_to_hub:
-            self._push_from_checkpoint(str(checkpoint))
+
+def note_best_checkpoint(state: TrainerState, being_written: Path) -> None:
+    """Newer releases keep the best step, and name its checkpoint as they save."""
+    best_step = getattr(state, "best_global_step", None)
+    if not best_step:
+        return
+    best = being_written.with_name(f"checkpoint-{best_step}")
+    if best == being_written or best.exists():
+        state.best_model_checkpoint = str(best)
+
+
+def upload(trainer: Trainer, checkpoint: Path) -> None:
+    if trainer.args.push_to_hub:
+        trainer._push_from_checkpoint(str(checkpoint))
 
 
 class _Token(str):
@@ -82,13 +83,15 @@ class _Token(str):
 def keep_tokens_out_of_pickles(args: TrainingArguments) -> None:
     """`Trainer` pickles its arguments into every checkpoint, and uploads them with the model."""
     for holder in (vars(args), getattr(args, "model_init_kwargs", None)):
+        if not isinstance(holder, dict):
+            continue
         for name in ("hub_token", "push_to_hub_token", "token"):
-            if isinstance(holder, dict) and isinstance(holder.get(name), str):
+            if isinstance(holder.get(name), str):
                 holder[name] = _Token(holder[name])
 
 
 def rebuilt_arguments(args: Arguments, **changes: Any) -> Arguments:
-    """A copy of `args` with `changes`, and with all that transformers derives from them derived again."""
+    """A copy of `args` with `changes`, from which transformers derives its values again."""
     if not hasattr(args, "mixed_precision"):
         # Older releases hand the precision to accelerate in this variable, and never take it back.
         os.environ.pop("ACCELERATE_MIXED_PRECISION", None)
@@ -105,12 +108,17 @@ def warmup_steps(steps: float, ratio: float | None) -> float:
 
 
 def has_no_accelerator() -> bool:
-    others = (is_mps_available, is_xpu_available, is_npu_available, is_torch_xla_available)
-    return not (torch.cuda.is_available() or any(available() for available in others))
+    return not (
+        torch.cuda.is_available()
+        or devices.is_mps_available()
+        or devices.is_xpu_available()
+        or devices.is_npu_available()
+        or devices.is_torch_xla_available()
+    )
 
 
 def use_one_gpu(args: TrainingArguments) -> None:
-    """Seeing two GPUs in one process, `Trainer` would wrap the model in `DataParallel` and double the batch."""
+    """With two GPUs in one process, `Trainer` would use `DataParallel` and double the batch."""
     args._n_gpu = min(args.n_gpu, 1)
 
 
@@ -125,7 +133,7 @@ def note_batch_size(trainer: Trainer) -> None:
 
 
 def ensure_loss_scaling(accelerator: Accelerator) -> None:
-    """accelerate scales an fp16 loss only on accelerators, but fp16 gradients underflow on a CPU too."""
+    """accelerate scales an fp16 loss only on accelerators, but it underflows on a CPU too."""
     is_deepspeed = accelerator.distributed_type == "DEEPSPEED"  # It has a scaler of its own.
     if accelerator.mixed_precision == "fp16" and accelerator.scaler is None and not is_deepspeed:
         accelerator.native_amp = True
@@ -134,11 +142,12 @@ def ensure_loss_scaling(accelerator: Accelerator) -> None:
 
 @contextmanager
 def forward_restored(model: torch.nn.Module) -> Iterator[None]:
-    """For mixed precision, accelerate wraps a model's `forward` in autocast and never takes that off again."""
+    """For mixed precision, accelerate wraps a model's `forward` in autocast for good."""
     before = {name: vars(model).get(name) for name in ("forward", "_original_forward")}
     try:
         yield
     finally:
-        for name in before:
+        for name, method in before.items():
             vars(model).pop(name, None)
-        vars(model).update({name: method for name, method in before.items() if method is not None})
+            if method is not None:
+                vars(model)[name] = method

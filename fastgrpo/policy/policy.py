@@ -101,18 +101,6 @@ class Policy:
     def uses_vllm(self) -> bool:
         return self.vllm is not None and self.vllm.enabled
 
-    @property
-    def adapter_folder(self) -> Path | None:
-        return self.origin.adapter_folder
-
-    @property
-    def has_default_targets(self) -> bool:
-        return self.origin.has_default_targets
-
-    @property
-    def max_rows(self) -> int | None:
-        return self.memory.max_rows
-
     def go_back_to_fp32(self) -> None:
         """Compute in fp32 again, if bf16 was only our choice for this CPU."""
         if self.is_bf16_for_speed:
@@ -127,8 +115,6 @@ class Policy:
     def autocast(self, *, keep_casts: bool = False) -> torch.autocast:
         """`keep_casts` reuses half-precision copies of fp32 weights, so nothing may be trained."""
         device_type = self.device.type
-        if device_type == "meta":  # It has no autocast of its own.
-            device_type = "cpu"
         if self.dtype == torch.float32:
             return torch.autocast(device_type, enabled=False, cache_enabled=keep_casts)
         return torch.autocast(device_type, self.dtype, cache_enabled=keep_casts)

@@ -1,10 +1,10 @@
 """Computes the log-probs of completions for both trainers, in micro-batches that fit in memory."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import chain, groupby, islice
+from itertools import groupby
 from typing import Any, Generic, NamedTuple
 
 import torch
@@ -202,34 +202,6 @@ class Scorer:
             if balances_experts:
                 return Scores(logprobs, entropy, kl, router_losses.pop())
             return Scores(logprobs, entropy, kl)
-
-    def logprobs(
-        self,
-        sequences: Sequence[TokenSequence],
-        temperature: float,
-        reference: Reference | None = None,
-    ) -> list[tuple[float, ...]]:
-        """Each sequence's log-probs as plain numbers, by the model or by its `reference`."""
-        with reference.applied() if reference else nullcontext():
-            return self._without_gradient("logprobs", sequences, temperature)
-
-    def entropies(
-        self, sequences: Sequence[TokenSequence], temperature: float
-    ) -> list[tuple[float, ...]]:
-        return self._without_gradient("entropy", sequences, temperature)
-
-    def _without_gradient(
-        self, name: str, sequences: Sequence[TokenSequence], temperature: float
-    ) -> list[tuple[float, ...]]:
-        with torch.no_grad(), self.policy.evaluating():
-            for attempt in self.attempts(sequences):
-                with attempt:
-                    parts = [
-                        getattr(self.score(batch, temperature), name).tolist()
-                        for batch in attempt.micro_batches
-                    ]
-        values = chain.from_iterable(parts)
-        return [tuple(islice(values, sequence.scored)) for sequence in sequences]
 
     def plan(
         self, checkpointing: memory.Checkpointing, room: int | None = None

@@ -4,11 +4,10 @@ They are saved with the adapter, so that `evaluate` can tell what GRPO has added
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
-from torch import nn
 
 from fastgrpo.policy.policy import Policy
 
@@ -55,19 +54,3 @@ def swapped_in(policy: Policy) -> Iterator[None]:
             stack.callback(setattr, parameter, "data", parameter.data)
             parameter.data = weight.to(parameter.device, parameter.dtype)
         yield
-
-
-def remember(model: nn.Module) -> None:
-    capture(Policy.of(model))
-
-
-def load(model: nn.Module, folder: Path) -> None:
-    restore(Policy.of(model), folder)
-
-
-def are_kept(model: nn.Module) -> bool:
-    return are_usable(Policy.of(model))
-
-
-def applied(model: nn.Module) -> AbstractContextManager[None]:
-    return swapped_in(Policy.of(model))

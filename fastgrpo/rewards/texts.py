@@ -10,7 +10,7 @@ from typing import Any
 from fastgrpo.util import thinking
 from fastgrpo.util.replies import Reply, assistant_message, read_message, text_of
 
-__all__ = ["answers_of", "last_replies", "open_thoughts", "replies_of", "text_of", "whole_text"]
+__all__ = ["answers_of", "last_replies", "open_thoughts", "replies_of", "text_of"]
 
 
 def replies_of(completions: Sequence[Any], keywords: Mapping[str, Any]) -> list[list[Reply]]:
@@ -49,11 +49,6 @@ def open_thoughts(completions: Sequence[Any], keywords: Mapping[str, Any]) -> li
         return list(keywords["open_thoughts"])
     prompts = keywords.get("prompts") or [""] * len(completions)
     return [thinking.opened_by(prompt) for prompt in prompts]
-
-
-def whole_text(completion: Any, opened: str | None) -> str:
-    """The model's last message with its thought, including the tag that the prompt wrote for it."""
-    return read_message(_turns(completion)[-1], opened).tagged_text
 
 
 def _turns(completion: Any) -> list[Mapping[str, Any]]:

@@ -1,1 +1,1 @@
-"""Ways to watch a run: a progress bar, a live plot, and the files in its folder. Metrics have TRL's names."""
+"""A run's folder, with its checkpoints and its history, and the views of that history."""

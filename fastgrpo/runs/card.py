@@ -103,17 +103,17 @@ def _example(run: Run, task: str, *, has_chat: bool) -> str:
 
 
 def _results(run: Run) -> str:
-    steps = max(entry["step"] for entry in run.history)
+    steps = run.history.last_step
     sentences = [
         f"It was trained for {steps:,} steps by GRPO (Shao et al. 2024), a kind of reinforcement "
         "learning that makes a model's better answers more likely.",
         verdict(run.history),
     ]
-    if run.kept_step:
+    if run.history.kept_step:
         sentences.append(
-            f"These are the weights of step {run.kept_step:,}, which did best on held-out prompts."
+            f"These are the weights of step {run.history.kept_step:,}, which did best on held-out prompts."
         )
-    before, after = run.held_out
+    before, after = run.history.held_out
     if after is None:
         sentences.append("It was not scored on held-out prompts.")
     else:

@@ -11,9 +11,9 @@ from typing import Any
 from tqdm import tqdm
 
 from fastgrpo.runs import markup
+from fastgrpo.runs.history import History, Points
 from fastgrpo.runs.markup import escaped
 from fastgrpo.runs.page import document
-from fastgrpo.runs.records import History, Points, points
 from fastgrpo.runs.run import Run
 
 Table = list[list[str]]  # Its first row has the headings.
@@ -36,7 +36,7 @@ class _Clock:
         self._steps: list[float] = [0]
         self._step_times = [0.0]
         self._seconds = [0.0]
-        for step, step_time in points(history, "step_time"):
+        for step, step_time in history.points("step_time"):
             self._seconds.append(self._seconds[-1] + (step - self._steps[-1]) * step_time)
             self._steps.append(step)
             self._step_times.append(step_time)
@@ -54,7 +54,7 @@ def page(runs: Mapping[str, Run]) -> str:
     unit = "minute" if longest > 600 else "second"
 
     def by_step(run: Run, metric: str) -> Points:
-        return points(run.history, metric)
+        return run.history.points(metric)
 
     def by_time(run: Run, metric: str) -> Points:
         clock = _Clock(run.history)
@@ -100,10 +100,10 @@ def differences(runs: Mapping[str, Run]) -> Table:
 
 def _results(run: Run) -> dict[str, str]:
     steps = max(entry["step"] for entry in run.history)
-    rewards = [value for _, value in points(run.history, "reward")]
+    rewards = run.history.values("reward")
     quarter = max(len(rewards) // 4, 1)
     recent_reward = fmean(rewards[-quarter:]) if rewards else None
-    before, after = run.held_out
+    before, after = run.history.held_out
     return {
         "Steps": f"{steps:,}",
         "Training time": tqdm.format_interval(_Clock(run.history).seconds_at(steps)),

@@ -1,6 +1,7 @@
-"""Keeps checkpoints on Google Drive out of its Trash, where deleted files would count against the quota for 30 days.
+"""Keeps checkpoints on Google Drive out of its Trash, where they would use quota for 30 days.
 
-There, an old checkpoint is not deleted. Its files are emptied, and the next checkpoint is written into them.
+There, an old checkpoint is not deleted. Its files are emptied, and the next checkpoint is written
+into them.
 """
 
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 from fastgrpo.util import staging
 
 _SPARE = "_spare-checkpoint"
-FLUSH = (
+FLUSH_REMINDER = (
     "Colab uploads to Drive in the background. Before you close the notebook, call "
     "google.colab.drive.flush_and_unmount(), or the newest files may be lost."
 )
@@ -17,25 +18,26 @@ FLUSH = (
 
 def holds(folder: Path) -> bool:
     """Whether `folder` is on Drive as Colab mounts it."""
-    return not {"MyDrive", "My Drive", "Shareddrives"}.isdisjoint(folder.resolve().parts)
+    return any(part in ("MyDrive", "My Drive", "Shareddrives") for part in folder.resolve().parts)
 
 
 def retire(checkpoint: Path) -> None:
     """It is renamed first, so a crash leaves no emptied checkpoint under its name."""
     if not checkpoint.exists():
         return
+    spare = checkpoint.with_name(_SPARE)
     with staging.scratch(checkpoint.parent) as scratch:
         folder = checkpoint.rename(scratch / checkpoint.name)
-        for path in (path for path in folder.rglob("*") if path.is_file()):
+        for path in _files(folder):
             path.write_bytes(b"")
-        if not (spare := checkpoint.with_name(_SPARE)).exists():
+        if not spare.exists():
             folder.rename(spare)
 
 
 def deliver(written: Path, target: Path) -> None:
-    """Copies a checkpoint from the local disk to `target`, into the spare files if there are any."""
+    """Copies a checkpoint from the local disk to `target`, into the spare files if it has any."""
     spare = target.with_name(_SPARE)
-    for path in [path for path in spare.rglob("*") if path.is_file()]:
+    for path in _files(spare):
         if not (written / path.relative_to(spare)).exists():
             path.unlink()
     shutil.copytree(written, spare, copy_function=shutil.copyfile, dirs_exist_ok=True)
@@ -44,3 +46,7 @@ def deliver(written: Path, target: Path) -> None:
         whole = spare.rename(scratch / target.name)
         retire(target)
         whole.rename(target)
+
+
+def _files(folder: Path) -> list[Path]:
+    return [path for path in folder.rglob("*") if path.is_file()]

@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
-from fastgrpo.runs.records import History, points
-from fastgrpo.runs.run import Run
+from fastgrpo.runs.history import History
 
 # With fewer log entries than this, the start and the end of a run are not compared.
 _MIN_LOGS = 8
@@ -22,7 +21,7 @@ class Finding(NamedTuple):
 
 def headline(history: History) -> str:
     """The held-out reward if it was scored before and after, and otherwise the training reward."""
-    before, after = Run(history=history).held_out
+    before, after = history.held_out
     if before is None or after is None:
         return verdict(history)
     return f"The held-out reward went from {before:.3g} to {after:.3g}."
@@ -124,8 +123,8 @@ def _growing_gap(history: History) -> Iterator[Finding]:
 
 
 def _skipped_steps(history: History) -> Iterator[Finding]:
-    counts = _values(history, "skipped_steps")
-    if counts and counts[-1] > max(8, history[-1]["step"] / 10):
+    counts = history.values("skipped_steps")
+    if counts and counts[-1] > max(8, history.last_step / 10):
         yield Finding(
             "Many steps were skipped",
             f"The gradient was not finite in {counts[-1]:.0f} steps. Lower learning_rate, or use "
@@ -138,7 +137,7 @@ def _is_learned(history: History, best_reward: float) -> bool:
 
     A model that earns only partial credit, or only a reward for form, is stuck and has not learned.
     """
-    rewards = _values(history, "reward")
+    rewards = history.values("reward")
     if len(rewards) < _MIN_LOGS or best_reward < 1 or _has_unearned_reward(history):
         return False
     return fmean(rewards[:3]) < _NEAR_THE_BEST * best_reward <= _recent_mean(history, "reward")
@@ -148,18 +147,14 @@ def _has_unearned_reward(history: History) -> bool:
     """Whether one of the reward functions has stayed at 0."""
     for name in set(itertools.chain.from_iterable(history)):
         is_a_reward = name.startswith("rewards/") and name.endswith("/mean")
-        if is_a_reward and set(_values(history, name)) == {0}:
+        if is_a_reward and set(history.values(name)) == {0}:
             return True
     return False
 
 
-def _values(history: History, name: str) -> list[float]:
-    return [value for _, value in points(history, name)]
-
-
 def _ends(history: History, name: str) -> tuple[list[float], list[float]]:
     """The first and the last quarter of the values. Both are empty if there are too few."""
-    values = _values(history, name)
+    values = history.values(name)
     if len(values) < _MIN_LOGS:
         return [], []
     size = len(values) // 4
@@ -168,7 +163,7 @@ def _ends(history: History, name: str) -> tuple[list[float], list[float]]:
 
 def _recent_mean(history: History, name: str) -> float:
     """The mean of the last quarter of the values, or of the last three if that is more."""
-    values = _values(history, name)
+    values = history.values(name)
     if not values:
         return 0.0
     size = max(len(values) // 4, 3)

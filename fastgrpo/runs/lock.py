@@ -1,7 +1,7 @@
 """Keeps two runs out of one folder.
 
-The lock is a file that its run keeps touching. So it needs no locking from the file system, which a mounted drive may
-lack, and it expires if the run is killed.
+The lock is a file that its run keeps touching. So it needs no locking from the file system, which a
+mounted drive may lack, and it expires if the run is killed.
 """
 
 import logging
@@ -25,11 +25,12 @@ class RunLock:
     _token: str | None
 
     def check(self) -> None:
-        """Call it before writing. A process that was suspended for longer than the lease may have lost the folder."""
-        if (owner := self._lease.owner) and owner.token != self._token:
+        """A process that was suspended for longer than the lease may have lost the folder."""
+        owner = self._lease.owner
+        if owner and owner.token != self._token:
             raise FileExistsError(
-                f"Another run took over {self._folder} while this one was paused, so this one writes no more there. "
-                "Give each run an output_dir of its own."
+                f"Another run took over {self._folder} while this one was paused, so this one "
+                "writes no more there. Give each run an output_dir of its own."
             )
 
 
@@ -40,19 +41,22 @@ def locked(folder: Path) -> Iterator[RunLock]:
     try:
         lease.acquire(timeout=LEASE_SECONDS / 30)
     except filelock.Timeout:
-        logger.warning(
-            "fastgrpo: %s is locked. Waiting %.0f s to see if its run is alive.",
-            folder,
-            LEASE_SECONDS,
-        )
-        try:
-            lease.acquire(timeout=1.2 * LEASE_SECONDS)
-        except filelock.Timeout:
-            who = f" (process {owner.pid} on {owner.hostname})" if (owner := lease.owner) else ""
-            raise FileExistsError(
-                f"Another run{who} is writing to {folder}. Stop that run, or choose another output_dir."
-            ) from None
+        _wait_for_expiry(lease, folder)
     try:
         yield RunLock(folder, lease, lease.token)
     finally:
         lease.release()
+
+
+def _wait_for_expiry(lease: filelock.SoftFileLease, folder: Path) -> None:
+    logger.warning(
+        "fastgrpo: %s is locked. Waiting %.0f s to see if its run is alive.", folder, LEASE_SECONDS
+    )
+    try:
+        lease.acquire(timeout=1.2 * LEASE_SECONDS)
+    except filelock.Timeout:
+        owner = lease.owner
+        who = f" (process {owner.pid} on {owner.hostname})" if owner else ""
+        raise FileExistsError(
+            f"Another run{who} is writing to {folder}. Stop that run, or choose another output_dir."
+        ) from None

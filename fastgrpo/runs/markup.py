@@ -10,7 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from statistics import fmean
 
-from fastgrpo.runs.records import Answer, Example, Points
+from fastgrpo.runs.history import Points
+from fastgrpo.runs.records import Answer, Example
 from fastgrpo.util.text import printable
 
 COLOURS = ("#2b7de9", "#e8710a", "#1e9e6a", "#a05bd6")

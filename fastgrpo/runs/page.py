@@ -8,8 +8,9 @@ from statistics import fmean
 
 from fastgrpo.runs import markup
 from fastgrpo.runs.findings import findings, headline
+from fastgrpo.runs.history import History
 from fastgrpo.runs.markup import escaped
-from fastgrpo.runs.records import Example, History, points
+from fastgrpo.runs.records import Example
 
 _EXAMPLES = 6
 _ERRORS = 6
@@ -96,7 +97,7 @@ def page(
     body += _commonest_errors(examples)
     body += _sample_groups(examples)
 
-    step = history[-1]["step"] if history else 0
+    step = history.last_step
     return document(
         name=name,
         caption=f"{name} \N{MIDDLE DOT} step {step} of {steps}",
@@ -146,7 +147,7 @@ def _reward_charts(history: History) -> Charts:
 def _drawn(history: History, charts: Charts) -> str:
     figures = []
     for title, lines in charts.items():
-        series = {label: points(history, metric) for label, metric in lines.items()}
+        series = {label: history.points(metric) for label, metric in lines.items()}
         figures.append(markup.chart(title, series))
     return markup.grid(figures)
 
@@ -155,7 +156,7 @@ def _time_shares(history: History) -> str:
     """A bar with a segment for each part of a step."""
     mean_seconds = {}
     for part in ("sampling", "rewards", "update"):
-        logged = points(history, f"time/{part}")
+        logged = history.points(f"time/{part}")
         if logged:
             mean_seconds[part] = fmean(value for _, value in logged)
     total = sum(mean_seconds.values())

@@ -1,13 +1,8 @@
 """The records that the progress bar, the live plot and the report show."""
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypedDict
-
-# A trainer's log entries, each with its `step`.
-History = Sequence[Mapping[str, Any]]
-Points = Sequence[tuple[float, float]]
 
 
 class Said(TypedDict):
@@ -33,7 +28,7 @@ class _StepDetails(TypedDict, total=False):
 
 
 class Example(_StepDetails):
-    """A group's best and worst completions. Each line of samples.jsonl is one of these."""
+    """A group's best and worst completions. It is a line of samples.jsonl."""
 
     step: int
     prompt: str
@@ -42,7 +37,7 @@ class Example(_StepDetails):
 
 
 class Noted(TypedDict):
-    """What reward functions gave to `log_extra` about one completion. Each line of notes.jsonl is one of these."""
+    """What rewards gave to `log_extra` about one completion. It is a line of notes.jsonl."""
 
     step: int
     prompt: str
@@ -59,15 +54,6 @@ class StepSummary:
     length: float
     tokens_per_second: float
     example: Example
-
-
-def points(history: History, name: str) -> list[tuple[float, float]]:
-    found = ((entry["step"], entry.get(name)) for entry in history)
-    return [
-        (step, value)
-        for step, value in found
-        if isinstance(value, int | float) and math.isfinite(value)
-    ]
 
 
 def or_none(value: Any) -> Any:

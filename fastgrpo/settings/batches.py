@@ -50,9 +50,6 @@ class BatchSettings:
     flat_group_retries: Annotated[int, Field(ge=0)] = option(
         0, "How many other prompts may be tried for a group whose rewards are all equal."
     )
-    probe_generations: Annotated[int | None, Field(ge=2), Trait.READ_AT_START] = option(
-        None, "Sample this many first, and the rest only if their rewards differ."
-    )
     skip_flat_prompts: Annotated[bool, Trait.READ_AT_START] = option(
         False, "Come back less often to prompts whose rewards were all equal."
     )

@@ -10,6 +10,7 @@ Its flag, its name in a settings file, its place in the job and its validation f
 import dataclasses
 import enum
 import functools
+import inspect
 import os
 import types
 from collections.abc import Callable, Mapping
@@ -19,6 +20,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 Group = TypeVar("Group")
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Trait(enum.Flag):
@@ -141,6 +143,22 @@ def filled(group: Callable[..., Group], values: Mapping[str, Any]) -> Group:
     """The dataclass `group`, with those of `values` that are its fields."""
     names = declared(group)
     return group(**{name: value for name, value in values.items() if name in names})
+
+
+def with_keywords_of(group: type[Any]) -> Callable[[Function], Function]:
+    """For a function whose `**keywords` are the settings of `group`. `help` then lists them."""
+
+    def decorate(function: Function) -> Function:
+        signature = inspect.signature(function)
+        *own, _ = signature.parameters.values()
+        keywords = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=setting.default)
+            for name, setting in declared(group).items()
+        ]
+        vars(function)["__signature__"] = signature.replace(parameters=[*own, *keywords])
+        return function
+
+    return decorate
 
 
 def _complaint(value: object, error: Mapping[str, Any]) -> str:

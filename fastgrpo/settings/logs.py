@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastgrpo.settings.declaring import Trait, option
 
-Loggers = None | str | list[str]  # noqa: RUF036  (`HfArgumentParser` needs this order.)
+Loggers = None | str | list[str]  # `HfArgumentParser` needs this order.
 _OF_THE_FOLDER = Trait.NOT_KEPT | Trait.NOT_COMPARED
 
 

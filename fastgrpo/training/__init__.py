@@ -1,1 +1,1 @@
-"""The GRPO trainer. One step: prompts -> rollouts -> rewards -> advantages -> packed batches -> loss."""
+"""The GRPO trainer. A step goes from prompts to scored groups, to a batch, and to its gradient."""

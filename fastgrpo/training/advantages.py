@@ -1,57 +1,48 @@
-"""From rewards to advantages. NaN means no reward: it is left out of every mean, and its advantage is 0."""
+"""From rewards to advantages. NaN means no reward: no mean counts it, and its advantage is 0."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
 
 import torch
 from torch import Tensor
 
-from fastgrpo.episodes.scored import ScoredGroup, stacked_rewards, total_rewards, trajectories_of
-from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.types import Sample, check_shape
+from fastgrpo.episodes.scored import ScoredGroup, stacked_rewards, total_rewards
+from fastgrpo.settings.rewards import RewardSettings
 
 AdvantageFunction = Callable[..., Tensor]
 
 _STD_OFFSET = 1e-4
 
 
-def with_advantages(
-    args: GRPOConfig,
-    weights: Tensor,
-    function: AdvantageFunction | None,
+def episode_advantages(
     groups: Sequence[ScoredGroup],
-) -> list[Sample]:
-    """A sample for each trajectory, group after group. `function` is the user's `advantage_func`."""
-    if function is None:
-        rewards = torch.stack([*stacked_rewards(groups)[1].values()], 2).flatten(0, 1)
-        size, aggregation = len(groups[0].rewards), args.multi_objective_aggregation
-        advantages = group_advantages(
-            rewards, weights, size, scale=args.scale_rewards, aggregation=aggregation
-        )
-    else:
-        advantages = _own_advantages(function, groups)
-    samples = []
-    for each, advantage in zip(trajectories_of(groups), advantages.tolist(), strict=True):
-        mask = (
-            (False,) * len(each.mask)
-            if each.truncated and args.mask_truncated_completions
-            else each.mask
-        )
-        logprobs = each.engine_logprobs and tuple(compress(each.engine_logprobs, mask))
-        samples.append(Sample(each.prompt_ids, each.completion_ids, mask, advantage, logprobs))
-    return samples
+    settings: RewardSettings,
+    reward_weights: Tensor,
+    advantage_func: AdvantageFunction | None,
+) -> list[float]:
+    """One for each trajectory, group after group. `advantage_func` is the user's own."""
+    if advantage_func is not None:
+        return _own_advantages(advantage_func, groups).tolist()
+    _, by_name = stacked_rewards(groups)
+    rewards = torch.stack(list(by_name.values()), 2)  # [groups, completions, functions]
+    advantages = group_advantages(
+        rewards.flatten(0, 1),
+        reward_weights,
+        group_size=rewards.shape[1],
+        scale=settings.scale_rewards,
+        aggregation=settings.multi_objective_aggregation,
+    )
+    return advantages.tolist()
 
 
 def _own_advantages(function: AdvantageFunction, groups: Sequence[ScoredGroup]) -> Tensor:
     rewards, by_name = stacked_rewards(groups)
-    lengths = torch.tensor(
-        [[trajectory.scored for trajectory in group.trajectories] for group in groups]
-    )
-    result = function(rewards=rewards, rewards_by_name=by_name, lengths=lengths)
+    lengths = [[trajectory.scored for trajectory in group.trajectories] for group in groups]
+    result = function(rewards=rewards, rewards_by_name=by_name, lengths=torch.tensor(lengths))
     check_shape("advantage_func", result, "rewards", rewards)
     if result.isinf().any():
         raise ValueError(
-            "advantage_func returned an infinite value. If it divides by a spread, add 1e-4 to that."
+            "advantage_func returned an infinite value. "
+            "If it divides by a spread, add 1e-4 to that."
         )
     return result.flatten().double().nan_to_num(0.0)
 
@@ -59,21 +50,20 @@ def _own_advantages(function: AdvantageFunction, groups: Sequence[ScoredGroup]) 
 def group_advantages(
     rewards: Tensor, weights: Tensor, group_size: int, *, scale: str, aggregation: str
 ) -> Tensor:
-    """One advantage for each completion, from `rewards` [completions, functions] in which groups are consecutive."""
+    """One for each completion, from `rewards` [completions, functions], group after group."""
     if aggregation == "normalize_then_sum":
         grouped = rewards.unflatten(0, (-1, group_size))
-        totals = total_rewards(
-            (_centred(grouped) / (nanstd(grouped, 1) + _STD_OFFSET)).flatten(0, 1), weights
-        )
+        normalised = _centred(grouped) / (nanstd(grouped, 1) + _STD_OFFSET)
+        totals = total_rewards(normalised.flatten(0, 1), weights)
         # Each group's mean is already 0, and so is the batch's.
         return (totals / (nanstd(totals, 0) + _STD_OFFSET)).nan_to_num(0.0)
 
     totals = total_rewards(rewards, weights).view(-1, group_size)
     advantages = _centred(totals)
-    if scale != "none":
-        advantages /= (
-            nanstd(totals, 1) if scale == "group" else nanstd(totals.flatten(), 0)
-        ) + _STD_OFFSET
+    if scale == "group":
+        advantages /= nanstd(totals, 1) + _STD_OFFSET
+    elif scale == "batch":
+        advantages /= nanstd(totals.flatten(), 0) + _STD_OFFSET
     return advantages.flatten().nan_to_num(0.0)
 
 
@@ -82,14 +72,29 @@ def nanstd(values: Tensor, dim: int) -> Tensor:
     count = (~values.isnan()).sum(dim, keepdim=True)
     deviations = values - values.nanmean(dim, keepdim=True)
     # Squares overflow from 1e154 on. Dividing by a power of two avoids that, and rounds nothing.
-    unit = torch.exp2(
-        deviations.nan_to_num(0.0).abs().amax(dim, keepdim=True).clamp(min=1).log2().floor()
-    )
+    largest = deviations.nan_to_num(0.0).abs().amax(dim, keepdim=True)
+    unit = torch.exp2(largest.clamp(min=1).log2().floor())
     squares = (deviations / unit).square().nansum(dim, keepdim=True)
-    return (unit * (squares / (count - 1)).sqrt()).masked_fill(count < 2, torch.nan)
+    std = unit * (squares / (count - 1)).sqrt()
+    return std.masked_fill(count < 2, torch.nan)
 
 
 def _centred(grouped: Tensor) -> Tensor:
-    """Subtracts the group's mean. Equal rewards give exactly 0, not a rounding error, so their rows are skipped."""
+    """Subtracts the group's mean. Equal rewards give exactly 0, so that their rows are skipped."""
     centred = grouped - grouped.nanmean(1, keepdim=True)
-    return centred.masked_fill(centred.abs() <= 1e-12 * grouped.abs(), 0.0)
+    is_rounding_error = centred.abs() <= 1e-12 * grouped.abs()
+    return centred.masked_fill(is_rounding_error, 0.0)
+
+
+def check_shape(function: str, result: object, argument: str, like: Tensor) -> None:
+    """A user's function must return one value for each value of its `argument`."""
+    if not isinstance(result, Tensor):
+        found = f"a {type(result).__name__}"
+    elif result.shape != like.shape:
+        found = f"the shape {tuple(result.shape)}"
+    else:
+        return
+    raise ValueError(
+        f"{function} returned {found}. "
+        f"Return a tensor shaped like `{argument}`, {tuple(like.shape)}."
+    )

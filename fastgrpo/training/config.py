@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 import torch
 from transformers import TrainingArguments
 
-from fastgrpo.engine.params import SamplingParams, sampling_overrides
+from fastgrpo.engine.params import SamplingParams, extra_sampling, sampling_overrides
 from fastgrpo.patches import launch
 from fastgrpo.patches.trainer import (
     CHECKPOINTING_FIELDS,
@@ -27,19 +28,8 @@ from fastgrpo.training.recipes import RECIPES
 
 logger = logging.getLogger(__name__)
 
-_STEPS_BETWEEN_EVALUATIONS = 20
-_SET_BY_THE_TRAINER = {"n", "temperature", "max_tokens", "seed"}  # fields of `SamplingParams`
-
-
-def extra_sampling(generation_kwargs: Mapping[str, Any] | None) -> dict[str, Any]:
-    extra = dict(generation_kwargs or {})
-    allowed = {field.name for field in dataclasses.fields(SamplingParams)} - _SET_BY_THE_TRAINER
-    unknown = sorted(extra.keys() - allowed)
-    if unknown:
-        raise ValueError(
-            f"generation_kwargs cannot set {unknown[0]!r}. It takes {', '.join(sorted(allowed))}."
-        )
-    return extra
+_STEPS_BETWEEN_EVALUATIONS = 10
+_STEPS_BETWEEN_EVALUATIONS_TO_STOP_EARLY = 20
 
 
 @dataclass
@@ -63,9 +53,7 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
                 raise TypeError(_describe_unknown(name, known))
         config = super().__new__(cls)
         # A dataclass cannot tell a default from the same value given by the user, so this notes it.
-        given = {*keywords, *known[: len(positional)]}
-        recipe = RECIPES.get(keywords.get("recipe", cls.recipe), {})
-        config._from_recipe = recipe.keys() - given
+        config._given = {*keywords, *known[: len(positional)]}
         return config
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -92,7 +80,7 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
 
     @property
     def has_own_learning_rate(self) -> bool:
-        """Whether a rate was given or assigned. If not, the field holds an adapter's default."""
+        """Whether a rate was given or assigned. If not, the field holds a default."""
         return self._has_own_learning_rate
 
     def learning_rate_for(self, has_adapter: bool) -> float:
@@ -103,9 +91,10 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
             return WHOLE_MODEL_LEARNING_RATE  # A recipe's rate would ruin a whole model.
         return RECIPES.get(self.recipe, {}).get("learning_rate", ADAPTER_LEARNING_RATE)
 
-    @property
-    def has_recipes_learning_rate(self) -> bool:
-        return not self.has_own_learning_rate
+    def set_default_learning_rate(self, rate: float) -> None:
+        """Unlike an assignment, this does not make the rate the user's own."""
+        self.learning_rate = rate
+        self._has_own_learning_rate = False
 
     @property
     def requested_checkpointing(self) -> bool | None:
@@ -180,12 +169,12 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
             raise ValueError("loss_type='dr_grpo' divides by max_completion_length. Set it.")
 
     def _follow_recipe(self) -> None:
-        self._from_recipe: set[str]
-        for name in self._from_recipe - {"learning_rate"}:
-            setattr(self, name, RECIPES[self.recipe][name])
+        self._given: set[str]
+        for name, value in RECIPES.get(self.recipe, {}).items():
+            if name not in self._given and name != "learning_rate":
+                setattr(self, name, value)
         if not self.has_own_learning_rate:
-            self.learning_rate = self.learning_rate_for(has_adapter=True)
-            self._has_own_learning_rate = False  # `__setattr__` took that for the user's own.
+            self.set_default_learning_rate(self.learning_rate_for(has_adapter=True))
 
     def _derive_defaults(self) -> None:
         """Sets the fields that follow from others."""
@@ -195,6 +184,8 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
             self.vllm_importance_sampling_clip_max = self.vllm_importance_sampling_cap
         if self.early_stopping_patience is not None:
             self._keep_the_best()
+        if self.eval_strategy == "steps":
+            self._space_evaluations()
 
         self.metric_for_best_model: str | None
         is_ranked = self.load_best_model_at_end or self.lr_scheduler_type == "reduce_lr_on_plateau"
@@ -216,10 +207,18 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
         self.eval_strategy: Any
         if self.eval_strategy == "no":
             self.eval_strategy = "steps"
-        self.eval_steps: float = self.eval_steps or _STEPS_BETWEEN_EVALUATIONS
+        self.eval_steps: float = self.eval_steps or _STEPS_BETWEEN_EVALUATIONS_TO_STOP_EARLY
         self.save_strategy = self.eval_strategy
-        self.save_steps = self.eval_steps
+        self.save_steps: float = self.eval_steps
         self.save_total_limit: int = self.save_total_limit or 2
+
+    def _space_evaluations(self) -> None:
+        """transformers would evaluate at every log, and refuse to save between evaluations."""
+        if not self.eval_steps and "logging_steps" not in self._given:
+            self.eval_steps = _STEPS_BETWEEN_EVALUATIONS
+        interval = self.eval_steps or self.logging_steps
+        if self.load_best_model_at_end and "save_steps" not in self._given and interval >= 1:
+            self.save_steps = math.ceil(self.save_steps / interval) * interval
 
     def _follow_device(self) -> None:
         self.use_cpu: bool = self.use_cpu or not torch.cuda.is_available()
@@ -229,10 +228,6 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
             logger.warning("fastgrpo: this GPU has no bfloat16, so bf16=True becomes fp16=True.")
             self.bf16: bool = False
             self.fp16 = True
-
-
-# `setup.trainer_arguments` reads a whole model's rate here, if `has_recipes_learning_rate`.
-GRPOConfig.learning_rate = WHOLE_MODEL_LEARNING_RATE
 
 
 def _describe_unknown(name: str, known: list[str]) -> str:

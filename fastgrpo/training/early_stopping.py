@@ -1,36 +1,34 @@
 """Ends a run once its held-out score has stopped improving."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState
 
-from fastgrpo.runs.records import points
+from fastgrpo.runs.recorder import Recorder
 
 
 @dataclass(eq=False)
 class EarlyStopping(TrainerCallback):
-    """Unlike transformers' own callback it counts from the log, so a resumed run goes on with the same count."""
+    """It counts from the run's history, so a resumed run goes on with the same count."""
 
-    explain: Callable[[str], None]
+    recorder: Recorder
 
     def on_evaluate(
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        if not (patience := args.early_stopping_patience) or state.global_step >= state.max_steps:
+        patience = args.early_stopping_patience
+        if not patience or state.global_step >= state.max_steps:
             return
-        name, sign = (
-            args.metric_for_best_model.removeprefix("eval_"),
-            1 if args.greater_is_better else -1,
-        )
-        scores = [
-            sign * value
-            for step, value in dict(points(state.log_history, f"eval_{name}")).items()
-            if step
-        ]
-        if scores and len(scores) - 1 - scores.index(max(scores)) >= patience:
+        name = args.metric_for_best_model.removeprefix("eval_")
+        by_step = self.recorder.history.comparable_scores(f"eval_{name}")
+        scores = [score for step, score in by_step.items() if step > 0]
+        if not scores:
+            return
+        best = max(scores) if args.greater_is_better else min(scores)
+        since_the_best = len(scores) - 1 - scores.index(best)
+        if since_the_best >= patience:
             control.should_training_stop = True
-            self.explain(
-                f"The held-out {name} had not improved for {patience} evaluation{'s' * (patience > 1)}."
-            )
+            evaluations = "evaluation" if patience == 1 else "evaluations"
+            reason = f"The held-out {name} had not improved for {patience} {evaluations}."
+            self.recorder.note_stop(state.global_step, reason)

@@ -49,7 +49,7 @@ def are_same_weights(before: Mapping[str, list[float]], now: Mapping[str, list[f
 
 
 def of_functions(functions: Mapping[str, object]) -> dict[str, int]:
-    return {name: _checksum(_definition(function)) for name, function in functions.items()}
+    return {name: checksum(_definition(function)) for name, function in functions.items()}
 
 
 def of_data(dataset: Any) -> dict[str, int | None]:
@@ -59,7 +59,7 @@ def of_data(dataset: Any) -> dict[str, int | None]:
     if size:
         stride = max(size // _SAMPLED_ROWS, 1)
         rows = [dataset[index] for index in range(0, size, stride)]
-    return {"rows": size, "checksum": _checksum(rows)}
+    return {"rows": size, "checksum": checksum(rows)}
 
 
 def as_json(value: object) -> str:
@@ -87,5 +87,5 @@ def _definition(function: Any) -> object:
         return None
 
 
-def _checksum(value: object) -> int:
+def checksum(value: object) -> int:
     return zlib.crc32(as_json(value).encode())

@@ -1,4 +1,4 @@
-"""Skips optimizer steps whose gradient is infinite or NaN, and stops a run in which that keeps happening."""
+"""Skips steps whose gradient is infinite or NaN, and stops a run in which that keeps happening."""
 
 import logging
 import math
@@ -9,7 +9,8 @@ from torch import nn
 
 logger = logging.getLogger(__name__)
 
-# A loss scaler halves its scale at each such step, from 2**16. After this many, the scale is not the cause.
+# A loss scaler halves its scale at each such step, from 2**16. After this many, the scale is not
+# the cause.
 _PATIENCE = 20
 
 
@@ -19,12 +20,9 @@ class GradientGuard:
     _in_a_row: int = 0
 
     def skips(self, model: nn.Module, *, has_scaler: bool) -> bool:
-        """Whether this step is skipped. A loss scaler skips it by itself, so it must see the gradient."""
-        norms = [
-            torch.linalg.vector_norm(p.grad, math.inf)
-            for p in model.parameters()
-            if p.grad is not None
-        ]
+        """Whether this step is skipped. A loss scaler skips it by itself, from the gradient."""
+        gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
+        norms = [torch.linalg.vector_norm(gradient, math.inf) for gradient in gradients]
         largest = torch.stack(norms).max().item()
         if math.isfinite(largest):
             if largest:  # A step with nothing to learn from proves nothing.
@@ -33,17 +31,18 @@ class GradientGuard:
         self._in_a_row += 1
         if self._in_a_row == _PATIENCE:
             self._in_a_row = 0
-            precision = (
-                "Load the model with dtype=torch.float32, or l"
-                if self.dtype == torch.float16
-                else "L"
-            )
-            raise FloatingPointError(
-                f"The gradient was not finite in {_PATIENCE} steps in a row, and none of them changed the weights. "
-                f"{precision}ower learning_rate and resume from an earlier checkpoint. "
-                "With scale_rewards='none', check that the rewards are not huge."
-            )
+            raise FloatingPointError(self._advice())
         if not has_scaler:
             model.zero_grad()
             logger.warning("fastgrpo: the gradient is not finite, so this step is skipped.")
         return True
+
+    def _advice(self) -> str:
+        cure = "Lower learning_rate"
+        if self.dtype == torch.float16:
+            cure = "Load the model with dtype=torch.float32, or lower learning_rate"
+        return (
+            f"The gradient was not finite in {_PATIENCE} steps in a row, and none of them changed "
+            f"the weights. {cure} and resume from an earlier checkpoint. "
+            "With scale_rewards='none', check that the rewards are not huge."
+        )

@@ -39,13 +39,14 @@ def settings_now(given: Mapping[str, Any], args: GRPOConfig) -> dict[str, Any]:
 
 def of_a_program(
     model: nn.Module,
+    policy: Policy,
     rewards: Mapping[str, Any],
     train_rows: Any,
     held_out: Any,
     agent: Mapping[str, Any],
 ) -> dict[str, Any]:
     """What can be told of a run from Python. Its own functions and classes are only named."""
-    job = _model_settings(model) | _origin(train_rows) | _prompting(train_rows)
+    job = _model_settings(model, policy) | _origin(train_rows) | _prompting(train_rows)
     origin = _origin(held_out)
     if origin and "eval_share" not in origin:
         job["eval_data"] = origin["data"]
@@ -59,8 +60,7 @@ def of_a_program(
     return job | {FROM_PYTHON: own}
 
 
-def _model_settings(model: nn.Module) -> dict[str, Any]:
-    policy = Policy.of(model)
+def _model_settings(model: nn.Module, policy: Policy) -> dict[str, Any]:
     settings: dict[str, Any] = {
         "model": findable(policy.model.name_or_path),
         "max_seq_length": policy.max_seq_length,

@@ -1,10 +1,9 @@
-"""Watches training: where each step's time goes, what it looked like, and whether anything is being learned."""
+"""Watches training: where each step's time goes, and whether anything is being learned."""
 
 import logging
 import math
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
 import torch
 
@@ -12,13 +11,14 @@ from fastgrpo.episodes.scored import ScoredGroup, trajectories_of
 from fastgrpo.policy import fast_paths, memory
 from fastgrpo.policy.memory.estimate import StepEstimate
 from fastgrpo.policy.scoring import Scorer
-from fastgrpo.runs.records import Noted, StepSummary
+from fastgrpo.runs.recorder import Recorder
+from fastgrpo.training.advice import why_nothing_is_learned
+from fastgrpo.training.batch import Batch
 from fastgrpo.training.config import GRPOConfig
-from fastgrpo.training.display import notes_of, step_summary, why_nothing_is_learned
+from fastgrpo.training.display import notes_of, print_completions, step_summary
 from fastgrpo.training.metrics import Metrics
-from fastgrpo.training.rollouts import GenerationBatch
+from fastgrpo.training.rollouts import SampledGroups
 from fastgrpo.training.schedule import Schedule
-from fastgrpo.training.types import Sample
 
 logger = logging.getLogger(__name__)
 
@@ -27,90 +27,104 @@ _MOST_FLAT_GROUPS = 128  # in a row, before a run that replaces them ends
 _USUAL_PROMPT = 256  # tokens
 
 
-@dataclass
 class Monitor:
-    """For one call of `train`."""
+    """For one call of `train`. Only the first rank `speaks`."""
 
-    warns: bool  # True on the first rank only
-    metrics: Metrics = field(default_factory=Metrics)
-    groups: Sequence[ScoredGroup] = ()  # of the latest generation batch
-    samples: Sequence[Sample] = ()
-    new_tokens: int = 0  # that this step sampled, with their prompts
-    _tried: Sequence[ScoredGroup] = ()  # that this step sampled
-    _useless_batches: int = 0
-    _useless_groups: int = 0
+    def __init__(self, recorder: Recorder, *, speaks: bool) -> None:
+        self.metrics = Metrics()  # since the last log
+        self.batch: Batch | None = None  # the latest generation batch
+        self._recorder = recorder
+        self._speaks = speaks
+        self._groups: Sequence[ScoredGroup] = ()  # of that batch
+        self._reward = math.nan
+        self._why_useless: str | None = None
+        self._useless_batches = 0  # in a row
+        self._useless_groups = 0
+        self.start_step()
 
     def start_step(self) -> None:
-        self._started, self._sampling, self._rewards, self.new_tokens = (
-            time.perf_counter(),
-            0.0,
-            0.0,
-            0,
-        )
-        self._tried = ()
+        self._started = time.perf_counter()
+        self._sampling_seconds = 0.0
+        self._reward_seconds = 0.0
+        self._tried: Sequence[ScoredGroup] = ()  # all that this step has sampled
 
-    def sampled(self, batch: GenerationBatch, samples: Sequence[Sample]) -> None:
-        self.groups, self.samples, self._rewards = batch.groups, samples, batch.reward_seconds
-        self._sampling = max(time.perf_counter() - self._started - self._rewards, 0.0)
-        self._reward = batch.metrics.get("reward", math.nan)
-        self.new_tokens = sum(
-            len(each.prompt_ids) + each.scored for each in trajectories_of(batch.tried)
-        )
-        self._tried = batch.tried
-        self.metrics.add(batch.metrics, len(samples))
-        self.metrics.add_each(batch.logged)
-        self._reason = why_nothing_is_learned(batch.groups, samples)
-        self._useless_batches = self._useless_batches + 1 if self._reason else 0
-        self._useless_groups = self._useless_groups + len(batch.tried) if self._reason else 0
-        if self._useless_batches == _PATIENCE and self.warns:
-            logger.warning(
-                "fastgrpo: nothing is being learned. GRPO learns from differences in reward within a group, and the "
-                "last %d batches had none to learn from. %s",
-                _PATIENCE,
-                self._reason,
-            )
+    @property
+    def new_tokens(self) -> int:
+        """Those that this step has sampled, with their prompts."""
+        sequences = (one for each in trajectories_of(self._tried) for one in each.sequences)
+        return sum(len(sequence.prompt_ids) + sequence.scored for sequence in sequences)
 
-    def notes(self, number: int) -> list[Noted]:
-        return notes_of(self._tried, number)
+    def sampled(self, sampled: SampledGroups, batch: Batch) -> None:
+        seconds = time.perf_counter() - self._started
+        self._reward_seconds = sampled.reward_seconds
+        self._sampling_seconds = max(seconds - sampled.reward_seconds, 0.0)
+        self.batch = batch
+        self._groups = sampled.groups
+        self._tried = sampled.tried
+        self._reward = sampled.metrics.get("reward", math.nan)
+        self.metrics.add(sampled.metrics, batch.episodes)
+        self.metrics.add_each(sampled.logged)
+        self._watch_learning(sampled, batch)
 
     def gives_up(self) -> bool:
-        """Whether the search for prompts that teach has failed for so long that the run should end. If so, says why."""
-        is_hopeless = (
-            self._useless_batches >= _PATIENCE and self._useless_groups >= _MOST_FLAT_GROUPS
-        )
-        if is_hopeless and self.warns:
+        """Whether no prompt has taught anything for so long that the run should end."""
+        if self._useless_batches < _PATIENCE or self._useless_groups < _MOST_FLAT_GROUPS:
+            return False
+        if self._speaks:
             logger.warning(
-                "fastgrpo: training ends early, since none of the last %d prompts had anything to teach. %s "
-                "To train on all the same, set flat_group_retries=0.",
+                "fastgrpo: training ends early, since none of the last %d prompts had anything to "
+                "teach. %s To train on all the same, set flat_group_retries=0.",
                 self._useless_groups,
-                self._reason,
+                self._why_useless,
             )
-        return is_hopeless
+        return True
 
-    def finish_step(
-        self, number: int, step: Sequence[Sample], device: torch.device
-    ) -> StepSummary | None:
-        """There is no summary if the run resumed inside a generation batch, of which it has only the samples."""
+    def finish_step(self, number: int, step: Batch, device: torch.device) -> None:
         seconds = time.perf_counter() - self._started
-        speed = sum(len(sample.completion_ids) for sample in step) / seconds
-        self.metrics.add(
-            {
-                "step_time": seconds,
-                "time/sampling": self._sampling,
-                "time/rewards": self._rewards,
-                "time/update": seconds - self._sampling - self._rewards,
-                "tokens_per_second": speed,
-                "memory_gib": memory.used_bytes(device) / 2**30,
-            }
-        )
-        return step_summary(self.groups, self._reward, number, speed) if self.groups else None
+        speed = sum(len(sample.completion_ids) for sample in step.samples) / seconds
+        costs = {
+            "step_time": seconds,
+            "time/sampling": self._sampling_seconds,
+            "time/rewards": self._reward_seconds,
+            "time/update": seconds - self._sampling_seconds - self._reward_seconds,
+            "tokens_per_second": speed,
+            "memory_gib": memory.used_bytes(device) / 2**30,
+        }
+        self.metrics.add(costs)
+        summary = None
+        if self._groups:  # A run that resumed inside a generation batch has only its tokens.
+            summary = step_summary(self._groups, self._reward, number, speed)
+        self._recorder.note_step(summary, notes_of(self._tried, number))
+
+    def print_completions(self, limit: int | None) -> None:
+        if self.batch and self._speaks:
+            print_completions(self._groups, self.batch, limit)
+
+    def _watch_learning(self, sampled: SampledGroups, batch: Batch) -> None:
+        self._why_useless = why_nothing_is_learned(sampled.groups, batch)
+        if self._why_useless is None:
+            self._useless_batches = 0
+            self._useless_groups = 0
+            return
+        self._useless_batches += 1
+        self._useless_groups += len(sampled.tried)
+        if self._useless_batches == _PATIENCE and self._speaks:
+            logger.warning(
+                "fastgrpo: nothing is being learned. GRPO learns from differences in reward within "
+                "a group, and the last %d batches had none to learn from. %s",
+                _PATIENCE,
+                self._why_useless,
+            )
 
 
 def memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:
-    """Describes the longest step that the config allows. Each real step is planned again as it comes."""
-    policy, size = scorer.policy, schedule.step_size // args.world_size
-    completion = min(args.max_completion_length or policy.max_seq_length, policy.max_seq_length - 1)
-    prompt = min(args.max_prompt_length or _USUAL_PROMPT, policy.max_seq_length - completion)
+    """Describes the longest step that the config allows. Each real step is planned again."""
+    policy = scorer.policy
+    rows = schedule.step_size // args.world_size
+    context = policy.max_seq_length
+    completion = min(args.max_completion_length or context, context - 1)
+    prompt = min(args.max_prompt_length or _USUAL_PROMPT, context - completion)
+    sampled_at_once = (schedule.batches_ahead + 1) * schedule.generation_size
     room = memory.cache_bytes(policy.device, policy.gpu_memory_utilization)
     step = StepEstimate(
         scorer.footprint,
@@ -119,17 +133,13 @@ def memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:
         prompt,
         completion,
         schedule.group_size,
-        size // schedule.group_size,
+        rows // schedule.group_size,
         fast_paths.packs(policy),
         scorer.max_tokens,
-        steps_sampled=(schedule.batches_ahead + 1) * schedule.generation_size // schedule.step_size,
+        steps_sampled=sampled_at_once // schedule.step_size,
     )
-    where = f", on each of {args.world_size} ranks" * (args.world_size > 1)
-    title = f"Memory plan for {size} completions of {completion:,} tokens on prompts of {prompt:,}{where}:"
-    return "\n  ".join(
-        [
-            title,
-            "Rollouts: in vLLM" if policy.uses_vllm else step.rollout_line(),
-            step.update_line(),
-        ]
-    )
+    title = f"Memory plan for {rows} completions of {completion:,} tokens on prompts of {prompt:,}"
+    if args.world_size > 1:
+        title += f", on each of {args.world_size} ranks"
+    rollouts = "Rollouts: in vLLM" if policy.uses_vllm else step.rollout_line()
+    return f"{title}:\n  {rollouts}\n  {step.update_line()}"

@@ -1,8 +1,11 @@
-"""`Rollouts`, which gives training its batches: it samples ahead as far as allowed, and replaces flat groups."""
+"""`Rollouts` gives training its groups. It samples ahead as far as allowed, and replaces flat ones.
+
+A group is flat if all its rewards are equal, so that it teaches nothing.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
@@ -10,31 +13,31 @@ from typing import NamedTuple
 from transformers import TrainerState
 
 from fastgrpo.engine.params import SamplingParams
-from fastgrpo.episodes.groups import GroupRunner, PendingGroup
 from fastgrpo.episodes.scored import Logged, ScoredGroup
-from fastgrpo.training.config import GRPOConfig
+from fastgrpo.episodes.source import PendingGroup, Source
+from fastgrpo.settings.catalog import TrainingSettings
 from fastgrpo.training.lookahead import Lookahead
 from fastgrpo.training.metrics import group_metrics, mean_rewards, nanmeans
 from fastgrpo.training.prompt_queue import Draw, PromptQueue
-from fastgrpo.training.ranks import Ranks
 from fastgrpo.training.schedule import Schedule
+from fastgrpo.util.ranks import Ranks
 
 
 @dataclass(eq=False)
 class Slot:
-    """The place of one group in a coming batch. If a prompt's group is flat, another prompt may be tried for it."""
+    """The place of one group in a coming batch. If the group is flat, another may replace it."""
 
-    draws: list[Draw] = field(default_factory=list)
-    groups: list[ScoredGroup] = field(
-        default_factory=list
-    )  # one for each draw that has been scored
+    draws: list[Draw] = field(default_factory=list)  # the prompts that were tried for it
+    groups: list[ScoredGroup] = field(default_factory=list)  # one for each scored draw
     pending: PendingGroup | None = None
     is_full: bool = False
     started: int = 0  # the number of the batch during which the last draw was started
     due: int = 0  # the number of the last batch that may take it
 
 
-class GenerationBatch(NamedTuple):
+class SampledGroups(NamedTuple):
+    """What sampling gave for one generation batch."""
+
     groups: list[ScoredGroup]  # to learn from
     tried: list[ScoredGroup]  # all that were sampled for them, flat ones included
     metrics: dict[str, float]
@@ -43,168 +46,174 @@ class GenerationBatch(NamedTuple):
 
 
 class Rollouts:
-    """For one call of `train`. Each rank fills its share of a batch, and then every rank gets all the groups."""
+    """For one call of `train`. Each rank fills its share of a batch, and then gets all groups."""
 
     def __init__(
         self,
-        runner: GroupRunner,
+        source: Source,
         queue: PromptQueue,
-        args: GRPOConfig,
+        args: TrainingSettings,
         schedule: Schedule,
         ranks: Ranks,
     ) -> None:
-        self._runner, self._queue, self._args, self._schedule, self._ranks = (
-            runner,
-            queue,
-            args,
-            schedule,
-            ranks,
-        )
+        self._source = source
+        self._queue = queue
+        self._args = args
+        self._schedule = schedule
+        self._ranks = ranks
         self._lookahead = Lookahead(schedule.batches_ahead)
         self._size = schedule.prompts_per_batch // ranks.count  # this rank's groups in a batch
-        self._probe_size = min(args.probe_generations or schedule.group_size, schedule.group_size)
         self._slots: list[Slot] = []
         self._in_use: set[int] = set()  # the positions in the queue of all ranks' draws
         self._latest: list[Slot] = []  # all ranks' slots of the batch that is being trained on
-        self._number, self._age = 0, 0.0
+        self._number = 0  # of the next batch
+        self._age = 0.0  # of the latest batch's groups, in batches
 
-    def next_batch(self, params: SamplingParams, state: TrainerState) -> GenerationBatch:
-        runner, lookahead, seconds = self._runner, self._lookahead, self._runner.reward_seconds
-        later = max(
-            math.ceil((state.max_steps - state.global_step) / self._schedule.steps_per_batch) - 1, 0
-        )
-        ahead = min(lookahead.allowed, later)
-        most = (
-            (min(lookahead.ceiling, later) + 1) * (self._args.flat_group_retries + 1) * self._size
-        )
-        draws = iter(
-            self._ranks.share(self._queue.upcoming(most * self._ranks.count, self._in_use))
-        )
+    def next_batch(self, params: SamplingParams, state: TrainerState) -> SampledGroups:
+        """Samples and scores until a batch is ready."""
+        source = self._source
+        steps_left = state.max_steps - state.global_step
+        later_batches = max(math.ceil(steps_left / self._schedule.steps_per_batch) - 1, 0)
+        ahead = min(self._lookahead.allowed, later_batches)
+        draws = self._draws(later_batches)
+        waited_before = source.reward_seconds
 
-        runner.engine.weights_changed()
-        while not (batch := self._ready(min(lookahead.reserve, ahead))):
+        source.engine.weights_changed()
+        while not self._ready(ahead):
             self._start(draws, ahead, params)
             if self._should_score():
-                runner.score(state)
-            elif runner.sampling:
-                runner.sample(state)
+                source.score(state)
+            elif source.sampling:
+                source.sample(state)
             else:
-                before = runner.reward_seconds
-                runner.wait()
-                lookahead.waited(runner.reward_seconds - before)
-            self._collect(params)
-        runner.engine.pause()
+                self._lookahead.waited(source.wait())
+            self._collect()
+        source.engine.pause()
+        return self._take(self._ready(ahead), ahead, source.reward_seconds - waited_before)
 
+    def _take(self, batch: list[Slot], ahead: int, waited: float) -> SampledGroups:
+        """Joins this rank's full slots with those of the others."""
         self._slots = [slot for slot in self._slots if slot not in batch]
         in_use = [draw.position for slot in self._slots for draw in slot.draws]
-        own = batch, in_use, runner.pop_logged(), runner.reward_seconds - seconds
-        batches, used, logged, waits = zip(*self._ranks.gather(own), strict=True)
-        self._latest, self._in_use = self._ranks.joined(batches), set(chain(*used))
+        shares = self._ranks.gather((batch, in_use, self._source.pop_logged(), waited))
+        batches, positions, logged, waits = zip(*shares, strict=True)
+        self._latest = self._ranks.joined(batches)
+        self._in_use = set(chain(*positions))
         self._age = fmean(self._number - slot.started for slot in self._latest)
         metrics = self._metrics(ahead)
         self._number += 1
-        groups = [slot.groups[-1].resized(params.n) for slot in self._latest]
-        tried = [group for slot in self._latest for group in slot.groups]
-        return GenerationBatch(groups, tried, metrics, list(chain(*logged)), max(waits))
+        return SampledGroups(
+            groups=[slot.groups[-1] for slot in self._latest],
+            tried=[group for slot in self._latest for group in slot.groups],
+            metrics=metrics,
+            logged=list(chain(*logged)),
+            reward_seconds=max(waits),
+        )
 
     def finish_step(self, drift: float | None) -> None:
         """Call it once a step can no longer fail. Only then do its prompts leave the queue."""
         for slot in self._latest:
             for draw, group in zip(slot.draws, slot.groups, strict=True):
-                self._queue.finish(draw, mean_rewards(group) if self._is_flat(group) else None)
+                flat_rewards = mean_rewards(group) if self._is_flat(group) else None
+                self._queue.finish(draw, flat_rewards)
         self._latest = []
         if drift is not None:
             self._lookahead.measured(self._age, drift)
 
-    def _ready(self, reserve: int) -> list[Slot]:
-        """The oldest full slots, if they make a batch and all the others can still be trained on in time.
+    def _draws(self, later_batches: int) -> Iterator[Draw]:
+        """As many prompts as this rank could start before the next batch is full."""
+        batches = min(self._lookahead.ceiling, later_batches) + 1
+        most = batches * (self._args.flat_group_retries + 1) * self._size
+        everyones = self._queue.upcoming(most * self._ranks.count, self._in_use)
+        return iter(self._ranks.share(everyones))
 
-        So training waits for a long completion when its time is up, and never drops it.
+    def _ready(self, ahead: int) -> list[Slot]:
+        """The oldest full slots, if they make a batch and the others can still be used in time.
+
+        So training waits for a long completion when its time is up, and never drops it. If rewards
+        are slow, a reserve of later batches must have been sampled too.
         """
         by_due = sorted(self._started, key=lambda slot: slot.due)
         batch = [slot for slot in by_due if slot.is_full][: self._size]
+        if len(batch) < self._size:
+            return []
         others = [slot for slot in by_due if slot not in batch]
-        in_time = all(
-            slot.due > self._number + place // self._size for place, slot in enumerate(others)
-        )
-        has_reserve = (
-            len(others) - len(self._runner.sampling) >= reserve * self._size or not reserve
-        )
-        return batch if len(batch) == self._size and in_time and has_reserve else []
+        for place, slot in enumerate(others):
+            if slot.due <= self._number + place // self._size:
+                return []
+        reserve = min(self._lookahead.reserve, ahead)
+        sampled = len(others) - len(self._source.sampling)
+        if reserve and sampled < reserve * self._size:
+            return []
+        return batch
 
     @property
     def _started(self) -> list[Slot]:
         return [slot for slot in self._slots if slot.pending or slot.is_full]
 
     def _start(self, draws: Iterator[Draw], ahead: int, params: SamplingParams) -> None:
-        """Start as many groups as the next batch and the `ahead` after it can take."""
-        started, wanted = self._started, (ahead + 1) * self._size
+        """Starts as many groups as the next batch, and the `ahead` after it, can take."""
+        started = self._started
+        wanted = (ahead + 1) * self._size
+        missing = wanted - len(started)
+        if missing <= 0:
+            return
         self._slots += [Slot() for _ in range(wanted - len(self._slots))]
-        empty = [slot for slot in self._slots if slot not in started][
-            : max(wanted - len(started), 0)
-        ]
+        empty = [slot for slot in self._slots if slot not in started][:missing]
         for slot in empty:
             slot.draws.append(next(draws))
-            slot.started, slot.due = self._number, self._number + ahead
-        self._sample(empty, replace(params, n=self._probe_size))
-
-    def _sample(self, slots: Sequence[Slot], params: SamplingParams) -> None:
-        groups = self._runner.start([slot.draws[-1].prompt for slot in slots], params)
-        for slot, group in zip(slots, groups, strict=True):
+            slot.started = self._number
+            slot.due = self._number + ahead
+        groups = self._source.start([slot.draws[-1].prompt for slot in empty], params)
+        for slot, group in zip(empty, groups, strict=True):
             slot.pending = group
 
     def _should_score(self) -> bool:
-        """A plain reward function gets all the groups under way or, when sampling ahead, enough to fill the batch."""
-        if not (count := len(self._runner.scorable)):
+        """A plain reward function gets all groups at once or, sampling ahead, a batch's worth."""
+        count = len(self._source.scorable)
+        if not count:
             return False
-        could_fill = count + sum(slot.is_full for slot in self._slots) >= self._size
-        return not self._runner.sampling or (self._runner.samples_ahead and could_fill)
+        if not self._source.sampling:
+            return True
+        full = sum(slot.is_full for slot in self._slots)
+        return self._source.samples_ahead and count + full >= self._size
 
-    def _collect(self, params: SamplingParams) -> None:
-        """Take in the groups whose rewards have arrived, and decide what each slot needs next."""
+    def _collect(self) -> None:
+        """Takes in the groups whose rewards have arrived. A flat one may leave its slot empty."""
         pending = {slot: slot.pending for slot in self._slots if slot.pending}
-        scored = {slot: group for slot, group in pending.items() if self._runner.is_scored(group)}
-        if len(scored) < len(pending) and not self._runner.samples_ahead:
+        scored = {slot: group for slot, group in pending.items() if self._source.is_scored(group)}
+        if len(scored) < len(pending) and not self._source.samples_ahead:
             return  # The order in which rewards arrive must not change the run.
-        to_complete = []
         for slot, ended in scored.items():
-            group, slot.pending = self._runner.result(ended), None
-            if len(slot.groups) == len(
-                slot.draws
-            ):  # These are the completions that follow a probe.
-                group = slot.groups.pop().joined(group)
+            group = self._source.result(ended)
+            slot.pending = None
             slot.groups.append(group)
-            if self._is_flat(group):
-                slot.is_full = len(slot.draws) > self._args.flat_group_retries
-            elif len(group.trajectories) < params.n:
-                to_complete.append(slot)
-            else:
-                slot.is_full = True
-        if to_complete:
-            self._sample(to_complete, replace(params, n=params.n - self._probe_size))
+            may_retry = len(slot.draws) <= self._args.flat_group_retries
+            slot.is_full = not (may_retry and self._is_flat(group))
 
     def _is_flat(self, group: ScoredGroup) -> bool:
-        is_summed = self._args.multi_objective_aggregation == "sum_then_normalize"
-        columns = [group.rewards] if is_summed else group.rewards_by_name.values()
+        if self._args.multi_objective_aggregation == "sum_then_normalize":
+            columns = [group.rewards]
+        else:
+            columns = list(group.rewards_by_name.values())
         return all(len(rewards[~rewards.isnan()].unique()) < 2 for rewards in columns)
 
     def _metrics(self, ahead: int) -> dict[str, float]:
-        """Only each slot's first prompt counts, with its probe, since those were sampled whatever their rewards."""
-        args, slots, steps = self._args, self._latest, self._schedule.steps_per_batch
-        firsts = [slot.groups[0].resized(self._probe_size) for slot in slots]
-        metrics = group_metrics(firsts)
+        """Only each slot's first prompt counts, since that was sampled whatever its rewards."""
+        args = self._args
+        slots = self._latest
+        metrics = group_metrics([slot.groups[0] for slot in slots])
         if args.skip_flat_prompts:
-            metrics |= nanmeans(
-                [s.draws[0].estimate(mean_rewards(g)) for s, g in zip(slots, firsts, strict=True)]
-            )
+            estimates = [slot.draws[0].estimate(mean_rewards(slot.groups[0])) for slot in slots]
+            metrics |= nanmeans(estimates)
         if args.flat_group_retries:
+            is_flat = [self._is_flat(slot.groups[-1]) for slot in slots]
             metrics["groups/replaced"] = sum(len(slot.draws) - 1 for slot in slots)
-        if args.flat_group_retries or args.probe_generations:
-            metrics["groups/flat_in_batch"] = fmean(
-                self._is_flat(slot.groups[-1]) for slot in slots
-            )
+            metrics["groups/flat_in_batch"] = fmean(is_flat)
         if args.max_staleness:
+            steps = self._schedule.steps_per_batch
             oldest = max(self._number - slot.started for slot in slots)
-            ages = {"staleness": self._age, "staleness/max": oldest, "staleness/allowed": ahead}
-            metrics |= {name: batches * steps for name, batches in ages.items()}
+            metrics["staleness"] = self._age * steps
+            metrics["staleness/max"] = oldest * steps
+            metrics["staleness/allowed"] = ahead * steps
         return metrics

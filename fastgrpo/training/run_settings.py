@@ -20,6 +20,7 @@ from fastgrpo.policy.precision import bits_of
 from fastgrpo.settings.catalog import names_with
 from fastgrpo.settings.declaring import Trait
 from fastgrpo.training import fingerprints
+from fastgrpo.training.config import GRPOConfig
 from fastgrpo.util.text import printable, without_tokens
 
 logger = logging.getLogger(__name__)
@@ -56,11 +57,6 @@ class RunSettings:
         }
         as_stored = without_tokens(fingerprints.as_json(values))
         return cls(model, json.loads(as_stored), policy)
-
-    @staticmethod
-    def stored_learning_rate(checkpoint: Path) -> float | None:
-        """The initial rate that `checkpoint` was trained with, or None if it stored no settings."""
-        return _stored(checkpoint).get("config", {}).get("learning_rate")
 
     def save(self, folder: Path) -> None:
         values = dict(self.values)
@@ -144,6 +140,19 @@ class RunSettings:
                 f"the training data is different ({stored['data']['rows']} rows then, "
                 f"{now['data']['rows']} now)"
             )
+
+
+def keep_learning_rate(args: GRPOConfig, checkpoint: Path) -> None:
+    """Without a rate of the user's or another recipe, a run goes on at the rate that it had."""
+    stored = _stored(checkpoint).get("config", {})
+    if args.has_own_learning_rate or stored.get("recipe", args.recipe) != args.recipe:
+        return
+    rate = stored.get("learning_rate")
+    scheduler = checkpoint / "scheduler.pt"
+    if rate is None and scheduler.exists():  # Format 1 and other trainers stored no settings.
+        rate = torch.load(scheduler, weights_only=True).get("base_lrs", [None])[0]
+    if rate is not None:
+        args.set_default_learning_rate(rate)
 
 
 def _stored(checkpoint: Path) -> dict[str, Any]:

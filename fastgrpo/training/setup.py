@@ -1,7 +1,7 @@
-"""Turns the arguments of our `GRPOTrainer` into a model and a config that `transformers.Trainer` can run."""
+"""Turns the arguments of our `GRPOTrainer` into what `transformers.Trainer` can run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import peft
@@ -20,7 +20,6 @@ from fastgrpo.policy.loading import bits_as_saved, load, tokenizer_for
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.precision import asked_dtype, default_device
 from fastgrpo.policy.serving import vllm_engine
-from fastgrpo.rewards.wrappers import ranks_groups
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.schedule import Schedule
 
@@ -35,25 +34,30 @@ _NEVER_CALLED = {
 }
 
 
+def checked_config(args: object, eval_dataset: object) -> GRPOConfig:
+    if args is None:
+        args = GRPOConfig()
+    if not isinstance(args, GRPOConfig):
+        kind = type(args)
+        raise TypeError(f"args is a {kind.__module__}.{kind.__name__}. Pass a fastgrpo.GRPOConfig.")
+    if args.early_stopping_patience and eval_dataset is None:
+        raise ValueError(
+            "early_stopping_patience needs held-out prompts. Pass eval_dataset, for example from "
+            "rows.hold_out(0.1), or --eval-share 0.1 on the command line."
+        )
+    return args
+
+
 def prepare_model(
     model: Any,
     tokenizer: PreTrainedTokenizerBase | None,
     peft_config: peft.PeftConfig | None,
     args: GRPOConfig,
 ) -> tuple[nn.Module, Policy]:
-    """`model` is a model, a Hub name or a folder."""
+    """Takes a model, a Hub name or a folder. Returns the model and the trainer's copy of its policy."""
     ignore_old_torchao()
     if isinstance(model, str):
-        device = torch.device("cpu") if args.use_cpu else default_device()
-        hub = {"trust_remote_code": False}
-        model = load(
-            model,
-            max_seq_length=None,
-            dtype=None,
-            bits=bits_as_saved(model, hub, None),
-            device=device,
-            hub=hub,
-        )
+        model = _load(model, args)
     tokenizer = tokenizer_for(model, tokenizer)
     if peft_config is not None:
         if isinstance(model, peft.PeftModel):
@@ -73,83 +77,95 @@ def prepare_model(
     return model, policy
 
 
-def trainer_arguments(args: GRPOConfig, policy: Policy, schedule: Schedule) -> GRPOConfig:
-    """The config as `Trainer` must see it: one batch for each optimizer step, in the model's precision."""
-    if (asked := asked_dtype(args) or policy.dtype) != policy.dtype:
-        logger.warning("fastgrpo: training computes in %s, and not in %s.", policy.dtype, asked)
-    if args.use_vllm and not policy.uses_vllm:
-        logger.warning(
-            "fastgrpo: use_vllm does not choose the engine. For vLLM, load the model with engine='vllm'."
-        )
-    if args.importance_sampling_level == "sequence" and args.loss_type in (
-        "dapo",
-        "dr_grpo",
-        "bnpo",
-        "cispo",
-    ):
-        logger.warning(
-            "fastgrpo: loss_type=%r sums over tokens, so with importance_sampling_level='sequence' a long completion "
-            "counts for more than a short one. For GSPO as it was published, set loss_type='grpo'.",
-            args.loss_type,
-        )
+def _load(name: str, args: GRPOConfig) -> nn.Module:
+    device = torch.device("cpu") if args.use_cpu else default_device()
+    hub = {"trust_remote_code": False}
+    bits = bits_as_saved(name, hub, None)
+    return load(name, max_seq_length=None, dtype=None, bits=bits, device=device, hub=hub)
 
-    changes: dict[str, Any] = dict.fromkeys(
-        CHECKPOINTING_FIELDS, False
-    )  # `Scorer` decides for each micro-batch.
-    if args.has_recipes_learning_rate and not has_live_adapter(policy.model):
-        changes["learning_rate"] = (
-            GRPOConfig.learning_rate
-        )  # The recipe's is for an adapter, and would ruin a model.
+
+def trainer_arguments(given: GRPOConfig, policy: Policy, schedule: Schedule) -> GRPOConfig:
+    """The config as `Trainer` must see it: one batch for each step, in the model's precision."""
+    _warn_of_surprises(given, policy)
+    # `Scorer` decides on checkpointing for each micro-batch.
+    no_checkpointing = dict.fromkeys(CHECKPOINTING_FIELDS, False)
     args = rebuilt_arguments(
-        args,
-        per_device_train_batch_size=schedule.step_size // args.world_size,
+        given,
+        per_device_train_batch_size=schedule.step_size // given.world_size,
         gradient_accumulation_steps=1,
         generation_batch_size=schedule.generation_size,
         steps_per_generation=None,
         label_names=[],
         ddp_find_unused_parameters=False,  # The one pass that DDP sees uses them all.
         **prepare.precision_flags(policy),
-        **changes,
+        **no_checkpointing,
     )
+    if not given.has_own_learning_rate:
+        args.set_default_learning_rate(given.learning_rate_for(has_live_adapter(policy.model)))
     use_one_gpu(args)
     return args
 
 
-def check_combination(
-    args: GRPOConfig, task: Task, rewards: Sequence[Any], *, has_rollout_func: bool
-) -> None:
-    """Refuses settings that would have no effect together, or a wrong one."""
-    bounds = [
-        name for name in ("thinking_budget", "max_turns", "max_turn_length") if getattr(args, name)
-    ]
-    if has_rollout_func and (isinstance(task, InteractiveTask) or bounds):
-        raise ValueError(
-            f"A rollout_func samples the episodes itself, so it cannot be combined with "
-            f"{bounds[0] if bounds else 'tools or an environment'}. Leave one of the two out."
+def _warn_of_surprises(args: GRPOConfig, policy: Policy) -> None:
+    asked = asked_dtype(args)
+    if asked and asked != policy.dtype:
+        logger.warning("fastgrpo: training computes in %s, and not in %s.", policy.dtype, asked)
+    if args.use_vllm and not policy.uses_vllm:
+        logger.warning(
+            "fastgrpo: use_vllm does not choose the engine. "
+            "For vLLM, load the model with engine='vllm'."
         )
-    if args.probe_generations and any(map(ranks_groups, rewards)):
-        raise ValueError(
-            "A judge that ranks a group needs all of it at once, and probe_generations would show it in two parts. "
-            "Leave probe_generations out, or let the judge score each completion alone."
+    sums_over_tokens = args.loss_type in ("dapo", "dr_grpo", "bnpo", "cispo")
+    if args.importance_sampling_level == "sequence" and sums_over_tokens:
+        logger.warning(
+            "fastgrpo: loss_type=%r sums over tokens, so with importance_sampling_level='sequence' "
+            "a long completion counts for more than a short one. For GSPO as it was published, set "
+            "loss_type='grpo'.",
+            args.loss_type,
         )
+
+
+def check_rollout_func(args: GRPOConfig, task: Task) -> None:
+    """Refuses what would have no effect beside a `rollout_func`."""
+    limits = {
+        "thinking_budget": args.thinking_budget,
+        "max_turns": args.max_turns,
+        "max_turn_length": args.max_turn_length,
+        "tools or an environment": isinstance(task, InteractiveTask),
+    }
+    for name, is_given in limits.items():
+        if is_given:
+            raise ValueError(
+                "A rollout_func samples the episodes itself, so it cannot be combined with "
+                f"{name}. Leave one of the two out."
+            )
+
+
+def datasets_in(train_dataset: Any, eval_dataset: Any) -> list[Any]:
+    if isinstance(eval_dataset, Mapping):
+        return [train_dataset, *eval_dataset.values()]
+    return [train_dataset, eval_dataset]
 
 
 def router_coefficient(args: GRPOConfig, policy: Policy) -> float:
-    own, asked = router_loss_coefficient(policy.model), args.router_aux_loss_coef
+    own = router_loss_coefficient(policy.model)
+    asked = args.router_aux_loss_coef
+    if asked is None:
+        return own or 0.0
     if asked and own is None:
         raise ValueError(
             f"router_aux_loss_coef={asked} needs a mixture of experts with a balancing loss, and "
             f"{type(policy.model).__name__} has none in this version of transformers. Leave it out."
         )
-    return (own or 0.0) if asked is None else asked
+    return asked
 
 
 def refuse_overrides(trainer: Trainer) -> None:
     for name, argument in _NEVER_CALLED.items():
-        if (vars(trainer).get(name) or getattr(type(trainer), name, None)) is not getattr(
-            Trainer, name, None
-        ):
+        method = vars(trainer).get(name) or getattr(type(trainer), name, None)
+        if method is not getattr(Trainer, name, None):
             raise TypeError(
-                f"{type(trainer).__name__} overrides {name}, which fastgrpo's GRPOTrainer never calls. Pass {argument} "
-                "to the trainer instead (see docs/api.md), or subclass TRL's GRPOTrainer after fastgrpo.patch()."
+                f"{type(trainer).__name__} overrides {name}, which fastgrpo's GRPOTrainer never "
+                f"calls. Pass {argument} to the trainer instead (see docs/api.md), or subclass "
+                "TRL's GRPOTrainer after fastgrpo.patch()."
             )

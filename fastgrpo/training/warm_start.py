@@ -1,5 +1,6 @@
-"""`warm_start`: a short supervised warm-up, for a model that would otherwise never earn a reward to learn from."""
+"""`warm_start`: a short supervised warm-up, for a model that would never earn a reward."""
 
+import dataclasses
 import itertools
 import logging
 import random
@@ -25,10 +26,16 @@ from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.scoring import Scorer
 from fastgrpo.policy.threads import THREADS
 from fastgrpo.settings.episodes import EpisodeSettings
-from fastgrpo.training.gradients import GradientGuard
+from fastgrpo.training.batch import Batch, Sample, with_weights
+from fastgrpo.training.learner import Learner, total_loss
+from fastgrpo.training.losses import SupervisedLoss
 from fastgrpo.util.waiting import progress_bar
 
 logger = logging.getLogger(__name__)
+
+_ADAPTER_RATE = 3e-4
+_WHOLE_MODEL_RATE = 2e-5
+_FIRST_LOSS_SCALE = 2.0**10  # The usual one, 2**16, would cost a short run many of its steps.
 
 
 def warm_start(
@@ -44,90 +51,90 @@ def warm_start(
     processing_class: PreTrainedTokenizerBase | None = None,
     seed: int = 0,
 ) -> list[float]:
-    """Trains the model, or its adapter, to write the rows' completions. Returns each step's mean loss per token.
+    """Trains the model, or its adapter, to write the rows' completions. Returns each step's loss.
 
-    A row has a `prompt` and a `completion` or an `answer`, or else whole `messages`. Only the assistant's tokens are
-    trained on. The learning rate is 3e-4 for an adapter and 2e-5 without one, and falls to 0 in a straight line.
-    Give the `tools` or the `environment_factory` that GRPO will have, so that the prompts describe them too.
+    A row has a `prompt` and a `completion` or an `answer`, or else whole `messages`. Only the
+    assistant's tokens are trained on, and the loss is their mean. The learning rate is 3e-4 for an
+    adapter and 2e-5 without one, and falls to 0 in a straight line. Give the `tools` or the
+    `environment_factory` that GRPO will have, so that the prompts describe them too.
     """
     for name, value in {"max_steps": max_steps, "batch_size": batch_size}.items():
         if not isinstance(value, int) or value < 1:
             raise ValueError(f"{name}={value!r} is not valid. Give a whole number of at least 1.")
-    processing_class = tokenizer_for(model, processing_class)
-    policy, is_adapter = Policy.of(model, processing_class), isinstance(model, peft.PeftModel)
-    policy.tokenizer = processing_class or policy.tokenizer
+    tokenizer = tokenizer_for(model, processing_class)
+    policy = Policy.of(model, tokenizer)
+    if tokenizer is not None:
+        policy.tokenizer = tokenizer
     prepare.check_trainable(model)
-    task = choose_task(
-        policy, chat_template_kwargs or {}, EpisodeSettings(), tools, environment_factory, None
-    )
+    template_kwargs = chat_template_kwargs or {}
+    task = choose_task(policy, template_kwargs, EpisodeSettings(), tools, environment_factory, None)
     sequences = _demonstrations(dataset, task, policy.max_seq_length, max_steps * batch_size, seed)
+    starts = range(0, len(sequences), batch_size)
+    steps = [_as_batch(sequences[start : start + batch_size]) for start in starts]
 
+    is_adapter = isinstance(model, peft.PeftModel)
+    if learning_rate is None:
+        learning_rate = _ADAPTER_RATE if is_adapter else _WHOLE_MODEL_RATE
     prepare.keep_trainable_in_fp32(model)
     attach_methods(model)
-    rate = (3e-4 if is_adapter else 2e-5) if learning_rate is None else learning_rate
-    with (
-        torch.random.fork_rng([policy.device] * (policy.device.type == "cuda")),
-        torch.enable_grad(),
-    ):
+    gpus = [policy.device] if policy.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), THREADS.following_the_load(policy.device):
         torch.manual_seed(seed)  # for dropout
-        steps = [sequences[i : i + batch_size] for i in range(0, len(sequences), batch_size)]
-        with THREADS.following_the_load(policy.device):
-            losses = _train(policy, steps, rate)
+        losses = _train(policy, steps, learning_rate)
     if is_adapter:
-        warm_weights.remember(model)
+        warm_weights.capture(policy)
     return losses
 
 
-def _train(
-    policy: Policy, steps: Sequence[Sequence[TokenSequence]], learning_rate: float
-) -> list[float]:
-    model, scorer, guard = (
-        policy.model,
-        Scorer(policy, policy.checkpointing),
-        GradientGuard(policy.dtype),
-    )
+@torch.enable_grad()
+def _train(policy: Policy, steps: Sequence[Batch], learning_rate: float) -> list[float]:
+    model = policy.model
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=0.0)
-    # The usual first scale, 2**16, would cost a short run many of its steps.
-    scaler = torch.amp.GradScaler(
-        policy.device.type, 2.0**10, enabled=policy.dtype == torch.float16
-    )
-    losses, bar = [], progress_bar("Warm start", "steps", steps)
+    is_fp16 = policy.dtype == torch.float16
+    scaler = torch.amp.GradScaler(policy.device.type, _FIRST_LOSS_SCALE, enabled=is_fp16)
+    # On a copy of the policy, a cap that running out of memory sets ends with the warm start.
+    scorer = Scorer(dataclasses.replace(policy), policy.checkpointing)
+    learner = Learner(scorer, backward=lambda loss: scaler.scale(loss).backward())
+
+    losses = []
+    bar = progress_bar("Warm start", "steps", steps)
     model.train()
     model.zero_grad()
     for number, step in enumerate(bar):
-        tokens = sum(sequence.scored for sequence in step)
-        for attempt in scorer.attempts(step):
-            with attempt:
-                total = 0.0
-                for batch in attempt.micro_batches:
-                    total += _backward(-scorer.score(batch, 1.0).logprobs.sum() / tokens, scaler)
+        loss = total_loss(learner.run(step, SupervisedLoss()))
+        learner.skips_step(has_scaler=is_fp16)
         optimizer.param_groups[0]["lr"] = learning_rate * (1 - number / len(steps))
-        guard.skips(model, has_scaler=scaler.is_enabled())
         scaler.unscale_(optimizer)
         nn.utils.clip_grad_norm_(trained, 1.0)
         scaler.step(optimizer)
         scaler.update()
         model.zero_grad()
-        losses.append(total)
-        bar.set_postfix_str(f"loss {total:.3g}", refresh=False)
+        losses.append(loss)
+        bar.set_postfix_str(f"loss {loss:.3g}", refresh=False)
     return losses
 
 
-def _backward(loss: torch.Tensor, scaler: torch.amp.GradScaler) -> float:
-    scaler.scale(loss).backward()
-    return loss.item()
+def _as_batch(sequences: Sequence[TokenSequence]) -> Batch:
+    """Every token has the advantage 1, and the same weight."""
+    samples = [
+        Sample(each.prompt_ids, each.completion_ids, each.mask, episode, (1.0,) * each.scored)
+        for episode, each in enumerate(sequences)
+    ]
+    return with_weights(Batch(samples, [1.0] * len(samples), group_size=1), "dapo")
 
 
 def _demonstrations(
     dataset: Any, task: Task, max_seq_length: int, count: int, seed: int
 ) -> list[TokenSequence]:
-    """All that the steps will use are read first, so that a bad row stops the warm start before it changes a weight."""
+    """All are read first, so that a bad row stops the warm start before it changes a weight."""
     if isinstance(dataset, Mapping | str):
         raise TypeError(
-            f"The data set is a {type(dataset).__name__}. Pass its rows, or fastgrpo.load_prompts(file)."
+            f"The data set is a {type(dataset).__name__}. "
+            "Pass its rows, or fastgrpo.load_prompts(file)."
         )
-    fitting, too_long = list[TokenSequence](), 0
+    fitting: list[TokenSequence] = []
+    too_long = 0
     for index, row in _shuffled(dataset, count, seed):
         try:
             sequence = demonstration(row, task)
@@ -140,27 +147,33 @@ def _demonstrations(
         if len(fitting) == count:
             break
     if not fitting:
-        cause = (
-            f"No row fits in max_seq_length={max_seq_length}. Raise it"
-            if too_long
-            else "There are no rows. Add some"
-        )
+        cause = "There are no rows. Add some"
+        if too_long:
+            cause = f"No row fits in max_seq_length={max_seq_length}. Raise it"
         raise ValueError(f"The warm start has nothing to train on. {cause}.")
     if too_long:
         logger.warning(
             "fastgrpo: the warm start skips %d rows that are over max_seq_length.", too_long
         )
-    again = (
-        each
-        for lap in itertools.count()
-        for each in random.Random(seed + lap).sample(fitting, len(fitting))
-    )
-    return fitting + list(itertools.islice(again, count - len(fitting)))
+    return _repeated(fitting, count, seed)
+
+
+def _repeated(sequences: list[TokenSequence], count: int, seed: int) -> list[TokenSequence]:
+    """The sequences, and then the same again in new orders, until there are `count`."""
+    repeated = list(sequences)
+    lap = 0
+    while len(repeated) < count:
+        repeated += random.Random(seed + lap).sample(sequences, len(sequences))
+        lap += 1
+    return repeated[:count]
 
 
 def _shuffled(dataset: Any, count: int, seed: int) -> Iterator[tuple[int, object]]:
     """A stream cannot be shuffled, and may never end."""
-    dataset = list(frames.records(dataset)) if frames.is_frame(dataset) else dataset
-    if (size := number_of_rows(dataset)) is None:
+    if frames.is_frame(dataset):
+        dataset = list(frames.records(dataset))
+    size = number_of_rows(dataset)
+    if size is None:
         return enumerate(itertools.islice(dataset, 100 * count))
-    return ((index, dataset[index]) for index in random.Random(seed).sample(range(size), size))
+    order = random.Random(seed).sample(range(size), size)
+    return ((index, dataset[index]) for index in order)

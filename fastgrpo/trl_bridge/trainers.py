@@ -18,7 +18,6 @@ from fastgrpo.policy import prepare
 from fastgrpo.policy.memory import Checkpointing, resolved_checkpointing
 from fastgrpo.policy.policy import Policy, VllmSettings
 from fastgrpo.policy.precision import asked_dtype
-from fastgrpo.runs.run_logger import RunLogger
 from fastgrpo.trl_bridge import coverage
 from fastgrpo.trl_bridge.attaching import attach_seams
 from fastgrpo.trl_bridge.prompts import as_dataset, without_long_prompts
@@ -110,7 +109,6 @@ def _build_grpo(
     )
 
     trainer.reward_funcs = [with_own_arguments(function) for function in trainer.reward_funcs]
-    trainer.add_callback(RunLogger())
     Protection(trainer, policy)
     warn_of_overlap(keywords.get("train_dataset"), keywords.get("eval_dataset"))
     without_long_prompts(trainer, policy.max_seq_length if policy else None)

@@ -21,7 +21,6 @@ from fastgrpo.settings import job_file, transformers_fields
 from fastgrpo.settings.catalog import OWN_SETTINGS, Job, TrainingSettings
 from fastgrpo.settings.declaring import Trait, declared, having
 from fastgrpo.training.jobs import changed_settings
-from fastgrpo.training.run_settings import RunSettings
 from fastgrpo.util.user_cache import cache_folder
 
 NEW_FIELD = """\
@@ -32,6 +31,7 @@ import contextlib, pathlib, pytest
 from fastgrpo import GRPOConfig
 from fastgrpo.cli import main, settings
 from fastgrpo.runs.card import card
+from fastgrpo.runs.history import History
 from fastgrpo.runs.run import Run
 from fastgrpo.training.jobs import changed_settings
 
@@ -39,7 +39,7 @@ assert settings.parse(["--patience", "5"])[1].patience == 5
 pathlib.Path("run.yaml").write_text("patience: 7")
 job = changed_settings(settings.parse(["--config", "run.yaml"])[1])
 assert job["patience"] == 7
-assert "patience: 7" in card(Run(job, [{"step": 1, "reward": 0.0}]), "base", "adapter")
+assert "patience: 7" in card(Run(job, History([{"step": 1, "reward": 0.0}])), "base", "adapter")
 with pytest.raises(ValueError, match="patience=0 is not valid. It must be at least 1"):
     GRPOConfig(patience=0)
 with contextlib.suppress(SystemExit):
@@ -121,10 +121,20 @@ def test_the_default_learning_rate_follows_what_is_trained(given, rates):
     assert config.learning_rate_for(False) == rates[0]
 
 
-def test_the_stored_learning_rate(tmp_path):
-    assert RunSettings.stored_learning_rate(tmp_path) is None
-    (tmp_path / "fastgrpo_settings.json").write_text('{"config": {"learning_rate": 1e-06}}')
-    assert RunSettings.stored_learning_rate(tmp_path) == 1e-6
+@pytest.mark.parametrize(
+    ("given", "intervals"),
+    [
+        ({}, (10, 50)),
+        ({"logging_steps": 4}, (4, 50)),
+        ({"load_best_model_at_end": True}, (10, 50)),
+        ({"load_best_model_at_end": True, "eval_steps": 100}, (100, 100)),
+        ({"load_best_model_at_end": True, "eval_steps": 20}, (20, 60)),
+        ({"early_stopping_patience": 2}, (20, 20)),
+    ],
+)
+def test_default_intervals_suit_the_evaluations(given, intervals):
+    config = GRPOConfig(eval_strategy="steps", **given)
+    assert (config.eval_steps, config.save_steps) == intervals
 
 
 def test_values_as_programs_give_them(tmp_path):

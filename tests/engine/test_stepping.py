@@ -53,7 +53,7 @@ def test_waiting_requests_outlast_running_out_of_memory(llama, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(Runner, "decoder", run_out)
             engine.step()
-        assert policy.max_rows == 2  # half of the four that ran
+        assert policy.memory.max_rows == 2  # half of the four that ran
         ended = finish(engine)
     assert [ended[request.id].token_ids for request in requests] == expected
 

@@ -102,7 +102,7 @@ def test_an_upload_keeps_other_files_and_the_base_model(llama, hub):
 def test_the_command(llama, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_secret")
     llama.save_lora(tmp_path / "out")
-    assert main(["export", "--model", str(tmp_path / "out"), "--push-to-hub", "me/model"]) == 0
+    assert main(["export", str(tmp_path / "out"), "--push-to-hub", "me/model"]) == 0
     assert hub.tokens == {"Bearer hf_secret"}
     assert (hub.folder / "model.safetensors").exists()
 

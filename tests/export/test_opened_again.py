@@ -142,7 +142,6 @@ def test_an_export_in_float32_keeps_a_change_that_16_bits_lose(folder_of, tmp_pa
     caplog.clear()
     model.save_lora(tmp_path / "run")
     flags = [
-        "--model",
         str(tmp_path / "run"),
         "--output-dir",
         str(tmp_path / "32"),

@@ -199,7 +199,7 @@ def test_a_game_about_an_image_has_several_turns(family, tmp_path, name):
     expected = pictures.processed(processor, [noise(0)], "What is this? You have two tries.")[
         "input_ids"
     ][0].tolist()
-    assert list(map(int, trainer._monitor.samples[0].prompt_ids)) == expected
+    assert list(map(int, trainer._monitor.batch.samples[0].prompt_ids)) == expected
 
 
 def test_a_model_that_reads_images_in_another_way_is_refused(family, tmp_path, monkeypatch):

@@ -22,6 +22,11 @@ PACKAGES = [
     "xxhash",
     "filelock",
     "webencodings",
+    "pebble",
+    "pydantic",
+    "pydantic-core",
+    "annotated-types",
+    "typing-inspection",
 ]
 # pip takes each of these literally, so every version of the C library has to be named.
 _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 36))]

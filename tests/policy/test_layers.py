@@ -88,7 +88,7 @@ def test_a_scale_that_peft_reads_otherwise_is_caught_on_a_fresh_adapter(llama, m
         parameter.data *= "lora_B" not in name
     read = projections.plain_lora
     monkeypatch.setattr(
-        projections, "plain_lora", lambda layer: (*read(layer)[:2], 2 * read(layer)[2])
+        projections, "plain_lora", lambda layer: read(layer)._replace(scale=2 * read(layer).scale)
     )
     with pytest.raises(SelfCheckError, match="the fused layers"):
         use(llama)

@@ -68,7 +68,7 @@ def test_scoring(phi, monkeypatch, packed):
         for count in (3, 9)
     ]
     for sequence, ours in zip(
-        sequences, Scorer(Policy.of(phi)).logprobs(sequences, 1.0), strict=True
+        sequences, tiny.scored(Scorer(Policy.of(phi)), sequences), strict=True
     ):
         alone = tiny.plain_logprobs(phi, sequence.prompt_ids, sequence.completion_ids)
         assert ours == pytest.approx(alone.tolist(), abs=1e-3)

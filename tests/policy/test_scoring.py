@@ -156,7 +156,7 @@ def test_later_micro_batches_do_not_look_at_the_whole_model_again(llama, monkeyp
     )
     scorer = scoring.Scorer(Policy.of(llama), max_tokens=1)
     for _ in range(2):
-        scorer.logprobs(sequences()[:2], 1.0)
+        tiny.scored(scorer, sequences()[:2])
     assert looks == ["layers", "patches"]
 
 

@@ -89,6 +89,8 @@ def test_the_run_goes_on_as_if_it_had_never_stopped():
                 name,
             )
 
+    for entry in metrics[SAVED:]:
+        assert entry.pop("about")["weights"] == entry["step"]
     assert [entry for entry in trainer.state.log_history if "loss" in entry] == metrics
     assert f"step {LAST} of {LAST}" in Path("run/report.html").read_text()
 

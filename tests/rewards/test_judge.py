@@ -233,5 +233,3 @@ def test_ranking_in_training_gets_whole_groups(server, llama, tmp_path):
     )
     trainer.train()
     assert (len(server.requests), logs(trainer)[0]["reward"]) == (2, pytest.approx(0.5))
-    with pytest.raises(ValueError, match="Leave probe_generations out"):
-        make_trainer(llama, tmp_path, server.judge(ranking=True), probe_generations=2)

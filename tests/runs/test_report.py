@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 from fastgrpo.episodes.reward_calls import RewardError
 from fastgrpo.runs import markup
 from fastgrpo.runs.findings import findings, verdict
+from fastgrpo.runs.history import History
 from tests import tiny
 from tests.training.runs import RESUMABLE, ROWS, Spy, fixed_rollouts, logs, make_trainer, vowels
 
@@ -52,6 +53,7 @@ def test_a_run_leaves_its_metrics_and_a_report(llama, tmp_path):
     trainer.evaluate()
 
     metrics = lines(tmp_path / "metrics.jsonl")
+    assert [entry.pop("about")["weights"] for entry in metrics] == [0, 1, 2, 3, 3, 3]
     assert [entry for entry in metrics if "loss" in entry] == logs(trainer)
     assert [entry["step"] for entry in metrics if "eval_reward" in entry] == [0, 3]
     for entry in logs(trainer):
@@ -213,14 +215,14 @@ def history(**curves):
         "skipped_steps": (2, 2),
     }
     noise = random.Random(0)
-    return [
+    return History(
         {"step": step}
         | {
             name: (a + (b - a) * step / 39) * noise.uniform(0.9, 1.1)
             for name, (a, b) in (healthy | curves).items()
         }
         for step in range(40)
-    ]
+    )
 
 
 @pytest.mark.parametrize(
@@ -267,7 +269,7 @@ def test_the_verdict():
     assert "rose from 0.2" in verdict(history())
     assert "fell from" in verdict(history(reward=(1, 0.5)))
     assert "within its noise" in verdict(history(reward=(1, 1)))
-    assert "too early" in verdict(history()[:3])
+    assert "too early" in verdict(History(list(history())[:3]))
 
 
 @pytest.mark.parametrize(

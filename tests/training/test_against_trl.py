@@ -260,7 +260,6 @@ def test_defaults_are_trls():
         "recipe",
         "max_staleness",
         "flat_group_retries",
-        "probe_generations",
         "skip_flat_prompts",
     }
     others = {"kl_estimator", "max_tokens_per_batch", "overwrite_output_dir"}
@@ -278,4 +277,9 @@ def test_defaults_are_trls():
     } == {
         "bf16",
         "vllm_importance_sampling_mode",
+        "learning_rate",
+        "logging_steps",
+        "save_steps",
+        "per_device_eval_batch_size",
+        "output_dir",
     }

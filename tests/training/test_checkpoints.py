@@ -126,9 +126,9 @@ def test_what_cannot_be_resumed_is_named(run, folder_of, tmp_path, caplog):
     with pytest.raises(ValueError, match="another adapter or model"):
         run(resume=True, model=tiny.load(folder_of(), {"target_modules": ["v_proj"]}))
     manifest = tmp_path / "out/checkpoint-1" / MANIFEST
-    assert json.loads(manifest.read_text())["format"] == 2
-    manifest.write_text('{"format": 3}')
-    with pytest.raises(ValueError, match=r"has format 3.*Upgrade"):
+    assert json.loads(manifest.read_text())["format"] == 3
+    manifest.write_text('{"format": 4}')
+    with pytest.raises(ValueError, match=r"has format 4.*Upgrade"):
         run(resume=True)
     manifest.unlink()
     with pytest.raises(ValueError, match="known to be whole"):

@@ -124,7 +124,7 @@ def test_one_sequence_that_cannot_fit_is_named_and_the_run_is_saved(llama, tmp_p
     with pytest.raises(MemoryError, match=r"One sequence alone.*Lower max_completion_length"):
         trainer.train()
     assert (tmp_path / "checkpoint-2").is_dir()
-    assert trainer._scorer.policy.max_rows is None
+    assert trainer._scorer.policy.memory.max_rows is None
 
 
 def test_another_error_is_not_taken_for_a_lack_of_memory(llama, tmp_path):

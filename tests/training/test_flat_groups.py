@@ -11,9 +11,9 @@ from transformers import TrainerState
 
 from fastgrpo import FastModel, GRPOConfig, GRPOTrainer
 from fastgrpo.cli import settings as flags
-from fastgrpo.episodes.groups import GroupRunner
 from fastgrpo.episodes.reward_calls import Rewards
-from fastgrpo.episodes.types import Trajectory
+from fastgrpo.episodes.source import Source
+from fastgrpo.episodes.types import SampledSequence, Trajectory
 from fastgrpo.training.recipes import RECIPES
 from fastgrpo.training.rollouts import Rollouts
 from tests import tiny
@@ -64,12 +64,6 @@ def test_the_bound_keeps_a_flat_group(llama, tmp_path):
     assert [entry["groups/flat_in_batch"] for entry in logs(trainer)] == [0.5, 0.5]
 
 
-def test_a_group_whose_probe_agrees_is_not_completed(llama, tmp_path):
-    _, trained, sampled = train(llama, tmp_path, probe_generations=2, max_steps=3)
-    assert sampled == {0: 4, 1: 2, 2: 2, 3: 4, 4: 2, 5: 2}
-    assert [len(rewards.unique()) for rewards in torch.cat(trained.rewards)] == [4, 1, 1, 4, 1, 1]
-
-
 def test_flat_prompts_come_back_less_often_but_do_come_back(llama, tmp_path):
     _, trained, _ = train(
         llama,
@@ -86,7 +80,6 @@ def test_flat_prompts_come_back_less_often_but_do_come_back(llama, tmp_path):
 def test_with_every_option_and_no_staleness_a_run_resumes_exactly(folder_of, tmp_path):
     settings = RESUMABLE | {
         "flat_group_retries": 1,
-        "probe_generations": 2,
         "skip_flat_prompts": True,
     }
     settings |= {"rows": 6, "max_steps": 7, "save_steps": 4, "shuffle_dataset": True}
@@ -105,16 +98,14 @@ def test_with_every_option_and_no_staleness_a_run_resumes_exactly(folder_of, tmp
     "options",
     [
         {"flat_group_retries": 3},
-        {"probe_generations": 2},
         {"skip_flat_prompts": True},
         {
             "max_staleness": 3,
             "flat_group_retries": 2,
-            "probe_generations": 2,
             "skip_flat_prompts": True,
         },
     ],
-    ids=["replace", "probe", "skip", "all"],
+    ids=["replace", "skip", "all"],
 )
 def test_the_reported_reward_is_that_of_all_prompts(llama, tmp_path, options):
     """Three prompts in four are nearly always solved and the fourth half of the time, so the true mean is 0.86."""
@@ -124,10 +115,11 @@ def test_the_reported_reward_is_that_of_all_prompts(llama, tmp_path, options):
         return [float(generator.random() < (0.98 if number % 4 else 0.5)) for number in answer]
 
     def instantly(_, prompts, __):
-        return [Trajectory((5,), (6,), (True,), prompt, [], False) for prompt in prompts]
+        sequence = SampledSequence((5,), (6,), (True,), None, (0,))
+        return [Trajectory(prompt, [], [], [sequence], False) for prompt in prompts]
 
     trainer = make_trainer(llama, tmp_path, chance, numbered(64), num_generations=8, **options)
-    runner = GroupRunner(
+    source = Source(
         trainer._scorer.policy,
         Rewards([chance], None),
         trainer._rules.task,
@@ -135,7 +127,7 @@ def test_the_reported_reward_is_that_of_all_prompts(llama, tmp_path, options):
         "max_staleness" in options,
     )
     rollouts = Rollouts(
-        runner, trainer._prompt_queue(0), trainer.args, trainer._schedule, trainer._ranks
+        source, trainer._epochs().queue(0), trainer.args, trainer._schedule, trainer._ranks
     )
     reported, trained_on = [], []
     for step in range(700):
@@ -148,7 +140,7 @@ def test_the_reported_reward_is_that_of_all_prompts(llama, tmp_path, options):
         assert batch.metrics["rewards/chance/mean"] == reported[-1]
     error = 3 * stdev(reported) / 700**0.5
     assert abs(fmean(reported) - 0.86) < error
-    assert options.keys() == {"probe_generations"} or abs(fmean(trained_on) - 0.86) > error
+    assert abs(fmean(trained_on) - 0.86) > error
 
 
 def test_a_task_where_everything_is_flat_ends_with_a_message(llama, tmp_path, caplog):
@@ -169,7 +161,6 @@ def test_a_task_where_everything_is_flat_ends_with_a_message(llama, tmp_path, ca
         {"max_staleness": -1},
         {"max_staleness": 1.5},
         {"flat_group_retries": None},
-        {"probe_generations": 1},
         {"recipe": "quick"},
     ],
 )

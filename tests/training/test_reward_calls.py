@@ -13,18 +13,17 @@ import torch
 import transformers
 
 from fastgrpo.episodes.reward_calls import RewardCall, RewardError, Rewards
-from fastgrpo.episodes.types import Prompt, Trajectory
+from fastgrpo.episodes.types import Prompt, SampledSequence, Trajectory
 from tests import tiny
 from tests.training.runs import ROWS, Spy, logs, make_trainer, vowels
 
 TRAJECTORIES = [
     Trajectory(
-        (1,),
-        (5,),
-        (True,),
         Prompt("q", (1,), {"answer": "7"}),
         [{"role": "assistant", "content": text}],
-        False,
+        replies=[],
+        sequences=[SampledSequence((1,), (5,), (True,), None, (0,))],
+        truncated=False,
     )
     for text in ("a\x1b", "b")
 ]

@@ -107,7 +107,7 @@ def test_long_completions_go_on_across_updates_and_none_is_dropped_or_late(
     )
 
     def engine():
-        return trainer._rollouts._runner.engine
+        return trainer._rollouts._source.engine
 
     trainer.train()
     assert sorted(chain(*trained.rows)) == list(range(20))
@@ -270,7 +270,7 @@ def test_a_reward_that_runs_out_of_memory_gets_that_of_the_cache(llama, tmp_path
     held = []
 
     def hungry(completions, **_):
-        held.append(trainer._rollouts._runner.engine.held_bytes > 0)
+        held.append(trainer._rollouts._source.engine.held_bytes > 0)
         if held[-1]:
             raise torch.OutOfMemoryError
         return vowels(completions)

@@ -136,7 +136,7 @@ def test_exact_kl_has_the_gradient_of_the_textbook_formula(folder_of, tmp_path, 
         "shuffle_dataset": False,
     }
     trainer = make_trainer(model, tmp_path, constant, trainer=FIXED, **settings)
-    trainer._reference.capture()
+    trainer._loss.reference.capture()
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) * 0.01 * parameter.requires_grad
 
@@ -161,7 +161,7 @@ def test_the_reference_is_the_adapter_as_training_began(llama, tmp_path, estimat
     first, second = logs(trainer)
     assert first["kl"] < 1e-9
     assert second["kl"] > 1e-4
-    assert sum(saved.numel() for saved in trainer._reference._saved.values()) == len(
+    assert sum(saved.numel() for saved in trainer._loss.reference._saved.values()) == len(
         tiny.trainable(llama)
     )
 
@@ -512,7 +512,7 @@ def test_bad_input_is_named(llama, tmp_path, settings, message):
 
 def test_models_that_cannot_train_are_named(llama, folder_of, tmp_path):
     with pytest.raises(ValueError, match="get_peft_model"):
-        make_trainer(FastModel.from_pretrained(folder_of())[0], tmp_path)
+        make_trainer(FastModel.from_pretrained(folder_of(), load_in_4bit=True)[0], tmp_path)
     with pytest.raises(ValueError, match="Pass it as processing_class"):
         make_trainer(transformers.AutoModelForCausalLM.from_config(tiny.config()), tmp_path)
     Policy.of(llama).tokenizer.chat_template = None

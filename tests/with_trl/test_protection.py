@@ -12,6 +12,8 @@ import transformers
 import fastgrpo
 from fastgrpo import FastModel, SamplingParams
 from fastgrpo.patches.trl import generation
+from fastgrpo.runs.checkpoints import Checkpoints
+from fastgrpo.runs.run import Run
 from tests import tiny
 from tests.training.runs import ROWS, logs, moved
 from tests.with_trl.runs import make, need, text_checksum
@@ -156,3 +158,17 @@ def test_a_stop_string_is_no_truncation(llama, tmp_path, work):
     ]
     assert 0 < sum(cut) < len(cut)
     assert logs(trainer)[0]["completions/clipped_ratio"] == sum(cut) / len(cut)
+
+
+def test_it_has_the_same_history_and_checks_as_our_trainer(llama, tmp_path):
+    def failing(completions, **_):
+        return text_checksum(completions) if trainer.state.global_step < 2 else 1 / 0
+
+    trainer = make(llama, tmp_path, max_steps=4, trainer={"reward_funcs": failing})
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    history = Run.read(tmp_path).history
+    assert [entry["about"]["weights"] for entry in history] == [1, 2, 2]
+    assert "ZeroDivisionError" in history.ending(4)
+    assert "resume from checkpoint-2" in (tmp_path / "report.html").read_text()
+    assert Checkpoints(tmp_path).newest_whole() == tmp_path / "checkpoint-2"

@@ -132,7 +132,9 @@ def test_4_bits_need_the_plugin_only_where_vllm_has_none_of_its_own(wide, monkey
     monkeypatch.setitem(sys.modules, "vllm_bnb_plugin", None)
     missing = pytest.raises(RuntimeError, match="pip install vllm-bnb-plugin")
     with missing if RELEASE >= (0, 28) else nullcontext():
-        assert server(FastModel.from_pretrained(wide(), 128, engine="vllm")[0]).settings.quantised
+        assert server(
+            FastModel.from_pretrained(wide(), 128, load_in_4bit=True, engine="vllm")[0]
+        ).settings.quantised
 
 
 def test_a_whole_model_is_not_trained_under_vllm(wide, tmp_path):

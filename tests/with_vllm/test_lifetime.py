@@ -151,7 +151,7 @@ def test_only_the_cache_goes_into_the_pool_that_sleep_releases():
 @pytest.mark.slow
 def test_a_notebook_runs_its_loading_cell_again(wide):
     cell = f"""
-model, tokenizer = FastModel.from_pretrained({wide()!r}, 128, "float32", engine="vllm")
+model, tokenizer = FastModel.from_pretrained({wide()!r}, 128, "float32", load_in_4bit=True, engine="vllm")
 model = FastModel.get_peft_model(model, r=4)
 model.fast_generate("a b")
 """

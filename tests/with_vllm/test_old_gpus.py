@@ -41,7 +41,9 @@ def test_a_compiler_that_aborts_keeps_vllm_from_being_chosen(wide, tmp_path, mon
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(kernels, "obstacle", kernels.obstacle.__wrapped__)
     monkeypatch.setattr(serving, "_capability", lambda _: (7, 5))
-    model, _ = FastModel.from_pretrained(wide(), 128, "float16", fast_inference=True)
+    model, _ = FastModel.from_pretrained(
+        wide(), 128, "float16", load_in_4bit=True, fast_inference=True
+    )
     assert (
         "its LoRA shrink kernel does not compile for sm_75 (LLVM ERROR: no such layout)"
         in caplog.text

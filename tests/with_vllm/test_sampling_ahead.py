@@ -7,7 +7,7 @@ from tests.training.test_sampling_ahead import UNEVEN, AtEachStep
 
 
 def test_unfinished_requests_go_on_across_updates(served, tmp_path):
-    trained, unfinished = Trained(), AtEachStep(lambda: len(trainer._rollouts._runner.engine.rows))
+    trained, unfinished = Trained(), AtEachStep(lambda: len(trainer._rollouts._source.engine.rows))
     extra = {"advantage_func": trained, "callbacks": [unfinished]}
     settings = UNEVEN | {
         "max_staleness": 2,

@@ -128,7 +128,7 @@ def test_4bit_activations_stay_in_fp16(wide, monkeypatch):
     import bitsandbytes
 
     def dtypes_multiplied():
-        model, _ = FastModel.from_pretrained(wide(), 128, torch.float16, engine="vllm")
+        model, _ = FastModel.from_pretrained(wide(), 128, torch.float16, True, engine="vllm")
         seen, multiply = set(), bitsandbytes.matmul_4bit
         with monkeypatch.context() as patch:
             patch.setattr(

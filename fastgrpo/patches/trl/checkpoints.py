@@ -5,24 +5,27 @@ from pathlib import Path
 from typing import Any
 
 from fastgrpo.patches.attributes import replaced
+from fastgrpo.patches.trainer import note_best_checkpoint, upload
+from fastgrpo.runs.checkpoints import TRAINER_STATE
+from fastgrpo.runs.folder import RunFolder
 from fastgrpo.util import staging
-
-Save = Callable[[], Path]
 
 
 def save_atomically(
     trainer: Any, complete: Callable[[Path], None], saved: Callable[[], None]
-) -> Save:
+) -> Callable[[], Path]:
     """From now on, the trainer writes each checkpoint in a temporary folder, and renames it.
 
-    On the first rank, `complete` may add files before the rename, and `saved` deletes older checkpoints after it.
-    Returns a function that writes a checkpoint and deletes none.
+    On the first rank, `complete` may add files before the rename, and `saved` deletes older
+    checkpoints after it. Returns a function that writes a checkpoint and deletes none.
     """
     original = trainer._save_checkpoint
 
     def write(model: Any, trial: Any, *args: Any, **kwargs: Any) -> Path:
-        root, state = Path(trainer._get_output_dir(trial=trial)), trainer.state
-        stage, name = staging.shared_scratch(root), f"checkpoint-{state.global_step}"
+        folder = RunFolder(Path(trainer._get_output_dir(trial=trial)))
+        step = trainer.state.global_step
+        final = folder.checkpoints.path(step)
+        stage = staging.shared_scratch(folder.path)
         try:
             with (
                 replaced(trainer, _get_output_dir=lambda trial: str(stage)),
@@ -31,25 +34,20 @@ def save_atomically(
                 original(model, trial, *args, **kwargs)
             trainer.accelerator.wait_for_everyone()
             # `Trainer` has looked for its best checkpoint in the temporary folder.
-            best = getattr(state, "best_global_step", None)
-            if best and (best == state.global_step or (root / f"checkpoint-{best}").exists()):
-                state.best_model_checkpoint = str(root / f"checkpoint-{best}")
+            note_best_checkpoint(trainer.state, final)
             if trainer.args.should_save:
-                state.save_to_json(str(stage / name / "trainer_state.json"))
-                complete(stage / name)
-                staging.flushed(stage / name)
-                staging.remove(root / name)
-                (stage / name).rename(root / name)
+                written = stage / final.name
+                trainer.state.save_to_json(str(written / TRAINER_STATE))
+                complete(written)
+                folder.checkpoints.publish(written, step)
         finally:
             if trainer.args.should_save:
-                staging.clear_leftovers(root)
+                folder.clear_leftovers()
         trainer.accelerator.wait_for_everyone()
-        return root / name
+        return final
 
     def save_checkpoint(model: Any, trial: Any, *args: Any, **kwargs: Any) -> None:
-        path = write(model, trial, *args, **kwargs)
-        if trainer.args.push_to_hub:
-            trainer._push_from_checkpoint(str(path))
+        upload(trainer, write(model, trial, *args, **kwargs))
         if trainer.args.should_save:
             saved()
 

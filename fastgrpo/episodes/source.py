@@ -1,6 +1,5 @@
-"""Takes groups from their prompts, through the engine and the reward functions, to `ScoredGroup`s."""
+"""`Source` takes prompts through the engine and the reward functions, and gives scored groups."""
 
-import gc
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -23,6 +22,9 @@ from fastgrpo.policy.engines import AutoEngine
 from fastgrpo.policy.policy import Policy
 from fastgrpo.util.waiting import progress_bar
 
+# Gives a trajectory for each prompt, in place of the engine.
+RolloutFunction = Callable[[Policy, Sequence[Prompt], SamplingParams], list[Trajectory]]
+
 
 @dataclass(eq=False)
 class PendingGroup:
@@ -36,30 +38,26 @@ class PendingGroup:
 
     @property
     def trajectories(self) -> list[Trajectory]:
-        return list(filter(None, self.episodes))
+        """Those that have ended."""
+        return [episode for episode in self.episodes if episode]
 
 
 @dataclass(eq=False)
-class GroupRunner(AbstractContextManager["GroupRunner"]):
+class Source(AbstractContextManager["Source"]):
     """The groups under way on one rank. The caller decides when to sample, to score and to wait."""
 
     policy: Policy
     rewards: Rewards
     task: Task
-    rollout_func: Callable[..., list[Trajectory]] | None = None  # in place of the engine
-    samples_ahead: bool = (
-        False  # If so, async reward functions also get each group as soon as it ends.
-    )
+    rollout_func: RolloutFunction | None = None
+    samples_ahead: bool = False  # If so, async reward functions get each group as soon as it ends.
 
     def __post_init__(self) -> None:
         self.engine = AutoEngine(self.policy)
         self.sampling: list[PendingGroup] = []
-        self.unscored: list[
-            PendingGroup
-        ] = []  # the groups, sampled or not, that a reward function has yet to get
-        self.reward_seconds = (
-            0.0  # so far, in which this thread ran reward functions or waited for them
-        )
+        # The groups, sampled or not, that some reward function has yet to get.
+        self.unscored: list[PendingGroup] = []
+        self.reward_seconds = 0.0  # in which this thread ran reward functions, or waited for them
         self._episodes = Episodes(self.engine, self.task)
         self._logged: deque[Logged] = deque()  # Reward functions add to it from other threads.
         self._call = partial(RewardCall, self.rewards, log=self._logged.append)
@@ -78,27 +76,25 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         params = self._ending_with_the_turn(params, prompts)
         if self.rollout_func:
             repeated = [prompt for prompt in prompts for _ in range(params.n)]
-            ended: Unfinished = [*self.rollout_func(self.policy, repeated, params)]
+            ended: Unfinished = list(self.rollout_func(self.policy, repeated, params))
             started = [ended[first : first + params.n] for first in range(0, len(ended), params.n)]
         else:
             started = self._episodes.start(prompts, params)
-        groups = list(map(PendingGroup, started))
+        groups = [PendingGroup(episodes) for episodes in started]
         self.sampling += groups
         self.unscored += groups
         return groups
 
     def sample(self, state: TrainerState) -> None:
-        """One step of the engine. Each group that it ends goes to the reward functions that run in the background."""
+        """One step of the engine. A group that ends goes to the rewards in the background."""
         self._episodes.step()
-        for group in [group for group in self.sampling if group.is_sampled]:
+        helpers = {"trainer_state": state}
+        ended = [group for group in self.sampling if group.is_sampled]
+        for group in ended:
             self.sampling.remove(group)
             for name in self.rewards.in_background(all_async=self.samples_ahead):
-                self._attach(
-                    self._call(
-                        name, group.trajectories, {"trainer_state": state}, is_one_group=True
-                    ),
-                    [group],
-                )
+                call = self._call(name, group.trajectories, helpers, is_one_group=True)
+                self._attach(call, [group])
             if len(group.calls) == len(self.rewards.names):
                 self.unscored.remove(group)
 
@@ -107,48 +103,53 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         return [group for group in self.unscored if group not in self.sampling]
 
     def score(self, state: TrainerState) -> None:
-        """Give all the sampled groups, as one batch, to each reward function that has not had them yet."""
-        if not (groups := self.scorable):
+        """Gives all sampled groups, as one batch, to each reward function that has not had them."""
+        groups = self.scorable
+        if not groups:
             return
         self.engine.pause()
         self.unscored = [group for group in self.unscored if group in self.sampling]
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
+        names = [name for name in self.rewards.names if name not in groups[0].calls]
+        helpers = {"trainer_state": state}
         with self._timing_rewards():
-            for name in [name for name in self.rewards.names if name not in groups[0].calls]:
-                call = self._call(name, trajectories, {"trainer_state": state})
-                if (
-                    call.ran_out_of_memory and self.engine.held_bytes
-                ):  # A reward model needs the KV cache's memory.
-                    del call
-                    gc.collect()
-                    self.engine.release()
-                    call = self._call(name, trajectories, {"trainer_state": state})
+            for name in names:
+                call = self._call(name, trajectories, helpers)
+                # A reward model may need the KV cache's memory.
+                if call.ran_out_of_memory and self.policy.memory.held_bytes:
+                    del call  # Its error holds the tensors of the failed attempt.
+                    self.policy.memory.make_room()
+                    call = self._call(name, trajectories, helpers)
                 self._attach(call, groups)
 
-    def wait(self) -> None:
-        """Until one of the reward functions that are running returns."""
+    def wait(self) -> float:
+        """Waits until one of the running reward functions returns, and gives the seconds taken."""
+        before = self.reward_seconds
         with self._timing_rewards():
-            self._running = futures.wait(
-                self._running, return_when=futures.FIRST_COMPLETED
-            ).not_done
+            _, self._running = futures.wait(self._running, return_when=futures.FIRST_COMPLETED)
+        return self.reward_seconds - before
 
     def is_scored(self, group: PendingGroup) -> bool:
-        return len(group.calls) == len(self.rewards.names) and all(
-            c.future.done() for c, _ in group.calls.values()
-        )
+        if len(group.calls) < len(self.rewards.names):
+            return False
+        return all(call.future.done() for call, _ in group.calls.values())
 
     def result(self, group: PendingGroup) -> ScoredGroup:
-        """Waits for the reward functions that have the group, and raises `RewardError` if one of them failed."""
-        calls = {name: group.calls[name] for name in self.rewards.names}
-        with self._timing_rewards():
-            by_name = {name: call.rewards[part] for name, (call, part) in calls.items()}
-        self._running -= {call.future for call, _ in calls.values()}
-        for interaction in filter(None, (each.interaction for each in group.trajectories)):
-            interaction.release()
-        noted = zip(*(call.notes[part] for call, part in calls.values()), strict=True)
-        notes = [_side_by_side(dict(zip(calls, each, strict=True))) for each in noted]
-        totals = total_rewards(torch.stack([*by_name.values()], 1), self.rewards.weights)
-        return ScoredGroup(group.trajectories, totals, by_name, notes)
+        """Waits for the group's rewards. It raises `RewardError` if a reward function failed."""
+        by_name = {}
+        notes = {}
+        for name in self.rewards.names:
+            call, part = group.calls[name]
+            with self._timing_rewards():
+                by_name[name] = call.rewards[part]
+            notes[name] = call.notes[part]
+            self._running.discard(call.future)
+        for trajectory in group.trajectories:
+            if trajectory.interaction:
+                trajectory.interaction.release()
+        totals = total_rewards(torch.stack(list(by_name.values()), 1), self.rewards.weights)
+        merged = [_merged_notes(notes, member) for member in range(len(totals))]
+        return ScoredGroup(group.trajectories, totals, by_name, merged)
 
     def pop_logged(self) -> list[Logged]:
         """What the reward functions have given to `log_metric` since the last call."""
@@ -161,12 +162,14 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         state: TrainerState,
         title: str | None = None,
     ) -> Iterator[list[ScoredGroup]]:
-        """For weights that do not change. While async reward functions judge one batch, the next is sampled.
+        """For weights that do not change. While async rewards judge a batch, the next is sampled.
 
         With a `title`, a progress bar counts the completions.
         """
-        batches, judged = list(batches), None
-        total, ended = sum(map(len, batches)) * params.n, 0
+        batches = list(batches)
+        total = sum(map(len, batches)) * params.n
+        ended = 0
+        being_judged = None
         with progress_bar(title or "", "completions", total=total, disable=title is None) as bar:
             for prompts in batches:
                 groups = self.start(prompts, params)
@@ -176,18 +179,20 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
                 self.engine.pause()
                 ended += len(prompts) * params.n
                 bar.update(ended - bar.n)
-                if judged is not None:
-                    yield list(map(self.result, judged))
+                if being_judged is not None:
+                    yield [self.result(group) for group in being_judged]
                 self.score(state)
-                judged = groups
-            if judged is not None:
-                yield list(map(self.result, judged))
+                being_judged = groups
+            if being_judged is not None:
+                yield [self.result(group) for group in being_judged]
 
     def _attach(self, call: RewardCall, groups: Sequence[PendingGroup]) -> None:
         self._running.add(call.future)
-        stop = 0
+        start = 0
         for group in groups:
-            group.calls[call.name] = call, slice(stop, stop := stop + len(group.episodes))
+            stop = start + len(group.episodes)
+            group.calls[call.name] = (call, slice(start, stop))
+            start = stop
 
     @contextmanager
     def _timing_rewards(self) -> Iterator[None]:
@@ -199,21 +204,23 @@ class GroupRunner(AbstractContextManager["GroupRunner"]):
         self, params: SamplingParams, prompts: Sequence[Prompt]
     ) -> SamplingParams:
         """An answer in a chat also ends at the token with which the chat template ends a turn."""
-        if params.ignore_eos or all(isinstance(p.content, str) for p in prompts):
+        if params.ignore_eos or all(isinstance(prompt.content, str) for prompt in prompts):
             return params
         token = self.task.chat.end_of_turn
-        return (
-            params
-            if token is None
-            else replace(params, stop_token_ids=[*(params.stop_token_ids or ()), token])
-        )
+        if token is None:
+            return params
+        return replace(params, stop_token_ids=[*(params.stop_token_ids or ()), token])
 
 
-def _side_by_side(notes: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """The notes of all reward functions. A column that several of them use gets each function's name in front."""
-    uses = Counter(column for own in notes.values() for column in own)
-    return {
-        f"{name}/{key}" if uses[key] > 1 else key: x
-        for name, own in notes.items()
-        for key, x in own.items()
-    }
+def _merged_notes(notes: Mapping[str, Sequence[Mapping[str, Any]]], member: int) -> dict[str, Any]:
+    """What all reward functions noted of one completion.
+
+    A column that several of them use gets each function's name in front.
+    """
+    uses = Counter(column for own in notes.values() for column in own[member])
+    merged = {}
+    for function, own in notes.items():
+        for column, value in own[member].items():
+            key = f"{function}/{column}" if uses[column] > 1 else column
+            merged[key] = value
+    return merged

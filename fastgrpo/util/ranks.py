@@ -1,4 +1,4 @@
-"""The processes of a run on several GPUs. Each works on whole groups, and all learn each other's results or failure."""
+"""The processes of a run on several GPUs. All learn each other's results, or failure."""
 
 import random
 from collections.abc import Iterator, Sequence
@@ -31,25 +31,21 @@ class Ranks:
         return self.index == 0
 
     def seed(self, seed: int, step: int) -> None:
-        """A step's randomness follows from these alone, so resuming exactly needs no generator's state."""
+        """A step's randomness follows from these alone, so resuming needs no generator's state."""
         set_seed(random.Random(f"{seed}/{step}/{self.index}").getrandbits(32))
 
-    def share(self, items: Sequence[Item], size: int = 1) -> list[Item]:
-        """This rank's items, when blocks of `size` are dealt out round-robin."""
-        return [
-            item for place, item in enumerate(items) if place // size % self.count == self.index
-        ]
+    def share(self, items: Sequence[Item]) -> list[Item]:
+        """This rank's items, when they are dealt out in turn."""
+        return list(items[self.index :: self.count])
 
-    def joined(self, shares: Sequence[Sequence[Item]], size: int = 1) -> list[Item]:
+    def joined(self, shares: Sequence[Sequence[Item]]) -> list[Item]:
         """Every rank's `share`, back in order."""
-        remaining = [iter(share) for share in shares]
-        return [
-            next(remaining[place // size % self.count]) for place in range(sum(map(len, shares)))
-        ]
+        total = sum(map(len, shares))
+        return [shares[place % self.count][place // self.count] for place in range(total)]
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on one rank, the others raise too, at their next `gather` or at the block's end."""
+        """If the block raises on one rank, the others do at their next `gather`, or at its end."""
         self._all_failed = False
         try:
             yield
@@ -62,18 +58,18 @@ class Ranks:
 
     def gather(self, value: Item) -> list[Item]:
         """Every rank's value. Call it inside `together`."""
-        with self.signals.allowed(
-            False
-        ):  # An exchange that is cut short would leave the other ranks waiting.
-            values, failures = zip(*self._exchange((value, None)), strict=True)
-            for rank, failure in enumerate(failures):
+        # An exchange that a signal cuts short would leave the other ranks waiting.
+        with self.signals.allowed(False):
+            values = []
+            for rank, (theirs, failure) in enumerate(self._exchange((value, None))):
                 if failure:
                     self._all_failed = True
                     raise RankError(f"Rank {rank} stopped the run, with {failure}")
-        return list(values)
+                values.append(theirs)
+        return values
 
     def wait_after_failure(self) -> None:
-        """A launcher kills every rank when one exits, so none may exit while the first is still saving."""
+        """A launcher kills every rank when one exits, so none may exit while the first saves."""
         if self._all_failed:
             self._all_failed = False
             self._exchange(None)

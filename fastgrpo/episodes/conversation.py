@@ -1,0 +1,54 @@
+"""An episode as text for a person to read."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastgrpo.episodes.types import Prompt, Trajectory
+from fastgrpo.runs.records import Said
+from fastgrpo.util.text import without_tokens
+
+_LONGEST = 4000  # characters of a text that is kept
+
+
+def conversation(trajectory: Trajectory) -> list[Said]:
+    """Every message with its thought and its calls, and the observation that ended the game."""
+    said = [
+        Said(role=message["role"], text=shortened(_message_text(message)))
+        for message in trajectory.messages
+    ]
+    interaction = trajectory.interaction
+    if interaction and interaction.last_observation:
+        said.append(Said(role="user", text=shortened(interaction.last_observation)))
+    return said
+
+
+def prompt_text(prompt: Prompt) -> str:
+    if isinstance(prompt.content, str):
+        return prompt.content
+    lines = [f"{each['role']}: {_content_text(each.get('content'))}" for each in prompt.content]
+    return "\n".join(lines)
+
+
+def shortened(text: str, longest: int = _LONGEST) -> str:
+    """Without its middle if it is too long, and without Hub tokens."""
+    text = without_tokens(text)
+    if len(text) <= longest:
+        return text
+    return f"{text[: longest // 2]}\n[...]\n{text[-longest // 2 :]}"
+
+
+def _message_text(message: Mapping[str, Any]) -> str:
+    lines = []
+    if message.get("reasoning_content"):
+        lines.append(f"<think>{message['reasoning_content']}</think>")
+    if message["content"]:
+        lines.append(message["content"])
+    for call in message.get("tool_calls", ()):
+        lines.append(f"{call['function']['name']}({call['function']['arguments']})")
+    return "\n".join(lines)
+
+
+def _content_text(content: object) -> str:
+    if not (isinstance(content, list) and all(isinstance(part, Mapping) for part in content)):
+        return str(content)
+    return " ".join(str(part.get("text") or f"[{part.get('type')}]") for part in content)

@@ -1,0 +1,127 @@
+"""`RunFolder`: all that a run keeps on disk. Both trainers and every command go through it."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fastgrpo.runs import drive
+from fastgrpo.runs.checkpoints import Checkpoints, Resume, step_in_name
+from fastgrpo.runs.history import History
+from fastgrpo.runs.lock import RunLock, locked
+from fastgrpo.runs.records import or_none
+from fastgrpo.settings.job_file import JOB, read_job, write_job
+from fastgrpo.util import staging
+
+METRICS = "metrics.jsonl"
+SAMPLES = "samples.jsonl"
+NOTES = "notes.jsonl"
+REPORT = "report.html"
+_CHECKPOINTS_HISTORY = "fastgrpo_history.jsonl"
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints = Checkpoints(path)
+        # An earlier run's checkpoints. They are deleted once this run has taken a step.
+        self.to_replace: list[Path] = []
+        self._lock: RunLock | None = None
+
+    @classmethod
+    def around(cls, path: Path) -> "RunFolder":
+        """The run's folder, given either that or one of its checkpoints."""
+        if step_in_name(path.resolve()) is None:
+            return cls(path)
+        return cls(path.resolve().parent)
+
+    @property
+    def is_on_drive(self) -> bool:
+        return drive.holds(self.path)
+
+    @property
+    def has_history(self) -> bool:
+        return (self.path / METRICS).exists()
+
+    def job(self) -> dict[str, Any]:
+        """In the names of the settings of `fastgrpo train`. It is empty if there is none."""
+        return read_job(self.path)
+
+    def history(self, last_step: int | None = None) -> History:
+        return History(self.read_log(METRICS, last_step))
+
+    def read_log(self, name: str, last_step: int | None = None) -> list[Any]:
+        records = _read_lines(self.path / name)
+        return [record for record in records if last_step is None or record["step"] <= last_step]
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Keeps other runs out of the folder for the length of the block."""
+        with locked(self.path) as self._lock:
+            yield
+
+    def starting_point(self, resume: Resume, *, overwrite: bool) -> Path | None:
+        """The checkpoint to resume from, if any. It raises if others would be lost unasked."""
+        start = self.checkpoints.starting_point(resume, overwrite=overwrite)
+        self.to_replace = self.checkpoints.in_the_way(start)
+        return start
+
+    def clear_leftovers(self) -> None:
+        """Deletes what a run that was killed had half written."""
+        staging.clear_leftovers(self.path)
+
+    def take_over(self) -> None:
+        """Call it after each step, and before writing. It raises if another run has the lock."""
+        assert self._lock is not None
+        self._lock.check()
+        while self.to_replace:
+            self.checkpoints.remove(self.to_replace.pop())
+
+    def start_logs(self, job: Mapping[str, Any], history: History, first_step: int) -> None:
+        """Replaces an earlier run's logs, or cuts those of a resumed run back to its checkpoint."""
+        samples = self.read_log(SAMPLES, first_step) if first_step else []
+        notes = self.read_log(NOTES, first_step) if first_step else []
+        with staging.staged(self.path, replacing=[NOTES, JOB]) as stage:
+            if job:
+                write_job(stage, job)
+            _append_lines(stage / METRICS, history)
+            _append_lines(stage / SAMPLES, samples)
+            if notes:
+                _append_lines(stage / NOTES, notes)
+
+    def append_to_log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        _append_lines(self.path / name, records)
+
+    def write_report(self, page: str) -> None:
+        with staging.staged(self.path) as stage:
+            (stage / REPORT).write_text(page, encoding="utf-8")
+
+
+def save_history(history: History, checkpoint: Path) -> None:
+    _append_lines(checkpoint / _CHECKPOINTS_HISTORY, history)
+
+
+def saved_history(checkpoint: Path) -> History | None:
+    """None in formats 1 and 2, where only transformers' own state has the log."""
+    path = checkpoint / _CHECKPOINTS_HISTORY
+    return History(_read_lines(path)) if path.exists() else None
+
+
+def _read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    if not path.is_file():
+        return
+    for line in path.read_bytes().splitlines():
+        try:
+            record = json.loads(line)
+        except ValueError:  # A kill may have cut the line short.
+            continue
+        if isinstance(record, dict) and isinstance(record.get("step"), int):
+            yield record
+
+
+def _append_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    with path.open("a") as file:
+        for record in records:
+            finite = {name: or_none(value) for name, value in record.items()}
+            print(json.dumps(finite, default=float), file=file)

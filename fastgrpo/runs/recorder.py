@@ -1,0 +1,147 @@
+"""`Recorder` writes what a trainer logs into the run's history, and keeps its report up to date."""
+
+import logging
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback, TrainerState, TrainingArguments
+
+from fastgrpo.runs.checkpoints import first_step
+from fastgrpo.runs.folder import METRICS, NOTES, SAMPLES, RunFolder
+from fastgrpo.runs.history import STOP_REASON, History, Subject
+from fastgrpo.runs.page import page
+from fastgrpo.runs.records import Example, Noted, StepSummary
+from fastgrpo.runs.run import Run
+from fastgrpo.util.text import printable
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+class Recorder(TrainerCallback):
+    """It touches no file until a step has worked, and no failure of its own stops the run."""
+
+    def __init__(self) -> None:
+        self.history = History()
+        self.job: Mapping[str, Any] = {}
+        self.subject: Subject | None = None  # of the entries that are logged now
+        self.latest: StepSummary | None = None  # of the latest step, if the trainer is ours
+        self._folder: RunFolder | None = None  # on the first rank, once a step has worked
+        self._resumed: History | None = None
+        self._has_trained = False
+        self._first_step = 0
+        self._max_steps = 0
+        self._notes: Sequence[Noted] = ()
+        self._examples: list[Example] = []
+        self._reported = 0.0
+        self._has_warned = False
+
+    @property
+    def run(self) -> Run:
+        return Run(self.job, History(self.history))
+
+    @property
+    def ending(self) -> str:
+        return self.history.ending(self._max_steps)
+
+    def prepare(self, subject: Subject, resumed: History | None) -> None:
+        """Call it before each run. `resumed` is the history that its checkpoint holds."""
+        self.subject = subject
+        self.latest = None
+        self._resumed = resumed
+        self._folder = None
+
+    def note_step(self, summary: StepSummary | None, notes: Sequence[Noted]) -> None:
+        self.latest = summary
+        self._notes = notes
+
+    def note_stop(self, step: int, reason: str) -> None:
+        """`reason` is a sentence on why the run ends before its last step."""
+        self._add(step, {STOP_REASON: reason})
+        self.write_report()
+
+    def on_train_begin(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
+        # An evaluation before a trainer's first run belongs to that run.
+        earlier = History() if self._has_trained else self.history
+        self.history = (self._resumed or History(state.log_history)).after(earlier)
+        self._has_trained = True
+        self._first_step = state.global_step
+        self._max_steps = state.max_steps
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: object, **_: Any
+    ) -> None:
+        if self._folder is None and state.is_world_process_zero:
+            self._open(RunFolder(Path(args.output_dir)))
+        if self._notes:
+            self._append(NOTES, self._notes)
+            self._notes = ()
+
+    on_train_end = on_step_end  # for a run that resumed after its last step
+
+    def on_log(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: object,
+        logs: dict[str, Any],
+        **_: Any,
+    ) -> None:
+        is_last = "train_loss" in logs
+        self._add(state.global_step, (logs | kept_step(args, state)) if is_last else logs)
+        if self.latest and (is_last or "loss" in logs):
+            self._add_example(self.latest.example)
+        is_due = time.monotonic() > self._reported + _SECONDS_BETWEEN_REPORTS
+        if is_due or "loss" not in logs:
+            self.write_report()
+
+    def write_report(self) -> None:
+        if self._folder is None:
+            return
+        self._reported = time.monotonic()
+        with self._harmless():
+            name = self._folder.path.resolve().name
+            text = page(name, self._max_steps, self.history, self._examples, self.ending)
+            self._folder.write_report(text)
+
+    def _open(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._examples = []
+        with self._harmless():
+            folder.start_logs(self.job, self.history, self._first_step)
+            self._examples = folder.read_log(SAMPLES)
+
+    def _add(self, step: int, values: Mapping[str, Any]) -> None:
+        self._append(METRICS, [self.history.add(step, values, self.subject)])
+
+    def _add_example(self, example: Example) -> None:
+        if self._folder is not None and example not in self._examples[-1:]:
+            self._examples.append(example)
+            self._append(SAMPLES, [example])
+
+    def _append(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
+        if self._folder is not None:
+            with self._harmless():
+                self._folder.append_to_log(name, records)
+
+    @contextmanager
+    def _harmless(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # noqa: BLE001  (No report is worth a run.)
+            if not self._has_warned:
+                cause = printable(str(error))
+                logger.warning("fastgrpo: the run's report could not be written (%s).", cause)
+            self._has_warned = True
+
+
+def kept_step(args: TrainingArguments, state: TrainerState) -> dict[str, int]:
+    """For the last log of a run: the step of its best checkpoint, if it has gone back to that."""
+    best = state.best_model_checkpoint
+    if args.load_best_model_at_end and best and Path(best).exists():
+        return {"kept_step": first_step(Path(best))}
+    return {}

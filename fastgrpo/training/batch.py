@@ -1,0 +1,128 @@
+"""`Batch`: the tokens that a step learns from, with an advantage and a weight for each."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+from torch import Tensor
+
+from fastgrpo.episodes.scored import ScoredGroup, trajectories_of
+from fastgrpo.episodes.types import SampledSequence
+from fastgrpo.policy.packing import TokenSequence
+from fastgrpo.settings.catalog import TrainingSettings
+from fastgrpo.training.advantages import AdvantageFunction, episode_advantages
+
+TokenValues = tuple[float, ...]  # one for each scored token of a sequence
+
+
+@dataclass(frozen=True)
+class Sample(TokenSequence):
+    """One sequence of an episode, as a loss sees it. Checkpoints store these fields."""
+
+    episode: int  # its episode's place in the batch
+    advantages: TokenValues
+    weights: TokenValues = ()  # each token's share of the step's loss, once the step is known
+    engine_logprobs: TokenValues | None = None
+    old_logprobs: TokenValues | None = None  # None while the policy is the one that sampled it
+    ref_logprobs: TokenValues | None = None
+    entropy_mask: tuple[bool, ...] | None = None  # the tokens that `top_entropy_quantile` keeps
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Whole groups, one after another. An episode may have any number of samples."""
+
+    samples: Sequence[Sample]
+    episode_advantages: Sequence[float]  # what each episode's tokens were given at first
+    group_size: int
+
+    @property
+    def episodes(self) -> int:
+        return len(self.episode_advantages)
+
+    @property
+    def groups(self) -> int:
+        return self.episodes // self.group_size
+
+    @property
+    def scored(self) -> int:
+        return sum(sample.scored for sample in self.samples)
+
+    def group_of(self, sample: Sample) -> int:
+        return sample.episode // self.group_size
+
+    def teaching_groups(self) -> set[int]:
+        """The groups in which some token has an advantage to learn from."""
+        return {self.group_of(sample) for sample in self.samples if any(sample.advantages)}
+
+    def select(self, episodes: Sequence[int]) -> "Batch":
+        """A batch of only these episodes, which must be in order."""
+        places = {episode: place for place, episode in enumerate(episodes)}
+        samples = [
+            replace(sample, episode=places[sample.episode])
+            for sample in self.samples
+            if sample.episode in places
+        ]
+        advantages = [self.episode_advantages[episode] for episode in episodes]
+        return Batch(samples, advantages, self.group_size)
+
+
+def make_batch(
+    groups: Sequence[ScoredGroup],
+    settings: TrainingSettings,
+    reward_weights: Tensor,
+    advantage_func: AdvantageFunction | None = None,
+) -> Batch:
+    """Gives every token that the model wrote the advantage of its episode."""
+    advantages = episode_advantages(groups, settings, reward_weights, advantage_func)
+    samples = []
+    for episode, trajectory in enumerate(trajectories_of(groups)):
+        is_masked = trajectory.truncated and settings.mask_truncated_completions
+        for sequence in trajectory.sequences:
+            samples.append(_sample(sequence, episode, advantages[episode], is_masked=is_masked))
+    return Batch(samples, advantages, group_size=len(groups[0].trajectories))
+
+
+def _sample(
+    sequence: SampledSequence, episode: int, advantage: float, *, is_masked: bool
+) -> Sample:
+    mask = (False,) * len(sequence.mask) if is_masked else sequence.mask
+    engine_logprobs = None
+    if sequence.logprobs is not None:
+        engine_logprobs = tuple(compress(sequence.logprobs, mask))
+    return Sample(
+        prompt_ids=sequence.prompt_ids,
+        completion_ids=sequence.completion_ids,
+        mask=mask,
+        episode=episode,
+        advantages=(advantage,) * sum(mask),
+        engine_logprobs=engine_logprobs,
+    )
+
+
+def with_weights(step: Batch, loss_type: str, max_completion_length: int | None = None) -> Batch:
+    """Gives each token its share of the step's loss, as `loss_type` averages.
+
+    An episode weighs the same however many sequences it has.
+    """
+    lengths = Counter[int]()
+    for sample in step.samples:
+        lengths[sample.episode] += sample.scored
+    all_tokens = lengths.total()
+
+    def divisor(episode: int) -> int:
+        if loss_type in ("grpo", "sapo"):
+            return step.episodes * lengths[episode]
+        if loss_type == "dr_grpo":
+            assert max_completion_length is not None
+            return step.episodes * max_completion_length
+        return all_tokens
+
+    samples = []
+    for sample in step.samples:
+        weights: TokenValues = ()
+        if sample.scored:
+            weights = (1 / divisor(sample.episode),) * sample.scored
+        samples.append(replace(sample, weights=weights))
+    return replace(step, samples=samples)

@@ -1,1 +1,0 @@
-"""Saves checkpoints that are never half written, and resumes a run from them."""

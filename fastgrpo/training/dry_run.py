@@ -1,0 +1,90 @@
+"""The dry run: samples as training would, shows the rewards, and times a step. It changes nothing."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+import torch
+from transformers import TrainerState
+
+from fastgrpo.episodes.scored import ScoredGroup
+from fastgrpo.episodes.source import Source
+from fastgrpo.episodes.types import Prompt
+from fastgrpo.evaluation.held_out import score_prompts
+from fastgrpo.policy.engines import best_engine
+from fastgrpo.training.advice import StepTime, advice, why_nothing_is_learned
+from fastgrpo.training.batch import Batch
+from fastgrpo.training.display import print_completions
+from fastgrpo.training.epochs import Epochs
+from fastgrpo.training.learner import Learner
+from fastgrpo.training.losses import PolicyLoss
+from fastgrpo.training.preparing import as_step, with_fixed_logprobs
+
+
+@dataclass(frozen=True)
+class DryRun:
+    epochs: Epochs
+    new_source: Callable[[], Source]
+    make_batch: Callable[[Sequence[ScoredGroup]], Batch]
+    learner: Learner
+    loss: PolicyLoss
+    state: TrainerState
+
+    def run(self, shown: int, sampled: int) -> None:
+        """Prints `shown` groups, and advice from `sampled` of them."""
+        schedule = self.epochs.schedule
+        ranks = self.learner.ranks
+        prompts = list(islice(self.epochs.prompts.once(), max(shown, sampled)))
+        timed = prompts[: schedule.prompts_per_batch]
+        rest = prompts[schedule.prompts_per_batch :]
+        with ranks.together():
+            if not self.loss.has_rollout_func:
+                best_engine(self.learner.scorer.policy)  # Its self-checks are no part of a step.
+            started = time.perf_counter()
+            groups, reward_seconds = self._score(timed)
+            sampling_seconds = time.perf_counter() - started - reward_seconds
+            if rest:
+                groups += self._score(rest)[0]
+            batch = self.make_batch(groups)
+            update_seconds = self._update_seconds(batch)
+        if not ranks.is_first:
+            return
+
+        print_completions(groups, batch, limit=shown * schedule.group_size)
+        reason = why_nothing_is_learned(groups, batch)
+        if reason:
+            print(f"\nThese groups would teach nothing. {reason}")
+        scale = schedule.prompts_per_batch / len(timed) / schedule.steps_per_batch
+        step = StepTime(scale * sampling_seconds, scale * reward_seconds, update_seconds)
+        print(advice(groups, batch, step, self.epochs.total_steps, self.epochs.args), flush=True)
+
+    def _score(self, prompts: list[Prompt]) -> tuple[list[ScoredGroup], float]:
+        """A group for each prompt, and the seconds that their rewards took."""
+        args = self.epochs.args
+        params = args.sampling_params(self.epochs.schedule.group_size)
+        title = None if args.disable_tqdm else "Dry run"
+        with self.new_source() as source:
+            ranks = self.learner.ranks
+            (scored,) = score_prompts(source, [prompts], params, title, self.state, ranks)
+            return scored.groups, source.reward_seconds
+
+    def _update_seconds(self, batch: Batch) -> float:
+        """Times the forward and backward passes, on up to a step of the groups that need them."""
+        step_size = self.epochs.schedule.step_size
+        groups = {batch.group_of(sample) for sample in batch.samples if self.loss.needs(sample)}
+        needed = [each for each in range(batch.episodes) if each // batch.group_size in groups]
+        if not needed:
+            return 0.0
+        step = batch.select(needed[:step_size])
+        scorer = self.learner.scorer
+        scorer.plan(scorer.checkpointing)  # which runs the self-checks
+
+        started = time.perf_counter()
+        step = with_fixed_logprobs(step, self.learner, self.loss)
+        step = as_step(step, self.learner, self.loss)
+        with torch.enable_grad():
+            self.learner.run(step, self.loss)  # Its stats come to the CPU, so it waits for the GPU.
+        scorer.policy.model.zero_grad()
+        seconds = time.perf_counter() - started
+        return seconds * (step_size / step.episodes) * (len(needed) / batch.episodes)
