@@ -1,4 +1,7 @@
-"""GRPO for language models on one ordinary GPU. Importing this package loads nothing heavy and patches nothing."""
+"""GRPO for language models on one ordinary GPU.
+
+Importing this package loads nothing heavy and patches nothing.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -111,7 +111,8 @@ def _results(run: Run) -> str:
     ]
     if run.history.kept_step:
         sentences.append(
-            f"These are the weights of step {run.history.kept_step:,}, which did best on held-out prompts."
+            f"These are the weights of step {run.history.kept_step:,}, "
+            "which did best on held-out prompts."
         )
     before, after = run.history.held_out
     if after is None:

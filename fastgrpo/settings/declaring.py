@@ -145,7 +145,7 @@ def filled(group: Callable[..., Group], values: Mapping[str, Any]) -> Group:
     return group(**{name: value for name, value in values.items() if name in names})
 
 
-def with_keywords_of(group: type[Any]) -> Callable[[Function], Function]:
+def with_keywords_of(group: Callable[..., object]) -> Callable[[Function], Function]:
     """For a function whose `**keywords` are the settings of `group`. `help` then lists them."""
 
     def decorate(function: Function) -> Function:

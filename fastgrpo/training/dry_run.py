@@ -1,4 +1,4 @@
-"""The dry run: samples as training would, shows the rewards, and times a step. It changes nothing."""
+"""The dry run: samples as training would, shows the rewards, and times a step."""
 
 import time
 from collections.abc import Callable, Sequence

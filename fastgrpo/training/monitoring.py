@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
@@ -12,6 +13,7 @@ from fastgrpo.policy import fast_paths, memory
 from fastgrpo.policy.memory.estimate import StepEstimate
 from fastgrpo.policy.scoring import Scorer
 from fastgrpo.runs.recorder import Recorder
+from fastgrpo.training import recipes
 from fastgrpo.training.advice import why_nothing_is_learned
 from fastgrpo.training.batch import Batch
 from fastgrpo.training.config import GRPOConfig
@@ -117,7 +119,20 @@ class Monitor:
             )
 
 
-def memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:
+def introduction(scorer: Scorer, schedule: Schedule, args: GRPOConfig, start: Path | None) -> str:
+    """What a run says before its first step."""
+    lines = [recipes.describe(vars(args)), _memory_plan(scorer, schedule, args)]
+    if scorer.policy.is_bf16_for_speed:
+        lines.append(
+            "Multiplying in bfloat16, which this CPU does faster. "
+            "For fp32, load with dtype='float32'."
+        )
+    if start:
+        lines.append(f"Resuming from {start}")
+    return "\n".join(lines)
+
+
+def _memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:
     """Describes the longest step that the config allows. Each real step is planned again."""
     policy = scorer.policy
     rows = schedule.step_size // args.world_size

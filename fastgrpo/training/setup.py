@@ -54,7 +54,7 @@ def prepare_model(
     peft_config: peft.PeftConfig | None,
     args: GRPOConfig,
 ) -> tuple[nn.Module, Policy]:
-    """Takes a model, a Hub name or a folder. Returns the model and the trainer's copy of its policy."""
+    """Takes a model, a Hub name or a folder. Returns the model, and a copy of its policy."""
     ignore_old_torchao()
     if isinstance(model, str):
         model = _load(model, args)

@@ -31,7 +31,7 @@ from fastgrpo.episodes.rollout_func import call_rollout_func
 from fastgrpo.episodes.source import Source
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import Prompt
-from fastgrpo.evaluation.held_out import PromptScores, score_prompts
+from fastgrpo.evaluation.held_out import score_prompts
 from fastgrpo.patches import trainer as shims
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.policy import warm_weights
@@ -46,18 +46,19 @@ from fastgrpo.runs.drive import FLUSH_REMINDER
 from fastgrpo.runs.progress import LivePlot, ProgressBar
 from fastgrpo.runs.recorder import kept_step
 from fastgrpo.settings.episodes import EpisodeSettings
-from fastgrpo.training import jobs, recipes, setup
+from fastgrpo.training import jobs, setup
 from fastgrpo.training.advantages import AdvantageFunction
 from fastgrpo.training.batch import Batch, make_batch
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.dry_run import DryRun
 from fastgrpo.training.early_stopping import EarlyStopping
 from fastgrpo.training.epochs import Epochs
+from fastgrpo.training.held_out import HeldOutMetrics
 from fastgrpo.training.late_changes import LateChanges
 from fastgrpo.training.learner import Learner, Stats, total_loss
 from fastgrpo.training.losses import LossFunction, PolicyLoss
-from fastgrpo.training.metrics import Metrics, group_metrics, loss_metrics
-from fastgrpo.training.monitoring import Monitor, memory_plan
+from fastgrpo.training.metrics import loss_metrics
+from fastgrpo.training.monitoring import Monitor, introduction
 from fastgrpo.training.preparing import as_step, with_fixed_logprobs
 from fastgrpo.training.resume_state import ResumeState
 from fastgrpo.training.rollouts import Rollouts
@@ -297,17 +298,8 @@ class GRPOTrainer(Trainer):
         self._rollouts = Rollouts(source, state.queue, self.args, self._schedule, self._ranks)
         self._monitor = Monitor(self._saver.recorder, speaks=self._ranks.is_first)
         self._saver.recorder.job = self.describe_job()
-
         if self._ranks.is_first:
-            self._say(recipes.describe(vars(self.args)))
-            self._say(memory_plan(self._scorer, self._schedule, self.args))
-        if self._policy.is_bf16_for_speed:
-            self._say(
-                "Multiplying in bfloat16, which this CPU does faster. "
-                "For fp32, load with dtype='float32'."
-            )
-        if start:
-            self._say(f"Resuming from {start}")
+            self._say(introduction(self._scorer, self._schedule, self.args, start))
         return source
 
     def _finish_run(self) -> None:
@@ -389,8 +381,7 @@ class GRPOTrainer(Trainer):
         if callable(getattr(self.optimizer, "eval", None)):
             self.optimizer.eval()
 
-        metrics = Metrics()
-        scores = PromptScores()
+        metrics = HeldOutMetrics(self._make_batch, self._learner, self._loss)
         with (
             torch.no_grad(),
             self._policy.evaluating(),
@@ -399,25 +390,14 @@ class GRPOTrainer(Trainer):
             self._new_source() as source,
         ):
             for scored in score_prompts(source, dataloader, params, title, self.state, self._ranks):
-                scores.add(scored.groups)
-                batch = self._make_batch(scored.groups)
-                metrics.add(group_metrics(scored.groups), batch.episodes)
-                metrics.add_each(scored.logged)
-                metrics.add(self._held_out_loss(batch), batch.episodes)
+                metrics.add(scored)
                 self.control: Any = self.callback_handler.on_prediction_step(
                     args, self.state, self.control
                 )
-        self.held_out_rewards = scores.rewards
-        values = metrics.pop() | scores.means()
-        named = {f"{metric_key_prefix}_{name}": value for name, value in values.items()}
+        self.held_out_rewards = metrics.scores.rewards
+        named = metrics.named(metric_key_prefix)
         prompts = sum(map(len, dataloader))
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=prompts)
-
-    def _held_out_loss(self, batch: Batch) -> dict[str, float]:
-        batch = with_fixed_logprobs(batch, self._learner, self._loss)
-        step = as_step(batch, self._learner, self._loss)
-        stats = self._learner.measure(step, self._loss)
-        return loss_metrics(stats, step, self._loss) | {"loss": total_loss(stats)}
 
     @property
     def _eval_group_size(self) -> int:
@@ -473,6 +453,6 @@ class GRPOTrainer(Trainer):
             self.push_to_hub(commit_message="Model save")
 
     def create_model_card(self, *_: Any, **__: Any) -> None:
-        """Writes README.md into `output_dir` again, with any evaluation that came after training."""
+        """Writes README.md into `output_dir` again, with any evaluation since training."""
         if self.args.should_save:
             self._saver.save_card(Path(self.args.output_dir))
