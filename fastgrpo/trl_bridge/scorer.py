@@ -16,6 +16,7 @@ from fastgrpo.patches.trl import scoring
 from fastgrpo.patches.wrappers import base_model, through_wrapper
 from fastgrpo.policy import checks, fast_paths
 from fastgrpo.policy.memory import Checkpointing
+from fastgrpo.policy.memory.device import DeviceMemory
 from fastgrpo.policy.packing import LENGTH_KINDS, TokenSequence, length_kind
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.scoring import MicroBatch, Scorer, zero_loss
@@ -110,7 +111,7 @@ class TrlScorer:
         base = base_model(model)
         if base is self.policy.model:
             return self.policy
-        return replace(self.policy, model=base, vllm=None)
+        return replace(self.policy, model=base, vllm=None, memory=DeviceMemory())
 
 
 class LockstepScorer(TrlScorer):
