@@ -73,8 +73,7 @@ class RunFolder:
 
     def take_over(self) -> None:
         """Call it after each step, and before writing. It raises if another run has the lock."""
-        assert self._lock is not None
-        self._lock.check()
+        self._check_lock()
         while self.to_replace:
             self.checkpoints.remove(self.to_replace.pop())
 
@@ -91,11 +90,17 @@ class RunFolder:
                 _append_lines(stage / NOTES, notes)
 
     def append_to_log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        self._check_lock()
         _append_lines(self.path / name, records)
 
     def write_report(self, page: str) -> None:
+        self._check_lock()
         with staging.staged(self.path) as stage:
             (stage / REPORT).write_text(page, encoding="utf-8")
+
+    def _check_lock(self) -> None:
+        if self._lock is not None:
+            self._lock.check()
 
 
 def save_history(history: History, checkpoint: Path) -> None:

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypedDict
 
+from fastgrpo.util.text import printable
+
 Entry = Mapping[str, Any]  # a `step`, and metrics under TRL's names
 Points = list[tuple[float, float]]
 
@@ -59,17 +61,19 @@ class History:
     def comparable_scores(self, name: str) -> dict[int, float]:
         """A metric by the step of its weights, on the data and the rewards of its latest value."""
         entries = self._having(name)
-        return {
-            entry.get(ABOUT, {}).get("weights", entry["step"]): entry[name]
-            for entry in entries
-            if _is_same_task(entry, entries[-1])
-        }
+        return {_weights(each): each[name] for each in entries if _is_same_task(each, entries[-1])}
 
     @property
     def kept_step(self) -> int | None:
         """The step of the weights that the run ended with, if it went back to its best ones."""
         kept = self._latest("kept_step")
-        return None if kept is None else int(kept)
+        return int(kept) if _is_finite(kept) else None
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the run has stopped at its last step, if that was early."""
+        reason = self._latest(STOP_REASON)
+        return printable(reason) if isinstance(reason, str) else None
 
     @property
     def held_out(self) -> tuple[float | None, float | None]:
@@ -81,7 +85,7 @@ class History:
 
     def ending(self, max_steps: int) -> str:
         """Why the run stopped early, and which checkpoint it kept. It may be empty."""
-        reason = self._latest(STOP_REASON)
+        reason = self.stop_reason
         has_ended = reason is not None or self._latest("train_loss") is not None
         sentences = []
         if has_ended and self.last_step < max_steps:
@@ -111,7 +115,18 @@ def _is_finite(value: object) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
+def _about(entry: Entry) -> Mapping[str, Any]:
+    """It is empty in an old entry. A file may also have been edited, or be a stranger's."""
+    about = entry.get(ABOUT)
+    return about if isinstance(about, dict) else {}
+
+
+def _weights(entry: Entry) -> int:
+    step = _about(entry).get("weights")
+    return step if isinstance(step, int) else entry["step"]
+
+
 def _is_same_task(first: Entry, second: Entry) -> bool:
-    if ABOUT not in first or ABOUT not in second:
+    if not (_about(first) and _about(second)):
         return True
-    return all(first[ABOUT][name] == second[ABOUT][name] for name in ("data", "rewards"))
+    return all(_about(first).get(key) == _about(second).get(key) for key in ("data", "rewards"))

@@ -31,6 +31,7 @@ class Recorder(TrainerCallback):
         self.subject: Subject | None = None  # of the entries that are logged now
         self.latest: StepSummary | None = None  # of the latest step, if the trainer is ours
         self._folder: RunFolder | None = None  # on the first rank, once a step has worked
+        self._runs_folder: RunFolder | None = None
         self._resumed: History | None = None
         self._has_trained = False
         self._first_step = 0
@@ -48,11 +49,12 @@ class Recorder(TrainerCallback):
     def ending(self) -> str:
         return self.history.ending(self._max_steps)
 
-    def prepare(self, subject: Subject, resumed: History | None) -> None:
+    def prepare(self, folder: RunFolder, subject: Subject, resumed: History | None) -> None:
         """Call it before each run. `resumed` is the history that its checkpoint holds."""
         self.subject = subject
         self.latest = None
         self._resumed = resumed
+        self._runs_folder = folder
         self._folder = None
 
     def note_step(self, summary: StepSummary | None, notes: Sequence[Noted]) -> None:
@@ -61,7 +63,8 @@ class Recorder(TrainerCallback):
 
     def note_stop(self, step: int, reason: str) -> None:
         """`reason` is a sentence on why the run ends before its last step."""
-        self._add(step, {STOP_REASON: reason})
+        if (step, reason) != (self.history.last_step, self.history.stop_reason):
+            self._add(step, {STOP_REASON: reason})
         self.write_report()
 
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
@@ -76,7 +79,7 @@ class Recorder(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: object, **_: Any
     ) -> None:
         if self._folder is None and state.is_world_process_zero:
-            self._open(RunFolder(Path(args.output_dir)))
+            self._open(self._runs_folder or RunFolder(Path(args.output_dir)))
         if self._notes:
             self._append(NOTES, self._notes)
             self._notes = ()

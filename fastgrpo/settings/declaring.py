@@ -70,6 +70,10 @@ _TYPES = {
 }
 
 
+class Derived(float):
+    """A default that was worked out from other settings. In a copy, it is still a default."""
+
+
 def option(default: Any, description: str) -> Any:
     # `HfArgumentParser` hands all metadata to argparse, so the rest goes in the annotation.
     return dataclasses.field(default=default, metadata={"help": description})
@@ -134,6 +138,8 @@ def validate(holder: object, settings: Mapping[str, Setting]) -> None:
     """Checks these attributes of `holder`, and converts them: a tuple to a list, for example."""
     for name, setting in settings.items():
         value = getattr(holder, name)
+        if isinstance(value, Derived):
+            continue
         converted = setting.checked(value)
         if type(converted) is not type(value) or converted != value:
             setattr(holder, name, converted)

@@ -22,7 +22,7 @@ from fastgrpo.patches.trainer import (
 from fastgrpo.policy.precision import default_device, has_bf16
 from fastgrpo.settings import transformers_fields
 from fastgrpo.settings.catalog import TrainingSettings
-from fastgrpo.settings.declaring import Setting, Trait, declared, option, validate
+from fastgrpo.settings.declaring import Derived, Setting, Trait, declared, option, validate
 from fastgrpo.settings.learning import ADAPTER_LEARNING_RATE, WHOLE_MODEL_LEARNING_RATE
 from fastgrpo.training.recipes import RECIPES
 
@@ -58,7 +58,7 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "learning_rate":
-            self._has_own_learning_rate = value is not None
+            self._has_own_learning_rate = not isinstance(value, Derived | None)
         super().__setattr__(name, value)
 
     def __post_init__(self) -> None:
@@ -92,7 +92,7 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
         return RECIPES.get(self.recipe, {}).get("learning_rate", ADAPTER_LEARNING_RATE)
 
     def set_default_learning_rate(self, rate: float) -> None:
-        """Unlike an assignment, this does not make the rate the user's own."""
+        """For a trainer's own copy. The rate is a plain number, and is not the user's own."""
         self.learning_rate = rate
         self._has_own_learning_rate = False
 
@@ -174,10 +174,13 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
             if name not in self._given and name != "learning_rate":
                 setattr(self, name, value)
         if not self.has_own_learning_rate:
-            self.set_default_learning_rate(self.learning_rate_for(has_adapter=True))
+            self.learning_rate = Derived(self.learning_rate_for(has_adapter=True))
 
     def _derive_defaults(self) -> None:
         """Sets the fields that follow from others."""
+        for name in ("output_dir", "save_steps"):  # transformers lets these be None.
+            if getattr(self, name) is None:
+                setattr(self, name, declared(TrainingSettings)[name].default)
         if self.epsilon_high is None and self.loss_type == "cispo":
             self.epsilon_high = 5.0
         if self.vllm_importance_sampling_cap is not None:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import tokenize
 import zlib
 from collections.abc import Mapping
 from typing import Any
@@ -83,7 +84,7 @@ def _definition(function: Any) -> object:
         return None  # Upgrading fastgrpo is no change of the task.
     try:
         return inspect.getsource(function)
-    except (OSError, TypeError):
+    except (OSError, TypeError, SyntaxError, tokenize.TokenError):  # Its file may be half edited.
         return None
 
 

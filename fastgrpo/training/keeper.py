@@ -1,7 +1,7 @@
 """The care that both trainers take of a run: its folder, its history, and a last checkpoint."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class RunKeeper(TrainerCallback):
         self._settings: RunSettings | None = None
         self._saved_step = 0
         self._data_checksums: list[tuple[object, int]] = []
+        self._reward_checksums: list[tuple[object, int]] = []
         trainer.callback_handler.callbacks.insert(0, self)
         trainer.add_callback(self.recorder)
 
@@ -58,7 +59,7 @@ class RunKeeper(TrainerCallback):
         """Train inside this block. Whatever stops the run, its last step is saved."""
         self._saved_step = first_step(start)
         subject = self._subject(self.trainer.train_dataset)
-        self.recorder.prepare(subject, saved_history(start) if start else None)
+        self.recorder.prepare(self.folder, subject, saved_history(start) if start else None)
         try:
             yield
         except BaseException as error:
@@ -107,30 +108,53 @@ class RunKeeper(TrainerCallback):
             )
 
     def _stop_reason(self, error: BaseException) -> str:
-        reason = "It was interrupted."
-        if isinstance(error, Exception):
-            cause = printable(f"{type(error).__name__}: {error!s:.300}").rstrip(". ")
-            reason = f"It failed with {cause}."
+        """An error's own text is left out, since it may hold a key or a prompt."""
+        if not isinstance(error, Exception):
+            reason = "It was interrupted."
+        elif error.__cause__ is None:
+            reason = f"It failed with {type(error).__name__}."
+        else:
+            cause = type(error.__cause__).__name__
+            reason = f"It failed with {type(error).__name__}, caused by {cause}."
         newest = self.folder.checkpoints.newest()
         if newest:
             reason += f" To go on, resume from {newest.name}."
         return reason
 
     def _subject(self, dataset: Any) -> Subject:
+        rewards = {
+            name: _remembered(self._reward_checksums, function, _reward_checksum)
+            for name, function in self._rewards().items()
+        }
         return Subject(
             warm_start=bool(self._policy and self._policy.origin.warm_weights),
-            data=self._data_checksum(dataset),
-            rewards=fingerprints.checksum(fingerprints.of_functions(self._rewards())),
+            data=_remembered(self._data_checksums, dataset, _data_checksum),
+            rewards=fingerprints.checksum(rewards),
         )
 
-    def _data_checksum(self, dataset: Any) -> int:
-        """Each data set is read once, since one with a random transform never reads the same."""
-        if isinstance(dataset, Mapping | str):  # `Trainer` goes on to evaluate each part by itself.
-            return 0
-        for known, checksum in self._data_checksums:
-            if known is dataset:
-                return checksum
-        rows = list(frames.records(dataset)) if frames.is_frame(dataset) else dataset
-        checksum = fingerprints.checksum(fingerprints.of_data(rows))
-        self._data_checksums.append((dataset, checksum))
-        return checksum
+
+def _remembered(
+    known: list[tuple[object, int]], thing: object, checksum: Callable[[Any], int]
+) -> int:
+    """Each object is read only once.
+
+    A data set may have a random transform, and a function may fill a cache or have its file edited
+    during the run. None of that makes it another one.
+    """
+    for other, value in known:
+        if other is thing:
+            return value
+    value = checksum(thing)
+    known.append((thing, value))
+    return value
+
+
+def _reward_checksum(function: object) -> int:
+    return fingerprints.of_functions({"reward": function})["reward"]
+
+
+def _data_checksum(dataset: Any) -> int:
+    if isinstance(dataset, Mapping | str):  # `Trainer` goes on to evaluate each part by itself.
+        return 0
+    rows = list(frames.records(dataset)) if frames.is_frame(dataset) else dataset
+    return fingerprints.checksum(fingerprints.of_data(rows))

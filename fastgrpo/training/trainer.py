@@ -178,7 +178,7 @@ class GRPOTrainer(Trainer):
         shims.replace_checkpoints(self, self._saver.checkpoint)
         recorder = self._saver.recorder
         self._monitor = Monitor(recorder, speaks=self._ranks.is_first)
-        self.add_callback(EarlyStopping(recorder))
+        self.add_callback(EarlyStopping(recorder, self._ranks))
         # A launcher's processes are not the notebook's kernel, so they print.
         can_plot = is_in_notebook() and self._ranks.count == 1
         self._progress = LivePlot(recorder) if can_plot else ProgressBar(recorder)
@@ -229,6 +229,7 @@ class GRPOTrainer(Trainer):
 
     def _finish_step(self, batch: Batch, step: Batch, stats: Stats) -> None:
         with self._ranks.together():
+            metrics = loss_metrics(stats, step, self._loss)
             is_skipped = self._learner.skips_step(has_scaler=self.accelerator.scaler is not None)
 
         # Until here, a failure leaves the run as it was after the last step.
@@ -237,7 +238,6 @@ class GRPOTrainer(Trainer):
         self._saver.state.batch = batch if self._schedule.can_reuse(batch, number) else None
         self._saver.state.skipped_steps += is_skipped
         self.state.num_input_tokens_seen += self._monitor.new_tokens
-        metrics = loss_metrics(stats, step, self._loss)
         self._rollouts.finish_step(drift=metrics.get("sampling/drift"))
         self._monitor.metrics.add(metrics, step.episodes)
         self._monitor.finish_step(number, step, self._policy.device)

@@ -116,7 +116,9 @@ def test_the_default_learning_rate_follows_what_is_trained(given, rates):
     config.check()
     assert (config.learning_rate_for(True), config.learning_rate_for(False)) == rates
     assert config.has_own_learning_rate == bool(given.get("learning_rate"))
-    config.learning_rate = config.learning_rate
+    copy = dataclasses.replace(GRPOConfig(**given), max_steps=5)
+    assert (copy.learning_rate_for(True), copy.learning_rate_for(False)) == rates
+    config.learning_rate = float(config.learning_rate)
     assert config.has_own_learning_rate
     assert config.learning_rate_for(False) == rates[0]
 
@@ -135,6 +137,11 @@ def test_the_default_learning_rate_follows_what_is_trained(given, rates):
 def test_default_intervals_suit_the_evaluations(given, intervals):
     config = GRPOConfig(eval_strategy="steps", **given)
     assert (config.eval_steps, config.save_steps) == intervals
+
+
+def test_none_means_the_default_where_transformers_allows_it():
+    config = GRPOConfig(output_dir=None, save_steps=None, save_strategy="no")
+    assert (config.output_dir, config.save_steps) == ("outputs", 50)
 
 
 def test_values_as_programs_give_them(tmp_path):

@@ -1,10 +1,12 @@
 """A run has one history. Its entries say what they are about, and its views agree."""
 
+import functools
 import json
 
 import pytest
 
 import fastgrpo
+from fastgrpo.runs.card import card
 from fastgrpo.runs.run import Run
 from tests import tiny
 from tests.training.runs import RESUMABLE, ROWS, SETTINGS, make_trainer, vowels
@@ -62,13 +64,14 @@ def test_a_run_that_resumes_in_another_folder_keeps_its_whole_history(
 
 def test_the_history_says_why_a_run_stopped(llama, tmp_path):
     def failing(completions, trainer_state, **_):
-        return vowels(completions) if trainer_state.global_step < 3 else 1 / 0
+        return vowels(completions) if trainer_state.global_step < 3 else {}["a secret"]
 
     with pytest.raises(RuntimeError):
         make_trainer(llama, tmp_path, failing, max_steps=9, logging_steps=2).train()
     history = Run.read(tmp_path).history
     assert history.last_step == 3
-    assert "ZeroDivisionError" in history.ending(9)
+    assert "KeyError" in history.ending(9)
+    assert "a secret" not in (tmp_path / "metrics.jsonl").read_text()
     assert "step 3 of 9" in (tmp_path / "report.html").read_text()
 
 
@@ -103,3 +106,29 @@ def test_without_a_rate_a_resumed_run_keeps_its_own(folder_of, tmp_path, has_set
     assert rate_after_resuming(2) == 1e-6
     assert rate_after_resuming(3, recipe="fast") == 5e-4
     assert rate_after_resuming(4, learning_rate=1e-4) == 1e-4
+
+
+def test_a_reward_that_fills_a_cache_is_still_the_same_reward(llama, tmp_path):
+    def caching(completions, cache, **_):
+        cache[len(cache)] = None
+        return [0.5] * len(completions)
+
+    reward = functools.partial(caching, cache={})
+    settings = {"early_stopping_patience": 2, "eval_steps": 1, "max_steps": 9}
+    trainer = trainer_for(llama, tmp_path, reward, **settings)
+    assert trainer.train().global_step == 3
+    trainer.evaluate()
+    assert sum("stop_reason" in entry for entry in Run.read(tmp_path).history) == 1
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [{"about": None}, {"about": {"weights": []}}, {"kept_step": "x"}, {"stop_reason": 3}],
+    ids=str,
+)
+def test_an_edited_history_still_gives_a_card(tmp_path, odd):
+    entries = [{"step": 0, "eval_reward": 0.25}, {"step": 1, "eval_reward": 0.5} | odd, [1], {}]
+    (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, entries)))
+    run = Run.read(tmp_path)
+    assert "is 0.5, against 0.25 before" in card(run, "base", "adapter")
+    assert run.history.ending(1) == ""

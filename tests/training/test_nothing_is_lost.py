@@ -120,6 +120,21 @@ def test_a_run_that_has_lost_its_folder_writes_no_more(llama, tmp_path):
     assert not list(tmp_path.glob("checkpoint-*"))
 
 
+def test_a_run_that_has_lost_its_folder_leaves_the_logs_alone(llama, tmp_path):
+    class TakenOver(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 1:
+                (tmp_path / "_fastgrpo.lock").unlink()
+                other.enter_context(lock.locked(tmp_path))
+                before.update(contents(tmp_path))
+
+    before = {}
+    with contextlib.ExitStack() as other:
+        with pytest.raises(FileExistsError, match="Another run took over"):
+            make_trainer(llama, tmp_path, trainer={"callbacks": [TakenOver()]}).train()
+        assert contents(tmp_path) == before
+
+
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_8bit"])
 def test_running_out_of_memory_in_the_optimizer_saves_the_weights(folder_of, tmp_path, optim):
     class Fails(transformers.TrainerCallback):
