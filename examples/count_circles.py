@@ -66,7 +66,6 @@ def main():
         learning_rate=3e-4,
         seed=options.seed,
         save_strategy="no",
-        report_to="none",
     )
     GRPOTrainer(
         model, correct, config, rows[: options.pictures], processing_class=processor

@@ -39,7 +39,5 @@ config = GRPOConfig(
     max_completion_length=32,
     generation_kwargs={"stop": ["\n"]},
     disable_dropout=True,
-    logging_steps=1,
-    report_to="none",
 )
 GRPOTrainer(model, [about_ten_words, words_of_the_post], config, load_prompts(args.data)).train()

@@ -88,9 +88,7 @@ def main():
         per_device_train_batch_size=32,
         num_generations=4,
         seed=args.seed,
-        logging_steps=1,
         save_strategy="no",
-        report_to="none",
         **limits,
     )
     GRPOTrainer(model, args=config, train_dataset=[row] * 1000, environment=TreasureHunt).train()
