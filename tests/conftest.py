@@ -21,18 +21,17 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     interpreter.improve(importlib.import_module("triton.runtime.interpreter"))
 
-# `make test` and `make matrix` run each of these folders by name, in environments that have its library.
+# `make matrix` runs each of these folders by name, in environments that have its library.
 collect_ignore = [
     f"with_{name}" for name in ("vllm", "trl", "deepspeed") if not importlib.util.find_spec(name)
 ]
-# `make test` runs these two by name, on simulated cards.
+# The Makefile runs these two by name, on simulated cards.
 if not torch.cuda.is_available():
     collect_ignore.append("gpu")
 if not simulated_gpu.is_active():
     collect_ignore.append("simulated_gpu")
-if not importlib.util.find_spec(
-    "PIL"
-):  # A GPU machine may lack it. The tests of the GPU then say so.
+# A GPU machine may lack it. The tests of the GPU then say so.
+if not importlib.util.find_spec("PIL"):
     collect_ignore += ["families/test_images.py", "families/test_image_files.py"]
 # `make matrix` runs these two by name.
 collect_ignore += ["gpu_check/test_wheels.py", "export/test_in_ollama.py"]

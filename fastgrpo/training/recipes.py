@@ -1,4 +1,4 @@
-"""Recipes: named sets of defaults for `GRPOConfig`. docs/faster.md has the experiments."""
+"""Recipes: named sets of defaults for `GRPOConfig`. docs/performance.md compares them."""
 
 from collections.abc import Mapping
 from typing import Any

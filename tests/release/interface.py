@@ -25,6 +25,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+from transformers import TrainingArguments
+
 import fastgrpo
 import fastgrpo.environments
 import fastgrpo.kernels
@@ -207,13 +209,15 @@ def documented_config(sections, names):
     corrections = [name for name in fields if name.startswith("vllm_importance_sampling_")]
 
     defaults = {}
-    for name in fastgrpo.GRPOConfig.__annotations__:
+    for name in fields:
         default = getattr(config, name)
         is_given = any(section.shows_default(name, default) for section in sections)
-        if is_given or name in as_in_trl or name in corrections:
+        is_trls = name in as_in_trl and name not in TrainingArguments.__dataclass_fields__
+        if is_given or is_trls or name in corrections:
             defaults[name] = repr(default)
     # These two are Unsloth's, and what the config holds for them is private.
-    del defaults["warmup_ratio"], defaults["vllm_sampling_params"]
+    for name in ("warmup_ratio", "vllm_sampling_params"):
+        defaults.pop(name, None)
     shown = [name for name in fields if name in names or name in corrections]
     return shown, defaults
 
@@ -275,7 +279,7 @@ def train_config(folder, *flags):
 
 
 def documented_train_defaults(folder, sections):
-    (table,) = [section for section in sections if "These defaults differ" in section.text]
+    (table,) = [section for section in sections if "Default in fastgrpo" in section.text]
     names = re.findall(r"^\| `(\w+)` \|", table.text, re.MULTILINE)
     config = train_config(folder)
     return {name: getattr(config, name) for name in names if hasattr(config, name)}

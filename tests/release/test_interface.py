@@ -49,10 +49,7 @@ BREAKS = {
     "output_dir": [],
     "report_to": [],
     "--lora-alpha": [],
-    "--engine": [
-        "fastgrpo.FastModel.from_pretrained: engine no longer defaults to 'auto'",
-        "fastgrpo.FastLanguageModel.from_pretrained: engine no longer defaults to 'auto'",
-    ],
+    "--engine": [],
 }
 
 

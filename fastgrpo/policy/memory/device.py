@@ -112,8 +112,7 @@ class DeviceMemory:
         """After a micro-batch of `tokens` tokens has failed."""
         self.max_tokens = tokens // 2
         logger.warning(
-            "fastgrpo: a micro-batch of %d tokens ran out of memory. Trying again with at most "
-            "%d, which gives the same gradient.",
+            "fastgrpo: a micro-batch of %d tokens ran out of memory. Trying again with at most %d.",
             tokens,
             self.max_tokens,
         )
