@@ -17,6 +17,8 @@ from fastgrpo import export
 from fastgrpo.engine.outputs import RequestOutput, request_output
 from fastgrpo.engine.params import SamplingParams, as_sampling_params
 from fastgrpo.engine.types import TokenIds
+from fastgrpo.export.described import Description
+from fastgrpo.export.merged import check_merge_in_place
 from fastgrpo.layers.packed_experts import has_packed_experts
 from fastgrpo.patches.adapters import adapters_disabled, saved_adapter
 from fastgrpo.patches.checkpointing import enable_input_require_grads
@@ -26,7 +28,9 @@ from fastgrpo.policy import adapters, engines, image_prompts, note, warm_weights
 from fastgrpo.policy.memory import Checkpointing
 from fastgrpo.policy.migration import in_current_names
 from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.prepare import pin_the_base
 from fastgrpo.policy.tokens import encode
+from fastgrpo.runs import result
 
 PromptInput = str | Mapping[str, Any]
 Model = TypeVar("Model", bound=nn.Module)
@@ -43,6 +47,7 @@ class _Adapter(enum.Enum):
 
 def attach_methods(model: nn.Module) -> None:
     """Partials, unlike bound closures, follow the model through `copy.deepcopy` and pickling."""
+    pin_the_base(model, Policy.of(model))
     _attach(model, fast_generate, load_lora, for_inference, for_training, *export.METHODS)
     if isinstance(model, PeftModel):
         _attach(model, save_pretrained, merge_and_unload)
@@ -93,10 +98,18 @@ def complete(
 
 
 def generate(model: PreTrainedModel, /, *args: Any, **kwargs: Any) -> Any:
-    """transformers' `generate`, in eval mode and under autocast. `temperature=0` is greedy."""
+    """transformers' `generate`, in eval mode and under autocast. `temperature=0` is greedy.
+
+    A completion ends where it would have in training, unless the arguments say how it ends.
+    """
     if kwargs.get("temperature") == 0:
         kwargs |= {"do_sample": False, "temperature": None, "top_p": None, "top_k": None}
     policy = Policy.of(model)
+    has_own_ending = len(args) > 1 or kwargs.keys() & {"generation_config", "stopping_criteria"}
+    if policy.run.job and not has_own_ending:
+        kwargs = Description.of(policy).endings.beyond(model) | kwargs
+    if kwargs.get("stop_strings") or getattr(model.generation_config, "stop_strings", None):
+        kwargs.setdefault("tokenizer", policy.tokenizer)
     with policy.evaluating(), policy.autocast(keep_casts=True):
         return type(model).generate(model, *args, **kwargs)
 
@@ -122,9 +135,14 @@ def save_pretrained(
             warm_weights.save(policy, Path(save_directory))
         elif has_fp32_residual(model):
             config_for_other_programs(model).save_pretrained(save_directory)
+        Description.of(policy).write_run(Path(save_directory), Path(save_directory))
 
 
-def merge_and_unload(model: PeftModel, /, *args: Any, **kwargs: Any) -> PreTrainedModel:
+def merge_and_unload(
+    model: PeftModel, /, *args: Any, force: bool = False, **kwargs: Any
+) -> PreTrainedModel:
+    """PEFT's own. It raises if rounding would lose the adapter's change, unless `force`."""
+    check_merge_in_place(Policy.of(model), force=force)
     merged = model.base_model.merge_and_unload(*args, **kwargs)
     vars(merged).pop("peft_config", None)  # Older PEFT leaves it behind.
     origin = Policy.of(merged).origin
@@ -163,11 +181,12 @@ def checkpointing_setting(setting: object) -> Checkpointing:
 
 def load_lora(model: nn.Module, folder: str | os.PathLike[str]) -> LoRARequest:
     """A request that makes `fast_generate` use the adapter in `folder`. The model's own stays."""
+    folder = result.openable(os.fspath(folder))
     # Without the safetensors file, PEFT would read a pickle.
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         if not (Path(folder) / name).is_file():
             raise FileNotFoundError(
-                f"{os.fspath(folder)!r} has no {name}. Give a trainer's output_dir, or a folder "
+                f"{folder!r} has no {name}. Give a trainer's output_dir, or a folder "
                 "from save_lora."
             )
     return LoRARequest(str(Path(folder).resolve()))

@@ -57,6 +57,7 @@ CORE = (
     "training/test_checkpoints",
     "training/test_dry_run",
     "training/test_evaluation",
+    "training/test_held_out",
     "training/test_loop",
     "training/test_nothing_is_lost",
     "training/test_trainer",
@@ -125,6 +126,14 @@ def llama(folder_of):
     from tests import tiny
 
     return tiny.load(folder_of("llama"))
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from tests.hub import serving
+
+    with serving(tmp_path / "hub", monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture

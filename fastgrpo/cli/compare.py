@@ -3,10 +3,11 @@
 import argparse
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from fastgrpo.runs import comparison
-from fastgrpo.runs.folder import METRICS
+from fastgrpo.runs.folder import METRICS, RunFolder
 from fastgrpo.runs.markup import COLOURS
 from fastgrpo.runs.run import Run
 from fastgrpo.util.staging import staged
@@ -20,7 +21,7 @@ def run(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
     runs = {}
     for folder in args.folders:
-        runs[os.path.normpath(folder)] = Run.read(Path(folder).expanduser())
+        runs[os.path.normpath(folder)] = _with_all_its_steps(Path(folder).expanduser())
     if not 2 <= len(runs) <= len(COLOURS):
         parser.error(
             f"give two to {len(COLOURS)} different folders, as in `fastgrpo compare first second`."
@@ -38,6 +39,15 @@ def run(argv: Sequence[str]) -> None:
         if len(table) > 1:  # Its first row has the headings.
             print(_aligned(table), end="\n\n")
     print(printable(f"The curves are in {args.output}"))
+
+
+def _with_all_its_steps(path: Path) -> Run:
+    """A run's curves may go on past its result, if it was killed."""
+    run = Run.read(path)
+    folder = RunFolder(path)
+    if folder.has_history:
+        return replace(run, job=folder.job(), history=folder.history())
+    return run
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -11,10 +11,10 @@ from fastgrpo.cli import eval_defaults, names, prompts, trained
 from fastgrpo.data import demo
 from fastgrpo.data.rows import Rows
 from fastgrpo.evaluation import constant
-from fastgrpo.evaluation.before_and_after import evaluate
+from fastgrpo.evaluation.before_and_after import SETTINGS, evaluate
 from fastgrpo.policy.policy import Policy
 from fastgrpo.runs.records import or_none
-from fastgrpo.settings.catalog import OWN_SETTINGS, Job, TrainingSettings
+from fastgrpo.settings.catalog import OWN_SETTINGS, Job
 from fastgrpo.settings.commands import EvalSettings
 from fastgrpo.settings.declaring import Trait, declared, filled, having
 
@@ -37,16 +37,20 @@ def run(argv: Sequence[str]) -> None:
 
     rewards = names.find_rewards(job)
     agent = names.find_agent(job)
-    rows = _rows(job, options, trained_split, rewards)
+    rows, is_held_out = _rows(job, options, trained_split, rewards)
     model = trained.load(job, on_cpu=args.cpu)
     rows = prompts.for_model(rows[: options.limit], job, Policy.of(model).tokenizer)
-    result = evaluate(model, rewards, rows, **_keywords(values, options), **agent)
+    keywords = _keywords(values, options)
+    result = evaluate(model, rewards, rows, held_out=is_held_out, **keywords, **agent)
 
     if options.json:
-        print(json.dumps(dataclasses.asdict(result, dict_factory=_without_nan), indent=2))
+        figures = dataclasses.replace(result, completions={})
+        fields = dataclasses.asdict(figures, dict_factory=_for_json)
+        print(json.dumps(fields, indent=2, default=str))
         return
     print(result)
-    comparison = constant.describe(rewards, rows)
+    scored = sorted({completion["row"] for completion in result.completions["base"]})
+    comparison = constant.describe(rewards, [rows[place] for place in scored])
     if comparison:
         print(comparison)
 
@@ -61,14 +65,16 @@ def _with_demo_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 def _keywords(values: dict[str, Any], options: EvalSettings) -> dict[str, Any]:
     """`evaluate` has a keyword for each of the trainer's settings that `eval` follows."""
-    followed = having(Trait.EVAL, declared(TrainingSettings))
-    keywords = {name: value for name, value in values.items() if name in followed}
+    keywords = {name: value for name, value in values.items() if name in SETTINGS}
     return keywords | {
         "num_generations": options.num_generations,
         "temperature": options.temperature,
         "pass_reward": options.pass_reward,
         "seed": options.seed,
         "warm_start": options.warm_start,
+        "against": options.against,
+        "by": options.by,
+        "everyday": options.everyday,
     }
 
 
@@ -77,28 +83,29 @@ def _rows(
     options: EvalSettings,
     trained_split: str | None,
     rewards: Sequence[Callable[..., Any]],
-) -> Rows:
+) -> tuple[Rows, bool]:
+    """The rows to score, and whether they are held out."""
     if job.data is None and job.has_environment:
-        return prompts.without_data(options.limit or job.eval_episodes)
+        return prompts.without_data(options.limit or job.eval_episodes), True
     if job.data is None:
         _, held_out = demo.rows()
-        return Rows.of(held_out)
+        return Rows.of(held_out), True
 
-    rows = prompts.read(job.data, options.split, job, rewards)
+    rows = prompts.read_held_out(job.data, options.split, job, rewards)
     if job.eval_share:
-        return rows.hold_out(job.eval_share)[1]
+        return rows.hold_out(job.eval_share, exact=job.exact_eval_share)[1], True
     if not trained_split:
-        return rows
-    trained_on = prompts.read(job.data, trained_split, job, rewards)
-    if rows[:_TRAINED_ROWS].without(trained_on):
-        return rows
+        return rows, True
+    unseen = rows.without(prompts.read(job.data, trained_split, job, rewards))
+    if unseen:
+        return unseen, True
     print(
         "fastgrpo: the run held no prompts out, so these are some that it was trained on, and the "
         "score may be too good. Give others with --data, or train with --eval-share 0.1.",
         file=sys.stderr,
     )
-    return rows[: options.limit or _TRAINED_ROWS]
+    return rows[: options.limit or _TRAINED_ROWS], False
 
 
-def _without_nan(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: or_none(value) for name, value in pairs}
+def _for_json(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: or_none(value) for name, value in pairs if name != "completions"}

@@ -10,6 +10,7 @@ from fastgrpo import export
 from fastgrpo.cli import trained
 from fastgrpo.export import gguf_file
 from fastgrpo.policy.loading import check_name
+from fastgrpo.policy.policy import Policy
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.settings.declaring import filled
 from fastgrpo.settings.model import ModelSettings
@@ -38,22 +39,38 @@ def _upload(model: nn.Module, args: argparse.Namespace, dtype: str | None) -> No
     private = args.private or None
     if args.to[0] in _FOLDERS:
         export.push_to_hub_merged(
-            model, repository, save_method=args.to[0], private=private, dtype=dtype
+            model,
+            repository,
+            save_method=args.to[0],
+            private=private,
+            dtype=dtype,
+            force=args.force,
         )
     else:
-        export.push_to_hub_gguf(model, repository, quantization_method=args.to, private=private)
-    print(printable(f"Uploaded to {repository}"))
+        export.push_to_hub_gguf(
+            model, repository, None, _methods(args.to), private=private, force=args.force
+        )
+    print(printable(f"Uploaded to {repository}{_which_step(model)}"))
 
 
 def _write(model: nn.Module, args: argparse.Namespace, dtype: str | None) -> None:
     written = args.output_dir
     if args.to[0] in _FOLDERS:
-        export.save_pretrained_merged(model, args.output_dir, save_method=args.to[0], dtype=dtype)
+        export.save_pretrained_merged(
+            model, args.output_dir, save_method=args.to[0], dtype=dtype, force=args.force
+        )
     else:
-        files = export.save_pretrained_gguf(model, args.output_dir, quantization_method=args.to)
+        files = export.save_pretrained_gguf(
+            model, args.output_dir, None, _methods(args.to), force=args.force
+        )
         if files:
             written = ", ".join(map(str, files))
-    print(printable(f"Wrote {written}"))
+    print(printable(f"Wrote {written}{_which_step(model)}"))
+
+
+def _which_step(model: nn.Module) -> str:
+    step = Policy.of(model).run.step
+    return f", with the weights of step {step:,}" if step else ""
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -66,8 +83,11 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         default=["merged_16bit"],
         metavar="FORM",
-        help="merged_16bit (default), merged_4bit or lora; or GGUF quantisation methods, such as "
-        "q8_0, f16 and q4_k_m",
+        help="merged_16bit (default), merged_4bit or lora; gguf, for the smallest of q8_0, f16 and "
+        "f32 that keeps the training; or GGUF quantisation methods, such as q8_0 and q4_k_m",
+    )
+    parser.add_argument(
+        "--force", action="store_true", help="write a form even if it rounds the training away"
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument(
@@ -80,7 +100,9 @@ def _parser() -> argparse.ArgumentParser:
         metavar="YOU/NAME",
         help="a Hub repository; needs HF_TOKEN or a saved login",
     )
-    parser.add_argument("--private", action="store_true", help="make a new repository private")
+    parser.add_argument(
+        "--private", action="store_true", help="upload only to a private repository"
+    )
     return parser
 
 
@@ -97,12 +119,16 @@ def _default_folder(parser: argparse.ArgumentParser, model: str, form: str) -> P
     return root / name
 
 
+def _methods(forms: list[str]) -> list[str] | None:
+    return None if forms == ["gguf"] else forms
+
+
 def _check_forms(forms: list[str]) -> None:
     if len(forms) == 1 and forms[0] in _FOLDERS:
         return
     try:
-        gguf_file.checked_methods(forms)
+        gguf_file.checked_methods(_methods(forms))
     except ValueError as error:
         raise ValueError(
-            f"--to takes one of {', '.join(_FOLDERS)}, or GGUF methods. {error}"
+            f"--to takes one of {', '.join(_FOLDERS)}, gguf, or GGUF methods. {error}"
         ) from None

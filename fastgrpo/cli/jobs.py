@@ -16,6 +16,7 @@ from typing import Any
 from fastgrpo.data import reasoning_gym
 from fastgrpo.data.rows import findable
 from fastgrpo.runs.folder import RunFolder
+from fastgrpo.settings import secrets
 from fastgrpo.settings.catalog import names_with
 from fastgrpo.settings.declaring import Trait
 from fastgrpo.settings.job_file import JOB
@@ -27,7 +28,10 @@ _HARMLESS_VALUES = ("answer_match", "tag_format", "length_penalty", "none")
 
 
 def to_keep(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The job for these settings. Its paths are absolute, so it can be followed from any folder."""
+    """The job for these settings. Its paths are absolute, so it can be followed from any folder.
+
+    It holds no key or password.
+    """
     job = _kept(settings)
     for name in job.keys() & names_with(Trait.PATH):
         job[name] = findable(job[name])
@@ -36,7 +40,7 @@ def to_keep(settings: Mapping[str, Any]) -> dict[str, Any]:
             job[name] = [_findable_code(entry) for entry in job[name]]
         else:
             job[name] = _findable_code(job[name])
-    return job
+    return secrets.hidden_in(job)
 
 
 def read(

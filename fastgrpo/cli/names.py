@@ -14,6 +14,7 @@ from typing import Any
 from fastgrpo import rewards
 from fastgrpo.data import reasoning_gym
 from fastgrpo.environments import textarena
+from fastgrpo.settings import secrets
 from fastgrpo.settings.catalog import Job
 from fastgrpo.settings.task import READY_MADE, TaskSettings
 
@@ -134,12 +135,13 @@ def _with_options(entry: str, flag: str) -> tuple[str, dict[str, Any]]:
         return entry, {}
     try:
         options = json.loads(entry)
-        return str(options.pop("name")), options
+        name = str(options.pop("name"))
     except (ValueError, KeyError):
         raise ValueError(
             f"{flag} with options must be a JSON object with a name: "
             '{"name": "length_penalty", "max_tokens": 99}.'
         ) from None
+    return name, secrets.restored(name, options, flag)
 
 
 def _from_file(

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.data.rows import Rows, load_prompts
+from fastgrpo.data.sources import is_one_saved_split
 from fastgrpo.rewards.wrappers import name_of
 from fastgrpo.settings.catalog import Job
 from fastgrpo.settings.data import DataSettings
@@ -29,6 +30,14 @@ def read(
             f"{list(rows[0])}. Name one with --answer-column, or choose another --reward."
         )
     return rows
+
+
+def read_held_out(
+    source: str, split: str | None, settings: DataSettings, rewards: Sequence[Callable[..., Any]]
+) -> Rows:
+    if split is None:
+        split = "train" if is_one_saved_split(source) else "test"
+    return read(source, split, settings, rewards)
 
 
 def without_data(count: int) -> Rows:

@@ -2,21 +2,22 @@
 
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from fastgrpo.cli import jobs, names, prompts, settings
+from fastgrpo.cli import jobs, names, prompts, settings, trained
+from fastgrpo.cli.held_out import HeldOutScores
 from fastgrpo.data import demo, reasoning_gym
 from fastgrpo.data.rows import Rows
 from fastgrpo.episodes.prompts import ROWS_WITHOUT_DATA
-from fastgrpo.evaluation import constant, intervals
+from fastgrpo.evaluation import constant
 from fastgrpo.fast_model import FastModel
-from fastgrpo.policy.policy import VllmSettings
+from fastgrpo.policy.policy import Policy, VllmSettings
 from fastgrpo.rewards import answer_match
 from fastgrpo.runs.folder import REPORT, RunFolder
 from fastgrpo.settings.catalog import Job
@@ -37,7 +38,7 @@ def run(argv: Sequence[str]) -> None:
     train_rows, held_out = _rows(job, config, rewards)
     examples = _warm_start_examples(job, held_out)
     folder = Path(config.output_dir)
-    start = None if job.dry_run else _starting_point(folder, config)
+    start = _starting_point(folder, job, config)
 
     model, tokenizer = _model(job, config)
     train_rows = prompts.for_model(train_rows, job, tokenizer)
@@ -52,19 +53,26 @@ def run(argv: Sequence[str]) -> None:
         **agent,
     )
     reward_names = names.reward_names(job) or None
-    trainer.job = jobs.to_keep({"model": job.model, **given, "reward": reward_names})
+    commit = Policy.of(model).origin.commit
+    trainer.job = jobs.to_keep(
+        {"model": job.model, **given, "revision": commit, "reward": reward_names}
+    )
     _introduce(trainer, job, model, train_rows)
 
     is_accuracy = (
         rewards == [answer_match] and config.reward_weights is None and not job.has_environment
     )
-    scores = _HeldOutScores(trainer, is_accuracy, is_wanted=bool(held_out) and not job.dry_run)
-    scores.measure("before")
+    is_wanted = bool(held_out) and not job.dry_run
+    scores = HeldOutScores(trainer, partial(_say, trainer), is_accuracy, is_wanted)
+    if start:
+        scores.recall(start)
+    else:
+        scores.measure("before")
     if examples and not start:  # A checkpoint has had its warm start.
         losses = _warm_up(model, prompts.for_model(examples, job, tokenizer), job, config, agent)
         change = f"from {losses[0]:.3g} to {losses[-1]:.3g}"
         _say(trainer, f"Warm start: the loss went {change} in {len(losses)} steps")
-        scores.measure("after the warm start")
+        scores.measure("warm")
     if job.dry_run:
         trainer.dry_run()
         return
@@ -75,45 +83,14 @@ def run(argv: Sequence[str]) -> None:
     scores.measure("after")
     if scores.is_wanted:
         scores.conclude(constant.describe(rewards, held_out))
-        trainer.create_model_card()
+        if config.push_to_hub:
+            trainer.push_to_hub("Add the held-out score")
     kind = "adapter" if isinstance(model, PeftModel) else "model"
-    _say(trainer, f"The {kind} is in {folder}, and the report in {folder / REPORT}")
+    step = Policy.of(model).run.step
+    _say(
+        trainer, f"The {kind} of step {step:,} is in {folder}, and the report in {folder / REPORT}"
+    )
     _say(trainer, f"Try it with: fastgrpo chat {shlex.quote(str(folder))}")
-
-
-@dataclass
-class _HeldOutScores:
-    """Scores the held-out prompts at each stage of a run, and prints the results."""
-
-    trainer: GRPOTrainer
-    is_accuracy: bool
-    is_wanted: bool
-    stages: list[Tensor] = field(default_factory=list)  # each prompt's reward, at each stage
-
-    def measure(self, when: str) -> None:
-        if not self.is_wanted:
-            return
-        self.trainer.evaluate()
-        rewards = self.trainer.held_out_rewards
-        self.stages.append(rewards)
-        if self.is_accuracy:
-            name = "accuracy"
-            estimate = intervals.share(rewards)
-        else:
-            name = "reward"
-            estimate = intervals.mean(rewards)
-        score = estimate.shown(share=self.is_accuracy, signed=False)
-        _say(self.trainer, f"Held-out {name} {when}: {score} on {len(rewards):,} prompts")
-
-    def conclude(self, comparison: str | None) -> None:
-        change = intervals.mean(self.stages[-1] - self.stages[0])
-        _say(
-            self.trainer,
-            f"Change: {change.shown(share=self.is_accuracy, signed=True)}. The brackets hold 95% "
-            "intervals, so believe a change whose interval leaves out 0.",
-        )
-        if comparison:
-            _say(self.trainer, comparison)
 
 
 def _say(trainer: GRPOTrainer, text: str) -> None:
@@ -128,7 +105,9 @@ def _introduce(trainer: GRPOTrainer, job: Job, model: nn.Module, train_rows: Row
         _say(trainer, f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
 
 
-def _starting_point(folder: Path, config: GRPOConfig) -> Path | None:
+def _starting_point(folder: Path, job: Job, config: GRPOConfig) -> Path | None:
+    if job.dry_run:
+        return RunFolder(folder).checkpoints.chosen(config.resume_from_checkpoint)
     folder.mkdir(parents=True, exist_ok=True)
     return RunFolder(folder).starting_point(
         config.resume_from_checkpoint, overwrite=config.overwrite_output_dir
@@ -150,16 +129,16 @@ def _rows(job: Job, config: GRPOConfig, rewards: Rewards) -> tuple[Rows, Rows]:
     else:
         train_rows, held_out = map(Rows.of, demo.rows())
     if job.eval_data is not None:
-        held_out = prompts.read(job.eval_data, job.eval_split, job, rewards)
+        held_out = prompts.read_held_out(job.eval_data, job.eval_split, job, rewards)
     return train_rows, held_out
 
 
 def _rows_from_data(source: str, job: Job, rewards: Rewards) -> tuple[Rows, Rows]:
     rows = prompts.read(source, job.split, job, rewards)
     if job.eval_share is not None:
-        return rows.hold_out(job.eval_share)
+        return rows.hold_out(job.eval_share, exact=job.exact_eval_share)
     if source.startswith(reasoning_gym.PREFIX) and job.eval_data is None:
-        return rows, prompts.read(source, job.eval_split, job, rewards)
+        return rows, prompts.read_held_out(source, job.eval_split, job, rewards)
     return rows, Rows.of([])
 
 
@@ -167,7 +146,7 @@ def _warm_start_examples(job: Job, held_out: Rows) -> Rows | None:
     if not job.warm_start_data:
         return None
     examples = prompts.read(job.warm_start_data, job.split, job, rewards=[])
-    if examples and job.eval_share:
+    if examples and not job.has_environment:
         examples = examples.without(held_out)
         if not examples:
             raise ValueError(
@@ -196,6 +175,7 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         job.model,
         max_seq_length=job.max_seq_length,
         dtype=job.dtype,
+        revision=job.revision,
         load_in_4bit=job.load_in_4bit,
         full_finetuning=job.full_finetuning,
         engine=job.engine,
@@ -208,6 +188,7 @@ def _model(job: Job, config: GRPOConfig) -> tuple[nn.Module, PreTrainedTokenizer
         trust_remote_code=job.trust_remote_code,
         allow_pickle=job.allow_pickle,
     )
+    trained.say_which_step(job.model, model)
     if not (job.full_finetuning or isinstance(model, PeftModel)):
         model = FastModel.get_peft_model(
             model,

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,10 @@ from fastgrpo.cli import flags
 from fastgrpo.cli.numbers import without_exponents
 from fastgrpo.fast_model import FastModel
 from fastgrpo.policy.loading import bits_as_saved
+from fastgrpo.policy.policy import Policy
 from fastgrpo.settings.declaring import Setting, declared
 from fastgrpo.settings.model import LoadingSettings, ModelSettings
+from fastgrpo.util.text import printable
 
 
 def parse(
@@ -44,7 +47,14 @@ def load(settings: ModelSettings, *, on_cpu: bool) -> nn.Module:
         trust_remote_code=settings.trust_remote_code,
         allow_pickle=settings.allow_pickle,
     )
+    say_which_step(settings.model, model)
     return model
+
+
+def say_which_step(name: str, model: nn.Module) -> None:
+    step = Policy.of(model).run.step
+    if step:
+        print(printable(f"{name}: the weights of step {step:,}"), file=sys.stderr)
 
 
 def _quantisation(settings: ModelSettings) -> dict[str, Any]:

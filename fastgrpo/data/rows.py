@@ -1,6 +1,5 @@
 """Loads a file or a Hub data set as rows with a `prompt` and, if the data has one, an `answer`."""
 
-import hashlib
 import os
 import pickle
 import sqlite3
@@ -12,6 +11,7 @@ from typing import Any
 from fastgrpo.data import frames, images, reasoning_gym
 from fastgrpo.data.columns import Columns, Row
 from fastgrpo.data.files import MAX_CHARACTERS, DataFile, Record
+from fastgrpo.data.keys import prompt_key
 from fastgrpo.data.sources import read_records
 from fastgrpo.util.waiting import progress_bar
 
@@ -107,6 +107,8 @@ class Rows(Sequence[Row]):
     # How to read these rows again, in the names of the command line's settings.
     # It is empty if that is not known.
     origin: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    # The places that `hold_out` has left to these rows, so that they can be split again.
+    _span: tuple[float, float] = field(default=(0.0, 1.0), compare=False)
 
     @classmethod
     def of(cls, rows: Iterable[Row]) -> "Rows":
@@ -128,7 +130,7 @@ class Rows(Sequence[Row]):
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Rows(self._fetch, self._numbers[index])
+            return replace(self, _numbers=self._numbers[index], origin={})
         return self._fetch(self._numbers[index])
 
     def __repr__(self) -> str:
@@ -149,28 +151,32 @@ class Rows(Sequence[Row]):
                 messages = [{"role": "system", "content": system_prompt}, *messages]
             return row | {"prompt": messages}
 
-        return Rows(fetch, self._numbers, self.origin)
+        return replace(self, _fetch=fetch)
 
-    def hold_out(self, share: float = 0.1) -> tuple["Rows", "Rows"]:
-        """Rows to train on, and a `share` of the prompts to test on.
+    def hold_out(self, share: float = 0.1, *, exact: bool = False) -> tuple["Rows", "Rows"]:
+        """Rows to train on, and about a `share` of the prompts to test on.
 
-        Rows with the same prompt stay on one side, even if its case or spacing differs. The choice
-        follows from the prompts' text alone, so it is the same in every run, whatever the order of
-        the rows.
+        A prompt's side follows from its own text, in any case or spacing. So it is the same in
+        every run, and when rows are added. With `exact` the share is exact, and adding rows moves
+        some prompts across.
         """
         if not 0 < share < 1:
             raise ValueError(
                 f"The held-out share is {share!r}. "
                 "Give one between 0 and 1, such as 0.1 for a tenth."
             )
-        keys = [_prompt_key(row) for row in self]
+        keys = [prompt_key(row) for row in self]
         distinct = sorted(set(keys))
         if len(distinct) < 2:
             raise ValueError(
                 "All the rows have the same prompt, so none can be held out. Add other prompts."
             )
-        count = round(share * len(distinct))
-        count = min(max(count, 1), len(distinct) - 1)  # Neither side may be empty.
+        low, high = self._span
+        border = low + share * (high - low)
+        count = sum(_place_of(key) < border for key in distinct)
+        if exact or count in (0, len(distinct)):
+            count = round(share * len(distinct))
+            count = min(max(count, 1), len(distinct) - 1)  # Neither side may be empty.
         held_keys = set(distinct[:count])
 
         training = []
@@ -184,43 +190,20 @@ class Rows(Sequence[Row]):
         origin = {}
         if self.origin and "eval_share" not in self.origin:
             origin = {**self.origin, "eval_share": share}
-        return Rows(self._fetch, training, origin), Rows(self._fetch, held_out, origin)
+            if exact:
+                origin["exact_eval_share"] = True
+        return (
+            Rows(self._fetch, training, origin, (border, high)),
+            Rows(self._fetch, held_out, origin, (low, border)),
+        )
 
     def without(self, others: Iterable[Row]) -> "Rows":
         """The rows whose prompt is not among those of `others`."""
-        taken = {_prompt_key(row) for row in others}
-        kept = [number for number in self._numbers if _prompt_key(self._fetch(number)) not in taken]
-        return Rows(self._fetch, kept)
+        taken = {prompt_key(row) for row in others}
+        kept = [number for number in self._numbers if prompt_key(self._fetch(number)) not in taken]
+        return replace(self, _numbers=kept, origin={})
 
 
-def _prompt_key(row: Row) -> bytes:
-    """A digest of the prompt. An image counts by its pixels, since its path may change."""
-    prompt = row["prompt"]
-    pictures: list[Any] = []
-    if images.has_images(prompt, row):
-        prompt, pictures = images.in_row(prompt, row)
-    words = " ".join(_texts(prompt)).casefold().split()
-    key = hashlib.blake2b(" ".join(words).encode(errors="replace"), digest_size=16)
-    for picture in pictures:
-        if images.is_address(picture):
-            key.update(picture.encode())
-        else:
-            key.update(images.open_image(picture).tobytes())
-    return key.digest()
-
-
-def _texts(prompt: Any) -> Iterator[str]:
-    """The pieces of text in a prompt, but for those of its system messages."""
-    if isinstance(prompt, str):
-        yield prompt
-        return
-    for message in prompt:
-        if message["role"] == "system":
-            continue
-        content = message.get("content")
-        parts = content if isinstance(content, list) else [content]
-        for part in parts:
-            if isinstance(part, Mapping):
-                yield str(part.get("text", ""))
-            else:
-                yield str(part)
+def _place_of(key: bytes) -> float:
+    """A number from 0 to 1."""
+    return int.from_bytes(key, "big") / 256 ** len(key)

@@ -91,15 +91,26 @@ def _parquet(path: Path) -> Iterator[Record]:
         ) from None
 
 
+def is_one_saved_split(source: str) -> bool:
+    """Whether it is a folder from `Dataset.save_to_disk`, and not from a `DatasetDict`'s."""
+    return (Path(source).expanduser() / "state.json").exists()
+
+
 def _data_set(source: str, at: Callable[[Path], DataFile]) -> Iterator[Record]:
+    split = at(Path(source)).split
     try:
-        files, rows = _opened(source, at(Path(source)).split)
+        files, rows = _opened(source, split)
     except Exception as error:  # noqa: BLE001
         raise ValueError(
             f"{source!r} is not a file, and loading it as a data set failed: "
             f"{without_tokens(str(error))}\n"
             "Give a file, or a Hub name with its subset if it has several, like openai/gsm8k:main."
         ) from as_cause(error)
+    if is_one_saved_split(source) and split not in ("train", str(rows.split), Path(source).name):
+        raise ValueError(
+            f"{source} holds a single data set, and no split named {split!r}. To read its rows, "
+            "leave the split out. To test on a part of them, use hold_out or --eval-share."
+        )
     for path, suffix in files:
         yield from _file(at(path), suffix)
     for number, row in enumerate(rows, 1):
@@ -116,7 +127,7 @@ def _opened(source: str, split: str) -> tuple[list[tuple[Path, str]], Any]:
     folder = Path(source).expanduser()
     if (folder / "dataset_dict.json").exists():
         return [], datasets.load_from_disk(str(folder))[split]
-    if (folder / "state.json").exists():
+    if is_one_saved_split(source):
         return [], datasets.load_from_disk(str(folder))
 
     if folder.is_dir():

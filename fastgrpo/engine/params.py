@@ -117,3 +117,18 @@ def extra_sampling(generation_kwargs: Mapping[str, Any] | None) -> dict[str, Any
             f"generation_kwargs cannot set {unknown[0]!r}. It takes {', '.join(sorted(allowed))}."
         )
     return extra
+
+
+def sampling_of(settings: Mapping[str, Any], **changes: Any) -> SamplingParams:
+    """How a run samples. `settings` are its config's fields, or its job."""
+    plain: dict[str, Any] = {
+        "temperature": settings.get("temperature", 1.0),
+        "top_p": settings.get("top_p", 1.0),
+        "top_k": settings.get("top_k") or 0,
+        "min_p": settings.get("min_p") or 0.0,
+        "repetition_penalty": settings.get("repetition_penalty", 1.0),
+        "max_tokens": settings.get("max_completion_length", 512),
+    }
+    extra = extra_sampling(settings.get("generation_kwargs"))
+    overrides = sampling_overrides(settings.get("vllm_sampling_params"))
+    return SamplingParams(**plain | extra | overrides | changes)

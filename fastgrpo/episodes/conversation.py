@@ -7,18 +7,18 @@ from fastgrpo.episodes.types import Prompt, Trajectory
 from fastgrpo.runs.records import Said
 from fastgrpo.util.text import without_tokens
 
-_LONGEST = 4000  # characters of a text that is kept
+LONGEST = 4000  # characters of a text that is kept
 
 
-def conversation(trajectory: Trajectory) -> list[Said]:
+def conversation(trajectory: Trajectory, longest: int | None = LONGEST) -> list[Said]:
     """Every message with its thought and its calls, and the observation that ended the game."""
     said = [
-        Said(role=message["role"], text=shortened(_message_text(message)))
+        Said(role=message["role"], text=shortened(_message_text(message), longest))
         for message in trajectory.messages
     ]
     interaction = trajectory.interaction
     if interaction and interaction.last_observation:
-        said.append(Said(role="user", text=shortened(interaction.last_observation)))
+        said.append(Said(role="user", text=shortened(interaction.last_observation, longest)))
     return said
 
 
@@ -29,10 +29,10 @@ def prompt_text(prompt: Prompt) -> str:
     return "\n".join(lines)
 
 
-def shortened(text: str, longest: int = _LONGEST) -> str:
+def shortened(text: str, longest: int | None = LONGEST) -> str:
     """Without its middle if it is too long, and without Hub tokens."""
     text = without_tokens(text)
-    if len(text) <= longest:
+    if longest is None or len(text) <= longest:
         return text
     return f"{text[: longest // 2]}\n[...]\n{text[-longest // 2 :]}"
 

@@ -38,6 +38,12 @@ def demonstration(row: object, task: Task) -> TokenSequence:
     return _conversation(prompt.token_ids, completion, task)
 
 
+def with_its_prompt(row: Any) -> Mapping[str, Any]:
+    """A row of whole `messages` has its prompt in those."""
+    prompt, _ = _prompt_and_completion(row)
+    return {**row, "prompt": prompt}
+
+
 def turn_ids(message: Message, opened: str | None, chat: Chat) -> TokenIds:
     """The tokens that the model would sample to write `message`, with the one that ends it.
 

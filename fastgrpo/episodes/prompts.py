@@ -221,48 +221,6 @@ def number_of_rows(dataset: Any) -> int | None:
     return len(dataset)
 
 
-def warn_of_overlap(training: Any, held_out: Any) -> None:
-    """Warns if held-out prompts are also trained on, since a score on those says little."""
-    parts = held_out.values() if isinstance(held_out, Mapping) else [held_out]
-    unseen: set[str] = set()
-    for part in parts:
-        unseen.update(_prompt_texts(part))
-    if not unseen:
-        return
-    both = unseen.intersection(_prompt_texts(training))
-    if both:
-        logger.warning(
-            "fastgrpo: %d of the %d held-out prompts are also in the training data, so the "
-            "held-out score is too high. Evaluate on other rows. One of them is %.200s",
-            len(both),
-            len(unseen),
-            quoted(min(both)),
-        )
-
-
-def _prompt_texts(dataset: Any) -> Iterator[str]:
-    for row in _rows_to_compare(dataset):
-        if isinstance(row, Mapping) and "prompt" in row:
-            # With another image, the same text is another prompt. The text of a PIL image has its
-            # address in memory.
-            image_texts = "".join(f" {image}" for image in images.in_columns(row))
-            yield str(row["prompt"]) + image_texts
-
-
-def _rows_to_compare(dataset: Any) -> Iterable[object]:
-    """A stream gives none, since reading may use it up."""
-    names = getattr(dataset, "column_names", None) or ()
-    if "prompt" in names and number_of_rows(dataset) and not images.column_names(names):
-        if dataset.format["type"] == "custom":  # A transform makes the prompts as they are read.
-            return ()
-        return dataset.with_format(None).select_columns("prompt")
-    if frames.is_frame(dataset):
-        return frames.records(dataset)
-    if isinstance(dataset, Sequence):
-        return dataset
-    return ()
-
-
 def in_batches(prompts: Iterator[Prompt], size: int) -> Iterator[list[Prompt]]:
     while True:
         batch = list(itertools.islice(prompts, size))

@@ -2,22 +2,22 @@
 
 import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from peft import PeftModel
 from torch import nn
 
-from fastgrpo.engine.params import SamplingParams, extra_sampling
+from fastgrpo.engine.params import sampling_of
 from fastgrpo.episodes.choice import choose_task
 from fastgrpo.episodes.conversation import conversation
+from fastgrpo.episodes.prompt_scoring import score_prompts
 from fastgrpo.episodes.prompts import PromptRules, PromptSource
 from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.source import Source
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import Trajectory
-from fastgrpo.evaluation.held_out import score_prompts
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.policy.adapters import warn_if_base_is_changed
 from fastgrpo.policy.policy import Policy
@@ -79,11 +79,9 @@ class Asker:
 
     def _answer(self, chat: Chat) -> str:
         task = self._task()
-        params = SamplingParams(
-            max_tokens=self.max_completion_length or self._job.get("max_completion_length", 512),
-            temperature=self.temperature,
-            **extra_sampling(self._job.get("generation_kwargs")),
-        )
+        params = sampling_of(self._job, temperature=self.temperature)
+        if self.max_completion_length:
+            params = replace(params, max_tokens=self.max_completion_length)
         row = {"prompt": self._prompt(chat), "image": self.image}
         prompts = list(PromptSource([row], PromptRules(task)).once())
         with Source(self._policy, Rewards([_unjudged], None), task) as source:

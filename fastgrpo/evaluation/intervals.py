@@ -20,6 +20,8 @@ class Estimate:
         layout = ".1%" if share else ".3f"
         if signed:
             layout = f"+{layout}"
+        if math.isnan(self.low):
+            return f"{self.value:{layout}}"
         return f"{self.value:{layout}} [{self.low:{layout}}, {self.high:{layout}}]"
 
 

@@ -10,26 +10,26 @@ import shlex
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
-from huggingface_hub import HfApi
 from torch import nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
-from fastgrpo.export import adapter, described, gguf_file, merged
-from fastgrpo.export.destinations import WEIGHT_FILES, check_folder, check_repository
+from fastgrpo.export import adapter, gguf_file, merged
+from fastgrpo.export.described import Description, form_of
+from fastgrpo.export.destinations import check_folder
 from fastgrpo.export.gguf_vocabulary import Unsupported
+from fastgrpo.export.hub import Repository
 from fastgrpo.patches import launch
-from fastgrpo.policy import warm_weights
 from fastgrpo.policy.image_prompts import save_processor
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.precision import DTYPES
 from fastgrpo.policy.unsloth_keywords import FOR_SAVING, naming_unknown_keywords
-from fastgrpo.runs.card import CARD
+from fastgrpo.runs import model_files
+from fastgrpo.runs.card import CARD, Form
 from fastgrpo.util.staging import staged
 
 logger = logging.getLogger(__name__)
@@ -69,35 +69,45 @@ def save_pretrained_merged(
     *,
     max_shard_size: int | str = "2GB",
     dtype: torch.dtype | str | None = None,
+    force: bool = False,
 ) -> None:
     """Write the model with its adapter merged in, in 16 bits or in 4.
 
     `save_method="lora"` writes the adapter alone. `dtype` is that of a merged model's unquantised
-    weights. By default it is fp16 or bf16.
+    weights. By default it is fp16 or bf16, or fp32 if those would round away what training
+    changed. A form that would is refused, unless `force`.
     """
-    if save_method != "lora" and save_method not in MERGED_BITS:
-        raise ValueError(
-            f"save_method={save_method!r} is not known. Pass 'merged_16bit', 'merged_4bit' or "
-            "'lora'."
-        )
+    form = _form_for(save_method)
     written_as = DTYPES.get(str(dtype).removeprefix("torch."))
     if dtype is not None and written_as is None:
         raise ValueError(f"dtype={dtype!r} cannot be exported. Pass one of {', '.join(DTYPES)}.")
     policy = Policy.of(model)
     folder = Path(save_directory).expanduser()
-    is_adapter = save_method == "lora"
-    check_folder(folder, policy.model, is_adapter=is_adapter)
-    stale = [warm_weights.FILE] if is_adapter else WEIGHT_FILES
-    with staged(folder, replacing=stale) as stage:
-        if is_adapter:
+    check_folder(folder, policy.model, is_adapter=form == "adapter")
+    description = Description.of(policy, tokenizer)
+    with staged(folder, replacing=model_files.stale_beside(form)) as stage:
+        if form == "adapter":
             adapter.write(policy, model, stage)
         else:
-            merged.write(policy, stage, MERGED_BITS[save_method], max_shard_size, written_as)
+            force = force or save_method == "merged_4bit_forced"
+            bits = MERGED_BITS[save_method]
+            merged.write(policy, stage, bits, max_shard_size, written_as, force=force)
+            description.write_generation_config(stage)
         (tokenizer or policy.tokenizer).save_pretrained(stage)
         if not isinstance(tokenizer, ProcessorMixin):
             save_processor(policy.model, stage)
-        described.write_card(policy, stage, folder, "adapter" if is_adapter else "model")
-        described.write_prompting(policy, stage, folder)
+        description.run.save(stage, folder)
+        description.write_card(stage, folder, form)
+
+
+def _form_for(save_method: str) -> Form:
+    if save_method == "lora":
+        return "adapter"
+    if save_method in MERGED_BITS:
+        return "model"
+    raise ValueError(
+        f"save_method={save_method!r} is not known. Pass 'merged_16bit', 'merged_4bit' or 'lora'."
+    )
 
 
 @_on_rank_zero
@@ -105,26 +115,29 @@ def save_pretrained_gguf(
     model: nn.Module,
     save_directory: Folder,
     tokenizer: PreTrainedTokenizerBase | None = None,
-    quantization_method: str | Sequence[str] = "q8_0",
+    quantization_method: str | Sequence[str] | None = None,
+    *,
+    force: bool = False,
 ) -> list[Path]:
     """Write the merged model for llama.cpp, a file for each method. Returns their paths.
 
-    The Modelfile beside them, for Ollama, names the first.
+    The default is q8_0, or f16 or f32 if that would round away what training changed. A method
+    that would is refused, unless `force`. The Modelfile, for Ollama, names the first file.
     """
     policy = Policy.of(model)
     folder = Path(save_directory).expanduser()
-    if isinstance(tokenizer, ProcessorMixin):
-        tokenizer = tokenizer.tokenizer
-    exported = replace(policy, tokenizer=tokenizer or policy.tokenizer)
+    description = Description.of(policy, tokenizer)
     methods = gguf_file.checked_methods(quantization_method)
     try:
         with staged(folder) as stage:
-            names = gguf_file.write(policy, exported.tokenizer, stage, methods)
-            described.write_modelfile(exported, stage, folder, names[0])
+            names = gguf_file.write(
+                policy, description.tokenizer, description.endings, stage, methods, force=force
+            )
+            description.write_modelfile(stage, folder, names[0])
             # A card that describes safetensors in the same folder stays.
             has_other_card = (folder / CARD).exists() and any(folder.glob("*.safetensors"))
             if not has_other_card:
-                described.write_card(policy, stage, folder, "gguf")
+                description.write_card(stage, folder, "gguf")
         return [folder / name for name in names]
     except Unsupported as reason:
         save_pretrained_merged(model, folder, tokenizer)
@@ -133,7 +146,7 @@ def save_pretrained_gguf(
             "llama.cpp, run:\n  python convert_hf_to_gguf.py %s --outtype %s",
             reason,
             shlex.quote(str(folder.resolve())),
-            "q8_0" if methods == ["q8_0"] else "f16",
+            methods[0] if methods in (["q8_0"], ["f16"]) else "f32",
         )
         return []
 
@@ -149,11 +162,15 @@ def push_to_hub_merged(
     private: bool | None = None,
     commit_message: str = "Upload the model",
     dtype: torch.dtype | str | None = None,
+    force: bool = False,
 ) -> None:
     """`save_pretrained_merged`, to a repository on the Hub."""
-    policy = Policy.of(model)
-    with _uploaded(policy, repo_id, token, private, commit_message, save_method) as folder:
-        save_pretrained_merged(model, folder, tokenizer, save_method, dtype=dtype)
+    base = Policy.of(model).model
+    form = _form_for(save_method)
+    repository = Repository.open(repo_id, base, form, token=token, private=private)
+    with _new_folder() as folder:
+        save_pretrained_merged(model, folder, tokenizer, save_method, dtype=dtype, force=force)
+        repository.upload(folder, commit_message)
 
 
 @_on_rank_zero
@@ -161,53 +178,70 @@ def push_to_hub_gguf(
     model: nn.Module,
     repo_id: str,
     tokenizer: PreTrainedTokenizerBase | None = None,
-    quantization_method: str | Sequence[str] = "q8_0",
+    quantization_method: str | Sequence[str] | None = None,
     *,
     token: str | bool | None = None,
     private: bool | None = None,
     commit_message: str = "Upload the model",
+    force: bool = False,
 ) -> None:
     """`save_pretrained_gguf`, to a repository on the Hub."""
-    with _uploaded(Policy.of(model), repo_id, token, private, commit_message) as folder:
-        if not save_pretrained_gguf(model, folder, tokenizer, quantization_method):
+    base = Policy.of(model).model
+    repository = Repository.open(repo_id, base, "gguf", token=token, private=private)
+    with _new_folder() as folder:
+        if not save_pretrained_gguf(model, folder, tokenizer, quantization_method, force=force):
             raise ValueError(
                 "fastgrpo cannot write this model as GGUF, so nothing was uploaded. "
                 "Call save_pretrained_gguf for a folder that llama.cpp's converter takes."
             )
+        repository.upload(folder, commit_message)
+
+
+@_on_rank_zero
+def push_to_hub(
+    model: Any,
+    repo_id: str,
+    *,
+    token: str | bool | None = None,
+    private: bool | None = None,
+    commit_message: str | None = None,
+    commit_description: str | None = None,
+    revision: str | None = None,
+    create_pr: bool = False,
+    tags: Sequence[str] | None = None,
+    use_temp_dir: bool | None = None,
+    **saving: Any,
+) -> Any:
+    """transformers' method of this name. Other keywords go to `save_pretrained`."""
+    policy = Policy.of(model)
+    form = form_of(model)
+    repository = Repository.open(
+        repo_id, policy.model, form, token=token, private=private, revision=revision
+    )
+    with _new_folder() as folder:
+        model.save_pretrained(folder, **saving)
+        policy.tokenizer.save_pretrained(folder)
+        save_processor(policy.model, folder)
+        Description.of(policy).write_card(folder, folder, form, tags or ())
+        return repository.upload(
+            folder,
+            commit_message or "Upload the model",
+            commit_description=commit_description,
+            create_pr=create_pr,
+        )
 
 
 METHODS: tuple[Callable[..., object], ...] = (
     save_lora,
     save_pretrained_merged,
     save_pretrained_gguf,
+    push_to_hub,
     push_to_hub_merged,
     push_to_hub_gguf,
 )
 
 
 @contextmanager
-def _uploaded(
-    policy: Policy,
-    repo_id: str,
-    token: str | bool | None,
-    private: bool | None,
-    message: str,
-    save_method: str | None = None,
-) -> Iterator[Path]:
-    """Yields a folder that is then uploaded. `save_method` is None for GGUF files."""
-    if token == "":
-        token = None
-    api = HfApi(token=token)
-    # This comes first, so that a bad token fails before the work.
-    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-    existing = api.list_repo_files(repo_id)
-    if save_method:  # GGUF files conflict with nothing.
-        check_repository(repo_id, existing, policy.model, is_adapter=save_method == "lora")
+def _new_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="fastgrpo-upload-") as folder:
         yield Path(folder)
-        if CARD in existing:  # It may have been edited there.
-            Path(folder, CARD).unlink(missing_ok=True)
-        stale = list(WEIGHT_FILES) if save_method in MERGED_BITS else None
-        api.upload_folder(
-            repo_id=repo_id, folder_path=folder, commit_message=message, delete_patterns=stale
-        )

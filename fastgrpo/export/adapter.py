@@ -7,7 +7,7 @@ from peft import PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import nn
 
-from fastgrpo.export.verify import ExportError
+from fastgrpo.export.weights import ExportError
 from fastgrpo.policy import note
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.prepare import check_nothing_was_merged

@@ -1,18 +1,11 @@
 """Refuses a folder or a Hub repository where saving would lose or change another model."""
 
-import fnmatch
 from collections.abc import Sequence
 from pathlib import Path
 
 from transformers import PreTrainedModel
 
-_NUMBER = "[0-9]" * 5
-# A new model replaces all of these, or an earlier one with other shards might load in its place.
-WEIGHT_FILES = (
-    "model.safetensors",
-    f"model-{_NUMBER}-of-{_NUMBER}.safetensors",
-    "model.safetensors.index.json",
-)
+from fastgrpo.runs import model_files
 
 
 def check_folder(folder: Path, base: PreTrainedModel, *, is_adapter: bool) -> None:
@@ -40,11 +33,11 @@ def check_repository(
 def _check_kind(place: str, files: Sequence[str], *, is_adapter: bool) -> None:
     if is_adapter:
         other = "a model"
-        patterns = [*WEIGHT_FILES, "pytorch_model*.bin"]
+        patterns = list(model_files.WHOLE_WEIGHTS)
     else:
         other = "an adapter"
         patterns = ["adapter_config.json"]
-    if any(fnmatch.filter(files, pattern) for pattern in patterns):
+    if model_files.any_matches(files, patterns):
         raise ValueError(
             f"{place} already holds {other}. With both in one "
             "place, transformers would add the adapter to weights that may have it already. Save "

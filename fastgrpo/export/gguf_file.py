@@ -1,10 +1,13 @@
 """Writes a merged model for llama.cpp, with the `gguf` package. K-quants need `llama-quantize`."""
 
 import importlib.util
+import logging
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +16,21 @@ import torch
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
 
-from fastgrpo.export.gguf_vocabulary import Unsupported, add_vocabulary
-from fastgrpo.export.verify import ROWS, ExportError, Verifier
-from fastgrpo.export.weights import MergedWeights
+from fastgrpo.export.change import ROWS, Change, Kept, require
+from fastgrpo.export.gguf_vocabulary import Unsupported, add_endings, add_vocabulary
+from fastgrpo.export.verify import check_written
+from fastgrpo.export.weights import ExportError, MergedWeights, Weight
 from fastgrpo.patches.architecture import head_size, rotary_settings
+from fastgrpo.policy.endings import Endings
 from fastgrpo.policy.policy import Policy
-from fastgrpo.policy.tokens import end_of_turn_id
+
+logger = logging.getLogger(__name__)
 
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_BUILT_IN = ("f16", "q8_0")
+_BUILT_IN = ("q8_0", "f16", "f32")  # the smallest first
 # The relative rounding error allowed for each method, with a margin.
 _TOLERANCES = {
+    "f32": 1e-6,
     "f16": 1e-3,
     "q8_0": 0.02,
     "q6_k": 0.1,
@@ -39,10 +46,11 @@ _TOLERANCES = {
 _BLOCK = 32
 
 
-def checked_methods(asked: str | Sequence[str]) -> list[str]:
-    given = [asked] if isinstance(asked, str) else asked
+def checked_methods(asked: str | Sequence[str] | None) -> list[str]:
+    given = [asked] if isinstance(asked, str) else asked or ()
     methods = list(dict.fromkeys(str(method).lower() for method in given))
-    if not methods or not set(methods) <= _TOLERANCES.keys():
+    is_known = set(methods) <= _TOLERANCES.keys()
+    if asked is not None and not (methods and is_known):
         raise ValueError(
             f"quantization_method={asked!r} is not known. Choose from {', '.join(_TOLERANCES)}."
         )
@@ -58,42 +66,70 @@ def checked_methods(asked: str | Sequence[str]) -> list[str]:
 
 
 def write(
-    policy: Policy, tokenizer: PreTrainedTokenizerBase, folder: Path, methods: Sequence[str]
+    policy: Policy,
+    tokenizer: PreTrainedTokenizerBase,
+    endings: Endings,
+    folder: Path,
+    methods: Sequence[str],
+    *,
+    force: bool,
 ) -> list[str]:
-    """Returns the files' names."""
-    paths = {method: folder / f"model.{method.upper()}.gguf" for method in [*methods, "f16"]}
-    # llama-quantize makes the other methods from an f16 file.
-    sources = {method: method if method in _BUILT_IN else "f16" for method in methods}
-    verifiers = {}
+    """Returns the files' names. With no `methods`, it takes the first that keeps the training."""
+    change = Change.of(_tensors(policy), has_adapter=hasattr(policy.model, "peft_config"))
+    kept = {method: change.kept_by(partial(_rounded, method=method)) for method in _BUILT_IN}
+    keeping = [method for method in _BUILT_IN if kept[method].is_enough]
+    if not methods:
+        methods = keeping[:1]
+        if methods[0] != _BUILT_IN[0]:
+            logger.warning(
+                "fastgrpo: writing %s, since q8_0 would keep only %.0f%% of what training changed.",
+                methods[0],
+                100 * kept["q8_0"].share,
+            )
+    way_out = f"Choose {keeping[0]}, which keeps it."
+    for method in methods:
+        if method in _BUILT_IN:
+            require(kept[method], method, way_out, force=force)
+
+    # llama-quantize makes the other methods from a file that is not quantised.
+    unquantised = "f16" if "f16" in keeping else "f32"
+    sources = {method: method if method in _BUILT_IN else unquantised for method in methods}
+    paths = {method: folder / f"model.{method.upper()}.gguf" for method in [*methods, unquantised]}
     for source in dict.fromkeys(sources.values()):
-        verifiers[source] = _write(policy, tokenizer, paths[source], source)
+        _write(policy, tokenizer, endings, paths[source], source)
     for method, source in sources.items():
         if method != source:
             _quantise(paths[source], paths[method], method)
-        _check(verifiers[source], paths[method], method)
-    if "f16" not in methods:
-        paths["f16"].unlink(missing_ok=True)
+        kept_in_the_file = _read_back(change, paths[method], method)
+        if method != source:
+            require(kept_in_the_file, method, way_out, force=force)
+    if unquantised not in methods:
+        paths[unquantised].unlink(missing_ok=True)
     return [paths[method].name for method in methods]
 
 
-def _write(policy: Policy, tokenizer: PreTrainedTokenizerBase, path: Path, method: str) -> Verifier:
-    import gguf
-
-    config = policy.model.config
-    architecture = _ARCHITECTURES.get(config.model_type)
-    if architecture is None:
+def _architecture(config: PretrainedConfig) -> str:
+    if config.model_type not in _ARCHITECTURES:
         raise Unsupported(
             f"it is a {config.model_type} model, and only {', '.join(_ARCHITECTURES)} are supported"
         )
+    return _ARCHITECTURES[config.model_type]
+
+
+def _write(
+    policy: Policy, tokenizer: PreTrainedTokenizerBase, endings: Endings, path: Path, method: str
+) -> None:
+    import gguf
+
+    config = policy.model.config
+    architecture = _architecture(config)
     writer = gguf.GGUFWriter(path, architecture)
-    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{method.upper()}"])
+    file_type = "ALL_F32" if method == "f32" else f"MOSTLY_{method.upper()}"
+    writer.add_file_type(gguf.LlamaFileType[file_type])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, config)
     add_vocabulary(writer, tokenizer, config.vocab_size)
-    if tokenizer.chat_template:
-        end = end_of_turn_id(tokenizer, {})
-        if end is not None:
-            writer.add_eot_token_id(end)
+    add_endings(writer, tokenizer, endings.token_ids)
 
     # The header lists every tensor, so tensors go to a temporary file first. That file is beside
     # the result, since the system's temporary folder may be in RAM.
@@ -101,39 +137,51 @@ def _write(policy: Policy, tokenizer: PreTrainedTokenizerBase, path: Path, metho
         writer.use_temp_file = True
         writer.temp_file = spool
         _add_rotary(writer, policy, architecture)
-        verifier = _add_tensors(writer, policy, architecture, method)
+        for weight in _tensors(policy):
+            data, kind = _quantised(weight.value, method)
+            writer.add_tensor(weight.name, data, raw_dtype=kind)
         try:
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
         finally:
             writer.close()
-    return verifier
 
 
-def _add_tensors(writer: Any, policy: Policy, architecture: str, method: str) -> Verifier:
+def _tensors(policy: Policy) -> Iterator[Weight]:
+    """The merged weights, in llama.cpp's names and layout."""
     import gguf
 
     config = policy.model.config
+    architecture = _architecture(config)
     known_as = gguf.MODEL_ARCH[architecture.upper()]
     names = gguf.get_tensor_name_map(known_as, config.num_hidden_layers)
-    verifier = Verifier(has_adapter=hasattr(policy.model, "peft_config"))
     for weight in MergedWeights(policy):
         name = names.get_name(weight.name, try_suffixes=(".weight", ".bias"))
         if name is None:
             raise Unsupported(f"GGUF has no known name for its tensor {weight.name}")
-        value = _layout(name, weight.value, config, architecture).float().cpu()
-        if weight.before is not None:
-            verifier.record(name, value, _layout(name, weight.before, config, architecture))
-        kind = gguf.GGMLQuantizationType[_stored_as(value, method).upper()]
-        writer.add_tensor(name, gguf.quantize(value.contiguous().numpy(), kind), raw_dtype=kind)
-    return verifier
+        layout = partial(_layout, name, config=config, architecture=architecture)
+        yield replace(weight, name=name).mapped(layout)
+
+
+def _quantised(tensor: Tensor, method: str) -> tuple[Any, Any]:
+    """The tensor's bytes in a file, and their type."""
+    import gguf
+
+    kind = gguf.GGMLQuantizationType[_stored_as(tensor, method).upper()]
+    return gguf.quantize(tensor.float().cpu().contiguous().numpy(), kind), kind
+
+
+def _rounded(weight: Weight, method: str) -> Tensor:
+    import gguf
+
+    return torch.from_numpy(np.array(gguf.dequantize(*_quantised(weight.value, method))))
 
 
 def _stored_as(tensor: Tensor, method: str) -> str:
     if tensor.ndim == 1:
         return "f32"
-    if tensor.shape[1] % _BLOCK:
+    if method == "q8_0" and tensor.shape[1] % _BLOCK:
         return "f16"
     return method
 
@@ -191,13 +239,15 @@ def _quantise(source: Path, target: Path, method: str) -> None:
         )
 
 
-def _check(verifier: Verifier, path: Path, method: str) -> None:
+def _read_back(change: Change, path: Path, method: str) -> Kept:
+    """Checks the file, and says how much of the change it holds."""
     import gguf
 
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
 
-    def read(name: str) -> Tensor:
-        rows = gguf.dequantize(tensors[name].data[:ROWS], tensors[name].tensor_type)
-        return torch.from_numpy(np.array(rows))
+    def read(sample: Weight) -> Tensor:
+        tensor = tensors[sample.name]
+        return torch.from_numpy(np.array(gguf.dequantize(tensor.data[:ROWS], tensor.tensor_type)))
 
-    verifier.check(read, method, _TOLERANCES[method])
+    check_written(change, read, _TOLERANCES[method])
+    return change.kept_in(lambda sample: read(sample) - sample.untrained().value)

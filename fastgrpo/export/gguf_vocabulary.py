@@ -1,9 +1,14 @@
 """Writes a tokenizer into a GGUF file's metadata."""
 
 import json
+import logging
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
+
+from fastgrpo.util.text import quoted
+
+logger = logging.getLogger(__name__)
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -70,6 +75,20 @@ def add_vocabulary(writer: Any, tokenizer: PreTrainedTokenizerBase, size: int) -
     writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)
     if tokenizer.chat_template:
         writer.add_chat_template(tokenizer.get_chat_template())
+
+
+def add_endings(writer: Any, tokenizer: PreTrainedTokenizerBase, token_ids: list[int]) -> None:
+    """Beside EOS, a GGUF file has a place for the end of a turn, and for that of a message."""
+    others = [token for token in token_ids if token != tokenizer.eos_token_id]
+    others = others or token_ids
+    for add, token in zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False):
+        add(token)
+    if others[2:]:
+        logger.warning(
+            "fastgrpo: a GGUF file has no place for the stop tokens %s. The Modelfile has them, "
+            "and llama.cpp takes them as `stop`.",
+            quoted(tokenizer.convert_ids_to_tokens(others[2:])),
+        )
 
 
 def _as_pair(merge: str | list[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import ModulesToSaveWrapper
@@ -46,6 +47,8 @@ def adapted_tensor(module: nn.Module, name: str, base: Tensor) -> Tensor | None:
             if key in module.modules_to_save:
                 return plain_tensor(module.modules_to_save[key], name).float()
         return None
+    if hasattr(module, "token_adapter"):
+        return _with_trained_tokens(module.token_adapter, base) if name == "weight" else None
     is_other_tuner = isinstance(module, BaseTunerLayer) and not isinstance(module, LoraLayer)
     if is_other_tuner or hasattr(module, "original_module"):
         raise ValueError(
@@ -72,6 +75,15 @@ def _active(module: BaseTunerLayer | ModulesToSaveWrapper) -> list[str]:
     if isinstance(module.active_adapter, str):
         return [module.active_adapter]
     return list(module.active_adapter)
+
+
+def _with_trained_tokens(layer: Any, weight: Tensor) -> Tensor:
+    """For `trainable_token_indices`, whose rows replace the weight's own."""
+    merged = weight.to(torch.float32, copy=True)
+    for key in _active(layer):
+        if key in layer.trainable_tokens_delta:
+            merged[layer.token_indices[key]] = layer.trainable_tokens_delta[key].float()
+    return merged
 
 
 def _with_lora(layer: LoraLayer, key: str, weight: Tensor) -> Tensor:

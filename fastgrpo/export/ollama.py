@@ -4,29 +4,51 @@ Ollama's templates are in Go's language. So the model's own is rendered on a sam
 the messages.
 """
 
+import logging
 import re
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from fastgrpo.policy.tokens import end_of_turn_id
+from fastgrpo.engine.params import sampling_of
+from fastgrpo.policy.endings import Endings
 from fastgrpo.runs.card import MARK
 from fastgrpo.runs.run import Run
+from fastgrpo.util.text import quoted
+
+logger = logging.getLogger(__name__)
 
 MODELFILE = "Modelfile"
 _SLOT = "\ue000"  # stands for a message's text
 
 
-def modelfile(gguf: str, tokenizer: PreTrainedTokenizerBase, run: Run) -> str:
+def modelfile(gguf: str, tokenizer: PreTrainedTokenizerBase, run: Run, endings: Endings) -> str:
     lines = [f"# {MARK}", f"FROM ./{gguf}"]
     if tokenizer.chat_template and run.job.get("chat", True):
         options = run.job.get("chat_template_kwargs") or {}
         lines += _chat_lines(tokenizer, run.job.get("system_prompt"), options)
     else:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
+    stops = [tokenizer.decode([token]) for token in endings.token_ids]
+    lines += _stop_lines([*stops, *endings.strings])
     # Ollama's default would change answers that repeat a digit.
-    lines.append("PARAMETER repeat_penalty 1")
+    lines.append(f"PARAMETER repeat_penalty {sampling_of(run.job).repetition_penalty:g}")
     return "\n".join(lines) + "\n"
+
+
+def _stop_lines(stops: list[str]) -> list[str]:
+    lines = []
+    for stop in filter(None, stops):
+        if '"""' in stop or "\r" in stop:
+            logger.warning(
+                "fastgrpo: a Modelfile cannot hold the stop string %s. Send it in each request.",
+                quoted(stop),
+            )
+        elif '"' in stop or "\n" in stop:
+            lines.append(f'PARAMETER stop """{stop}"""')
+        else:
+            lines.append(f'PARAMETER stop "{stop}"')
+    return lines
 
 
 def _chat_lines(
@@ -39,11 +61,6 @@ def _chat_lines(
     # A Modelfile has no escapes. A system prompt that would need them is in the template anyway.
     if system and not re.search(r'"""|^"|"$|\r', system):
         lines.append(f'SYSTEM """{system}"""')
-    end = end_of_turn_id(tokenizer, options)
-    if end is not None:
-        stop = tokenizer.decode([end])
-        if '"' not in stop:
-            lines.append(f'PARAMETER stop "{stop}"')
     return lines
 
 
@@ -63,7 +80,7 @@ def _template(
         return str(text).split(_SLOT)
 
     try:
-        opening, _, after_answer, after_question = between("user", "assistant", "user")
+        opening, before_answer, after_answer, at_the_end = between("user", "assistant", "user")
     except (TemplateError, ValueError):
         return None
     try:
@@ -74,11 +91,16 @@ def _template(
         own = before_system + system + after_system if system else opening
         given = _literal(before_system) + "{{ .System }}" + _literal(after_system)
         start = "{{ if .System }}" + given + "{{ else }}" + _literal(own) + "{{ end }}"
+    # Only the last question is followed by the generation prompt, which may open a thought.
     return (
         start
-        + "{{ range .Messages }}"
+        + "{{ range $place, $_ := .Messages }}"
         + "{{ if eq .Role `user` }}{{ .Content }}"
-        + _literal(after_question)
+        + "{{ if eq (len (slice $.Messages $place)) 1 }}"
+        + _literal(at_the_end)
+        + "{{ else }}"
+        + _literal(before_answer)
+        + "{{ end }}"
         + "{{ else if eq .Role `assistant` }}{{ .Content }}"
         + _literal(after_answer)
         + "{{ end }}{{ end }}"

@@ -5,8 +5,8 @@ errors of its base.
 """
 
 import copy
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from transformers import PretrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from fastgrpo.export import merging
-from fastgrpo.export.verify import ExportError
 from fastgrpo.patches.architecture import checkpoint_tensors
 from fastgrpo.policy.checks import rounding_step
 from fastgrpo.policy.policy import Policy
@@ -25,6 +24,10 @@ _PROBES = 4
 _TF32_ERROR = 1e-3
 
 
+class ExportError(RuntimeError):
+    """The exported weights would not match the trained model."""
+
+
 @dataclass(frozen=True)
 class Weight:
     name: str
@@ -32,6 +35,19 @@ class Weight:
     before: Tensor | None  # without the adapter, if that changes it
     quantisable: bool = False  # a matrix that bitsandbytes would take
     transposed: bool = False  # [inputs, outputs], as GPT-2 has it
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Weight":
+        before = None if self.before is None else function(self.before)
+        return replace(self, value=function(self.value), before=before)
+
+    def first(self, rows: int) -> "Weight":
+        return self.mapped(lambda tensor: tensor[:rows].to("cpu", torch.float32, copy=True))
+
+    def changed_from(self, before: Tensor) -> "Weight":
+        return replace(self, before=before)
+
+    def untrained(self) -> "Weight":
+        return self if self.before is None else replace(self, value=self.before)
 
 
 class MergedWeights:
@@ -52,6 +68,7 @@ class MergedWeights:
         self.config.get_text_config().tie_word_embeddings = self.is_tied
         with torch.device("meta"):
             self._meta_model = type(model)(copy.deepcopy(self.config))
+        self.has_adapter = hasattr(model, "peft_config")
         self.never_quantised = never_quantised(self._meta_model)
 
     def __iter__(self) -> Iterator[Weight]:

@@ -62,9 +62,38 @@ def note_best_checkpoint(state: TrainerState, being_written: Path) -> None:
         state.best_model_checkpoint = str(best)
 
 
+def set_best_checkpoint(
+    state: TrainerState, score: float | None, step: int | None, path: str | None
+) -> None:
+    state.best_metric = score
+    state.best_model_checkpoint = path
+    if hasattr(state, "best_global_step"):
+        state.best_global_step = step
+
+
+def load_weights(trainer: Trainer, checkpoint: Path) -> None:
+    trainer._load_from_checkpoint(str(checkpoint))
+
+
 def upload(trainer: Trainer, checkpoint: Path) -> None:
     if trainer.args.push_to_hub:
         trainer._push_from_checkpoint(str(checkpoint))
+
+
+def replace_uploads(
+    trainer: Trainer, upload_checkpoint: Callable[[Path], None], wait: Callable[[], None]
+) -> None:
+    """`Trainer` would upload everything in `output_dir`."""
+    trainer._push_from_checkpoint = lambda folder: upload_checkpoint(Path(folder))
+    trainer._finish_current_push = wait
+
+
+def fix_folders(args: TrainingArguments) -> None:
+    """Makes them absolute, since a tool or a reward may change the working folder."""
+    for name in ("output_dir", "logging_dir"):  # Newer releases have only the first.
+        folder = vars(args).get(name)
+        if folder and "://" not in str(folder):
+            setattr(args, name, str(Path(folder).expanduser().absolute()))
 
 
 class _Token(str):
@@ -81,7 +110,7 @@ class _Token(str):
 
 
 def keep_tokens_out_of_pickles(args: TrainingArguments) -> None:
-    """`Trainer` pickles its arguments into every checkpoint, and uploads them with the model."""
+    """`Trainer` pickles its arguments into every checkpoint, which may be shared."""
     for holder in (vars(args), getattr(args, "model_init_kwargs", None)):
         if not isinstance(holder, dict):
             continue

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,7 +45,10 @@ from fastgrpo.policy import checks, migration, note, quantisation
 from fastgrpo.policy.image_prompts import processor_folder
 from fastgrpo.policy.policy import Origin, Policy
 from fastgrpo.policy.precision import Bits, choose_dtype, default_device, gains_from_cpu_bf16
+from fastgrpo.runs import result
 from fastgrpo.runs.run import Run
+from fastgrpo.settings.job_file import JOB, read_job
+from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +72,14 @@ class _Source:
     def find(self, file: str) -> Path | None:
         return note.find_file(self.name, file, self.location)
 
+    def commit_of(self, file: str) -> str | None:
+        """The Hub's cache keeps a file under the commit that it came from."""
+        if Path(self.name).is_dir():
+            return None
+        path = self.find(file)
+        found = re.search(r"snapshots/([0-9a-f]{40})/", path.as_posix() if path else "")
+        return found[1] if found else None
+
 
 def load(
     name: str,
@@ -83,17 +95,17 @@ def load(
     """A model with its `Policy`. If `name` holds an adapter, that is loaded ready to train."""
     check_name(name)
     ignore_old_torchao()
-    source = _Source(name, hub)
+    source = _Source(result.openable(name), hub)
     is_adapter, base, config = _base_of(source)
     if not allow_pickle:
         model_kwargs.setdefault("use_safetensors", True)
         if is_adapter:
             with only_safetensors(name, _ALLOW_PICKLE):
-                cached_file(name, "adapter_model.safetensors", **source.location)
+                cached_file(source.name, "adapter_model.safetensors", **source.location)
     _check_stored_bits(base.name, config, bits)
     is_bf16_for_speed = gains_from_cpu_bf16(dtype, device, config)
     dtype = choose_dtype(dtype, device, config, fp32_residual=True)
-    noted = note.read(name, source.location)
+    noted = note.read(source.name, source.location)
 
     model = _read_base(base, config, noted, dtype, bits, device, model_kwargs)
     needs_fp32_residual = dtype == torch.float16 and overflows_in_fp16(config)
@@ -114,7 +126,12 @@ def load(
     tokenizer = _saved_tokenizer(source, base, config)
     if has_towers(config):
         _find_processor(model, source, base)
-    origin = Origin(base_vocabulary=model.get_input_embeddings().weight.shape[0])
+    origin = Origin(
+        commit=source.commit_of("adapter_config.json" if is_adapter else "config.json"),
+        base_commit=base.commit_of("config.json"),
+        base_subfolder=base.hub.get("subfolder"),
+        base_vocabulary=model.get_input_embeddings().weight.shape[0],
+    )
     if is_adapter:
         _as_in_training(model, noted)
     policy = Policy(
@@ -125,14 +142,24 @@ def load(
         is_bf16_for_speed=is_bf16_for_speed,
         origin=origin,
     )
-    if Path(name).is_dir():
-        policy.run = Run.read(Path(name))
-        if is_adapter:
-            origin.adapter_folder = Path(name).resolve()
+    policy.run = _run_of(name, source)
+    if is_adapter and Path(name).is_dir():
+        origin.adapter_folder = Path(source.name).resolve()
     policy.attach()
     if is_adapter:
         return _with_adapter(model, source)
     return model
+
+
+def _run_of(name: str, source: _Source) -> Run:
+    """`source` has the weights that `name` stands for."""
+    if source.name != name:
+        notice = f"the result of the run in {name} is {source.name}, so that is opened."
+        logger.warning("fastgrpo: %s", printable(notice))
+    if Path(name).is_dir():
+        return Run.read(Path(name, source.hub.get("subfolder") or ""))
+    job = source.find(JOB)
+    return Run(read_job(job.parent)) if job else Run()
 
 
 def _check_stored_bits(name: str, config: PretrainedConfig, bits: Bits) -> None:
@@ -232,12 +259,12 @@ def _works_with_fp32_residual(model: PreTrainedModel) -> bool:
 def bits_as_saved(name: str, hub: Mapping[str, Any], default: Bits) -> Bits:
     """The bits that a checkpoint is stored in, or that fastgrpo trained it in, or `default`."""
     check_name(name)
-    source = _Source(name, hub)
+    source = _Source(result.openable(name), hub)
     _, _, config = _base_of(source)
     stored = quantisation.stored_bits(config)
     if stored:
         return stored
-    return note.read(name, source.location).get("base_bits", default)
+    return note.read(source.name, source.location).get("base_bits", default)
 
 
 def tokenizer_for(model: torch.nn.Module, given: Any) -> PreTrainedTokenizerBase | None:
@@ -279,7 +306,8 @@ def _base_of(source: _Source) -> tuple[bool, _Source, PretrainedConfig]:
     base = source
     if is_adapter:
         adapter = PeftConfig.from_pretrained(source.name, **source.location)
-        hub = {**source.hub, "revision": adapter.revision, "subfolder": ""}
+        subfolder = note.read(source.name, source.location).get("base_subfolder", "")
+        hub = {**source.hub, "revision": adapter.revision, "subfolder": subfolder}
         base = _Source(adapter.base_model_name_or_path, hub)
     return is_adapter, base, AutoConfig.from_pretrained(base.name, **base.hub)
 

@@ -10,9 +10,10 @@ from transformers.utils import cached_file
 
 from fastgrpo.layers.packed_experts import has_packed_experts
 from fastgrpo.patches.wrappers import base_model
+from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.precision import bits_of
+from fastgrpo.runs.model_files import NOTE
 
-_FILE = "fastgrpo_adapter.json"
 _FORMAT = 1
 
 
@@ -25,12 +26,15 @@ def write(model: nn.Module, folder: Path, **changes: Any) -> None:
         "vocab_size": getattr(base.config.get_text_config(), "vocab_size", None),
         "eos_token_id": getattr(getattr(base, "generation_config", None), "eos_token_id", None),
     }
-    (folder / _FILE).write_text(json.dumps(values | changes))
+    policy = Policy.find(model)
+    if policy and policy.origin.base_subfolder:
+        values["base_subfolder"] = policy.origin.base_subfolder
+    (folder / NOTE).write_text(json.dumps(values | changes))
 
 
 def read(name: str | Path, location: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """From a folder or a Hub repository. It is empty if another program saved the weights."""
-    path = find_file(str(name), _FILE, location or {})
+    path = find_file(str(name), NOTE, location or {})
     if path is None:
         return {}
     try:

@@ -31,6 +31,9 @@ class Origin:
     """Where the weights came from, which saving and resuming need to know."""
 
     adapter_folder: Path | None = None  # that the adapter was loaded from
+    commit: str | None = None  # of the Hub repository that was named
+    base_commit: str | None = None  # of the base model's, which differs for an adapter
+    base_subfolder: str | None = None
     base_vocabulary: int | None = None  # the rows of the embeddings in the base model's files
     has_merged_adapter: bool = False  # If so, the base weights are no longer those of any file.
     has_default_targets: bool = False  # whether `get_peft_model` chose the adapter's layers

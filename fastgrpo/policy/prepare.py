@@ -1,6 +1,7 @@
 """Prepares a model for our trainer or TRL's, and checks that it can be trained."""
 
 import dataclasses
+import logging
 from typing import NamedTuple
 
 import peft
@@ -11,6 +12,8 @@ from transformers import PreTrainedTokenizerBase, TrainingArguments
 from fastgrpo.patches.wrappers import adaptable_layers, base_model
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.precision import asked_dtype, choose_dtype
+
+logger = logging.getLogger(__name__)
 
 
 class PromptLimit(NamedTuple):
@@ -93,6 +96,16 @@ def check_trainable(model: nn.Module, args: TrainingArguments | None = None) -> 
     _check_one_device(model, args)
 
 
+def warn_if_not_mergeable(model: nn.Module) -> None:
+    config = getattr(model, "active_peft_config", None)
+    if config is not None and config.peft_type != "LORA":
+        logger.warning(
+            "fastgrpo: only LoRA can be merged or written as GGUF, so a %s can be saved only as an "
+            "adapter.",
+            type(config).__name__,
+        )
+
+
 def _check_one_device(model: nn.Module, args: TrainingArguments | None) -> None:
     devices = {parameter.device for parameter in model.parameters()}
     own = next(model.parameters()).device
@@ -166,3 +179,10 @@ def _cuts_gradient(policy: Policy, layer: nn.Linear) -> bool:
     if gradient is not None and gradient.any():
         return False
     return bool(outputs.any())  # A layer of zeros rightly has no gradient.
+
+
+def pin_the_base(model: nn.Module, policy: Policy) -> None:
+    """Makes the model's adapters name the commit of their base model, since a branch moves."""
+    if policy.origin.base_commit:
+        for config in getattr(model, "peft_config", {}).values():
+            config.revision = policy.origin.base_commit

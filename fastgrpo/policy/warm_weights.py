@@ -10,8 +10,7 @@ from pathlib import Path
 from safetensors.torch import load_file, save_file
 
 from fastgrpo.policy.policy import Policy
-
-FILE = "fastgrpo_warm_start.safetensors"
+from fastgrpo.runs.model_files import WARM_WEIGHTS
 
 
 def capture(policy: Policy) -> None:
@@ -25,15 +24,15 @@ def capture(policy: Policy) -> None:
 
 def save(policy: Policy, folder: Path) -> None:
     if policy.origin.warm_weights:
-        save_file(policy.origin.warm_weights, folder / FILE)
+        save_file(policy.origin.warm_weights, folder / WARM_WEIGHTS)
     else:
-        (folder / FILE).unlink(missing_ok=True)  # It was an earlier adapter's.
+        (folder / WARM_WEIGHTS).unlink(missing_ok=True)  # It was an earlier adapter's.
 
 
 def restore(policy: Policy, folder: Path) -> None:
     """Read what `save` wrote, if anything. The model's own weights do not change."""
-    if (folder / FILE).exists():
-        policy.origin.warm_weights = load_file(folder / FILE)
+    if (folder / WARM_WEIGHTS).exists():
+        policy.origin.warm_weights = load_file(folder / WARM_WEIGHTS)
 
 
 def are_usable(policy: Policy) -> bool:

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import re
+import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -40,7 +41,7 @@ class Checkpoints:
 
     def starting_point(self, resume: Resume, *, overwrite: bool) -> Path | None:
         """The checkpoint to resume from, if any. It raises if others would be lost unasked."""
-        start = self._chosen(resume)
+        start = self.chosen(resume)
         others = [] if overwrite else self.in_the_way(start)
         if not others:
             return start
@@ -91,6 +92,14 @@ class Checkpoints:
         staging.remove(self.path(step))
         written.rename(self.path(step))
 
+    def adopt(self, checkpoint: Path, step: int) -> None:
+        """Copies in a checkpoint of the run that this one has branched from."""
+        with self.writing(step) as stage:
+            leave_out = shutil.ignore_patterns(MANIFEST)
+            shutil.copytree(
+                checkpoint, stage, False, leave_out, shutil.copyfile, dirs_exist_ok=True
+            )
+
     def keep_newest(self, count: int, step: int, best: str | None) -> None:
         """Deletes all but `count` of those up to `step`. The newest and the best always stay."""
         existing = [path for path in self.all() if _step(path) <= step]
@@ -105,7 +114,8 @@ class Checkpoints:
         else:
             staging.remove(checkpoint)
 
-    def _chosen(self, resume: Resume) -> Path | None:
+    def chosen(self, resume: Resume) -> Path | None:
+        """The checkpoint that a value of `resume_from_checkpoint` means."""
         if isinstance(resume, str) and resume.lower() in ("true", "false"):  # from a flag or a file
             resume = resume.lower() == "true"
         if not resume:
@@ -118,6 +128,12 @@ class Checkpoints:
             "fastgrpo: %s has no checkpoint yet, so training starts from the beginning.", self.root
         )
         return None
+
+    def newest_usable(self) -> Path:
+        """As `newest_whole`, but it also takes another trainer's, which cannot be checked."""
+        if any((path / MANIFEST).exists() for path in self.all()):
+            return self.newest_whole()
+        return self.all()[-1]
 
     def newest_whole(self) -> Path:
         for path in reversed(self.all()):

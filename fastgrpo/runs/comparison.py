@@ -15,6 +15,7 @@ from fastgrpo.runs.history import History, Points
 from fastgrpo.runs.markup import escaped
 from fastgrpo.runs.page import document
 from fastgrpo.runs.run import Run
+from fastgrpo.settings import secrets
 
 Table = list[list[str]]  # Its first row has the headings.
 
@@ -100,23 +101,29 @@ def differences(runs: Mapping[str, Run]) -> Table:
 
 def _results(run: Run) -> dict[str, str]:
     steps = max(entry["step"] for entry in run.history)
-    rewards = run.history.values("reward")
+    rewards = run.history.since_the_task_changed().values("reward")
     quarter = max(len(rewards) // 4, 1)
     recent_reward = fmean(rewards[-quarter:]) if rewards else None
-    before, after = run.history.held_out
+    gains = run.gains
     return {
         "Steps": f"{steps:,}",
+        "The result is step": f"{run.step:,}" if run.step else "none",
         "Training time": tqdm.format_interval(_Clock(run.history).seconds_at(steps)),
         "Training reward, last quarter": markup.number(recent_reward),
-        "Held-out reward before": markup.number(before),
-        "Held-out reward after": markup.number(after),
+        "Held-out reward before": _score(gains.before),
+        "Held-out reward after a warm start": _score(gains.warm),
+        "Held-out reward after": _score(gains.after),
     }
+
+
+def _score(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
 
 
 def _shown(job: Mapping[str, Any], setting: str) -> str:
     if setting not in job:
         return "(default)"
-    return json.dumps(job[setting], ensure_ascii=False, default=str)
+    return json.dumps(secrets.hidden_in(job)[setting], ensure_ascii=False, default=str)
 
 
 def _settings(runs: Mapping[str, Run]) -> list[str]:

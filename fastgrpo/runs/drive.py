@@ -9,6 +9,16 @@ from pathlib import Path
 
 from fastgrpo.util import staging
 
+# A folder that was shared with the user is a link into the last of these.
+_ROOTS = (
+    "MyDrive",
+    "My Drive",
+    "Shareddrives",
+    "Shared drives",
+    "Othercomputers",
+    "Other computers",
+    ".shortcut-targets-by-id",
+)
 _SPARE = "_spare-checkpoint"
 FLUSH_REMINDER = (
     "Colab uploads to Drive in the background. Before you close the notebook, call "
@@ -18,7 +28,7 @@ FLUSH_REMINDER = (
 
 def holds(folder: Path) -> bool:
     """Whether `folder` is on Drive as Colab mounts it."""
-    return any(part in ("MyDrive", "My Drive", "Shareddrives") for part in folder.resolve().parts)
+    return any(part in _ROOTS for part in folder.resolve().parts)
 
 
 def retire(checkpoint: Path) -> None:

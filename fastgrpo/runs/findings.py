@@ -19,15 +19,19 @@ class Finding(NamedTuple):
     is_good: bool = False
 
 
-def headline(history: History) -> str:
-    """The held-out reward if it was scored before and after, and otherwise the training reward."""
-    before, after = history.held_out
-    if before is None or after is None:
-        return verdict(history)
-    return f"The held-out reward went from {before:.3g} to {after:.3g}."
-
-
 def verdict(history: History) -> str:
+    """What the training reward did, for as long as it measured the same thing."""
+    latest = history.since_the_task_changed()
+    if len(latest) == len(history):
+        return _trend(history)
+    step = next(iter(latest))["step"]
+    return (
+        "The data, the rewards or the sampling changed, so this counts only from step "
+        f"{step:,}. {_trend(latest)}"
+    )
+
+
+def _trend(history: History) -> str:
     """Compares the training reward in the first and the last quarter of the logs."""
     first, last = _ends(history, "reward")
     if not first:
@@ -45,6 +49,7 @@ def verdict(history: History) -> str:
 
 def findings(history: History, best_reward: float | None = None) -> Iterator[Finding]:
     """`best_reward` is the highest that a completion is known to have got."""
+    history = history.since_the_task_changed()
     is_learned = best_reward is not None and _is_learned(history, best_reward)
     if is_learned:
         yield Finding(

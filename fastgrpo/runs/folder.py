@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fastgrpo.runs import drive
-from fastgrpo.runs.checkpoints import Checkpoints, Resume, step_in_name
+from fastgrpo.runs import drive, model_files
+from fastgrpo.runs.checkpoints import TRAINER_STATE, Checkpoints, Resume, step_in_name
+from fastgrpo.runs.evaluations import Evaluations
 from fastgrpo.runs.history import History
 from fastgrpo.runs.lock import RunLock, locked
 from fastgrpo.runs.records import or_none
@@ -18,6 +19,8 @@ METRICS = "metrics.jsonl"
 SAMPLES = "samples.jsonl"
 NOTES = "notes.jsonl"
 REPORT = "report.html"
+_EVALUATIONS = "evaluations"
+LOGS = (JOB, METRICS, SAMPLES, NOTES, REPORT, f"{_EVALUATIONS}/*")
 _CHECKPOINTS_HISTORY = "fastgrpo_history.jsonl"
 
 
@@ -25,8 +28,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.checkpoints = Checkpoints(path)
-        # An earlier run's checkpoints. They are deleted once this run has taken a step.
-        self.to_replace: list[Path] = []
+        self.evaluations = Evaluations(path / _EVALUATIONS)
         self._lock: RunLock | None = None
 
     @classmethod
@@ -48,8 +50,14 @@ class RunFolder:
         """In the names of the settings of `fastgrpo train`. It is empty if there is none."""
         return read_job(self.path)
 
-    def history(self, last_step: int | None = None) -> History:
-        return History(self.read_log(METRICS, last_step))
+    def history(self) -> History:
+        return History(self.read_log(METRICS))
+
+    def planned_steps(self) -> int | None:
+        newest = self.checkpoints.newest()
+        if newest and (newest / TRAINER_STATE).exists():
+            return json.loads((newest / TRAINER_STATE).read_bytes())["max_steps"]
+        return self.job().get("max_steps")
 
     def read_log(self, name: str, last_step: int | None = None) -> list[Any]:
         records = _read_lines(self.path / name)
@@ -64,18 +72,17 @@ class RunFolder:
     def starting_point(self, resume: Resume, *, overwrite: bool) -> Path | None:
         """The checkpoint to resume from, if any. It raises if others would be lost unasked."""
         start = self.checkpoints.starting_point(resume, overwrite=overwrite)
-        self.to_replace = self.checkpoints.in_the_way(start)
+        is_a_run = self.has_history or self.checkpoints.all()
+        if model_files.weights_in(self.path) and not (is_a_run or overwrite):
+            raise FileExistsError(
+                f"{self.path} holds an adapter or a model, which this run would replace. Choose "
+                "another output_dir, or replace it by overwrite_output_dir=True."
+            )
         return start
 
     def clear_leftovers(self) -> None:
         """Deletes what a run that was killed had half written."""
         staging.clear_leftovers(self.path)
-
-    def take_over(self) -> None:
-        """Call it after each step, and before writing. It raises if another run has the lock."""
-        self._check_lock()
-        while self.to_replace:
-            self.checkpoints.remove(self.to_replace.pop())
 
     def start_logs(self, job: Mapping[str, Any], history: History, first_step: int) -> None:
         """Replaces an earlier run's logs, or cuts those of a resumed run back to its checkpoint."""
@@ -88,17 +95,19 @@ class RunFolder:
             _append_lines(stage / SAMPLES, samples)
             if notes:
                 _append_lines(stage / NOTES, notes)
+        self.evaluations.cut_back_to(first_step)
 
     def append_to_log(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        self._check_lock()
+        self.check_lock()
         _append_lines(self.path / name, records)
 
     def write_report(self, page: str) -> None:
-        self._check_lock()
+        self.check_lock()
         with staging.staged(self.path) as stage:
             (stage / REPORT).write_text(page, encoding="utf-8")
 
-    def _check_lock(self) -> None:
+    def check_lock(self) -> None:
+        """Call it after each step, and before writing. It raises if another run has the lock."""
         if self._lock is not None:
             self._lock.check()
 
@@ -107,10 +116,13 @@ def save_history(history: History, checkpoint: Path) -> None:
     _append_lines(checkpoint / _CHECKPOINTS_HISTORY, history)
 
 
-def saved_history(checkpoint: Path) -> History | None:
-    """None in formats 1 and 2, where only transformers' own state has the log."""
-    path = checkpoint / _CHECKPOINTS_HISTORY
-    return History(_read_lines(path)) if path.exists() else None
+def saved_history(checkpoint: Path) -> History:
+    """In formats 1 and 2, only transformers' own state has the log."""
+    if (checkpoint / _CHECKPOINTS_HISTORY).exists():
+        return History(_read_lines(checkpoint / _CHECKPOINTS_HISTORY))
+    if (checkpoint / TRAINER_STATE).exists():
+        return History(json.loads((checkpoint / TRAINER_STATE).read_bytes())["log_history"])
+    return History()
 
 
 def _read_lines(path: Path) -> Iterator[dict[str, Any]]:

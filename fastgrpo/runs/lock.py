@@ -14,7 +14,7 @@ import filelock
 
 logger = logging.getLogger(__name__)
 
-_FILE = "_fastgrpo.lock"  # transformers uploads no name that starts with an underscore.
+_FILE = "_fastgrpo.lock"
 LEASE_SECONDS = 30.0
 
 

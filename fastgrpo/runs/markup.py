@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from fastgrpo.runs.history import Points
-from fastgrpo.runs.records import Answer, Example
+from fastgrpo.runs.records import Answer, Example, Miss
 from fastgrpo.util.text import printable
 
 COLOURS = ("#2b7de9", "#e8710a", "#1e9e6a", "#a05bd6")
@@ -140,6 +140,18 @@ def example(group: Example) -> str:
             prompt += f'<img src="{uri}" alt="An image in the prompt">'
     pair = _answer("Best", group["best"]) + _answer("Worst", group["worst"])
     return f'<div>{prompt}<div class="pair">{pair}</div></div>'
+
+
+def miss(shown: Miss) -> str:
+    """A held-out prompt, with the trained model's worst completion and the base model's best."""
+    trained = shown["trained"]
+    html = f"<b>Row {escaped(trained['row'])}</b><pre>{escaped(trained['prompt'])}</pre>"
+    if "answer" in trained:
+        html += f"<small>The answer</small><pre>{escaped(trained['answer'])}</pre>"
+    pair = _answer("Trained, cut off" if trained["truncated"] else "Trained", trained)
+    if shown["base"]:
+        pair += _answer("Before training", shown["base"])
+    return f'<div>{html}<div class="pair">{pair}</div></div>'
 
 
 def _answer(label: str, answer: Answer) -> str:

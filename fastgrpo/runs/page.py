@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from fastgrpo.runs import markup
-from fastgrpo.runs.findings import findings, headline
+from fastgrpo.runs.findings import findings, verdict
+from fastgrpo.runs.gains import Gains
 from fastgrpo.runs.history import History
 from fastgrpo.runs.markup import escaped
-from fastgrpo.runs.records import Example
+from fastgrpo.runs.records import Example, Misses
 
 _EXAMPLES = 6
 _ERRORS = 6
@@ -77,12 +78,17 @@ overflow: hidden; }}
 
 
 def page(
-    name: str, steps: int, history: History, examples: Sequence[Example], ending: str = ""
+    name: str,
+    steps: int,
+    history: History,
+    examples: Sequence[Example],
+    misses: Misses | None = None,
+    resumed_at: int = 0,
 ) -> str:
-    """`ending` says why the run stopped early, or which checkpoint was kept."""
-    body = []
-    if ending:
-        body.append(f"<p>{escaped(ending)}</p>")
+    """`steps` is the number of steps that the run was to take."""
+    gains = Gains.of(history, resumed_at=resumed_at)
+    sentences = [*gains.details(), history.ending(steps)]
+    body = [f"<p>{escaped(sentence)}</p>" for sentence in sentences if sentence]
     body += _findings(history, examples)
     body += [
         "<h2>Rewards</h2>",
@@ -94,6 +100,8 @@ def page(
         _time_shares(history),
         _drawn(history, _COSTS),
     ]
+    if misses:
+        body += _misses(misses)
     body += _commonest_errors(examples)
     body += _sample_groups(examples)
 
@@ -101,7 +109,7 @@ def page(
     return document(
         name=name,
         caption=f"{name} \N{MIDDLE DOT} step {step} of {steps}",
-        headline=headline(history),
+        headline=gains.headline() or verdict(history),
         body="\n".join(body),
     )
 
@@ -118,7 +126,8 @@ def document(name: str, caption: str, headline: str, body: str) -> str:
 
 
 def _findings(history: History, examples: Sequence[Example]) -> list[str]:
-    rewards = [example["best"]["reward"] for example in examples]
+    first_step = min((entry["step"] for entry in history.since_the_task_changed()), default=0)
+    rewards = [each["best"]["reward"] for each in examples if each["step"] >= first_step]
     best_reward = max((reward for reward in rewards if reward is not None), default=None)
     paragraphs = []
     for title, advice, is_good in findings(history, best_reward):
@@ -171,6 +180,21 @@ def _time_shares(history: History) -> str:
         bar += f'<div style="flex:{share:.4f};background:{colour}"></div>'
     caption = f"<figcaption>Where a step's time went{legend}</figcaption>"
     return f'<figure>{caption}<div class="time">{bar}</div></figure>'
+
+
+def _misses(misses: Misses) -> list[str]:
+    kind = "held-out prompts" if misses["held_out"] else "prompts that were trained on,"
+    section = [f"<h2>The {kind} at step {escaped(misses['step'])}</h2>"]
+    if misses["figures"]:
+        section.append(f'<pre style="max-height:none">{escaped(misses["figures"])}</pre>')
+    section.append(f"<p>Every completion is in evaluations/{escaped(misses['file'])}.</p>")
+    count = misses["regression_count"]
+    if count is not None:
+        section.append(f"<h3>Right before training, and now wrong: {escaped(count)}</h3>")
+        section += map(markup.miss, misses["regressions"])
+    section.append("<h3>The lowest rewards</h3>")
+    section += map(markup.miss, misses["worst"])
+    return section
 
 
 def _commonest_errors(examples: Sequence[Example]) -> list[str]:

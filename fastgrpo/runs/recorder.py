@@ -9,12 +9,13 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
+from fastgrpo.runs import evaluations
 from fastgrpo.runs.checkpoints import first_step
 from fastgrpo.runs.folder import METRICS, NOTES, SAMPLES, RunFolder
-from fastgrpo.runs.history import STOP_REASON, History, Subject
+from fastgrpo.runs.gains import Gains
+from fastgrpo.runs.history import STOP_REASON, History, Subject, setup_checksum
 from fastgrpo.runs.page import page
-from fastgrpo.runs.records import Example, Noted, StepSummary
-from fastgrpo.runs.run import Run
+from fastgrpo.runs.records import Completion, Example, Noted, StepSummary
 from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ class Recorder(TrainerCallback):
         self.job: Mapping[str, Any] = {}
         self.subject: Subject | None = None  # of the entries that are logged now
         self.latest: StepSummary | None = None  # of the latest step, if the trainer is ours
+        self.saved_step = 0  # of the newest checkpoint
         self._folder: RunFolder | None = None  # on the first rank, once a step has worked
         self._runs_folder: RunFolder | None = None
         self._resumed: History | None = None
@@ -38,12 +40,9 @@ class Recorder(TrainerCallback):
         self._max_steps = 0
         self._notes: Sequence[Noted] = ()
         self._examples: list[Example] = []
+        self._unsaved: dict[str, Sequence[Completion]] = {}  # evaluations, by their file's name
         self._reported = 0.0
         self._has_warned = False
-
-    @property
-    def run(self) -> Run:
-        return Run(self.job, History(self.history))
 
     @property
     def ending(self) -> str:
@@ -56,6 +55,34 @@ class Recorder(TrainerCallback):
         self._resumed = resumed
         self._runs_folder = folder
         self._folder = None
+
+    def forget_evaluations(self) -> None:
+        """Call it if those before the first run were not of the weights that they claim."""
+        if not self._has_trained:
+            self.history = History()
+            self._unsaved = {}
+
+    def note_evaluation(self, step: int, completions: Sequence[Completion]) -> None:
+        """Keeps the completions of the evaluation that is under way, of the weights of `step`."""
+        assert self.subject is not None
+        setup = setup_checksum(self.subject)
+        name = evaluations.file_name(step, setup, warm_start=self.subject["warm_start"])
+        if self._folder is None:
+            self._unsaved[name] = completions
+            return
+        with self._harmless():
+            self._folder.check_lock()
+            saved = self._folder.evaluations
+            base = saved.read(evaluations.file_name(0, setup))
+            saved.save({name: completions}, evaluations.find_misses(step, name, completions, base))
+            checkpoints = map(first_step, self._folder.checkpoints.all())
+            saved.thin_out(setup, {step, *checkpoints})
+
+    def gains_with(self, step: int, values: Mapping[str, Any]) -> Gains:
+        """The run's gains, once these values have been logged."""
+        history = History(self.history)
+        history.add(step, values, self.subject)
+        return Gains.of(history)
 
     def note_step(self, summary: StepSummary | None, notes: Sequence[Noted]) -> None:
         self.latest = summary
@@ -70,7 +97,7 @@ class Recorder(TrainerCallback):
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
         # An evaluation before a trainer's first run belongs to that run.
         earlier = History() if self._has_trained else self.history
-        self.history = (self._resumed or History(state.log_history)).after(earlier)
+        self.history = (self._resumed or History()).joined(earlier)
         self._has_trained = True
         self._first_step = state.global_step
         self._max_steps = state.max_steps
@@ -108,7 +135,9 @@ class Recorder(TrainerCallback):
         self._reported = time.monotonic()
         with self._harmless():
             name = self._folder.path.resolve().name
-            text = page(name, self._max_steps, self.history, self._examples, self.ending)
+            misses = self._folder.evaluations.misses()
+            examples = self._examples
+            text = page(name, self._max_steps, self.history, examples, misses, self._first_step)
             self._folder.write_report(text)
 
     def _open(self, folder: RunFolder) -> None:
@@ -117,6 +146,9 @@ class Recorder(TrainerCallback):
         with self._harmless():
             folder.start_logs(self.job, self.history, self._first_step)
             self._examples = folder.read_log(SAMPLES)
+            if self._unsaved:
+                folder.evaluations.save(self._unsaved, None)
+        self._unsaved = {}
 
     def _add(self, step: int, values: Mapping[str, Any]) -> None:
         self._append(METRICS, [self.history.add(step, values, self.subject)])

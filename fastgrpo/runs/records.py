@@ -12,6 +12,7 @@ class Said(TypedDict):
 
 class _Details(TypedDict, total=False):
     messages: list[Said]  # the whole episode, if it had tools or an environment
+    turns: int
     errors: list[str]
     notes: dict[str, Any]  # from `log_extra`
 
@@ -20,6 +21,37 @@ class Answer(_Details):
     text: str  # all that the model wrote
     reward: float | None
     rewards: dict[str, float | None]  # by function
+
+
+class _Asked(TypedDict, total=False):
+    answer: str  # the row's
+
+
+class Completion(Answer, _Asked):
+    """One completion of a held-out prompt. It is a line of a file in evaluations/."""
+
+    row: int  # the prompt's place in the data
+    prompt: str
+    truncated: bool
+
+
+class Miss(TypedDict):
+    """A held-out prompt that the report shows."""
+
+    trained: Completion  # its worst
+    base: Completion | None  # its best
+
+
+class Misses(TypedDict):
+    """What the report shows of the latest evaluation."""
+
+    step: int
+    held_out: bool  # False if the prompts were trained on
+    file: str  # that has every completion
+    figures: str  # a table, if the history does not have them
+    worst: list[Miss]
+    regressions: list[Miss]  # that the base model got right, and the trained one wrong
+    regression_count: int | None  # None if the base model was not scored
 
 
 class _StepDetails(TypedDict, total=False):

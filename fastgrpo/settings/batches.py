@@ -37,7 +37,7 @@ class BatchSettings:
     max_tokens_per_batch: Annotated[int | None, Field(ge=1), Trait.FIXED] = option(
         None, "Tokens in one forward pass. By default, what fits in memory."
     )
-    max_prompt_length: Annotated[int | None, Field(ge=1), Trait.FIXED] = option(
+    max_prompt_length: Annotated[int | None, Field(ge=1), Trait.FIXED | Trait.EVAL] = option(
         None, "Skip prompts of more tokens than this."
     )
     shuffle_dataset: Annotated[bool, Trait.READ_AT_START] = option(

@@ -30,7 +30,7 @@ class EvalSettings:
         "A file or a Hub data set, as for train (default: the run's held-out prompts, or the "
         "demo's).",
     )
-    split: str = option("test", "Which split of a Hub data set to use.")
+    split: str | None = option(None, "Which split to use (default: test, if there are splits).")
     limit: Annotated[int | None, Field(ge=1)] = option(
         None, "Take only this many prompts, or play this many of an environment's problems."
     )
@@ -43,6 +43,11 @@ class EvalSettings:
     warm_start: str | None = option(
         None, "Also compare with the adapter in this folder, if the warm-up was not fastgrpo's own."
     )
+    against: str | None = option(
+        None, "Also compare with this checkpoint, run or model, on the same prompts."
+    )
+    by: list[str] | None = option(None, "Also give the reward for each value of these columns.")
+    everyday: bool = option(True, "Check whether the model has got worse at everyday prompts.")
     json: bool = option(False, "Print JSON in place of a table.")
 
 

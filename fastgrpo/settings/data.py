@@ -24,13 +24,16 @@ class DataSettings:
         None, "Held-out prompts, scored before and after training."
     )
     eval_share: Annotated[float | None, Trait.DATA_SOURCE | Trait.CARD] = option(
-        None, "Hold out this share of the prompts in --data instead, such as 0.1."
+        None, "Hold out about this share of the prompts in --data instead, such as 0.1."
+    )
+    exact_eval_share: Annotated[bool, Trait.DATA_SOURCE] = option(
+        False, "Hold out exactly that share, though more data then moves prompts across."
     )
     split: Annotated[str, Trait.DATA_SOURCE] = option(
         "train", "The split of a Hub data set to train on."
     )
-    eval_split: Annotated[str, Trait.DATA_SOURCE] = option(
-        "test", "The split of a Hub data set in --eval-data."
+    eval_split: Annotated[str | None, Trait.DATA_SOURCE] = option(
+        None, "The split of the data set in --eval-data (default: test, if it has splits)."
     )
     prompt_column: Annotated[str | None, _READING] = option(
         None, "The column of prompts, if it has an unusual name."
@@ -44,7 +47,7 @@ class DataSettings:
     max_row_characters: Annotated[int, Field(ge=1), _READING] = option(
         MAX_CHARACTERS, "A longer row of the data is refused."
     )
-    prompt_template: Annotated[str | None, Trait.EVAL | Trait.CARD] = option(
+    prompt_template: Annotated[str | None, _ASKING | Trait.CARD] = option(
         None, "Makes each prompt from several columns, as in '{context} {question}'."
     )
     system_prompt: Annotated[str | None, _ASKING | Trait.CHAT | Trait.CARD] = option(

@@ -151,15 +151,15 @@ def filled(group: Callable[..., Group], values: Mapping[str, Any]) -> Group:
     return group(**{name: value for name, value in values.items() if name in names})
 
 
-def with_keywords_of(group: Callable[..., object]) -> Callable[[Function], Function]:
-    """For a function whose `**keywords` are the settings of `group`. `help` then lists them."""
+def with_keywords_of(settings: Mapping[str, Setting]) -> Callable[[Function], Function]:
+    """For a function whose `**keywords` are these settings. `help` then lists them."""
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
         *own, _ = signature.parameters.values()
         keywords = [
             inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=setting.default)
-            for name, setting in declared(group).items()
+            for name, setting in settings.items()
         ]
         vars(function)["__signature__"] = signature.replace(parameters=[*own, *keywords])
         return function

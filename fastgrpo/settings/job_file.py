@@ -65,6 +65,8 @@ def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
         job["fast_inference"] = True
     if job.get("lora_alpha") is None and "lora_rank" in job:
         job["lora_alpha"] = job["lora_rank"]
+    if job.get("eval_share") is not None:
+        job["exact_eval_share"] = True
     if FROM_PYTHON in job:
         job.setdefault("learning_rate", 1e-6)
         job.setdefault("logging_steps", 10)

@@ -15,7 +15,7 @@ class LogSettings:
         "outputs", "The folder for the weights, the checkpoints and the report."
     )
     overwrite_output_dir: Annotated[bool, _OF_THE_FOLDER] = option(
-        False, "Delete an earlier run's checkpoints, once a step has worked."
+        False, "Delete an earlier run's weights and checkpoints, once a step has worked."
     )
     save_steps: Annotated[float, Trait.READ_AT_START | Trait.INCIDENTAL] = option(
         50, "Save a checkpoint every this many optimizer steps."

@@ -32,6 +32,7 @@ class ModelSettings(LoadingSettings):
     model: Annotated[str, Trait.PATH] = option(
         demo.MODEL, "A Hub name or a folder, with a model or an adapter."
     )
+    revision: str | None = option(None, "A branch, a tag or a commit of that Hub model.")
     max_seq_length: Annotated[int, Field(ge=2), Trait.EVAL | Trait.CHAT] = option(
         2048, "The most tokens in a prompt and its completion together."
     )

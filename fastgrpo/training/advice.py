@@ -4,11 +4,11 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from fastgrpo.episodes.records import errors_of
 from fastgrpo.episodes.scored import ScoredGroup, stacked_rewards, trajectories_of
 from fastgrpo.settings.catalog import TrainingSettings
 from fastgrpo.training.advantages import nanstd
 from fastgrpo.training.batch import Batch
-from fastgrpo.training.display import errors_of
 from fastgrpo.util.text import printable, quoted
 
 _FEW_TEACH = 0.3  # a share of the groups

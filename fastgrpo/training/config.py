@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import torch
 from transformers import TrainingArguments
 
-from fastgrpo.engine.params import SamplingParams, extra_sampling, sampling_overrides
+from fastgrpo.engine.params import SamplingParams, sampling_of, sampling_overrides
 from fastgrpo.patches import launch
 from fastgrpo.patches.trainer import (
     CHECKPOINTING_FIELDS,
@@ -104,16 +104,7 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
         return None
 
     def sampling_params(self, n: int, **changes: Any) -> SamplingParams:
-        extra = extra_sampling(self.generation_kwargs)
-        settings: dict[str, Any] = {
-            "temperature": self.temperature,
-            "top_p": self.top_p,
-            "top_k": self.top_k or 0,
-            "min_p": self.min_p or 0.0,
-            "repetition_penalty": self.repetition_penalty,
-            "max_tokens": self.max_completion_length,
-        }
-        return SamplingParams(n=n, **settings | extra | self.vllm_sampling_params | changes)
+        return sampling_of(vars(self), n=n, **changes)
 
     def check(self) -> None:
         """Raises if a setting is not valid. The trainer asks at each step, as fields can change."""

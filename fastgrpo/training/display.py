@@ -2,16 +2,16 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
 
 from fastgrpo.data.images import as_data_uri, open_image
 from fastgrpo.episodes.conversation import conversation, prompt_text, shortened
+from fastgrpo.episodes.records import answer_of, as_json, errors_of
 from fastgrpo.episodes.scored import ScoredGroup, trajectories_of
 from fastgrpo.episodes.types import Prompt, Trajectory
 from fastgrpo.layers.image_tokens import images_of
-from fastgrpo.runs.records import Answer, Example, Noted, StepSummary, or_none
+from fastgrpo.runs.records import Example, Noted, StepSummary, or_none
 from fastgrpo.training.batch import Batch
 from fastgrpo.util.text import printable, quoted
 
@@ -47,7 +47,7 @@ def notes_of(groups: Sequence[ScoredGroup], step: int) -> list[Noted]:
                 prompt=shortened(prompt_text(trajectory.prompt), _LONGEST_BESIDE_NOTES),
                 completion=shortened(trajectory.text, _LONGEST_BESIDE_NOTES),
                 reward=or_none(group.rewards[member].item()),
-                notes=_as_json(group.notes[member]),
+                notes=as_json(group.notes[member]),
             )
             records.append(record)
     return records
@@ -64,10 +64,6 @@ def print_completions(groups: Sequence[ScoredGroup], batch: Batch, limit: int | 
         lines.append(_reward_line(group, member, advantage))
         lines += _episode_lines(group.trajectories[member])
     print(printable("\n".join(lines)), flush=True)
-
-
-def errors_of(trajectory: Trajectory) -> list[str]:
-    return trajectory.interaction.errors if trajectory.interaction else []
 
 
 def _prompt_lines(prompt: Prompt) -> list[str]:
@@ -113,41 +109,13 @@ def _example(group: ScoredGroup, step: int) -> Example:
     example = Example(
         step=step,
         prompt=shortened(prompt_text(prompt)),
-        best=_answer(group, best),
-        worst=_answer(group, worst),
+        best=answer_of(group, best),
+        worst=answer_of(group, worst),
     )
     images = images_of(prompt.token_ids)
     if images:
         example["images"] = [_thumbnail(source) for source in images.sources[:_MOST_PICTURES]]
     return example
-
-
-def _answer(group: ScoredGroup, member: int) -> Answer:
-    trajectory = group.trajectories[member]
-    answer = Answer(
-        text=shortened(trajectory.text),
-        reward=or_none(group.rewards[member].item()),
-        rewards={name: or_none(own[member].item()) for name, own in group.rewards_by_name.items()},
-    )
-    if trajectory.interaction or len(trajectory.messages) > 1:
-        answer["messages"] = conversation(trajectory)
-        answer["errors"] = [shortened(text) for text in errors_of(trajectory)]
-    if group.notes[member]:
-        answer["notes"] = _as_json(group.notes[member])
-    return answer
-
-
-def _as_json(value: Any, levels: int = 8) -> Any:
-    """A note may hold anything. What JSON lacks becomes text."""
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, Mapping) and levels:
-        return {str(key): _as_json(part, levels - 1) for key, part in value.items()}
-    if isinstance(value, list | tuple) and levels:
-        return [_as_json(part, levels - 1) for part in value]
-    if isinstance(value, int | float | None):
-        return or_none(value)
-    return shortened(str(value))
 
 
 def _thumbnail(source: object) -> str:

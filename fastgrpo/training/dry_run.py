@@ -8,10 +8,10 @@ from itertools import islice
 import torch
 from transformers import TrainerState
 
+from fastgrpo.episodes.prompt_scoring import score_prompts
 from fastgrpo.episodes.scored import ScoredGroup
 from fastgrpo.episodes.source import Source
 from fastgrpo.episodes.types import Prompt
-from fastgrpo.evaluation.held_out import score_prompts
 from fastgrpo.policy.engines import best_engine
 from fastgrpo.training.advice import StepTime, advice, why_nothing_is_learned
 from fastgrpo.training.batch import Batch

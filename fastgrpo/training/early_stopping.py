@@ -20,7 +20,9 @@ class EarlyStopping(TrainerCallback):
         self, args: Any, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         patience = args.early_stopping_patience
-        if not patience or state.global_step >= state.max_steps:
+        subject = self.recorder.subject
+        in_training = subject is not None and subject["in_training"]
+        if not (patience and in_training) or state.global_step >= state.max_steps:
             return
         name = args.metric_for_best_model.removeprefix("eval_")
         waited = self._evaluations_since_the_best(f"eval_{name}", args.greater_is_better)
@@ -33,8 +35,9 @@ class EarlyStopping(TrainerCallback):
             self.recorder.note_stop(state.global_step, reason)
 
     def _evaluations_since_the_best(self, metric: str, greater_is_better: bool) -> int:
-        by_step = self.recorder.history.comparable_scores(metric)
-        scores = [score for step, score in by_step.items() if step > 0]
+        found = self.recorder.history.scores(metric)
+        by_step = {each.step: each.value for each in found if each.in_training and each.step > 0}
+        scores = list(by_step.values())
         if not scores:
             return 0
         best = max(scores) if greater_is_better else min(scores)

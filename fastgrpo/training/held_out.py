@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from fastgrpo.episodes.measures import PromptScores
+from fastgrpo.episodes.prompt_scoring import Scored
 from fastgrpo.episodes.scored import ScoredGroup
-from fastgrpo.evaluation.held_out import PromptScores, Scored
 from fastgrpo.training.batch import Batch
 from fastgrpo.training.learner import Learner, total_loss
 from fastgrpo.training.losses import PolicyLoss

@@ -1,6 +1,7 @@
 """Describes a trainer's job in the names of the command line's settings, for its folder to keep."""
 
 import enum
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from torch import nn
 from fastgrpo import rewards as ready_made
 from fastgrpo.data.rows import Rows, findable
 from fastgrpo.episodes.prompts import number_of_rows
+from fastgrpo.patches.wrappers import base_model
 from fastgrpo.policy.policy import Policy
 from fastgrpo.settings.declaring import Trait, having
 from fastgrpo.settings.job_file import FROM_PYTHON
@@ -39,7 +41,7 @@ def settings_now(given: Mapping[str, Any], args: GRPOConfig) -> dict[str, Any]:
 
 def of_a_program(
     model: nn.Module,
-    policy: Policy,
+    policy: Policy | None,
     rewards: Mapping[str, Any],
     train_rows: Any,
     held_out: Any,
@@ -53,23 +55,26 @@ def of_a_program(
         job["eval_split"] = origin["split"]
 
     own = {name: _names(value) for name, value in agent.items() if value}
-    if all(function is getattr(ready_made, name, None) for name, function in rewards.items()):
+    functions = {name: inspect.unwrap(function) for name, function in rewards.items()}
+    if all(function is getattr(ready_made, name, None) for name, function in functions.items()):
         job["reward"] = list(rewards)
     else:
         own["reward"] = list(rewards)
     return job | {FROM_PYTHON: own}
 
 
-def _model_settings(model: nn.Module, policy: Policy) -> dict[str, Any]:
-    settings: dict[str, Any] = {
-        "model": findable(policy.model.name_or_path),
-        "max_seq_length": policy.max_seq_length,
-    }
+def _model_settings(model: nn.Module, policy: Policy | None) -> dict[str, Any]:
+    base = base_model(model)
+    settings: dict[str, Any] = {"model": findable(base.name_or_path)}
+    if policy:
+        settings["max_seq_length"] = policy.max_seq_length
+        if policy.origin.base_commit:
+            settings["revision"] = policy.origin.base_commit
     adapter: Any = getattr(model, "active_peft_config", None)
     if hasattr(adapter, "lora_alpha"):
         settings["lora_rank"] = adapter.r
         settings["lora_alpha"] = adapter.lora_alpha
-    settings["load_in_4bit"] = getattr(policy.model, "is_loaded_in_4bit", False)
+    settings["load_in_4bit"] = getattr(base, "is_loaded_in_4bit", False)
     return settings
 
 

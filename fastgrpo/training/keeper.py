@@ -1,22 +1,33 @@
 """The care that both trainers take of a run: its folder, its history, and a last checkpoint."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
 
-from fastgrpo.data import frames
-from fastgrpo.policy.policy import Policy
+from fastgrpo.export.described import Description, form_of
+from fastgrpo.patches import trainer as shims
+from fastgrpo.patches.attributes import replaced
+from fastgrpo.patches.wrappers import base_model
+from fastgrpo.policy.policy import Origin, Policy
+from fastgrpo.policy.prepare import pin_the_base
+from fastgrpo.runs import result
 from fastgrpo.runs.checkpoints import first_step
 from fastgrpo.runs.folder import RunFolder, save_history, saved_history
-from fastgrpo.runs.history import Subject
+from fastgrpo.runs.history import History, Subject
 from fastgrpo.runs.recorder import Recorder
-from fastgrpo.training import fingerprints
+from fastgrpo.runs.run import Run, trained_prompts
+from fastgrpo.runs.takeover import Takeover
+from fastgrpo.training.best import BestCheckpoint, best_metric
 from fastgrpo.training.resuming import ConfigOverCheckpoint
 from fastgrpo.training.run_settings import RunSettings
+from fastgrpo.training.subjects import Subjects, parts_of
+from fastgrpo.training.uploads import Uploads
+from fastgrpo.util import staging
 from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
@@ -25,19 +36,29 @@ logger = logging.getLogger(__name__)
 class RunKeeper(TrainerCallback):
     """A subclass says how its trainer writes a checkpoint, and when the weights are fit for one."""
 
-    def __init__(self, trainer: Trainer, policy: Policy | None) -> None:
-        """`policy` is None for a model that is not one of ours."""
+    def __init__(self, trainer: Trainer, policy: Policy | None, *, has_environment: bool) -> None:
+        """`policy` is the model's own, or None for a model that is not one of ours."""
         self.trainer = trainer
         self.recorder = Recorder()
-        self.folder = RunFolder(Path(trainer.args.output_dir))
+        self.folder = self._output_folder()
         self.config_over_checkpoint = ConfigOverCheckpoint()
+        self.uploads = Uploads(trainer, self.description)
         self._policy = policy
+        self._own_run = Run()  # for a model without a policy
+        self.subjects = Subjects(trainer, self.run.prompts, has_environment=has_environment)
+        self._best = BestCheckpoint(self.recorder)
         self._settings: RunSettings | None = None
-        self._saved_step = 0
-        self._data_checksums: list[tuple[object, int]] = []
-        self._reward_checksums: list[tuple[object, int]] = []
+        self._takeover: Takeover | None = None  # until the run has taken a step
+        self._first_step = 0
+        self._sampling: int | None = None  # During a run, a callback's changes do not count.
+        self._had_warm_start: bool | None = None  # if the history says so
+        # A warm start before an earlier run is no part of this one.
+        self._earlier_warm_weights = self._origin.warm_weights if self.run.step else None
+        if policy:
+            pin_the_base(trainer.model, policy)
         trainer.callback_handler.callbacks.insert(0, self)
         trainer.add_callback(self.recorder)
+        trainer.add_callback(self._best)
 
     def _rewards(self) -> Mapping[str, object]:
         """The reward functions, by name."""
@@ -50,16 +71,152 @@ class RunKeeper(TrainerCallback):
     def _write_last_checkpoint(self) -> Path:
         raise NotImplementedError
 
+    @property
+    def run(self) -> Run:
+        """The run that gave the model the weights that it has now."""
+        return self._policy.run if self._policy else self._own_run
+
+    def description(self) -> Description:
+        processor = self.trainer.processing_class
+        tokenizer = getattr(processor, "tokenizer", processor)
+        model = base_model(self.trainer.model)
+        return Description(model, tokenizer, self.run, self._origin.base_commit)
+
     def follow_config_on_resuming(self) -> None:
         """The trainer must then call `config_over_checkpoint.remember` as it makes a scheduler."""
         self.trainer.callback_handler.callbacks.insert(0, self.config_over_checkpoint)
 
     @contextmanager
-    def running(self, start: Path | None) -> Iterator[None]:
+    def running(self, start: Path | None, *, has_steps_left: bool) -> Iterator[None]:
         """Train inside this block. Whatever stops the run, its last step is saved."""
-        self._saved_step = first_step(start)
-        subject = self._subject(self.trainer.train_dataset)
-        self.recorder.prepare(self.folder, subject, saved_history(start) if start else None)
+        trainer = self.trainer
+        self._first_step = first_step(start)
+        self._had_warm_start = None
+        self.recorder.saved_step = self._first_step
+        self._sampling = self.subjects.sampling()
+        try:
+            history = self._resumed_history(start) if start else History()
+            subject = self._subject(trainer.train_dataset, is_held_out=False)
+            ranked_on = trainer.eval_dataset if best_metric(trainer.args) else None
+            held_out = [self._subject(part) for part in parts_of(ranked_on)]
+            self.recorder.prepare(self.folder, subject, history)
+            with (
+                self._best.during_a_run(
+                    trainer.args,
+                    self.folder.checkpoints,
+                    start,
+                    history,
+                    held_out,
+                    has_steps_left=has_steps_left,
+                ),
+                self._saving_on_failure(),
+            ):
+                yield
+        finally:
+            self._sampling = None
+
+    @contextmanager
+    def evaluating(self, dataset: Any) -> Iterator[None]:
+        """What is logged inside the block is about this argument of `Trainer.evaluate`."""
+        outer = self.recorder.subject
+        self.recorder.subject = self._subject(self.held_out(dataset))
+        try:
+            yield
+        finally:
+            self.recorder.subject = outer
+        if self._sampling is None:
+            self.update_card()
+
+    def update_card(self) -> None:
+        """If the run's folder holds these weights, its card gets any evaluation since."""
+        folder = self.folder
+        is_saved = self.run.history is self.recorder.history and self.trainer.args.should_save
+        if is_saved and result.in_the_root(folder) == self.run.step:
+            with staging.staged(folder.path) as stage:
+                self.description().write_card(stage, folder.path, form_of(self.trainer.model))
+
+    def as_warmed_up(self, is_warm: bool) -> AbstractContextManager[None]:
+        """Evaluations inside the block are of weights that have, or have not, had a warm start."""
+        return replaced(self, _had_warm_start=is_warm)
+
+    def held_out(self, dataset: Any) -> Any:
+        """The data that this argument of `Trainer.evaluate` stands for."""
+        own = self.trainer.eval_dataset
+        if isinstance(dataset, str) and isinstance(own, Mapping):
+            return own[dataset]
+        return own if dataset is None else dataset
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: object, **_: Any
+    ) -> None:
+        self._take_over(state.global_step)
+        self._note_weights(state.global_step)
+
+    def on_train_end(
+        self, args: TrainingArguments, state: TrainerState, control: object, **_: Any
+    ) -> None:
+        step = self.recorder.history.final_step
+        self._take_over(step)
+        self._note_weights(step)
+
+    @property
+    def _origin(self) -> Origin:
+        return self._policy.origin if self._policy else Origin()
+
+    def _output_folder(self) -> RunFolder:
+        shims.fix_folders(self.trainer.args)
+        return RunFolder(Path(self.trainer.args.output_dir))
+
+    def _plan_takeover(self, start: Path | None, *, overwrite: bool) -> None:
+        """It raises if the run would replace a checkpoint that the model was loaded from."""
+        base = Path(base_model(self.trainer.model).name_or_path).resolve()
+        inputs = [path for path in (self._origin.adapter_folder, base) if path]
+        self._takeover = Takeover(self.folder, start, overwrite, inputs)
+
+    def _take_over(self, step: int) -> None:
+        """Call it after each step, and before writing. It raises if another run has the lock."""
+        state = self.trainer.state
+        is_first = self.trainer.is_world_process_zero()
+        if is_first:
+            self.folder.check_lock()
+        if is_first and self._takeover:
+            takeover = self._takeover
+            self._takeover = None
+            takeover.carry_out(step, has_trained=state.global_step > self._first_step)
+        self._best.bring_home(state, copies=is_first)
+
+    def _note_weights(self, step: int) -> None:
+        recorder = self.recorder
+        folder = self.folder.path.resolve()
+        run = replace(
+            self.run, job=recorder.job, history=recorder.history, step=step, folder=folder
+        )
+        if self._policy:
+            self._policy.run = run
+        else:
+            self._own_run = run
+
+    def _resumed_history(self, start: Path) -> History:
+        history = saved_history(start)
+        self.run.prompts.update(trained_prompts(start))
+        self._had_warm_start = history.had_warm_start
+        self._earlier_warm_weights = None
+        if self.run.folder == start.parent.resolve():
+            self.recorder.forget_evaluations()  # The model had been trained by then.
+        if self._is_another_task(start):
+            return history.about_another_task()
+        return history
+
+    def _is_another_task(self, start: Path) -> bool:
+        """For the entries of formats 1 and 2, which do not say what they are about."""
+        old_job = RunFolder.around(start).job()
+        names = ("eval_data", "eval_split", "eval_share", "eval_episodes")
+        if old_job and any(old_job.get(name) != self.recorder.job.get(name) for name in names):
+            return True
+        return self._settings is not None and not self._settings.has_the_task_of(start)
+
+    @contextmanager
+    def _saving_on_failure(self) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
@@ -68,22 +225,9 @@ class RunKeeper(TrainerCallback):
             self.recorder.note_stop(self.trainer.state.global_step, self._stop_reason(error))
             raise
 
-    @contextmanager
-    def evaluating(self, dataset: Any) -> Iterator[None]:
-        """What is logged inside the block is about this argument of `Trainer.evaluate`."""
-        if dataset is None:
-            dataset = self.trainer.eval_dataset
-        elif isinstance(dataset, str) and isinstance(self.trainer.eval_dataset, Mapping):
-            dataset = self.trainer.eval_dataset[dataset]
-        outer = self.recorder.subject
-        self.recorder.subject = self._subject(dataset)
-        try:
-            yield
-        finally:
-            self.recorder.subject = outer
-
     def _add_own_files(self, checkpoint: Path) -> None:
         save_history(self.recorder.history, checkpoint)
+        self.description().write_run(checkpoint, checkpoint)
         if self._settings:
             self._settings.save(checkpoint)
 
@@ -121,40 +265,17 @@ class RunKeeper(TrainerCallback):
             reason += f" To go on, resume from {newest.name}."
         return reason
 
-    def _subject(self, dataset: Any) -> Subject:
-        rewards = {
-            name: _remembered(self._reward_checksums, function, _reward_checksum)
-            for name, function in self._rewards().items()
-        }
-        return Subject(
-            warm_start=bool(self._policy and self._policy.origin.warm_weights),
-            data=_remembered(self._data_checksums, dataset, _data_checksum),
-            rewards=fingerprints.checksum(rewards),
+    def _subject(self, dataset: Any, *, is_held_out: bool = True) -> Subject:
+        warm_weights = self._origin.warm_weights
+        warm_start = bool(warm_weights) and warm_weights is not self._earlier_warm_weights
+        if self._had_warm_start is not None:
+            warm_start = self._had_warm_start
+        in_training = self._sampling is not None
+        return self.subjects.of(
+            dataset,
+            self._rewards(),
+            self.subjects.sampling() if self._sampling is None else self._sampling,
+            is_held_out=is_held_out,
+            warm_start=warm_start,
+            in_training=in_training,
         )
-
-
-def _remembered(
-    known: list[tuple[object, int]], thing: object, checksum: Callable[[Any], int]
-) -> int:
-    """Each object is read only once.
-
-    A data set may have a random transform, and a function may fill a cache or have its file edited
-    during the run. None of that makes it another one.
-    """
-    for other, value in known:
-        if other is thing:
-            return value
-    value = checksum(thing)
-    known.append((thing, value))
-    return value
-
-
-def _reward_checksum(function: object) -> int:
-    return fingerprints.of_functions({"reward": function})["reward"]
-
-
-def _data_checksum(dataset: Any) -> int:
-    if isinstance(dataset, Mapping | str):  # `Trainer` goes on to evaluate each part by itself.
-        return 0
-    rows = list(frames.records(dataset)) if frames.is_frame(dataset) else dataset
-    return fingerprints.checksum(fingerprints.of_data(rows))

@@ -32,6 +32,7 @@ _ADAPTER_SCALING = ("r", "lora_alpha", "use_rslora", "alpha_pattern")  # in PEFT
 @dataclass(frozen=True)
 class RunSettings:
     model: nn.Module
+    dataset: Any
     values: dict[str, Any]
     policy: Policy | None = None  # the trainer's own, if the model is one of ours
 
@@ -52,11 +53,12 @@ class RunSettings:
             "base_model": base_model(model).name_or_path,
             "base_weights": fingerprints.of_weights(model),
             "rewards": fingerprints.of_functions(rewards),
+            "reward_surroundings": fingerprints.of_surroundings(rewards),
             "tools": fingerprints.of_functions(tools or {}),
             "data": fingerprints.of_data(dataset),
         }
         as_stored = without_tokens(fingerprints.as_json(values))
-        return cls(model, json.loads(as_stored), policy)
+        return cls(model, dataset, json.loads(as_stored), policy)
 
     def save(self, folder: Path) -> None:
         values = dict(self.values)
@@ -69,11 +71,17 @@ class RunSettings:
         if self.policy and _stored(checkpoint).get("dtype") != str(torch.bfloat16):
             self.policy.go_back_to_fp32()
 
-    def check_against(self, checkpoint: Path, *, is_finished: bool) -> None:
-        """Lists what has changed since `checkpoint`, and raises if the run cannot go on."""
-        # Format 1 and other trainers stored no settings. The adapter's files are still compared.
+    def has_the_task_of(self, checkpoint: Path) -> bool:
+        """Whether a reward, or a held-out score, would mean what it meant in `checkpoint`."""
         stored = _stored(checkpoint) or self.values
-        conflicts = "; ".join(self._conflicts(checkpoint, stored))
+        config = stored["config"]
+        scoring = {name: config[name] for name in names_with(Trait.EVAL) if name in config}
+        return not (any(self._task_changes(stored)) or _differences(scoring, self.values["config"]))
+
+    def check_fits(self, checkpoint: Path) -> None:
+        """Raises unless the checkpoint is of this model and adapter."""
+        # Format 1 and other trainers stored no settings. The adapter's files are still compared.
+        conflicts = "; ".join(self._conflicts(checkpoint, _stored(checkpoint) or self.values))
         if conflicts:
             message = (
                 f"{checkpoint} was trained with another adapter or model than this one: "
@@ -82,6 +90,10 @@ class RunSettings:
             )
             raise ValueError(printable(message))
 
+    def check_against(self, checkpoint: Path, *, is_finished: bool) -> None:
+        """Lists what has changed since `checkpoint`, and raises if the run cannot go on."""
+        self.check_fits(checkpoint)
+        stored = _stored(checkpoint) or self.values
         new_task = list(self._task_changes(stored))
         if is_finished and new_task:
             message = (
@@ -125,9 +137,13 @@ class RunSettings:
         old_rewards = stored["rewards"]
         if list(old_rewards) != list(now["rewards"]):
             yield f"the reward functions were {list(old_rewards)}, and are {list(now['rewards'])}"
+        old_surroundings = stored.get("reward_surroundings", {})
         for name, checksum in now["rewards"].items():
+            surroundings = now["reward_surroundings"][name]
             if old_rewards.get(name, checksum) != checksum:
                 yield f"the reward function {name!r} was edited"
+            elif old_surroundings.get(name, surroundings) != surroundings:
+                yield f"a number or a helper that the reward function {name!r} uses was edited"
 
         old_tools = stored.get("tools", {})
         if old_tools != now["tools"]:
@@ -135,7 +151,10 @@ class RunSettings:
                 f"the tools or the environment are different ({list(old_tools)} then, "
                 f"{list(now['tools'])} now)"
             )
-        if stored["data"] != now["data"]:
+        data = now["data"]
+        if "all_rows" not in stored["data"]:
+            data = fingerprints.of_sampled_data(self.dataset)
+        if stored["data"] != data:
             yield (
                 f"the training data is different ({stored['data']['rows']} rows then, "
                 f"{now['data']['rows']} now)"

@@ -4,19 +4,23 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
+import torch
 from peft import PeftModel
 from transformers import Trainer
 
-from fastgrpo.export.described import write_card
-from fastgrpo.export.destinations import WEIGHT_FILES, check_folder, check_repository
+from fastgrpo.export.described import form_of
+from fastgrpo.export.destinations import check_folder
 from fastgrpo.patches import trainer as shims
+from fastgrpo.patches.attributes import replaced
 from fastgrpo.policy import migration, warm_weights
 from fastgrpo.policy.image_prompts import save_processor
 from fastgrpo.policy.policy import Policy
+from fastgrpo.policy.prepare import keep_trainable_in_fp32
+from fastgrpo.runs import model_files
 from fastgrpo.runs.checkpoints import Resume, first_step
-from fastgrpo.runs.folder import RunFolder
+from fastgrpo.runs.run import trained_prompts
+from fastgrpo.settings.job_file import JOB
 from fastgrpo.training.keeper import RunKeeper
 from fastgrpo.training.resume_state import ResumeState
 from fastgrpo.training.run_settings import RunSettings
@@ -36,9 +40,15 @@ class Saver(RunKeeper):
     computed_step = 0
 
     def __init__(
-        self, trainer: Trainer, policy: Policy, rewards: Mapping[str, object], ranks: Ranks
+        self,
+        trainer: Trainer,
+        policy: Policy,
+        rewards: Mapping[str, object],
+        ranks: Ranks,
+        *,
+        has_environment: bool,
     ) -> None:
-        super().__init__(trainer, policy)
+        super().__init__(trainer, policy, has_environment=has_environment)
         self._reward_functions = rewards
         self._ranks = ranks
         self.follow_config_on_resuming()
@@ -46,20 +56,58 @@ class Saver(RunKeeper):
     @contextmanager
     def holding_folder(self, resume: Resume) -> Iterator[Path | None]:
         """Holds `output_dir` for a run, and yields the checkpoint to resume from."""
-        args = self.trainer.args
-        self.folder = RunFolder(Path(args.output_dir))
+        overwrite = self.trainer.args.overwrite_output_dir
+        self.folder = self._output_folder()
         start = None
         with ExitStack() as stack:
             with self._ranks.together():
                 if self._ranks.is_first:
                     stack.enter_context(self.folder.held())
-                    start = self.folder.starting_point(resume, overwrite=args.overwrite_output_dir)
-                    self._check_nothing_is_lost()
+                    check_folder(self.folder.path, self._policy.model, is_adapter=self._is_adapter)
+                    start = self.folder.starting_point(resume, overwrite=overwrite)
+                    start = start.absolute() if start else None
+                    self._plan_takeover(start, overwrite=overwrite)
+                    self.uploads.check()
                 start = self._ranks.gather(start)[0]
-                if start:
-                    start = stack.enter_context(self._opened(start))
             self.computed_step = first_step(start)
             yield start
+
+    @contextmanager
+    def opened(self, checkpoint: Path | None) -> Iterator[Path | None]:
+        """The checkpoint in the names of the model as it is loaded now."""
+        if checkpoint is None:
+            yield None
+            return
+        model = self.trainer.model
+        with migration.in_current_names(checkpoint, model) as converted:
+            if self._is_adapter and self._policy.origin.has_default_targets:
+                migration.widen_default_adapter(model, converted)
+            yield converted
+
+    @contextmanager
+    def with_weights_of(self, checkpoint: Path, settings: RunSettings) -> Iterator[None]:
+        """Inside the block, the trainer has the weights and the step of `checkpoint`."""
+        trainer = self.trainer
+        self.run.prompts.update(trained_prompts(checkpoint))
+        with self.opened(checkpoint) as converted:
+            assert converted is not None
+            settings.check_fits(converted)
+            settings.keep_precision_of(converted)
+            keep_trainable_in_fp32(trainer.model)
+            trained = [each for each in trainer.model.parameters() if each.requires_grad]
+            before = [each.detach().to("cpu", copy=True) for each in trained]
+            try:
+                shims.load_weights(trainer, converted)
+                with (
+                    replaced(trainer.state, global_step=first_step(checkpoint)),
+                    replaced(self._policy.origin, warm_weights={}),
+                ):
+                    warm_weights.restore(self._policy, converted)
+                    yield
+            finally:
+                with torch.no_grad():
+                    for parameter, value in zip(trained, before, strict=True):
+                        parameter.copy_(value)
 
     def accept(self, settings: RunSettings, start: Path | None, steps: int) -> None:
         """Raises unless a run of `steps` steps can go on from `start` with these settings."""
@@ -74,22 +122,18 @@ class Saver(RunKeeper):
             settings.keep_precision_of(start)
 
     @contextmanager
-    def running(self, start: Path | None) -> Iterator[None]:
+    def running(self, start: Path | None, *, has_steps_left: bool) -> Iterator[None]:
         with self._ranks.signals.held():
             try:
-                with super().running(start):
+                with super().running(start, has_steps_left=has_steps_left):
                     yield
             except BaseException:
                 self._ranks.wait_after_failure()
                 raise
 
-    def on_step_end(self, *_: Any, **__: Any) -> None:
-        if self._ranks.is_first:
-            self.folder.take_over()
-
     def checkpoint(self) -> None:
         """Every rank calls it when a checkpoint is due."""
-        self._saved_step = self.trainer.state.global_step
+        self.recorder.saved_step = self.trainer.state.global_step
         with self._ranks.together():
             if self._ranks.is_first:
                 shims.upload(self.trainer, self._write_checkpoint())
@@ -98,14 +142,12 @@ class Saver(RunKeeper):
     def save_model(self, folder: Path) -> None:
         """A failure leaves the earlier files whole."""
         check_folder(folder, self._policy.model, is_adapter=self._is_adapter)
-        stale = [warm_weights.FILE] if self._is_adapter else WEIGHT_FILES
-        with staging.staged(folder, stale) as stage:
+        form = form_of(self.trainer.model)
+        with staging.staged(folder, model_files.stale_beside(form)) as stage:
             self._write_model(stage)
-            self._write_card(stage, folder)
-
-    def save_card(self, folder: Path) -> None:
-        with staging.staged(folder) as stage:
-            self._write_card(stage, folder)
+            (stage / JOB).unlink(missing_ok=True)  # It must not replace a run's whole job.
+            self.description().write_run(stage, folder)
+            self.description().write_card(stage, folder, form)
 
     @property
     def _is_adapter(self) -> bool:
@@ -114,32 +156,9 @@ class Saver(RunKeeper):
     def _rewards(self) -> Mapping[str, object]:
         return self._reward_functions
 
-    @contextmanager
-    def _opened(self, checkpoint: Path) -> Iterator[Path]:
-        """The checkpoint in the names of the model as it is loaded now."""
-        model = self.trainer.model
-        with migration.in_current_names(checkpoint, model) as converted:
-            if self._is_adapter and self._policy.origin.has_default_targets:
-                migration.widen_default_adapter(model, converted)
-            yield converted
-
-    def _check_nothing_is_lost(self) -> None:
-        model = self._policy.model
-        check_folder(self.folder.path, model, is_adapter=self._is_adapter)
-        if self.trainer.args.push_to_hub:
-            check_repository(self.trainer.hub_model_id, [], model, is_adapter=self._is_adapter)
-        inputs = {self._policy.origin.adapter_folder, Path(model.name_or_path).resolve()}
-        for path in self.folder.to_replace:
-            if path.resolve() in inputs:
-                raise ValueError(
-                    f"The model was loaded from {path}, which overwrite_output_dir=True would "
-                    "delete. Choose another output_dir, or go on with that run by "
-                    f"resume_from_checkpoint={str(path)!r}."
-                )
-
     def _has_unsaved_step(self) -> bool:
         finished = min(self.computed_step, self.trainer.state.global_step)
-        return self._ranks.is_first and finished > self._saved_step
+        return self._ranks.is_first and finished > self.recorder.saved_step
 
     def _write_last_checkpoint(self) -> Path:
         if self.trainer.state.global_step < self.computed_step:
@@ -153,8 +172,9 @@ class Saver(RunKeeper):
         return self._write_checkpoint()
 
     def _write_checkpoint(self) -> Path:
-        self.folder.take_over()
         step = self.trainer.state.global_step
+        self._take_over(step)
+        self._note_weights(step)
         path = self.folder.checkpoints.path(step)
         with self.folder.checkpoints.writing(step) as stage:
             self._write_model(stage)
@@ -166,8 +186,3 @@ class Saver(RunKeeper):
     def _write_model(self, stage: Path) -> None:
         shims.write_model(self.trainer, stage)
         save_processor(self._policy.model, stage)
-
-    def _write_card(self, stage: Path, folder: Path) -> None:
-        if self.recorder.history:
-            self._policy.run = self.recorder.run
-        write_card(self._policy, stage, folder, "adapter" if self._is_adapter else "model")

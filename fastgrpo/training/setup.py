@@ -68,6 +68,7 @@ def prepare_model(
     policy = prepare.policy_for_trainer(Policy.of(model, tokenizer), tokenizer, args)
     prepare.check_trainable(model, args)
     prepare.check_gradient_flows(policy)
+    prepare.warn_if_not_mergeable(model)
     vllm_engine(policy, training=True)  # to learn now whether vLLM can serve what is trained
     attach_methods(model)
     if args.disable_dropout:

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,12 +19,13 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import is_in_notebook
 
 from fastgrpo.episodes.choice import choose_task
+from fastgrpo.episodes.overlap import as_row, keys_of, keys_of_groups
+from fastgrpo.episodes.prompt_scoring import score_prompts
 from fastgrpo.episodes.prompts import (
     ROWS_WITHOUT_DATA,
     PromptRules,
     PromptSource,
     in_batches,
-    warn_of_overlap,
 )
 from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.reward_models import Reward, as_functions
@@ -31,7 +33,6 @@ from fastgrpo.episodes.rollout_func import call_rollout_func
 from fastgrpo.episodes.source import Source
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import Prompt
-from fastgrpo.evaluation.held_out import score_prompts
 from fastgrpo.patches import trainer as shims
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.policy import warm_weights
@@ -41,7 +42,7 @@ from fastgrpo.policy.prepare import keep_trainable_in_fp32
 from fastgrpo.policy.reference import Reference
 from fastgrpo.policy.scoring import Scorer
 from fastgrpo.policy.threads import THREADS
-from fastgrpo.runs.checkpoints import Resume, first_step
+from fastgrpo.runs.checkpoints import Checkpoints, Resume, first_step
 from fastgrpo.runs.drive import FLUSH_REMINDER
 from fastgrpo.runs.progress import LivePlot, ProgressBar
 from fastgrpo.runs.recorder import kept_step
@@ -65,7 +66,9 @@ from fastgrpo.training.rollouts import Rollouts
 from fastgrpo.training.run_settings import RunSettings, keep_learning_rate
 from fastgrpo.training.saving import Saver
 from fastgrpo.training.schedule import Schedule
+from fastgrpo.training.stages import evaluate_stages
 from fastgrpo.util.ranks import Ranks
+from fastgrpo.util.text import printable
 
 
 class GRPOTrainer(Trainer):
@@ -142,9 +145,7 @@ class GRPOTrainer(Trainer):
         self._ranks = Ranks(self.args.process_index, self.args.world_size)
         self._set_up_learning(args, loss_func, advantage_func)
         self._set_up_records()
-        # With an environment, rows that have the same prompt are different problems.
-        if self._ranks.is_first and not task.has_environment:
-            warn_of_overlap(train_dataset, eval_dataset)
+        self._saver.subjects.check(eval_dataset)
         self._given_settings = jobs.changed_settings(args)
         self._late_changes = LateChanges(self, args)
 
@@ -174,7 +175,13 @@ class GRPOTrainer(Trainer):
         )
 
     def _set_up_records(self) -> None:
-        self._saver = Saver(self, Policy.of(self.model), self._rewards.functions, self._ranks)
+        self._saver = Saver(
+            self,
+            Policy.of(self.model),
+            self._rewards.functions,
+            self._ranks,
+            has_environment=self._rules.task.has_environment,
+        )
         shims.replace_checkpoints(self, self._saver.checkpoint)
         recorder = self._saver.recorder
         self._monitor = Monitor(recorder, speaks=self._ranks.is_first)
@@ -202,6 +209,7 @@ class GRPOTrainer(Trainer):
                 sampled = self._rollouts.next_batch(params, self.state)
                 batch = self._make_batch(sampled.groups)
                 self._monitor.sampled(sampled, batch)
+                self._saver.subjects.note_trained(keys_of_groups(sampled.groups))
                 is_reused = schedule.steps_per_batch > 1
                 batch = with_fixed_logprobs(batch, self._learner, self._loss, is_reused=is_reused)
             step = as_step(schedule.part_for(number, batch), self._learner, self._loss)
@@ -258,12 +266,17 @@ class GRPOTrainer(Trainer):
             resume_from_checkpoint = self.args.resume_from_checkpoint
         epochs = self._epochs()
         with (
-            self._saver.holding_folder(resume_from_checkpoint) as start,
+            self._saver.holding_folder(resume_from_checkpoint) as checkpoint,
+            self._saver.opened(checkpoint) as start,
             THREADS.following_the_load(self.args.device),
         ):
             self._check_settings(epochs, start)
             source = self._start_run(epochs, start)
-            with self._saver.running(start), shims.forward_restored(self.model):
+            has_steps_left = first_step(start) < epochs.total_steps
+            with (
+                self._saver.running(checkpoint, has_steps_left=has_steps_left),
+                shims.forward_restored(self.model),
+            ):
                 try:
                     with source:
                         output = super().train(str(start) if start else None, **kwargs)
@@ -276,7 +289,10 @@ class GRPOTrainer(Trainer):
         if start:
             keep_learning_rate(self.args, start)
         self._late_changes.before_training(self)
-        settings = RunSettings.of(
+        self._saver.accept(self._run_settings(epochs), start, epochs.total_steps)
+
+    def _run_settings(self, epochs: Epochs) -> RunSettings:
+        return RunSettings.of(
             self.model,
             self.args,
             self._rewards.functions,
@@ -284,7 +300,6 @@ class GRPOTrainer(Trainer):
             self._rules.task.definitions,
             self._policy,
         )
-        self._saver.accept(settings, start, epochs.total_steps)
 
     def _start_run(self, epochs: Epochs, start: Path | None) -> Source:
         keep_trainable_in_fp32(self.model)
@@ -335,6 +350,8 @@ class GRPOTrainer(Trainer):
     def describe_job(self) -> dict[str, Any]:
         """The job that the run's folder keeps, in the names of the command line's settings."""
         settings = jobs.settings_now(self._given_settings, self.args)
+        if self.args.max_completion_length is None:
+            settings["max_completion_length"] = self._policy.max_seq_length
         if self.job is not None:
             return {**self.job, **settings}
         program = jobs.of_a_program(
@@ -352,18 +369,30 @@ class GRPOTrainer(Trainer):
     def dry_run(self, groups: int = 3, *, sampled: int = 16) -> None:
         """Samples as training would, prints the first `groups`, and says what to change.
 
-        The advice is from `sampled` groups. Nothing is trained or written.
+        The advice is from `sampled` groups. Nothing is trained or written. A run that would resume
+        is sampled with the weights of its checkpoint.
         """
         self._late_changes.check(self)
+        epochs = self._epochs()
         dry_run = DryRun(
-            self._epochs(),
-            self._new_source,
-            self._make_batch,
-            self._learner,
-            self._loss,
-            self.state,
+            epochs, self._new_source, self._make_batch, self._learner, self._loss, self.state
         )
-        dry_run.run(groups, sampled)
+        checkpoints = Checkpoints(Path(self.args.output_dir))
+        start = checkpoints.chosen(self.args.resume_from_checkpoint)
+        with ExitStack() as stack:
+            if start:
+                self._say(printable(f"Sampling with the weights of {start}"))
+                stack.enter_context(self._saver.with_weights_of(start, self._run_settings(epochs)))
+            dry_run.run(groups, sampled)
+
+    def evaluate_stages(self, checkpoint: Path) -> dict[str, Tensor]:
+        """Call it before resuming from `checkpoint`, while the model is as it was loaded.
+
+        Returns each held-out prompt's reward at the stages `before`, `warm` (if there was a warm
+        start) and `resumed`.
+        """
+        settings = self._run_settings(self._epochs())
+        return evaluate_stages(self._saver, self._policy, settings, checkpoint)
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> dict[str, float]:
         with self._saver.evaluating(eval_dataset):
@@ -395,6 +424,9 @@ class GRPOTrainer(Trainer):
                     args, self.state, self.control
                 )
         self.held_out_rewards = metrics.scores.rewards
+        recorder = self._saver.recorder
+        step = recorder.history.kept_step or self.state.global_step
+        recorder.note_evaluation(step, metrics.scores.completions)
         named = metrics.named(metric_key_prefix)
         prompts = sum(map(len, dataloader))
         return EvalLoopOutput(predictions=None, label_ids=None, metrics=named, num_samples=prompts)
@@ -409,18 +441,18 @@ class GRPOTrainer(Trainer):
         return self._epochs().loader(self)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> list[list[Prompt]]:
-        if eval_dataset is None:
-            eval_dataset = self.eval_dataset
-        elif isinstance(eval_dataset, str):
-            eval_dataset = self.eval_dataset[eval_dataset]
+        eval_dataset = self._saver.held_out(eval_dataset)
         if eval_dataset is None:
             raise ValueError(
                 "There is nothing to evaluate on. "
                 "Pass eval_dataset, whose rows have a 'prompt' column."
             )
         groups = math.ceil(self.args.per_device_eval_batch_size / self._eval_group_size)
-        prompts = PromptSource(eval_dataset, self._rules).once()
-        return list(in_batches(prompts, groups * self.args.world_size))
+        prompts = list(PromptSource(eval_dataset, self._rules).once())
+        keys = [keys_of(as_row(prompt)) for prompt in prompts]
+        trained = set(self._saver.subjects.trained_among(keys))
+        unseen = (prompt for place, prompt in enumerate(prompts) if place not in trained)
+        return list(in_batches(unseen, groups * self.args.world_size))
 
     def floating_point_ops(self, inputs: object) -> int:
         """`Trainer` would look for `input_ids` in a placeholder, and warn that there are none."""
@@ -441,6 +473,8 @@ class GRPOTrainer(Trainer):
                 logs["skipped_steps"] = self._saver.state.skipped_steps
         if "train_loss" in logs:
             logs.update(kept_step(self.args, self.state))
+        if "eval_reward" in logs:
+            logs.update(self._saver.recorder.gains_with(self.state.global_step, logs).metrics())
         if "loss" in logs and self.args.log_completions:
             self._monitor.print_completions(self.args.num_completions_to_print)
         super().log(logs, *args, **kwargs)
@@ -452,7 +486,10 @@ class GRPOTrainer(Trainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save")
 
+    def push_to_hub(self, *args: Any, **kwargs: Any) -> Any:
+        """Saves the model in `output_dir`, and uploads it without that folder's other files."""
+        return self._saver.uploads.push_to_hub(*args, **kwargs)
+
     def create_model_card(self, *_: Any, **__: Any) -> None:
         """Writes README.md into `output_dir` again, with any evaluation since training."""
-        if self.args.should_save:
-            self._saver.save_card(Path(self.args.output_dir))
+        self._saver.update_card()

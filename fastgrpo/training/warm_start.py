@@ -14,7 +14,8 @@ from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.data import frames
 from fastgrpo.episodes.choice import choose_task
-from fastgrpo.episodes.demonstrations import demonstration
+from fastgrpo.episodes.demonstrations import demonstration, with_its_prompt
+from fastgrpo.episodes.overlap import all_keys
 from fastgrpo.episodes.prompts import number_of_rows
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.tools import Factory, Tool
@@ -68,7 +69,8 @@ def warm_start(
     prepare.check_trainable(model)
     template_kwargs = chat_template_kwargs or {}
     task = choose_task(policy, template_kwargs, EpisodeSettings(), tools, environment_factory, None)
-    sequences = _demonstrations(dataset, task, policy.max_seq_length, max_steps * batch_size, seed)
+    count = max_steps * batch_size
+    sequences, rows = _demonstrations(dataset, task, policy.max_seq_length, count, seed)
     starts = range(0, len(sequences), batch_size)
     steps = [_as_batch(sequences[start : start + batch_size]) for start in starts]
 
@@ -81,6 +83,9 @@ def warm_start(
     with torch.random.fork_rng(gpus), THREADS.following_the_load(policy.device):
         torch.manual_seed(seed)  # for dropout
         losses = _train(policy, steps, learning_rate)
+    policy.run = policy.run.before_other_training()
+    if not task.has_environment:
+        policy.run.prompts.update(all_keys(rows))
     if is_adapter:
         warm_weights.capture(policy)
     return losses
@@ -126,14 +131,18 @@ def _as_batch(sequences: Sequence[TokenSequence]) -> Batch:
 
 def _demonstrations(
     dataset: Any, task: Task, max_seq_length: int, count: int, seed: int
-) -> list[TokenSequence]:
-    """All are read first, so that a bad row stops the warm start before it changes a weight."""
+) -> tuple[list[TokenSequence], list[Mapping[str, Any]]]:
+    """The sequences to train on, and their rows, each with its `prompt`.
+
+    All are read first, so that a bad row stops the warm start before it changes a weight.
+    """
     if isinstance(dataset, Mapping | str):
         raise TypeError(
             f"The data set is a {type(dataset).__name__}. "
             "Pass its rows, or fastgrpo.load_prompts(file)."
         )
     fitting: list[TokenSequence] = []
+    rows = []
     too_long = 0
     for index, row in _shuffled(dataset, count, seed):
         try:
@@ -144,6 +153,7 @@ def _demonstrations(
             too_long += 1
         else:
             fitting.append(sequence)
+            rows.append(with_its_prompt(row))
         if len(fitting) == count:
             break
     if not fitting:
@@ -155,7 +165,7 @@ def _demonstrations(
         logger.warning(
             "fastgrpo: the warm start skips %d rows that are over max_seq_length.", too_long
         )
-    return _repeated(fitting, count, seed)
+    return _repeated(fitting, count, seed), rows
 
 
 def _repeated(sequences: list[TokenSequence], count: int, seed: int) -> list[TokenSequence]:

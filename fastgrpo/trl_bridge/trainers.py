@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from fastgrpo.engine.params import sampling_overrides
-from fastgrpo.episodes.prompts import warn_of_overlap
+from fastgrpo.export.described import Description
 from fastgrpo.patches import trainer as shims
 from fastgrpo.patches.architecture import context_limit
 from fastgrpo.patches.loading import loading_as_we_do
@@ -18,6 +18,7 @@ from fastgrpo.policy import prepare
 from fastgrpo.policy.memory import Checkpointing, resolved_checkpointing
 from fastgrpo.policy.policy import Policy, VllmSettings
 from fastgrpo.policy.precision import asked_dtype
+from fastgrpo.training.uploads import Uploads
 from fastgrpo.trl_bridge import coverage
 from fastgrpo.trl_bridge.attaching import attach_seams
 from fastgrpo.trl_bridge.prompts import as_dataset, without_long_prompts
@@ -55,7 +56,7 @@ def build_sft(trainer: Any, keywords: dict[str, Any], construct: Construct) -> N
         shared = field_names(args) & field_names(config_class)
         settings = {name: getattr(args, name) for name in shared if not name.startswith("_")}
         args = config_class(**settings)
-    _construct(
+    policy = _construct(
         trainer,
         keywords | {"args": args},
         construct,
@@ -63,6 +64,11 @@ def build_sft(trainer: Any, keywords: dict[str, Any], construct: Construct) -> N
         module=modules.sft(),
         changes=configs.sft_spelling(args, moved),
     )
+    if policy:
+        own = Policy.of(trainer.model)
+        own.run = own.run.before_other_training()
+        # Its `output_dir` may be that of a GRPO run too.
+        trainer.push_to_hub = Uploads(trainer, lambda: Description.of(own)).push_to_hub
 
 
 def build_grpo(trainer: Any, keywords: dict[str, Any], construct: Construct) -> None:
@@ -109,9 +115,11 @@ def _build_grpo(
     )
 
     trainer.reward_funcs = [with_own_arguments(function) for function in trainer.reward_funcs]
-    Protection(trainer, policy)
-    warn_of_overlap(keywords.get("train_dataset"), keywords.get("eval_dataset"))
     without_long_prompts(trainer, policy.max_seq_length if policy else None)
+    protection = Protection(trainer, policy)
+    if trainer.args.eval_strategy != "no":
+        protection.subjects.check(trainer.eval_dataset)
+    prepare.warn_if_not_mergeable(trainer.model)
 
     if not model_obstacle:  # A model that was given by name has only now been loaded.
         model_obstacle = coverage.model_obstacle(

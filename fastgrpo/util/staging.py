@@ -3,11 +3,11 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-_PREFIX = "_writing-"  # transformers uploads no name that starts with an underscore.
+_PREFIX = "_writing-"
 
 
 @contextmanager
@@ -44,10 +44,20 @@ def staged(folder: Path, replacing: Sequence[str] = ()) -> Iterator[Path]:
 def flushed(folder: Path) -> list[Path]:
     """Syncs the files under `folder` to disk, and returns their paths relative to it."""
     files = sorted(path for path in folder.rglob("*") if path.is_file())
+    give_usual_mode(folder, files)
     for path in files:
         with path.open("r+b") as file:
             os.fsync(file.fileno())
     return [path.relative_to(folder) for path in files]
+
+
+def give_usual_mode(folder: Path, files: Iterable[Path]) -> None:
+    """Gives `files` the mode of a new file in `folder`. safetensors lets only the owner read."""
+    with scratch(folder) as empty, suppress(OSError):  # A mounted drive may have no modes.
+        probe = empty / "probe"
+        probe.touch()
+        for path in files:
+            shutil.copymode(probe, path)
 
 
 def remove(path: Path) -> None:

@@ -29,6 +29,7 @@ def seen(prompts, completions, **_):
     return [sum(map(c[0]["content"].count, "aeiou")) / 8 for c in completions]
 """
 FLAGS = "--data rows.csv --reward mine.py:seen --eval-share 0.25 --max-completion-length 6 --load-in-4bit false"
+FLAGS += " --exact-eval-share"
 
 
 @pytest.fixture
@@ -214,7 +215,7 @@ def test_a_wrong_value_in_an_edited_job_is_named(home, capsys):
 
 
 def test_a_run_from_python_remembers_what_a_file_can_hold(home, llama, capsys):
-    rows, held_out = load_prompts("rows.csv").as_chat("be brief").hold_out(0.25)
+    rows, held_out = load_prompts("rows.csv").as_chat("be brief").hold_out(0.25, exact=True)
     make_trainer(llama, "out", answer_match, rows, trainer={"eval_dataset": held_out}).train()
     assert main(["eval", "out"]) == 0
     assert "6 prompts" in capsys.readouterr().out
@@ -235,9 +236,7 @@ def test_the_card_has_the_result_and_no_path_and_spares_the_users_own(train, hom
     for folder, library in (("out", "peft"), ("out/merged", "transformers")):
         card = ModelCard.load(Path(folder, "README.md"))
         assert (card.data.library_name, card.data.base_model) == (library, None)
-        assert float(
-            card.text.partition("held-out prompts is ")[2].partition(",")[0]
-        ) == pytest.approx(after, abs=1e-3)
+        assert f" to {after:.3f}." in card.text
         assert all(
             part in card.text for part in ("trained for 2 steps", "data: rows.csv", "mine.py:seen")
         )

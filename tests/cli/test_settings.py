@@ -39,7 +39,7 @@ assert settings.parse(["--patience", "5"])[1].patience == 5
 pathlib.Path("run.yaml").write_text("patience: 7")
 job = changed_settings(settings.parse(["--config", "run.yaml"])[1])
 assert job["patience"] == 7
-assert "patience: 7" in card(Run(job, History([{"step": 1, "reward": 0.0}])), "base", "adapter")
+assert "patience: 7" in card(Run(job, History([{"step": 1, "reward": 0.0}]), 1), "base", "adapter")
 with pytest.raises(ValueError, match="patience=0 is not valid. It must be at least 1"):
     GRPOConfig(patience=0)
 with contextlib.suppress(SystemExit):

@@ -33,9 +33,9 @@ SHORT = [
 def train(folder_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    (tmp_path / "data.jsonl").write_text(
-        "".join(f'{{"question": "q{i}", "answer": "#### {i}"}}\n' for i in range(16))
-    )
+    for name, letter in (("data.jsonl", "q"), ("test.jsonl", "t")):
+        rows = [{"question": f"{letter}{i}", "answer": f"#### {i}"} for i in range(16)]
+        (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
     (tmp_path / "mine.py").write_text(REWARDS)
     (tmp_path / "helper.py").write_text("LETTERS = 'aeiou'")
     return lambda *flags: main(
@@ -56,7 +56,7 @@ def test_a_reward_from_a_file_is_learned_and_the_adapter_opens_in_peft(
         "--reward",
         "mine.py:vowels",
         "--eval-data",
-        "data.jsonl",
+        "test.jsonl",
         "--output-dir",
         "out",
         "--lora-rank",
@@ -80,7 +80,7 @@ def test_a_reward_from_a_file_is_learned_and_the_adapter_opens_in_peft(
         "eval",
         "out",
         "--data",
-        "data.jsonl",
+        "test.jsonl",
         "--reward",
         "mine.py:vowels",
         "--limit",
@@ -105,8 +105,8 @@ def test_a_second_run_is_refused_before_the_model_loads_and_can_resume(train, tm
     (tmp_path / "run.yaml").write_text("resume_from_checkpoint: true")
     assert train("--config", "run.yaml", "--max-steps", "4") == 0
     assert re.findall("Resuming from (.*)", capsys.readouterr().out) == [
-        "outputs/checkpoint-2",
-        "outputs/checkpoint-3",
+        str(tmp_path / "outputs/checkpoint-2"),
+        str(tmp_path / "outputs/checkpoint-3"),
     ]
 
 

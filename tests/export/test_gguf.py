@@ -141,7 +141,8 @@ def test_a_real_model_in_each_precision(tmp_path, caplog):
 
 
 def test_other_architectures_get_the_merged_folder_and_the_command(folder_of, tmp_path, caplog):
-    assert tiny.load(folder_of("gemma2")).save_pretrained_gguf(tmp_path / "my model") == []
+    model = tiny.load(folder_of("gemma2"))
+    assert model.save_pretrained_gguf(tmp_path / "my model", None, "q8_0") == []
     assert json.loads((tmp_path / "my model" / "config.json").read_text())["model_type"] == "gemma2"
     assert f"convert_hf_to_gguf.py '{tmp_path}/my model' --outtype q8_0" in caplog.text
 

@@ -1,5 +1,6 @@
 """Ollama itself reads the Modelfile, and must build the prompt that the model's chat template builds."""
 
+import json
 import os
 import socket
 import subprocess
@@ -14,8 +15,9 @@ from tests import bpe, tiny
 
 TEMPLATE = (
     "{% if messages[0].role != 'system' %}[system] Be {helpful}.<end>\n{% endif %}"
-    '{% for m in messages %}<"{{ m.role }}">{{ m.content }}<end>\n{% endfor %}<"assistant">'
+    '{% for m in messages %}<"{{ m.role }}">{{ m.content }}<end>\n{% endfor %}<"assistant"><think>'
 )
+STOPS = ["</answer>", " spaced ", '"quoted"', "two\nlines\n"]
 
 
 @pytest.fixture(scope="module")
@@ -44,11 +46,18 @@ def ollama(tmp_path_factory):
 def test_its_prompt_is_that_of_training(ollama, tmp_path, system):
     environment, address = ollama
     policy = Policy.of(model := tiny.load(bpe.save(tmp_path / "base", "llama", "llama3")))
-    policy.tokenizer.chat_template, policy.run = TEMPLATE, Run({"system_prompt": system})
+    policy.tokenizer.chat_template, policy.run = (
+        TEMPLATE,
+        Run({"system_prompt": system, "generation_kwargs": {"stop": STOPS}}),
+    )
     model.save_pretrained_gguf(tmp_path / "gguf")
     subprocess.run(
         ["ollama", "create", "tiny", "-f", tmp_path / "gguf/Modelfile"], env=environment, check=True
     )
+
+    shown = requests.post(f"{address}/api/show", json={"model": "tiny"}, timeout=60).json()
+    lines = [line.split(maxsplit=1) for line in shown["parameters"].splitlines()]
+    assert {*STOPS, "<end>"} <= {json.loads(value) for name, value in lines if name == "stop"}
 
     turns = [
         {"role": role, "content": text}

@@ -9,7 +9,7 @@ import transformers
 
 from fastgrpo import FastModel
 from fastgrpo.export import merged, merging
-from fastgrpo.export.verify import ExportError
+from fastgrpo.export.weights import ExportError
 from fastgrpo.patches.adapters import adapters_disabled
 from fastgrpo.patches.loading import bitsandbytes_allowed_on_a_cpu, dtype_keyword
 from tests import tiny
@@ -110,22 +110,12 @@ def test_shards_replace_an_earlier_export(llama, tmp_path, ids):
 )
 def test_merged_4bit_is_the_merged_model_quantised(folder_of, tmp_path, ids, name, quantised):
     model = tiny.load(folder_of(name), load_in_4bit=quantised)
-    model.save_pretrained_merged(tmp_path / "4", save_method="merged_4bit")
+    model.save_pretrained_merged(tmp_path / "4", save_method="merged_4bit", force=quantised)
     model.save_pretrained_merged(tmp_path / "16")
     expected, _ = FastModel.from_pretrained(tmp_path / "16", dtype="float32", load_in_4bit=True)
     exported, _ = FastModel.from_pretrained(tmp_path / "4", dtype="float32")
     assert plain(tmp_path / "4").is_loaded_in_4bit
     assert tiny.distance(exported(ids).logits, expected(ids).logits) < 0.02
-
-
-@pytest.mark.parametrize(
-    ("method", "options"),
-    [("merged_4bit", {"load_in_4bit": True}), ("merged_16bit", {"dtype": "bfloat16"})],
-)
-def test_a_change_that_rounding_loses_is_reported(folder_of, tmp_path, caplog, method, options):
-    model = tiny.load(folder_of(), {"lora_alpha": 0.01}, **options)
-    model.save_pretrained_merged(tmp_path, save_method=method)
-    assert "of the adapter's change" in caplog.text
 
 
 def test_an_untrained_adapter_is_reported(folder_of, tmp_path, caplog):

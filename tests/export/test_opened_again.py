@@ -137,8 +137,8 @@ def test_an_export_in_float32_keeps_a_change_that_16_bits_lose(folder_of, tmp_pa
     base = shutil.copytree(folder_of(), tmp_path / "base")
     transformers.AutoModelForCausalLM.from_pretrained(base).half().float().save_pretrained(base)
     model = tiny.load(base, {"lora_alpha": 0.003})
-    model.save_pretrained_merged(tmp_path / "16")
-    assert "--dtype float32" in caplog.text
+    model.save_pretrained_merged(tmp_path / "16", dtype="float16", force=True)
+    assert "rounding to float16 keeps only" in caplog.text
     caplog.clear()
     model.save_lora(tmp_path / "run")
     flags = [

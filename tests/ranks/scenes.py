@@ -13,6 +13,7 @@ from tests.episodes.stage import Countdown
 from tests.training.runs import (
     RESUMABLE,
     ROWS,
+    UNSEEN,
     Spy,
     Trained,
     checksum,
@@ -64,7 +65,7 @@ def update(name, source, folder):
         model, _ = FastModel.from_pretrained(source, 128, "float32", full_finetuning=True)
     else:
         model = tiny.load(source, load_in_4bit=name == "4bit")
-    extra = {"rollout_func": fixed_rollouts, "eval_dataset": ROWS[:5]}
+    extra = {"rollout_func": fixed_rollouts, "eval_dataset": UNSEEN[:5]}
     sizes = {"per_device_train_batch_size": 16 // RANKS, "per_device_eval_batch_size": 16 // RANKS}
     trainer = make_trainer(
         model, folder / name, trainer=extra, **{"rewards": checksum} | sizes | UPDATES[name]

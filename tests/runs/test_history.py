@@ -7,6 +7,7 @@ import pytest
 
 import fastgrpo
 from fastgrpo.runs.card import card
+from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.run import Run
 from tests import tiny
 from tests.training.runs import RESUMABLE, ROWS, SETTINGS, make_trainer, vowels
@@ -39,9 +40,12 @@ def test_scores_on_different_prompts_are_not_compared(llama, tmp_path):
     before = trainer.evaluate()["eval_reward"]
     trainer.train()
     after = trainer.evaluate()["eval_reward"]
-    assert Run.read(tmp_path).history.held_out == (before, after)
+    gains = Run.read(tmp_path).gains
+    assert (gains.before, gains.after) == (before, after)
+    assert f"went from {before:.3f} to {after:.3f}" in (tmp_path / "README.md").read_text()
     other = trainer.evaluate(HELD_OUT[:1])["eval_reward"]
-    assert Run.read(tmp_path).history.held_out == (None, other)
+    gains = Run.read(tmp_path).gains
+    assert (gains.before, gains.after) == (None, other)
     assert "held-out reward went from" not in (tmp_path / "report.html").read_text()
 
 
@@ -129,6 +133,6 @@ def test_a_reward_that_fills_a_cache_is_still_the_same_reward(llama, tmp_path):
 def test_an_edited_history_still_gives_a_card(tmp_path, odd):
     entries = [{"step": 0, "eval_reward": 0.25}, {"step": 1, "eval_reward": 0.5} | odd, [1], {}]
     (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, entries)))
-    run = Run.read(tmp_path)
-    assert "is 0.5, against 0.25 before" in card(run, "base", "adapter")
+    run = Run(history=RunFolder(tmp_path).history(), step=1)
+    assert "went from 0.250 to 0.500" in card(run, "base", "adapter")
     assert run.history.ending(1) == ""

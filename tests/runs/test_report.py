@@ -11,7 +11,15 @@ from fastgrpo.runs import markup
 from fastgrpo.runs.findings import findings, verdict
 from fastgrpo.runs.history import History
 from tests import tiny
-from tests.training.runs import RESUMABLE, ROWS, Spy, fixed_rollouts, logs, make_trainer, vowels
+from tests.training.runs import (
+    RESUMABLE,
+    UNSEEN,
+    Spy,
+    fixed_rollouts,
+    logs,
+    make_trainer,
+    vowels,
+)
 
 HOSTILE = '</pre><script>alert(1)</script><img src="x" onerror="alert(1)">\x1b[2J{step}'
 
@@ -44,7 +52,7 @@ def test_a_run_leaves_its_metrics_and_a_report(llama, tmp_path):
     spy = Spy()
     settings = {"beta": 0.1, "max_steps": 3, "per_device_train_batch_size": 4}
     trainer = make_trainer(
-        llama, tmp_path, [spy, length], trainer={"eval_dataset": ROWS[:2]}, **settings
+        llama, tmp_path, [spy, length], trainer={"eval_dataset": UNSEEN[:2]}, **settings
     )
     trainer.evaluate()
     assert not any(tmp_path.iterdir())

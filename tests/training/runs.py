@@ -9,6 +9,7 @@ from tests.device import DEVICE
 ROWS = [
     {"prompt": f"question {index}:" + " x" * (index % 4), "answer": index} for index in range(12)
 ]
+UNSEEN = [row | {"prompt": row["prompt"].replace("question", "problem")} for row in ROWS]
 # Plain SGD, so that the move of the weights shows the gradient's size as well as its direction.
 SETTINGS = {
     "num_generations": 4,

@@ -15,6 +15,7 @@ from tests import tiny
 from tests.training.runs import (
     ROWS,
     SETTINGS,
+    UNSEEN,
     checksum,
     fixed_rollouts,
     logs,
@@ -128,7 +129,7 @@ def test_the_best_model_is_the_one_with_the_highest_reward(llama, tmp_path):
         "eval_strategy": "steps",
         "load_best_model_at_end": True,
     }
-    trainer = make_trainer(llama, tmp_path, peaks, trainer={"eval_dataset": ROWS[:2]}, **settings)
+    trainer = make_trainer(llama, tmp_path, peaks, trainer={"eval_dataset": UNSEEN[:2]}, **settings)
     trainer.train()
     assert trainer.state.best_metric == max(
         entry.get("eval_reward", -99) for entry in trainer.state.log_history
@@ -158,7 +159,7 @@ def test_a_new_learning_rate_takes_effect_in_a_second_run(llama, folder_of, tmp_
 def test_a_change_that_cannot_take_effect_is_refused(llama, tmp_path, name, value):
     trainer = make_trainer(llama, tmp_path)
     setattr(trainer.args, name, value)
-    for call in (trainer.train, trainer.dry_run, functools.partial(trainer.evaluate, ROWS)):
+    for call in (trainer.train, trainer.dry_run, functools.partial(trainer.evaluate, UNSEEN)):
         with pytest.raises(ValueError, match=name):
             call()
 

@@ -11,7 +11,7 @@ from fastgrpo import FastModel
 from fastgrpo.episodes.reward_calls import RewardError
 from fastgrpo.runs.checkpoints import MANIFEST
 from tests import tiny
-from tests.training.runs import RESUMABLE, ROWS, logs, make_trainer, vowels
+from tests.training.runs import RESUMABLE, UNSEEN, logs, make_trainer, vowels
 
 
 @pytest.fixture
@@ -157,7 +157,7 @@ def test_the_limit_keeps_the_best_checkpoint_and_callbacks_are_saved(run, tmp_pa
         eval_strategy="steps",
         load_best_model_at_end=True,
         metric_for_best_model="reward",
-        trainer={"eval_dataset": ROWS[:2], "callbacks": [transformers.EarlyStoppingCallback(9)]},
+        trainer={"eval_dataset": UNSEEN[:2], "callbacks": [transformers.EarlyStoppingCallback(9)]},
     )
     assert steps(tmp_path / "out") == [1, 4]
     assert trainer.state.best_model_checkpoint == str(tmp_path / "out/checkpoint-1")

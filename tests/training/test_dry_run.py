@@ -11,7 +11,7 @@ import torch
 from fastgrpo import evaluate
 from fastgrpo.util import waiting
 from tests import tiny
-from tests.training.runs import ROWS, checksum, fixed_rollouts, make_trainer, moved, vowels
+from tests.training.runs import ROWS, UNSEEN, checksum, fixed_rollouts, make_trainer, moved, vowels
 
 FIXED = {"rollout_func": fixed_rollouts}
 
@@ -83,7 +83,7 @@ def test_evaluations_show_their_progress_in_a_log(llama, tmp_path, monkeypatch, 
     monkeypatch.setitem(
         sys.modules, "ipykernel", types.ModuleType("ipykernel")
     )  # A script may have imported it.
-    make_trainer(llama, tmp_path, vowels, disable_tqdm=False).evaluate(ROWS)
+    make_trainer(llama, tmp_path, vowels, disable_tqdm=False).evaluate(UNSEEN)
     evaluate(llama, vowels, ROWS, max_completion_length=30)
     log = capsys.readouterr().err
     for title in ("Evaluating", "Base model", "With the adapter"):

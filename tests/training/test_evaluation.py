@@ -26,6 +26,8 @@ def test_the_figures_are_those_of_the_completions(llama, folder_of):
         "pass@2",
         "pass@4",
         "pass@6",
+        "cut_off",
+        "everyday_loss",
     ]
     for found, call in zip((result.base, result.adapter), spy.calls, strict=True):
         scores = vowels(**call)
@@ -46,7 +48,8 @@ def test_the_figures_are_those_of_the_completions(llama, folder_of):
 
     plain, _ = fastgrpo.FastModel.from_pretrained(folder_of(), 128, "float32", False)
     alone = fastgrpo.evaluate(plain, [Spy(), length], ROWS, reward_weights=[1, 0.5], **settings)
-    assert (alone.base, alone.adapter) == (result.base, {})
+    assert alone.adapter == {}
+    assert alone.base | {"everyday_loss": result.base["everyday_loss"]} == result.base
     assert "adapter" in str(result)
     assert "adapter" not in str(alone)
 

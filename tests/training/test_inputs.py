@@ -51,7 +51,7 @@ def test_held_out_prompts_that_are_trained_on_are_counted(llama, tmp_path, caplo
     make_trainer(
         llama, tmp_path, rows=data.select(range(5)), trainer={"eval_dataset": {"a": ROWS[3:]}}
     )
-    assert "2 of the 9 held-out prompts are also in the training data" in caplog.text
+    assert "2 of the 9 held-out prompts are also trained on" in caplog.text
 
 
 def test_another_kind_of_quantisation_is_refused(llama, tmp_path):

@@ -46,7 +46,7 @@ def test_a_run_does_not_delete_the_checkpoint_that_its_model_came_from(llama, tm
     trainer = make_trainer(model, tmp_path, vowels, overwrite_output_dir=True, **RESUMABLE)
     with pytest.raises(
         ValueError,
-        match=r"loaded from .*checkpoint-2, which overwrite_output_dir=True would delete",
+        match=r"loaded from .*checkpoint-2, which this run would replace",
     ):
         trainer.train()
     assert contents(tmp_path) == before

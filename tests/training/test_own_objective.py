@@ -10,6 +10,7 @@ from tests import tiny
 from tests.training.runs import (
     ROWS,
     SETTINGS,
+    UNSEEN,
     Spy,
     checksum,
     fixed_rollouts,
@@ -69,7 +70,7 @@ def test_the_default_objective_written_by_hand_trains_and_evaluates_alike(folder
             num_iterations=2,
             **settings,
         )
-        return moved(trainer), trainer.evaluate(ROWS[:2])["eval_loss"]
+        return moved(trainer), trainer.evaluate(UNSEEN[:2])["eval_loss"]
 
     ours = run({"loss_func": clipped, "advantage_func": centred})
     expected = run({}, epsilon=0.02, scale_rewards="none")

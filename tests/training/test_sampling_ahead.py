@@ -225,7 +225,8 @@ def test_an_evaluation_samples_the_next_batch_while_the_last_is_judged(llama, mo
                 await asyncio.sleep(0.01)
         return vowels(completions)
 
-    assert evaluate(llama, judge, numbered(65), max_completion_length=1).prompts == 65
+    result = evaluate(llama, judge, numbered(65), max_completion_length=1, everyday=False)
+    assert result.prompts == 65
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from tests.device import DEVICE
 from tests.training.runs import (
     ROWS,
     SETTINGS,
+    UNSEEN,
     Spy,
     checksum,
     fixed_rollouts,
@@ -358,7 +359,7 @@ def test_long_prompts_are_skipped_and_counted(llama, tmp_path, caplog):
 
 def test_evaluation_is_repeatable_and_leaves_training_alone(folder_of, tmp_path):
     plain = moved(make_trainer(tiny.load(folder_of()), tmp_path, vowels, beta=0.1))
-    held_out = {"eval_dataset": {"few": ROWS[:3], "stream": as_a_stream(ROWS)}}
+    held_out = {"eval_dataset": {"few": UNSEEN[:3], "stream": as_a_stream(UNSEEN)}}
     spy, model = Spy(), tiny.load(folder_of())
     trainer = make_trainer(
         model,
@@ -373,13 +374,13 @@ def test_evaluation_is_repeatable_and_leaves_training_alone(folder_of, tmp_path)
     assert sum("eval_few_loss" in entry for entry in trainer.state.log_history) == 2
 
     spy.calls.clear()
-    metrics = trainer.evaluate(ROWS[:5])
+    metrics = trainer.evaluate(UNSEEN[:5])
     rewards = [reward for call in spy.calls for reward in vowels(**call)]
     assert len(rewards) == 15
     assert (
         metrics["eval_reward"]
         == pytest.approx(sum(rewards) / 15)
-        == trainer.evaluate(ROWS[:5])["eval_reward"]
+        == trainer.evaluate(UNSEEN[:5])["eval_reward"]
     )
     assert metrics["eval_kl"] > 0
 

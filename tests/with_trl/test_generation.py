@@ -8,7 +8,7 @@ import transformers
 import fastgrpo
 from fastgrpo import SamplingParams
 from tests import tiny
-from tests.training.runs import ROWS, logs, moved
+from tests.training.runs import ROWS, UNSEEN, logs, moved
 from tests.with_trl.runs import make, need, text_checksum, trl
 
 
@@ -111,7 +111,7 @@ def test_a_reward_may_call_generate(llama, tmp_path, work):
 
 
 def test_evaluation(llama, tmp_path, work):
-    held_out = {"eval_dataset": datasets.Dataset.from_list(ROWS[:4])}
+    held_out = {"eval_dataset": datasets.Dataset.from_list(UNSEEN[:4])}
     trainer = make(llama, tmp_path, trainer=held_out, use_vllm=True, beta=0.1)
     trainer.evaluate()
     assert trainer.state.log_history[-1]["eval_reward"] > 0

@@ -17,7 +17,7 @@ from fastgrpo.kernels.selfcheck import SelfCheckError, recorded, warn_once
 from fastgrpo.patches.stand_in import NoAnswerError, StandIn
 from fastgrpo.trl_bridge.seams import TrlReleaseError
 from tests import tiny
-from tests.training.runs import ROWS, Spy, fixed_rollouts, logs, moved
+from tests.training.runs import UNSEEN, Spy, fixed_rollouts, logs, moved
 from tests.with_trl.runs import make, trl
 from tests.with_trl.test_other_features import QUESTIONS, add, caller  # noqa: F401
 
@@ -67,7 +67,7 @@ def alter(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("use_vllm", [False, True])
 def test_the_rehearsal_passes_and_leaves_no_trace(llama, tmp_path, work, use_vllm):
-    reward, held_out = Spy(), datasets.Dataset.from_list(ROWS[:4])
+    reward, held_out = Spy(), datasets.Dataset.from_list(UNSEEN[:4])
     reward.__name__ = "spy"  # Older releases ask for it.
     with recorded() as verdicts:
         trainer = make(
@@ -128,7 +128,7 @@ def test_a_call_that_only_evaluation_makes(alter, llama, tmp_path, caplog):
         llama,
         tmp_path,
         use_vllm=True,
-        trainer={"eval_dataset": datasets.Dataset.from_list(ROWS[:4])},
+        trainer={"eval_dataset": datasets.Dataset.from_list(UNSEEN[:4])},
     )
     assert "vllm_generation.drain() has no value" in caplog.text
     assert trainer.evaluate()["eval_reward"] > 0

@@ -11,10 +11,13 @@ import transformers
 
 import fastgrpo
 from fastgrpo import FastModel, SamplingParams
+from fastgrpo.cli import main
 from fastgrpo.patches.trl import generation
 from fastgrpo.runs.checkpoints import Checkpoints
 from fastgrpo.runs.run import Run
 from tests import tiny
+from tests.cli.runs import weights
+from tests.hub import files_of
 from tests.training.runs import ROWS, logs, moved
 from tests.with_trl.runs import make, need, text_checksum
 
@@ -172,3 +175,82 @@ def test_it_has_the_same_history_and_checks_as_our_trainer(llama, tmp_path):
     assert "ZeroDivisionError" in history.ending(4)
     assert "resume from checkpoint-2" in (tmp_path / "report.html").read_text()
     assert Checkpoints(tmp_path).newest_whole() == tmp_path / "checkpoint-2"
+
+
+def test_it_uploads_the_model_and_nothing_else(llama, hub, tmp_path):
+    out = tmp_path / "out"
+    out.mkdir()
+    (out / "README.md").write_text("my diary")
+    pushing = {"push_to_hub": True, "hub_model_id": "me/model", "hub_token": "hf_secret"}
+    trainer = make(llama, out, log_completions=True, **SAVED | pushing)
+    trainer.train()
+    trainer.save_model()
+    for name, content in hub.received:
+        for secret in ("question", "my diary", "hf_secret", str(tmp_path.parent)):
+            assert secret.encode() not in content, name
+    uploaded = files_of(hub)
+    assert uploaded["adapter_model.safetensors"] == weights(out)
+    assert b"trained for 2 steps" in uploaded["README.md"]
+    assert (out / "README.md").read_text() == "my diary"
+    with pytest.raises(ValueError, match="is public"):
+        trainer.push_to_hub(private=True)
+
+
+def test_it_does_not_replace_the_checkpoint_that_its_model_came_from(llama, tmp_path):
+    make(llama, tmp_path, **SAVED).train()
+    before = weights(tmp_path / "checkpoint-1")
+    model, _ = FastModel.from_pretrained(tmp_path / "checkpoint-1", 128, "float32")
+    with pytest.raises(
+        ValueError, match=r"loaded from .*checkpoint-1, which this run would replace"
+    ):
+        make(model, tmp_path, **SAVED).train()
+    assert weights(tmp_path / "checkpoint-1") == before
+
+
+def test_a_second_run_in_the_folder_moves_the_first_aside(llama, tmp_path):
+    first = make(llama, tmp_path, max_steps=3, **SAVED)
+    first.train()
+    first.save_model()
+    before = weights(tmp_path)
+    make(llama, tmp_path, **SAVED).train()
+    assert folders(tmp_path) == ["checkpoint-1", "checkpoint-2", "earlier-1"]
+    assert weights(tmp_path / "earlier-1") == weights(tmp_path / "earlier-1/checkpoint-3") == before
+    opened, _ = FastModel.from_pretrained(tmp_path, 128, "float32")
+    assert torch.equal(tiny.trainable(opened), tiny.trainable(llama))
+
+
+def test_its_folder_exports_with_the_runs_endings(llama, tmp_path):
+    stops = SamplingParams(stop=["zz"], stop_token_ids=[20], max_tokens=4)
+    make(llama, tmp_path, vllm_sampling_params=stops, **SAVED).train()
+    assert main(["export", str(tmp_path)]) == 0
+    config = json.loads((tmp_path / "merged/generation_config.json").read_text())
+    assert config["stop_strings"] == ["zz"]
+    assert {20, tiny.EOS} <= set(config["eos_token_id"])
+    assert "trained for 2 steps" in (tmp_path / "merged/README.md").read_text()
+
+
+def test_it_scores_no_trained_prompt_and_keeps_its_best_when_moved(folder_of, tmp_path):
+    def reward(prompts, completions, **_):
+        if "held" not in prompts:
+            return text_checksum(completions)
+        evaluated.update(prompts)
+        return [[None, 0.1, 0.9, 0.2, 0.3][trainer.state.global_step]] * len(prompts)
+
+    def train(folder, steps):
+        nonlocal trainer
+        held_out = fastgrpo.load_prompts(
+            [{"prompt": x} for x in ("held", ROWS[0]["prompt"], "out")]
+        )
+        arguments = {"reward_funcs": reward, "eval_dataset": held_out}
+        ranked = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+        settings = ranked | {"save_strategy": "steps", "save_steps": 2, "max_steps": steps}
+        trainer = make(tiny.load(folder_of()), folder, trainer=arguments, **settings)
+        trainer.train(folder.exists() and any(folder.glob("checkpoint-*")))
+        return tiny.trainable(trainer.model)
+
+    trainer = None
+    evaluated = set()
+    best = train(tmp_path / "a", 3)
+    assert trainer.state.log_history[-2]["eval_reward"] == pytest.approx(0.2)
+    assert torch.equal(train((tmp_path / "a").rename(tmp_path / "b"), 4), best)
+    assert evaluated == {"held", "out"}

@@ -16,7 +16,7 @@ import fastgrpo
 from fastgrpo.patches.trl import generation
 from fastgrpo.policy import heads, memory
 from tests import tiny
-from tests.training.runs import ROWS, SETTINGS, fixed_rollouts, logs
+from tests.training.runs import ROWS, SETTINGS, UNSEEN, fixed_rollouts, logs
 from tests.with_trl.runs import fields, text_checksum, trl
 from tests.with_trl.spy import watch
 
@@ -62,9 +62,8 @@ def build(source, folder, case, trainer=None, **settings):
             model, peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
         )
     rows = datasets.Dataset.from_list(ROWS)
-    arguments = {"eval_dataset": rows.select(range(4)), "processing_class": tiny.tokenizer()} | (
-        trainer or {}
-    )
+    held_out = datasets.Dataset.from_list(UNSEEN[:4])
+    arguments = {"eval_dataset": held_out, "processing_class": tiny.tokenizer()} | (trainer or {})
     return trl().GRPOTrainer(
         model=model, reward_funcs=text_checksum, args=args, train_dataset=rows, **arguments
     )

@@ -98,6 +98,6 @@ after = (
 )
 
 model.save_pretrained_merged("merged", tokenizer, save_method="merged_16bit")
-model.save_pretrained_merged("merged_4bit", tokenizer, save_method="merged_4bit")
+model.save_pretrained_merged("merged_4bit", tokenizer, save_method="merged_4bit_forced")
 model.save_pretrained_merged("adapter", tokenizer, save_method="lora")
 model.save_pretrained_gguf("gguf", tokenizer)
