@@ -7,7 +7,7 @@ import json
 import threading
 from contextlib import contextmanager
 
-import huggingface_hub
+import huggingface_hub.file_download
 import transformers
 
 
@@ -85,7 +85,8 @@ def serving(folder, monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.address)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True, raising=False)
         template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in (huggingface_hub.constants, huggingface_hub.file_download):
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         # transformers' own calls go through clients that were made before this.
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.address)

@@ -46,6 +46,11 @@ class RunFolder:
     def has_history(self) -> bool:
         return (self.path / METRICS).exists()
 
+    @property
+    def is_a_run(self) -> bool:
+        """Other programs write a metrics.jsonl beside their models too."""
+        return self.has_history and any((self.path / name).exists() for name in (JOB, REPORT))
+
     def job(self) -> dict[str, Any]:
         """In the names of the settings of `fastgrpo train`. It is empty if there is none."""
         return read_job(self.path)
@@ -72,8 +77,8 @@ class RunFolder:
     def starting_point(self, resume: Resume, *, overwrite: bool) -> Path | None:
         """The checkpoint to resume from, if any. It raises if others would be lost unasked."""
         start = self.checkpoints.starting_point(resume, overwrite=overwrite)
-        is_a_run = self.has_history or self.checkpoints.all()
-        if model_files.weights_in(self.path) and not (is_a_run or overwrite):
+        are_a_runs = self.is_a_run or self.checkpoints.all()
+        if model_files.weights_in(self.path) and not (are_a_runs or overwrite):
             raise FileExistsError(
                 f"{self.path} holds an adapter or a model, which this run would replace. Choose "
                 "another output_dir, or replace it by overwrite_output_dir=True."

@@ -22,7 +22,7 @@ def of(path: Path) -> Weights:
     """
     step = step_in_name(path.resolve())
     folder = RunFolder(path)
-    if step is not None or not folder.has_history:
+    if step is not None or not folder.is_a_run:
         return Weights(path, step)
 
     history = folder.history()
@@ -76,7 +76,7 @@ def stamp(folder: Path, history: History, step: int) -> None:
 def openable(name: str) -> str:
     """What to load for a Hub name or a folder."""
     path = Path(name)
-    if not RunFolder(path).has_history:
+    if not RunFolder(path).is_a_run:
         return name
     weights = of(path)
     if not model_files.weights_in(weights.path):

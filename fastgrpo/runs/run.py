@@ -29,9 +29,10 @@ class Run:
         weights = result.of(path)
         prompts = trained_prompts(weights.path)
         folder = RunFolder.around(path)
-        if weights.step is None or not folder.has_history:
-            history = saved_history(weights.path)
-            step = weights.step or result.stamped_step(weights.path)
+        if weights.step is None or not folder.is_a_run:
+            # Without a stamp, a checkpoint and its log may be any trainer's.
+            step = result.stamped_step(weights.path)
+            history = saved_history(weights.path) if step else History()
             return cls(read_job(weights.path), history, step, None, prompts)
         history = folder.history()
         if weights.step != history.final_step:

@@ -9,6 +9,7 @@ from transformers import Trainer
 
 from fastgrpo.data import frames
 from fastgrpo.episodes import overlap
+from fastgrpo.episodes.types import Prompt
 from fastgrpo.runs.history import Subject
 from fastgrpo.settings.catalog import TrainingSettings
 from fastgrpo.settings.declaring import Trait, declared, having
@@ -93,9 +94,15 @@ class Subjects:
 
     def trained_rows(self, held_out: Any) -> list[int]:
         """The places of the rows that an evaluation must leave out. It raises if that is all."""
-        return self.trained_among(self._row_keys(held_out))
+        return self._trained_among(self._row_keys(held_out))
 
-    def trained_among(self, keys: Sequence[overlap.Keys | None]) -> list[int]:
+    def unseen(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """The held-out prompts, less any that are trained on. It raises if none is left."""
+        keys = [overlap.keys_of(overlap.as_row(prompt)) for prompt in prompts]
+        trained = set(self._trained_among(keys))
+        return [prompt for place, prompt in enumerate(prompts) if place not in trained]
+
+    def _trained_among(self, keys: Sequence[overlap.Keys | None]) -> list[int]:
         places = self._places(keys)
         if places and len(places) == len(keys):
             raise ValueError(

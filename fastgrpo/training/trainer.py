@@ -19,7 +19,7 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 from transformers.utils import is_in_notebook
 
 from fastgrpo.episodes.choice import choose_task
-from fastgrpo.episodes.overlap import as_row, keys_of, keys_of_groups
+from fastgrpo.episodes.overlap import keys_of_groups
 from fastgrpo.episodes.prompt_scoring import score_prompts
 from fastgrpo.episodes.prompts import (
     ROWS_WITHOUT_DATA,
@@ -449,9 +449,7 @@ class GRPOTrainer(Trainer):
             )
         groups = math.ceil(self.args.per_device_eval_batch_size / self._eval_group_size)
         prompts = list(PromptSource(eval_dataset, self._rules).once())
-        keys = [keys_of(as_row(prompt)) for prompt in prompts]
-        trained = set(self._saver.subjects.trained_among(keys))
-        unseen = (prompt for place, prompt in enumerate(prompts) if place not in trained)
+        unseen = iter(self._saver.subjects.unseen(prompts))
         return list(in_batches(unseen, groups * self.args.world_size))
 
     def floating_point_ops(self, inputs: object) -> int:

@@ -43,7 +43,9 @@ class Protection(RunKeeper):
         # DeepSpeed and FSDP partition the weights and keep the optimizer, so their settings are
         # not compared.
         self._is_sharded = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-        self._write_checkpoint = save_atomically(trainer, self._add_own_files, self._after_saving)
+        self._write_checkpoint = save_atomically(
+            trainer, self._add_own_files, self._delete_old_checkpoints
+        )
 
         self._wrap("train", self._train)
         self._wrap("evaluate", self._evaluate)
@@ -65,6 +67,10 @@ class Protection(RunKeeper):
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
         self._weights_are_whole = True
         super().on_step_end(*args, **kwargs)
+
+    def on_save(self, *_: Any, **__: Any) -> None:
+        """Every rank notes it, or they would disagree on whether a last checkpoint is due."""
+        self.recorder.saved_step = self.trainer.state.global_step
 
     def _wrap(self, name: str, around: Callable[..., Any]) -> None:
         original = getattr(self.trainer, name)
@@ -144,10 +150,6 @@ class Protection(RunKeeper):
 
     def _write_last_checkpoint(self) -> Path:
         return self._write_checkpoint()
-
-    def _after_saving(self) -> None:
-        self.recorder.saved_step = self.trainer.state.global_step
-        self._delete_old_checkpoints()
 
     def _training_step(
         self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **kwargs: Any

@@ -316,3 +316,15 @@ def test_an_unfinished_run_opens_in_python_too(start):
     opened, last = (FastModel.from_pretrained(x)[0] for x in ("out", "out/checkpoint-3"))
     assert tiny.trainable(opened).equal(tiny.trainable(last))
     assert opened.load_lora("out").lora_path.endswith("checkpoint-3")
+
+
+def test_another_programs_folder_is_not_taken_for_a_run(start, llama):
+    """It has a final model, a checkpoint and a log too."""
+    type(llama).save_pretrained(llama, "theirs/checkpoint-5")
+    state = {"global_step": 5, "log_history": [{"step": 5, "loss": 1.0}]}
+    Path("theirs/checkpoint-5/trainer_state.json").write_text(json.dumps(state))
+    type(llama).save_pretrained(tiny.warm_up(llama, seed=9), "theirs")
+    Path("theirs/metrics.jsonl").write_text('{"step": 5, "loss": 1.0}')
+    for folder in ("theirs", "theirs/checkpoint-5"):
+        assert exported(folder) == weights(folder)
+        assert "GRPO" not in card("exported")

@@ -6,6 +6,7 @@ import re
 import shutil
 import stat
 
+import huggingface_hub
 import peft
 import pytest
 import torch
@@ -253,7 +254,9 @@ def two_revisions(folder_of, tmp_path, monkeypatch):
         "_is_offline_mode": True,
     }.items():
         monkeypatch.setattr(transformers.utils.hub, name, value, raising=False)  # transformers 4
-    return repository
+    yield repository
+    if hasattr(huggingface_hub.utils, "reset_sessions"):  # Before 1.0, a session stays offline.
+        huggingface_hub.utils.reset_sessions()
 
 
 def test_a_run_opens_on_the_commit_that_it_was_trained_on(two_revisions, tmp_path, ids):

@@ -86,6 +86,6 @@ def test_evaluations_show_their_progress_in_a_log(llama, tmp_path, monkeypatch, 
     make_trainer(llama, tmp_path, vowels, disable_tqdm=False).evaluate(UNSEEN)
     evaluate(llama, vowels, ROWS, max_completion_length=30)
     log = capsys.readouterr().err
-    for title in ("Evaluating", "Base model", "With the adapter"):
+    for title in ("Evaluating", "Base model", "Trained model"):
         counts = set(re.findall(rf"{title}:[^\r]*?(\d+)/48", log))
         assert counts > {"0", "48"}
