@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fastgrpo.kernels import onednn
 from fastgrpo.kernels.epilogues_torch import Projected
 from fastgrpo.layers.llama import Linear
 from fastgrpo.layers.products import Budget
@@ -94,42 +95,40 @@ class Panels(CpuCopy):
 
 
 class Bf16Weights(CpuCopy):
-    """Takes and gives fp32. Only the products are in bf16.
+    """Takes and gives fp32. Only the product with the base weights is in bf16.
 
-    bf16 would round a small adapter away, so it is not added in. Its A matrices are further rows of
-    the weight, and its B matrices the blocks of one more product.
+    bf16 would round a small adapter away, so it is not added in. Its A matrices are the rows of one
+    more product, and its B matrices the blocks of another.
     """
 
     def __init__(self, linears: Sequence[Linear]) -> None:
         super().__init__(linears)
         self._ranks = [rank_of(adapter) for _, adapter in linears]
-        outputs = sum(self._outputs)
         rank = sum(self._ranks)
         weight = linears[0].base.weight
-        self._weight = weight.new_empty(outputs + rank, weight.shape[1], dtype=torch.bfloat16)
-        self._b = weight.new_zeros(rank, outputs)  # scaled
+        self._a = weight.new_empty(rank, weight.shape[1])
+        self._b = weight.new_zeros(rank, sum(self._outputs))  # scaled
         self._write(everything=True)
 
     def _product(self, x: Tensor) -> Tensor:
-        products = (x.bfloat16() @ self._weight.T).float()
-        rank, outputs = self._b.shape
-        joined, low_rank = products.split_with_sizes([outputs, rank], 1)
-        if rank:
+        joined = onednn.linear(x.bfloat16(), self._weight).float()
+        if len(self._a):
+            low_rank = joined.new_empty(len(x), len(self._a))
+            torch.mm(x.float(), self._a.T, out=low_rank)  # `out` keeps autocast away.
             joined.addmm_(low_rank, self._b)
         return joined
 
     @property
     def nbytes(self) -> int:
-        return self._weight.nbytes + self._b.nbytes
+        return self._weight.numel() * self._weight.itemsize + self._a.nbytes + self._b.nbytes
 
     def _write(self, *, everything: bool) -> None:
-        count = len(self._linears)
-        parts = self._weight.split([*self._outputs, *self._ranks])
-        for index, (base, adapter) in enumerate(self._linears):
-            if everything or base.weight.requires_grad:
-                parts[index].copy_(base.weight)
+        weights = [base.weight for base, _ in self._linears]
+        if everything or any(weight.requires_grad for weight in weights):
+            self._weight = onednn.packed(torch.cat([weight.bfloat16() for weight in weights]))
+        for index, (_, adapter) in enumerate(self._linears):
             if adapter:
-                parts[count + index].copy_(adapter.a)
+                self._a.split(self._ranks)[index].copy_(adapter.a)
                 own_rows = self._b.split(self._ranks)[index]
                 own_block = own_rows.split(self._outputs, 1)[index]
                 own_block.copy_(adapter.b.T * adapter.scale)

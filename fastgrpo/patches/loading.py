@@ -73,10 +73,16 @@ def _loading_with(
 
 def bitsandbytes_allowed_on_a_cpu() -> AbstractContextManager[None]:
     """Older transformers demands IPEX for bitsandbytes on a CPU, though that works without."""
+    logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(_is_not_about_a_hub_kernel)
     integration = importlib.import_module("transformers.integrations.bitsandbytes")
     if "is_ipex_available" in vars(integration):
         return replaced(integration, is_ipex_available=lambda: True)
     return nullcontext()
+
+
+def _is_not_about_a_hub_kernel(record: logging.LogRecord) -> bool:
+    """On a CPU with bf16, bitsandbytes asks the user to install a kernel that we never call."""
+    return not record.getMessage().startswith("Failed to load CPU gemm_4bit_forward")
 
 
 def compute_in(

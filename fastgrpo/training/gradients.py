@@ -22,8 +22,8 @@ class GradientGuard:
     def skips(self, model: nn.Module, *, has_scaler: bool) -> bool:
         """Whether this step is skipped. A loss scaler skips it by itself, from the gradient."""
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        norms = [torch.linalg.vector_norm(gradient, math.inf) for gradient in gradients]
-        largest = torch.stack(norms).max().item()
+        extremes = [extreme for gradient in gradients for extreme in gradient.aminmax()]
+        largest = torch.stack(extremes).abs().max().item()
         if math.isfinite(largest):
             if largest:  # A step with nothing to learn from proves nothing.
                 self._in_a_row = 0

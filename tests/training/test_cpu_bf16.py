@@ -8,8 +8,9 @@ import torch
 from safetensors.torch import load_file
 
 from fastgrpo import SamplingParams
-from fastgrpo.kernels import cpu
+from fastgrpo.kernels import cpu, onednn
 from fastgrpo.layers.cpu_copies import Bf16Weights
+from fastgrpo.layers.llama import Linear
 from fastgrpo.policy import precision
 from fastgrpo.policy.engines import AutoEngine
 from fastgrpo.policy.policy import Policy
@@ -139,6 +140,23 @@ def test_the_engine_samples_from_each_steps_weights(folder_of, seconds, name):
             assert 1e-4 < tiny.distance(ours, plain) < 2 * torch.finfo(torch.bfloat16).eps
         copies = engine._inner._parts.runner._forward._copies
     assert any(isinstance(copy, Bf16Weights) for copy in copies) == (name == "qwen2")
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_a_copy_follows_weights_that_are_trained(monkeypatch, packs):
+    if packs and not onednn.can_pack():
+        pytest.skip("oneDNN has no bf16 on this CPU")
+    monkeypatch.setattr(onednn, "can_pack", lambda: packs)
+    layers = [torch.nn.Linear(70, outputs) for outputs in (33, 5)]
+    with torch.no_grad():
+        copy = Bf16Weights([Linear(layer, None) for layer in layers])
+        assert copy._weight.is_mkldnn == packs
+        for rows in (1, 8, 67):
+            layers[1].weight.normal_()
+            copy.refresh()
+            x = torch.randn(rows, 70)
+            for (output, *_), layer in zip(copy(x), layers, strict=True):
+                assert tiny.distance(output, layer(x)) < 2 * torch.finfo(torch.bfloat16).eps
 
 
 def test_a_merged_model_is_what_it_is_in_fp32(folder_of, seconds, tmp_path):
