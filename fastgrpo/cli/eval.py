@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from fastgrpo.cli import eval_defaults, names, prompts, trained
+from fastgrpo.cli import default_reward, eval_defaults, names, prompts, trained
 from fastgrpo.data import demo
 from fastgrpo.data.rows import Rows
 from fastgrpo.evaluation import constant
@@ -38,6 +38,9 @@ def run(argv: Sequence[str]) -> None:
     rewards = names.find_rewards(job)
     agent = names.find_agent(job)
     rows, is_held_out = _rows(job, options, trained_split, rewards)
+    if not job.reward:
+        job = default_reward.with_reward(job, rows)
+        rewards = names.find_rewards(job)
     model = trained.load(job, on_cpu=args.cpu)
     rows = prompts.for_model(rows[: options.limit], job, Policy.of(model).tokenizer)
     keywords = _keywords(values, options)

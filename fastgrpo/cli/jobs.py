@@ -24,7 +24,7 @@ from fastgrpo.util.text import quoted
 from fastgrpo.util.user_cache import cache_folder
 
 # The other ready-made rewards run code from the model or the data, or call a server.
-_HARMLESS_VALUES = ("answer_match", "tag_format", "length_penalty", "none")
+_HARMLESS_VALUES = ("answer_match", "json_match", "tag_format", "length_penalty", "none")
 
 
 def to_keep(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from fastgrpo.cli import jobs, names, prompts, settings, trained
+from fastgrpo.cli import default_reward, jobs, names, prompts, settings, trained
 from fastgrpo.cli.held_out import HeldOutScores
 from fastgrpo.data import demo, reasoning_gym
 from fastgrpo.data.rows import Rows
@@ -36,6 +36,9 @@ def run(argv: Sequence[str]) -> None:
     rewards = names.find_rewards(job)
     agent = names.find_agent(job)
     train_rows, held_out = _rows(job, config, rewards)
+    if not job.reward:
+        job = default_reward.with_reward(job, train_rows)
+        rewards = names.find_rewards(job)
     examples = _warm_start_examples(job, held_out)
     folder = Path(config.output_dir)
     start = _starting_point(folder, job, config)
@@ -103,6 +106,8 @@ def _introduce(trainer: GRPOTrainer, job: Job, model: nn.Module, train_rows: Row
     _say(trainer, f"Model: {job.model} on {model.device}, with {count:,} weights to train")
     if job.data or not job.has_environment:
         _say(trainer, f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
+    if job.reward == ["json_match"]:
+        _say(trainer, "Reward: json_match, which gives credit for each field")
 
 
 def _starting_point(folder: Path, job: Job, config: GRPOConfig) -> Path | None:

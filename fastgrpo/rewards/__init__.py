@@ -7,6 +7,7 @@ with `functools.partial`. `llm_judge` makes a reward function instead.
 from fastgrpo.rewards.answers import answer_match
 from fastgrpo.rewards.code import unit_tests
 from fastgrpo.rewards.form import length_penalty, tag_format
+from fastgrpo.rewards.json_match import json_match
 from fastgrpo.rewards.judge import llm_judge
 from fastgrpo.rewards.reasoning_gym import reasoning_gym_score
 from fastgrpo.rewards.wrappers import in_background, with_limits
@@ -14,6 +15,7 @@ from fastgrpo.rewards.wrappers import in_background, with_limits
 __all__ = [
     "answer_match",
     "in_background",
+    "json_match",
     "length_penalty",
     "llm_judge",
     "reasoning_gym_score",

@@ -9,6 +9,7 @@ from fastgrpo.settings.declaring import Trait, option
 
 READY_MADE = (
     "answer_match",
+    "json_match",
     "tag_format",
     "length_penalty",
     "unit_tests",
@@ -21,7 +22,7 @@ _CODE = Trait.CODE | Trait.EVAL | Trait.CARD
 @dataclass
 class TaskSettings:
     reward: Annotated[list[str] | None, _CODE] = option(
-        None, f"Any of {', '.join(READY_MADE)} and FILE.py:FUNC. The first is the default."
+        None, f"Any of {', '.join(READY_MADE)} and FILE.py:FUNC. By default it follows the data."
     )
     tools: Annotated[list[str] | None, _CODE | Trait.CHAT] = option(
         None, "Functions that the model may call, each as FILE.py:FUNC."

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from fastgrpo.rewards import answer_match
+from fastgrpo.rewards.answers import numbers
 
 GSM8K_STYLE = "She has 2 * 600 = <<2*600=1200>>1,200 beads.\n#### 1,200"
 
@@ -237,7 +238,71 @@ CASES = [
     ("50%", ["50%", "It is 50 percent."], ["5%"]),
     ("$5", ["5 dollars", "It costs $5.00."], ["€5", "$50"]),
     ("3 million", ["3,000,000", "About 3 million."], ["3 billion", "3"]),
-    ("5 apples", ["5", "She has 5 apples."], ["6 apples"]),
+    (
+        "5 apples",
+        ["5", "She has 5 apples.", "5 red apples", "five apples", "There are 5 in the basket."],
+        ["6 apples", "5 oranges", "She has 5 oranges.", r"\boxed{5 \text{ oranges}}", "five pears"],
+    ),
+    ("2 tablets daily", ["2 tablets"], ["2 tablets hourly"]),
+    ("Take 2 tablets daily", ["take 2 tablets daily."], ["Take 2 tablets hourly", "2"]),
+    ("Ana is 30 years old.", ["Ana is 30 years old"], ["Bo is 30 years old.", "I am 30"]),
+    ("Add 1.5 cups of flour", ["add 1.5 cups of flour"], ["Add 15 cups of flour", "1.5"]),
+    ("It fell to -5 at night", ["It fell to -5 at night."], ["It fell to 5 at night"]),
+    ("She sold 48 + 24.\nSo, she sold 72 clips in all.", ["72", "72 clips"], ["24", "72 pins"]),
+    (
+        "SELECT COUNT(*) FROM staff WHERE age > 30",
+        ["```sql\nSELECT COUNT(*)\nFROM staff WHERE age > 30;\n```"],
+        ["I am 30", "30", "SELECT COUNT(*) FROM staff WHERE age < 30"],
+    ),
+    ("SELECT name FROM staff", [], ["SELECT name FROM staff WHERE age > 30"]),
+    (
+        "def f(x):\n    if x:\n        x += 1\n    return 2",
+        ["Here:\n```python\ndef f(x):\n    if x:\n        x += 1\n\n    return 2\n```"],
+        ["2", "def f(x):\n    if x:\n        x += 1\n        return 2"],
+    ),
+    ("print(30)", ["print(30)"], ["30", "print 30"]),
+    ("age > 30 and height < 2", [], ["2", "age < 30 and height > 2"]),
+    (
+        '{"name": "Ana", "qty": 3}',
+        ['{"qty": 3.0, "name": "Ana"}', 'Sure:\n```json\n{"name":"Ana","qty":3}\n```'],
+        ['{"name": "Bo", "qty": 3}', "3", '{"name": "Ana"}', '{"name": "Ana", "qty": "3"}'],
+    ),
+    ({"ok": True}, ['{"ok": true}', r'\boxed{{"ok": true}}'], ['{"ok": 1}', "true"]),
+    ([{"a": 1}, {"a": 2}], ['[{"a": 1}, {"a": 2}]'], ['{"a": 1}']),
+    (
+        r"\frac{1}{2^{70}}",
+        [r"\boxed{2^{-70}}", r"\boxed{\frac{1}{4^{35}}}"],
+        [r"\boxed{\frac{1}{2^{71}}}", "0", "0.0"],
+    ),
+    ("(1/2^{70}, 1)", ["(2^{-70}, 1)"], ["(1/2^{71}, 1)"]),
+    (r"\frac{1}{3}", ["0.333333"], ["0.33"]),
+    (1e-40, ["1e-40", r"10^{-40}"], ["1e-41", "0"]),
+    ("$204_5$", [r"\boxed{204_5}", r"\boxed{204_{5}}"], [r"\boxed{204_6}", "5", r"\boxed{203_5}"]),
+    (
+        r"$\{x|-2\leq x < 1\}$",
+        [r"\boxed{\{x|-2\leq x < 1\}}", r"So \boxed{\left\{ x | -2 \leq x<1 \right\}}"],
+        [r"\boxed{\{x|-3\leq x < 1\}}", "1", "-2"],
+    ),
+    ("6 and 8", ["6, 8", r"\boxed{8, 6}", "8 and 6"], ["6", "8", "6, 9", "6, 8, 9"]),
+    (r"\pm 3", ["3, -3", "±3", "-3 and 3"], ["3", "-3", r"\pm 4"]),
+    ("3, -3", [r"\boxed{\pm 3}"], [r"\boxed{\pm 2}"]),
+    (r"1 \pm \sqrt{2}", [r"1 - \sqrt{2}, 1 + \sqrt{2}"], [r"1 + \sqrt{2}"]),
+    (1000, ["1 000", "It is 1\u202f000."], ["1 100", "9e999 " * 600]),
+    (100, ["100"], ["1 100", "99 100"]),
+    ("5 mW", ["5 mW"], ["5 MW"]),
+    (
+        72,
+        [
+            "\\boxed{72}\n\n#### Check\n72 - 24 = 48",
+            "\\boxed{72}\n#### Step 2",
+            "#### 72\n#### Check\nHalf of 48 is 24.",
+            "#### 1. Add\n48 + 24 = 72",
+            "\\boxed{70}\n#### 72",
+        ],
+        ["\\boxed{70}\n\n#### Check\nIt is near 72", "\\boxed{72}\n#### 70", "#### 72\nOr 70."],
+    ),
+    ("#### Working\n1 + 1\n#### Result\n\\boxed{2}\n#### Check\n3 - 1", ["2"], ["1"]),
+    ("Lyon", ["It is by the Rhône.\n#### Lyon"], ["#### Lyon\nIt is Paris."]),
     (
         "x^2 + 2x + 1",
         [r"\boxed{(x+1)^2}", "The answer is (x+1)^2.", "So it is $x^2+2x+1$."],
@@ -278,7 +343,7 @@ CASES = [
     ("03/05/2024", ["3/5/2024"], ["05/03/2024"]),
     ("July 1969", ["In July 1969.", "20 July 1969"], ["June 1969", "1969"]),
     ("1:10", ["It is 1:10."], ["2:20"]),
-    ("1.2.3", ["The version is 1.2.3."], ["1.2.4", "1.2.3.4"]),
+    ("1.2.3", ["The version is 1.2.3."], ["1.2.4", "1.2.3.4", "123"]),
     (
         "5 km",
         [
@@ -320,6 +385,34 @@ def test_each_kind_of_answer(answer, right, wrong):
     texts = right + wrong
     rewards = dict(zip(texts, answer_match(texts, [answer] * len(texts)), strict=True))
     assert [text for text in texts if rewards[text] != (text in right)] == []
+
+
+# Each has a place for some of two numbers and a word.
+FORMS = [
+    "{a}", "-{a}.{b}", "{a}/{b}", "{a}%", "${a}.{b}", "{a} {w}s", "{a} km", "{a}e-{b}", "{a}:{b}",
+    "{w}", "{w} {a}", "The {w} is {a} or {b}.", "Give {a} {w}s to {b} people", "{w}({a}, {b})",
+    "{w}_{a} >= {b}", "{a} and {b}", "({a}, {b}]", "{a}x^2 + {b}", "x = {a} or x = -{b}",
+    r"\frac{{1}}{{{a}^{{{b}}}}}", r"${a}_{{{b}}}$", r"{a} \pm \sqrt{{{b}}}", r"{a}\pi + {b}i",
+    r"\{{x | {a} \leq x < {b}\}}", r"\text{{{w}}}", r"\begin{{pmatrix}} {a} \\ {b} \end{{pmatrix}}",
+    r"\unknown{{{a}}} \star {b}", "}} {a} {{ {w}", "20{a}-03-{b}", "v{a}.{b}.1", "# {a} ## {w}",
+    "SELECT {w} FROM t WHERE n > {a} LIMIT {b}", "def {w}():\n    return {a} - {b}",
+    '{{"name": "{w}", "sizes": [{a}, {b}]}}', "{w}@{a}.org", "{w}\n{a}\n{b}",
+]
+
+
+@pytest.mark.parametrize("form", FORMS, ids=ascii)
+def test_any_answer_matches_itself_and_no_other(form):
+    parts = {"a": 14, "b": 23, "w": "otter"}
+    truth = form.format(**parts)
+    marked = [truth, rf"\boxed{{{truth}}}", f"<answer>{truth}</answer>"]
+    assert answer_match(marked, [truth] * 3) == [1] * 3
+    others = {form.format(**parts | change) for change in ({"a": 15}, {"b": 22}, {"w": "heron"})}
+    for other in others - {truth}:
+        assert answer_match([other, rf"\boxed{{{other}}}"], [truth] * 2) == [0, 0], other
+
+
+def test_a_large_exponent_is_not_written_out():
+    assert len(numbers._in_decimals("9e999")) < 30
 
 
 @pytest.mark.parametrize("empty", [None, "", " ", float("nan"), np.nan, [], [None], "[]"], ids=repr)

@@ -1,6 +1,7 @@
 """`answer_match`.
 
-The true answer's form decides how to compare: as a date, a quantity, words or mathematics.
+The true answer's form decides how to compare: as JSON, code, a date, a quantity, a count,
+mathematics or words. All of it is compared, and never just a number that it holds.
 """
 
 import datetime
@@ -11,7 +12,7 @@ from decimal import Decimal
 from typing import Any
 
 from fastgrpo.data.chats import from_cell
-from fastgrpo.rewards.answers import claims, dates, numbers, quantities, words
+from fastgrpo.rewards.answers import amounts, claims, code, dates, numbers, quantities, structures, words
 from fastgrpo.rewards.texts import answers_of, text_of
 
 _LONGEST = 4000  # Only this many characters at the end of a claim are searched.
@@ -22,8 +23,8 @@ def answer_match(
 ) -> list[float | None]:
     """1 if the completion's final answer equals the `answer` column, else 0.
 
-    The column holds a number, an expression, words, the letter of a choice, a date, a quantity, or
-    a list of accepted answers. Where it is empty, the reward is None. 1/2 equals 0.5, and "The
+    The column holds a number, an expression, words, the letter of a choice, a date, a quantity, JSON
+    or a list of accepted answers. Where it is empty, the reward is None. 1/2 equals 0.5, and "The
     capital is Paris." equals "Paris". A thought does not count, and an answer that hedges, such as
     "4 or 5", gets 0. An integer must be worked out: `59 + 63` does not match 122, or a model would
     learn to repeat the question.
@@ -32,8 +33,11 @@ def answer_match(
     texts = answers_of(completions, keywords)
     rewards: list[float | None] = []
     for text, cell, prompt in zip(texts, answer, prompts, strict=True):
-        truths = _accepted(cell)
-        if truths:
+        structure = structures.in_cell(cell)
+        truths = accepted(cell)
+        if structures.has_fields(structure):
+            rewards.append(float(structures.equal(structure, structures.in_answer(text))))
+        elif truths:
             rewards.append(float(_is_right(truths, text, _question(prompt))))
         else:
             rewards.append(None)
@@ -52,18 +56,23 @@ def _is_right(truths: Sequence[str], text: str, question: str) -> bool:
         forms = re.split(r"\bor\b", claim, maxsplit=3)
         return 1 < len(forms) < 4 and all(map(is_accepted, forms))
 
-    if any(_same_text(truth, text) for truth in truths):
+    if any(_is_verbatim(truth, text) for truth in truths):
         return True
     return any(all(map(matches, reading)) for reading in claims.readings(text))
 
 
-def _same_text(truth: str, claim: str) -> bool:
-    return truth.casefold().rstrip(".") == claim.casefold().rstrip(".")
+def _is_verbatim(truth: str, claim: str) -> bool:
+    """Any answer matches itself, bare or marked, though no rule may be able to read it."""
+    if code.is_code(truth):
+        return code.same(truth, claims.unwrapped(claim))
+    return claims.unwrapped(truth).split() == claims.unwrapped(claim).split()
 
 
 def _same(truth: str, claim: str, question: str) -> bool:
-    if _same_text(truth, claim.strip()) and not quantities.parts(truth):  # 5 mW is not 5 MW.
+    if _is_verbatim(truth, claim):
         return True
+    if code.is_code(truth):
+        return False
     plain_truth = claims.without_markup(truth)
     plain_claim = claims.without_markup(claim)
     if words.is_choice(plain_truth):
@@ -76,14 +85,18 @@ def _same(truth: str, claim: str, question: str) -> bool:
         if verdict is not None:
             return verdict
         return numbers.same(quantity.number, claim) or numbers.same(truth, claim)
-    if words.are_words(plain_truth) and not numbers.is_mathematics(truth):
-        if words.same(plain_truth, plain_claim, question):
-            return True
-        return numbers.same_as_word(plain_truth, claim)
-    return numbers.same(truth, claim)
+    amount = amounts.parts(plain_truth)
+    if amount and not words.is_label(plain_truth):
+        return amounts.same(amount, claim)
+    if numbers.is_mathematics(truth) and not words.is_label(plain_truth):
+        return numbers.same(truth, claim)
+    if words.are_words(plain_truth):
+        is_same = words.same(plain_truth, plain_claim, question)
+        return is_same or numbers.same_as_word(plain_truth, claim)
+    return False
 
 
-def _accepted(cell: Any) -> list[str]:
+def accepted(cell: Any) -> list[str]:
     """The answers in one cell of the data. A worked solution counts by its final answer."""
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
@@ -93,18 +106,19 @@ def _accepted(cell: Any) -> list[str]:
         if isinstance(listed, list) and all(isinstance(each, str) for each in listed):
             cell = listed
     if isinstance(cell, list | tuple | set):
-        return [truth for each in cell for truth in _accepted(each)]
-    if _is_missing(cell):
+        return [truth for each in cell for truth in accepted(each)]
+    if is_empty(cell):
         return []
     if isinstance(cell, float) and math.isfinite(cell):
         cell = f"{Decimal(repr(cell)).normalize():f}"  # Python would write 0.00001 as 1e-05.
     if isinstance(cell, datetime.datetime) and cell.time() == datetime.time():
         cell = cell.date()
-    truth = claims.final_answer(str(cell))
-    return [truth] if truth else []
+    return [claims.final_answer(str(cell))]
 
 
-def _is_missing(cell: object) -> bool:
+def is_empty(cell: object) -> bool:
+    if isinstance(cell, str):
+        return not cell.strip()
     if isinstance(cell, float):
         return math.isnan(cell)
     return cell is None or type(cell).__name__ in ("NAType", "NaTType")  # pandas' NA and NaT

@@ -22,6 +22,11 @@ _STATEMENT = re.compile(
 # A full stop, unless it follows an initial, a title or a month, as in "Dr. J. Smith" and "Mar. 5".
 _STOP = r"(?<!\b[A-Z])(?<!\b[DMSJ][rst])(?<!\b(?:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sep|Oct|Nov|Dec))\."
 _CLAUSE_END = re.compile(rf"(?:{_STOP}|!)\s|[.!]$|\n|,? (?:because|since|which|as)\b")
+_HASHES = re.compile(r"(?<!#)####(?!#)\s*(.*)")
+_WRAPPED = re.compile(
+    r"\\boxed\{(.*)\}|<answer>(.*)</answer>|\$(.*)\$|\\\((.*)\\\)|\\\[(.*)\\\]|(.*[^.])\.", re.DOTALL
+)
+_MOST_WRAPPERS = 8
 _MOST_WORDS = 5  # in a statement that is only the answer
 _MOST_MARKS = 20  # that are compared
 
@@ -35,14 +40,25 @@ class _Mark(NamedTuple):
 
 
 def final_answer(text: str) -> str:
-    """The text in the last `<answer>` tags, after the last `####` or in the last box.
+    """The text in the last `<answer>` tags, in the last box or after GSM8K's `####`.
 
     Without any of those, it is the whole text.
     """
     tags = _tags(text)
-    text = tags[-1].text if tags else text.rpartition("####")[2]
-    boxes = _rivals(text, _boxes(text))
-    return ", ".join(box.text for box in boxes).strip() or text.strip()
+    text = tags[-1].text if tags else _from_hashes(text)
+    marks = _rivals(text, _boxes(text) or _hashed(text))
+    return ", ".join(mark.text for mark in marks).strip() or text.strip()
+
+
+def unwrapped(text: str) -> str:
+    """Without a box, tags or math delimiters around all of it, and without a full stop."""
+    text = text.strip()
+    for _ in range(_MOST_WRAPPERS):
+        found = _WRAPPED.fullmatch(text)
+        if not found:
+            break
+        text = "".join(found.groups("")).strip()
+    return text
 
 
 def readings(text: str) -> Iterator[list[str]]:
@@ -57,8 +73,8 @@ def readings(text: str) -> Iterator[list[str]]:
         for reading in readings(last.text):
             yield others + reading
         return
-    text = text.rpartition("####")[2].strip()
-    marks = _rivals(text, _boxes(text) or _statements(text))
+    text = _from_hashes(text).strip()
+    marks = _rivals(text, _boxes(text) or _hashed(text) or _statements(text))
     if not marks:
         yield [text]
         return
@@ -123,6 +139,26 @@ def _rivals(text: str, marks: list[_Mark]) -> list[_Mark]:
             break
         rivals.insert(0, mark)
     return rivals
+
+
+def _from_hashes(text: str) -> str:
+    """The text from the last `####` that marks an answer, or all of it."""
+    marks = _hashed(text)
+    return text[marks[0].start :] if marks else text
+
+
+def _hashed(text: str) -> list[_Mark]:
+    """The last `####` that marks an answer, if any does. In Markdown it starts a heading.
+
+    It marks a bare amount anywhere, and other text only at the end and with no box before it.
+    """
+    for found in reversed(list(_HASHES.finditer(text))[-_MOST_MARKS:]):
+        line = found[1].strip()
+        is_amount = re.fullmatch(r"[-$€£*]*\d(?:[\d,./]*\d)?[%*]*(?: [a-z]+){0,2}\.?", line)
+        is_last = not text[found.end() :].strip()
+        if line and (is_amount or (is_last and not _boxes(text[: found.start()]))):
+            return [_Mark(*found.span(), line)]
+    return []
 
 
 def _tags(text: str) -> list[_Mark]:

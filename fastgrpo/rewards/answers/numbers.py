@@ -18,6 +18,13 @@ NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 _MATH_TIMEOUT = 5
 _DIGITS = re.compile(r"\d+(?:(?:[.,]|\{,\}|,?\\[!,])\d+)*")
 _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+# A number with its sign, currency and scale.
+AMOUNT = (
+    rf"[-$€£¥]*{NUMBER}(?:/\d+|[eE][-+]?\d+)?(?: (?:{'|'.join(_SCALES)})\b)?"
+    r"(?: ?%| (?:percent|dollars?|euros?|yen|USD|EUR|GBP|JPY)\b)?"
+)
+_LARGEST_EXPONENT = 30  # that is written out in digits
+_BASE = re.compile(r"(?<=\d)_\{?(\d+)\}?")  # as in 204_5
 _DENIED = re.compile(rf"(?:\bnot|n't(?: be)?|\bnor|rather than|instead of) \$?(-?{NUMBER})")
 _CURRENCIES = (r"\$(?=\d)|dollars?|USD", "€|euros?|EUR", "£|GBP", "¥|yen|JPY")
 _DIGIT_NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
@@ -25,22 +32,24 @@ _TEENS = ("thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen",
 _TENS = ("twenty", "thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety")
 _SPELLED = [*_DIGIT_NAMES, "ten", "eleven", "twelve", *_TEENS]  # from 0 to 99
 _SPELLED += [f"{tens} {ones}".removesuffix(" zero") for tens in _TENS for ones in _DIGIT_NAMES]
+SPELLED = rf"(?i:\b(?:{'|'.join(reversed(_SPELLED))})\b)"
 _SIGN_OF_MATHEMATICS = re.compile(
     r"\\[a-zA-Z]|[=^<>]|[\w)] ?[+*] ?[\w(]|\d ?/|/ ?\d|\d - | - \d"
     r"|(?:sqrt|sin|cos|tan|log|ln|exp)[( ][\dx(]"
 )
+_KNOWN_WORDS = r"(?:and|or|sqrt|(?:arc)?(?:sin|cos|tan)h?|log|ln|exp|infinity)"
 
 
 def is_mathematics(truth: str) -> bool:
-    """Letters alone are not, since as mathematics "on" and "no" would be the same product."""
+    """Whether all of it is. Letters alone are not, or "on" and "no" would be the same product."""
     plain = claims.without_markup(truth)
-    if _SIGN_OF_MATHEMATICS.search(plain):
+    outside_text = re.sub(r"\\(?:text\w*|math\w+|mbox|operatorname|begin|end)\s*\{[^{}]*\}", "", truth)
+    letters = re.sub(rf"\\[a-zA-Z]+|(?<![a-zA-Z]){_KNOWN_WORDS}\b", "#", outside_text)
+    if re.search(r"[a-zA-Z]{4}|[a-zA-Z]{2} +[a-zA-Z]{2}|[^\W\x00-\u03ff]", letters):
+        return False
+    if _SIGN_OF_MATHEMATICS.search(plain) or re.fullmatch(rf"-?{NUMBER}[a-z]{{1,3}}", plain):
         return True
-    amount = rf"[-$€£¥]*{NUMBER}(?:[eE][-+]?\d+|[a-z]{{1,3}}| [a-z ]+| [A-Z]{{3}})\.?"
-    if re.fullmatch(amount, plain):
-        return True
-    is_sentence = len(re.findall(r"\b[a-z]{2,}\b", plain)) > 1 and len(plain.split()) > 3
-    return is_sentence and bool(re.search(r"\d", plain))
+    return not re.search(r"[^\W\d_]{2}", re.sub(r"(?<=\d),? (?:and|or) ", ",", plain))
 
 
 def same_as_word(truth: str, claim: str) -> bool:
@@ -50,8 +59,14 @@ def same_as_word(truth: str, claim: str) -> bool:
 
 
 def same(truth: str, claim: str) -> bool:
-    truth = _in_decimals(truth)
-    claim = _in_decimals(claim)
+    truth = _with_both_signs(_in_decimals(truth))
+    claim = _with_both_signs(_in_decimals(claim))
+    if _compact(truth) == _compact(claim):
+        return True
+    if _BASE.findall(claim) not in ([], _BASE.findall(truth)):
+        return False
+    truth = _BASE.sub("", truth)
+    claim = _BASE.sub("", claim)
     if truth.isdecimal() and len(truth) < 3 and not re.search(r"\d", claim):
         return _spells(_SPELLED[int(truth)], claim)
     wanted = _currencies(truth)
@@ -66,6 +81,10 @@ def same(truth: str, claim: str) -> bool:
     has_parts = re.search(r"\bor\b|\band\b|, |[;(\[]|\\\{|\\begin", truth) or hedges(truth)
     if not has_parts and hedges(claim):
         return False
+    if has_parts:
+        truth = _as_a_list(truth)
+        scaled = _as_a_list(scaled)
+        claim = _as_a_list(claim)
     forms = {_scaled(claim)}
     if scaled == truth:  # The question may have asked for millions, so "5 million" also equals 5.
         forms.add(claim)
@@ -122,8 +141,7 @@ def _are_alternatives(sentence: str, first: re.Match[str], second: re.Match[str]
         return True
     is_listed = re.fullmatch(r"\s*(?:[,;]|,? and|)\s*", between)
     goes_on = re.search(r"\w+\W+\w|^/|^\\", sentence[second.end() :])
-    is_one_number = between == "" or (between == " " and re.fullmatch(r"\d{3}", second[0]))
-    return bool(is_listed and not goes_on and not is_one_number)
+    return bool(is_listed and between and not goes_on)
 
 
 def _equal(truth: str, guess: str) -> bool:
@@ -147,10 +165,10 @@ def _verified(truth: str, guess: str, timeout: int | None) -> bool:
 
     truth = truth.strip().rstrip(".")
     guess = guess.strip().rstrip(".")
-    is_prose = bool(re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{4,}(?![(}])|€|£|¥|[A-Z]{3}", truth))
-    gold = _parsed(truth, timeout, as_latex=not is_prose)
-    if not gold:
-        gold = _parsed(truth, timeout, as_latex=is_prose)
+    if re.fullmatch(AMOUNT, truth) and not re.fullmatch(r"[-\d.,/%]+", truth):
+        gold = _parsed(truth, timeout, as_latex=False)
+    else:
+        gold = _parsed_whole(truth, timeout)
 
     wants_formula = bool(gold) and not getattr(gold[0], "is_Number", False)
     has_words = re.search(r"[a-zA-Z]{2} +[a-zA-Z]{2}", guess)
@@ -165,7 +183,43 @@ def _verified(truth: str, guess: str, timeout: int | None) -> bool:
     # Six decimals are compared, counted from the first that is not 0.
     exponent = (_value(truth) or Decimal(1)).adjusted()
     zeros = max(-exponent - 1, 0)
-    return bool(verify(gold, found, float_rounding=6 + zeros, timeout_seconds=timeout))
+    is_equal = verify(gold, found, float_rounding=6 + zeros, timeout_seconds=timeout)
+    return is_equal and not _differ_in_size(gold[0], found[0])
+
+
+def _differ_in_size(truth: Any, guess: Any) -> bool:
+    """math-verify takes any difference under 1e-15 for 0, and rounds 1e-7 to 0 beside a decimal."""
+    import sympy
+
+    if not (isinstance(truth, sympy.Basic) and isinstance(guess, sympy.Basic)):
+        return False
+    if isinstance(truth, sympy.Eq):
+        return _differ_in_size(truth.rhs, guess)
+    if isinstance(guess, sympy.Eq):
+        return _differ_in_size(truth, guess.rhs)
+    if isinstance(truth, sympy.Tuple | sympy.Interval | sympy.FiniteSet):
+        given = [part for part in guess.args if isinstance(part, sympy.Expr)]
+        return bool(given) and any(all(_differ_in_size(a, b) for b in given) for a in truth.args)
+    is_percentage = truth.has(sympy.UnevaluatedExpr) or guess.has(sympy.UnevaluatedExpr)
+    if is_percentage or not (truth.is_number and guess.is_number):
+        return False
+    is_rounded = truth.has(sympy.Float) or guess.has(sympy.Float)
+    size = abs(truth.evalf(60))
+    gap = abs(truth.evalf(60) - guess.evalf(60))
+    if not (gap.is_Number and gap.is_finite and size > 0):
+        return False
+    return bool(gap > size * (1e-3 if is_rounded else 1e-50))
+
+
+def _parsed_whole(truth: str, timeout: int | None) -> Any:
+    """Where it cannot read an expression, math-verify would otherwise take a number from it."""
+    from math_verify import LatexExtractionConfig, parse
+
+    logging.getLogger("math_verify.parser").setLevel(logging.ERROR)
+    latex = re.sub(r"(?<!\\)\$|\\[()\[\]]", "", truth.replace("\\\\", "\\\\ ")).replace("\n", " ")
+    return parse(
+        f"${latex}$", [LatexExtractionConfig()], "first_match", "first_match", timeout
+    )
 
 
 def _parsed(text: str, timeout: int | None, *, as_latex: bool) -> Any:
@@ -200,12 +254,43 @@ def _value(text: str) -> Decimal | None:
 
 
 def _in_decimals(text: str) -> str:
-    """math-verify would read the e of 1e-5 as Euler's number."""
+    """math-verify would read the e of 1e-5 as Euler's number, and 1 000 as two numbers."""
+
+    def written_out(found: re.Match[str]) -> str:
+        if abs(int(found[2])) > _LARGEST_EXPONENT:
+            return rf"({found[1]} \times 10^{{{int(found[2])}}})"
+        return f"{Decimal(found[0]):f}"
+
     text = text.replace("\u2212", "-")
     text = re.sub(r"\*\*(?=\S)([^*\n]+)\*\*(?!\w)", r"\1", text)  # bold type
-    return re.sub(
-        r"(?<![\w.])\d+(?:\.\d+)?[eE][-+]?\d{1,3}\b", lambda found: f"{Decimal(found[0]):f}", text
+    text = re.sub(
+        r"(?<![\w.,])(?<!\d )\d{1,3}(?:[ \u00a0\u2009\u202f]\d{3})+(?!\d| \d)",
+        lambda found: "".join(found[0].split()),
+        text,
     )
+    return re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d{1,3})\b", written_out, text)
+
+
+def _with_both_signs(text: str) -> str:
+    """`1 \\pm 2` becomes `1 + 2, 1 - 2`."""
+    parts = re.split(r"\\pm(?![a-z])|±|\+/-", text.strip("$ "))
+    if len(parts) != 2 or not _is_expression(text) or "," in text:
+        return text
+    before, after = parts
+    plus = "" if re.search(r"(?:^|[={(])\s*$", before) else "+"
+    return f"{before}{plus}{after}, {before}-{after}"
+
+
+def _as_a_list(text: str) -> str:
+    """For example, "6 and 8" becomes "6, 8", and a sentence stays as it is."""
+    listed = re.sub(r",?(?: +(?:and|or) +| *\\text\{ *(?:and|or) *\} *)", ", ", text)
+    return listed if _is_expression(listed) else text
+
+
+def _compact(text: str) -> str:
+    """Without the spaces and delimiters that mean nothing in LaTeX."""
+    text = re.sub(r"\\(?:left|right)(?![a-z])", "", claims.unwrapped(text))
+    return re.sub(r"(?<![\d,\s])\s+|\s+(?![\d\s])", "", text)
 
 
 def _scaled(text: str) -> str:

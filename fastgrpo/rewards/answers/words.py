@@ -71,17 +71,26 @@ def same_choice(truth: str, claim: str) -> bool:
     return named == {letter}
 
 
-def are_words(truth: str) -> bool:
-    """Times, versions and telephone numbers count too, since they are not to be worked out."""
-    is_code = re.fullmatch(
-        r"\d+(?:[-.:]\d+){2,}|\d{1,2}:[0-5]\d(?: ?[AaPp]\.?[Mm]\.?)?|\d{3}-\d{4}", truth
+def is_label(truth: str) -> bool:
+    """Whether it is a time, a version, a telephone number or a name like B12, and no sum."""
+    pattern = (
+        r"\d+(?:[-.:]\d+){2,}|\d{1,2}:[0-5]\d(?: ?[AaPp]\.?[Mm]\.?)?|\d{3}-\d{4}"
+        r"|[A-Z](?:[+#]+|\d\w*)"
     )
-    return bool(is_code or re.search(r"[^\W\d_]{2}|[^\W\x00-\u03ff]|^[A-Z](?:[+#]+|\d\w*)$", truth))
+    return bool(re.fullmatch(pattern, truth))
+
+
+def are_words(truth: str) -> bool:
+    """Words are compared without their punctuation, so they must have no sign that counts."""
+    has_signs = re.search(r"[=<>*^{}\[\]|\\_]|\w\(|(?<![\w+])\+|\+\w", truth)
+    return bool(re.search(r"\w", truth)) and not has_signs
 
 
 def same(truth: str, claim: str, question: str = "") -> bool:
     truth = _without_accents(truth).strip(" .!\"'")
     claim = _without_accents(claim)
+    if truth.casefold() == claim.strip(" .!\"'").casefold():
+        return True
     if truth.casefold() in _YES:
         return _says(_YES, claim) and not _says(_NO, claim)
     if truth.casefold() in _NO:
@@ -110,9 +119,11 @@ def same(truth: str, claim: str, question: str = "") -> bool:
 def _phrase(truth: str) -> re.Pattern[str]:
     """Matches the true answer's words, without its article, and however they are joined."""
     truth = re.sub(r"^(?:the|an|a) ", "", truth, flags=re.IGNORECASE)
-    parts = [re.escape(part) for part in re.findall(r"\w+[+#]*", truth)]
-    joined = r"[\W_]{0,3}".join(parts)
-    return re.compile(rf"(?<![\w-]){joined}(?![\w+#]|-\w)", re.IGNORECASE)
+    words = re.findall(r"(?:(?<!\w)-)?[$€£¥]?\d+(?:[.,:/]\d+)*%?|[^\W\d]+[+#]*", truth)
+    # Numbers keep their signs and points, and two of them do not run into one.
+    joint = r"(?:(?<!\d)|(?!\d))(?:[^\w-]|_|(?<=\w)-|-(?!\d)){0,3}"
+    joined = joint.join(map(re.escape, words))
+    return re.compile(rf"(?<![\w-])(?<!\d[.,]){joined}(?![\w+#]|-\w|[.,]\d)", re.IGNORECASE)
 
 
 def _is_given(sentence: str, *, is_name: bool, question: str) -> bool:
