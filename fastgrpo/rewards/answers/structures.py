@@ -13,7 +13,8 @@ Structure = dict[str, Any] | list[Any]
 def in_cell(cell: Any) -> Structure | None:
     """The object or array that a cell holds, as such or as text."""
     if isinstance(cell, str):
-        cell = from_cell(_unwrapped(cell))
+        text = _unwrapped(cell)
+        cell = from_cell(text) if text.startswith(("{", "[")) else None
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if not isinstance(cell, Mapping | list):

@@ -1,29 +1,27 @@
-"""`unit_tests`: runs the code of a completion against its row's tests, in other processes."""
+"""`unit_tests`: runs the code of a completion against its row's tests, in a sandbox."""
 
-import json
 import os
-import re
-import shlex
-import textwrap
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from fastgrpo.data.chats import from_cell
-from fastgrpo.rewards.code.sandbox import python_command, run_job
+from fastgrpo.rewards.code import problems
+from fastgrpo.rewards.code.problems import Exchange, Problem
+from fastgrpo.rewards.code.sandbox import Runner, choose
 from fastgrpo.rewards.texts import answers_of
 
-_COLUMNS = ("tests", "test_list", "test")  # ours, MBPP's and HumanEval's
-_FENCED = re.compile(
-    r"^[ \t]*```[ \t]*([\w+]*)[^\n]*\n(.*?)(?:^[ \t]*```|```[ \t]*$|\Z)", re.DOTALL | re.MULTILINE
-)
-_PYTHON_FENCES = ("", "python", "python3", "py")
-_DEFINITION = re.compile(r"^\s*(?:def|class|async def) ", re.MULTILINE)
-_START_SECONDS = 60  # for the sandbox itself
+_ROW_COLUMNS = ("entry_point", "test_imports", "test_setup_code")
 # Programs that fought over a core would run out of time, so all calls together use each core once.
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
 _free_cores = threading.Semaphore(_CORES)
+
+
+class _Attempt(NamedTuple):
+    code: str
+    problem: Problem
 
 
 class _Verdict(NamedTuple):
@@ -41,6 +39,7 @@ def unit_tests(
     max_children: int = 0,
     partial_credit: bool = False,
     sandbox: str | None = None,
+    shared_process: bool = False,
     **keywords: Any,
 ) -> list[float | None]:
     """1 if the completion's Python code passes all of its row's tests, else 0.
@@ -50,9 +49,10 @@ def unit_tests(
     program. The limits hold for each test. With `partial_credit`, the reward is the share of the
     tests that pass.
 
-    Without a `sandbox`, the code can read your files and use the network. `sandbox="bubblewrap"`
-    prevents that, and so can any command that starts a Python, such as
-    "docker run --rm -i --network none python:3.12 python".
+    The code runs in the first of "bubblewrap", "landlock" and "nobody" that holds on this machine.
+    `sandbox` may name one, or "none", or be any command that starts a Python, such as
+    "docker run --rm -i --network none python:3.12 python". A test runs in another process than the
+    code, so that the code cannot fake a pass. `shared_process` gives that up.
     """
     limits = {
         "seconds": max_seconds,
@@ -61,34 +61,19 @@ def unit_tests(
         "children": max_children,
     }
     _check_limits(limits)
-    command = python_command(sandbox)
-    column = tests_column or _usual_column(keywords)
-    if column not in keywords:
+    attempts = _attempts(completions, tests_column, keywords)
+    if not shared_process and any(problems.reach_into_the_code(x.problem) for x in attempts):
         raise ValueError(
-            f"The data has no column {column!r}. Add it, or name another with tests_column"
+            "A test patches or subclasses the code, which needs both in one process. Code could "
+            "then fake a pass. Remove such tests, or accept that with shared_process=True"
         )
 
-    jobs = []
-    for index, answer in enumerate(answers_of(completions, keywords)):
-        job = {
-            "code": _code_in(answer),
-            "tests": _tests_in(keywords[column][index]),
-            "runs_all": bool(partial_credit),
-            **limits,
-        }
-        for name in ("entry_point", "test_setup_code"):
-            if name in keywords and isinstance(keywords[name][index], str):
-                job[name] = keywords[name][index]
-        jobs.append(json.dumps(job))
-
-    distinct = set(jobs)  # Equal completions are run once.
-    with ThreadPoolExecutor(_CORES) as pool:
-        results = pool.map(lambda each: _judge(each, command), distinct)
-        verdicts = dict(zip(distinct, results, strict=True))
+    judge = _Judge(choose(sandbox), limits, bool(partial_credit), bool(shared_process))
+    verdicts = judge.verdicts(set(attempts))  # Equal completions are run once.
     log_extra = keywords.get("log_extra")
     if log_extra:
-        log_extra("tests", [verdicts[each].note for each in jobs])
-    return [verdicts[each].reward for each in jobs]
+        log_extra("tests", [verdicts[each].note for each in attempts])
+    return [verdicts[each].reward for each in attempts]
 
 
 def _check_limits(limits: Mapping[str, object]) -> None:
@@ -98,98 +83,89 @@ def _check_limits(limits: Mapping[str, object]) -> None:
             raise ValueError(f"max_{name}={value!r:.40} is not valid. Give a number above 0")
 
 
-def _usual_column(keywords: Mapping[str, Any]) -> str:
-    for name in _COLUMNS:
-        if name in keywords:
-            return name
-    return "tests"
-
-
-def _code_in(answer: str) -> str:
-    """The last block of Python that defines something, since an example often follows it."""
-    blocks = [code for kind, code in _FENCED.findall(answer) if kind.lower() in _PYTHON_FENCES]
-    defining = [code for code in blocks if _DEFINITION.search(code)]
-    if defining:
-        code = defining[-1]
-    elif blocks:
-        code = blocks[-1]
-    elif "</answer>" in answer:
-        code = re.sub(r"\A.*<answer>(.*)</answer>.*\Z", r"\1", answer, flags=re.DOTALL)
-    else:
-        code = answer
-    return textwrap.dedent(code)
-
-
-def _tests_in(cell: Any) -> list[Any]:
-    tests = []
-    for test in _as_list(cell):
-        if test is None or test != test:  # pandas fills an empty cell with NaN.
-            continue
-        if isinstance(test, str):
-            if test.strip():
-                tests.append(test)
-        elif _is_input_and_output(test):
-            tests.append(test)
-        else:
-            raise ValueError(
-                f"A test is {test!r:.80}. "
-                'It must be Python code, or {"input": "...", "output": "..."}'
-            )
-    return tests
-
-
-def _as_list(cell: Any) -> Sequence[Any]:
-    if hasattr(cell, "tolist"):
-        cell = cell.tolist()
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        parsed = from_cell(cell)  # A CSV holds a list as text.
-        if isinstance(parsed, list | dict):
-            cell = parsed
-    if isinstance(cell, Mapping) and {"inputs", "outputs"} <= cell.keys():
-        pairs = zip(cell["inputs"], cell["outputs"], strict=True)
-        return [{"input": given, "output": wanted} for given, wanted in pairs]
-    if isinstance(cell, list | tuple):
-        return cell
-    return [cell]
-
-
-def _is_input_and_output(test: object) -> bool:
-    if not isinstance(test, Mapping):
-        return False
-    return isinstance(test.get("input"), str) and isinstance(test.get("output"), str)
-
-
-def _judge(job: str, command: list[str]) -> _Verdict:
-    work = json.loads(job)
-    if not work["tests"]:
-        return _Verdict(None, "The row has no tests.")
-    if not work["code"].strip():
-        return _Verdict(0.0, "The answer has no code.")
-    # Each test may run twice: with the code, and without it.
-    timeout = _START_SECONDS + (len(work["tests"]) + 1) * 2 * work["seconds"]
-    with _free_cores:
-        output, errors = run_job(job, command, timeout)
-    started, *lines = output.splitlines() or [""]
-    if started != "started":
-        raise RuntimeError(
-            f"The command {shlex.join(command[:8])} did not start a Python: {errors.strip()[-500:]}"
+def _attempts(
+    completions: Sequence[Any], column: str | None, keywords: Mapping[str, Any]
+) -> list[_Attempt]:
+    column = column or next((name for name in problems.COLUMNS if name in keywords), "tests")
+    if column not in keywords:
+        raise ValueError(
+            f"The data has no column {column!r}. Add it, or name another with tests_column"
         )
-    try:
-        failures, passes_without_code = json.loads(lines[-1])
-    except (ValueError, LookupError, TypeError):
-        return _Verdict(0.0, "The code stopped the process that was testing it.")
-    if passes_without_code:
-        note = (
-            "The tests pass even without any code. Make them call it, or add an entry_point column."
-        )
-        return _Verdict(None, note)
-    share = failures.count(None) / len(work["tests"])
-    reward = share if work["runs_all"] else float(share == 1)
-    return _Verdict(reward, _note(failures))
+    prompts = keywords.get("prompts") or [""] * len(completions)
+    attempts = []
+    for index, answer in enumerate(answers_of(completions, keywords)):
+        row = {name: keywords[name][index] for name in _ROW_COLUMNS if name in keywords}
+        problem = problems.read(row, keywords[column][index], prompts[index])
+        attempts.append(_Attempt(problems.code_in(answer, problem), problem))
+    return attempts
 
 
-def _note(failures: list[str | None]) -> str:
-    for number, why in enumerate(failures, 1):
-        if why:
-            return f"Test {number}: {why}"
-    return "All tests passed."
+@dataclass
+class _Judge:
+    sandbox: str
+    limits: Mapping[str, float]
+    partial_credit: bool
+    shares_process: bool
+
+    def verdicts(self, attempts: set[_Attempt]) -> dict[_Attempt, _Verdict]:
+        waiting = list(attempts)
+        verdicts = {}
+
+        def work() -> None:
+            with _free_cores, closing(Runner(self.sandbox)) as runner:
+                while waiting:
+                    try:
+                        attempt = waiting.pop()
+                    except IndexError:  # Another worker took the last one.
+                        return
+                    verdicts[attempt] = self._verdict(runner, attempt)
+
+        with ThreadPoolExecutor(_CORES) as pool:
+            try:
+                for worker in [pool.submit(work) for _ in range(_CORES)]:
+                    worker.result()
+            finally:
+                waiting.clear()  # After Ctrl-C, only the attempts that have begun are finished.
+        return verdicts
+
+    def _verdict(self, runner: Runner, attempt: _Attempt) -> _Verdict:
+        tests = attempt.problem.tests
+        if not tests:
+            return _Verdict(None, "The row has no tests.")
+        if not attempt.code.strip():
+            return _Verdict(0.0, "The answer has no code.")
+        failures = []
+        for number, test in enumerate(tests, 1):
+            failure = self._failure(runner, attempt, test)
+            if failure:
+                failures.append(f"Test {number}: {failure}")
+            if failure and not self.partial_credit:
+                return _Verdict(0.0, failures[0])
+        if failures:
+            return _Verdict(1 - len(failures) / len(tests), failures[0])
+
+        without_code = _Attempt("", attempt.problem)
+        if any(self._failure(runner, without_code, test) for test in tests):
+            return _Verdict(1.0, "All tests passed.")
+        advice = "Make them call it, or add an entry_point column."
+        return _Verdict(None, f"The tests pass even without any code. {advice}")
+
+    def _failure(self, runner: Runner, attempt: _Attempt, test: str | Exchange) -> str | None:
+        if isinstance(test, Exchange):
+            result = runner.run({**self.limits, "code": attempt.code, "input": test.input})
+            if not result.failure and _lines(result.output) != _lines(test.output):
+                return "Its output was wrong."
+            return result.failure
+        described = {
+            "source": test,
+            "setup": attempt.problem.setup,
+            "entry_point": attempt.problem.entry_point,
+            "code": attempt.code,
+            "stub": attempt.problem.stub,
+            "shares_process": self.shares_process,
+        }
+        return runner.run(self.limits, described).failure
+
+
+def _lines(text: str) -> list[str]:
+    return [line.rstrip() for line in text.rstrip().splitlines()]
