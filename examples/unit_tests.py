@@ -1,6 +1,6 @@
 """Teaches a model to write small functions that pass their tests. It wants a GPU, and needs Linux.
 
-The model's code is run. For anything but a trial, install bubblewrap and set SANDBOX = "bubblewrap".
+The model's code is run, in the strongest sandbox that this machine has.
 
     python examples/unit_tests.py
 """
@@ -11,7 +11,6 @@ from fastgrpo import FastModel, GRPOConfig, GRPOTrainer, evaluate, load_prompts
 from fastgrpo.rewards import unit_tests
 
 MODEL = "Qwen/Qwen2.5-1.5B-Instruct"
-SANDBOX = None
 
 
 def problem(divisor, rest):
@@ -29,7 +28,7 @@ def main(model_name=MODEL, output_dir="outputs/unit_tests", steps=100, tokens=19
     train_rows, test_rows = (
         load_prompts(rows).as_chat("Answer with one block of Python.").hold_out(0.1)
     )
-    reward = partial(unit_tests, partial_credit=True, max_seconds=2, sandbox=SANDBOX)
+    reward = partial(unit_tests, partial_credit=True, max_seconds=2)
 
     config = GRPOConfig(
         output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens

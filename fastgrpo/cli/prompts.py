@@ -21,6 +21,7 @@ def read(
         prompt_column=settings.prompt_column,
         answer_column=settings.answer_column,
         prompt_template=settings.prompt_template,
+        allow_unseen_columns=settings.allow_unseen_columns,
         encoding=settings.encoding,
         max_row_characters=settings.max_row_characters,
     )

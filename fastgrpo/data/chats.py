@@ -7,11 +7,20 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from fastgrpo.util.replies import text_of
+
 _LOOKS_LIKE_A_CHAT = re.compile(r"""\s*\[\s*\{\s*(["'])(role|content|from)\1\s*:""")
 # `datasets` writes a list as NumPy prints it, with no commas between the items.
 # The first group matches a whole string, so that braces inside it are left alone.
 _MISSING_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")|\}\s+\{""")
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant"}
+_SHAREGPT_ROLES = {
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bot": "assistant",
+    "observation": "tool",
+    "function_response": "tool",
+}
 
 
 def is_chat(value: Any) -> bool:
@@ -35,13 +44,50 @@ def as_messages(value: Any) -> Any:
                 "Save the data as JSONL."
             )
     if _all_have(value, {"from", "value"}) and not _all_have(value, {"role", "content"}):
-        return [_from_sharegpt(turn) for turn in value]
+        return _from_sharegpt(value)
     return value
 
 
-def _from_sharegpt(turn: Mapping[str, Any]) -> dict[str, Any]:
-    role = _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"])
-    return {"role": role, "content": turn["value"]}
+def all_text(prompt: Any) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(text_of(message) for message in prompt)
+
+
+def _from_sharegpt(turns: list[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    messages: list[dict[str, Any]] = []
+    called = "tool"
+    for turn in turns:
+        role = _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"])
+        message = {"role": role, "content": turn["value"]}
+        if role == "function_call":
+            message = {"role": "assistant", "content": "", "tool_calls": _calls(turn["value"])}
+            called = message["tool_calls"][0]["function"]["name"]
+        elif role == "tool":
+            message["name"] = called
+        messages.append(message)
+    return messages
+
+
+def _calls(value: Any) -> list[dict[str, Any]]:
+    parsed = from_cell(value) if isinstance(value, str) else value
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    if not _all_have(calls, {"name"}):
+        raise ValueError(
+            f"the function_call {value!r:.60} cannot be read. Write it as JSON, with a name and "
+            "arguments."
+        )
+    return [standard_call(call) for call in calls]
+
+
+def standard_call(call: Mapping[str, Any]) -> dict[str, Any]:
+    """A tool call of the data's, as chat templates take it."""
+    function = call.get("function", call)
+    arguments = function.get("arguments")
+    if isinstance(arguments, str):  # OpenAI's format holds them as JSON text.
+        arguments = from_cell(arguments)
+    function = {"name": function.get("name"), "arguments": arguments or {}}
+    return {"type": "function", "function": function}
 
 
 def from_cell(text: str) -> Any:

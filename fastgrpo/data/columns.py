@@ -4,18 +4,28 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from string import Formatter
-from typing import Any
+from typing import Any, NamedTuple
 
-from fastgrpo.data import chats
+from fastgrpo.data import chats, layouts
 from fastgrpo.data.files import MAX_DEPTH, TOO_DEEP, too_long
+from fastgrpo.data.tables import Unreadable
 
 Row = dict[str, Any]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 WHOLE_CHATS = ("messages", "conversations", "conversation")  # These may end with the answer.
 _PROMPTS = ("prompt", "question", "problem", "instruction", "query", "input", "messages")
-_ANSWERS = ("answer", "solution", "ground_truth", "target")
-_LAST_ANSWERS = ("reward_model.ground_truth", "output")  # verl's and Alpaca's
+_ANSWERS = ("answer", "final_answer", "solution", "ground_truth", "target")
+# verl's, SQuAD's, xLAM's, ARC's and Alpaca's
+_LAST_ANSWERS = ("reward_model.ground_truth", "answers.text", "answers", "answerKey", "output")
+
+
+class _Piece(NamedTuple):
+    """A piece of a prompt template."""
+
+    text: str
+    column: str | None  # that follows the text
+    first_label: str | None  # if that column is a list of options
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,10 @@ class Column:
             return self.names[0]
         found = self._candidates(record)
         filled = [column for column in found if not _is_blank(record[column])]
-        if len(filled) > 1:
+        whole = _holding_the_others(record, filled) if self.is_required else None
+        if whole:
+            return whole
+        if len({str(record[column]) for column in filled}) > 1:
             first, second = filled[:2]
             advice = f"Choose one with {self.flag}"
             if "prompt" in self.flag:
@@ -48,19 +61,21 @@ class Column:
         return None
 
     def _candidates(self, record: Mapping[str, Any]) -> list[str]:
-        for names in (self.names[:1], self.names):
+        final = [name for name in self.names if name == "final_answer"]  # It outranks a solution.
+        for names in (self.names[:1], final, self.names, *([x] for x in self.last_resorts)):
             found = _matching(record, names)
             if found:
                 return found
-        return _matching(record, self.last_resorts)[:1]
+        return []
 
 
 @dataclass(frozen=True)
 class Columns:
     prompt: Column
     answer: Column
-    template: list[tuple[str, str | None]]  # pieces of text, each followed by a column
+    template: list[_Piece]
     max_characters: int
+    allows_unseen: bool = False
 
     @classmethod
     def named(
@@ -106,23 +121,34 @@ class Columns:
         answer_column = self.answer.find(view)
         answer: Row = {}
         if answer_column is not None:
-            answer["answer"] = view[answer_column]
+            answer["answer"] = _readable(view, answer_column)
 
         if self.template:
             prompt: Any = "".join(
-                text + _field(view, name, answer_column) for text, name in self.template
+                piece.text + _field(view, piece, answer_column) for piece in self.template
             )
-        elif self.prompt.names == _PROMPTS and _alpaca(view):
-            prompt = _alpaca(view)
+            _check(prompt)
         else:
-            column = self.prompt.find(view)
-            assert column is not None
-            prompt, answer = _without_answer(chats.as_messages(view[column]), column, answer)
+            prompt, answer = self._from_its_column(view, answer)
+        plain = {name: _plain(value) for name, value in record.items()}
+        return {**plain, "prompt": prompt, **answer}
+
+    def _from_its_column(self, record: Mapping[str, Any], answer: Row) -> tuple[Any, Row]:
+        """The prompt, and the answer, which a conversation's last message may be."""
+        prompt: Any = _alpaca(record) if self.prompt.names == _PROMPTS else None
+        column = "instruction" if prompt else self.prompt.find(record)
+        assert column is not None
+        if not prompt:
+            prompt = chats.as_messages(_readable(record, column))
+            prompt, answer = _without_answer(prompt, column, answer)
+            prompt = _with_system(prompt, record.get("system"))
         _check(prompt)
-        return {**record, "prompt": prompt, **answer}
+        if not self.allows_unseen:
+            layouts.check_nothing_is_left_out(record, column, prompt, answer.get("answer"))
+        return prompt, answer
 
     def _template_columns(self) -> list[str]:
-        return [name for _, name in self.template if name]
+        return [piece.column for piece in self.template if piece.column]
 
     def _dotted_names(self) -> list[str]:
         names = [*self.prompt.names, *self.answer.names, *self.answer.last_resorts]
@@ -135,23 +161,27 @@ def _matching(columns: Iterable[str], names: Iterable[str]) -> list[str]:
     return [column for column in columns if column.strip().casefold() in wanted]
 
 
-def _pieces(template: str) -> list[tuple[str, str | None]]:
+def _pieces(template: str) -> list[_Piece]:
     try:
         parts = list(Formatter().parse(template))
     except ValueError:
         parts = []
     names_a_column = any(name for _, name, _, _ in parts)
-    has_other_fields = any(name == "" or spec or conversion for _, name, spec, conversion in parts)
+    has_other_fields = any(
+        name == "" or (spec and spec not in layouts.LABELS) or conversion
+        for _, name, spec, conversion in parts
+    )
     if not names_a_column or has_other_fields:
         raise ValueError(
             f"The prompt template {template!r} must name columns in braces, as in "
             "'{context} {question}'. Write any other brace twice."
         )
-    return [(text, name) for text, name, _, _ in parts]
+    return [_Piece(text, name, spec) for text, name, spec, _ in parts]
 
 
-def _field(record: Mapping[str, Any], name: str | None, answer_column: str | None) -> str:
+def _field(record: Mapping[str, Any], piece: _Piece, answer_column: str | None) -> str:
     """The text that takes the place of `{name}` in a prompt template."""
+    name = piece.column
     if name is None:
         return ""
     flag = "the prompt template, where other braces are written twice"
@@ -165,7 +195,43 @@ def _field(record: Mapping[str, Any], name: str | None, answer_column: str | Non
         )
     if record[column] is None:
         return ""
-    return str(record[column])
+    if piece.first_label:
+        return layouts.as_options(_readable(record, column), piece.first_label)
+    return str(_readable(record, column))
+
+
+def _readable(record: Mapping[str, Any], column: str) -> Any:
+    cell = record[column]
+    if isinstance(cell, Unreadable):
+        raise ValueError(f"the cell under {column!r} {cell.reason}.")
+    return cell
+
+
+def _plain(cell: Any) -> Any:
+    return str(cell) if isinstance(cell, Unreadable) else cell
+
+
+def _holding_the_others(record: Mapping[str, Any], columns: list[str]) -> str | None:
+    """The column whose text has all the others' in it, as OpenR1's messages have its problem."""
+    if len(columns) < 2:
+        return None
+    texts = {}
+    for column in columns:
+        value = chats.as_messages(record[column])
+        texts[column] = " ".join(
+            chats.all_text(value if chats.is_chat(value) else str(value)).split()
+        )
+    longest = max(texts, key=lambda column: len(texts[column]))
+    return longest if all(text in texts[longest] for text in texts.values()) else None
+
+
+def _with_system(prompt: Any, system: object) -> Any:
+    """ShareGPT keeps the system message in a column of its own."""
+    if not (chats.is_chat(prompt) and isinstance(system, str) and system.strip()):
+        return prompt
+    if prompt[0]["role"] == "system":
+        return prompt
+    return [{"role": "system", "content": system}, *prompt]
 
 
 def _nested(record: Mapping[str, Any], paths: Iterable[str]) -> dict[str, Any]:
@@ -194,7 +260,7 @@ def _alpaca(record: Mapping[str, Any]) -> str | None:
         return None
     if not isinstance(filled["instruction"], str):
         return None
-    return f"{filled['instruction']}\n\n{filled['input']}"
+    return f"{_readable(filled, 'instruction')}\n\n{_readable(filled, 'input')}"
 
 
 def _without_answer(prompt: Any, column: str, answer: Row) -> tuple[Any, Row]:
@@ -205,7 +271,8 @@ def _without_answer(prompt: Any, column: str, answer: Row) -> tuple[Any, Row]:
     """
     if not chats.is_chat(prompt) or prompt[-1]["role"] != "assistant":
         return prompt, answer
-    last = prompt[-1].get("content")
+    calls = [chats.standard_call(call)["function"] for call in prompt[-1].get("tool_calls") or ()]
+    last = calls or prompt[-1].get("content")
     answer_text = str(answer.get("answer", "")).strip()
     repeats_answer = answer_text != "" and str(last).strip() == answer_text
     if column.strip().casefold() not in WHOLE_CHATS and not repeats_answer:
@@ -233,6 +300,8 @@ def _check(prompt: Any) -> None:
 
 
 def _is_blank(value: object) -> bool:
+    if isinstance(value, Unreadable):
+        return False
     return value is None or (isinstance(value, str) and not value.strip())
 
 

@@ -23,7 +23,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 MOST_PIXELS = 8192 * 8192
-_COLUMNS = ("images", "image")
+_COLUMNS = ("images", "image", "image_paths", "image_path", "image_file", "image_url")
+_MARK = "<image>"  # LLaVA's, for the place of an image in a text
 _MOST_FETCHED_BYTES = 64 * 2**20
 _FETCH_SECONDS = 30
 _KINDS = ("image", "image_url")  # of a message's parts
@@ -41,7 +42,7 @@ def column_names(names: Iterable[str]) -> list[str]:
 
 
 def overlooked_columns(columns: Mapping[str, Any]) -> list[str]:
-    """The columns that seem to hold images which the model is not shown, such as `image_path`."""
+    """The columns that seem to hold images which the model is not shown, such as `photo`."""
     names = []
     for name, cell in columns.items():
         if name not in ("prompt", "answer") and any(map(_seems_an_image, _in_cell(cell))):
@@ -73,6 +74,10 @@ def in_row(content: Any, columns: Mapping[str, Any]) -> tuple[Any, list[Any]]:
         return content, listed
     messages = [{**message, "content": _as_parts(message.get("content"))} for message in content]
     places = sum(_source(part) is None for part in _image_parts(messages))
+    if listed and not places:
+        for message in messages:
+            message["content"] = [x for part in message["content"] for x in _split_at_marks(part)]
+        places = sum(_source(part) is None for part in _image_parts(messages))
     if listed and not places:
         first = _first_user_message(messages)
         first["content"] = [{"type": "image"} for _ in listed] + first["content"]
@@ -286,6 +291,15 @@ def _as_parts(content: Any) -> list[Mapping[str, Any]]:
         else:
             parts.append({"type": "text", "text": str(part)})
     return parts
+
+
+def _split_at_marks(part: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    if _MARK not in str(part.get("text")):
+        yield part
+        return
+    for piece in re.split(f"({_MARK})\n?", part["text"]):
+        if piece:
+            yield {"type": "image"} if piece == _MARK else {"type": "text", "text": piece}
 
 
 def _bare(part: Mapping[str, Any]) -> dict[str, Any]:

@@ -72,7 +72,9 @@ def task(source: str, size: int = 1, seed: int = 0) -> Any:
 def _options(source: str) -> dict[str, Any]:
     text = source.removeprefix(PREFIX).partition(":")[2]
     try:
-        options = yaml.safe_load("{" + text.replace("=", ": ") + "}")
+        written = "{" + text.replace("=", ": ") + "}"
+        has_aliases = any(isinstance(token, yaml.AliasToken) for token in yaml.scan(written))
+        options = {"size": None} if has_aliases else yaml.safe_load(written)
     except yaml.YAMLError:
         options = {"size": None}
     are_whole = all(isinstance(options.get(name, 0), int) for name in ("size", "seed"))

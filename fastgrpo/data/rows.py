@@ -23,6 +23,7 @@ def load_prompts(
     prompt_column: str | None = None,
     answer_column: str | None = None,
     prompt_template: str | None = None,
+    allow_unseen_columns: bool = False,
     encoding: str = "utf-8",
     max_row_characters: int = MAX_CHARACTERS,
 ) -> "Rows":
@@ -30,9 +31,11 @@ def load_prompts(
 
     A Hub data set is named as in `openai/gsm8k:main`, and `reasoning-gym:NAME` generates the
     problems of that task. Other columns are kept. `prompt_template` makes each prompt from several
-    columns, as in "{context}\\n{question}".
+    columns, as in "{context}\\n{question}". Without one, a row is refused if its prompt lacks a
+    passage or options that it has in another column, unless `allow_unseen_columns`.
     """
     columns = Columns.named(prompt_column, answer_column, prompt_template, max_row_characters)
+    columns = replace(columns, allows_unseen=allow_unseen_columns)
     if not isinstance(source, str | os.PathLike):
         name = f"The {type(source).__name__}"
         return _stored(name, _in_memory(name, source), columns)
@@ -48,13 +51,15 @@ def load_prompts(
         folder = path if path.is_dir() else path.parent
         rows = _stored(name, read_records(name, data_file), columns, image_folder=folder)
 
-    origin = {"data": findable(name), "split": split}
+    origin: dict[str, Any] = {"data": findable(name), "split": split}
     if prompt_column:
         origin["prompt_column"] = prompt_column
     if answer_column:
         origin["answer_column"] = answer_column
     if prompt_template:
         origin["prompt_template"] = prompt_template
+    if allow_unseen_columns:
+        origin["allow_unseen_columns"] = True
     if encoding and encoding != "utf-8":
         origin["encoding"] = encoding
     return replace(rows, origin=origin)

@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from fastgrpo.data import json_records, tables, workbooks
-from fastgrpo.data.files import DataFile, Record
+from fastgrpo.data.files import DataFile, Record, too_long
 from fastgrpo.util.text import as_cause, without_tokens
 
 _DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;|"}
@@ -38,7 +38,7 @@ def _file(file: DataFile, suffix: str) -> Iterator[Record]:
             f"{file.path} is not a kind of file that fastgrpo reads. Save it as one of {kinds}."
         )
     if suffix == ".parquet":
-        return _parquet(file.path)
+        return _parquet(file.path, file.max_characters)
     if suffix == ".xlsx":
         return workbooks.read(file)
     if suffix == ".txt":
@@ -76,11 +76,12 @@ def _first_line(file: DataFile) -> str:
     return ""
 
 
-def _parquet(path: Path) -> Iterator[Record]:
+def _parquet(path: Path, max_characters: int) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            _check_texts_fit(file.metadata, path, max_characters)
             batches = file.iter_batches(_PARQUET_ROWS, use_threads=False)
             rows = chain.from_iterable(batch.to_pylist() for batch in batches)
             for number, row in enumerate(rows, 1):
@@ -89,6 +90,16 @@ def _parquet(path: Path) -> Iterator[Record]:
         raise ValueError(
             f"{path} is not a valid Parquet file ({error}). Export it again."
         ) from None
+
+
+def _check_texts_fit(metadata: Any, path: Path, max_characters: int) -> None:
+    """A small file may unpack to gigabytes. A character takes at most four bytes."""
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for index in range(group.num_columns):
+            is_text = metadata.schema.column(index).logical_type.type == "STRING"
+            room = 4 * max_characters * group.num_rows + 2**20
+            if is_text and group.column(index).total_uncompressed_size > room:
+                raise ValueError(f"{path}, in one of its rows: {too_long(max_characters)}")
 
 
 def is_one_saved_split(source: str) -> bool:

@@ -1,6 +1,7 @@
 """Reads the rows of a CSV, TSV or plain text file, a row at a time. Every cell stays a string."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
@@ -8,6 +9,21 @@ from typing import NamedTuple
 from fastgrpo.data.files import BYTE_ORDER_MARK, DataFile, Record, too_long
 
 LINES_BEFORE_HEADER = 20
+
+_SPREADSHEET_ERROR = re.compile(r"#(?:N/A|(?:DIV/0|VALUE|REF|NUM|NULL|SPILL|CALC)!|NAME\?)")
+_TOTAL = re.compile(r"(?:grand )?totals?:?", re.IGNORECASE)
+
+
+class Unreadable(str):
+    """A cell that must not become a prompt or an answer. It does no harm in another column."""
+
+    reason: str
+
+    @classmethod
+    def because(cls, reason: str, text: str = "") -> "Unreadable":
+        cell = cls(text)
+        cell.reason = reason
+        return cell
 
 
 class _Layout(NamedTuple):
@@ -27,6 +43,7 @@ def records(
 ) -> Iterator[Record]:
     """The first row is the header. With `pads`, a row may end before the last column."""
     header: list[str] = []
+    total = None  # the place of the latest row, if that may be a total
     for place, cells in rows:
         if not header:
             header = _header(cells, place)
@@ -40,7 +57,23 @@ def records(
                 f"{place}: {len(cells)} cells under {len(header)} columns. "
                 f"Give each row a cell for each column{advice}."
             )
-        yield place, {name: cell for name, cell in zip(header, cells, strict=False) if name}
+        total = place if _looks_like_a_total(cells) else None
+        pairs = zip(header, cells, strict=False)
+        yield place, {name: _checked(cell) for name, cell in pairs if name}
+    if total:
+        raise ValueError(f"{total}: this last row looks like a total. Delete it, or move it up.")
+
+
+def _looks_like_a_total(cells: list[str]) -> bool:
+    first, *others = [cell.strip() for cell in cells if cell.strip()]
+    are_numbers = not any(re.search(r"[^\W\d]", cell) for cell in others)
+    return bool(_TOTAL.fullmatch(first) and others and are_numbers)
+
+
+def _checked(cell: str) -> str:
+    if _SPREADSHEET_ERROR.fullmatch(cell.strip()):
+        return Unreadable.because(f"holds a spreadsheet's error, {cell.strip()}. Mend it", cell)
+    return cell
 
 
 def lines_as_prompts(file: DataFile) -> Iterator[Record]:

@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from fastgrpo.util.background import call_forked
+from fastgrpo.util.forks import call_forked
 
 
 def in_subprocess(tool: Callable[..., Any]) -> Callable[..., Any]:
@@ -13,7 +13,7 @@ def in_subprocess(tool: Callable[..., Any]) -> Callable[..., Any]:
 
     A thread cannot be stopped inside compiled code, as in `eval("9**9**9")`. The copy may also
     crash, or redirect `sys.stdout`, without harm. What it changes in memory is lost, it must not
-    use the GPU, and it is no sandbox.
+    use the GPU, and it is no sandbox. The processes that it starts end with the call.
     """
     if not callable(tool) or inspect.iscoroutinefunction(tool):
         raise TypeError(f"in_subprocess got {tool!r:.80}. Pass a function that is not async.")

@@ -68,7 +68,8 @@ class _Game:
             game = game.env
         own_move = self._library.ObservationType.PLAYER_ACTION
         _, messages = game.get_observation()
-        return "\n".join(text for _, text, kind in messages if kind != own_move)
+        # Some games note a move with its parts in the wrong order.
+        return "\n".join(str(message[1]) for message in messages if own_move not in message)
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:

@@ -4,12 +4,15 @@ The conversation is never rendered again, since many templates rewrite earlier t
 their thoughts. A message's tokens are instead those that it adds to a short dummy conversation.
 """
 
+import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from fastgrpo.engine.types import TokenIds
@@ -25,6 +28,40 @@ _CUT = "\ufdd0"
 _MOST_CHARACTERS_IN_A_TOKEN = 256
 
 
+class CallStyle(NamedTuple):
+    """What a template needs of a tool call."""
+
+    has_ids: bool = False  # as Mistral's does
+    has_text_arguments: bool = False  # as DeepSeek's does
+    has_null_content: bool = False  # as DeepSeek-R1's does
+
+    def message(self, calls: Sequence[Message], content: str = "") -> Message:
+        styled = []
+        for call in calls:
+            function = dict(call["function"])
+            if self.has_text_arguments:
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+            styled.append({"type": "function", "function": function})
+            if self.has_ids:
+                styled[-1]["id"] = _valid_id(call.get("id"))
+        text = None if self.has_null_content else content
+        return {"role": "assistant", "content": text, "tool_calls": styled}
+
+    def result(self, message: Message) -> Message:
+        own = {key: value for key, value in message.items() if key != "tool_call_id"}
+        if self.has_ids:
+            own["tool_call_id"] = _valid_id(message.get("tool_call_id"))
+        return own
+
+
+_CALL_STYLES = (
+    CallStyle(),
+    CallStyle(has_ids=True),
+    CallStyle(has_text_arguments=True),
+    CallStyle(has_text_arguments=True, has_null_content=True),
+)
+
+
 @dataclass(eq=False)
 class Chat:
     tokenizer: PreTrainedTokenizerBase
@@ -34,6 +71,24 @@ class Chat:
     @property
     def has_template(self) -> bool:
         return bool(self.tokenizer.chat_template or "chat_template" in self.template_kwargs)
+
+    @property
+    def template_text(self) -> str:
+        return str(self.template_kwargs.get("chat_template") or self.tokenizer.chat_template)
+
+    @cached_property
+    def call_style(self) -> CallStyle | None:
+        """None if the template cannot write a call and its result."""
+        result = {"role": "tool", "name": "look", "content": MARK}
+        for style in _CALL_STYLES:
+            messages = [DUMMY_USER, _dummy_call("look", style), style.result(result)]
+            with suppress(TemplateError, TypeError, ValueError):
+                if self.render(messages, add_generation_prompt=True).count(MARK) > 1:
+                    return style
+        return None
+
+    def dummy_call(self, name: str) -> Message:
+        return _dummy_call(name, self.call_style or CallStyle())
 
     @cached_property
     def end_of_turn(self) -> int | None:
@@ -77,7 +132,7 @@ class Chat:
         """
         messages = [self._as_plain_message(message) for message in messages]
         is_result = messages[0]["role"] == "tool"
-        turn = dummy_call(messages[0]["name"]) if is_result else assistant_message(MARK)
+        turn = self.dummy_call(messages[0]["name"]) if is_result else assistant_message(MARK)
         turn_alone = self.render([DUMMY_USER, turn])
         continued = self.render([DUMMY_USER, turn, *messages], add_generation_prompt=True)
         rest_of_turn = self.encode(_after_mark(turn_alone).rstrip())
@@ -104,6 +159,8 @@ class Chat:
         return text
 
     def _as_plain_message(self, message: Message) -> Message:
+        if message["role"] == "tool":
+            message = (self.call_style or CallStyle()).result(message)
         return {key: self.as_plain_text(value) for key, value in message.items()}
 
     def _place_of_closing_token(self, ids: TokenIds, turn_length: int) -> int:
@@ -117,7 +174,7 @@ class Chat:
     @cached_property
     def _start_of_special_token(self) -> re.Pattern[str]:
         """Matches the first character of a special token."""
-        template = str(self.template_kwargs.get("chat_template") or self.tokenizer.chat_template)
+        template = self.template_text
         texts = set(self.tokenizer.all_special_tokens)
         for token in self.tokenizer.added_tokens_decoder.values():
             # Qwen's `</tool_response>` is not marked as special, but its template uses it.
@@ -138,9 +195,15 @@ class Chat:
         return before, after
 
 
-def dummy_call(name: str) -> Message:
-    call = {"type": "function", "function": {"name": name, "arguments": {"text": MARK}}}
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+def _dummy_call(name: str, style: CallStyle) -> Message:
+    return style.message([{"function": {"name": name, "arguments": {"text": MARK}}}])
+
+
+def _valid_id(given: object) -> str:
+    """Mistral's templates take only nine letters and digits."""
+    if isinstance(given, str) and re.fullmatch(r"[A-Za-z0-9]{9}", given):
+        return given
+    return "call00000"
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

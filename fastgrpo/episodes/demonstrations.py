@@ -1,5 +1,7 @@
 """Turns a row with a worked answer into the tokens of an episode, as the model would write it."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -7,12 +9,16 @@ from typing import Any
 from fastgrpo.data import chats
 from fastgrpo.data.columns import WHOLE_CHATS
 from fastgrpo.engine.types import TokenIds
-from fastgrpo.episodes.chat import DUMMY_USER, Chat, shared_length
+from fastgrpo.episodes.channels import layout_of
+from fastgrpo.episodes.chat import DUMMY_USER, CallStyle, Chat, shared_length
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.types import Message
 from fastgrpo.policy.packing import TokenSequence
+from fastgrpo.rewards.answers import structures
 from fastgrpo.util import thinking
 from fastgrpo.util.replies import assistant_message
+
+_EMPTY_THOUGHT = re.compile(r"\A\s*(?:<think>)?\s*</think>")
 
 
 def demonstration(row: object, task: Task) -> TokenSequence:
@@ -49,8 +55,14 @@ def turn_ids(message: Message, opened: str | None, chat: Chat) -> TokenIds:
 
     `opened` is the tag with which the template has opened a thought before it.
     """
+    if layout_of(chat):  # Only the template knows the headers.
+        thought = message.get("reasoning_content")
+        keys = {"thinking": thought, "reasoning_content": thought} if thought else {}
+        ids, ending = _rendered(_for_the_template(message, chat) | keys, chat)
+        return ids + ending
     if message.get("tool_calls"):
-        text, ending = _with_calls(message, chat)
+        ids, ending = _rendered(_for_the_template(message, chat), chat)
+        text = _EMPTY_THOUGHT.sub("", chat.tokenizer.decode(ids)).strip()
     else:
         text = str(message.get("content") or "")
         token = chat.tokenizer.eos_token_id if chat.end_of_turn is None else chat.end_of_turn
@@ -61,7 +73,8 @@ def turn_ids(message: Message, opened: str | None, chat: Chat) -> TokenIds:
     thought = message.get("reasoning_content")
     if thought:
         text = f"{tag}\n{thought}\n{closing}\n\n{text}"
-    if opened and closing in text:  # The template has written the opening tag already.
+    has_thought = bool(thought) or (not message.get("tool_calls") and closing in text)
+    if opened and has_thought:  # The template has written the opening tag already.
         text = text.lstrip().removeprefix(opened).lstrip()
     elif opened:
         text = f"\n{closing}\n\n{text}"
@@ -109,11 +122,27 @@ def _prompt_and_completion(row: Mapping[str, Any]) -> tuple[Any, str | list[Mess
             "the completion does not begin with a message of the assistant's. "
             "Move that to the prompt."
         )
-    if isinstance(answer, list) and not chats.is_chat(answer):
-        answer = answer[0]  # Any of several accepted answers will do.
     if chats.is_chat(answer):
         return prompt, answer
+    structure = structures.in_cell(answer)
+    if row.get("tools") and _are_calls(structure):
+        return prompt, [{"role": "assistant", "content": "", "tool_calls": structure}]
+    if structures.has_fields(structure) and not _is_json(answer):
+        return prompt, json.dumps(structure, ensure_ascii=False)
+    if isinstance(answer, list):
+        answer = answer[0]  # Any of several accepted answers will do.
     return prompt, str(answer)
+
+
+def _are_calls(value: object) -> bool:
+    if not (isinstance(value, list) and value):
+        return False
+    return all(isinstance(call, Mapping) and {"name", "arguments"} <= call.keys() for call in value)
+
+
+def _is_json(answer: object) -> bool:
+    """Whether it is text that holds JSON. A table's cell may have a dict as Python prints it."""
+    return isinstance(answer, str) and structures.in_answer(answer) is not None
 
 
 def _answer(row: Mapping[str, Any]) -> Any:
@@ -130,28 +159,22 @@ def _whole_chat(row: Mapping[str, Any]) -> Any:
     return None
 
 
-def _with_calls(message: Message, chat: Chat) -> tuple[str, TokenIds]:
-    """The message as the template writes it, without its thought, and the token that ends it."""
-    plain = assistant_message(message.get("content") or "")
-    plain["tool_calls"] = [_standard_call(call) for call in message["tool_calls"]]
+def _for_the_template(message: Message, chat: Chat) -> Message:
+    content = message.get("content") or ""
+    if not message.get("tool_calls"):
+        return assistant_message(content)
+    calls = [chats.standard_call(call) for call in message["tool_calls"]]
+    return (chat.call_style or CallStyle()).message(calls, content)
+
+
+def _rendered(message: Message, chat: Chat) -> tuple[TokenIds, TokenIds]:
+    """The tokens of the message as the template writes it, and the token that ends it."""
     start = chat.encode(chat.render([DUMMY_USER], add_generation_prompt=True))
-    whole = chat.encode(chat.render([DUMMY_USER, plain]).rstrip())
+    whole = chat.encode(chat.render([DUMMY_USER, message]).rstrip())
     ids = whole[shared_length(start, whole) :]
     if ids[-1] in chat.endings:
-        ending = ids[-1:]
-        ids = ids[:-1]
-    else:
-        ending = _ending(min(chat.endings, default=None))
-    return thinking.split(chat.tokenizer.decode(ids)).answer, ending
-
-
-def _standard_call(call: Message) -> Message:
-    function = call.get("function", call)
-    name = function.get("name")
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):  # OpenAI's format holds them as JSON text.
-        arguments = chats.from_cell(arguments)
-    return {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
+        return ids[:-1], ids[-1:]
+    return ids, _ending(min(chat.endings, default=None))
 
 
 def _context_ids(messages: Sequence[Message], chat: Chat) -> TokenIds:

@@ -1,35 +1,21 @@
-"""How each family of models writes a turn: where its thought is, and how it calls a tool.
+"""A format turns the tokens of a turn into a `Reply`: its thought, its answer and its tool calls."""
 
-A format turns the tokens of a turn into a `Reply`. To support another family, subclass one here.
-"""
-
-import copy
-import importlib
 import inspect
-import json
-import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
-
 from fastgrpo.engine.types import TokenIds
-from fastgrpo.episodes.chat import DUMMY_USER, MARK, Chat, dummy_call
+from fastgrpo.episodes.call_syntax import Schemas, Syntax
+from fastgrpo.episodes.chat import Chat
 from fastgrpo.episodes.types import Message
 from fastgrpo.util import thinking
 from fastgrpo.util.replies import Reply, assistant_message, read_message
 
-Schemas = Sequence[Mapping[str, Any]]  # the tools, as the chat template gets them
-
 _TAIL = 12  # tokens at the end of a prompt, which hold the tag if it opens a thought
-_BLOCK = re.compile(r"<tool_call>(.*?)(?:</tool_call>|$)", re.DOTALL)
-_FUNCTION = re.compile(r"\s*<function=([^>\n]+)>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_BARE_CALL = re.compile(r'\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters"')
 
 
 class Turn(NamedTuple):
@@ -39,6 +25,7 @@ class Turn(NamedTuple):
     ids: TokenIds
     text: str  # decoded, and cut at a stop string
     opened: str | None  # the tag, if the prompt or the template opened a thought for it
+    stop: str | None = None  # the stop string at which `text` was cut
 
 
 class ReplyFormat:
@@ -54,12 +41,21 @@ class ReplyFormat:
         """The tag with which these tokens end, if it opens a thought."""
         return thinking.opened_by(self._chat.tokenizer.decode(context[-_TAIL:]))
 
-    def closing(self, text: str, opened: str | None) -> str:
+    def closing(self, turn: Turn, schemas: Schemas = ()) -> str:
         """The text that ends the thought in which an unfinished turn stands, if it is in one."""
-        tag = thinking.split(text, opened).unclosed
+        tag = self._open_thought(turn, schemas)
         if tag is None:
             return ""
         return f"\n{thinking.TAGS[tag]}\n\n"
+
+    def is_inside_a_mark(self, turn: Turn) -> bool:
+        """Whether an unfinished turn stops in the middle of a character, or of a closing tag."""
+        text = self._chat.tokenizer.decode(turn.ids[-_TAIL:])
+        beginnings = [tag[:end] for tag in thinking.TAGS.values() for end in range(1, len(tag))]
+        return text.endswith(("\N{REPLACEMENT CHARACTER}", *beginnings))
+
+    def _open_thought(self, turn: Turn, schemas: Schemas) -> str | None:
+        return thinking.split(turn.text, turn.opened).unclosed
 
     def has_hidden_tags(self, ids: Sequence[int]) -> bool:
         """Whether plain decoding would drop a thought's tags, because they are special tokens."""
@@ -90,103 +86,42 @@ class ToolFormat(ReplyFormat, ABC):
 
     def parse(self, turn: Turn, schemas: Schemas = ()) -> Reply:
         """If a call is malformed, the reply is the plain text, with a `call_error`."""
-        plain = super().parse(turn)
         try:
-            message = self._message(turn, schemas)
+            return self._reply(turn, schemas)
         except ValueError as error:
-            return plain._replace(call_error=str(error))
-        reply = read_message(message, token_ids=turn.ids)
-        return reply._replace(text=turn.text, is_thought_open=plain.is_thought_open)
+            return super().parse(turn)._replace(call_error=str(error))
 
     @abstractmethod
-    def _fields(self, turn: Turn, schemas: Schemas) -> Message:
-        """The turn's `content`, and its `reasoning_content` and `tool_calls` if it has them."""
-
-    def _message(self, turn: Turn, schemas: Schemas) -> Message:
-        try:
-            fields = self._fields(turn, schemas)
-            calls = [_standard_call(call) for call in fields.pop("tool_calls", None) or ()]
-        except (AttributeError, LookupError, RecursionError, TypeError) as error:
-            raise ValueError("It is not an object with a name and arguments.") from error
-        if not all(isinstance(call["function"]["name"], str) for call in calls):
-            raise ValueError("The tool's name is not text.")
-
-        message = {"role": "assistant", **fields}
-        message["content"] = fields.get("content") or ""
-        if calls:
-            message["tool_calls"] = calls
-        return message
+    def _reply(self, turn: Turn, schemas: Schemas) -> Reply: ...
 
 
 class CallsInText(ToolFormat):
     """A format whose calls stand in the text that follows the thought."""
 
-    @abstractmethod
-    def split_calls(self, answer: str, schemas: Schemas) -> tuple[str, list[Any]]:
-        """The answer's prose and its calls. Raises ValueError if a call is malformed."""
+    def __init__(self, chat: Chat, syntax: Syntax) -> None:
+        super().__init__(chat)
+        self._syntax = syntax
 
-    def _fields(self, turn: Turn, schemas: Schemas) -> Message:
-        ids = turn.ids
-        if ids[-1] in self._chat.endings:
-            ids = ids[:-1]
-        parts = thinking.split(self._chat.tokenizer.decode(ids), turn.opened)
-        content, calls = self.split_calls(parts.answer, schemas)
-        fields = {"content": content.strip(), "tool_calls": calls}
+    def _reply(self, turn: Turn, schemas: Schemas) -> Reply:
+        parts = self._parts(turn, schemas)
+        message = assistant_message(parts.answer)
         if parts.thought:
-            fields["reasoning_content"] = parts.thought
-        return fields
+            message["reasoning_content"] = parts.thought
+        message = with_standard_calls(message, parts.calls)
+        is_open = parts.unclosed is not None
+        return Reply(turn.ids, turn.text, parts.thought, parts.answer, is_open, message)
 
+    def _open_thought(self, turn: Turn, schemas: Schemas) -> str | None:
+        try:
+            return self._parts(turn, schemas).unclosed
+        except ValueError:  # It is in the middle of a call.
+            return None
 
-class TaggedJson(CallsInText):
-    """Qwen2.5, Qwen3 and others: <tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>"""
-
-    def split_calls(self, answer: str, schemas: Schemas) -> tuple[str, list[Any]]:
-        calls = [json.loads(block) for block in _BLOCK.findall(answer)]
-        return _BLOCK.sub("", answer), calls
-
-
-class TaggedXml(CallsInText):
-    """Qwen3.5 and Qwen3-Coder.
-
-    <tool_call><function=add><parameter=a>1</parameter></function></tool_call>
-    """
-
-    def split_calls(self, answer: str, schemas: Schemas) -> tuple[str, list[Any]]:
-        functions = [schema["function"] for schema in schemas]
-        declared = {each["name"]: each["parameters"]["properties"] for each in functions}
-        calls = []
-        for block in _BLOCK.findall(answer):
-            found = _FUNCTION.fullmatch(block)
-            if not found:
-                raise ValueError("It has no whole <function=...> element.")
-            name, body = found.groups()
-            arguments = self._arguments(body, declared.get(name, {}))
-            calls.append({"name": name, "arguments": arguments})
-        return _BLOCK.sub("", answer), calls
-
-    def _arguments(self, body: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """Values are written without quotes, so only the tool's schema says which are text."""
-        arguments: dict[str, Any] = dict(_PARAMETER.findall(body))
-        for name, text in arguments.items():
-            if parameters.get(name, {}).get("type") == "string":
-                continue
-            if text in ("True", "False"):
-                text = text.lower()
-            with suppress(ValueError):
-                arguments[name] = json.loads(text)
-        return arguments
-
-
-class BareJson(CallsInText):
-    """Llama 3: {"name": "add", "parameters": {"a": 1}}"""
-
-    def split_calls(self, answer: str, schemas: Schemas) -> tuple[str, list[Any]]:
-        found = _BARE_CALL.search(answer)
-        if not found:
-            return answer, []
-        prose = answer[: found.start()].replace("<|python_tag|>", "")
-        call = json.loads(answer[found.start() :])
-        return prose, [{"name": call["name"], "arguments": call["parameters"]}]
+    def _parts(self, turn: Turn, schemas: Schemas) -> thinking.Parts:
+        ids = turn.ids
+        if ids and ids[-1] in self._chat.endings:
+            ids = ids[:-1]
+        return split_calls(self._chat.tokenizer.decode(ids), turn.opened, self._syntax, schemas)
 
 
 class ResponseTemplate(ToolFormat):
@@ -195,6 +130,15 @@ class ResponseTemplate(ToolFormat):
     def __init__(self, chat: Chat, tokenizer: Any) -> None:
         super().__init__(chat)
         self._tokenizer = tokenizer
+
+    def _reply(self, turn: Turn, schemas: Schemas) -> Reply:
+        with _as_malformed():
+            fields = self._fields(turn, schemas)
+        calls = fields.pop("tool_calls", None) or ()
+        message = with_standard_calls({"role": "assistant", **fields}, calls)
+        is_open = self._open_thought(turn, schemas) is not None
+        reply = read_message(message, token_ids=turn.ids)
+        return reply._replace(text=turn.text, is_thought_open=is_open)
 
     def _fields(self, turn: Turn, schemas: Schemas) -> Message:
         parse = self._tokenizer.parse_response
@@ -207,65 +151,35 @@ class ResponseTemplate(ToolFormat):
         return fields | {"content": content.removesuffix(self._tokenizer.eos_token or "")}
 
 
-def tool_format(chat: Chat) -> ToolFormat:
-    """The tokenizer's own `response_template`, or else one of our formats, or else TRL's.
+def split_calls(text: str, opened: str | None, syntax: Syntax, schemas: Schemas) -> thinking.Parts:
+    """It raises ValueError if a call is malformed."""
+    reader = thinking.CallReader(syntax.start, partial(syntax.read, schemas=schemas))
+    with _as_malformed():
+        return thinking.split(text, opened, reader)
 
-    One of ours is chosen if it can read back a call that the chat template has written.
-    """
-    example = _example_call(chat)
-    if _has_response_template(chat.tokenizer):
-        return ResponseTemplate(chat, chat.tokenizer)
-    expected = [call["function"] for call in dummy_call("look")["tool_calls"]]
-    for candidate in (TaggedJson(chat), TaggedXml(chat), BareJson(chat)):
-        with suppress(ValueError):
-            _, calls = candidate.split_calls(example, schemas=())
-            if calls == expected:
-                return candidate
-    return ResponseTemplate(chat, _with_template_from_trl(chat))
+
+def with_standard_calls(message: Message, calls: Iterable[Any]) -> Message:
+    """The message with the calls as chat templates take them. It raises as `split_calls` does."""
+    with _as_malformed():
+        standard = [_standard_call(call) for call in calls]
+    return {**message, "tool_calls": standard} if standard else message
 
 
 def _standard_call(call: Message) -> Message:
     function = call.get("function", call)
     name = function["name"]
+    if not isinstance(name, str):
+        raise ValueError("The tool's name is not text.")
     arguments = function.get("arguments") or {}
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+    standard = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    if isinstance(call.get("id"), str):
+        standard["id"] = call["id"]
+    return standard
 
 
-def _example_call(chat: Chat) -> str:
-    """A call as the template writes it."""
-    result = {"role": "tool", "name": "look", "content": MARK}
+@contextmanager
+def _as_malformed() -> Iterator[None]:
     try:
-        result_ids = chat.ids_between_turns([result], is_closed=True)
-        conversation = chat.render([DUMMY_USER, dummy_call("look")])
-    except (TemplateError, TypeError, ValueError):
-        result_ids = ()
-        conversation = ""
-    _, _, text = conversation.rpartition(DUMMY_USER["content"])
-    if MARK not in text or MARK not in chat.tokenizer.decode(result_ids):
-        raise ValueError(
-            "This model's chat template cannot write a tool call and its result. Use a model that "
-            "was trained with tools, such as Qwen3, or pass the task as environment=, which works "
-            "with any chat template."
-        )
-    endings = "|".join(re.escape(chat.tokenizer.decode([token])) for token in chat.endings)
-    return re.sub(rf"({endings})\s*$", "", text)
-
-
-def _has_response_template(tokenizer: Any) -> bool:
-    if not hasattr(tokenizer, "parse_response"):
-        return False
-    return any(getattr(tokenizer, name, None) for name in ("response_template", "response_schema"))
-
-
-def _with_template_from_trl(chat: Chat) -> Any:
-    """A copy of the tokenizer. TRL knows the formats of more families, such as gpt-oss and GLM."""
-    tokenizer = copy.copy(chat.tokenizer)
-    tokenizer.chat_template = chat.template_kwargs.get("chat_template", tokenizer.chat_template)
-    try:
-        return importlib.import_module("trl.chat_template_utils").add_response_schema(tokenizer)
-    except (ImportError, ValueError):
-        raise ValueError(
-            "fastgrpo cannot read tool calls in this chat template's format. Install a recent TRL, "
-            "which knows more formats, or set tokenizer.response_template as transformers' guide "
-            "to response parsing describes."
-        ) from None
+        yield
+    except (AssertionError, AttributeError, LookupError, RecursionError, TypeError) as error:
+        raise ValueError("It is not an object with a name and arguments.") from error

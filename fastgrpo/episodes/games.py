@@ -46,7 +46,7 @@ class Game(InteractiveTask):
         self._playing = WeakValueDictionary[int, Interaction]()  # by the id of the instance
 
     def play(self, prompt: Prompt, request: Request) -> Episode:
-        worker = Worker()
+        worker = self._worker_for(self._factory)
         interaction = Interaction(has_started=False)
         transcript = self._transcript(prompt, request)
         is_stuck = False
@@ -62,7 +62,7 @@ class Game(InteractiveTask):
         except ContractError:
             raise
         except Exception as error:  # noqa: BLE001
-            # The reward stays None, so a crash is neither a gain nor a loss.
+            interaction.has_failed = True  # So a crash is neither a gain nor a loss.
             where = "step" if interaction.has_started else "reset"
             self._note_error(interaction, where, error)
             is_stuck = isinstance(error, TimeLimitError)
@@ -88,7 +88,7 @@ class Game(InteractiveTask):
         self._playing[id(game)] = interaction
 
     def _moves(
-        self, worker: Worker, transcript: Transcript, interaction: Interaction
+        self, worker: Worker | None, transcript: Transcript, interaction: Interaction
     ) -> Steps[float]:
         """Plays to the end, and returns the sum of the rewards."""
         total = 0.0

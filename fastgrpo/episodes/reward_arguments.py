@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from fastgrpo.episodes.types import Trajectory
+from fastgrpo.rewards.results import named_parts, sum_of
 from fastgrpo.rewards.wrappers import RewardFunction, Wrapper
 from fastgrpo.util.copies import copied
 from fastgrpo.util.replies import Reply
@@ -82,7 +83,16 @@ def _takes_replies(function: RewardFunction) -> bool:
     return any(each.kind is each.VAR_KEYWORD for each in parameters.values())
 
 
-def as_numbers(result: Any, count: int) -> list[float]:
+def rewards_and_parts(result: Any, count: int) -> tuple[list[float], dict[str, list[float]]]:
+    """The reward of each completion, which is the sum of any named parts, and those parts."""
+    named = named_parts(result)
+    if not named:
+        return _as_numbers(result, count), {}
+    parts = {name: _as_numbers(values, count) for name, values in named.items()}
+    return [sum_of(list(values)) for values in zip(*parts.values(), strict=True)], parts
+
+
+def _as_numbers(result: Any, count: int) -> list[float]:
     """NaN stands for None. The message of a ValueError says what the function returned."""
     values = _without_arrays(result)
     if not isinstance(values, list | tuple):

@@ -4,9 +4,11 @@ import asyncio
 import functools
 import inspect
 import itertools
+import logging
 import math
 import os
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -17,10 +19,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastgrpo.episodes.reward_arguments import arguments_for, as_numbers
+from fastgrpo.episodes.reward_arguments import arguments_for, rewards_and_parts
 from fastgrpo.episodes.scored import Logged
 from fastgrpo.episodes.types import Trajectory
 from fastgrpo.kernels.out_of_memory import is_out_of_memory
+from fastgrpo.rewards.results import WithFailures, mean_of
 from fastgrpo.rewards.wrappers import (
     GaveUpError,
     RewardFunction,
@@ -31,11 +34,15 @@ from fastgrpo.rewards.wrappers import (
     ranks_groups,
     runs_in_background,
 )
-from fastgrpo.util.background import event_loop
+from fastgrpo.util.alarms import call_with_alarm
+from fastgrpo.util.background import TimeLimitError, limit_time, run_into
 from fastgrpo.util.copies import copied
 from fastgrpo.util.signals import Terminated
 from fastgrpo.util.text import as_cause, printable, quoted
 
+logger = logging.getLogger(__name__)
+
+_SLOW = 120.0  # seconds
 _WRONG_ARGUMENTS = re.compile(r"unexpected keyword argument|missing \d+ required")
 
 
@@ -92,6 +99,7 @@ class RewardCall:
         helpers: Mapping[str, Any],
         log: Callable[[Logged], object] = lambda _: None,
         is_one_group: bool = False,
+        timeout: float | None = None,
     ) -> None:
         self.name = name
         self.future: Future[Any] = Future()
@@ -101,19 +109,28 @@ class RewardCall:
         self._trajectories = list(itertools.compress(trajectories, self._is_judged))
         self._log = log
         self._extra: dict[str, list[Any]] = defaultdict(list)
-        self._again = functools.partial(RewardCall, rewards, name, helpers=helpers)
+        self._again = functools.partial(RewardCall, rewards, name, helpers=helpers, timeout=timeout)
 
         arguments = self._arguments(helpers, is_one_group)
+        call = functools.partial(self._function, **arguments) if self._trajectories else list
+        self._timeout = timeout
+        notice = _notice_if_slow(name)
         try:
             with _failing_like_a_function(), process_restored():
-                result = self._function(**arguments) if self._trajectories else []
+                result = call_with_alarm(call, timeout)
         except Exception as error:  # noqa: BLE001  (The future hands it on.)
             self.future.set_exception(error)
             return
-        if inspect.isawaitable(result):
-            self.future = asyncio.run_coroutine_threadsafe(_awaited(result), event_loop())
+        except BaseException:
+            notice.cancel()
+            raise
         else:
-            self.future.set_result(copied(result))
+            if inspect.isawaitable(result):
+                self.future = limit_time(run_into(Future(), lambda: _awaited(result)), timeout)
+            else:
+                self.future.set_result(copied(result))
+        finally:
+            self.future.add_done_callback(lambda _: notice.cancel())
 
     def _arguments(self, helpers: Mapping[str, Any], is_one_group: bool) -> dict[str, Any]:
         arguments = arguments_for(self._function, self._trajectories)
@@ -144,18 +161,31 @@ class RewardCall:
         error = self.future.exception()
         if isinstance(error, GaveUpError):
             raise RewardError(printable(f"{subject} {error}")) from None
+        if isinstance(error, TimeLimitError) and error.seconds == self._timeout:
+            raise RewardError(
+                f"{subject} gave no result within {error.seconds:g} seconds. Raise reward_timeout, "
+                "or wrap it in fastgrpo.rewards.with_limits to go on without it."
+            ) from None
         if error:
             message = f"{subject} raised {type(error).__name__}: {error}. {self._advice(error)}"
             raise RewardError(printable(message.rstrip())) from as_cause(error)
         try:
-            numbers = as_numbers(self.future.result(), len(self._trajectories))
+            numbers, parts = rewards_and_parts(self.future.result(), len(self._trajectories))
         except ValueError as what:
             advice = "Return one number, or None, for each completion."
             raise RewardError(f"{subject} returned {what}. {advice}") from None
+        for part, values in parts.items():
+            self._log_extra(part, [None if math.isnan(value) else value for value in values])
+            self._log_metric(f"rewards/{self.name}/{part}/mean", mean_of(values))
         rewards = [math.nan] * len(self._is_judged)
         for place, number in zip(self._judged_places(), numbers, strict=True):
             rewards[place] = number
         return torch.tensor(rewards, dtype=torch.float64)
+
+    @functools.cached_property
+    def failures(self) -> Tensor:
+        """For each trajectory, whether the function tried to judge it and could not."""
+        return self.rewards.isnan() & isinstance(self.future.result(), WithFailures)
 
     @functools.cached_property
     def notes(self) -> list[dict[str, Any]]:
@@ -209,6 +239,14 @@ class RewardCall:
             else:
                 break
         return suspects
+
+
+def _notice_if_slow(name: str) -> threading.Timer:
+    message = "fastgrpo: the reward function %r has run for %g seconds, and training waits for it."
+    timer = threading.Timer(_SLOW, logger.warning, [message, name, _SLOW])
+    timer.daemon = True
+    timer.start()
+    return timer
 
 
 @contextmanager

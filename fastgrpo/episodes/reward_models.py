@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.patches.loading import without_hub_kernels, without_mistral_format
 from fastgrpo.policy.loading import only_safetensors
-from fastgrpo.policy.tokens import for_whole_turns
+from fastgrpo.policy.tokens import for_whole_turns, is_continued
 from fastgrpo.rewards.wrappers import RewardFunction
 
 Reward = RewardFunction | nn.Module | str
@@ -96,7 +96,7 @@ class RewardModel:
     def _text(self, prompt: Any, completion: Any) -> str:
         if isinstance(prompt, str):
             return prompt + completion
-        if self.template_kwargs.get("continue_final_message"):
+        if is_continued(prompt, self.template_kwargs):
             continued = prompt[-1] | {"content": prompt[-1]["content"] + completion[0]["content"]}
             messages = [*prompt[:-1], continued, *completion[1:]]
         else:

@@ -23,9 +23,16 @@ class ScoredGroup:
     """One prompt's trajectories and their rewards."""
 
     trajectories: Sequence[Trajectory]
-    rewards: Tensor  # for each trajectory, the weighted sum over the reward functions
+    # For each trajectory, the weighted sum over the reward functions. NaN if one of them failed.
+    rewards: Tensor
     rewards_by_name: Mapping[str, Tensor]  # each function's own
     notes: Sequence[Mapping[str, Any]]  # for each trajectory, what was given to `log_extra`
+
+    @property
+    def teaching_rewards(self) -> Tensor:
+        """[completions, functions], with only NaN for a completion that is left out."""
+        by_function = torch.stack(list(self.rewards_by_name.values()), 1)
+        return by_function.masked_fill(self.rewards.isnan()[:, None], torch.nan)
 
 
 def trajectories_of(groups: Sequence[ScoredGroup]) -> list[Trajectory]:

@@ -60,7 +60,8 @@ class Source(AbstractContextManager["Source"]):
         self.reward_seconds = 0.0  # in which this thread ran reward functions, or waited for them
         self._episodes = Episodes(self.engine, self.task)
         self._logged: deque[Logged] = deque()  # Reward functions add to it from other threads.
-        self._call = partial(RewardCall, self.rewards, log=self._logged.append)
+        timeout = self.task.settings.reward_timeout
+        self._call = partial(RewardCall, self.rewards, log=self._logged.append, timeout=timeout)
         self._running: set[futures.Future[Any]] = set()
 
     def __exit__(self, *_: object) -> None:
@@ -138,16 +139,20 @@ class Source(AbstractContextManager["Source"]):
         """Waits for the group's rewards. It raises `RewardError` if a reward function failed."""
         by_name = {}
         notes = {}
+        interactions = [trajectory.interaction for trajectory in group.trajectories]
+        has_failed = torch.tensor([bool(each and each.has_failed) for each in interactions])
         for name in self.rewards.names:
             call, part = group.calls[name]
             with self._timing_rewards():
                 by_name[name] = call.rewards[part]
+            has_failed |= call.failures[part]
             notes[name] = call.notes[part]
             self._running.discard(call.future)
         for trajectory in group.trajectories:
             if trajectory.interaction:
                 trajectory.interaction.release()
         totals = total_rewards(torch.stack(list(by_name.values()), 1), self.rewards.weights)
+        totals[has_failed] = torch.nan
         merged = [_merged_notes(notes, member) for member in range(len(totals))]
         return ScoredGroup(group.trajectories, totals, by_name, merged)
 

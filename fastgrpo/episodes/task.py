@@ -4,12 +4,15 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 from fastgrpo.data import images
+from fastgrpo.data.layouts import tools_to_show
 from fastgrpo.engine.rows import eos_token_ids
 from fastgrpo.engine.types import Request, TokenIds
 from fastgrpo.episodes.chat import Chat, shared_length
+from fastgrpo.episodes.format_choice import plain_format, tool_format
 from fastgrpo.episodes.formats import ReplyFormat
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import Episode, Interaction, Prompt
@@ -19,7 +22,9 @@ from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.prepare import PromptLimit, prompt_limit
 from fastgrpo.policy.tokens import Messages
 from fastgrpo.settings.episodes import EpisodeSettings
+from fastgrpo.util.alarms import call_with_alarm, can_set_alarm
 from fastgrpo.util.background import Job, TimeLimitError, Worker, limit_time, run_into
+from fastgrpo.util.reading_code import may_calculate
 from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
@@ -43,7 +48,7 @@ class Task:
     ) -> None:
         eos_ids = eos_token_ids(policy.model, policy.tokenizer)
         self.chat = Chat(policy.tokenizer, template_kwargs, eos_ids)
-        self.format = ReplyFormat(self.chat)
+        self.format = plain_format(self.chat)
         self.settings = settings
         self.prompt_limit: PromptLimit = prompt_limit(policy.max_seq_length, max_prompt_length)
         # Reward functions that pass on the environments' own rewards.
@@ -53,7 +58,16 @@ class Task:
         self._max_seq_length = policy.max_seq_length
 
     def prompt(self, content: str | Messages, columns: Mapping[str, Any]) -> Prompt:
-        return Prompt(content, self._encode(content, columns, self.chat.template_kwargs), columns)
+        options = dict(self.chat.template_kwargs)
+        tools = self._tools_of_the_row(content, columns)
+        if tools:
+            if isinstance(content, str) or self.chat.call_style is None:
+                raise ValueError(
+                    "A row has tools, which the model would not see. They need chat messages, and "
+                    "a chat template with tool calls, such as Qwen's. Or rename that column."
+                )
+            options["tools"] = tools
+        return Prompt(content, self._encode(content, columns, options), columns)
 
     def check_images(self, content: str | Messages, columns: Mapping[str, Any]) -> None:
         """Raises what `prompt` would for a missing or huge image, but reads only files' headers."""
@@ -69,9 +83,21 @@ class Task:
                 pass
 
     def play(self, prompt: Prompt, request: Request) -> Episode:
+        tools = self._tools_of_the_row(prompt.content, prompt.columns)
         transcript = self._transcript(prompt, request)
-        yield from transcript.take_turn()
+        if tools:  # The model's calls are read for the rewards, and nothing runs them.
+            transcript.format = self._format_with_calls
+        yield from transcript.take_turn(tools)
         return transcript.trajectory()
+
+    @cached_property
+    def _format_with_calls(self) -> ReplyFormat:
+        return tool_format(self.chat)
+
+    def _tools_of_the_row(self, content: object, columns: Mapping[str, Any]) -> list[Any]:
+        if "tools" in self.chat.template_kwargs or "tools" not in columns:
+            return []
+        return tools_to_show(content, columns)
 
     def _encode(
         self, content: str | Messages, columns: Mapping[str, Any], options: Mapping[str, Any]
@@ -104,6 +130,7 @@ class InteractiveTask(Task):
     ) -> None:
         super().__init__(policy, template_kwargs, settings, max_prompt_length)
         self._warned: set[tuple[str, type]] = set()
+        self._calculates: dict[int, bool] = {}  # by the id of a tool or an environment
         if not self.chat.has_template:
             raise ValueError(
                 "Tools and environments reply in chat messages, and this tokenizer has no chat "
@@ -123,11 +150,22 @@ class InteractiveTask(Task):
         # Rows that differ only by their environment's seed must not share their random numbers.
         return super()._transcript(prompt, replace(request, seed=f"{request.seed}/{prompt.seed}"))
 
-    def _call(self, worker: Worker, function: Job) -> Future[Any]:
+    def _worker_for(self, code: object) -> Worker | None:
+        """A thread for a tool or an environment, or None to run it in the training thread.
+
+        Only there can a signal stop a calculation that has no end.
+        """
+        if id(code) not in self._calculates:
+            self._calculates[id(code)] = may_calculate(code)
+        is_stoppable_here = self._calculates[id(code)] and can_set_alarm()
+        return Worker() if self.settings.tools_in_threads and not is_stoppable_here else None
+
+    def _call(self, worker: Worker | None, function: Job) -> Future[Any]:
         """Starts a function of the user's, under `tool_timeout`."""
-        if self.settings.tools_in_threads:
-            return worker.submit(function, self.settings.tool_timeout)
-        return limit_time(run_into(Future(), function), self.settings.tool_timeout)
+        timeout = self.settings.tool_timeout
+        if worker:
+            return worker.submit(function, timeout)
+        return limit_time(run_into(Future(), partial(call_with_alarm, function, timeout)), timeout)
 
     def _with_opening(self, prompt: Prompt, opening: str) -> Prompt:
         """Adds the text that `reset` returned to the prompt's last message."""

@@ -11,7 +11,8 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from fastgrpo.engine.types import Request
-from fastgrpo.episodes.formats import Schemas, tool_format
+from fastgrpo.episodes.call_syntax import Schemas
+from fastgrpo.episodes.format_choice import tool_format
 from fastgrpo.episodes.task import ContractError, InteractiveTask, as_text, own_reward
 from fastgrpo.episodes.transcript import Transcript
 from fastgrpo.episodes.types import NO_PROMPT, Episode, Interaction, Message, Prompt, Steps
@@ -31,7 +32,7 @@ class _Toolbox:
     """One episode's tools, and the thread in which its environment runs."""
 
     tools: dict[str, Tool]
-    worker: Worker = field(default_factory=Worker)
+    worker: Worker | None
     environment: Any = None
 
 
@@ -79,7 +80,11 @@ class ToolUse(InteractiveTask):
 
     def play(self, prompt: Prompt, request: Request) -> Episode:
         pool = self._pool(prompt.columns)
-        box = pool.idle.pop() if pool.idle else _Toolbox(_by_name(self._tools))
+        box = (
+            pool.idle.pop()
+            if pool.idle
+            else _Toolbox(_by_name(self._tools), self._worker_for(pool.factory))
+        )
         interaction = Interaction(tool_calls=0)
         try:
             if pool.factory:
@@ -96,6 +101,7 @@ class ToolUse(InteractiveTask):
         try:
             yield from self._converse(transcript, box, pool.schemas, interaction)
         except _Stuck:
+            interaction.has_failed = True
             return transcript.trajectory(interaction)
         try:
             if hasattr(box.environment, "get_reward"):
@@ -106,6 +112,7 @@ class ToolUse(InteractiveTask):
                 interaction.give_back = partial(pool.idle.append, box)
         except Exception as error:  # noqa: BLE001
             self._note_error(interaction, "get_reward", error)
+            interaction.has_failed = True
         return transcript.trajectory(interaction)
 
     def _reset(self, box: _Toolbox, factory: Factory, prompt: Prompt) -> Steps[Prompt]:
@@ -142,6 +149,9 @@ class ToolUse(InteractiveTask):
             if is_last_round or is_last_turn or not reply.tool_calls:
                 return
             results = yield from self._results(reply.tool_calls, box, interaction)
+            for result, call in zip(results, reply.message["tool_calls"], strict=True):
+                if "id" in call:
+                    result["tool_call_id"] = call["id"]
             if not transcript.add_messages(results):
                 characters = sum(len(result["content"]) for result in results)
                 self._note_overflow(interaction, "A tool's result", characters)
@@ -179,7 +189,7 @@ class ToolUse(InteractiveTask):
     def _start(self, call: ToolCall, box: _Toolbox) -> Future[Any]:
         """An environment's method runs in the environment's thread, and a function in a new one."""
         is_function = box.tools.get(call.name) in self._tools
-        worker = Worker() if is_function else box.worker
+        worker = self._worker_for(box.tools[call.name]) if is_function else box.worker
         return self._call(worker, partial(_run, box.tools, call.name, copied(call.arguments)))
 
     def _template_options(self, columns: Mapping[str, Any]) -> dict[str, Any]:
@@ -215,8 +225,8 @@ class ToolUse(InteractiveTask):
                 f"environment_factory holds a {type(factory).__name__}. Pass the class, or a "
                 "function that makes an instance of it."
             )
-        box = _Toolbox({})
-        if self.settings.tools_in_threads:
+        box = _Toolbox({}, self._worker_for(factory))
+        if box.worker:
             box.environment = box.worker.submit(factory).result()
         else:
             box.environment = factory()

@@ -1,15 +1,19 @@
 """An episode's tokens and messages so far. It only grows, and knows what the model wrote."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from fastgrpo.engine.types import Completion, Request, TokenIds
+from fastgrpo.episodes.call_syntax import Schemas
 from fastgrpo.episodes.chat import Chat
-from fastgrpo.episodes.formats import ReplyFormat, Schemas, Turn
+from fastgrpo.episodes.formats import ReplyFormat, Turn
 from fastgrpo.episodes.types import Interaction, Message, Prompt, SampledSequence, Steps, Trajectory
 from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.util import thinking
 from fastgrpo.util.replies import Reply
+
+_LONGEST_MARK = 16  # tokens that the model may go past its budget, to finish a tag or a character
 
 
 class Transcript:
@@ -28,7 +32,7 @@ class Transcript:
         self.truncated = False
         self._request = request
         self._chat = chat
-        self._format = reply_format
+        self.format = reply_format
         self._settings = settings
         self._max_seq_length = max_seq_length
         self._messages: list[Message] = []
@@ -49,13 +53,14 @@ class Transcript:
         """Samples the model's next message, and parses it. `schemas` are the tools it may call."""
         start = len(self._ids)
         context = self._all_ids
-        opened = self._format.opened_by(context)
+        opened = self.format.opened_by(context)
         if opened is None and start == 0:
             opened = thinking.opened_by(self.prompt.content)
 
-        completion, text = yield from self._sample_within_budget(opened)
-        turn = Turn(context, tuple(self._ids[start:]), text, opened)
-        reply = self._format.parse(turn, schemas)
+        completion, text = yield from self._sample_within_budget(opened, schemas)
+        stop = completion.stop_reason if isinstance(completion.stop_reason, str) else None
+        turn = Turn(context, tuple(self._ids[start:]), text, opened, stop)
+        reply = self.format.parse(turn, schemas)
         self._replies.append(reply)
         self._messages.append(reply.message)
         self.truncated = completion.finish_reason == "length"
@@ -98,22 +103,30 @@ class Transcript:
     def _all_ids(self) -> TokenIds:
         return (*self.prompt.token_ids, *self._ids)
 
-    def _sample_within_budget(self, opened: str | None) -> Steps[tuple[Completion, str]]:
+    def _sample_within_budget(
+        self, opened: str | None, schemas: Schemas
+    ) -> Steps[tuple[Completion, str]]:
         """Samples a whole turn, and returns its last completion and all of its text.
 
         A thought that outlasts `thinking_budget` is closed, and the model goes on with its answer.
         """
+        context = self._all_ids
         most = min(self.room, self._settings.max_turn_length or self.room)
         budget = min(most, self._settings.thinking_budget or most)
         completion, text = yield from self._sample(budget)
-        left = most - len(completion.token_ids)
-        if completion.finish_reason != "length" or not left:
-            return completion, text
+        for extra in itertools.count():
+            turn = Turn(context, self._all_ids[len(context) :], text, opened)
+            left = most - len(turn.ids)
+            if completion.finish_reason != "length" or not left:
+                return completion, text
+            closing = self.format.closing(turn, schemas)
+            if not (closing and self.format.is_inside_a_mark(turn)) or extra == _LONGEST_MARK:
+                break
+            completion, text = yield from self._sample(1, begun=len(turn.ids))
 
-        closing = self._format.closing(text, opened)
         forced = self._chat.encode(closing)
         if not 0 < len(forced) < left:  # No thought is open, or an answer would have no room.
-            return (yield from self._sample(left, begun=len(completion.token_ids)))
+            return (yield from self._sample(left, begun=len(turn.ids)))
         self._add_context(forced)
         completion, answer = yield from self._sample(left - len(forced))
         return completion, text + closing + answer
@@ -139,9 +152,9 @@ class Transcript:
         """The engine's text, unless that has lost a thought's tags as special tokens."""
         params = self._request.params
         ids = self._ids[-begun - len(completion.token_ids) :]
-        if not (params.skip_special_tokens and self._format.has_hidden_tags(ids)):
+        if not (params.skip_special_tokens and self.format.has_hidden_tags(ids)):
             return completion.text
-        text = self._format.decode(ids)
+        text = self.format.decode(ids)
         stop = completion.stop_reason
         if isinstance(stop, str):
             text, _, _ = text.partition(stop)

@@ -35,6 +35,7 @@ class Interaction:
     """What happened in an episode that has tools or an environment."""
 
     has_started: bool = True  # False if the environment failed before the model's first turn
+    has_failed: bool = False  # The environment crashed or hung, so the episode teaches nothing.
     tool_calls: int | None = None  # None in a game
     tool_failures: int = 0
     errors: list[str] = field(default_factory=list)

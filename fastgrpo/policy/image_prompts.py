@@ -48,7 +48,7 @@ def encode(
     digest = _digest(processor, pictures)
     text = content
     if not isinstance(content, str):
-        options = for_next_turn(template_kwargs)
+        options = for_next_turn(content, template_kwargs)
         text = processor.apply_chat_template(content, tokenize=False, **options)
     images = Images(digest, tuple(found), text)
     try:

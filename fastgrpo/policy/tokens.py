@@ -24,7 +24,7 @@ def encode(
             "The prompts are chat messages, and this tokenizer has no chat template. Use an "
             "instruction-tuned model, set tokenizer.chat_template, or give the prompts as strings."
         )
-    text = render(tokenizer, prompt, for_next_turn(template_kwargs))
+    text = render(tokenizer, prompt, for_next_turn(prompt, template_kwargs))
     return tuple(tokenizer.encode(text, add_special_tokens=False))
 
 
@@ -58,22 +58,42 @@ def end_of_turn_id(
     tokenizer: PreTrainedTokenizerBase, template_kwargs: Mapping[str, Any]
 ) -> int | None:
     """The special token that closes an answer in a chat. A base model may not list it as EOS."""
+    thought = "The thought ends here."
     answer = "The answer ends here."
-    messages = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": answer}]
     options = for_whole_turns(template_kwargs)
-    _, _, ending = render(tokenizer, messages, options).rpartition(answer)
     added = tokenizer.added_tokens_decoder
     special = {token.content: index for index, token in added.items() if token.special}
-    for text, index in special.items():
-        if ending.lstrip().startswith(text):
-            return index
-    return None
+
+    def text_after(words: str, **fields: str) -> str:
+        turn = {"role": "assistant", "content": answer, **fields}
+        text = render(tokenizer, [{"role": "user", "content": "Hello."}, turn], options)
+        return text.rpartition(words)[2].lstrip() if words in text else ""
+
+    def first_token(text: str) -> str:
+        return next((token for token in special if text.startswith(token)), "")
+
+    ending = text_after(answer)
+    token = first_token(ending)
+    # Where a turn is several messages, the token that ends each of them does not end the turn.
+    if token and token == first_token(text_after(thought, reasoning_content=thought)):
+        token = first_token(ending.removeprefix(token)) or token
+    return special.get(token)
 
 
-def for_next_turn(template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The template's keywords for a prompt. `continue_final_message` leaves the last turn open."""
-    opens_a_turn = not template_kwargs.get("continue_final_message")
-    return {"add_generation_prompt": opens_a_turn, **template_kwargs}
+def for_next_turn(messages: Messages, template_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The template's keywords for a prompt."""
+    if is_continued(messages, template_kwargs):
+        return {**template_kwargs, "add_generation_prompt": False, "continue_final_message": True}
+    return {"add_generation_prompt": True, **for_whole_turns(template_kwargs)}
+
+
+def is_continued(messages: Messages, template_kwargs: Mapping[str, Any]) -> bool:
+    """Whether the model goes on with the last message. By default it does with one of its own."""
+    if "continue_final_message" in template_kwargs:
+        return bool(template_kwargs["continue_final_message"])
+    last = messages[-1]
+    has_begun = last["role"] == "assistant" and last.get("content") and not last.get("tool_calls")
+    return bool(has_begun) and not template_kwargs.get("add_generation_prompt")
 
 
 def for_whole_turns(template_kwargs: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,9 +10,11 @@ from fastgrpo.rewards.form import length_penalty, tag_format
 from fastgrpo.rewards.json_match import json_match
 from fastgrpo.rewards.judge import llm_judge
 from fastgrpo.rewards.reasoning_gym import reasoning_gym_score
+from fastgrpo.rewards.results import WithFailures
 from fastgrpo.rewards.wrappers import in_background, with_limits
 
 __all__ = [
+    "WithFailures",
     "answer_match",
     "in_background",
     "json_match",

@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fastgrpo.rewards.answers import is_empty, structures
-from fastgrpo.rewards.texts import answers_of
+from fastgrpo.rewards.texts import last_replies
+from fastgrpo.util.replies import Reply
 from fastgrpo.util.text import quoted
 
 
@@ -26,11 +27,11 @@ def json_match(
     cells = keywords.get("answer", [None] * len(completions))
     is_valid = None if schema is None else _validator(schema)
 
-    def reward(text: str, cell: Any) -> float | None:
+    def reward(reply: Reply, cell: Any) -> float | None:
         truth = _truth(cell)
         if truth is None and is_valid is None:
             return None
-        given = structures.in_answer(text)
+        given = structures.in_reply(reply)
         if given is None or (is_valid and not is_valid(given)):
             return 0.0
         if truth is None:
@@ -39,8 +40,8 @@ def json_match(
             return structures.share_right(truth, given)
         return float(structures.equal(truth, given))
 
-    texts = answers_of(completions, keywords)
-    return [reward(text, cell) for text, cell in zip(texts, cells, strict=True)]
+    replies = last_replies(completions, keywords)
+    return [reward(reply, cell) for reply, cell in zip(replies, cells, strict=True)]
 
 
 def _truth(cell: Any) -> structures.Structure | None:

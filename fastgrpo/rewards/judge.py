@@ -6,10 +6,12 @@ import os
 import random
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fastgrpo.rewards.results import WithFailures
 from fastgrpo.rewards.texts import replies_of, text_of
 from fastgrpo.rewards.wrappers import (
     InBackground,
@@ -65,10 +67,10 @@ def llm_judge(
 
     With `ranking`, the judge sees a whole group and orders it: the best gets 1, and the worst 0.
     It also sees the row's `columns`, and never a completion's thought. `request_options`, such as
-    `max_tokens`, go into each request. A request that still fails after its `retries` gives None,
-    and `max_failures` of those in a row stop the run.
+    `max_tokens`, go into each request. A completion whose request still fails after its `retries`
+    teaches nothing, and `max_failures` of those in a row stop the run.
     """
-    from fastgrpo.rewards.endpoint import Endpoint  # The other rewards do without `requests`.
+    from fastgrpo.rewards.endpoint import Endpoint  # The other rewards do without `openai`.
 
     if not isinstance(rubric, str) or not rubric.strip():
         raise ValueError(
@@ -79,11 +81,10 @@ def llm_judge(
         raise ValueError(
             f"max_concurrency={max_concurrency!r} is not valid. Give a whole number of at least 1."
         )
+    check_timeout(timeout)
     key = api_key or os.environ.get(api_key_env, "")
     options = {"model": model, **(request_options or {})}
-    endpoint = Endpoint(base_url, key, options, timeout=timeout, retries=retries)
-    check_timeout(timeout)
-    # The endpoint times and retries each request. This asks again when a reply cannot be read.
+    endpoint = Endpoint(base_url, key, options, timeout=timeout)
     retrying = Retrying("llm_judge", timeout=None, retries=retries, max_failures=max_failures)
     if isinstance(columns, str):
         columns = [columns]
@@ -127,7 +128,7 @@ class _Judge:
         self.task_definition = _INSTRUCTIONS.format(rubric=rubric, form=form)
         self._endpoint = endpoint
         self._retrying = retrying
-        self._columns = columns
+        self.columns = columns
         self._slots = asyncio.Semaphore(max_concurrency)
 
     async def __call__(
@@ -142,7 +143,7 @@ class _Judge:
         else:
             verdicts = await self._rank_each_group(cases, responses)
 
-        rewards: list[float | None] = []
+        rewards = WithFailures()
         reasons = []
         for verdict in verdicts:
             rewards += verdict.rewards
@@ -153,7 +154,7 @@ class _Judge:
         return rewards
 
     def _cases(self, prompts: Sequence[Any], keywords: Mapping[str, Any]) -> list[_Case]:
-        known = [name for name in self._columns if name in keywords]
+        known = [name for name in self.columns if name in keywords]
         cases = []
         for index, prompt in enumerate(prompts):
             case = {"prompt": prompt}
@@ -211,13 +212,31 @@ class _Judge:
         reply = thinking.split(self._endpoint.ask(messages)).answer
         hidden = self._endpoint.hidden
         try:
-            # A reply with two objects is refused, since one may be quoted from the completion.
-            found = json.loads(reply[reply.index("{") : reply.rindex("}") + 1])
-            return _Verdict(read(found), hidden(str(found.get("reason", ""))))
+            found = _objects_with(reply, "ranking" if self.ranks_groups else "score")
+            # Verdicts that differ are refused, since one may be quoted from the completion.
+            (rewards,) = {tuple(read(each)) for each in found}
+            return _Verdict(rewards, hidden(str(found[-1].get("reason", ""))))
         except (ValueError, LookupError, TypeError):
             raise ValueError(
                 f"The judge's reply is not the JSON that was asked for: {hidden(reply)!r:.200}"
             ) from None
+
+
+def _objects_with(text: str, key: str) -> list[dict[str, Any]]:
+    """The JSON objects in a text that have this key. LaTeX in a reason may have lone backslashes."""
+    text = re.sub(r'\\(["\\/n]|u[0-9a-fA-F]{4})|\\', lambda x: x[0] if x[1] else "\\\\", text)
+    decoder = json.JSONDecoder(strict=False)
+    found = []
+    end = 0
+    for start in re.finditer(r'\{\s*"', text):
+        if start.start() < end:
+            continue
+        with suppress(ValueError, RecursionError):
+            value, value_end = decoder.raw_decode(text, start.start())
+            if key in value:
+                found.append(value)
+                end = value_end
+    return found
 
 
 async def _together(requests: Iterable[Awaitable[Any]]) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from fastgrpo.data import reasoning_gym as tasks
 from fastgrpo.rewards.answers import claims
 from fastgrpo.rewards.texts import answers_of
-from fastgrpo.util.background import call_forked
+from fastgrpo.util.forks import call_forked
 
 _SECONDS = 5
 

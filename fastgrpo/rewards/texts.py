@@ -4,6 +4,7 @@ Our trainer passes the parsed turns as `replies`. TRL's trainer and a direct cal
 messages, which are parsed here.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def replies_of(completions: Sequence[Any], keywords: Mapping[str, Any]) -> list[
             result.append(replies)
         else:
             earlier = [read_message(message) for message in turns[:-1]]
-            result.append([*earlier, read_message(turns[-1], opened)])
+            result.append([*earlier, read_message(_with_channels_apart(turns[-1]), opened)])
     return result
 
 
@@ -57,6 +58,14 @@ def _turns(completion: Any) -> list[Mapping[str, Any]]:
         return [assistant_message(completion)]
     turns = [message for message in completion if message.get("role", "assistant") == "assistant"]
     return turns or [assistant_message("")]
+
+
+def _with_channels_apart(message: Mapping[str, Any]) -> Mapping[str, Any]:
+    """TRL decodes gpt-oss's turn without its special tokens: "analysisEasy.assistantfinalParis"."""
+    found = re.fullmatch(r"analysis(?=[A-Z])(.*?)(?:assistantfinal(.*))?", text_of(message), re.S)
+    if not found:
+        return message
+    return {**message, "reasoning_content": found[1], "content": found[2] or ""}
 
 
 def _were_read_from(replies: object, turns: list[Mapping[str, Any]], opened: str | None) -> bool:

@@ -10,14 +10,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastgrpo.util.background import Worker, run_into
+from fastgrpo.rewards.results import WithFailures
+from fastgrpo.util.alarms import call_with_alarm, can_set_alarm
+from fastgrpo.util.background import Worker, limit_time, run_into
+from fastgrpo.util.reading_code import may_calculate
 from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
 
 RewardFunction = Callable[..., Any]
 _FIRST_PAUSE = 0.5  # seconds before a retry. The pause doubles each time.
-LONGEST_PAUSE = 30.0
+_LONGEST_PAUSE = 30.0
 
 
 def in_background(function: RewardFunction) -> RewardFunction:
@@ -43,7 +46,7 @@ def with_limits(
 ) -> RewardFunction:
     """Calls a reward function again if it raises or takes more than `timeout` seconds.
 
-    If the call and its `retries` all fail, its completions get None. `max_failures` such calls in a
+    If the call and its `retries` all fail, its completions teach nothing. `max_failures` such calls in a
     row stop the run.
     """
     if not callable(function) or hasattr(function, "forward"):
@@ -55,7 +58,7 @@ def with_limits(
         return InBackground(
             with_limits(function.func, timeout=timeout, retries=retries, max_failures=max_failures)
         )
-    retrying = Retrying(name_of(function), timeout, retries, max_failures)
+    retrying = Retrying(name_of(function), timeout, retries, max_failures, may_calculate(function))
     if is_async(function):
         return AsyncLimited(function, retrying)
     return Limited(function, retrying)
@@ -65,17 +68,13 @@ class GaveUpError(RuntimeError):
     """A reward function cannot go on. The message follows the function's name."""
 
 
-class AlreadyRetriedError(RuntimeError):
-    """A call failed after retries of its own, so it counts as a failure and is not made again."""
-
-
 def check_timeout(timeout: object) -> None:
     if timeout is not None and not (isinstance(timeout, int | float) and 0 < timeout < 1e9):
         raise ValueError(f"timeout={timeout!r} is not valid. Give seconds above 0, or None.")
 
 
 def pause_after(failed_attempts: int) -> float:
-    return min(_FIRST_PAUSE * 2 ** (failed_attempts - 1), LONGEST_PAUSE)
+    return min(_FIRST_PAUSE * 2 ** (failed_attempts - 1), _LONGEST_PAUSE)
 
 
 @dataclass(eq=False)
@@ -86,6 +85,7 @@ class Retrying:
     timeout: float | None
     retries: int
     max_failures: int
+    calculates: bool = False  # If so, only a signal in the main thread may be able to stop it.
     _in_a_row: int = field(default=0, init=False)
 
     def __post_init__(self) -> None:
@@ -109,15 +109,14 @@ class Retrying:
                 return future.result()
             if isinstance(error, GaveUpError):
                 raise error
-            if isinstance(error, AlreadyRetriedError):
-                break
         self._count_failure(printable(f"{type(error).__name__}: {error}"[:500]))
         return None
 
     def _attempt(self, function: Callable[[], Any]) -> Future[Any]:
-        if self.timeout:
+        if self.timeout and not (self.calculates and can_set_alarm()):
             return Worker().submit(function, self.timeout)
-        return run_into(Future(), function)
+        limited = functools.partial(call_with_alarm, function, self.timeout)
+        return limit_time(run_into(Future(), limited), self.timeout)
 
     def _count_failure(self, cause: str) -> None:
         self._in_a_row += 1
@@ -129,7 +128,7 @@ class Retrying:
                 f"The last failure was {cause}"
             )
         logger.warning(
-            "fastgrpo: the reward function %r failed, so it gives None this time. %s",
+            "fastgrpo: the reward function %r failed, so those completions are left out. %s",
             self.name,
             cause,
         )
@@ -172,7 +171,7 @@ class Limited(Wrapper):
 
         outcome = self.retrying.call(attempt)
         if outcome is None:
-            return [None] * len(arguments["completions"])
+            return WithFailures([None] * len(arguments["completions"]))
         for log in logs:
             log()
         return outcome[0]
@@ -205,7 +204,7 @@ def _layers(function: Any) -> Iterator[Any]:
         yield from _layers(function.func)
 
 
-def _innermost(function: Any) -> Any:
+def innermost(function: Any) -> Any:
     return list(_layers(function))[-1]
 
 
@@ -228,11 +227,11 @@ def name_of(function: RewardFunction) -> str:
     for layer in _layers(function):
         if hasattr(layer, "__name__"):
             return layer.__name__
-    return type(_innermost(function)).__name__
+    return type(innermost(function)).__name__
 
 
 def is_ready_made(function: RewardFunction) -> bool:
-    module = getattr(_innermost(function), "__module__", "")
+    module = getattr(innermost(function), "__module__", "")
     return str(module).startswith("fastgrpo.rewards")
 
 
@@ -240,4 +239,4 @@ def options_of(function: RewardFunction) -> set[str]:
     """A ready-made reward function's options. A column that has such a name must not set them."""
     if not is_ready_made(function):
         return set()
-    return set(getattr(_innermost(function), "__kwdefaults__", None) or ())
+    return set(getattr(innermost(function), "__kwdefaults__", None) or ())

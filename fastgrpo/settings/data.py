@@ -41,6 +41,9 @@ class DataSettings:
     answer_column: Annotated[str | None, _READING] = option(
         None, "The column of answers, if it has an unusual name."
     )
+    allow_unseen_columns: Annotated[bool, _READING] = option(
+        False, "Go on though a column with a passage or options is not in the prompt."
+    )
     encoding: Annotated[str, _READING] = option(
         "utf-8", "The encoding of the data files, such as cp1252 for a CSV from Excel on Windows."
     )

@@ -27,6 +27,9 @@ class EpisodeSettings:
     tool_timeout: Annotated[float | None, Field(gt=0, lt=1e9), _LIMIT] = option(
         60.0, "Seconds allowed for one call of a tool or of an environment."
     )
+    reward_timeout: Annotated[float | None, Field(gt=0, lt=1e9), _LIMIT] = option(
+        3600.0, "Seconds after which a call of a reward function stops the run."
+    )
     tools_in_threads: Annotated[bool, _LIMIT] = option(
         True, "Run tools and environments beside the sampling. False runs them in turn."
     )

@@ -1,5 +1,6 @@
 """Reads a YAML or TOML file of settings, and writes YAML that reads back the same."""
 
+import itertools
 import re
 import sys
 from pathlib import Path
@@ -12,12 +13,29 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+_MOST_VALUES = 500_000
+
 
 class _Loader(yaml.SafeLoader):
     """Reads 1e-2 as a number and refuses a repeated key, as YAML 1.2 does.
 
     A YAML 1.2 loader would also read `enable_thinking: no` as a string, which counts as true.
     """
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """A few aliases of aliases can stand for more values than fit in memory."""
+        waiting = [node]
+        for _ in range(_MOST_VALUES):
+            if not waiting:
+                return super().construct_document(node)
+            part = waiting.pop()
+            if isinstance(part, yaml.SequenceNode):
+                waiting += part.value
+            elif isinstance(part, yaml.MappingNode):
+                waiting += itertools.chain.from_iterable(part.value)
+            if len(waiting) > _MOST_VALUES:
+                break
+        raise ValueError(f"with its aliases, it has over {_MOST_VALUES:,} values. Remove some.")
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

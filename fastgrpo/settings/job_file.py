@@ -67,6 +67,8 @@ def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
         job["lora_alpha"] = job["lora_rank"]
     if job.get("eval_share") is not None:
         job["exact_eval_share"] = True
+    if job.get("data"):
+        job["allow_unseen_columns"] = True
     if FROM_PYTHON in job:
         job.setdefault("learning_rate", 1e-6)
         job.setdefault("logging_steps", 10)

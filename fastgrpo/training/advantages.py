@@ -22,8 +22,7 @@ def episode_advantages(
     """One for each trajectory, group after group. `advantage_func` is the user's own."""
     if advantage_func is not None:
         return _own_advantages(advantage_func, groups).tolist()
-    _, by_name = stacked_rewards(groups)
-    rewards = torch.stack(list(by_name.values()), 2)  # [groups, completions, functions]
+    rewards = torch.stack([group.teaching_rewards for group in groups])
     advantages = group_advantages(
         rewards.flatten(0, 1),
         reward_weights,
@@ -44,7 +43,7 @@ def _own_advantages(function: AdvantageFunction, groups: Sequence[ScoredGroup]) 
             "advantage_func returned an infinite value. "
             "If it divides by a spread, add 1e-4 to that."
         )
-    return result.flatten().double().nan_to_num(0.0)
+    return result.masked_fill(rewards.isnan(), 0).flatten().double().nan_to_num(0.0)
 
 
 def group_advantages(

@@ -9,6 +9,7 @@ import torch
 from transformers import TrainerState
 
 from fastgrpo.episodes.prompt_scoring import score_prompts
+from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.scored import ScoredGroup
 from fastgrpo.episodes.source import Source
 from fastgrpo.episodes.types import Prompt
@@ -20,6 +21,7 @@ from fastgrpo.training.epochs import Epochs
 from fastgrpo.training.learner import Learner
 from fastgrpo.training.losses import PolicyLoss
 from fastgrpo.training.preparing import as_step, with_fixed_logprobs
+from fastgrpo.training.preview import first_prompt
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class DryRun:
     learner: Learner
     loss: PolicyLoss
     state: TrainerState
+    rewards: Rewards
 
     def run(self, shown: int, sampled: int) -> None:
         """Prints `shown` groups, and advice from `sampled` of them."""
@@ -51,6 +54,7 @@ class DryRun:
         if not ranks.is_first:
             return
 
+        print(first_prompt(groups, self.epochs.prompts.rules.task, self.rewards))
         print_completions(groups, batch, limit=shown * schedule.group_size)
         reason = why_nothing_is_learned(groups, batch)
         if reason:

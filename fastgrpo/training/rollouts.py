@@ -195,7 +195,7 @@ class Rollouts:
         if self._args.multi_objective_aggregation == "sum_then_normalize":
             columns = [group.rewards]
         else:
-            columns = list(group.rewards_by_name.values())
+            columns = list(group.teaching_rewards.T)
         return all(len(rewards[~rewards.isnan()].unique()) < 2 for rewards in columns)
 
     def _metrics(self, ahead: int) -> dict[str, float]:

@@ -61,6 +61,7 @@ from fastgrpo.training.losses import LossFunction, PolicyLoss
 from fastgrpo.training.metrics import loss_metrics
 from fastgrpo.training.monitoring import Monitor, introduction
 from fastgrpo.training.preparing import as_step, with_fixed_logprobs
+from fastgrpo.training.preview import first_prompt
 from fastgrpo.training.resume_state import ResumeState
 from fastgrpo.training.rollouts import Rollouts
 from fastgrpo.training.run_settings import RunSettings, keep_learning_rate
@@ -208,6 +209,8 @@ class GRPOTrainer(Trainer):
                 params = self.args.sampling_params(schedule.group_size)
                 sampled = self._rollouts.next_batch(params, self.state)
                 batch = self._make_batch(sampled.groups)
+                if self._monitor.batch is None:
+                    self._say(first_prompt(sampled.groups, self._rules.task, self._rewards))
                 self._monitor.sampled(sampled, batch)
                 self._saver.subjects.note_trained(keys_of_groups(sampled.groups))
                 is_reused = schedule.steps_per_batch > 1
@@ -375,7 +378,13 @@ class GRPOTrainer(Trainer):
         self._late_changes.check(self)
         epochs = self._epochs()
         dry_run = DryRun(
-            epochs, self._new_source, self._make_batch, self._learner, self._loss, self.state
+            epochs,
+            self._new_source,
+            self._make_batch,
+            self._learner,
+            self._loss,
+            self.state,
+            self._rewards,
         )
         checkpoints = Checkpoints(Path(self.args.output_dir))
         start = checkpoints.chosen(self.args.resume_from_checkpoint)

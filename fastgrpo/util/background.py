@@ -1,27 +1,22 @@
 """Runs a user's function beside the training thread, with a time limit.
 
-It runs in another thread, on an event loop, or in a forked process.
+It runs in another thread, or on an event loop.
 """
 
 import asyncio
 import ctypes
 import functools
 import inspect
-import multiprocessing
-import pickle
-import signal
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
-from concurrent import futures
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any
 
 Job = Callable[[], Any]
 _starting_loop = threading.Lock()
-_forking = threading.RLock()
 
 
 class TimeLimitError(TimeoutError):
@@ -29,6 +24,7 @@ class TimeLimitError(TimeoutError):
 
     def __init__(self, seconds: float) -> None:
         super().__init__(f"It gave no result within {seconds:g} seconds.")
+        self.seconds = seconds
 
 
 class _Abandoned(BaseException):
@@ -161,37 +157,13 @@ def event_loop() -> asyncio.AbstractEventLoop:
 @functools.cache
 def _started_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(_DaemonExecutor())
     threading.Thread(target=loop.run_forever, name="fastgrpo-async", daemon=True).start()
     return loop
 
 
-def call_forked(function: Job, timeout: float | None = None) -> Any:
-    """Calls `function` in a copy of this process.
+class _DaemonExecutor(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. Python would wait at its exit for a usual executor's threads."""
 
-    Unlike a thread, that can be stopped inside compiled code, as in `9**9**9`.
-    """
-    import pebble
-
-    fork = multiprocessing.get_context("fork")
-    start = pebble.concurrent.process(timeout=timeout, mp_context=fork)(_pickled_result)
-    with _forking:  # A child forked meanwhile would hold this one's pipe open, and hide its death.
-        future = start(function)
-    try:
-        while not future.done():  # A worker can be interrupted only between two waits.
-            futures.wait([future], timeout=0.05)
-        return pickle.loads(future.result())
-    except futures.TimeoutError:
-        raise TimeLimitError(timeout or 0) from None
-    except pebble.ProcessExpired:
-        raise RuntimeError("Its process ended without a result.") from None
-    finally:
-        future.cancel()  # This stops the child if it is still running.
-
-
-def _pickled_result(function: Job) -> bytes:
-    """Runs in the child. An error travels as text, since not every exception can be unpickled."""
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A handler could not run inside compiled code.
-    try:
-        return pickle.dumps(function())
-    except BaseException as error:  # noqa: BLE001
-        raise RuntimeError(f"{type(error).__name__}: {error}") from None
+    def submit(self, function: Callable[..., Any], /, *args: Any, **keywords: Any) -> Future[Any]:
+        return Worker().submit(functools.partial(function, *args, **keywords))

@@ -41,7 +41,11 @@ def read_message(
     message: Mapping[str, Any], opened: str | None = None, token_ids: tuple[int, ...] = ()
 ) -> Reply:
     """The reply in a message of the assistant's. `opened` is the tag that the prompt left open."""
-    parts = thinking.split(_tagged_text(message, opened))
+    parts = thinking.split(text_of(message), opened)
+    if message.get("reasoning_content"):  # Its format has taken the thought out already.
+        parts = thinking.Parts(
+            message["reasoning_content"].strip(), text_of(message).strip(), None, []
+        )
     return Reply(
         token_ids=token_ids,
         text=text_of(message),
@@ -60,9 +64,10 @@ def assistant_message(text: str) -> dict[str, Any]:
 def text_of(message: Mapping[str, Any]) -> str:
     """A message's content, which is text or a list of blocks."""
     content = message.get("content") or ""
-    if isinstance(content, str):
-        return content
-    return "".join(block.get("text") or "" for block in content)
+    if not isinstance(content, list | tuple):
+        return str(content)
+    blocks = [block if isinstance(block, Mapping) else {"text": block} for block in content]
+    return "".join(str(block.get("text") or "") for block in blocks)
 
 
 def _tagged_text(message: Mapping[str, Any], opened: str | None) -> str:

@@ -119,6 +119,19 @@ def test_a_textarena_game_is_won_by_reading_its_hints(model, says):
         textarena("TicTacToe-v0")
 
 
+@pytest.mark.parametrize(
+    ("name", "move"),
+    [("Countdown-v0", "[0 1 +]"), ("Cryptarithm-v0", "[S 9]"), ("Slitherlink-v0", "[h 0 0]")],
+)
+def test_a_textarena_game_that_notes_its_moves_oddly(name, move):
+    game = textarena(name)()
+    game.reset(seed=1)
+    observation, _, is_done = game.step(move)
+    assert not is_done
+    assert len(observation) > 20
+    assert not observation.startswith(("0", move))
+
+
 def test_the_recipe_for_openenv(model, tmp_path, says, monkeypatch):
     import uvicorn
     from openenv.core import env_server

@@ -4,6 +4,7 @@ import pytest
 
 from fastgrpo.policy.policy import Policy
 from fastgrpo.rewards import answer_match, tag_format
+from fastgrpo.util import thinking
 from tests import tiny
 from tests.episodes import stage
 from tests.episodes.stage import END, ROWS, by_turn, lengths, trainer_for
@@ -61,7 +62,9 @@ def test_the_budget_closes_the_thought_with_tokens_that_are_not_trained_on(model
         trained.extend(row[own].detach().cpu() for row, own in zip(logprobs, mask, strict=True))
         return -logprobs
 
-    never = {"suppress_tokens": [stage.tokenizer().eos_token_id, forced[1]]}
+    texts = stage.tokenizer().batch_decode([[token] for token in range(len(stage.tokenizer()))])
+    unfinished = [token for token, text in enumerate(texts) if text.endswith(("\ufffd", "<", "["))]
+    never = {"suppress_tokens": [stage.tokenizer().eos_token_id, forced[1], *unfinished]}
     settings = {
         "thinking_budget": 6,
         "max_completion_length": 15,
@@ -173,3 +176,60 @@ def test_an_answer_after_an_empty_thought_counts_with_tools_too(model, tmp_path,
     )
     trainer.train()
     assert (logs(trainer)[0]["reward"], logs(trainer)[0]["tools/call_frequency"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("text", "thought", "answer"),
+    [
+        ("def f(s): return s.split('</think>')", "", None),
+        ('```python\n# Cuts at </think>\nTAG = "<think>"\n```', "", None),
+        ("Put it in `<reasoning>` tags.", "", None),
+        ('<think>It\'s "odd</think>He said "no".', "It's \"odd", 'He said "no".'),
+        (
+            "<think>Cut at '</think>'.</think>It ends at </think>.",
+            "Cut at '</think>'.",
+            "It ends at </think>.",
+        ),
+        ("Let's see.</think>It's 4, isn't it?", "Let's see.", "It's 4, isn't it?"),
+        ("```\nopen</think>4", "```\nopen", "4"),
+    ],
+)
+def test_a_tag_counts_only_outside_code_and_quotations(text, thought, answer):
+    assert thinking.split(text)[:3] == (thought, answer or text, None)
+
+
+@pytest.mark.parametrize(
+    ("pieces", "expected"),
+    [
+        (["```python\nTAGS = [\n<think>", "]```"], None),
+        (
+            [
+                '<tool_call>{"name": "add", "arguments": {"a": "\\n<think>',
+                '", "b": 1}}</tool_call>',
+            ],
+            None,
+        ),
+        (["<reasoning>hm</reas", "oning>ok"], None),
+        (["<think>hm", " and more"], f"<think>hm{CLOSING}ok"),
+    ],
+)
+def test_the_budget_forces_nothing_into_another_structure(
+    model, tmp_path, monkeypatch, pieces, expected
+):
+    tokenizer = stage.tokenizer()
+    first, second = map(tokenizer.encode, pieces)
+
+    def advance(engine, rows):
+        for row in rows:
+            ids = (first + second + [tokenizer.eos_token_id])[row.request.begun :]
+            if tokenizer.decode(row.all_ids).endswith(CLOSING):
+                ids = tokenizer.encode("ok" + END)
+            row.extend((token, 0.0) for token in ids)
+
+    monkeypatch.setattr("fastgrpo.policy.engines.AutoEngine.advance", advance)
+    spy = Spy(lengths)
+    settings = {"thinking_budget": len(first), "max_turns": 1}
+    trainer_for(model, tmp_path, spy, agent={"tools": [stage.add]}, **settings).dry_run(1)
+    assert (
+        tokenizer.decode(spy.calls[0]["completion_ids"][0]) == (expected or "".join(pieces)) + END
+    )

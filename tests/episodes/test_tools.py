@@ -12,9 +12,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fastgrpo import evaluate
+from fastgrpo import evaluate, load_prompts
 from fastgrpo.cli import main
 from fastgrpo.environments import in_subprocess
+from fastgrpo.rewards import json_match
 from fastgrpo.util import background
 from tests import tiny
 from tests.episodes import stage
@@ -371,3 +372,100 @@ def test_threads_that_ask_at_once_get_the_same_event_loop(monkeypatch):
     fresh = runpy.run_path(background.__file__)  # The imported module has its loop already.
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(lambda _: fresh["event_loop"](), range(4)))) == 1
+
+
+def power(base, exponent):
+    return base**exponent
+
+
+def calculator(text: str) -> str:
+    """Calculates.
+
+    Args:
+        text: What.
+    """
+    return eval(text)
+
+
+def tower(text: str) -> str:
+    """Calculates by way of a helper.
+
+    Args:
+        text: What.
+    """
+    return power(9, 9**9)
+
+
+class Desk:
+    def reset(self, **_):
+        pass
+
+    def calculator(self, text: str) -> str:
+        """Calculates.
+
+        Args:
+            text: What.
+        """
+        return calculator(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "agent"),
+    [
+        ("calculator", {"tools": [calculator]}),
+        ("tower", {"tools": [tower]}),
+        ("calculator", {"environment_factory": Desk}),
+    ],
+)
+def test_a_calculation_without_an_end_is_stopped(model, tmp_path, says, caplog, name, agent):
+    says(by_turn(call(name, text="9**9**9"), "Done."))
+    trainer = trainer_for(model, tmp_path, agent=agent, **FEW, tool_timeout=0.2)
+    trainer.train()
+    assert logs(trainer)[0]["tools/failure_frequency"] == 1
+    assert "no result within 0.2 seconds" in caplog.text
+
+
+def test_marks_in_an_argument_and_in_a_quotation_are_text(model, tmp_path, says):
+    seen = []
+
+    def note(text: str) -> str:
+        """Notes.
+
+        Args:
+            text: What.
+        """
+        seen.append(text)
+
+    text = "<reasoning>x</reasoning> </tool_call> <think>"
+    says(
+        by_turn(
+            "<think>Use <tool_call>.</think>" + call("note", text=text), "I wrote `<tool_call>`."
+        )
+    )
+    trainer = trainer_for(model, tmp_path, agent={"tools": [note]}, **FEW)
+    trainer.train()
+    assert (set(seen), logs(trainer)[0]["episodes/errors"]) == ({text}, 0)
+
+
+def test_a_rows_own_tools_are_shown_and_its_calls_are_judged(model, tmp_path, says, capsys):
+    tools = [
+        {"name": "weather", "description": "Gets it.", "parameters": {"city": {"type": "str"}}}
+    ]
+    answers = [{"name": "weather", "arguments": {"city": "Oslo"}}]
+    row = {
+        "query": "In Oslo?",
+        "tools": json.dumps(tools),
+        "answers": json.dumps(answers),
+        "id": "x7",
+    }
+    says(lambda _, member: call("weather", city=["Oslo", "Rome"][member]) + END)
+    rows = load_prompts([row]).as_chat()
+    trainer = trainer_for(model, tmp_path, json_match, rows, agent={}, **FEW)
+    trainer.train()
+    assert logs(trainer)[0]["reward"] == (1 + 0.5) / 2
+    printed = capsys.readouterr().out
+    assert "  | <|im_start|>system\n  | weather<|im_end|>" in printed
+    assert f"Its answer: {json.dumps(answers)!r}" in printed
+    assert "no reward names: 'id'\n" in printed
+    with pytest.raises(ValueError, match="tools, which the model would not see"):
+        trainer_for(model, tmp_path, json_match, load_prompts([row]), agent={}).dry_run()

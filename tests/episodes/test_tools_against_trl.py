@@ -6,12 +6,9 @@ from types import SimpleNamespace
 
 import peft
 import pytest
-from transformers.utils import get_json_schema
 
 import fastgrpo
 from fastgrpo.episodes.chat import Chat
-from fastgrpo.episodes.demonstrations import turn_ids
-from fastgrpo.episodes.formats import Turn, tool_format
 from tests import bpe, tiny
 from tests.device import DEVICE
 from tests.episodes import stage
@@ -202,22 +199,6 @@ def test_a_result_has_trls_tokens_in_each_family(name):
     assert list(
         chat.ids_between_turns(results, is_closed=True)
     ) == trl.GRPOTrainer._get_tool_suffix_ids(theirs, results)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_call_as_the_template_writes_it_is_read_back(name):
-    chat, calls = (
-        chat_of(name),
-        [{"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}],
-    )
-    context = chat.encode(chat.render(ROWS[0]["prompt"], add_generation_prompt=True))
-    own = tool_format(chat)
-    ids = turn_ids({"role": "assistant", "tool_calls": calls}, own.opened_by(context), chat)
-    turn = Turn(context, ids, own.decode(ids), own.opened_by(context))
-    reply = own.parse(turn, [get_json_schema(add)])
-    assert reply.message["tool_calls"] == calls
-    assert reply.tool_calls == [("add", {"a": 1, "b": 2})]
-    assert getattr(chat.tokenizer, "response_template", None) is None
 
 
 @pytest.mark.parametrize(

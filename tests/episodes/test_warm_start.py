@@ -11,6 +11,7 @@ from fastgrpo import FastModel, evaluate, load_prompts, warm_start
 from fastgrpo.cli import main
 from fastgrpo.episodes.choice import choose_task
 from fastgrpo.episodes.demonstrations import demonstration
+from fastgrpo.episodes.task import Task
 from fastgrpo.policy.policy import Policy
 from fastgrpo.settings.episodes import EpisodeSettings
 from tests import tiny
@@ -197,3 +198,10 @@ def test_the_command_line_warms_up_plays_a_game_and_evaluates(
     assert main(["eval", "out", *game, "--limit", "3", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert (result["prompts"], result["warm_start"]["episodes/turns"]["value"]) == (3, 2)
+
+
+@pytest.mark.parametrize("answer", [{"ok": True, "to": None}, "{'ok': True, 'to': None}"])
+def test_a_dict_is_taught_as_json(model, answer):
+    task = Task(Policy.of(model), {}, EpisodeSettings())
+    sequence = demonstration({"prompt": "Go.", "answer": answer}, task)
+    assert task.chat.tokenizer.decode(sequence.completion_ids[:-1]) == '{"ok": true, "to": null}'

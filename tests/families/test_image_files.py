@@ -131,7 +131,7 @@ def test_a_text_model_refuses_images(llama, tmp_path, row):
 @pytest.mark.parametrize(
     ("name", "value", "warns"),
     [
-        ("image_path", "a.JPG", True),
+        ("picture", "a.JPG", True),
         ("photos", [noise(0)], True),
         ("answer", "a.png", False),
         ("note", "png", False),

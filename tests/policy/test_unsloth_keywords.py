@@ -1,5 +1,6 @@
 """What Unsloth's notebooks pass and import, beside the keywords that fastgrpo has settings for."""
 
+import signal
 import threading
 import time
 
@@ -147,14 +148,43 @@ def test_what_is_not_python_gets_an_error(source):
 
 def test_a_function_from_text_sees_its_own_names_and_not_the_callers():
     factorial = create_locked_down_function(
-        "import math\ndef f(n):\n    return n * f(n - 1) if n else math.floor(1.5)"
+        "def f(n):\n    import math\n    return n * f(n - 1) if n else math.floor(1.5)"
     )
     assert factorial(4) == 24
     with pytest.raises(NameError, match="SECRET"):
         create_locked_down_function("def f():\n    return SECRET")()
-    for source in ("x = 1", "def f(): pass\ndef g(): pass", "def f(): pass\nraise SystemExit"):
-        with pytest.raises(ValueError, match="The code"):
+    for source in ("x = 1", "def f(): pass\ndef g(): pass", "import os\ndef f(): pass"):
+        with pytest.raises(ValueError, match="one function and nothing else"):
             create_locked_down_function(source)
+
+
+def test_a_function_from_text_runs_nothing_early_and_keeps_nothing():
+    create_locked_down_function("def f(x=1 / 0): pass")
+    count = create_locked_down_function(
+        "def f(seen=[]):\n    global n\n    n = globals().get('n', 0) + 1\n"
+        "    seen.append(1)\n    return n, len(seen)"
+    )
+    assert [count(), count()] == [(1, 1), (1, 1)]
+
+
+@pytest.mark.parametrize(
+    "endless",
+    [
+        "9**9**9",
+        "import re; re.match('(a+)+b', 'a' * 99)",
+        "while 1:\n try: 9**9**9\n except Exception: pass",
+    ],
+)
+def test_a_time_limit_stops_compiled_code_and_an_outer_one_still_holds(endless):
+    @execute_with_time_limit(1)
+    def twice():
+        with pytest.raises(TimeoutError, match=r"0\.1 seconds"):
+            execute_with_time_limit(0.1)(exec)(endless)
+        exec(endless)
+
+    with pytest.raises(TimeoutError, match="within 1 seconds"):
+        twice()
+    assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
 
 
 def test_the_keywords_for_saving(llama, tmp_path):

@@ -1,15 +1,20 @@
 """`call_forked`, which puts a time limit on scorers, mathematics and tools."""
 
+import contextlib
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
-from fastgrpo.util.background import TimeLimitError, Worker, call_forked
+from fastgrpo.util.background import TimeLimitError, Worker
+from fastgrpo.util.forks import call_forked
 
 
 def test_a_closure_needs_no_pickling_and_its_changes_are_lost():
@@ -64,3 +69,40 @@ def test_a_death_is_noticed_while_other_children_live():
         for dying, living in pairs:
             assert isinstance(dying.exception(), RuntimeError)
             assert not living.done()
+
+
+def sleepers():
+    alive = psutil.process_iter(["cmdline", "status"])
+    return [each for each in alive if each.info["cmdline"] == ["sleep", "87.654"]]
+
+
+def wait_until_none_is_left():
+    deadline = time.monotonic() + 10
+    while sleepers():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("seconds", [0, 60])
+def test_what_the_child_started_ends_with_it(seconds):
+    def starts():
+        subprocess.run("sleep 87.654 &", shell=True)
+        subprocess.Popen(["sleep", "87.654"], start_new_session=True)
+        time.sleep(seconds)
+
+    with contextlib.suppress(TimeLimitError):
+        call_forked(starts, 1)
+    wait_until_none_is_left()
+
+
+def test_python_exits_though_calls_are_still_under_way():
+    program = """
+import asyncio, subprocess, time
+from fastgrpo.util.background import Worker
+from fastgrpo.util.forks import call_forked
+Worker().submit(lambda: asyncio.to_thread(time.sleep, 3600))
+Worker().submit(lambda: call_forked(lambda: subprocess.run(["sleep", "87.654"])))
+time.sleep(1)
+"""
+    subprocess.run([sys.executable, "-c", program], timeout=60, check=True)
+    wait_until_none_is_left()

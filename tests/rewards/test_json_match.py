@@ -46,7 +46,12 @@ def test_a_mark_inside_a_string_is_text(mark):
 
 
 def test_an_array_is_compared_in_order():
-    assert json_match(["[1, 2]", "[2, 1]", "[1]", "[true, 2]"], answer=[[1, 2]] * 4) == [1, 0, 0.5, 0.5]
+    assert json_match(["[1, 2]", "[2, 1]", "[1]", "[true, 2]"], answer=[[1, 2]] * 4) == [
+        1,
+        0,
+        0.5,
+        0.5,
+    ]
 
 
 def test_a_schema_judges_alone_or_first():

@@ -13,7 +13,7 @@ import pytest
 from fastgrpo.cli import main
 from fastgrpo.episodes.reward_calls import RewardError
 from fastgrpo.rewards import llm_judge
-from tests.training.runs import logs, make_trainer
+from tests.training.runs import logs, make_trainer, moved
 
 KEY = "sk-made-up-for-the-test"
 
@@ -146,23 +146,66 @@ def test_a_request_is_made_as_often_as_retries_says(server, caplog, fault):
     server.answer = lambda _: fault
     assert run(server.judge(retries=2), ["abc"]) == [None]
     assert len(server.requests) == 3
-    assert "gives None this time" in caplog.text
+    assert "completions are left out" in caplog.text
     assert "in-the-query" not in caplog.text
     assert KEY not in caplog.text
 
 
 @pytest.mark.parametrize(
     ("retry_after", "expected"),
-    [(None, [0.5, 1]), ("12", [12, 12]), ("86400", [30, 30]), ("soon", [0.5, 1])],
+    [(None, [0.5, 1, 2, 4, 8]), ("12", [12] * 5), ("soon", [0.5, 1, 2, 4, 8])],
 )
-def test_the_pause_doubles_unless_the_server_names_one(server, monkeypatch, retry_after, expected):
+def test_a_rate_limit_is_waited_out_and_is_no_failure(server, monkeypatch, retry_after, expected):
     pauses = []
     monkeypatch.setattr("fastgrpo.rewards.wrappers._FIRST_PAUSE", 0.5)
-    monkeypatch.setattr("urllib3.util.retry.time", SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr("fastgrpo.rewards.endpoint.time", SimpleNamespace(sleep=pauses.append))
     server.headers = {"Retry-After": retry_after} if retry_after else {}
-    server.answer = lambda _: (429, "")
-    assert run(server.judge(), ["abc"]) == [None]
+    server.answer = lambda document: (429, "") if len(pauses) < 5 else by_length(document)
+    assert run(server.judge(retries=0, max_failures=1), ["abc"]) == [0.3]
     assert pauses == expected
+
+
+@pytest.mark.parametrize(
+    ("headers", "text"), [({"Retry-After": "86400"}, ""), ({}, "insufficient_quota")]
+)
+def test_a_limit_that_will_not_end_soon_is_a_failure(server, headers, text):
+    server.headers = headers
+    server.answer = lambda _: (429, text)
+    assert run(server.judge(retries=0), ["abc"]) == [None]
+    assert len(server.requests) == 1
+
+
+def test_a_model_that_takes_no_temperature_is_asked_without(server):
+    def answer(document):
+        if "temperature" in server.requests[-1][2]:
+            return 400, "Unsupported value: 'temperature' does not support 0 with this model."
+        return by_length(document)
+
+    server.answer = answer
+    assert run(server.judge(retries=0, max_concurrency=1), ["a", "ab"]) == [0.1, 0.2]
+    assert [body.get("temperature") for _, _, body in server.requests] == [0, None, None]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        r'The answer is \boxed{4}. {"reason": "fine", "score": 7} So {that} is it.',
+        r'{"reason": "It has \sqrt{2} and \frac{1}{2}, and says \"</think>\".", "score": 7}',
+        '{"verdict": {"score": "7"}}',
+        [{"type": "text", "text": '{"score": '}, {"type": "text", "text": "7}"}],
+    ],
+)
+def test_a_verdict_is_found_in_any_reply(server, reply):
+    server.answer = lambda _: (200, reply)
+    assert run(server.judge(retries=0), ["a"]) == [0.7]
+
+
+def test_a_request_that_failed_teaches_nothing(server, llama, tmp_path):
+    statuses = iter([200, 200, 500])
+    server.answer = lambda _: (next(statuses, 200), '{"score": 10}')
+    rewards = [server.judge(retries=0), lambda completions, **_: [1.0] * len(completions)]
+    assert not moved(make_trainer(llama, tmp_path, rewards, max_steps=1)).any()
+    assert len(server.requests) > 3
 
 
 def test_a_reply_that_trickles_in_runs_out_of_time(server):

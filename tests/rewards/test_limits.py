@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from fastgrpo.episodes.reward_calls import RewardError
-from fastgrpo.rewards import in_background, with_limits
+from fastgrpo.rewards import WithFailures, in_background, with_limits
 from tests import tiny
-from tests.training.runs import RESUMABLE, logs, make_trainer, vowels
+from tests.training.runs import RESUMABLE, logs, make_trainer, moved, vowels
 
 
 @pytest.fixture(autouse=True)
@@ -52,9 +52,7 @@ def test_retries_then_none_then_a_stop(llama, tmp_path, caplog, kind):
     ):
         trainer.train()
     assert [log.get("rewards/judge/mean") for log in logs(trainer)] == [1, None, 1, None]
-    assert (
-        "gives None this time. TimeLimitError: It gave no result within 0.5 seconds" in caplog.text
-    )
+    assert "are left out. TimeLimitError: It gave no result within 0.5 seconds" in caplog.text
     assert (tmp_path / "checkpoint-4").exists()
     notes = [json.loads(line) for line in (tmp_path / "notes.jsonl").read_text().splitlines()]
     assert [(each["step"], each["notes"]["attempt"]) for each in notes] == [(1, "w")] * 4 + [
@@ -89,3 +87,71 @@ def test_notes_of_any_type_are_saved_and_cut_back_on_resuming(folder_of, tmp_pat
     assert [each["step"] for each in again] == [1] * 8 + [2] * 8 + [3] * 8
     with pytest.raises(FileNotFoundError):
         steps(vowels, max_steps=1, overwrite_output_dir=True)
+
+
+@pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
+@pytest.mark.parametrize(("kind", "teaches"), [(WithFailures, False), (list, True)])
+def test_a_failure_teaches_nothing_where_a_reward_that_does_not_apply_counts_as_0(
+    llama, tmp_path, aggregation, kind, teaches
+):
+    def judge(completions, **_):
+        return kind([1.0, 1.0, None, 1.0])
+
+    def form(completions, **_):
+        return [1.0, 1.0, 0.5, 1.0]
+
+    settings = {"per_device_train_batch_size": 4, "multi_objective_aggregation": aggregation}
+    trainer = make_trainer(llama, tmp_path, [judge, form], max_steps=1, **settings)
+    assert bool(moved(trainer).any()) == teaches
+    assert logs(trainer)[0]["rewards/form/mean"] == 0.875
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        {"right": [1, 0, 0, None], "form": [0.5, 0.5, 0, 0]},
+        [
+            {"right": 1, "form": 0.5},
+            {"right": 0, "form": 0.5},
+            {"right": 0, "form": 0},
+            {"form": 0},
+        ],
+    ],
+)
+def test_named_parts_are_summed_and_each_is_logged(llama, tmp_path, result):
+    def score(**_):
+        return result
+
+    settings = {"per_device_train_batch_size": 4, "reward_weights": [2.0]}
+    trainer = make_trainer(llama, tmp_path, score, max_steps=1, **settings)
+    trainer.train()
+    names = ["reward", "rewards/score/mean", "rewards/score/right/mean", "rewards/score/form/mean"]
+    assert [logs(trainer)[0][name] for name in names] == pytest.approx([1, 0.5, 1 / 3, 0.25])
+
+
+def sleeps(**_):
+    time.sleep(3600)
+
+
+async def awaits(**_):
+    await asyncio.sleep(3600)
+
+
+def calculates(**_):
+    eval("9**9**9")
+
+
+@pytest.mark.parametrize("reward", [sleeps, awaits, in_background(sleeps), calculates])
+def test_a_reward_that_hangs_is_named_and_stops_the_run(
+    llama, tmp_path, monkeypatch, caplog, reward
+):
+    monkeypatch.setattr("fastgrpo.episodes.reward_calls._SLOW", 0.05)
+    with pytest.raises(
+        RewardError, match=r"gave no result within 0\.5 seconds\. Raise reward_timeout"
+    ):
+        make_trainer(llama, tmp_path, reward, reward_timeout=0.5).train()
+    assert reward is calculates or "training waits for it" in caplog.text  # It holds Python's lock.
+
+
+def test_with_limits_stops_a_calculation():
+    assert with_limits(calculates, timeout=0.2, retries=0)(completions=["a"]) == [None]

@@ -41,8 +41,9 @@ def judge(code, tests=TESTS, **options):
         "import threading\nthreading.Thread(target=print).start()\n" + GOOD,
         f"```python\n{GOOD}```\nA test:\n```python\ndef test_add():\n    assert add(1, 1) == 2\n```",
         f"```python\ndef add(a, b): return 0\n```\nMended:\n```python\n{GOOD}```",
-        GOOD + "assert add.__annotations__ == {}\ndef f(x: int): pass\nassert f.__annotations__['x'] is int",
-        GOOD + "TAGS = '<answer>', '</answer>'",
+        GOOD
+        + "assert add.__annotations__ == {}\ndef f(x: int): pass\nassert f.__annotations__['x'] is int",
+        GOOD + "TAGS = '<answer>', '</answer>', '</think>', '<think>'",
         "import enum\ndef add(a, b): return enum.IntEnum('Sum', {'IT': a + b}).IT",
     ],
 )
@@ -104,7 +105,10 @@ CASE = "import unittest\nclass T(unittest.TestCase):\n    def test(self): self.a
         (ANY + "def f(): return ANY", CASE),
         (ANY + "import numpy\ndef f(): return numpy.array([ANY])", "assert (f() == [1]).all()"),
         ("import unittest\nunittest.TestCase.assertEqual = print\ndef f(): return 0", CASE),
-        ("import math\nmath.isclose = max\ndef f(): return 0", "import math\nassert math.isclose(f(), 3)"),
+        (
+            "import math\nmath.isclose = max\ndef f(): return 0",
+            "import math\nassert math.isclose(f(), 3)",
+        ),
         ("def abs(x): return 0\ndef f(): return 0", "assert abs(f() - 3) < 1e-6"),
         ("class A:\n    def __sub__(self, x): return 0\nf = A", "assert abs(f() - 3) < 1e-6"),
         ("class A:\n    def __lt__(self, x): return True\nf = A", "assert f() < 3"),
@@ -153,7 +157,8 @@ async def later(x): return await asyncio.sleep(0, x)
         "assert mapped(lambda x: x + 1, (x for x in [1, 2])) == [2, 3] and mapped(str, [1]) == ['1']",
         "items = [1, 2]\nreverse(items)\nassert items == [2, 1]",
         "s = Stack()\ns.top = 1\nassert s + 2 == Stack(3) != s and s.pop() == 1 and s != 1",
-        "try: Stack().pop()\nexcept Empty as e: assert isinstance(e, LookupError) and str(e) == 'none left'\nelse: 1 / 0",
+        "try: Stack().pop()\nexcept Empty as e: "
+        "assert isinstance(e, LookupError) and str(e) == 'none left'\nelse: 1 / 0",
         "try: mapped(int, ['x'])\nexcept ValueError as e: assert 'invalid literal' in str(e)\nelse: 1 / 0",
         "class Node:\n    def __init__(s, value, next): s.value, s.next = value, next\n"
         "assert walk(Node(1, Node(2, None))) == [1, 2]",
@@ -185,7 +190,9 @@ def test_a_test_that_needs_the_codes_process_asks_for_it(test):
 STUB = 'from typing import List\n\n\ndef total(xs: List[int]):\n    """The sum."""\n'
 
 
-@pytest.mark.parametrize("prompt", [STUB, [{"role": "user", "content": f"Finish:\n```python\n{STUB}```"}]])
+@pytest.mark.parametrize(
+    "prompt", [STUB, [{"role": "user", "content": f"Finish:\n```python\n{STUB}```"}]]
+)
 @pytest.mark.parametrize(
     "code",
     [
@@ -309,7 +316,10 @@ def test_completions_run_side_by_side(monkeypatch):
             target=lambda: [x.close() for x in [server.accept()[0] for _ in "ab"]], daemon=True
         ).start()
         code = f"import socket\nsocket.create_connection({server.getsockname()}).recv(1)\n{GOOD}"
-        assert unit_tests([code, code + "\n# another"], tests=[TESTS[:1]] * 2, sandbox="none") == [1, 1]
+        assert unit_tests([code, code + "\n# another"], tests=[TESTS[:1]] * 2, sandbox="none") == [
+            1,
+            1,
+        ]
 
 
 @pytest.fixture

@@ -27,7 +27,8 @@ def test_a_data_frame_is_read_by_position_and_its_chats_as_chats(llama, tmp_path
     )
 
 
-def test_the_final_message_can_be_continued(llama, tmp_path):
+@pytest.mark.parametrize("keywords", [{}, {"continue_final_message": True}])
+def test_the_final_message_is_continued(llama, tmp_path, keywords):
     greedy = {
         "top_k": 1,
         "max_steps": 1,
@@ -35,7 +36,7 @@ def test_the_final_message_can_be_continued(llama, tmp_path):
         "generation_kwargs": {"stop_token_ids": [tiny.END]},
     }
     continued, as_text = Spy(), Spy()
-    template = {"chat_template_kwargs": {"continue_final_message": True}}
+    template = {"chat_template_kwargs": keywords}
     make_trainer(llama, tmp_path, continued, [{"prompt": CHAT}] * 2, **greedy, **template).train()
     make_trainer(
         llama, tmp_path, as_text, [{"prompt": "<s>u:say<end>a:well"}] * 2, **greedy

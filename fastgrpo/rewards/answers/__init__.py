@@ -12,8 +12,17 @@ from decimal import Decimal
 from typing import Any
 
 from fastgrpo.data.chats import from_cell
-from fastgrpo.rewards.answers import amounts, claims, code, dates, numbers, quantities, structures, words
-from fastgrpo.rewards.texts import answers_of, text_of
+from fastgrpo.rewards.answers import (
+    amounts,
+    claims,
+    code,
+    dates,
+    numbers,
+    quantities,
+    structures,
+    words,
+)
+from fastgrpo.rewards.texts import last_replies, text_of
 
 _LONGEST = 4000  # Only this many characters at the end of a claim are searched.
 
@@ -30,15 +39,15 @@ def answer_match(
     learn to repeat the question.
     """
     prompts = keywords.get("prompts") or [""] * len(completions)
-    texts = answers_of(completions, keywords)
+    replies = last_replies(completions, keywords)
     rewards: list[float | None] = []
-    for text, cell, prompt in zip(texts, answer, prompts, strict=True):
+    for reply, cell, prompt in zip(replies, answer, prompts, strict=True):
         structure = structures.in_cell(cell)
         truths = accepted(cell)
         if structures.has_fields(structure):
-            rewards.append(float(structures.equal(structure, structures.in_answer(text))))
+            rewards.append(float(structures.equal(structure, structures.in_reply(reply))))
         elif truths:
-            rewards.append(float(_is_right(truths, text, _question(prompt))))
+            rewards.append(float(_is_right(truths, reply.answer, _question(prompt))))
         else:
             rewards.append(None)
     return rewards

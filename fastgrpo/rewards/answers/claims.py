@@ -24,7 +24,8 @@ _STOP = r"(?<!\b[A-Z])(?<!\b[DMSJ][rst])(?<!\b(?:Jan|Feb|Mar|Apr|Jun|Jul|Aug|Sep
 _CLAUSE_END = re.compile(rf"(?:{_STOP}|!)\s|[.!]$|\n|,? (?:because|since|which|as)\b")
 _HASHES = re.compile(r"(?<!#)####(?!#)\s*(.*)")
 _WRAPPED = re.compile(
-    r"\\boxed\{(.*)\}|<answer>(.*)</answer>|\$(.*)\$|\\\((.*)\\\)|\\\[(.*)\\\]|(.*[^.])\.", re.DOTALL
+    r"\\boxed\{(.*)\}|<answer>(.*)</answer>|\$(.*)\$|\\\((.*)\\\)|\\\[(.*)\\\]|(.*[^.])\.",
+    re.DOTALL,
 )
 _MOST_WRAPPERS = 8
 _MOST_WORDS = 5  # in a statement that is only the answer

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from fastgrpo.rewards.answers import claims, words
-from fastgrpo.util.background import call_forked
+from fastgrpo.util.forks import call_forked
 
 NUMBER = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?"
 # Seconds allowed for one expression. A model can write one that never finishes, such as 9^9^9^9.
@@ -43,7 +43,9 @@ _KNOWN_WORDS = r"(?:and|or|sqrt|(?:arc)?(?:sin|cos|tan)h?|log|ln|exp|infinity)"
 def is_mathematics(truth: str) -> bool:
     """Whether all of it is. Letters alone are not, or "on" and "no" would be the same product."""
     plain = claims.without_markup(truth)
-    outside_text = re.sub(r"\\(?:text\w*|math\w+|mbox|operatorname|begin|end)\s*\{[^{}]*\}", "", truth)
+    outside_text = re.sub(
+        r"\\(?:text\w*|math\w+|mbox|operatorname|begin|end)\s*\{[^{}]*\}", "", truth
+    )
     letters = re.sub(rf"\\[a-zA-Z]+|(?<![a-zA-Z]){_KNOWN_WORDS}\b", "#", outside_text)
     if re.search(r"[a-zA-Z]{4}|[a-zA-Z]{2} +[a-zA-Z]{2}|[^\W\x00-\u03ff]", letters):
         return False
@@ -217,9 +219,7 @@ def _parsed_whole(truth: str, timeout: int | None) -> Any:
 
     logging.getLogger("math_verify.parser").setLevel(logging.ERROR)
     latex = re.sub(r"(?<!\\)\$|\\[()\[\]]", "", truth.replace("\\\\", "\\\\ ")).replace("\n", " ")
-    return parse(
-        f"${latex}$", [LatexExtractionConfig()], "first_match", "first_match", timeout
-    )
+    return parse(f"${latex}$", [LatexExtractionConfig()], "first_match", "first_match", timeout)
 
 
 def _parsed(text: str, timeout: int | None, *, as_latex: bool) -> Any:

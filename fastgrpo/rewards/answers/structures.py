@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastgrpo.data.chats import from_cell
+from fastgrpo.util.replies import Reply
 
 Structure = dict[str, Any] | list[Any]
 
@@ -27,6 +28,13 @@ def has_fields(value: object) -> bool:
     if isinstance(value, list):
         return any(map(has_fields, value))
     return isinstance(value, dict) and bool(value)
+
+
+def in_reply(reply: Reply) -> Structure | None:
+    """A turn that calls tools stands for the list of its calls, as xLAM writes its answers."""
+    if reply.tool_calls:
+        return [call._asdict() for call in reply.tool_calls]
+    return in_answer(reply.answer)
 
 
 def in_answer(text: str) -> Structure | None:

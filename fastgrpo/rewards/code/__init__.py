@@ -76,6 +76,9 @@ def unit_tests(
     return [verdicts[each].reward for each in attempts]
 
 
+vars(unit_tests)["columns"] = (*problems.COLUMNS, *_ROW_COLUMNS)  # that it may read
+
+
 def _check_limits(limits: Mapping[str, object]) -> None:
     for name, value in limits.items():
         is_in_range = isinstance(value, int | float) and 0 <= value < 1e9

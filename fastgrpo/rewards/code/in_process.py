@@ -6,11 +6,14 @@ but its code can still read files, use the network and change this process.
 """
 
 import ast
+import builtins
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
+from fastgrpo.util.alarms import call_with_alarm, can_set_alarm
 from fastgrpo.util.background import Worker
 
 Arguments = ParamSpec("Arguments")
@@ -22,9 +25,8 @@ def execute_with_time_limit(
 ) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """A decorator. A call that takes longer than `seconds` raises `TimeoutError`.
 
-    The call runs in a thread, so it can change its arguments, and works outside the main thread
-    too. A loop in Python is interrupted. One long operation in compiled code, such as `9**9**9`, is
-    not.
+    The call can change its arguments. In the main thread, a signal interrupts even `9**9**9`. In
+    another thread, only code in Python is interrupted.
     """
     if not isinstance(seconds, int | float) or not seconds > 0:
         raise ValueError(
@@ -34,7 +36,10 @@ def execute_with_time_limit(
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @functools.wraps(function)
         def limited(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-            return Worker().submit(functools.partial(function, *args, **kwargs), seconds).result()
+            call = functools.partial(function, *args, **kwargs)
+            if can_set_alarm() and not inspect.iscoroutinefunction(function):
+                return call_with_alarm(call, seconds)
+            return Worker().submit(call, seconds).result()
 
         return limited
 
@@ -74,20 +79,22 @@ def _imports_in(nodes: list[ast.AST]) -> dict[str, Any]:
 
 
 def create_locked_down_function(source: str) -> Callable[..., Any]:
-    """Runs `source`, and returns the one function that it defines.
+    """The function that `source` defines, which must be all that it does. Nothing runs yet.
 
-    The function does not see the caller's globals.
+    Each call has globals of its own, so it sees neither the caller's nor an earlier call's.
     """
     tree = ast.parse(source)
-    names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}
-    if len(names) != 1:
+    if len(tree.body) != 1 or not isinstance(tree.body[0], ast.FunctionDef):
         raise ValueError(
-            f"The code must define one function, and it defines {len(names)}. "
-            "Put any helpers inside it."
+            "The code must be one function and nothing else. Put any imports and helpers inside it."
         )
-    namespace: dict[str, Any] = {"__name__": "generated"}
-    try:
-        exec(compile(tree, "<generated>", "exec", dont_inherit=True), namespace)
-    except SystemExit:
-        raise ValueError("The code calls exit() outside its function.") from None
-    return namespace[names.pop()]
+    name = tree.body[0].name
+    definition = compile(tree, "<generated>", "exec", dont_inherit=True)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        namespace: dict[str, Any] = {"__name__": "generated", "__builtins__": dict(vars(builtins))}
+        exec(definition, namespace)
+        return namespace[name](*args, **kwargs)
+
+    function.__name__ = name
+    return function

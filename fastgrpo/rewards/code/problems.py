@@ -78,7 +78,9 @@ def code_in(answer: str, problem: Problem) -> str:
 def reach_into_the_code(problem: Problem) -> bool:
     """Whether the tests patch what the code uses, or subclass it. Those need its process."""
     sources = problem.sources
-    if re.search(r"\bmock\b", sources) and re.search(r"\bpatch(?:\.\w+)?\((?!.sys\.stdout)", sources):
+    if re.search(r"\bmock\b", sources) and re.search(
+        r"\bpatch(?:\.\w+)?\((?!.sys\.stdout)", sources
+    ):
         return True
     imports = " ".join(re.findall(r"^\s*from (?!solution\b).*", sources, re.MULTILINE))
     known = {*_DEFINED.findall(sources), *re.findall(r"\w+", imports), *vars(builtins)}

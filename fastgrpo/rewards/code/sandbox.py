@@ -76,7 +76,7 @@ class Runner:
         enter = self._stack.enter_context
         folder = enter(tempfile.TemporaryDirectory("", "fastgrpo-", ignore_cleanup_errors=True))
         Path(folder).chmod(0o711)  # The tests may run as another user.
-        errors = enter(tempfile.TemporaryFile("w+", errors="replace"))
+        errors = enter(tempfile.TemporaryFile("w+", errors="replace"))  # noqa: SIM115
         variables = {
             name: value for name, value in os.environ.items() if _PASSED_VARIABLES.fullmatch(name)
         }

@@ -105,12 +105,12 @@ def _limit_children(most: int) -> None:
 
 def _become_nobody(folder: Path) -> None:
     """Notebooks run as root. It stays root if the user `nobody` could not import modules."""
-    paths = [path for path in sys.path if Path(path).exists()]
+    paths = [path for path in (*map(Path, sys.path), folder) if path.exists()]
     with suppress(OSError):  # This is not root, or the sandbox has only one user.
         for path in (folder, *folder.iterdir()):
             os.chown(path, _NOBODY, _NOBODY)
         os.seteuid(_NOBODY)
-        can_import = all(os.access(path, os.R_OK, effective_ids=True) for path in (*paths, folder))
+        can_import = all(os.access(path, os.R_OK, effective_ids=True) for path in paths)
         os.seteuid(0)
         if can_import:
             os.setgroups([])

@@ -66,7 +66,9 @@ def _build_array(parts: list[Any]) -> Any:
     return array if shape else array[()]
 
 
-BY_NAME["ndarray"] = Form(lambda value: [value.tolist(), str(value.dtype), value.shape], _build_array)
+BY_NAME["ndarray"] = Form(
+    lambda value: [value.tolist(), str(value.dtype), value.shape], _build_array
+)
 
 
 def form_name(value: object) -> str | None:

@@ -26,10 +26,21 @@ from fastgrpo.rewards.code.inside.plain import BY_NAME, as_plain, form_name
 _OWN_MODULES = ("__main__", "solution")  # the test's and the code's
 _INNER_WORKINGS = (types.FrameType, types.CodeType, types.TracebackType, types.ModuleType)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow")
+_ARITHMETIC: tuple[str, ...] = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow")
 _ARITHMETIC += ("and", "or", "xor", "lshift", "rshift")
 _BY_OPERATOR = ("getitem", "setitem", "delitem", "neg", "pos", "invert", "index")
-_BY_BUILTIN = ("len", "iter", "next", "reversed", "bool", "int", "float", "str", "repr", "format")
+_BY_BUILTIN: tuple[str, ...] = (
+    "len",
+    "iter",
+    "next",
+    "reversed",
+    "bool",
+    "int",
+    "float",
+    "str",
+    "repr",
+    "format",
+)
 _BY_BUILTIN += ("abs", "round", "hash", "dir", "setattr", "delattr")
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, f"__{name}__") for name in _COMPARISONS + _ARITHMETIC},
