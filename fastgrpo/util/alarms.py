@@ -4,11 +4,13 @@ import signal
 import threading
 import time
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from fastgrpo.util.background import TimeLimitError
 
 _AGAIN = 0.1  # seconds between alarms, for code that catches everything
+_CLOCKS_DIFFER = 0.01  # seconds
 
 
 class _Alarm(BaseException):
@@ -29,11 +31,15 @@ def call_with_alarm(function: Callable[[], Any], seconds: float | None) -> Any:
     own = _Alarm()
     is_running = True
 
-    def ring(*_: object) -> None:
-        if is_running:
+    started = time.monotonic()
+
+    def ring(number: int, frame: FrameType | None) -> None:
+        is_early = time.monotonic() < started + seconds - _CLOCKS_DIFFER
+        if is_early and callable(outer_handler):  # The function has set an alarm of its own.
+            outer_handler(number, frame)
+        elif is_running:
             raise own
 
-    started = time.monotonic()
     outer_handler = signal.signal(signal.SIGALRM, ring)
     try:
         try:
@@ -47,7 +53,8 @@ def call_with_alarm(function: Callable[[], Any], seconds: float | None) -> Any:
         raise TimeLimitError(seconds) from None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, outer_handler or signal.SIG_DFL)
+        if signal.getsignal(signal.SIGALRM) is ring:  # Or the function has put its own in place.
+            signal.signal(signal.SIGALRM, outer_handler or signal.SIG_DFL)
         if outer_left:
             left = max(outer_left - (time.monotonic() - started), 1e-3)
             signal.setitimer(signal.ITIMER_REAL, left, outer_interval)

@@ -100,6 +100,12 @@ def rendered(chat, calls):
     return None
 
 
+def trl_says_it_has_calls(chat):
+    from trl.chat_template_utils import supports_tool_calling
+
+    return supports_tool_calling(chat.tokenizer)
+
+
 def test_the_templates_are_found():
     assert len(NAMES) > 100
 
@@ -109,6 +115,7 @@ def test_a_call_is_read_back_and_its_result_follows_as_the_template_has_it(name)
     chat = chat_of(name)
     whole = rendered(chat, [ARGUMENTS])
     if whole is None:
+        assert not trl_says_it_has_calls(chat)
         with pytest.raises(ValueError, match="cannot write a tool call"):
             tool_format(chat)
         return

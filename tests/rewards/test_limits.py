@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import signal
 import time
+from functools import partial
 
 import pytest
 import torch
@@ -155,3 +157,23 @@ def test_a_reward_that_hangs_is_named_and_stops_the_run(
 
 def test_with_limits_stops_a_calculation():
     assert with_limits(calculates, timeout=0.2, retries=0)(completions=["a"]) == [None]
+
+
+@pytest.mark.parametrize("installed", ["before the run", "in the first call"])
+def test_a_reward_keeps_its_own_alarm(llama, tmp_path, request, installed):
+    def ring(*_):
+        raise LookupError
+
+    def waits(completions, trainer_state, **_):
+        if installed == "in the first call" and trainer_state.global_step == 0:
+            signal.signal(signal.SIGALRM, ring)
+        with pytest.raises(LookupError):
+            signal.setitimer(signal.ITIMER_REAL, 0.01) and time.sleep(30)
+        return [1.0] * len(completions)
+
+    request.addfinalizer(partial(signal.signal, signal.SIGALRM, signal.getsignal(signal.SIGALRM)))
+    if installed == "before the run":
+        signal.signal(signal.SIGALRM, ring)
+    trainer = make_trainer(llama, tmp_path, waits, max_steps=2)
+    trainer.train()
+    assert [log["reward"] for log in logs(trainer)] == [1, 1]

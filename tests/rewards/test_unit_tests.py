@@ -233,6 +233,7 @@ def test_calls_as_apps_and_taco_have_them(code, outputs):
         "import sys\nprint(input() * len(sys.argv))\nprint('done', file=sys.stderr)",
         "print(input())\n1 / 0",
         "print(input())\nexit(3)",
+        "print(input())\ninput()",
         "def f(x: Missing): pass\nprint(input())",
     ],
 )

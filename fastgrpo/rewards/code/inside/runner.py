@@ -31,11 +31,13 @@ def main() -> None:
     results = Connection(os.dup(1), readable=False)
     guard_the_runner()
     results.send_bytes(b"started")
-    with suppress(EOFError):
-        while True:
+    while True:
+        try:
             job = json.loads(jobs.recv_bytes())
-            trial = _Trial(job, jobs, results)
-            results.send_bytes(json.dumps(trial.run()).encode())
+        except EOFError:
+            return
+        trial = _Trial(job, jobs, results)
+        results.send_bytes(json.dumps(trial.run()).encode())
 
 
 class _Trial:
