@@ -123,7 +123,7 @@ def _merged_ranges(sheet: Any, file: DataFile) -> dict[int, list[Any]]:
 
 
 def _fill(texts: list[str], merged: list[tuple[Any, str]]) -> None:
-    """A merged cell belongs to each of its rows. Across columns it may be a heading, or a mistake."""
+    """A merged cell belongs to each of its rows. Across columns it may be a heading."""
     for area, text in merged:
         texts += [""] * (area.max_col - len(texts))
         texts[area.min_col - 1] = text

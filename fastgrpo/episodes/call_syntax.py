@@ -135,7 +135,7 @@ def _deepseek(name: str) -> str:
 
 
 def _invoke(prefix: str, group: str, attributes: str = "") -> Elements:
-    """`<invoke name="add"><parameter name="a">1</parameter></invoke>`, with a prefix in each tag."""
+    """`<invoke name="add"><parameter name="a">1</parameter></invoke>`, with prefixed tags."""
     return Elements(
         start=rf"(?:<{prefix}{group}>\s*)?<{prefix}invoke ",
         head=f'name="{_NAME}">',
@@ -173,7 +173,8 @@ SYNTAXES: dict[str, Syntax] = {
         closing="</param>",
     ),
     "Llama 3": Json(
-        start=r'(?:<\|python_tag\|>\s*)?(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters")',
+        start=r"(?:<\|python_tag\|>\s*)?"
+        r'(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters")',
         head="",
         end=";",
         arguments_key="parameters",

@@ -1,4 +1,4 @@
-"""A format turns the tokens of a turn into a `Reply`: its thought, its answer and its tool calls."""
+"""A format turns the tokens of a turn into a `Reply`: its thought, answer and tool calls."""
 
 import inspect
 from abc import ABC, abstractmethod

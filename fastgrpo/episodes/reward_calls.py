@@ -114,7 +114,7 @@ class RewardCall:
         arguments = self._arguments(helpers, is_one_group)
         call = functools.partial(self._function, **arguments) if self._trajectories else list
         self._timeout = timeout
-        notice = _notice_if_slow(name)
+        notice = notice_if_slow(name)
         try:
             with _failing_like_a_function(), process_restored():
                 result = call_with_alarm(call, timeout)
@@ -241,7 +241,8 @@ class RewardCall:
         return suspects
 
 
-def _notice_if_slow(name: str) -> threading.Timer:
+def notice_if_slow(name: str) -> threading.Timer:
+    """Cancel the timer when the reward function returns."""
     message = "fastgrpo: the reward function %r has run for %g seconds, and training waits for it."
     timer = threading.Timer(_SLOW, logger.warning, [message, name, _SLOW])
     timer.daemon = True

@@ -41,7 +41,7 @@ class Evaluation:
 
     `adapter` is the trained model, even one that was trained whole. A model that has no base to
     compare with is `base`. `change` is from the base model to the adapter. After a warm start,
-    `change_by_grpo` is the part that came later. `by[column][value]` is an evaluation of those rows.
+    `change_by_grpo` is the part that came later. `by[column][value]` evaluates those rows.
     """
 
     prompts: int
@@ -111,8 +111,8 @@ class Evaluation:
         own = self.adapter or self.base
         if "cut_off" in own and own["cut_off"].value > 0.5:
             yield (
-                f"{own['cut_off'].value:.0%} of the completions were cut off, so the rewards judged "
-                f"unfinished text. max_completion_length was {self.max_completion_length}."
+                f"{own['cut_off'].value:.0%} of the completions were cut off, so the rewards "
+                f"judged unfinished text. max_completion_length was {self.max_completion_length}."
             )
         if "episodes/errors" in own and own["episodes/errors"].value:
             yield (

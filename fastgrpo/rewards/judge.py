@@ -223,7 +223,7 @@ class _Judge:
 
 
 def _objects_with(text: str, key: str) -> list[dict[str, Any]]:
-    """The JSON objects in a text that have this key. LaTeX in a reason may have lone backslashes."""
+    """The JSON objects that have this key. LaTeX in a reason may have lone backslashes."""
     text = re.sub(r'\\(["\\/n]|u[0-9a-fA-F]{4})|\\', lambda x: x[0] if x[1] else "\\\\", text)
     decoder = json.JSONDecoder(strict=False)
     found = []

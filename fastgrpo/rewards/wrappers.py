@@ -46,8 +46,8 @@ def with_limits(
 ) -> RewardFunction:
     """Calls a reward function again if it raises or takes more than `timeout` seconds.
 
-    If the call and its `retries` all fail, its completions teach nothing. `max_failures` such calls in a
-    row stop the run.
+    If the call and its `retries` all fail, its completions teach nothing. `max_failures` such
+    calls in a row stop the run.
     """
     if not callable(function) or hasattr(function, "forward"):
         raise TypeError(

@@ -1,4 +1,4 @@
-"""Shows a run's first prompt as the model sees it, so that a mistake in the data is seen at once."""
+"""Shows a run's first prompt as the model sees it, so that a mistake in the data shows."""
 
 import inspect
 import re

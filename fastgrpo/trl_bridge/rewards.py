@@ -1,7 +1,8 @@
 """Gives a reward function of TRL's trainer its own inputs, and TRL plain rewards in return."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from itertools import groupby
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from fastgrpo.episodes.reward_arguments import rewards_and_parts
-from fastgrpo.episodes.reward_calls import process_restored
+from fastgrpo.episodes.reward_calls import notice_if_slow, process_restored
 from fastgrpo.rewards.results import WithFailures, mean_of, named_parts
 from fastgrpo.rewards.wrappers import is_async, name_of
 from fastgrpo.util.copies import copied
@@ -20,16 +21,27 @@ def with_own_arguments(function: Any) -> Any:
         return function
 
     def plain(*args: Any, **arguments: Any) -> Any:
-        with process_restored():
+        with process_restored(), _named_if_slow(wrapper.__name__):
             return _for_trl(function(*args, **copied(arguments)), wrapper.__name__, arguments)
 
     async def awaited(*args: Any, **arguments: Any) -> Any:
-        return _for_trl(await function(*args, **copied(arguments)), wrapper.__name__, arguments)
+        with _named_if_slow(wrapper.__name__):
+            result = await function(*args, **copied(arguments))
+        return _for_trl(result, wrapper.__name__, arguments)
 
     call: Callable[..., Any] = awaited if is_async(function) else plain
     wrapper = wraps(function, updated=())(call)
     wrapper.__name__ = name_of(function)
     return wrapper
+
+
+@contextmanager
+def _named_if_slow(name: str) -> Iterator[None]:
+    notice = notice_if_slow(name)
+    try:
+        yield
+    finally:
+        notice.cancel()
 
 
 def _for_trl(result: Any, name: str, arguments: Mapping[str, Any]) -> Any:

@@ -45,7 +45,8 @@ def split(text: str, opened: str | None = None, reader: CallReader | None = None
     """
     call = reader.start if reader else "(?!)"
     marks = re.compile(
-        rf"(?P<call>{call})|(?<!{_QUOTE})(?P<opening>{_OPENING})|(?P<closing>{_CLOSING})|{_LITERAL}",
+        rf"(?P<call>{call})|(?<!{_QUOTE})(?P<opening>{_OPENING})"
+        rf"|(?P<closing>{_CLOSING})|{_LITERAL}",
         re.DOTALL,
     )
     thoughts: list[str] = []

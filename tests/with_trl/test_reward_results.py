@@ -1,5 +1,7 @@
 """TRL's trainer gets plain rewards for failures and named parts."""
 
+import time
+
 import pytest
 
 from fastgrpo.rewards import WithFailures
@@ -16,3 +18,15 @@ from fastgrpo.trl_bridge.rewards import with_own_arguments
 )
 def test_what_trl_gets(result, expected):
     assert with_own_arguments(lambda **_: result)(prompts=[*"pppqq"]) == expected
+
+
+def test_a_slow_function_is_named(monkeypatch, caplog):
+    def patient(**_):
+        deadline = time.monotonic() + 30
+        while not caplog.text and time.monotonic() < deadline:
+            time.sleep(0.01)
+        return [1.0]
+
+    monkeypatch.setattr("fastgrpo.episodes.reward_calls._SLOW", 0.01)
+    with_own_arguments(patient)(prompts=["p"])
+    assert "'patient' has run for" in caplog.text

@@ -32,7 +32,7 @@ def answer_match(
 ) -> list[float | None]:
     """1 if the completion's final answer equals the `answer` column, else 0.
 
-    The column holds a number, an expression, words, the letter of a choice, a date, a quantity, JSON
+    The column holds a number, an expression, words, a choice's letter, a date, a quantity, JSON
     or a list of accepted answers. Where it is empty, the reward is None. 1/2 equals 0.5, and "The
     capital is Paris." equals "Paris". A thought does not count, and an answer that hedges, such as
     "4 or 5", gets 0. An integer must be worked out: `59 + 63` does not match 122, or a model would
@@ -46,6 +46,8 @@ def answer_match(
         truths = accepted(cell)
         if structures.has_fields(structure):
             rewards.append(float(structures.equal(structure, structures.in_reply(reply))))
+        elif truths and structure and _is_verbatim(str(cell), reply.answer):
+            rewards.append(1.0)  # The whole list may be the answer.
         elif truths:
             rewards.append(float(_is_right(truths, reply.answer, _question(prompt))))
         else:

@@ -25,7 +25,9 @@ def parts(truth: str) -> Amount | None:
     """None unless the text says no more than an amount, or is worked out and concludes with one."""
     said = claims.sentences(truth) or [""]
     lead = f"(?:{_LEAD})?" if len(said) == 1 else f"(?:{_LEAD}|{_CONCLUSION})"
-    last = " ".join(said[-1].split())
+    last = re.sub(
+        r"(?<=\d) \(([a-z]{3,}[a-z ]*)\)$", r" \1", " ".join(said[-1].split())
+    )  # 4 (apples)
     found = re.fullmatch(rf"(?i:{lead})({numbers.AMOUNT})({_LABEL})\.?", last)
     return Amount(*found.groups()) if found else None
 

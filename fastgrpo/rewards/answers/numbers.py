@@ -21,9 +21,10 @@ _SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 # A number with its sign, currency and scale.
 AMOUNT = (
     rf"[-$€£¥]*{NUMBER}(?:/\d+|[eE][-+]?\d+)?(?: (?:{'|'.join(_SCALES)})\b)?"
-    r"(?: ?%| (?:percent|dollars?|euros?|yen|USD|EUR|GBP|JPY)\b)?"
+    r"(?: ?%|°| (?:percent|dollars?|euros?|yen|USD|EUR|GBP|JPY)\b)?"
 )
 _LARGEST_EXPONENT = 30  # that is written out in digits
+_LONGEST_EXPRESSION = 300  # characters beyond twice the true one's. The parser is slow.
 _BASE = re.compile(r"(?<=\d)_\{?(\d+)\}?")  # as in 204_5
 _DENIED = re.compile(rf"(?:\bnot|n't(?: be)?|\bnor|rather than|instead of) \$?(-?{NUMBER})")
 _CURRENCIES = (r"\$(?=\d)|dollars?|USD", "€|euros?|EUR", "£|GBP", "¥|yen|JPY")
@@ -175,7 +176,8 @@ def _verified(truth: str, guess: str, timeout: int | None) -> bool:
     wants_formula = bool(gold) and not getattr(gold[0], "is_Number", False)
     has_words = re.search(r"[a-zA-Z]{2} +[a-zA-Z]{2}", guess)
     as_latex = _is_expression(guess) or (wants_formula and not has_words)
-    found = _parsed(guess, timeout, as_latex=as_latex)
+    is_short = len(guess) < _LONGEST_EXPRESSION + 2 * len(truth)
+    found = _parsed(guess, timeout, as_latex=bool(as_latex and is_short))
     if not found:
         found = _parsed(guess, timeout, as_latex=False)
 

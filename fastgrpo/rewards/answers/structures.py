@@ -63,7 +63,7 @@ def equal(truth: Any, given: Any) -> bool:
 
 
 def share_right(truth: Any, given: Any) -> float:
-    """The mean over the fields or items of both, so that a spare one costs as a missing one does."""
+    """The mean over the fields or items of both, so a spare one costs as a missing one does."""
     if equal(truth, given):
         return 1.0
     if isinstance(truth, list) and isinstance(given, list):
@@ -77,7 +77,7 @@ def share_right(truth: Any, given: Any) -> float:
 
 
 def _unwrapped(text: str) -> str:
-    """What is inside a fence, tags or a box. A mark after the JSON's start is in one of its strings."""
+    """What is inside a fence, tags or a box. A mark after the JSON's start is in a string."""
     text = text.strip()
     for pattern in (r"<answer>(.*)</answer>", r"\\boxed\{(.*)\}", r"```\w*(.*)```"):
         opening = re.search(pattern.partition("(")[0], text)

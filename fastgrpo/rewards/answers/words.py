@@ -72,10 +72,11 @@ def same_choice(truth: str, claim: str) -> bool:
 
 
 def is_label(truth: str) -> bool:
-    """Whether it is a time, a version, a telephone number or a name like B12, and no sum."""
+    """Whether it is a time, a version, a row of numbers or a name like B12, and no sum."""
     pattern = (
         r"\d+(?:[-.:]\d+){2,}|\d{1,2}:[0-5]\d(?: ?[AaPp]\.?[Mm]\.?)?|\d{3}-\d{4}"
-        r"|[A-Z](?:[+#]+|\d\w*)"
+        r"|[A-Z](?:[+#]+|\d\w*)|-?0x[\da-fA-F]+|(?!\d+[eE]\d+$)\d+[A-Za-z]+\d[A-Za-z\d]*"
+        r"|(?!\d{1,3}(?: \d{3})+$)-?[\d.]+(?:\s+-?[\d.]+)+"
     )
     return bool(re.fullmatch(pattern, truth))
 

@@ -147,7 +147,8 @@ def _exchange(test: object) -> Exchange:
     texts = ["\n".join(map(str, side)) if isinstance(side, list) else side for side in sides]
     if not (isinstance(texts[0], str) and isinstance(texts[1], str)):
         raise ValueError(
-            f'A test is {test!r:.80}. It must be Python code, or {{"input": "...", "output": "..."}}'
+            f"A test is {test!r:.80}. "
+            'It must be Python code, or {"input": "...", "output": "..."}'
         )
     return Exchange(texts[0], texts[1])
 

@@ -169,7 +169,8 @@ def _landlock(folder: Path) -> None:
 
     rights = {folder: everything, Path(os.devnull): _READ_FILE | _WRITE_FILE}
     for path in map(Path, (*SYSTEM_PATHS, *_HARMLESS_FILES, sys.base_prefix, sys.prefix)):
-        rights[path] = _READ_FILE | _READ_FOLDER if os.path.isdir(path) else _READ_FILE  # noqa: PTH112
+        is_folder = os.path.isdir(path)  # noqa: PTH112  (It never raises.)
+        rights[path] = _READ_FILE | _READ_FOLDER if is_folder else _READ_FILE
     for path, allowed in rights.items():
         with suppress(OSError):
             opened = os.open(path, os.O_PATH)

@@ -109,7 +109,7 @@ class Channel:
             raise SystemExit from None
 
     def _encode(self, value: Any) -> Any:
-        """A value of JSON's stands for itself. Anything else is a list that starts with its kind."""
+        """A JSON value stands for itself. Anything else is a list that starts with its kind."""
         kind = type(value)
         if value is None or kind in (bool, float, str) or (kind is int and abs(value) < 2**64):
             return value

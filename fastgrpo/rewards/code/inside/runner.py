@@ -1,4 +1,4 @@
-"""The program in the sandbox. It takes jobs from its standard input, and runs each in new processes.
+"""The program in the sandbox. It reads jobs from its input, and runs each in new processes.
 
 The code under test is a copy of this process, and could search its memory. So this process never
 reads a test or an expected output.

@@ -18,7 +18,7 @@ def run_program(code: str) -> None:
 
 
 def load(code: str, stub: str, wanted: list[str]) -> dict[str, Any]:
-    """Those of the `wanted` names that the code defines. `stub` is the code that its prompt gave."""
+    """Those of the `wanted` names that the code defines. `stub` is its prompt's code."""
     module = _module("solution")
     continued = _continued(stub, code)
     if continued:
