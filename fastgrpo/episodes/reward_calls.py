@@ -34,7 +34,7 @@ from fastgrpo.rewards.wrappers import (
     ranks_groups,
     runs_in_background,
 )
-from fastgrpo.util.alarms import call_with_alarm
+from fastgrpo.util.alarms import alarm_after
 from fastgrpo.util.background import TimeLimitError, limit_time, run_into
 from fastgrpo.util.copies import copied
 from fastgrpo.util.signals import Terminated
@@ -112,12 +112,11 @@ class RewardCall:
         self._again = functools.partial(RewardCall, rewards, name, helpers=helpers, timeout=timeout)
 
         arguments = self._arguments(helpers, is_one_group)
-        call = functools.partial(self._function, **arguments) if self._trajectories else list
         self._timeout = timeout
         notice = notice_if_slow(name)
         try:
-            with _failing_like_a_function(), process_restored():
-                result = call_with_alarm(call, timeout)
+            with _failing_like_a_function(), process_restored(), alarm_after(timeout):
+                result = self._function(**arguments) if self._trajectories else []
         except Exception as error:  # noqa: BLE001  (The future hands it on.)
             self.future.set_exception(error)
             return

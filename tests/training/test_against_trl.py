@@ -268,6 +268,7 @@ def test_defaults_are_trls():
         "max_turn_length",
         "thinking_budget",
         "tool_timeout",
+        "reward_timeout",
         "tools_in_threads",
     }
     others |= {"max_concurrent_episodes", "fetch_images", "early_stopping_patience"}
