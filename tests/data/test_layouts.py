@@ -7,8 +7,6 @@ import shlex
 import tracemalloc
 import zipfile
 
-import openpyxl
-import pyarrow.parquet
 import pytest
 
 from fastgrpo import load_prompts
@@ -94,7 +92,7 @@ def test_an_image_stands_at_its_mark():
 
 
 def workbook(path, rows, merged=()):
-    book = openpyxl.Workbook()
+    book = pytest.importorskip("openpyxl").Workbook()
     for row in [["prompt", "answer", "note"], *rows]:
         book.active.append(row)
     for cells in merged:
@@ -164,7 +162,8 @@ def huge_workbook(folder):
 
 
 def huge_parquet(folder):
-    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a" * 2**26]}), folder / "rows.parquet")
+    table = pytest.importorskip("pyarrow").table({"prompt": ["a" * 2**26]})
+    pytest.importorskip("pyarrow.parquet").write_table(table, folder / "rows.parquet")
     return folder / "rows.parquet"
 
 

@@ -1,6 +1,7 @@
 """Every cell of every notebook, in a real kernel, with settings for a small model and local data."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -64,9 +65,10 @@ def shown(cells):
 def test_a_notebook_trains_compares_and_saves(tmp_path, name):
     rows = [
         {"question": f"What is {n} + 1?", "answer": f"It is <<{n}+1>>.\n#### {n + 1}"}
-        for n in range(6)
+        for n in range(12)
     ]
-    (data := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (data := tmp_path / "sums.jsonl").write_text("\n".join(map(json.dumps, rows[:6])))
+    (unseen := tmp_path / "others.jsonl").write_text("\n".join(map(json.dumps, rows[6:])))
     savers = {"agent": stage.save, "images": lambda folder: models.save(folder, "gemma3")}
     save = savers.get(
         name, lambda folder: bpe.save(folder, "qwen2", "qwen", use_sliding_window=False)
@@ -77,7 +79,7 @@ def test_a_notebook_trains_compares_and_saves(tmp_path, name):
         tmp_path,
         MODEL=model,
         TRAIN_DATA=str(data),
-        TEST_DATA=str(data),
+        TEST_DATA=str(unseen),
         OUTPUT_DIR=str(out),
         STEPS=3,
         MAX_COMPLETION_LENGTH=8,
@@ -88,7 +90,8 @@ def test_a_notebook_trains_compares_and_saves(tmp_path, name):
 
     text = shown(cells)
     assert "Training works here." in text
-    assert "3 prompts, 4 completions each" in text
+    count = "[1-6]" if name == "own_data" else "3"  # That one holds out about a share.
+    assert re.search(rf" {count} prompts?, 4 completions each", text)
     assert all(part in text for part in ("pass@4", "Recipe 'fast'", "of the groups would teach"))
     assert "Trained model:" in shown(cells[-1:])
     if name == "kaggle_two_t4":

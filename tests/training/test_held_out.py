@@ -5,7 +5,6 @@ import os
 import statistics
 from pathlib import Path
 
-import datasets
 import pytest
 import torch
 import transformers
@@ -27,7 +26,11 @@ def asked(spy):
     return prompts
 
 
-@pytest.mark.parametrize("form", [list, datasets.Dataset.from_list, iter])
+def as_data_set(rows):
+    return pytest.importorskip("datasets").Dataset.from_list(rows)
+
+
+@pytest.mark.parametrize("form", [list, as_data_set, iter])
 def test_an_evaluation_leaves_out_prompts_of_the_training_data(llama, tmp_path, caplog, form):
     spy = Spy()
     held_out = [{"prompt": "QUESTION  0:"}, {"prompt": "fresh"}]
@@ -97,7 +100,7 @@ def test_rows_can_be_split_again():
 def test_a_saved_training_set_has_no_test_split(tmp_path, folder_of):
     for name in ("mine", "other"):
         rows = [{"prompt": name, "answer": "1"}]
-        datasets.Dataset.from_list(rows).save_to_disk(str(tmp_path / name))
+        as_data_set(rows).save_to_disk(str(tmp_path / name))
     with pytest.raises(ValueError, match="no split named 'test'"):
         fastgrpo.load_prompts(tmp_path / "mine", split="test")
     command = ["eval", folder_of(), "--data", str(tmp_path / "other"), "--max-completion-length=2"]

@@ -46,7 +46,7 @@ def train_until_killed(model, folder, seed, settings):
     """Dies at a seeded one of its operations on the folder, or up to a step's time after it."""
     generator = random.Random(seed)
     left, delay = (
-        generator.randint(1, 250),
+        generator.randint(1, 700),  # A start and two checkpoints take about so many.
         generator.choice([0, 0, 0.001, 0.05]) * generator.random(),
     )
 
