@@ -131,6 +131,6 @@ def sorted_product(x: Tensor, matrices: Stacked, starts: Tensor) -> Tensor:
         WIDTH=width,
         BLOCK=block,
         COLUMNS=columns,
-        num_warps=4,
+        num_warps=8 if is_packed and rows == _MOST_DOT_ROWS else 4,  # Or Triton 3.6 would spill.
     )
     return out

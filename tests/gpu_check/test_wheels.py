@@ -52,7 +52,8 @@ def test_with_the_wheels_nothing_is_skipped(folder_of, tmp_path):
     tests = "tests/gpu/test_trainers.py tests/gpu/test_commands.py::test_doctor_trains_on_the_card"
     run = check("gpu-check-faults", GPU_TESTS=tests)
     assert not run.returncode, run.stdout
-    assert "bitsandbytes, datasets, dill, multiprocess, trl, webencodings, xxhash." in run.stdout
+    taken = "bitsandbytes, datasets, dill, multiprocess, pebble, trl, webencodings, xxhash."
+    assert taken in run.stdout
     assert " passed, 0 failed, 0 skipped, 0 not run." in run.stdout
     assert "Everything passed." in run.stdout
 
