@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fastgrpo.cli.names import reward_names
+from fastgrpo.data.chats import all_text
 from fastgrpo.data.columns import Row
 from fastgrpo.rewards import answers
 from fastgrpo.rewards.answers import amounts, claims, code, numbers, structures
-from fastgrpo.rewards.texts import text_of
 from fastgrpo.settings.catalog import Job
 from fastgrpo.util.text import quoted
 
@@ -86,8 +86,7 @@ def _is_free_text(row: Row) -> bool:
 
 def _word_before_answer(row: Row) -> str | None:
     """The word of the prompt that the answer follows, if it is a number and no other follows it."""
-    prompt = row["prompt"]
-    question = prompt if isinstance(prompt, str) else " ".join(map(text_of, prompt))
+    question = all_text(row["prompt"])
     following = defaultdict(set)
     for word, number in re.findall(rf"\b([^\W\d]+)\W{{1,4}}?(-?{numbers.NUMBER})", question):
         following[word].add(number)

@@ -99,6 +99,14 @@ def from_cell(text: str) -> Any:
     return None
 
 
+def unpacked(cell: Any) -> Any:
+    """The list or dict that a cell holds as text or as an array. Any other cell stays as it is."""
+    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
+        parsed = from_cell(cell)
+        return parsed if isinstance(parsed, list | dict) else cell
+    return cell.tolist() if hasattr(cell, "tolist") else cell
+
+
 def _all_have(value: object, keys: set[str]) -> bool:
     if not (isinstance(value, list) and value):
         return False

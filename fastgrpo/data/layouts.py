@@ -58,7 +58,7 @@ def _is_in(shown: str, cell: Any) -> bool:
 
 def as_options(cell: Any, first_label: str) -> str:
     """Each option on a line of its own, after a label unless it has one."""
-    options = _listed(cell)
+    options = chats.unpacked(cell)
     if not isinstance(options, Mapping | list):
         raise ValueError(f"the template takes {cell!r:.60} for options. It must be a list.")
     if isinstance(options, Mapping) and {"label", "text"} <= options.keys():  # ARC's
@@ -79,7 +79,7 @@ def _has_label(option: str, label: str) -> bool:
 
 def tools_to_show(prompt: Any, columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The row's `tools` as a chat template takes them, unless its prompt describes them already."""
-    tools = _listed(columns.get("tools"))
+    tools = chats.unpacked(columns.get("tools"))
     if not (isinstance(tools, list) and all(isinstance(tool, Mapping) for tool in tools)):
         return []
     functions = [_without_nulls(tool.get("function") or tool) for tool in tools]
@@ -94,7 +94,7 @@ def tools_to_show(prompt: Any, columns: Mapping[str, Any]) -> list[dict[str, Any
 
 def _with_schema(function: dict[str, Any]) -> dict[str, Any]:
     """xLAM lists the parameters without a JSON Schema's object around them."""
-    parameters = _listed(function.get("parameters")) or {}
+    parameters = chats.unpacked(function.get("parameters")) or {}
     if parameters.get("type") not in ("object", "dict"):
         parameters = {"type": "object", "properties": parameters}
     return {"description": "", **function, "parameters": {"properties": {}, **parameters}}
@@ -107,15 +107,8 @@ def _without_nulls(value: Any) -> Any:
     return {key: _without_nulls(part) for key, part in value.items() if part is not None}
 
 
-def _listed(cell: Any) -> Any:
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        parsed = chats.from_cell(cell)
-        return parsed if isinstance(parsed, list | dict) else cell
-    return cell.tolist() if hasattr(cell, "tolist") else cell
-
-
 def _texts(cell: Any) -> list[str]:
-    cell = _listed(cell)
+    cell = chats.unpacked(cell)
     if isinstance(cell, Mapping):
         return _texts(cell["text"] if "text" in cell else list(cell.values()))
     if isinstance(cell, list | tuple):

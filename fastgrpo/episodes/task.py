@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from fastgrpo.data import images
@@ -22,8 +22,8 @@ from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.prepare import PromptLimit, prompt_limit
 from fastgrpo.policy.tokens import Messages
 from fastgrpo.settings.episodes import EpisodeSettings
-from fastgrpo.util.alarms import call_with_alarm, can_set_alarm
-from fastgrpo.util.background import Job, TimeLimitError, Worker, limit_time, run_into
+from fastgrpo.util.alarms import can_set_alarm, run_here
+from fastgrpo.util.background import Job, TimeLimitError, Worker
 from fastgrpo.util.reading_code import may_calculate
 from fastgrpo.util.text import printable
 
@@ -165,7 +165,7 @@ class InteractiveTask(Task):
         timeout = self.settings.tool_timeout
         if worker:
             return worker.submit(function, timeout)
-        return limit_time(run_into(Future(), partial(call_with_alarm, function, timeout)), timeout)
+        return run_here(function, timeout)
 
     def _with_opening(self, prompt: Prompt, opening: str) -> Prompt:
         """Adds the text that `reset` returned to the prompt's last message."""

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fastgrpo.rewards.results import WithFailures
-from fastgrpo.util.alarms import call_with_alarm, can_set_alarm
-from fastgrpo.util.background import Worker, limit_time, run_into
+from fastgrpo.util.alarms import can_set_alarm, run_here
+from fastgrpo.util.background import Worker
 from fastgrpo.util.reading_code import may_calculate
 from fastgrpo.util.text import printable
 
@@ -115,8 +115,7 @@ class Retrying:
     def _attempt(self, function: Callable[[], Any]) -> Future[Any]:
         if self.timeout and not (self.calculates and can_set_alarm()):
             return Worker().submit(function, self.timeout)
-        limited = functools.partial(call_with_alarm, function, self.timeout)
-        return limit_time(run_into(Future(), limited), self.timeout)
+        return run_here(function, self.timeout)
 
     def _count_failure(self, cause: str) -> None:
         self._in_a_row += 1

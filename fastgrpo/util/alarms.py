@@ -1,14 +1,16 @@
 """A time limit for the main thread, where a signal can interrupt even `9**9**9`."""
 
 import contextlib
+import functools
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from types import FrameType
 from typing import Any
 
-from fastgrpo.util.background import TimeLimitError
+from fastgrpo.util.background import TimeLimitError, limit_time, run_into
 
 _AGAIN = 0.1  # seconds between alarms, for code that catches everything
 _CLOCKS_DIFFER = 0.01  # seconds
@@ -58,6 +60,12 @@ def alarm_after(seconds: float | None) -> Iterator[None]:
 def call_with_alarm(function: Callable[[], Any], seconds: float | None) -> Any:
     with alarm_after(seconds):
         return function()
+
+
+def run_here(function: Callable[[], Any], seconds: float | None) -> Future[Any]:
+    """Like `Worker.submit`, in this thread. The limit also holds for an awaitable result."""
+    limited = functools.partial(call_with_alarm, function, seconds)
+    return limit_time(run_into(Future(), limited), seconds)
 
 
 def _rings_within(seconds: float) -> bool:

@@ -41,14 +41,15 @@ def read_message(
     message: Mapping[str, Any], opened: str | None = None, token_ids: tuple[int, ...] = ()
 ) -> Reply:
     """The reply in a message of the assistant's. `opened` is the tag that the prompt left open."""
-    parts = thinking.split(text_of(message), opened)
-    if message.get("reasoning_content"):  # Its format has taken the thought out already.
-        parts = thinking.Parts(
-            message["reasoning_content"].strip(), text_of(message).strip(), None, []
-        )
+    text = text_of(message)
+    thought = message.get("reasoning_content")
+    if thought:  # Its format has taken the thought out already.
+        parts = thinking.Parts(thought.strip(), text.strip(), unclosed=None, calls=[])
+    else:
+        parts = thinking.split(text, opened)
     return Reply(
         token_ids=token_ids,
-        text=text_of(message),
+        text=text,
         thought=parts.thought,
         answer=parts.answer,
         is_thought_open=parts.unclosed is not None,

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from typing import Any
 
-from fastgrpo.data.chats import from_cell
+from fastgrpo.data.chats import all_text, from_cell
 from fastgrpo.rewards.answers import (
     amounts,
     claims,
@@ -22,7 +22,7 @@ from fastgrpo.rewards.answers import (
     structures,
     words,
 )
-from fastgrpo.rewards.texts import last_replies, text_of
+from fastgrpo.rewards.texts import last_replies
 
 _LONGEST = 4000  # Only this many characters at the end of a claim are searched.
 
@@ -49,7 +49,7 @@ def answer_match(
         elif truths and structure and _is_verbatim(str(cell), reply.answer):
             rewards.append(1.0)  # The whole list may be the answer.
         elif truths:
-            rewards.append(float(_is_right(truths, reply.answer, _question(prompt))))
+            rewards.append(float(_is_right(truths, reply.answer, all_text(prompt))))
         else:
             rewards.append(None)
     return rewards
@@ -133,9 +133,3 @@ def is_empty(cell: object) -> bool:
     if isinstance(cell, float):
         return math.isnan(cell)
     return cell is None or type(cell).__name__ in ("NAType", "NaTType")  # pandas' NA and NaT
-
-
-def _question(prompt: Any) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return " ".join(map(text_of, prompt))

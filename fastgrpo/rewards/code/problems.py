@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fastgrpo.data.chats import from_cell
+from fastgrpo.data.chats import unpacked
 from fastgrpo.rewards.texts import text_of
 
 COLUMNS = ("tests", "test_list", "test", "input_output")  # ours, MBPP's, HumanEval's and APPS's
@@ -49,7 +49,7 @@ class Problem(NamedTuple):
 
 def read(row: Mapping[str, Any], cell: Any, prompt: Any) -> Problem:
     """`cell` has the tests, and `row` the columns that go with them."""
-    cell = _parsed(cell)
+    cell = unpacked(cell)
     entry_point = _text(row.get("entry_point"))
     setup = "\n".join([*_tests_in(row.get("test_imports")), _text(row.get("test_setup_code"))])
     if isinstance(cell, Mapping) and cell.get("fn_name"):
@@ -105,23 +105,13 @@ def _stub_in(prompt: Any, entry_point: str) -> str:
     return ""
 
 
-def _parsed(cell: Any) -> Any:
-    if hasattr(cell, "tolist"):
-        return cell.tolist()
-    if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
-        parsed = from_cell(cell)  # A CSV holds a list as text.
-        if isinstance(parsed, list | dict):
-            return parsed
-    return cell
-
-
 def _text(cell: object) -> str:
     return cell if isinstance(cell, str) else ""
 
 
 def _tests_in(cell: Any) -> list[Any]:
     tests: list[Any] = []
-    for test in _as_list(_parsed(cell)):
+    for test in _as_list(unpacked(cell)):
         if test is None or test != test:  # pandas fills an empty cell with NaN.
             continue
         if isinstance(test, str):
