@@ -138,6 +138,19 @@ def test_a_call_is_read_back_and_its_result_follows_as_the_template_has_it(name)
     assert whole.removesuffix(between).rstrip().endswith(endings)
 
 
+@pytest.mark.parametrize("name", ["qwen3", "glm4moe", "lfm2_2_5"])
+def test_a_syntax_that_we_lack_is_read_by_trls_template(name, monkeypatch):
+    monkeypatch.setattr("fastgrpo.episodes.format_choice.SYNTAXES", {})
+    chat = chat_of(name)
+    own = tool_format(chat)
+    calls = [{"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": 2}}}]
+    context = chat.encode(chat.render([USER], add_generation_prompt=True))
+    ids = turn_ids({"role": "assistant", "tool_calls": calls}, own.opened_by(context), chat)
+    turn = Turn(context, ids, own.decode(ids), own.opened_by(context))
+    assert own.parse(turn, [get_json_schema(stage.add)]).message["tool_calls"] == calls
+    assert getattr(chat.tokenizer, "response_template", None) is None
+
+
 @pytest.mark.parametrize("name", ["gptoss", "muse_glimmer", "inkling"])
 def test_a_turn_of_several_messages(name):
     chat = chat_of(name)

@@ -1,7 +1,6 @@
 """Every cell of every notebook, in a real kernel, with settings for a small model and local data."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -90,8 +89,8 @@ def test_a_notebook_trains_compares_and_saves(tmp_path, name):
 
     text = shown(cells)
     assert "Training works here." in text
-    count = "[1-6]" if name == "own_data" else "3"  # That one holds out about a share.
-    assert re.search(rf" {count} prompts?, 4 completions each", text)
+    count = 2 if name == "own_data" else 3  # Its share of 1/30 holds out that many.
+    assert f" {count} prompts, 4 completions each" in text
     assert all(part in text for part in ("pass@4", "Recipe 'fast'", "of the groups would teach"))
     assert "Trained model:" in shown(cells[-1:])
     if name == "kaggle_two_t4":
