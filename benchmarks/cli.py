@@ -169,7 +169,13 @@ def _add_race_flags(add: Callable[..., object]) -> None:
         metavar="JSON",
         help="the same for TRL's GRPOConfig",
     )
-    add("--task", nargs="+", choices=TASKS, default=list(TASKS), help="default: all of them")
+    add(
+        "--task",
+        nargs="+",
+        choices=[name for name, task in TASKS.items() if task.game is None],
+        default=["largest", "last-word"],
+        help="default: largest last-word",
+    )
     add(
         "--config",
         type=Path,

@@ -15,13 +15,20 @@ from fastgrpo.data import demo
 from fastgrpo.data.columns import Row
 from fastgrpo.data.rows import Rows
 from fastgrpo.engine.params import SamplingParams
+from fastgrpo.episodes.choice import choose_task
+from fastgrpo.episodes.prompt_scoring import score_prompts
+from fastgrpo.episodes.prompts import PromptRules, PromptSource
+from fastgrpo.episodes.reward_calls import Rewards
+from fastgrpo.episodes.source import Source
 from fastgrpo.fast_model import FastModel
-from fastgrpo.policy.tokens import encode, end_of_turn_id
+from fastgrpo.policy.policy import Policy
+from fastgrpo.settings.declaring import filled
+from fastgrpo.settings.episodes import EpisodeSettings
 
 STEP_SIZE = 32
 STEPS = 60
 TARGET = 0.85
-LEARNING_RATE = 3e-4  # unless the settings give one, or the fast recipe
+TRL_LEARNING_RATE = 1e-3  # unless its settings give one. It is the best on the suite.
 _STRIDE = 4  # steps between two evaluations
 # The training reward lags behind the model, so evaluations start this far below the target.
 _NEAR = 0.07
@@ -49,11 +56,11 @@ def run_once(
     rows, held_out = (list(Rows.of(part).as_chat(chosen.system_prompt)) for part in chosen.rows())
     defaults = {"seed": seed, "max_steps": steps, "max_completion_length": chosen.max_tokens}
     config: dict[str, Any] = {**defaults, **(settings or {})}
-    if config.get("recipe") != "fast":
-        config.setdefault("learning_rate", LEARNING_RATE)
+    if contender == "trl":
+        config.setdefault("learning_rate", TRL_LEARNING_RATE)
 
     with new_adapter(model, seed) as adapter:
-        score = _scorer(adapter, chosen, held_out)
+        score = held_out_scorer(adapter, chosen, held_out)
         race = _Race(Path(adapter).parent, score, target, max_seconds or math.inf)
         train(
             contender,
@@ -110,12 +117,7 @@ class _Race(Clock):
 
     def should_stop(self, model: nn.Module) -> bool:
         step = len(self.curve)
-        weights = {
-            name: weight.detach()
-            for name, weight in model.named_parameters()
-            if weight.requires_grad
-        }
-        torch.save(weights, self._folder / f"{step}.pt")
+        torch.save(trained_weights(model), self._folder / f"{step}.pt")
         if self.curve[-1]["seconds"] > self._max_seconds:
             return True
         rewards = [entry["reward"] for entry in self.curve[-_STRIDE:] if "reward" in entry]
@@ -135,23 +137,27 @@ class _Race(Clock):
         return self.scores[step] >= self._target
 
 
-def _scorer(adapter: str, task: Task, rows: Sequence[Row]) -> Callable[[Path], float]:
+def trained_weights(model: nn.Module) -> dict[str, torch.Tensor]:
+    weights = model.named_parameters()
+    return {name: weight.detach() for name, weight in weights if weight.requires_grad}
+
+
+def held_out_scorer(adapter: str, task: Task, rows: Sequence[Row]) -> Callable[[Path], float]:
     """Scores saved weights on a second model with a fixed seed, so training is not disturbed."""
-    model, tokenizer = FastModel.from_pretrained(adapter, load_in_4bit=False)
-    prompts = [{"prompt_token_ids": encode(row["prompt"], tokenizer, {})} for row in rows]
-    end = end_of_turn_id(tokenizer, {})
-    stop_token_ids = None if end is None else [end]
-    params = SamplingParams(max_tokens=task.max_tokens, seed=0, stop_token_ids=stop_token_ids)
+    model, _ = FastModel.from_pretrained(adapter, load_in_4bit=False)
+    policy = Policy.of(model)
+    limits = filled(EpisodeSettings, task.settings)
+    episodes = choose_task(policy, {}, limits, None, None, task.held_out_game)
+    rewards = Rewards([task.reward] if task.reward else [], None, episodes.own_rewards)
+    prompts = list(PromptSource(rows, PromptRules(episodes)).once())
+    params = SamplingParams(max_tokens=task.max_tokens, seed=0)
 
     def score(weights: Path) -> float:
         with torch.no_grad(), torch.random.fork_rng():
             for name, weight in torch.load(weights, weights_only=True).items():
                 model.get_parameter(name).copy_(weight)
-            outputs = model.fast_generate(prompts, params)
-        texts = [output.outputs[0].text for output in outputs]
-        completions = [[{"role": "assistant", "content": text}] for text in texts]
-        columns = {name: [row[name] for row in rows] for name in rows[0]}
-        columns["prompts"] = columns.pop("prompt")
-        return statistics.fmean(task.reward(completions=completions, **columns))
+            with Source(policy, rewards, episodes) as source:
+                (scored,) = score_prompts(source, [prompts], params, title=None)
+        return statistics.fmean(float(group.rewards[0]) for group in scored.groups)
 
     return score

@@ -68,7 +68,7 @@ def train(
     adapter: str,
     *,
     rows: Sequence[Row],
-    reward: Callable[..., Any],
+    reward: Callable[..., Any] | None,
     step_size: int,
     settings: Mapping[str, Any],
     clock: Clock,

@@ -63,7 +63,6 @@ def main():
         max_steps=options.steps,
         per_device_train_batch_size=32,
         max_completion_length=4,
-        learning_rate=3e-4,
         seed=options.seed,
         save_strategy="no",
     )

@@ -35,7 +35,6 @@ model = FastModel.get_peft_model(model)
 config = GRPOConfig(
     output_dir=args.output_dir,
     max_steps=args.steps,
-    learning_rate=1e-4,
     max_completion_length=32,
     generation_kwargs={"stop": ["\n"]},
     disable_dropout=True,

@@ -18,7 +18,6 @@ from fastgrpo.settings.declaring import Trait, declared, filled
 from fastgrpo.settings.job_file import FROM_PYTHON, JOB
 from fastgrpo.settings.warm_start import WarmStartSettings
 from fastgrpo.training.config import CONFIG_SETTINGS, GRPOConfig
-from fastgrpo.training.recipes import RECIPES
 from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
@@ -73,7 +72,7 @@ def merged(argv: Sequence[str]) -> dict[str, Any]:
     elif "model" in given:
         given = _overridden(_job_of_the_model(given), given)
     if not _has_task(given):
-        given = _demo_settings(given) | given
+        given = demo.SETTINGS | given
     return given
 
 
@@ -174,9 +173,3 @@ def _job_of_the_model(given: Mapping[str, Any]) -> dict[str, Any]:
             "fastgrpo: these settings are the model's own: %s.", printable(", ".join(job))
         )
     return written.from_file(job, _SETTINGS, Path(folder, JOB))
-
-
-def _demo_settings(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The demo's settings, less those that the recipe sets."""
-    recipe = RECIPES[given.get("recipe", demo.SETTINGS["recipe"])]
-    return {name: value for name, value in demo.SETTINGS.items() if name not in recipe}

@@ -14,11 +14,8 @@ SETTINGS: dict[str, Any] = {
     "system_prompt": "Answer briefly.",
     "load_in_4bit": False,  # A model this small loses much of its accuracy in 4 bits.
     "max_steps": 50,
-    "per_device_train_batch_size": 32,
     "max_completion_length": 16,
     "num_generations_eval": 1,
-    "recipe": "fast",
-    "learning_rate": 3e-4,  # for --recipe trl
     "save_strategy": "no",
     "output_dir": "outputs/demo",
 }

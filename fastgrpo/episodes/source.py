@@ -1,5 +1,6 @@
 """`Source` takes prompts through the engine and the reward functions, and gives scored groups."""
 
+import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -42,6 +43,9 @@ class PendingGroup:
         return [episode for episode in self.episodes if episode]
 
 
+Groups = dict[PendingGroup, None]  # a set that keeps its order
+
+
 @dataclass(eq=False)
 class Source(AbstractContextManager["Source"]):
     """The groups under way on one rank. The caller decides when to sample, to score and to wait."""
@@ -54,10 +58,11 @@ class Source(AbstractContextManager["Source"]):
 
     def __post_init__(self) -> None:
         self.engine = AutoEngine(self.policy)
-        self.sampling: list[PendingGroup] = []
+        self.sampling: Groups = {}
         # The groups, sampled or not, that some reward function has yet to get.
-        self.unscored: list[PendingGroup] = []
+        self.unscored: Groups = {}
         self.reward_seconds = 0.0  # in which this thread ran reward functions, or waited for them
+        self.has_returned = threading.Event()  # set by each call of a reward function as it ends
         self._episodes = Episodes(self.engine, self.task)
         self._logged: deque[Logged] = deque()  # Reward functions add to it from other threads.
         timeout = self.task.settings.reward_timeout
@@ -82,8 +87,8 @@ class Source(AbstractContextManager["Source"]):
         else:
             started = self._episodes.start(prompts, params)
         groups = [PendingGroup(episodes) for episodes in started]
-        self.sampling += groups
-        self.unscored += groups
+        self.sampling |= dict.fromkeys(groups)
+        self.unscored |= dict.fromkeys(groups)
         return groups
 
     def sample(self, state: TrainerState) -> None:
@@ -92,12 +97,12 @@ class Source(AbstractContextManager["Source"]):
         helpers = {"trainer_state": state}
         ended = [group for group in self.sampling if group.is_sampled]
         for group in ended:
-            self.sampling.remove(group)
+            del self.sampling[group]
             for name in self.rewards.in_background(all_async=self.samples_ahead):
                 call = self._call(name, group.trajectories, helpers, is_one_group=True)
                 self._attach(call, [group])
             if len(group.calls) == len(self.rewards.names):
-                self.unscored.remove(group)
+                del self.unscored[group]
 
     @property
     def scorable(self) -> list[PendingGroup]:
@@ -109,7 +114,7 @@ class Source(AbstractContextManager["Source"]):
         if not groups:
             return
         self.engine.pause()
-        self.unscored = [group for group in self.unscored if group in self.sampling]
+        self.unscored = {group: None for group in self.unscored if group in self.sampling}
         trajectories = [trajectory for group in groups for trajectory in group.trajectories]
         names = [name for name in self.rewards.names if name not in groups[0].calls]
         helpers = {"trainer_state": state}
@@ -193,6 +198,8 @@ class Source(AbstractContextManager["Source"]):
 
     def _attach(self, call: RewardCall, groups: Sequence[PendingGroup]) -> None:
         self._running.add(call.future)
+        has_returned = self.has_returned  # The future must not keep the source alive.
+        call.future.add_done_callback(lambda _: has_returned.set())
         start = 0
         for group in groups:
             stop = start + len(group.episodes)

@@ -3,10 +3,12 @@
 The records carry token ids, so nothing is tokenised twice.
 """
 
+import math
 from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import chain
+from itertools import chain, compress
+from statistics import fmean
 from typing import Any, TypeVar
 
 from fastgrpo.engine.types import Request, TokenIds
@@ -73,6 +75,14 @@ class Trajectory:
     sequences: Sequence[SampledSequence]  # one or more
     truncated: bool
     interaction: Interaction | None = None
+
+    @property
+    def mean_logprob(self) -> float:
+        """Over the tokens that the model wrote. It is 0 if the log-probs are not known."""
+        logprobs: list[float] = []
+        for sequence in self.sequences:
+            logprobs += compress(sequence.logprobs or (), sequence.mask)
+        return fmean([value for value in logprobs if math.isfinite(value)] or [0.0])
 
     @property
     def scored(self) -> int:

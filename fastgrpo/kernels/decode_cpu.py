@@ -42,6 +42,8 @@ class _Indices:
 
         # The positions in the prompts, and in each row's own tokens, that the window reaches.
         _, length, _, position = contexts.rows[:, :, None]
+        if height == 1:  # No two rows share a prompt, so none is worth gathering.
+            length = torch.zeros_like(length)
         first = (position - window + 1).clamp(min=0)
         first_own = torch.maximum(first, length)
         prompt = _columns(first[:, 0].min(), length.max())[None]

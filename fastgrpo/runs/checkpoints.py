@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,8 +36,9 @@ class Checkpoints:
         found = (path for path in self.root.glob("checkpoint-*") if _step(path) >= 0)
         return sorted(found, key=_step)
 
-    def newest(self) -> Path | None:
-        return max(self.all(), key=_step, default=None)
+    def newest(self, up_to: int | None = None) -> Path | None:
+        found = [path for path in self.all() if up_to is None or _step(path) <= up_to]
+        return max(found, key=_step, default=None)
 
     def starting_point(self, resume: Resume, *, overwrite: bool) -> Path | None:
         """The checkpoint to resume from, if any. It raises if others would be lost unasked."""
@@ -100,11 +101,11 @@ class Checkpoints:
                 checkpoint, stage, False, leave_out, shutil.copyfile, dirs_exist_ok=True
             )
 
-    def keep_newest(self, count: int, step: int, best: str | None) -> None:
-        """Deletes all but `count` of those up to `step`. The newest and the best always stay."""
+    def keep_newest(self, count: int, step: int, protected: Iterable[str | Path | None]) -> None:
+        """Deletes all but `count` of those up to `step`. The newest and the `protected` stay."""
         existing = [path for path in self.all() if _step(path) <= step]
-        best_name = Path(best).name if best else None
-        spare = [path for path in existing[:-1] if path.name != best_name]
+        names = {Path(path).name for path in protected if path}
+        spare = [path for path in existing[:-1] if path.name not in names]
         for path in spare[: max(len(existing) - count, 0)]:
             self.remove(path)
 

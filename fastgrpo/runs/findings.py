@@ -3,14 +3,16 @@
 import itertools
 import math
 from collections.abc import Iterator
-from statistics import fmean
+from statistics import fmean, median
 from typing import NamedTuple
 
-from fastgrpo.runs.history import History
+from fastgrpo.runs.history import COLLAPSE, RECOVERY, TAKEN_BACK, History
 
 # With fewer log entries than this, the start and the end of a run are not compared.
 _MIN_LOGS = 8
 _NEAR_THE_BEST = 0.85
+# A peak is the highest of many means, so a fall from it must be this many standard errors.
+_FALL_FROM_A_PEAK = 5
 
 
 class Finding(NamedTuple):
@@ -22,6 +24,8 @@ class Finding(NamedTuple):
 def verdict(history: History) -> str:
     """What the training reward did, for as long as it measured the same thing."""
     latest = history.since_the_task_changed()
+    if latest.collapse:
+        return "The run collapsed."
     if len(latest) == len(history):
         return _trend(history)
     step = next(iter(latest))["step"]
@@ -36,6 +40,9 @@ def _trend(history: History) -> str:
     first, last = _ends(history, "reward")
     if not first:
         return "It is too early to say whether the reward is rising."
+    fall = _fall_from_the_peak(history)
+    if fall:
+        return fall
     before = fmean(first)
     after = fmean(last)
     deviations = [value - before for value in first] + [value - after for value in last]
@@ -47,9 +54,29 @@ def _trend(history: History) -> str:
     return f"The reward {direction} from {before:.3g} to {after:.3g}."
 
 
+def _fall_from_the_peak(history: History) -> str | None:
+    """A run that rose and then fell may end where it began."""
+    points = history.points("reward")
+    values = [value for _, value in points]
+    # Between neighbours, a real rise or fall makes few large differences, and noise makes many.
+    noise = median(abs(second - first) for first, second in itertools.pairwise(values))
+    for size in (len(values) // 4, len(values) // 8):
+        size = max(size, 2)
+        starts = range(len(values) - size + 1)
+        start = max(starts, key=lambda start: fmean(values[start : start + size]))
+        peak = fmean(values[start : start + size])
+        end = fmean(values[-size:])
+        is_large = peak - end > (max(values) - min(values)) / 3
+        if is_large and peak - end > _FALL_FROM_A_PEAK * noise * math.sqrt(2 / size):
+            step = points[start + size // 2][0]
+            return f"The reward fell from {peak:.3g}, around step {step:,}, to {end:.3g}."
+    return None
+
+
 def findings(history: History, best_reward: float | None = None) -> Iterator[Finding]:
     """`best_reward` is the highest that a completion is known to have got."""
     history = history.since_the_task_changed()
+    yield from _events(history)
     is_learned = best_reward is not None and _is_learned(history, best_reward)
     if is_learned:
         yield Finding(
@@ -68,6 +95,15 @@ def findings(history: History, best_reward: float | None = None) -> Iterator[Fin
         yield from _collapsing_entropy(history)
     yield from _growing_gap(history)
     yield from _skipped_steps(history)
+
+
+def _events(history: History) -> Iterator[Finding]:
+    for sentence in history.sentences(COLLAPSE):
+        yield Finding("The run collapsed", sentence)
+    for sentence in history.sentences(RECOVERY):
+        yield Finding("The run recovered from a collapse", sentence)
+    for sentence in history.sentences(TAKEN_BACK):
+        yield Finding("The first steps were taken back", sentence)
 
 
 def _flat_groups(history: History) -> Iterator[Finding]:

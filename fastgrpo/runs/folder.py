@@ -29,6 +29,7 @@ class RunFolder:
         self.path = path
         self.checkpoints = Checkpoints(path)
         self.evaluations = Evaluations(path / _EVALUATIONS)
+        self.last_good = path / "last-good"  # the weights from before a collapse
         self._lock: RunLock | None = None
 
     @classmethod

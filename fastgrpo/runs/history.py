@@ -13,7 +13,11 @@ Points = list[tuple[float, float]]
 
 ABOUT = "about"
 STOP_REASON = "stop_reason"
-OWN_KEYS = ("step", ABOUT, STOP_REASON)  # No metric may have one of these names.
+COLLAPSE = "collapse"  # a sentence on a collapse that stands
+RECOVERY = "recovery"  # a sentence on one that is over
+TAKEN_BACK = "taken_back"  # a sentence on first steps that showed no learning
+# No metric may have one of these names.
+OWN_KEYS = ("step", ABOUT, STOP_REASON, COLLAPSE, RECOVERY, TAKEN_BACK)
 _TASK = ("data", "rewards", "sampling")
 
 
@@ -144,11 +148,24 @@ class History:
         reason = self._latest(STOP_REASON)
         return printable(reason) if isinstance(reason, str) else None
 
+    def sentences(self, name: str) -> list[str]:
+        return [printable(entry[name]) for entry in self if isinstance(entry.get(name), str)]
+
+    @property
+    def collapse(self) -> str | None:
+        """What happened, if the run has collapsed and has not recovered since."""
+        for entry in reversed(self._entries):
+            if RECOVERY in entry:
+                return None
+            if isinstance(entry.get(COLLAPSE), str):
+                return printable(entry[COLLAPSE])
+        return None
+
     def ending(self, max_steps: int) -> str:
-        """Why the run stopped early, and which checkpoint it kept. It may be empty."""
+        """Whether the run collapsed or stopped early, and which checkpoint it kept. May be empty."""
         reason = self.stop_reason
         has_ended = reason is not None or self.has_finished
-        sentences = []
+        sentences = [self.collapse] if self.collapse else []
         if has_ended and self.last_step < max_steps:
             sentences.append(f"The run stopped early, before step {max_steps}.")
             if reason:

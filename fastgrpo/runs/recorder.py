@@ -94,6 +94,11 @@ class Recorder(TrainerCallback):
             self._add(step, {STOP_REASON: reason})
         self.write_report()
 
+    def note_event(self, step: int, kind: str, sentence: str) -> None:
+        """`kind` is one of the history's own keys, such as `COLLAPSE`."""
+        self._add(step, {kind: sentence})
+        self.write_report()
+
     def on_train_begin(self, args: object, state: TrainerState, control: object, **_: Any) -> None:
         # An evaluation before a trainer's first run belongs to that run.
         earlier = History() if self._has_trained else self.history

@@ -26,6 +26,8 @@ class Takeover:
 
     def __post_init__(self) -> None:
         self._in_the_way = self.folder.checkpoints.in_the_way(self.start)
+        if self.folder.last_good.is_dir() and not self.resumes_in_place:
+            self._in_the_way.append(self.folder.last_good)
         for path in self._in_the_way:
             if path.resolve() in self.inputs:
                 raise ValueError(

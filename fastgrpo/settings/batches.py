@@ -10,8 +10,11 @@ from fastgrpo.settings.declaring import Trait, option
 
 @dataclass
 class BatchSettings:
+    # `GRPOConfig` replaces None by a number.
     per_device_train_batch_size: Annotated[int, Field(ge=1), Trait.FIXED | Trait.CARD] = option(
-        8, "Completions in a device batch, on each rank."
+        None,
+        "Completions in a device batch, on each rank (default: those of 4 prompts, or 8 beside "
+        "another setting for the batch's size).",
     )
     gradient_accumulation_steps: Annotated[int, Field(ge=1), Trait.FIXED | Trait.CARD] = option(
         1, "Device batches in an optimizer step."
@@ -21,6 +24,9 @@ class BatchSettings:
     )
     num_generations: Annotated[int, Field(ge=2), Trait.FIXED | Trait.CARD] = option(
         8, "Completions for each prompt."
+    )
+    num_generations_trained: Annotated[int | None, Field(ge=2), Trait.CARD] = option(
+        None, "Train only on this many of each prompt's completions, the best and the worst."
     )
     num_generations_eval: Annotated[int | None, Field(ge=1)] = option(
         None, "Completions for each prompt in evaluation."

@@ -7,20 +7,24 @@ from pydantic import Field
 
 from fastgrpo.settings.declaring import Trait, option
 
+# For a run that is given no rate and cannot choose one, as with an optimizer other than AdamW.
 ADAPTER_LEARNING_RATE = 1e-5
 WHOLE_MODEL_LEARNING_RATE = 1e-6
 
 
 @dataclass
 class LearningSettings:
-    recipe: Annotated[Literal["trl", "fast"], Trait.FIXED | Trait.CARD] = option(
-        "trl", "trl, or fast for the settings that learned soonest. Those that you give win."
+    recipe: Annotated[Literal["auto", "fast", "trl"], Trait.FIXED | Trait.CARD] = option(
+        "auto",
+        "auto, fast for the settings that learned soonest, or trl for TRL's defaults. Those that "
+        "you give win.",
     )
     # `GRPOConfig` replaces None by a number.
     learning_rate: Annotated[float, Field(ge=0), Trait.OPTIMIZER | Trait.CARD] = option(
-        None,
-        "The initial learning rate (default: 1e-5 or the recipe's for an adapter, and 1e-6 for a "
-        "whole model).",
+        None, "The initial learning rate. By default, the run chooses one for each step."
+    )
+    detect_collapse: Annotated[bool, Trait.READ_AT_START] = option(
+        True, "Keep the last good weights, and test the model against them when it seems worse."
     )
     early_stopping_patience: Annotated[int | None, Field(ge=1)] = option(
         None,

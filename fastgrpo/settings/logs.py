@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
+from pydantic import Field
+
 from fastgrpo.settings.declaring import Trait, option
 
 Loggers = None | str | list[str]  # `HfArgumentParser` needs this order.
@@ -19,6 +21,9 @@ class LogSettings:
     )
     save_steps: Annotated[float, Trait.READ_AT_START | Trait.INCIDENTAL] = option(
         50, "Save a checkpoint every this many optimizer steps."
+    )
+    save_minutes: Annotated[float | None, Field(gt=0), Trait.INCIDENTAL] = option(
+        15.0, "Also save a checkpoint when the last one is this many minutes old."
     )
     logging_steps: Annotated[float, Trait.READ_AT_START] = option(
         1, "Log every this many optimizer steps."

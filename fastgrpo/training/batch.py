@@ -12,6 +12,7 @@ from fastgrpo.episodes.types import SampledSequence
 from fastgrpo.policy.packing import TokenSequence
 from fastgrpo.settings.catalog import TrainingSettings
 from fastgrpo.training.advantages import AdvantageFunction, episode_advantages
+from fastgrpo.training.downsampling import most_varied, only
 
 TokenValues = tuple[float, ...]  # one for each scored token of a sequence
 
@@ -74,14 +75,25 @@ def make_batch(
     reward_weights: Tensor,
     advantage_func: AdvantageFunction | None = None,
 ) -> Batch:
-    """Gives every token that the model wrote the advantage of its episode."""
-    advantages = episode_advantages(groups, settings, reward_weights, advantage_func)
+    """Gives every token that the model wrote the advantage of its episode.
+
+    An episode that down-sampling leaves out keeps its place, and none of its tokens is scored.
+    """
+    size = len(groups[0].trajectories)
+    kept = [most_varied(group, settings.num_generations_trained or size) for group in groups]
+    smaller = list(map(only, groups, kept))
+    episodes = [size * place + member for place, own in enumerate(kept) for member in own]
+    found = episode_advantages(smaller, settings, reward_weights, advantage_func)
+    trained = dict(zip(episodes, found, strict=True))
+
+    advantages = [trained.get(episode, 0.0) for episode in range(size * len(groups))]
     samples = []
     for episode, trajectory in enumerate(trajectories_of(groups)):
         is_masked = trajectory.truncated and settings.mask_truncated_completions
+        is_masked |= episode not in trained
         for sequence in trajectory.sequences:
             samples.append(_sample(sequence, episode, advantages[episode], is_masked=is_masked))
-    return Batch(samples, advantages, group_size=len(groups[0].trajectories))
+    return Batch(samples, advantages, group_size=size)
 
 
 def _sample(

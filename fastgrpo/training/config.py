@@ -10,6 +10,7 @@ from typing import Annotated, Any
 
 import torch
 from transformers import TrainingArguments
+from transformers.training_args import OptimizerNames
 
 from fastgrpo.engine.params import SamplingParams, sampling_of, sampling_overrides
 from fastgrpo.patches import launch
@@ -28,6 +29,13 @@ from fastgrpo.training.recipes import RECIPES
 
 logger = logging.getLogger(__name__)
 
+_PROMPTS_IN_A_STEP = 4
+# Scripts for TRL multiply its default device batch by these.
+_OTHER_BATCH_SIZES = (
+    "gradient_accumulation_steps",
+    "generation_batch_size",
+    "steps_per_generation",
+)
 _STEPS_BETWEEN_EVALUATIONS = 10
 _STEPS_BETWEEN_EVALUATIONS_TO_STOP_EARLY = 20
 
@@ -45,6 +53,7 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
         )
 
     _has_own_learning_rate = True  # for a config from an old pickle
+    _is_default_rate_fixed = False
 
     def __new__(cls, *positional: Any, **keywords: Any) -> "GRPOConfig":
         known = [field.name for field in dataclasses.fields(cls)]
@@ -53,7 +62,8 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
                 raise TypeError(_describe_unknown(name, known))
         config = super().__new__(cls)
         # A dataclass cannot tell a default from the same value given by the user, so this notes it.
-        config._given = {*keywords, *known[: len(positional)]}
+        given = dict(zip(known, positional, strict=False)) | keywords
+        config._given = {name for name, value in given.items() if value is not None}
         return config
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -77,24 +87,55 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
             setattr(self, name, checkpointing)
         keep_tokens_out_of_pickles(self)
         self.sampling_params(self.num_generations)
+        names = ("recipe", "per_device_train_batch_size", "lr_scheduler_type")
+        self._defaults = {name: getattr(self, name) for name in names if name not in self._given}
 
     @property
     def has_own_learning_rate(self) -> bool:
         """Whether a rate was given or assigned. If not, the field holds a default."""
         return self._has_own_learning_rate
 
+    @property
+    def chooses_learning_rate(self) -> bool:
+        """If so, `learning_rate` is only the unit of the schedule. The rule is made for AdamW."""
+        if self.has_own_learning_rate or self._is_default_rate_fixed:
+            return False
+        optimizer = OptimizerNames(self.optim).value.removeprefix("paged_")
+        return optimizer.startswith("adamw") and "learning_rate" not in RECIPES[self.recipe]
+
     def learning_rate_for(self, has_adapter: bool) -> float:
         """The user's own rate, or else the default for an adapter or for a whole model."""
         if self.has_own_learning_rate:
             return self.learning_rate
-        if not has_adapter:
-            return WHOLE_MODEL_LEARNING_RATE  # A recipe's rate would ruin a whole model.
-        return RECIPES.get(self.recipe, {}).get("learning_rate", ADAPTER_LEARNING_RATE)
+        default = ADAPTER_LEARNING_RATE if has_adapter else WHOLE_MODEL_LEARNING_RATE
+        return RECIPES.get(self.recipe, {}).get("learning_rate", default)
 
-    def set_default_learning_rate(self, rate: float) -> None:
-        """For a trainer's own copy. The rate is a plain number, and is not the user's own."""
+    def is_left_alone(self, name: str) -> bool:
+        """Whether the recipe, the batch size or the schedule was neither given nor assigned."""
+        return name in self._defaults and getattr(self, name) == self._defaults[name]
+
+    def take_defaults_of(self, given: "GRPOConfig", *, has_adapter: bool) -> None:
+        """For a trainer's own copy of `given`, to which every field was passed."""
+        self._defaults = {name: getattr(self, name) for name in given._defaults}
+        for name in given._defaults:
+            if not given.is_left_alone(name):
+                del self._defaults[name]
+        if given.has_other_batch_sizes:
+            self._defaults.pop("per_device_train_batch_size", None)
+        if not given.has_own_learning_rate:
+            self.learning_rate = given.learning_rate_for(has_adapter)
+            self._has_own_learning_rate = False
+
+    def fix_default_learning_rate(self, rate: float) -> None:
+        """The run will not choose its rate, and this one is not the user's own either."""
         self.learning_rate = rate
         self._has_own_learning_rate = False
+        self._is_default_rate_fixed = True
+
+    @property
+    def has_other_batch_sizes(self) -> bool:
+        settings = declared(TrainingSettings)
+        return any(getattr(self, name) != settings[name].default for name in _OTHER_BATCH_SIZES)
 
     @property
     def requested_checkpointing(self) -> bool | None:
@@ -156,6 +197,11 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
                 "generation_batch_size and steps_per_generation say the same thing. Set only one "
                 "of them."
             )
+        if (self.num_generations_trained or 0) > self.num_generations:
+            raise ValueError(
+                f"num_generations_trained={self.num_generations_trained} is more than the "
+                f"{self.num_generations} that are sampled. Lower it, or raise num_generations."
+            )
         if self.loss_type == "dr_grpo" and self.max_completion_length is None:
             raise ValueError("loss_type='dr_grpo' divides by max_completion_length. Set it.")
 
@@ -166,6 +212,14 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
                 setattr(self, name, value)
         if not self.has_own_learning_rate:
             self.learning_rate = Derived(self.learning_rate_for(has_adapter=True))
+        if self.per_device_train_batch_size is None:
+            self.per_device_train_batch_size: int = self._default_batch_size()
+
+    def _default_batch_size(self) -> int:
+        if self.has_other_batch_sizes:
+            return RECIPES["trl"]["per_device_train_batch_size"]
+        group_size = declared(TrainingSettings)["num_generations"].checked(self.num_generations)
+        return _PROMPTS_IN_A_STEP * group_size
 
     def _derive_defaults(self) -> None:
         """Sets the fields that follow from others."""

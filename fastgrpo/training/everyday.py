@@ -1,4 +1,4 @@
-"""Whether a model has got worse at other things: its loss on its base's everyday answers."""
+"""Whether a model has got worse at other things: its loss on everyday answers."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -34,6 +34,13 @@ PROMPTS = (
     "Is it better to rent or to buy a home?",
 )
 _TOKENS = 48  # of each answer
+# A few that are written out, since a run looks at them often and cannot wait for sampling.
+_WRITTEN = {
+    "Why do leaves turn brown in autumn?": "The tree stops making the green pigment in them.",
+    "What does a bank do?": "It keeps people's money safe, and lends some of it to others.",
+    "How do I cook rice?": "Boil it in water for about fifteen minutes, and then let it rest.",
+}
+_WRITTEN_TOKENS = 16  # of each question and answer, so that they fit wherever training does
 
 
 def base_answers(policy: Policy) -> Batch:
@@ -49,6 +56,17 @@ def base_answers(policy: Policy) -> Batch:
         samples.append(
             Sample(ids, tuple(answer.token_ids), (True,) * length, episode, (1.0,) * length)
         )
+    return Batch(samples, [1.0] * len(samples), group_size=1)
+
+
+def written_answers(policy: Policy) -> Batch:
+    """As plain text, which a model with any chat template, or with none, can read."""
+    most = min(max(policy.max_seq_length // 2, 1), _WRITTEN_TOKENS)
+    samples = []
+    for episode, (question, answer) in enumerate(_WRITTEN.items()):
+        prompt = tokens.encode(question, policy.tokenizer, {})[:most]
+        ids = tuple(policy.tokenizer.encode(f" {answer}", add_special_tokens=False))[:most]
+        samples.append(Sample(prompt, ids, (True,) * len(ids), episode, (1.0,) * len(ids)))
     return Batch(samples, [1.0] * len(samples), group_size=1)
 
 

@@ -2,10 +2,11 @@
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,7 @@ class GradientGuard:
     def skips(self, model: nn.Module, *, has_scaler: bool) -> bool:
         """Whether this step is skipped. A loss scaler skips it by itself, from the gradient."""
         gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
-        extremes = [extreme for gradient in gradients for extreme in gradient.aminmax()]
-        largest = torch.stack(extremes).abs().max().item()
+        largest = largest_magnitude(gradients)
         if math.isfinite(largest):
             if largest:  # A step with nothing to learn from proves nothing.
                 self._in_a_row = 0
@@ -46,3 +46,9 @@ class GradientGuard:
             f"the weights. {cure} and resume from an earlier checkpoint. "
             "With scale_rewards='none', check that the rewards are not huge."
         )
+
+
+def largest_magnitude(tensors: Iterable[Tensor]) -> float:
+    """It is NaN if any value is."""
+    extremes = [extreme for tensor in tensors for extreme in tensor.aminmax()]
+    return torch.stack(extremes).abs().max().item()

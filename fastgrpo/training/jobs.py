@@ -25,6 +25,8 @@ def changed_settings(args: GRPOConfig) -> dict[str, Any]:
     for name, setting in CONFIG_SETTINGS.items():
         if setting.has(Trait.NOT_KEPT | Trait.SECRET | Trait.INCIDENTAL):
             continue
+        if name == "learning_rate" and getattr(args, "chooses_learning_rate", False):
+            continue
         value = getattr(args, name)
         if value not in (setting.default, None, {}):
             changed[name] = value.value if isinstance(value, enum.Enum) else value

@@ -43,6 +43,7 @@ class RunKeeper(TrainerCallback):
         self.folder = self._output_folder()
         self.config_over_checkpoint = ConfigOverCheckpoint()
         self.uploads = Uploads(trainer, self.description)
+        self.last_good_step: int | None = None  # while the later weights are in doubt
         self._policy = policy
         self._own_run = Run()  # for a model without a policy
         self.subjects = Subjects(trainer, self.run.prompts, has_environment=has_environment)
@@ -235,8 +236,11 @@ class RunKeeper(TrainerCallback):
         state = self.trainer.state
         limit = self.trainer.args.save_total_limit or 0
         if limit > 0:
-            best = state.best_model_checkpoint
-            self.folder.checkpoints.keep_newest(limit, state.global_step, best)
+            checkpoints = self.folder.checkpoints
+            protected = [state.best_model_checkpoint]
+            if self.last_good_step is not None:
+                protected.append(checkpoints.newest(up_to=self.last_good_step))
+            checkpoints.keep_newest(limit, state.global_step, protected)
 
     def _save_last(self) -> None:
         """It deletes no older checkpoint, since what stopped the run may have spoiled this one."""
@@ -260,7 +264,8 @@ class RunKeeper(TrainerCallback):
         else:
             cause = type(error.__cause__).__name__
             reason = f"It failed with {type(error).__name__}, caused by {cause}."
-        newest = self.folder.checkpoints.newest()
+        has_collapsed = self.recorder.history.collapse is not None
+        newest = self.folder.checkpoints.newest(self.last_good_step if has_collapsed else None)
         if newest:
             reason += f" To go on, resume from {newest.name}."
         return reason

@@ -49,6 +49,10 @@ class LateChanges:
         self._of_the_run = self._values_with(Trait.READ_AT_START)
         self.check(trainer, is_training=True)
 
+    def accept(self, *names: str) -> None:
+        """The trainer itself has changed these settings."""
+        self._fixed |= _values(self._args, names)
+
     def check(self, trainer: Trainer, *, is_training: bool = False) -> None:
         if is_training:
             for name in _changed(self._args, self._of_the_run):

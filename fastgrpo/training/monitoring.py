@@ -13,7 +13,6 @@ from fastgrpo.policy import fast_paths, memory
 from fastgrpo.policy.memory.estimate import StepEstimate
 from fastgrpo.policy.scoring import Scorer
 from fastgrpo.runs.recorder import Recorder
-from fastgrpo.training import recipes
 from fastgrpo.training.advice import why_nothing_is_learned
 from fastgrpo.training.batch import Batch
 from fastgrpo.training.config import GRPOConfig
@@ -121,7 +120,7 @@ class Monitor:
 
 def introduction(scorer: Scorer, schedule: Schedule, args: GRPOConfig, start: Path | None) -> str:
     """What a run says before its first step."""
-    lines = [recipes.describe(vars(args)), _memory_plan(scorer, schedule, args)]
+    lines = [_how_it_learns(schedule, args), _memory_plan(scorer, schedule, args)]
     if scorer.policy.is_bf16_for_speed:
         lines.append(
             "Multiplying in bfloat16, which this CPU does faster. "
@@ -130,6 +129,16 @@ def introduction(scorer: Scorer, schedule: Schedule, args: GRPOConfig, start: Pa
     if start:
         lines.append(f"Resuming from {start}")
     return "\n".join(lines)
+
+
+def _how_it_learns(schedule: Schedule, args: GRPOConfig) -> str:
+    prompts = schedule.step_size // schedule.group_size
+    step = f"Each step learns from {prompts} x {schedule.group_size} completions"
+    if args.num_generations_trained:
+        step += f" (the {args.num_generations_trained} of each group that differ most)"
+    if args.chooses_learning_rate:
+        return f"{step}, at a learning rate that the run chooses."
+    return f"{step}, and learning_rate is {args.learning_rate:g}."
 
 
 def _memory_plan(scorer: Scorer, schedule: Schedule, args: GRPOConfig) -> str:

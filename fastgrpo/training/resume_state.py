@@ -1,7 +1,7 @@
 """What a resumed run needs beside the weights and the optimizer's state."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from fastgrpo.training.prompt_queue import PromptQueue
 
 _STATE = "fastgrpo_state.json"
 _REFERENCE = "fastgrpo_reference.safetensors"
+_STEERING = "fastgrpo_steering.pt"
 
 
 @dataclass
@@ -25,6 +26,7 @@ class ResumeState:
     reference: Reference | None = None
     batch: Batch | None = None  # a generation batch that has more steps to serve
     skipped_steps: int = 0
+    steering: Callable[[], Mapping[str, Any]] | None = None  # gives its state, to be saved
 
     def save(self, folder: Path) -> None:
         batch = self.batch or Batch([], [], group_size=1)
@@ -39,6 +41,8 @@ class ResumeState:
         (folder / _STATE).write_text(json.dumps(state))
         if self.reference:
             self.reference.save(folder / _REFERENCE)
+        if self.steering:
+            torch.save(self.steering(), folder / _STEERING)
 
     def load(self, folder: Path, group_size: int, *, with_queue: bool) -> None:
         """Another trainer's checkpoint has none of this."""
@@ -59,6 +63,12 @@ class ResumeState:
         if state["samples"]:
             samples = [_sample(fields, images) for fields in state["samples"]]
             self.batch = Batch(samples, state["episode_advantages"], group_size)
+
+
+def saved_steering(folder: Path) -> dict[str, Any] | None:
+    """Formats 1 and 2 have none."""
+    path = folder / _STEERING
+    return torch.load(path, weights_only=True) if path.exists() else None
 
 
 def _in_current_format(state: dict[str, Any]) -> dict[str, Any]:

@@ -4,18 +4,21 @@ A group is flat if all its rewards are equal, so that it teaches nothing.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from itertools import chain
 from statistics import fmean
 from typing import NamedTuple
 
+import torch
 from transformers import TrainerState
 
 from fastgrpo.engine.params import SamplingParams
+from fastgrpo.episodes.prompt_scoring import score_prompts
 from fastgrpo.episodes.scored import Logged, ScoredGroup
 from fastgrpo.episodes.source import PendingGroup, Source
-from fastgrpo.settings.catalog import TrainingSettings
+from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.lookahead import Lookahead
 from fastgrpo.training.metrics import group_metrics, mean_rewards, nanmeans
 from fastgrpo.training.prompt_queue import Draw, PromptQueue
@@ -39,35 +42,58 @@ class SampledGroups(NamedTuple):
     """What sampling gave for one generation batch."""
 
     groups: list[ScoredGroup]  # to learn from
+    first: list[ScoredGroup]  # each place's first, which was sampled whatever its rewards
     tried: list[ScoredGroup]  # all that were sampled for them, flat ones included
     metrics: dict[str, float]
     logged: list[Logged]
     reward_seconds: float
 
 
-class Rollouts:
+class Rollouts(AbstractContextManager["Rollouts"]):
     """For one call of `train`. Each rank fills its share of a batch, and then gets all groups."""
 
     def __init__(
         self,
-        source: Source,
+        new_source: Callable[..., Source],
         queue: PromptQueue,
-        args: TrainingSettings,
+        args: GRPOConfig,
         schedule: Schedule,
         ranks: Ranks,
     ) -> None:
-        self._source = source
+        self._new_source = new_source
         self._queue = queue
         self._args = args
         self._schedule = schedule
         self._ranks = ranks
-        self._lookahead = Lookahead(schedule.batches_ahead)
         self._size = schedule.prompts_per_batch // ranks.count  # this rank's groups in a batch
+        self._begin()
+
+    def _begin(self) -> None:
+        self._source = self._new_source(samples_ahead=self._schedule.batches_ahead > 0)
+        self._lookahead = Lookahead(self._schedule.batches_ahead)
         self._slots: list[Slot] = []
         self._in_use: set[int] = set()  # the positions in the queue of all ranks' draws
         self._latest: list[Slot] = []  # all ranks' slots of the batch that is being trained on
         self._number = 0  # of the next batch
         self._age = 0.0  # of the latest batch's groups, in batches
+
+    def __exit__(self, *_: object) -> None:
+        self._source.__exit__()
+
+    def restart(self) -> None:
+        """Drops the groups that were sampled ahead. Their prompts are still in the queue."""
+        self._source.__exit__()
+        self._begin()
+
+    def try_out(self, places: range, state: TrainerState) -> list[float]:
+        """The mean rewards of some of the coming prompts, always with the same random numbers."""
+        draws = self._queue.upcoming(places.stop, in_use=())[places.start :]
+        prompts = [draw.prompt for draw in draws]
+        seed = self._args.seed + places.start
+        params = self._args.sampling_params(self._schedule.group_size, seed=seed)
+        with torch.no_grad(), self._source.policy.evaluating(), self._new_source() as source:
+            (scored,) = score_prompts(source, [prompts], params, None, state, self._ranks)
+        return [group.rewards.nanmean().item() for group in scored.groups]
 
     def next_batch(self, params: SamplingParams, state: TrainerState) -> SampledGroups:
         """Samples and scores until a batch is ready."""
@@ -84,16 +110,26 @@ class Rollouts:
             if self._should_score():
                 source.score(state)
             elif source.sampling:
-                source.sample(state)
+                self._sample_until_something_ends(state)
             else:
                 self._lookahead.waited(source.wait())
-            self._collect()
+            if source.has_returned.is_set():
+                source.has_returned.clear()
+                self._collect()
         source.engine.pause()
         return self._take(self._ready(ahead), ahead, source.reward_seconds - waited_before)
 
+    def _sample_until_something_ends(self, state: TrainerState) -> None:
+        """Until a group or a reward function ends, the slots have nothing new to look at."""
+        source = self._source
+        sampling = len(source.sampling)
+        source.sample(state)
+        while len(source.sampling) == sampling and not source.has_returned.is_set():
+            source.sample(state)
+
     def _take(self, batch: list[Slot], ahead: int, waited: float) -> SampledGroups:
         """Joins this rank's full slots with those of the others."""
-        self._slots = [slot for slot in self._slots if slot not in batch]
+        self._slots = _without(self._slots, batch)
         in_use = [draw.position for slot in self._slots for draw in slot.draws]
         shares = self._ranks.gather((batch, in_use, self._source.pop_logged(), waited))
         batches, positions, logged, waits = zip(*shares, strict=True)
@@ -104,6 +140,7 @@ class Rollouts:
         self._number += 1
         return SampledGroups(
             groups=[slot.groups[-1] for slot in self._latest],
+            first=[slot.groups[0] for slot in self._latest],
             tried=[group for slot in self._latest for group in slot.groups],
             metrics=metrics,
             logged=list(chain(*logged)),
@@ -137,7 +174,7 @@ class Rollouts:
         batch = [slot for slot in by_due if slot.is_full][: self._size]
         if len(batch) < self._size:
             return []
-        others = [slot for slot in by_due if slot not in batch]
+        others = _without(by_due, batch)
         for place, slot in enumerate(others):
             if slot.due <= self._number + place // self._size:
                 return []
@@ -159,7 +196,7 @@ class Rollouts:
         if missing <= 0:
             return
         self._slots += [Slot() for _ in range(wanted - len(self._slots))]
-        empty = [slot for slot in self._slots if slot not in started][:missing]
+        empty = _without(self._slots, started)[:missing]
         for slot in empty:
             slot.draws.append(next(draws))
             slot.started = self._number
@@ -217,3 +254,8 @@ class Rollouts:
             metrics["staleness/max"] = oldest * steps
             metrics["staleness/allowed"] = ahead * steps
         return metrics
+
+
+def _without(slots: list[Slot], others: list[Slot]) -> list[Slot]:
+    left_out = set(others)
+    return [slot for slot in slots if slot not in left_out]

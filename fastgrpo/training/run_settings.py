@@ -17,6 +17,7 @@ from fastgrpo.patches.wrappers import base_model
 from fastgrpo.policy import note
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.precision import bits_of
+from fastgrpo.runs.checkpoints import TRAINER_STATE
 from fastgrpo.settings.catalog import names_with
 from fastgrpo.settings.declaring import Trait
 from fastgrpo.training import fingerprints
@@ -26,6 +27,7 @@ from fastgrpo.util.text import printable, without_tokens
 logger = logging.getLogger(__name__)
 
 _FILE = "fastgrpo_settings.json"
+_CHOSEN = "chosen by the run"
 _ADAPTER_SCALING = ("r", "lora_alpha", "use_rslora", "alpha_pattern")  # in PEFT's config
 
 
@@ -48,6 +50,8 @@ class RunSettings:
     ) -> "RunSettings":
         ignored = names_with(Trait.NOT_COMPARED)
         config = {name: value for name, value in args.to_dict().items() if name not in ignored}
+        if getattr(args, "chooses_learning_rate", False):
+            config["learning_rate"] = _CHOSEN
         values = {
             "config": config,
             "base_model": base_model(model).name_or_path,
@@ -164,14 +168,28 @@ class RunSettings:
 def keep_learning_rate(args: GRPOConfig, checkpoint: Path) -> None:
     """Without a rate of the user's or another recipe, a run goes on at the rate that it had."""
     stored = _stored(checkpoint).get("config", {})
-    if args.has_own_learning_rate or stored.get("recipe", args.recipe) != args.recipe:
+    if args.has_own_learning_rate or _has_another_recipe(args, stored):
         return
     rate = stored.get("learning_rate")
     scheduler = checkpoint / "scheduler.pt"
     if rate is None and scheduler.exists():  # Format 1 and other trainers stored no settings.
         rate = torch.load(scheduler, weights_only=True).get("base_lrs", [None])[0]
-    if rate is not None:
-        args.set_default_learning_rate(rate)
+    if rate not in (None, _CHOSEN):
+        args.fix_default_learning_rate(rate)
+
+
+def batch_size_to_keep(args: GRPOConfig, checkpoint: Path) -> int | None:
+    """Another size would change the number of steps in an epoch, and so the run's end."""
+    stored = _stored(checkpoint).get("config", {})
+    if not args.is_left_alone("per_device_train_batch_size") or _has_another_recipe(args, stored):
+        return None
+    if stored.get("num_generations", args.num_generations) != args.num_generations:
+        return None
+    return json.loads((checkpoint / TRAINER_STATE).read_bytes()).get("train_batch_size")
+
+
+def _has_another_recipe(args: GRPOConfig, stored: Mapping[str, Any]) -> bool:
+    return not args.is_left_alone("recipe") and stored.get("recipe", args.recipe) != args.recipe
 
 
 def _stored(checkpoint: Path) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-import torch
 from peft import PeftModel
 from transformers import Trainer
 
@@ -24,6 +24,7 @@ from fastgrpo.settings.job_file import JOB
 from fastgrpo.training.keeper import RunKeeper
 from fastgrpo.training.resume_state import ResumeState
 from fastgrpo.training.run_settings import RunSettings
+from fastgrpo.training.snapshot import Snapshot
 from fastgrpo.util import staging
 from fastgrpo.util.ranks import Ranks
 
@@ -38,6 +39,7 @@ class Saver(RunKeeper):
     # The latest step whose gradient is complete. While `global_step` is below it, the weights may
     # be half updated.
     computed_step = 0
+    is_ruined = False  # If so, the weights are not worth a last checkpoint.
 
     def __init__(
         self,
@@ -70,6 +72,8 @@ class Saver(RunKeeper):
                     self.uploads.check()
                 start = self._ranks.gather(start)[0]
             self.computed_step = first_step(start)
+            self.is_ruined = False
+            self.last_good_step = None
             yield start
 
     @contextmanager
@@ -94,8 +98,7 @@ class Saver(RunKeeper):
             settings.check_fits(converted)
             settings.keep_precision_of(converted)
             keep_trainable_in_fp32(trainer.model)
-            trained = [each for each in trainer.model.parameters() if each.requires_grad]
-            before = [each.detach().to("cpu", copy=True) for each in trained]
+            before = Snapshot(trainer.model)
             try:
                 shims.load_weights(trainer, converted)
                 with (
@@ -105,9 +108,7 @@ class Saver(RunKeeper):
                     warm_weights.restore(self._policy, converted)
                     yield
             finally:
-                with torch.no_grad():
-                    for parameter, value in zip(trained, before, strict=True):
-                        parameter.copy_(value)
+                before.restore()
 
     def accept(self, settings: RunSettings, start: Path | None, steps: int) -> None:
         """Raises unless a run of `steps` steps can go on from `start` with these settings."""
@@ -149,6 +150,13 @@ class Saver(RunKeeper):
             self.description().write_run(stage, folder)
             self.description().write_card(stage, folder, form)
 
+    def save_last_good(self, weights: Snapshot, step: int) -> Path:
+        """Saves the weights of an earlier step in a folder that no limit on checkpoints deletes."""
+        earlier = replace(self.run, step=step)
+        with weights.applied(), replaced(self._policy, run=earlier):
+            self.save_model(self.folder.last_good)
+        return self.folder.last_good
+
     @property
     def _is_adapter(self) -> bool:
         return isinstance(self.trainer.model, PeftModel)
@@ -158,7 +166,7 @@ class Saver(RunKeeper):
 
     def _has_unsaved_step(self) -> bool:
         finished = min(self.computed_step, self.trainer.state.global_step)
-        return self._ranks.is_first and finished > self.recorder.saved_step
+        return self._ranks.is_first and not self.is_ruined and finished > self.recorder.saved_step
 
     def _write_last_checkpoint(self) -> Path:
         if self.trainer.state.global_step < self.computed_step:

@@ -53,6 +53,10 @@ class Schedule:
         """Whether the batch serves this step too. A resumed run may have other sizes."""
         return step % self.steps_per_batch != 0 and batch.episodes == self.generation_size
 
+    def is_first_use(self, step: int) -> bool:
+        """Whether no earlier step has learned from this one's completions."""
+        return step % self.steps_per_batch < self.generation_size // self.step_size
+
     def part_for(self, step: int, batch: Batch) -> Batch:
         """The part of a generation batch that an optimizer step learns from."""
         start = step * self.step_size % self.generation_size

@@ -14,7 +14,12 @@ from fastgrpo.layers.lora import has_live_adapter
 from fastgrpo.methods import attach_methods
 from fastgrpo.patches.experts import router_loss_coefficient
 from fastgrpo.patches.torchao import ignore_old_torchao
-from fastgrpo.patches.trainer import CHECKPOINTING_FIELDS, rebuilt_arguments, use_one_gpu
+from fastgrpo.patches.trainer import (
+    CHECKPOINTING_FIELDS,
+    note_batch_size,
+    rebuilt_arguments,
+    use_one_gpu,
+)
 from fastgrpo.policy import prepare
 from fastgrpo.policy.loading import bits_as_saved, load, tokenizer_for
 from fastgrpo.policy.policy import Policy
@@ -101,10 +106,21 @@ def trainer_arguments(given: GRPOConfig, policy: Policy, schedule: Schedule) -> 
         **prepare.precision_flags(policy),
         **no_checkpointing,
     )
-    if not given.has_own_learning_rate:
-        args.set_default_learning_rate(given.learning_rate_for(has_live_adapter(policy.model)))
+    args.take_defaults_of(given, has_adapter=has_live_adapter(policy.model))
     use_one_gpu(args)
     return args
+
+
+def resize_batches(trainer: Trainer, size: int) -> Schedule:
+    """Gives a trainer's steps `size` completions on each rank, and returns the new schedule."""
+    args = trainer.args
+    args.per_device_train_batch_size = size
+    args.generation_batch_size = None
+    schedule = Schedule.of(args)
+    args.per_device_train_batch_size = schedule.step_size // args.world_size
+    args.generation_batch_size = schedule.generation_size
+    note_batch_size(trainer)
+    return schedule
 
 
 def _warn_of_surprises(args: GRPOConfig, policy: Policy) -> None:
@@ -159,6 +175,14 @@ def router_coefficient(args: GRPOConfig, policy: Policy) -> float:
             f"{type(policy.model).__name__} has none in this version of transformers. Leave it out."
         )
     return asked
+
+
+def leave_the_rate_to_an_own_optimizer(trainer: Trainer) -> None:
+    """Call it before the trainer's first run. An optimizer of the user's has its own rate."""
+    args = trainer.args
+    is_overridden = type(trainer).create_optimizer is not Trainer.create_optimizer
+    if args.chooses_learning_rate and (trainer.optimizer is not None or is_overridden):
+        args.fix_default_learning_rate(args.learning_rate)
 
 
 def refuse_overrides(trainer: Trainer) -> None:

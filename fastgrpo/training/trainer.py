@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+from transformers.trainer_utils import EvalLoopOutput, SchedulerType, TrainOutput
 from transformers.utils import is_in_notebook
 
 from fastgrpo.episodes.choice import choose_task
@@ -30,9 +30,11 @@ from fastgrpo.episodes.prompts import (
 from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.reward_models import Reward, as_functions
 from fastgrpo.episodes.rollout_func import call_rollout_func
+from fastgrpo.episodes.scored import ScoredGroup
 from fastgrpo.episodes.source import Source
 from fastgrpo.episodes.tools import Factory, Tool
 from fastgrpo.episodes.types import Prompt
+from fastgrpo.layers.lora import has_live_adapter
 from fastgrpo.patches import trainer as shims
 from fastgrpo.patches.attributes import replaced
 from fastgrpo.policy import warm_weights
@@ -50,6 +52,8 @@ from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.training import jobs, setup
 from fastgrpo.training.advantages import AdvantageFunction
 from fastgrpo.training.batch import Batch, make_batch
+from fastgrpo.training.clock import SavingByTheClock
+from fastgrpo.training.collapse import CollapseWatch
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.dry_run import DryRun
 from fastgrpo.training.early_stopping import EarlyStopping
@@ -62,12 +66,14 @@ from fastgrpo.training.metrics import loss_metrics
 from fastgrpo.training.monitoring import Monitor, introduction
 from fastgrpo.training.preparing import as_step, with_fixed_logprobs
 from fastgrpo.training.preview import first_prompt
-from fastgrpo.training.resume_state import ResumeState
+from fastgrpo.training.resume_state import ResumeState, saved_steering
 from fastgrpo.training.rollouts import Rollouts
-from fastgrpo.training.run_settings import RunSettings, keep_learning_rate
+from fastgrpo.training.run_settings import RunSettings, batch_size_to_keep, keep_learning_rate
 from fastgrpo.training.saving import Saver
 from fastgrpo.training.schedule import Schedule
 from fastgrpo.training.stages import evaluate_stages
+from fastgrpo.training.steering import Steering
+from fastgrpo.training.step_size import StepSize
 from fastgrpo.util.ranks import Ranks
 from fastgrpo.util.text import printable
 
@@ -81,7 +87,9 @@ class GRPOTrainer(Trainer):
 
     job: Mapping[str, Any] | None = None  # The command line knows more of it than the trainer can.
     held_out_rewards: Tensor  # each prompt's mean, in the latest evaluation
-    _rollouts: Rollouts  # made anew by each call of `train`
+    # Each call of `train` makes these anew.
+    _rollouts: Rollouts
+    _steering: Steering | None = None
 
     def __init__(
         self,
@@ -187,6 +195,7 @@ class GRPOTrainer(Trainer):
         recorder = self._saver.recorder
         self._monitor = Monitor(recorder, speaks=self._ranks.is_first)
         self.add_callback(EarlyStopping(recorder, self._ranks))
+        self.add_callback(SavingByTheClock(self._ranks))
         # A launcher's processes are not the notebook's kernel, so they print.
         can_plot = is_in_notebook() and self._ranks.count == 1
         self._progress = LivePlot(recorder) if can_plot else ProgressBar(recorder)
@@ -205,9 +214,11 @@ class GRPOTrainer(Trainer):
         with self._ranks.together(), self._ranks.signals.allowed():
             self._late_changes.check(self, is_training=True)
             batch = self._saver.state.batch
+            new_groups: Sequence[ScoredGroup] = ()
             if batch is None or not schedule.can_reuse(batch, number):
                 params = self.args.sampling_params(schedule.group_size)
                 sampled = self._rollouts.next_batch(params, self.state)
+                new_groups = sampled.first
                 batch = self._make_batch(sampled.groups)
                 if self._monitor.batch is None:
                     self._say(first_prompt(sampled.groups, self._rules.task, self._rewards))
@@ -218,7 +229,7 @@ class GRPOTrainer(Trainer):
             step = as_step(schedule.part_for(number, batch), self._learner, self._loss)
             stats = self._learner.run(step, self._loss)
         self._learner.average_gradients(model)
-        self._finish_step(batch, step, stats)
+        self._finish_step(new_groups, batch, step, stats)
         return torch.tensor(total_loss(stats), device=self.args.device)
 
     def _start_step(self, model: nn.Module) -> None:
@@ -238,10 +249,19 @@ class GRPOTrainer(Trainer):
     def _backward(self, loss: Tensor) -> None:
         self.accelerator.backward(loss)
 
-    def _finish_step(self, batch: Batch, step: Batch, stats: Stats) -> None:
+    def _finish_step(
+        self, new_groups: Sequence[ScoredGroup], batch: Batch, step: Batch, stats: Stats
+    ) -> None:
+        assert self._steering
+        scaler = self.accelerator.scaler
         with self._ranks.together():
             metrics = loss_metrics(stats, step, self._loss)
-            is_skipped = self._learner.skips_step(has_scaler=self.accelerator.scaler is not None)
+            is_skipped = self._learner.skips_step(has_scaler=scaler is not None)
+            if new_groups:
+                self._steering.sampled(new_groups, self.state.global_step)
+            if not is_skipped:
+                is_new = self._schedule.is_first_use(self.state.global_step)
+                self._steering.choose_rate(step, scaler, is_new=is_new)
 
         # Until here, a failure leaves the run as it was after the last step.
         number = self.state.global_step + 1
@@ -267,32 +287,43 @@ class GRPOTrainer(Trainer):
         setup.refuse_overrides(self)
         if resume_from_checkpoint is None:
             resume_from_checkpoint = self.args.resume_from_checkpoint
-        epochs = self._epochs()
+        prompts = self._epochs().prompts
         with (
             self._saver.holding_folder(resume_from_checkpoint) as checkpoint,
             self._saver.opened(checkpoint) as start,
             THREADS.following_the_load(self.args.device),
         ):
-            self._check_settings(epochs, start)
-            source = self._start_run(epochs, start)
+            self._settle_defaults(start)
+            epochs = Epochs(prompts, self._schedule, self.args)
+            settings = self._run_settings(epochs)
+            self._saver.accept(settings, start, epochs.total_steps)
+            self._start_run(epochs, start)
+            steering = self._start_steering(start, settings)
             has_steps_left = first_step(start) < epochs.total_steps
             with (
                 self._saver.running(checkpoint, has_steps_left=has_steps_left),
                 shims.forward_restored(self.model),
             ):
                 try:
-                    with source:
+                    with self._rollouts, steering.in_charge(self):
                         output = super().train(str(start) if start else None, **kwargs)
                 finally:
                     self._progress.close()
                 self._finish_run()
         return output
 
-    def _check_settings(self, epochs: Epochs, start: Path | None) -> None:
+    def _settle_defaults(self, start: Path | None) -> None:
+        """A resumed run keeps the rate and the batch size that it had, unless others are given."""
+        if self._steering is None:
+            setup.leave_the_rate_to_an_own_optimizer(self)
         if start:
             keep_learning_rate(self.args, start)
         self._late_changes.before_training(self)
-        self._saver.accept(self._run_settings(epochs), start, epochs.total_steps)
+        size = batch_size_to_keep(self.args, start) if start else None
+        if size:
+            self._schedule = setup.resize_batches(self, size)
+            self._late_changes.accept("per_device_train_batch_size", "generation_batch_size")
+            self._given_settings["per_device_train_batch_size"] = size
 
     def _run_settings(self, epochs: Epochs) -> RunSettings:
         return RunSettings.of(
@@ -304,7 +335,7 @@ class GRPOTrainer(Trainer):
             self._policy,
         )
 
-    def _start_run(self, epochs: Epochs, start: Path | None) -> Source:
+    def _start_run(self, epochs: Epochs, start: Path | None) -> None:
         keep_trainable_in_fp32(self.model)
         state = ResumeState(epochs.queue(first_step(start)), self.accelerator.scaler)
         self._saver.state = state
@@ -312,13 +343,32 @@ class GRPOTrainer(Trainer):
         if start:
             state.load(start, self._schedule.group_size, with_queue=not self.args.ignore_data_skip)
             warm_weights.restore(self._policy, start)
-        source = self._new_source(samples_ahead=self._schedule.batches_ahead > 0)
-        self._rollouts = Rollouts(source, state.queue, self.args, self._schedule, self._ranks)
+        self._rollouts = Rollouts(
+            self._new_source, state.queue, self.args, self._schedule, self._ranks
+        )
         self._monitor = Monitor(self._saver.recorder, speaks=self._ranks.is_first)
         self._saver.recorder.job = self.describe_job()
         if self._ranks.is_first:
             self._say(introduction(self._scorer, self._schedule, self.args, start))
-        return source
+
+    def _start_steering(self, start: Path | None, settings: RunSettings) -> Steering:
+        step_size = watch = None
+        if self.args.chooses_learning_rate:
+            step_size = StepSize(self.args, has_adapter=has_live_adapter(self._policy.model))
+        if self.args.detect_collapse:
+            watch = CollapseWatch(self._policy, self._ranks, self._try_out)
+        metrics = self._monitor.metrics
+        steering = Steering(self._saver, self._ranks, metrics, step_size, watch, self._rollouts)
+        saved = saved_steering(start) if start and settings.has_the_task_of(start) else None
+        if saved:
+            steering.load_state_dict(saved)
+        if not self.args.save_only_model:
+            self._saver.state.steering = steering.state_dict
+        self._steering = steering
+        return steering
+
+    def _try_out(self, places: range) -> list[float]:
+        return self._rollouts.try_out(places, self.state)
 
     def _finish_run(self) -> None:
         recorder = self._saver.recorder
@@ -469,7 +519,11 @@ class GRPOTrainer(Trainer):
         return len(dataloader) * self._schedule.step_size
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
-        scheduler = super().create_scheduler(*args, **kwargs)
+        kind = self.args.lr_scheduler_type
+        if self.args.chooses_learning_rate and self.args.is_left_alone("lr_scheduler_type"):
+            kind = SchedulerType.CONSTANT_WITH_WARMUP  # The chosen rate falls by itself.
+        with replaced(self.args, lr_scheduler_type=kind):
+            scheduler = super().create_scheduler(*args, **kwargs)
         self._saver.config_over_checkpoint.remember(self.optimizer)
         return scheduler
 
@@ -478,6 +532,8 @@ class GRPOTrainer(Trainer):
             logs.update(self._monitor.metrics.pop(), num_tokens=self.state.num_input_tokens_seen)
             if self._saver.state.skipped_steps:
                 logs["skipped_steps"] = self._saver.state.skipped_steps
+        if "loss" in logs and self._steering and self._steering.rate is not None:
+            logs["learning_rate"] = self._steering.rate
         if "train_loss" in logs:
             logs.update(kept_step(self.args, self.state))
         if "eval_reward" in logs:

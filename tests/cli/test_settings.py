@@ -107,7 +107,7 @@ def test_python_and_the_command_line_have_the_same_defaults():
     [
         ({}, (1e-5, 1e-6)),
         ({"learning_rate": None}, (1e-5, 1e-6)),
-        ({"recipe": "fast"}, (5e-4, 1e-6)),
+        ({"recipe": "trl"}, (1e-6, 1e-6)),
         ({"recipe": "fast", "learning_rate": 1e-5}, (1e-5, 1e-5)),
     ],
 )

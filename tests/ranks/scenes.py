@@ -11,13 +11,16 @@ from fastgrpo import FastModel
 from tests import tiny
 from tests.episodes.stage import Countdown
 from tests.training.runs import (
+    CHOSEN,
     RESUMABLE,
     ROWS,
     UNSEEN,
+    Accident,
     Spy,
     Trained,
     checksum,
     fixed_rollouts,
+    forget,
     logs,
     make_trainer,
     moved,
@@ -147,6 +150,16 @@ def game(source, folder):
     return moved(trainer), logs(trainer)[0]["episodes/turns"]
 
 
+def steered(source, folder):
+    """The run chooses its rate, and step 12 makes it forget what it has learned."""
+    settings = CHOSEN | {"per_device_train_batch_size": 32 // RANKS, "max_steps": 16}
+    arguments = {"callbacks": [Accident(12, forget)]}
+    settings |= {"max_completion_length": 6, "save_strategy": "steps", "save_minutes": 1e-9}
+    trainer = make_trainer(tiny.load(source), folder, vowels, ROWS, arguments, **settings)
+    trainer.train()
+    return tiny.trainable(trainer.model), trainer._saver.recorder.history.sentences("recovery")
+
+
 def main(source, folder):
     results = {name: update(name, source, folder) for name in UPDATES}
     model, results["completions"] = sampled(source, folder / "unbroken")
@@ -165,6 +178,7 @@ def main(source, folder):
         source, folder / "ahead-resumed", folder / "ahead/checkpoint-3"
     )
     results["game"] = game(source, folder / "game")
+    results["steered"] = steered(source, folder / "steered")
     torch.save(results, folder / f"{RANK}.pt")
 
 

@@ -47,6 +47,11 @@ def test_two_ranks_train_as_one_process_does(folder_of, tmp_path):
     assert torch.equal(first["game"][0], second["game"][0])
     assert (bool(first["game"][0].any()), first["game"][1]) == (True, 3)
 
+    assert torch.equal(first["steered"][0], second["steered"][0])
+    assert first["steered"][1] == second["steered"][1]
+    assert "the reward fell" in first["steered"][1][0]
+    assert (tmp_path / "steered/checkpoint-7").is_dir()
+
     ahead, resumed = first["ahead"], first["ahead-resumed"]
     assert torch.equal(ahead["weights"], second["ahead"]["weights"])
     assert not ahead["sampled"] & second["ahead"]["sampled"]

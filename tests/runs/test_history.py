@@ -100,15 +100,15 @@ def test_without_a_rate_a_resumed_run_keeps_its_own(folder_of, tmp_path, has_set
         trainer.train(True)
         return trainer.optimizer.param_groups[0]["lr"]
 
-    assert rate_after_resuming(1, learning_rate=1e-6) == 1e-6
+    assert rate_after_resuming(1, learning_rate=2e-6) == 2e-6
     if not has_settings:  # as in format 1
         path = tmp_path / "checkpoint-1/fastgrpo_checkpoint.json"
         manifest = json.loads(path.read_text())
         del manifest["crc32"]["fastgrpo_settings.json"]
         path.write_text(json.dumps(manifest))
         path.with_name("fastgrpo_settings.json").unlink()
-    assert rate_after_resuming(2) == 1e-6
-    assert rate_after_resuming(3, recipe="fast") == 5e-4
+    assert rate_after_resuming(2) == 2e-6
+    assert rate_after_resuming(3, recipe="trl") == 1e-6
     assert rate_after_resuming(4, learning_rate=1e-4) == 1e-4
 
 

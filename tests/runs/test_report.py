@@ -130,6 +130,7 @@ def test_each_part_of_a_step_is_charged_its_own_time(llama, tmp_path):
         reward,
         trainer={"rollout_func": rollouts, "callbacks": [Edges()]},
         beta=0.1,
+        detect_collapse=False,  # Its pass through the model comes between two steps.
     )
     trainer.train()
 
@@ -278,6 +279,28 @@ def test_the_verdict():
     assert "fell from" in verdict(history(reward=(1, 0.5)))
     assert "within its noise" in verdict(history(reward=(1, 1)))
     assert "too early" in verdict(History(list(history())[:3]))
+
+
+def rewarded(rewards):
+    return History({"step": step, "reward": reward} for step, reward in enumerate(rewards, 1))
+
+
+@pytest.mark.parametrize(
+    ("rewards", "fall"),
+    [
+        ([0.12, 0.31] + [0] * 10, "fell from 0.143, around step 2, to 0."),
+        ([0.2, 0.3, 0.4, 0.7, 0.9, 1, 1, 1, 1, 1, 0.9, 1, 0.6, 0.3, 0.3, 0.3], "fell from 1,"),
+    ],
+)
+def test_a_run_that_rose_and_fell_is_not_said_to_be_within_its_noise(rewards, fall):
+    assert fall in verdict(rewarded(rewards))
+
+
+@pytest.mark.parametrize("steps", [12, 50, 400])
+def test_noise_is_seldom_called_a_fall_from_a_peak(steps):
+    generator = random.Random(0)
+    runs = [[generator.gauss(0.5, 0.15) for _ in range(steps)] for _ in range(100)]
+    assert sum("around step" in verdict(rewarded(rewards)) for rewards in runs) <= 3
 
 
 @pytest.mark.parametrize(

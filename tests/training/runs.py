@@ -2,6 +2,9 @@
 
 import random
 
+import torch
+from transformers import TrainerCallback
+
 from fastgrpo import GRPOConfig, GRPOTrainer
 from tests import tiny
 from tests.device import DEVICE
@@ -29,6 +32,8 @@ SETTINGS = {
 # Everything that a checkpoint has to carry is in use.
 RESUMABLE = {"optim": "adamw_torch", "learning_rate": 1e-3, "beta": 0.1, "max_steps": 4}
 RESUMABLE |= {"save_strategy": "steps", "save_steps": 1}
+# The run chooses its learning rate.
+CHOSEN = {"optim": "adamw_torch", "learning_rate": None, "max_grad_norm": 1.0}
 
 
 def fixed_rollouts(prompts, trainer):
@@ -67,6 +72,36 @@ class Spy:
     def __call__(self, **arguments):
         self.calls.append(arguments)
         return self.reward(**arguments)
+
+
+class Stop(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == self.step
+
+
+class Accident(TrainerCallback):
+    """One optimizer step goes wrong. It keeps the weights that each step began with."""
+
+    def __init__(self, step, harm):
+        self.step, self.harm, self.weights = step, harm, {}
+
+    def on_step_begin(self, args, state, control, model, **_):
+        self.weights[state.global_step] = tiny.trainable(model)
+
+    @torch.no_grad()
+    def on_optimizer_step(self, args, state, control, model, **_):
+        if state.global_step + 1 == self.step:
+            for name, weight in model.named_parameters():
+                if "lora_B" in name:
+                    self.harm(weight)
+
+
+def forget(weight):
+    """The model is its base again, so only the reward shows it."""
+    weight.zero_()
 
 
 def make_trainer(model, output_dir, rewards=checksum, rows=ROWS, trainer=None, **settings):

@@ -97,7 +97,7 @@ def test_every_loss(compare, loss_type, policy, beta):
     different = {"step_time"} if beta else {"step_time", "entropy"}
     for mine, expected in zip(ours, theirs, strict=True):
         # TRL leaves num_tokens out of steps that sample nothing.
-        assert mine.keys() == {*expected, "num_tokens", *COSTS}
+        assert mine.keys() - {"everyday_loss"} == {*expected, "num_tokens", *COSTS}
         for name in expected.keys() - different:
             assert mine[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5), name
 
@@ -261,6 +261,7 @@ def test_defaults_are_trls():
         "max_staleness",
         "flat_group_retries",
         "skip_flat_prompts",
+        "num_generations_trained",
     }
     others = {"kl_estimator", "max_tokens_per_batch", "overwrite_output_dir"}
     others |= {
@@ -272,6 +273,7 @@ def test_defaults_are_trls():
         "tools_in_threads",
     }
     others |= {"max_concurrent_episodes", "fetch_images", "early_stopping_patience"}
+    others |= {"detect_collapse", "save_minutes"}
     assert ours.keys() - theirs.keys() == unsloths | sooner | others
     assert {
         name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default
@@ -281,6 +283,11 @@ def test_defaults_are_trls():
         "learning_rate",
         "logging_steps",
         "save_steps",
+        "per_device_train_batch_size",
         "per_device_eval_batch_size",
         "output_dir",
     }
+    config = GRPOConfig(recipe="trl")
+    for name in ("learning_rate", "per_device_train_batch_size"):
+        assert getattr(config, name) == theirs[name].default
+    assert not config.chooses_learning_rate

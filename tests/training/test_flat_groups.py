@@ -9,12 +9,10 @@ import pytest
 import torch
 from transformers import TrainerState
 
-from fastgrpo import FastModel, GRPOConfig, GRPOTrainer
-from fastgrpo.cli import settings as flags
+from fastgrpo import GRPOConfig
 from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.source import Source
 from fastgrpo.episodes.types import SampledSequence, Trajectory
-from fastgrpo.training.recipes import RECIPES
 from fastgrpo.training.rollouts import Rollouts
 from tests import tiny
 from tests.training.runs import (
@@ -26,7 +24,6 @@ from tests.training.runs import (
     moved,
     numbered,
     row,
-    vowels,
 )
 
 SHORT = {"max_completion_length": 4, "shuffle_dataset": False}
@@ -127,7 +124,11 @@ def test_the_reported_reward_is_that_of_all_prompts(llama, tmp_path, options):
         "max_staleness" in options,
     )
     rollouts = Rollouts(
-        source, trainer._epochs().queue(0), trainer.args, trainer._schedule, trainer._ranks
+        lambda **_: source,
+        trainer._epochs().queue(0),
+        trainer.args,
+        trainer._schedule,
+        trainer._ranks,
     )
     reported, trained_on = [], []
     for step in range(700):
@@ -167,33 +168,3 @@ def test_a_task_where_everything_is_flat_ends_with_a_message(llama, tmp_path, ca
 def test_a_wrong_setting_is_named(tmp_path, wrong):
     with pytest.raises(ValueError, match=f"^{next(iter(wrong))}="):
         GRPOConfig(output_dir=str(tmp_path), **wrong)
-
-
-def test_explicit_settings_win_over_the_recipe_and_the_run_says_what_was_chosen(
-    llama, tmp_path, capsys
-):
-    fast, config = (
-        RECIPES["fast"],
-        GRPOConfig(output_dir=str(tmp_path), recipe="fast", learning_rate=1e-6),
-    )
-    assert {name: getattr(config, name) for name in fast} == fast | {"learning_rate": 1e-6}
-    _, config = flags.parse(["--recipe", "fast", "--data", "rows.jsonl", "--max-staleness", "0"])
-    assert {name: getattr(config, name) for name in fast} == fast | {"max_staleness": 0}
-
-    make_trainer(llama, tmp_path, vowels, recipe="fast", max_steps=1).train()
-    assert (
-        f"Recipe 'fast': learning_rate=0.05 (in place of its {fast['learning_rate']})"
-        in capsys.readouterr().out
-    )
-    make_trainer(llama, tmp_path, vowels, max_steps=1).train()
-    assert (
-        f"try recipe='fast', whose defaults differ in learning_rate={fast['learning_rate']}"
-        in capsys.readouterr().out
-    )
-
-
-def test_the_recipes_learning_rate_is_not_used_on_a_whole_model(folder_of, llama, tmp_path):
-    whole, _ = FastModel.from_pretrained(folder_of(), 128, "float32", full_finetuning=True)
-    config = GRPOConfig(output_dir=str(tmp_path), recipe="fast")
-    rates = [GRPOTrainer(model, vowels, config).args.learning_rate for model in (whole, llama)]
-    assert rates == [1e-6, RECIPES["fast"]["learning_rate"]]

@@ -16,6 +16,7 @@ from fastgrpo.policy.engines import AutoEngine
 from fastgrpo.rewards import in_background
 from fastgrpo.training import lookahead
 from fastgrpo.training.lookahead import Lookahead
+from fastgrpo.training.rollouts import Rollouts
 from tests import tiny
 from tests.training.runs import (
     ROWS,
@@ -289,3 +290,14 @@ def test_stale_completions_are_never_trained_on_without_their_log_probs(llama, t
     extra = {"rollout_func": lambda *arguments: fixed_rollouts(*arguments) | {"logprobs": None}}
     with pytest.raises(ValueError, match="max_staleness=0"):
         make_trainer(llama, tmp_path, trainer=extra, max_staleness=2).train()
+
+
+def test_the_slots_are_looked_at_once_for_each_group_that_ends(llama, tmp_path, monkeypatch):
+    """A look at all of them for each token would make a wide batch quadratic."""
+    looks = []
+    ready = Rollouts._ready
+    monkeypatch.setattr(Rollouts, "_ready", lambda *args: looks.append(1) or ready(*args))
+    settings = {"max_staleness": 1, "max_completion_length": 100, "max_steps": 2}
+    settings["generation_kwargs"] = {"ignore_eos": True}
+    make_trainer(llama, tmp_path, vowels, **settings).train()
+    assert len(looks) < 20
