@@ -1,6 +1,6 @@
 """`python -m benchmarks.suite`: counts the steps to each task's held-out target.
 
-docs/learning-rate.md has the method. Each run is added to a file as it ends, and is not run again.
+docs/performance.md has the method. Each run is added to a file as it ends, and is not run again.
 """
 
 import argparse

@@ -110,7 +110,10 @@ class Rollouts(AbstractContextManager["Rollouts"]):
             if self._should_score():
                 source.score(state)
             elif source.sampling:
-                self._sample_until_something_ends(state)
+                # Until a group or a reward function ends, the slots have nothing new.
+                under_way = len(source.sampling)
+                while len(source.sampling) == under_way and not source.has_returned.is_set():
+                    source.sample(state)
             else:
                 self._lookahead.waited(source.wait())
             if source.has_returned.is_set():
@@ -118,14 +121,6 @@ class Rollouts(AbstractContextManager["Rollouts"]):
                 self._collect()
         source.engine.pause()
         return self._take(self._ready(ahead), ahead, source.reward_seconds - waited_before)
-
-    def _sample_until_something_ends(self, state: TrainerState) -> None:
-        """Until a group or a reward function ends, the slots have nothing new to look at."""
-        source = self._source
-        sampling = len(source.sampling)
-        source.sample(state)
-        while len(source.sampling) == sampling and not source.has_returned.is_set():
-            source.sample(state)
 
     def _take(self, batch: list[Slot], ahead: int, waited: float) -> SampledGroups:
         """Joins this rank's full slots with those of the others."""

@@ -25,7 +25,7 @@ def vowels(prompts, completions, trainer_state, **_):
 """
 FLAGS = (
     "--data rows.csv --reward task.py:vowels --eval-share 0.25 --max-completion-length 6 "
-    "--learning-rate 0.02 --lr-scheduler-type constant --num-generations 4 "
+    "--learning-rate 0.02 --lr-scheduler-type constant --num-generations 4 --per-device-train-batch-size 8 "
     "--num-generations-eval 3 --per-device-eval-batch-size 300 --disable-tqdm"
 )
 

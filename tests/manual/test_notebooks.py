@@ -91,7 +91,9 @@ def test_a_notebook_trains_compares_and_saves(tmp_path, name):
     assert "Training works here." in text
     count = 2 if name == "own_data" else 3  # Its share of 1/30 holds out that many.
     assert f" {count} prompts, 4 completions each" in text
-    assert all(part in text for part in ("pass@4", "Recipe 'fast'", "of the groups would teach"))
+    assert all(
+        part in text for part in ("pass@4", "that the run chooses", "of the groups would teach")
+    )
     assert "Trained model:" in shown(cells[-1:])
     if name == "kaggle_two_t4":
         assert "on each of 2 ranks" in text

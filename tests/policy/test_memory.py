@@ -145,7 +145,7 @@ def test_plan_needs_only_the_config(tmp_path, capsys):
 
 def test_the_trainer_prints_its_plan(llama, tmp_path, capsys):
     make_trainer(llama, tmp_path, max_steps=1).train()
-    _recipe, *lines = capsys.readouterr().out.splitlines()
+    _how_it_learns, *lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("Memory plan for 8 completions of 12 tokens")
     assert lines[2].endswith("with layers stored")
 

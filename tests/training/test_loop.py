@@ -40,7 +40,8 @@ def test_each_stage_of_a_step_is_at_most_four_calls_deep(llama, tmp_path, monkey
         "advantage_func": noting("advantages", lambda rewards, **_: rewards),
         "loss_func": noting("loss", lambda logprobs, **_: -logprobs),
     }
-    trainer = make_trainer(llama, tmp_path, noting("rewards", vowels), trainer=own, max_steps=1)
+    settings = {"max_steps": 1, "detect_collapse": False}
+    trainer = make_trainer(llama, tmp_path, noting("rewards", vowels), trainer=own, **settings)
     monkeypatch.setattr(AutoEngine, "step", noting("engine", AutoEngine.step))
     monkeypatch.setattr(
         trainer.accelerator, "backward", noting("backward", trainer.accelerator.backward)
@@ -122,6 +123,7 @@ def test_prompts_that_stand_in_for_skipped_ones_do_not_open_the_next_epoch_too(l
         "max_completion_length": 1,
         "per_device_train_batch_size": 48,
         "max_steps": 4,
+        "detect_collapse": False,  # It may call the reward on other prompts.
     }
     make_trainer(llama, tmp_path, spy, rows, **settings).train()
     # Half of the rows are skipped, so each epoch of two steps goes through the others twice.

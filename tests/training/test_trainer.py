@@ -24,6 +24,7 @@ from tests.training.runs import (
     vowels,
 )
 
+UNWATCHED = {"detect_collapse": False}  # for tests that count the passes through the model
 FIXED = {"rollout_func": fixed_rollouts}
 CHAT_ROWS = [
     {"prompt": [{"role": "user", "content": row["prompt"]}], "answer": row["answer"]}
@@ -170,7 +171,7 @@ def test_the_reference_is_the_adapter_as_training_began(llama, tmp_path, estimat
 def test_the_engines_gap_is_logged_with_no_further_forward_pass(llama, tmp_path):
     passes = []
     trainer = make_trainer(
-        llama, tmp_path, vowels, max_steps=1, temperature=0.7, top_p=0.8, min_p=0.1
+        llama, tmp_path, vowels, max_steps=1, temperature=0.7, top_p=0.8, min_p=0.1, **UNWATCHED
     )
     trainer.train()  # The self-checks run once.
     # Only the trainer's own passes have the packed row of a whole step.
@@ -199,7 +200,9 @@ def test_without_the_correction_the_gap_is_only_logged(folder_of, tmp_path):
 
 def test_rows_with_zero_advantage_skip_the_model(llama, tmp_path):
     tokens = count_layer_calls(llama)
-    trainer = make_trainer(llama, tmp_path, trainer=FIXED, max_steps=1, shuffle_dataset=False)
+    trainer = make_trainer(
+        llama, tmp_path, trainer=FIXED, max_steps=1, shuffle_dataset=False, **UNWATCHED
+    )
     trainer.train()
     live = fixed_rollouts([ROWS[1]["prompt"]] * 4, trainer)  # The group of row 0 has no spread.
     assert tokens == [
@@ -219,6 +222,7 @@ def test_a_step_with_no_live_row_still_steps_the_optimizer(folder_of, tmp_path, 
         optim="adamw_torch",
         weight_decay=0.1,
         max_grad_norm=1.0,
+        **UNWATCHED,
     )
     before = tiny.trainable(model)
     trainer.train()
@@ -433,7 +437,13 @@ def test_the_config_overrides_the_models_checkpointing(
     model = tiny.load(folder_of(), {"use_gradient_checkpointing": at_load})
     calls = count_layer_calls(model)
     make_trainer(
-        model, tmp_path, vowels, trainer=FIXED, max_steps=1, gradient_checkpointing=in_config
+        model,
+        tmp_path,
+        vowels,
+        trainer=FIXED,
+        max_steps=1,
+        gradient_checkpointing=in_config,
+        **UNWATCHED,
     ).train()
     assert len(calls) == 1 + recomputes
 
