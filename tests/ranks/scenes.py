@@ -151,9 +151,9 @@ def game(source, folder):
 
 
 def steered(source, folder):
-    """The run chooses its rate, and step 12 makes it forget what it has learned."""
-    settings = CHOSEN | {"per_device_train_batch_size": 32 // RANKS, "max_steps": 16}
-    arguments = {"callbacks": [Accident(12, forget)]}
+    """The run chooses its rate, and step 22 makes it forget what it has learned."""
+    settings = CHOSEN | {"per_device_train_batch_size": 32 // RANKS, "max_steps": 26}
+    arguments = {"callbacks": [Accident(22, forget)]}
     settings |= {"max_completion_length": 6, "save_strategy": "steps", "save_minutes": 1e-9}
     trainer = make_trainer(tiny.load(source), folder, vowels, ROWS, arguments, **settings)
     trainer.train()
