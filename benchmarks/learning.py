@@ -28,7 +28,7 @@ from fastgrpo.settings.episodes import EpisodeSettings
 STEP_SIZE = 32
 STEPS = 60
 TARGET = 0.85
-TRL_LEARNING_RATE = 1e-3  # unless its settings give one. It is the best on the suite.
+TRL_LEARNING_RATE = 1e-3  # unless its settings give one
 _STRIDE = 4  # steps between two evaluations
 # The training reward lags behind the model, so evaluations start this far below the target.
 _NEAR = 0.07

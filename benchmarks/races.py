@@ -50,7 +50,7 @@ _OURS: dict[str, list[Settings]] = {
 _THEIRS: dict[str, list[Settings]] = {
     "learning": [
         {"learning_rate": rate, "generation_batch_size": steps * learning.STEP_SIZE}
-        for rate, steps in itertools.product((3e-4, 6e-4, 1e-3), (1, 4))
+        for rate, steps in itertools.product((5e-4, 1e-3, 2e-3), (1, 4))
     ],
     "ahead": [{"generation_batch_size": 8 * ahead.STEP_SIZE}],
     "agents": [{}],

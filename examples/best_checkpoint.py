@@ -26,7 +26,6 @@ def main(model_name=MODEL, output_dir="outputs/best_checkpoint", steps=200, toke
 
     config = GRPOConfig(
         output_dir=output_dir,
-        recipe="fast",
         max_steps=steps,
         max_completion_length=tokens,
         per_device_train_batch_size=32,

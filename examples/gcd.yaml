@@ -8,9 +8,7 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 load_in_4bit: false
 data: "reasoning-gym:gcd:max_value=60,size=1000"
 system_prompt: You are a calculator. Output only a number.
-recipe: fast
 max_steps: 30
-per_device_train_batch_size: 32
 max_completion_length: 8
 num_generations_eval: 1
 output_dir: outputs/gcd

@@ -45,9 +45,7 @@ def main(address, judge_name, model_name=MODEL, output_dir="outputs/judge", step
     )
     judge = llm_judge(RUBRIC, model=judge_name, base_url=address)
 
-    config = GRPOConfig(
-        output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens
-    )
+    config = GRPOConfig(output_dir=output_dir, max_steps=steps, max_completion_length=tokens)
     GRPOTrainer(model, judge, config, train_rows).train()
     print(evaluate(model, judge, test_rows, pass_reward=0.8, max_completion_length=tokens))
     print(ask(model, "My toaster caught fire."))

@@ -8,9 +8,7 @@ model: HuggingFaceTB/SmolLM2-360M-Instruct
 load_in_4bit: false
 data: "reasoning-gym:needle_haystack:min_num_statements=2,max_num_statements=3"
 system_prompt: Answer in one word.
-recipe: fast
 max_steps: 30
-per_device_train_batch_size: 32
 max_completion_length: 8
 num_generations_eval: 1
 output_dir: outputs/needle_haystack

@@ -19,7 +19,7 @@ def main(model_name=MODEL, output_dir="outputs/thinking", steps=100, tokens=256)
     # A thought that is still open after three quarters of the tokens is closed, and the rest are for the answer.
     limits = {"max_completion_length": tokens, "thinking_budget": tokens * 3 // 4}
 
-    config = GRPOConfig(output_dir=output_dir, recipe="fast", max_steps=steps, **limits)
+    config = GRPOConfig(output_dir=output_dir, max_steps=steps, **limits)
     GRPOTrainer(model, answer_match, config, train_rows).train()
     print(evaluate(model, answer_match, test_rows, **limits))
     print(ask(model, "What is 512 * 7 - 525?"))

@@ -28,9 +28,7 @@ def main(model_name=MODEL, output_dir="outputs/tools", steps=100, tokens=192):
     ]
     train_rows, test_rows = load_prompts(rows).as_chat().hold_out(0.1)
 
-    config = GRPOConfig(
-        output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens
-    )
+    config = GRPOConfig(output_dir=output_dir, max_steps=steps, max_completion_length=tokens)
     GRPOTrainer(model, answer_match, config, train_rows, tools=[multiply]).train()
     print(evaluate(model, answer_match, test_rows, tools=[multiply], max_completion_length=tokens))
     print(ask(model, "What is 4321 times 8765?", tools=[multiply]))

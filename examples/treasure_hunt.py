@@ -83,7 +83,6 @@ def main():
     limits = {"max_turn_length": 8, "max_completion_length": 160}
     config = GRPOConfig(
         output_dir=args.output_dir,
-        recipe="fast",
         max_steps=args.steps,
         per_device_train_batch_size=32,
         num_generations=4,

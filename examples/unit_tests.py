@@ -30,9 +30,7 @@ def main(model_name=MODEL, output_dir="outputs/unit_tests", steps=100, tokens=19
     )
     reward = partial(unit_tests, partial_credit=True, max_seconds=2)
 
-    config = GRPOConfig(
-        output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens
-    )
+    config = GRPOConfig(output_dir=output_dir, max_steps=steps, max_completion_length=tokens)
     GRPOTrainer(model, reward, config, train_rows).train()
     print(evaluate(model, reward, test_rows, max_completion_length=tokens))
 

@@ -34,9 +34,7 @@ def main(model_name=MODEL, output_dir="outputs/warm_up", steps=30, tokens=16):
         [row | {"completion": f"<answer>{row['answer']}</answer>"} for row in train_rows[:40]],
         max_steps=20,
     )
-    config = GRPOConfig(
-        output_dir=output_dir, recipe="fast", max_steps=steps, max_completion_length=tokens
-    )
+    config = GRPOConfig(output_dir=output_dir, max_steps=steps, max_completion_length=tokens)
     GRPOTrainer(model, tagged_answer, config, train_rows).train()
     print(evaluate(model, tagged_answer, test_rows, max_completion_length=tokens))
 

@@ -61,6 +61,8 @@ def _from_format_1(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Writes out the defaults of that format which have since changed."""
     job = dict(stored)
     job.pop("probe_generations", None)
+    if job.get("recipe") == "fast":
+        job = {"learning_rate": 5e-4, "max_staleness": 7, **job, "recipe": "trl"}
     if job.get("engine") == "auto":
         job["fast_inference"] = True
     if job.get("lora_alpha") is None and "lora_rank" in job:

@@ -16,7 +16,7 @@ WHOLE_MODEL_LEARNING_RATE = 1e-6
 class LearningSettings:
     recipe: Annotated[Literal["auto", "fast", "trl"], Trait.FIXED | Trait.CARD] = option(
         "auto",
-        "auto, fast for the settings that learned soonest, or trl for TRL's defaults. Those that "
+        "auto, fast to train on half of each group, or trl for TRL's defaults. Those that "
         "you give win.",
     )
     # `GRPOConfig` replaces None by a number.

@@ -212,14 +212,13 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
                 setattr(self, name, value)
         if not self.has_own_learning_rate:
             self.learning_rate = Derived(self.learning_rate_for(has_adapter=True))
-        if self.per_device_train_batch_size is None:
-            self.per_device_train_batch_size: int = self._default_batch_size()
-
-    def _default_batch_size(self) -> int:
-        if self.has_other_batch_sizes:
-            return RECIPES["trl"]["per_device_train_batch_size"]
         group_size = declared(TrainingSettings)["num_generations"].checked(self.num_generations)
-        return _PROMPTS_IN_A_STEP * group_size
+        if self.recipe == "fast" and self.num_generations_trained is None:
+            self.num_generations_trained: int | None = max(group_size // 2, 2)
+        if self.per_device_train_batch_size is None:
+            self.per_device_train_batch_size: int = _PROMPTS_IN_A_STEP * group_size
+            if self.has_other_batch_sizes:
+                self.per_device_train_batch_size = RECIPES["trl"]["per_device_train_batch_size"]
 
     def _derive_defaults(self) -> None:
         """Sets the fields that follow from others."""

@@ -4,6 +4,6 @@ from typing import Any
 
 RECIPES: dict[str, dict[str, Any]] = {
     "auto": {},
-    "fast": {},
+    "fast": {},  # `GRPOConfig` derives `num_generations_trained` for it.
     "trl": {"learning_rate": 1e-6, "per_device_train_batch_size": 8},
 }

@@ -8,6 +8,7 @@ import torch
 
 from fastgrpo import GRPOConfig
 from fastgrpo.episodes.scored import ScoredGroup
+from fastgrpo.settings import job_file
 from fastgrpo.training.downsampling import most_varied
 from tests import tiny
 from tests.training.runs import fixed_rollouts, logs, make_trainer, moved
@@ -69,3 +70,17 @@ def test_the_update_is_that_of_a_run_that_sampled_only_the_best_and_the_worst(fo
 def test_more_than_are_sampled_is_refused():
     with pytest.raises(ValueError, match="num_generations_trained=9 is more than the 8"):
         GRPOConfig(num_generations_trained=9)
+
+
+@pytest.mark.parametrize(
+    ("settings", "trained"),
+    [({}, 4), ({"num_generations": 2}, 2), ({"num_generations_trained": 6}, 6)],
+)
+def test_the_fast_recipe_trains_on_half_of_each_group(settings, trained):
+    assert GRPOConfig(recipe="fast", **settings).num_generations_trained == trained
+
+
+def test_a_released_job_with_the_fast_recipe_goes_on_as_it_began():
+    config = GRPOConfig(**job_file.converted({"recipe": "fast"}))
+    assert (config.learning_rate, config.max_staleness) == (5e-4, 7)
+    assert (config.per_device_train_batch_size, config.num_generations_trained) == (8, None)
