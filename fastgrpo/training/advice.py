@@ -169,7 +169,7 @@ def _quicker(time: StepTime, args: TrainingSettings) -> str:
     if time.sampling == max(time):
         if args.max_staleness:
             return "lower max_completion_length"
-        return "lower max_completion_length, or sample ahead with recipe='fast'"
+        return "lower max_completion_length, or sample ahead with max_staleness=4"
     if time.rewards == max(time):
         return "make slow rewards async, or wrap them in in_background"
     return "lower per_device_train_batch_size, or shorten the prompts"
