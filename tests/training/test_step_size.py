@@ -219,8 +219,15 @@ def test_a_schedule_that_is_asked_for_multiplies_the_rate(folder_of, tmp_path):
 def test_other_runs_follow_their_rate_and_say_it(llama, tmp_path, settings, rate, capsys):
     config = GRPOConfig(str(tmp_path), max_steps=2, max_completion_length=4, **settings)
     trainer = GRPOTrainer(llama, vowels, config, ROWS)
+    used = []
+
+    class Rates(TrainerCallback):
+        def on_optimizer_step(self, *_, optimizer, **__):
+            used.append(optimizer.param_groups[0]["lr"])
+
+    trainer.add_callback(Rates())
     trainer.train()
-    assert rates(trainer) == pytest.approx([rate, rate / 2])
+    assert used == pytest.approx([rate, rate / 2])
     assert f"learning_rate is {rate:g}" in capsys.readouterr().out
 
 
