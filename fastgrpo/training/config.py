@@ -116,10 +116,8 @@ class GRPOConfig(TrainingSettings, TrainingArguments):
 
     def take_defaults_of(self, given: "GRPOConfig", *, has_adapter: bool) -> None:
         """For a trainer's own copy of `given`, to which every field was passed."""
-        self._defaults = {name: getattr(self, name) for name in given._defaults}
-        for name in given._defaults:
-            if not given.is_left_alone(name):
-                del self._defaults[name]
+        names = filter(given.is_left_alone, given._defaults)
+        self._defaults = {name: getattr(self, name) for name in names}
         if given.has_other_batch_sizes:
             self._defaults.pop("per_device_train_batch_size", None)
         if not given.has_own_learning_rate:
