@@ -10,7 +10,7 @@ from fastgrpo.episodes.scored import ScoredGroup
 from fastgrpo.policy.policy import Policy
 from fastgrpo.training import everyday
 from fastgrpo.training.gradients import largest_magnitude
-from fastgrpo.training.snapshot import Snapshot
+from fastgrpo.training.snapshot import Snapshot, trained_weights
 from fastgrpo.training.vitals import Vitals
 from fastgrpo.util.ranks import Ranks
 
@@ -18,6 +18,7 @@ from fastgrpo.util.ranks import Ranks
 Trial = Callable[[range], Sequence[float]]
 
 _INTERVAL = 4  # steps between two copies of the weights, and two looks at the everyday text
+_PATIENCE = 6  # steps that a doubt may last before it is put to the test
 _EVERYDAY_RISE = 1.0  # nats a token, since the last good weights
 _PROMPTS_IN_A_ROUND = 16
 _ROUNDS = 3
@@ -54,6 +55,7 @@ class CollapseWatch:
         self.vitals = Vitals()
         self.good: _Good | None = None
         self.sound_step = 0  # the latest whose weights gave a batch that raised no doubt
+        self.doubted_since: int | None = None  # No weights count as good until the doubt has gone.
 
     def sampled(self, groups: Sequence[ScoredGroup], step: int) -> bool:
         """The weights of `step` gave these groups. Returns whether they are now the last good."""
@@ -61,7 +63,8 @@ class CollapseWatch:
         if self.good is None:
             self._keep(step)
             return True
-        if self.vitals.is_in_doubt:
+        self._update_the_doubt(step)
+        if self.doubted_since is not None:
             return False
         is_due = step >= self.good.step + _INTERVAL
         if is_due and self._worse_on_everyday_text(self.everyday_loss(step)):
@@ -71,17 +74,31 @@ class CollapseWatch:
             self._keep(step)
         return is_due
 
-    def examine(self, step: int, *, is_stored: bool) -> Collapse | None:
+    def _update_the_doubt(self, step: int) -> None:
+        """A lucky batch does not end it. The reward of the whole window must be back."""
+        if self.vitals.is_in_doubt:
+            if self.doubted_since is None:
+                self.doubted_since = step
+        elif self.vitals.is_near_its_peak:
+            self.doubted_since = None
+
+    def examine(self, step: int, *, is_stored: bool, is_last: bool) -> Collapse | None:
         """Call it after an update. Weights that are about to be stored get a closer look."""
         if self.good is None:
             return None
-        is_suspicious = self.vitals.is_suspicious
+        is_suspicious = self.vitals.is_suspicious or self._must_settle_a_doubt(step, is_last)
         is_due = step % _INTERVAL == 0
         if is_due or is_stored or is_suspicious or self.has_huge_weights():
             collapse = self._worse_on_everyday_text(self.everyday_loss(step))
             if collapse:
                 return collapse
         return self._lower_reward(step) if is_suspicious else None
+
+    def _must_settle_a_doubt(self, step: int, is_last: bool) -> bool:
+        """A moderate fall never stands out from the luck of a few prompts. But it lasts."""
+        if self.doubted_since is None or self.vitals.is_near_its_peak:
+            return False
+        return is_last or step - self.doubted_since >= _PATIENCE
 
     def examine_alone(self) -> Collapse | None:
         """What one rank can find out without the others, and without sampling."""
@@ -92,6 +109,7 @@ class CollapseWatch:
         assert self.good
         self.good.snapshot.restore()
         self.vitals.go_back()
+        self.doubted_since = None
         self._measured = None
         return self.good.step
 
@@ -113,8 +131,7 @@ class CollapseWatch:
         return everyday.losses(self._policy, self._text).mean().item()
 
     def _largest_weight(self) -> float:
-        trained = [each.detach() for each in self._policy.model.parameters() if each.requires_grad]
-        return largest_magnitude(trained)
+        return largest_magnitude([each.detach() for each in trained_weights(self._policy.model)])
 
     def _keep(self, step: int) -> None:
         self.good = None  # Two copies of a whole model might not fit.
@@ -157,6 +174,7 @@ class CollapseWatch:
             if fall <= _WORTH_ANOTHER_ROUND * error:
                 break
         self.vitals.accept_the_present()
+        self.doubted_since = None
         if fall <= 0:
             self._keep(step)
         return None
@@ -168,11 +186,17 @@ class CollapseWatch:
         good = None
         if self.good:
             good = {**vars(self.good), "snapshot": self.good.snapshot.weights}
-        return {"vitals": vitals, "good": good, "sound_step": self.sound_step}
+        return {
+            "vitals": vitals,
+            "good": good,
+            "sound_step": self.sound_step,
+            "doubted_since": self.doubted_since,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.vitals = Vitals(**state["vitals"])
         self.sound_step = state["sound_step"]
+        self.doubted_since = state["doubted_since"]
         if state["good"]:
             snapshot = Snapshot(self._policy.model, state["good"]["snapshot"])
             self.good = _Good(**{**state["good"], "snapshot": snapshot})

@@ -7,18 +7,20 @@ import torch
 from torch import Tensor, nn
 
 
+def trained_weights(model: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in model.parameters() if weight.requires_grad]
+
+
 class Snapshot:
     def __init__(self, model: nn.Module, saved: list[Tensor] | None = None) -> None:
         """`saved` are the `weights` of an earlier snapshot. By default, the model's are copied."""
         self._model = model
-        self.weights = saved or [weight.detach().to("cpu", copy=True) for weight in self._trained()]
-
-    def _trained(self) -> list[nn.Parameter]:
-        return [weight for weight in self._model.parameters() if weight.requires_grad]
+        trained = trained_weights(model)
+        self.weights = saved or [weight.detach().to("cpu", copy=True) for weight in trained]
 
     @torch.no_grad()
     def restore(self) -> None:
-        for weight, saved in zip(self._trained(), self.weights, strict=True):
+        for weight, saved in zip(trained_weights(self._model), self.weights, strict=True):
             weight.copy_(saved)
 
     @contextmanager

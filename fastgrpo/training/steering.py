@@ -15,7 +15,7 @@ from fastgrpo.training.collapse import Collapse, CollapseWatch
 from fastgrpo.training.metrics import Metrics
 from fastgrpo.training.rollouts import Rollouts
 from fastgrpo.training.saving import Saver
-from fastgrpo.training.snapshot import Snapshot
+from fastgrpo.training.snapshot import Snapshot, trained_weights
 from fastgrpo.training.step_size import TRIAL_BATCHES, StepSize
 from fastgrpo.util.ranks import RankError, Ranks
 from fastgrpo.util.text import printable
@@ -93,7 +93,7 @@ class Steering(TrainerCallback):
         is_stored = control.should_save or control.should_training_stop
         with self._ranks.together(), self._ranks.signals.allowed():
             self._end_the_trial(state, parts["optimizer"])
-            self._look_for_a_collapse(state.global_step, parts["optimizer"], is_stored=is_stored)
+            self._look_for_a_collapse(state, parts["optimizer"], is_stored=is_stored)
 
     def _end_the_trial(self, state: TrainerState, optimizer: Any) -> None:
         """Bold steps on noise only harm a model. A run that is about to end keeps them."""
@@ -119,13 +119,14 @@ class Steering(TrainerCallback):
         )
         self._tell(state.global_step, TAKEN_BACK, sentence)
 
-    def _look_for_a_collapse(self, step: int, optimizer: Any, *, is_stored: bool) -> None:
+    def _look_for_a_collapse(self, state: TrainerState, optimizer: Any, *, is_stored: bool) -> None:
+        step = state.global_step
         watch = self._watch
         if watch is None or watch.good is None:
             return
         collapse = None
         if not self._has_collapsed:
-            collapse = watch.examine(step, is_stored=is_stored)
+            collapse = watch.examine(step, is_stored=is_stored, is_last=step == state.max_steps)
         elif is_stored or watch.has_huge_weights():
             collapse = watch.examine_alone()
         self._metrics.add(watch.measured_at(step))
@@ -133,7 +134,7 @@ class Steering(TrainerCallback):
             self._go_back(collapse, step, optimizer)
         elif collapse:
             self._leave_the_weights(collapse, step)
-        is_in_doubt = self._has_collapsed or watch.vitals.is_in_doubt
+        is_in_doubt = self._has_collapsed or watch.doubted_since is not None
         self._saver.last_good_step = watch.sound_step if is_in_doubt else None
 
     def _forget_the_way_here(self, optimizer: Any) -> None:
@@ -214,8 +215,7 @@ class Steering(TrainerCallback):
         }
 
     def _shapes(self) -> list[list[int]]:
-        weights = self._model.parameters()
-        return [list(weight.shape) for weight in weights if weight.requires_grad]
+        return [list(weight.shape) for weight in trained_weights(self._model)]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["shapes"] != self._shapes():

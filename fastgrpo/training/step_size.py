@@ -12,6 +12,7 @@ from transformers import TrainingArguments
 from fastgrpo.episodes.scored import ScoredGroup
 from fastgrpo.training.batch import Batch
 from fastgrpo.training.evidence import Agreement, Pattern, Trend
+from fastgrpo.training.snapshot import trained_weights
 
 ADAPTER_CEILING = 1.2e-3
 WHOLE_MODEL_CEILING = 5e-5
@@ -176,7 +177,7 @@ def _ramp(value: float, low: float, high: float) -> float:
 
 def _sampled_gradient(model: nn.Module) -> tuple[Tensor, int]:
     """The gradient of one trained weight in every `stride`, on the CPU, and that stride."""
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    trained = trained_weights(model)
     stride = max(sum(weight.numel() for weight in trained) // _WEIGHTS_WATCHED, 1)
     while math.gcd(stride, 2 * 3 * 5 * 7) > 1:  # It would take only some columns of a matrix.
         stride += 1

@@ -82,6 +82,10 @@ class Vitals:
         return _SMALLEST_FALL * self.spread
 
     @property
+    def is_near_its_peak(self) -> bool:
+        return not self._has_fallen(self.recent, standard_errors=0)
+
+    @property
     def is_in_doubt(self) -> bool:
         """Whether the weights may be worse than earlier ones."""
         last_batch = self.recent[-self.batch_size :]

@@ -247,9 +247,8 @@ def test_a_settings_file_sets_up_the_judge_and_the_key_reaches_no_file(
     notes = [
         json.loads(line) for line in (tmp_path / "outputs/notes.jsonl").read_text().splitlines()
     ]
-    assert [(each["step"], each["notes"]) for each in notes] == [(1, {"judge": "[key]"})] * 8 + [
-        (2, {"judge": "[key]"})
-    ] * 8
+    assert [each["step"] for each in notes] == [1] * 32 + [2] * 32
+    assert all(each["notes"] == {"judge": "[key]"} for each in notes)
     log = json.loads((tmp_path / "outputs/metrics.jsonl").read_text().splitlines()[0])
     assert log["rewards/length_penalty/mean"] == pytest.approx(-log["completions/mean_length"] / 12)
     assert not [

@@ -2,14 +2,18 @@
 
 import math
 from statistics import fmean
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fastgrpo import FastModel
+from fastgrpo.episodes.scored import ScoredGroup
+from fastgrpo.policy.policy import Policy
 from fastgrpo.runs import result
 from fastgrpo.runs.folder import RunFolder
 from fastgrpo.training import clock, collapse, step_size
+from fastgrpo.util.ranks import Ranks
 from tests import tiny
 from tests.training.runs import (
     CHOSEN,
@@ -68,6 +72,45 @@ def test_a_fall_in_the_reward_is_undone(llama, tmp_path, only_rewards, settings)
     assert logs(trainer)[-1]["learning_rate"] <= step_size.ADAPTER_CEILING / 3
     assert "The run recovered from a collapse" in (tmp_path / "report.html").read_text()
     assert not RunFolder(tmp_path).history().collapse
+
+
+class Slipping:
+    """A run in which each prompt is always right or always wrong, and the weights say how often."""
+
+    def __init__(self, model):
+        self.weight = next(weight for weight in model.parameters() if weight.requires_grad)
+        self.watch = collapse.CollapseWatch(Policy.of(model), Ranks(0, 1), self.trial)
+
+    def trial(self, places):
+        share = self.weight.flatten()[0].item()
+        return [float(place * 0.618 % 1 < share) for place in places]
+
+    def first_collapse(self, shares):
+        for step, share in enumerate(shares):
+            self.weight.data.flatten()[0] = share
+            rewards = self.trial(range(4 * step, 4 * step + 4))
+            self.watch.sampled([self.group(reward) for reward in rewards], step)
+            assert not self.watch.vitals.is_suspicious
+            if self.watch.examine(step + 1, is_stored=False, is_last=step + 1 == len(shares)):
+                return step + 1
+        return None
+
+    @staticmethod
+    def group(reward):
+        trajectory = SimpleNamespace(scored=5, mean_logprob=-1.0)
+        return ScoredGroup([trajectory] * 2, torch.tensor([reward] * 2), {}, [])
+
+
+@pytest.mark.parametrize("later_steps", [4, 20])
+def test_a_moderate_fall_is_found_when_it_lasts_or_the_run_ends(llama, only_rewards, later_steps):
+    slipping = Slipping(llama)
+    assert 14 < slipping.first_collapse([0.9] * 14 + [0.68] * later_steps) <= 26
+    slipping.watch.go_back()
+    assert slipping.weight.flatten()[0].item() == pytest.approx(0.9)
+
+
+def test_a_steady_reward_is_no_collapse(llama, only_rewards):
+    assert Slipping(llama).first_collapse([0.68] * 60) is None
 
 
 @pytest.mark.parametrize("steps", [6, 8])  # The last step may be the one that goes wrong.
