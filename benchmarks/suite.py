@@ -32,6 +32,8 @@ _CURVES = ("reward", "completions/mean_length", "learning_rate")
 _STRIDE = 2  # steps between two evaluations, once the training reward is near the target
 _NEAR = 0.1
 _FEWEST_STEPS = 20  # of a run that chooses its rate, so that a later fall shows
+_FORCED_RATE = 2e-2
+_STEPS_TO_RECOVER = 12  # after the forced ones
 _FLAT_STEPS = 5  # without any reward, after which a run at a constant rate is given up
 
 
@@ -63,19 +65,28 @@ def main(argv: Sequence[str]) -> None:
 
 
 def run_once(task: str, seed: int, settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A run with a rate in its `settings` stops at the target. Any other goes on for a while."""
+    """A run with a rate in its `settings` stops at the target. Any other goes on for a while.
+
+    `forced_steps` is no field of the config. That many steps after the target get a ruinous rate.
+    """
+    settings = dict(settings)
+    forced_steps = settings.pop("forced_steps", 0)
     chosen = TASKS[task]
     rows, held_out = (list(Rows.of(part).as_chat(chosen.system_prompt)) for part in chosen.rows())
+    most_steps = chosen.steps
+    if forced_steps:
+        most_steps += forced_steps + _STEPS_TO_RECOVER
     config = {
         "seed": seed,
-        "max_steps": chosen.steps,
+        "max_steps": most_steps,
         "max_completion_length": chosen.max_tokens,
         **chosen.settings,
         **settings,
     }
     with new_adapter(chosen.model, seed) as adapter:
         score = held_out_scorer(adapter, chosen, held_out[:HELD_OUT])
-        watch = _Watch(chosen, Path(adapter).parent, score, stops="learning_rate" in settings)
+        stops = "learning_rate" in settings
+        watch = _Watch(chosen, Path(adapter).parent, score, forced_steps, stops=stops)
         train(
             "fastgrpo",
             chosen.model,
@@ -101,22 +112,36 @@ def run_once(task: str, seed: int, settings: Mapping[str, Any]) -> dict[str, Any
 
 class _Watch(Clock):
     def __init__(
-        self, task: Task, folder: Path, score: Callable[[Path], float], *, stops: bool
+        self,
+        task: Task,
+        folder: Path,
+        score: Callable[[Path], float],
+        forced_steps: int,
+        *,
+        stops: bool,
     ) -> None:
         super().__init__()
         self._task = task
         self._folder = folder
         self._score = score
         self._first: dict[str, torch.Tensor] = {}
+        self._forced_steps = forced_steps
+        self._forced = range(0)  # the numbers of those steps
         self.stops = stops
         self.scores: dict[int, float] = {}
         self.reached: int | None = None  # the first step that passed
         self.events: list[str] = []  # what the run said of collapses and of steps taken back
         self.movement = 0.0  # the distance of the weights from where they began
 
-    def on_train_begin(self, *_: Any, model: nn.Module, **__: Any) -> None:
+    def on_train_begin(self, *_: Any, model: nn.Module, optimizer: Any, **__: Any) -> None:
+        optimizer.optimizer.register_step_pre_hook(self._force_the_rate)
         self._first = {name: weight.clone() for name, weight in trained_weights(model).items()}
         torch.save(self._first, self._folder / "0.pt")
+
+    def _force_the_rate(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if len(self.curve) + 1 in self._forced:
+            for group in optimizer.param_groups:
+                group["lr"] = _FORCED_RATE
 
     def on_train_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
         history = RunFolder(Path(args.output_dir)).history()
@@ -134,9 +159,12 @@ class _Watch(Clock):
         is_near = statistics.fmean(rewards[-_STRIDE:]) >= self._task.target - _NEAR
         if not self.reached and step % _STRIDE == 0 and is_near and self.passes(step):
             self.reached = step
+            self._forced = range(step + 1, step + 1 + self._forced_steps)
             while self.reached > 1 and self.passes(self.reached - 1):
                 self.reached -= 1
         is_wrecked = step >= _FLAT_STEPS and not any(rewards[-_FLAT_STEPS:])
+        if self._forced:
+            return step >= self._forced[-1] + _STEPS_TO_RECOVER
         if self.stops:
             return bool(self.reached or is_wrecked)
         return bool(self.reached) and step >= _FEWEST_STEPS

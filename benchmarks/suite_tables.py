@@ -46,6 +46,9 @@ def _incidents(runs: Sequence[Run]) -> list[str]:
         name = f"{run['task']}, seed {run['seed']}, `{json.dumps(run['settings'])}`"
         lines += [f"- {name}: {event}" for event in run["events"]]
         scores = dict(run["scores"])
-        if 0 in scores and scores[max(scores)] < scores[0]:
+        if "forced_steps" in run["settings"]:
+            last = scores.pop(max(scores))
+            lines.append(f"- {name}: It ended at {last:.2f}, from {max(scores.values()):.2f}.")
+        elif 0 in scores and scores[max(scores)] < scores[0]:
             lines.append(f"- {name}: It ended worse than it began.")
     return ["\n".join(lines)] if lines else []
