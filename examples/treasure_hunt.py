@@ -1,4 +1,4 @@
-"""SmolLM2-135M learns a text game of three turns, on a CPU in about ten minutes.
+"""SmolLM2-135M learns a text game of three turns, on a CPU in a few minutes.
 
     python examples/treasure_hunt.py
 
@@ -66,7 +66,7 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--games", type=int, default=200, help="how many held-out games to play")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output-dir", default="outputs/treasure_hunt")

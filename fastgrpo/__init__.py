@@ -21,6 +21,7 @@ if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
         create_locked_down_function as create_locked_down_function,
     )
     from fastgrpo.rewards.code.in_process import execute_with_time_limit as execute_with_time_limit
+    from fastgrpo.server.endpoint import Endpoint as Endpoint
     from fastgrpo.training.config import GRPOConfig as GRPOConfig
     from fastgrpo.training.trainer import GRPOTrainer as GRPOTrainer
     from fastgrpo.training.warm_start import warm_start as warm_start
@@ -31,6 +32,7 @@ if TYPE_CHECKING:  # At run time, `__getattr__` imports each name on first use.
 __version__ = "0.1.0"
 
 _MODULES = {
+    "Endpoint": "fastgrpo.server.endpoint",
     "FastLanguageModel": "fastgrpo.fast_model",
     "FastModel": "fastgrpo.fast_model",
     "FastVisionModel": "fastgrpo.fast_model",

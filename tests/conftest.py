@@ -39,6 +39,7 @@ collect_ignore += ["gpu_check/test_wheels.py", "export/test_in_ollama.py"]
 
 # `make test` runs the tests under these paths that are not slow. It must stay under ten minutes.
 CORE = (
+    "agents/",
     "cli/",
     "data/",
     "engine/",

@@ -13,6 +13,7 @@ _COMMANDS = {
     "train": "train a model on your prompts, or with no --data on a small demo task",
     "eval": "compare a trained adapter with its base model, on held-out prompts",
     "chat": "try a trained model beside its base model",
+    "serve": "offer a trained model and its base to any OpenAI client",
     "compare": "compare the curves and the settings of two runs",
     "export": "write a trained adapter as a merged model, or as GGUF files",
     "doctor": "check that training works here, and say what to install if not",

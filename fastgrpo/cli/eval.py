@@ -88,7 +88,7 @@ def _rows(
     rewards: Sequence[Callable[..., Any]],
 ) -> tuple[Rows, bool]:
     """The rows to score, and whether they are held out."""
-    if job.data is None and job.has_environment:
+    if job.data is None and job.makes_problems:
         return prompts.without_data(options.limit or job.eval_episodes), True
     if job.data is None:
         _, held_out = demo.rows()

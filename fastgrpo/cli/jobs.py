@@ -8,6 +8,7 @@ cache, and not in the folder.
 import hashlib
 import json
 import os
+import shlex
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -36,7 +37,9 @@ def to_keep(settings: Mapping[str, Any]) -> dict[str, Any]:
     for name in job.keys() & names_with(Trait.PATH):
         job[name] = findable(job[name])
     for name in job.keys() & names_with(Trait.CODE):
-        if isinstance(job[name], list):
+        if name == "agent_command":
+            job[name] = _findable_command(job[name])
+        elif isinstance(job[name], list):
             job[name] = [_findable_code(entry) for entry in job[name]]
         else:
             job[name] = _findable_code(job[name])
@@ -125,3 +128,13 @@ def _findable_code(entry: str) -> Any:
     if file.endswith(".py"):
         return f"{findable(file)}:{name}"
     return entry
+
+
+def _findable_command(command: str) -> str:
+    """Words that name files get their whole paths. A bare program is left to be looked up."""
+    words = shlex.split(command)
+    for place, word in enumerate(words):
+        is_a_path = place > 0 or os.sep in word
+        if is_a_path and os.path.isfile(word):  # noqa: PTH113  (Unlike Path's, it never raises.)
+            words[place] = findable(word)
+    return shlex.join(words)

@@ -1,4 +1,4 @@
-"""Finds the rewards, tools and environments that flags name."""
+"""Finds the rewards, tools, environments and agents that flags name."""
 
 import functools
 import importlib.util
@@ -13,7 +13,7 @@ from typing import Any
 
 from fastgrpo import rewards
 from fastgrpo.data import reasoning_gym
-from fastgrpo.environments import textarena
+from fastgrpo.environments import agent_command, textarena
 from fastgrpo.settings import secrets
 from fastgrpo.settings.catalog import Job
 from fastgrpo.settings.task import READY_MADE, TaskSettings
@@ -31,7 +31,7 @@ def reward_names(job: Job) -> list[str]:
     """Without `--reward`, an environment gives its own rewards, and data gets the one it suits."""
     if job.reward:
         return job.reward
-    if job.has_environment:
+    if job.makes_problems:
         return []
     if job.data and job.data.startswith(reasoning_gym.PREFIX):
         return ["reasoning_gym_score"]
@@ -103,12 +103,36 @@ def _check_options(name: str, function: Function, options: dict[str, Any]) -> No
 
 
 def find_agent(task: TaskSettings) -> dict[str, Any]:
-    """The keywords `tools`, `environment_factory` and `environment`, as the trainer takes them."""
+    """The keywords `tools`, `environment_factory`, `environment` and `agent` for the trainer."""
     return {
         "tools": [_from_file(name, "--tools") for name in task.tools or ()],
         "environment_factory": _environment(task.environment_factory, "--environment-factory"),
         "environment": _environment(task.environment, "--environment"),
+        "agent": _agent(task),
     }
+
+
+def _agent(task: TaskSettings) -> Function | None:
+    if task.agent and task.agent_command:
+        raise ValueError("Give --agent or --agent-command, and not both.")
+    if task.agent_command:
+        if secrets.HIDDEN in task.agent_command:
+            raise ValueError(
+                "The job does not keep all of the agent's command, since it may hold a secret. "
+                "Give --agent-command again."
+            )
+        return agent_command(task.agent_command)
+    if not task.agent:
+        return None
+    name, options = _with_options(task.agent, "--agent")
+    function = _from_file(name, "--agent")
+    try:
+        inspect.signature(function).bind("row", "endpoint", **options)
+    except TypeError as error:
+        raise ValueError(
+            f"{name} must take (row, endpoint) and the options {options}: {error}."
+        ) from None
+    return functools.partial(function, **options) if options else function
 
 
 def _environment(entry: str | None, flag: str) -> Callable[[], Any] | None:

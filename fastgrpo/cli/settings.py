@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 _REPLACES = {
     "model": ["revision"],
     "reward": ["reward_weights"],
+    "agent": ["agent_command"],
+    "agent_command": ["agent"],
     "eval_data": ["eval_share"],
     "eval_share": ["eval_data", "eval_split"],
     "num_train_epochs": ["max_steps"],

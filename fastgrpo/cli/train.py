@@ -63,7 +63,7 @@ def run(argv: Sequence[str]) -> None:
     _introduce(trainer, job, model, train_rows)
 
     is_accuracy = (
-        rewards == [answer_match] and config.reward_weights is None and not job.has_environment
+        rewards == [answer_match] and config.reward_weights is None and not job.makes_problems
     )
     is_wanted = bool(held_out) and not job.dry_run
     scores = HeldOutScores(trainer, partial(_say, trainer), is_accuracy, is_wanted)
@@ -93,7 +93,8 @@ def run(argv: Sequence[str]) -> None:
     _say(
         trainer, f"The {kind} of step {step:,} is in {folder}, and the report in {folder / REPORT}"
     )
-    _say(trainer, f"Try it with: fastgrpo chat {shlex.quote(str(folder))}")
+    command = "serve" if agent["agent"] else "chat"
+    _say(trainer, f"Try it with: fastgrpo {command} {shlex.quote(str(folder))}")
 
 
 def _say(trainer: GRPOTrainer, text: str) -> None:
@@ -104,7 +105,7 @@ def _say(trainer: GRPOTrainer, text: str) -> None:
 def _introduce(trainer: GRPOTrainer, job: Job, model: nn.Module, train_rows: Rows) -> None:
     count = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     _say(trainer, f"Model: {job.model} on {model.device}, with {count:,} weights to train")
-    if job.data or not job.has_environment:
+    if job.data or not job.makes_problems:
         _say(trainer, f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
     if job.reward == ["json_match"]:
         _say(trainer, "Reward: json_match, which gives credit for each field")
@@ -123,10 +124,10 @@ def _rows(job: Job, config: GRPOConfig, rewards: Rewards) -> tuple[Rows, Rows]:
     """The training rows, and the held-out ones."""
     if job.data is not None:
         train_rows, held_out = _rows_from_data(job.data, job, rewards)
-    elif job.has_environment:
+    elif job.makes_problems:
         if config.max_steps <= 0 and not job.dry_run:
             raise ValueError(
-                "An environment never runs out of problems. Say how long to train, as in "
+                "Without --data, the problems never run out. Say how long to train, as in "
                 "--max-steps 100."
             )
         train_rows = prompts.without_data(ROWS_WITHOUT_DATA)

@@ -1,4 +1,4 @@
-"""Reads the flags of `eval`, `chat` and `export`, and loads their model as it was in training."""
+"""Reads the flags of the commands that take a trained model, and loads it as it was in training."""
 
 import argparse
 import os

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fastgrpo.episodes.agents import Agent, AgentTask
 from fastgrpo.episodes.games import Game
 from fastgrpo.episodes.task import Task
 from fastgrpo.episodes.tools import Factory, Tool, ToolUse
@@ -17,9 +18,17 @@ def choose_task(
     tools: Sequence[Tool] | None,
     environment_factory: Factory | Mapping[str, Factory] | None,
     environment: Factory | None,
+    agent: Agent | None = None,
     max_prompt_length: int | None = None,
 ) -> Task:
     has_tools = bool(tools) or environment_factory is not None
+    if agent is not None:
+        if has_tools or environment is not None:
+            raise ValueError(
+                "agent= runs its own tools and games, so it cannot be combined with tools, "
+                "environment_factory or environment. Call those from the agent."
+            )
+        return AgentTask(agent, policy, template_kwargs, settings, max_prompt_length)
     if has_tools and environment is not None:
         raise ValueError(
             "environment= takes each message of the model's as a move, so it cannot be combined "

@@ -27,6 +27,7 @@ _CONTRACT = (
 
 class Game(InteractiveTask):
     has_environment = True
+    makes_problems = True
 
     def __init__(
         self,
@@ -64,7 +65,7 @@ class Game(InteractiveTask):
         except Exception as error:  # noqa: BLE001
             interaction.has_failed = True  # So a crash is neither a gain nor a loss.
             where = "step" if interaction.has_started else "reset"
-            self._note_error(interaction, where, error)
+            self.note_error(interaction, where, error)
             is_stuck = isinstance(error, TimeLimitError)
         except GeneratorExit:  # The run has ended.
             self._call(worker, partial(_close, interaction.environment))
@@ -74,7 +75,7 @@ class Game(InteractiveTask):
             if not is_stuck:
                 yield closing
         except Exception as error:  # noqa: BLE001
-            self._note_error(interaction, "close", error)
+            self.note_error(interaction, "close", error)
         return transcript.trajectory(interaction)
 
     def _check_instance(self, game: object, interaction: Interaction) -> None:
@@ -91,12 +92,11 @@ class Game(InteractiveTask):
         self, worker: Worker | None, transcript: Transcript, interaction: Interaction
     ) -> Steps[float]:
         """Plays to the end, and returns the sum of the rewards."""
-        total = 0.0
         for number in itertools.count(1):
             reply = yield from transcript.take_turn()
             result = yield self._call(worker, partial(interaction.environment.step, reply.answer))
             observation, reward, is_done = _step_result(result)
-            total += reward
+            interaction.turn_rewards.append(reward)
             if is_done or number == self.settings.max_turns:
                 interaction.last_observation = observation[:_LONGEST_LAST_OBSERVATION]
                 if transcript.room:  # A cut at max_turn_length is part of the game.
@@ -108,7 +108,7 @@ class Game(InteractiveTask):
                 break
             if not transcript.room:
                 break
-        return total
+        return sum(interaction.turn_rewards)
 
 
 def _check_factory(environment: object) -> None:

@@ -28,6 +28,8 @@ def keys_of(row: object) -> Keys | None:
         return None
     try:
         row = {**row, "prompt": chats.as_messages(row.get("prompt"))}
+        if _is_blank(row["prompt"]) and not images.column_names(row):
+            return _keys_of_columns(row)
         if not (isinstance(row["prompt"], str) or chats.is_chat(row["prompt"])):
             return None
         question = prompt_key(row)
@@ -35,6 +37,21 @@ def keys_of(row: object) -> Keys | None:
         return None
     with_system = hashlib.blake2b(question + system_text(row), digest_size=_BYTES)
     return Keys(question[:_BYTES].hex(), with_system.hexdigest())
+
+
+def _is_blank(prompt: object) -> bool:
+    if isinstance(prompt, list) and chats.is_chat(prompt):
+        return not any(each.get("content") for each in prompt if each["role"] != "system")
+    return prompt is None or (isinstance(prompt, str) and not prompt)
+
+
+def _keys_of_columns(row: Mapping[str, Any]) -> Keys | None:
+    """An agent makes its prompts from the other columns or, if there are none, from a new seed."""
+    columns = sorted(f"{name}={value}" for name, value in row.items() if name != "prompt")
+    if not columns:
+        return None
+    key = hashlib.blake2b(ascii(columns).encode(), digest_size=_BYTES).hexdigest()
+    return Keys(key, key)
 
 
 def all_keys(rows: Iterable[object]) -> set[str]:

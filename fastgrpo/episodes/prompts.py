@@ -37,7 +37,7 @@ class PromptRules:
     def read(self, row: object, index: int) -> Prompt:
         if not isinstance(row, Mapping):
             raise _no_prompt(index, f"is a {type(row).__name__}")
-        if self.task.has_environment and _is_missing(row.get("prompt")):
+        if self.task.makes_problems and _is_missing(row.get("prompt")):
             row = {**row, "prompt": NO_PROMPT}
         if "prompt" not in row:
             raise _no_prompt(index, f"has the columns {list(row)}")

@@ -37,6 +37,8 @@ def arguments_for(function: RewardFunction, trajectories: Sequence[Trajectory]) 
     if any(each.environment is not None for each in interactions):
         arguments["environments"] = [each.environment for each in interactions]
         arguments["environment_rewards"] = [each.reward for each in interactions]
+    if any(each.calls is not None for each in interactions):
+        arguments["agent_rewards"] = [each.reward for each in interactions]
     return arguments
 
 

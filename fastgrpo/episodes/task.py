@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -37,7 +38,9 @@ class ContractError(ValueError):
 
 
 class Task:
-    has_environment = False  # If so, a row needs no prompt, since `reset` can supply it.
+    has_environment = False  # If so, rows with the same prompt may be different problems.
+    makes_problems = False  # If so, a row needs no prompt, and a run no data.
+    patience = 0.0  # seconds that an idle engine waits for one more episode to be ready
 
     def __init__(
         self,
@@ -56,6 +59,10 @@ class Task:
         self.definitions: dict[str, object] = {}  # the user's tools and environments, by name
         self._policy = policy
         self._max_seq_length = policy.max_seq_length
+
+    def running(self) -> AbstractContextManager[object]:
+        """Episodes are played inside this block."""
+        return nullcontext()
 
     def prompt(self, content: str | Messages, columns: Mapping[str, Any]) -> Prompt:
         options = dict(self.chat.template_kwargs)
@@ -119,7 +126,7 @@ class Task:
 
 
 class InteractiveTask(Task):
-    """What tools and games share: the user's code runs between the model's turns, and may fail."""
+    """What tools, games and agents share: the user's code runs between the model's turns, and may fail."""
 
     def __init__(
         self,
@@ -133,7 +140,7 @@ class InteractiveTask(Task):
         self._calculates: dict[int, bool] = {}  # by the id of a tool or an environment
         if not self.chat.has_template:
             raise ValueError(
-                "Tools and environments reply in chat messages, and this tokenizer has no chat "
+                "Tools, environments and agents use chat messages, and this tokenizer has no chat "
                 "template. Use an instruction-tuned model, or set tokenizer.chat_template."
             )
 
@@ -208,7 +215,7 @@ class InteractiveTask(Task):
         replaced = len(before) - same
         return old[: max(end_of_images, len(old) - replaced)] + after[same:]
 
-    def _note_error(self, interaction: Interaction, where: str, error: Exception) -> None:
+    def note_error(self, interaction: Interaction, where: str, error: Exception) -> None:
         """Every error is counted, and the first of each kind is also shown."""
         text = f"{where}: {type(error).__name__}: {error}"[:_LONGEST_ERROR]
         interaction.errors.append(text)
@@ -231,7 +238,7 @@ class InteractiveTask(Task):
             f"Its {characters:,} characters do not fit in what is left of max_completion_length "
             "and max_seq_length, so the episode ends. Return less, or raise those limits."
         )
-        self._note_error(interaction, what, error)
+        self.note_error(interaction, what, error)
 
 
 def as_text(result: Any) -> str:

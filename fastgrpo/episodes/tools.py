@@ -66,6 +66,7 @@ class ToolUse(InteractiveTask):
             )
         self.format = tool_format(self.chat)
         self.has_environment = factory is not None
+        self.makes_problems = self.has_environment
         self._tools = tools
         # With several environments, the column `environment` says which one a row uses.
         self._by_column = isinstance(factory, Mapping)
@@ -92,7 +93,7 @@ class ToolUse(InteractiveTask):
         except ContractError:
             raise
         except Exception as error:  # noqa: BLE001
-            self._note_error(interaction, "reset", error)
+            self.note_error(interaction, "reset", error)
             interaction.has_started = False
             return self._transcript(prompt, request).trajectory(interaction)
 
@@ -111,7 +112,7 @@ class ToolUse(InteractiveTask):
             if pool.factory:
                 interaction.give_back = partial(pool.idle.append, box)
         except Exception as error:  # noqa: BLE001
-            self._note_error(interaction, "get_reward", error)
+            self.note_error(interaction, "get_reward", error)
             interaction.has_failed = True
         return transcript.trajectory(interaction)
 
@@ -142,7 +143,7 @@ class ToolUse(InteractiveTask):
         for rounds in itertools.count():
             reply = yield from transcript.take_turn(schemas)
             if reply.call_error is not None:  # As in TRL, the text then counts as the final answer.
-                self._note_error(interaction, "A malformed tool call", ValueError(reply.call_error))
+                self.note_error(interaction, "A malformed tool call", ValueError(reply.call_error))
                 return
             is_last_round = rounds == self.settings.max_tool_calling_iterations
             is_last_turn = rounds + 1 == self.settings.max_turns
@@ -179,7 +180,7 @@ class ToolUse(InteractiveTask):
                 interaction.tool_failures += 1
                 tool = box.tools.get(call.name)
                 where = f"The tool {call.name}" if tool else "An unknown tool"
-                self._note_error(interaction, where, error)
+                self.note_error(interaction, where, error)
                 if isinstance(error, TimeLimitError) and tool not in self._tools:
                     raise _Stuck from None
                 content = str({"error": str(error)})

@@ -42,6 +42,7 @@ class Transcript:
         self._mask: list[bool] = []
         self._logprobs: list[float] = []
         self._versions: list[int] = []
+        self._turns: list[int] = []
 
     @property
     def room(self) -> int:
@@ -61,6 +62,7 @@ class Transcript:
         stop = completion.stop_reason if isinstance(completion.stop_reason, str) else None
         turn = Turn(context, tuple(self._ids[start:]), text, opened, stop)
         reply = self.format.parse(turn, schemas)
+        self._turns += [len(self._replies)] * (len(self._ids) - len(self._turns))
         self._replies.append(reply)
         self._messages.append(reply.message)
         self.truncated = completion.finish_reason == "length"
@@ -78,6 +80,7 @@ class Transcript:
         if len(ids) > self.room or len(self._all_ids) + len(ids) >= self._max_seq_length:
             return False
         self._add_context(ids)
+        self._turns += [len(self._replies)] * len(ids)
         self._messages += messages
         self.truncated = True  # until another turn has ended
         return True
@@ -89,6 +92,7 @@ class Transcript:
             mask=tuple(self._mask),
             logprobs=tuple(self._logprobs),
             versions=tuple(self._versions),
+            turns=tuple(self._turns),
         )
         return Trajectory(
             prompt=self.prompt,

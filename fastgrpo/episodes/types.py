@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import chain, compress
 from statistics import fmean
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fastgrpo.engine.types import Request, TokenIds
 from fastgrpo.policy.packing import TokenSequence
@@ -32,17 +32,29 @@ class Prompt:
     seed: int = 0  # for the environments of this prompt's group
 
 
+class CallRecord(NamedTuple):
+    """One of an agent's calls to the model."""
+
+    continues: int | None  # the turn whose tokens it went on from
+    read: Messages  # those of its messages that are new
+    prompt_tokens: int
+    completion_tokens: int
+
+
 @dataclass
 class Interaction:
-    """What happened in an episode that has tools or an environment."""
+    """What happened in an episode that has tools, an environment or an agent."""
 
-    has_started: bool = True  # False if the environment failed before the model's first turn
+    # False if there is nothing to judge: an agent failed, or an environment before the first turn.
+    has_started: bool = True
     has_failed: bool = False  # The environment crashed or hung, so the episode teaches nothing.
     tool_calls: int | None = None  # None in a game
     tool_failures: int = 0
     errors: list[str] = field(default_factory=list)
     environment: Any = None  # the instance, until the reward functions have seen it
-    reward: float | None = None  # the environment's own
+    reward: float | None = None  # the environment's or the agent's own
+    turn_rewards: list[float] = field(default_factory=list)  # the part of it that each turn earned
+    calls: list[CallRecord] | None = None  # an agent's, one for each turn
     last_observation: str = ""  # which ended the game, so the model never read it
     give_back: Callable[[], None] | None = None  # lets another episode use the environment
 
@@ -63,6 +75,7 @@ class SampledSequence(TokenSequence):
     # For each completion token, the version of the weights behind it. A token that the model did
     # not write, such as one of a tool's result, has the version of the token before it.
     versions: tuple[int, ...]
+    turns: tuple[int, ...] = ()  # for each completion token, its turn from 0, if that is known
 
 
 @dataclass(frozen=True)
@@ -104,9 +117,18 @@ class Trajectory:
         return len(self.replies)
 
 
+class Branch(NamedTuple):
+    """Sampling that goes on beside the episode that starts it. Its steps yield only requests."""
+
+    steps: "Steps[Any]"
+    # It gets all the tokens so far, with the prompt, after each step of the engine.
+    on_tokens: Callable[[TokenIds], None] | None = None
+
+
 Result = TypeVar("Result")
 # Code that reads from top to bottom, and pauses while other episodes run. Where it yields a
 # request, it goes on with the engine's completion. Where it yields a future, it goes on with that
-# future's result or exception.
-Steps = Generator[Request | Future[Any], Any, Result]
+# future's result or exception. Where it yields a branch, it goes on at once with a future of the
+# branch's result, which it may cancel.
+Steps = Generator[Request | Future[Any] | Branch, Any, Result]
 Episode = Steps[Trajectory]  # one rollout under way

@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from fastgrpo.engine.base import MAX_ROWS
 from fastgrpo.engine.params import SamplingParams, sampling_of
 from fastgrpo.episodes import overlap
+from fastgrpo.episodes.agents import Agent
 from fastgrpo.episodes.choice import choose_task
 from fastgrpo.episodes.measures import PromptScores
 from fastgrpo.episodes.prompt_scoring import score_prompts
@@ -65,6 +66,7 @@ def evaluate(
     tools: Sequence[Tool] | None = None,
     environment_factory: Factory | Mapping[str, Factory] | None = None,
     environment: Factory | None = None,
+    agent: Agent | None = None,
     **settings: Any,
 ) -> Evaluation:
     """Mean rewards and pass@k on held-out prompts, for the base model and the trained one.
@@ -89,8 +91,8 @@ def evaluate(
         policy = dataclasses.replace(policy, tokenizer=tokenizer)
     followed = _with_the_runs(settings, policy.run.job)
     params = _sampling(followed, settings, n=num_generations, seed=seed)
-    agent = (tools, environment_factory, environment)
-    task = _task(policy, followed, agent)
+    players = (tools, environment_factory, environment, agent)
+    task = _task(policy, followed, players)
     task.settings.check_budget(params.max_tokens)
     functions = as_functions(reward_funcs, None, policy.device, task.chat.template_kwargs)
     weights = settings.get("reward_weights", _weights_in_the_run(functions, policy.run.job))
@@ -111,7 +113,7 @@ def evaluate(
     answers = None
     for name, contestant in models.items():
         with contestant() as own:
-            own_task = task if own is policy else _task(own, followed, agent)
+            own_task = task if own is policy else _task(own, followed, players)
             own_prompts = prompts if own is policy else _encoded_for(own_task, prompts)
             source = Source(own, rewards, own_task)
             scores[name], others[name] = _scored(source, own_prompts, params, _TITLES[name])
@@ -133,7 +135,8 @@ def evaluate(
         completions={name: own.completions for name, own in scores.items()},
         **estimates_of(with_the_others),
     )
-    setup = [[prompt.token_ids for prompt in prompts], rewards.names, weights, vars(params)]
+    asked = [prompt.token_ids or overlap.as_row(prompt) for prompt in prompts]
+    setup = [asked, rewards.names, weights, vars(params)]
     path = saved.save(found, policy.run, fingerprints.checksum(setup), pass_reward)
     return dataclasses.replace(found, saved_in=path)
 
@@ -156,12 +159,12 @@ def _sampling(
     return sampling_of(settings, **fixed)
 
 
-def _task(policy: Policy, settings: Mapping[str, Any], agent: tuple[Any, Any, Any]) -> Task:
+def _task(policy: Policy, settings: Mapping[str, Any], players: tuple[Any, Any, Any, Any]) -> Task:
     return choose_task(
         policy,
         settings.get("chat_template_kwargs") or {},
         filled(EpisodeSettings, settings),
-        *agent,
+        *players,
         settings.get("max_prompt_length"),
     )
 
@@ -217,9 +220,16 @@ def _measures(scores: Mapping[str, PromptScores], pass_reward: float) -> dict[st
     measures = {model: own.by_prompt(pass_reward) for model, own in scores.items()}
     dull = [name for name in _SHOWN_IF_ANY if not any(own[name].any() for own in measures.values())]
     by_function = [name for name in measures["base"] if name.startswith("rewards/")]
+    if "rewards/agent" in by_function and _is_never_given("rewards/agent", measures):
+        by_function.remove("rewards/agent")  # It leaves the judging to the reward functions.
+        dull.append("rewards/agent")
     if len(by_function) == 1:  # It would only repeat `reward`.
         dull += by_function
     return {
         model: {name: values for name, values in own.items() if name not in dull}
         for model, own in measures.items()
     }
+
+
+def _is_never_given(name: str, measures: Mapping[str, ByPrompt]) -> bool:
+    return all(own[name].isnan().all() for own in measures.values())

@@ -206,7 +206,9 @@ def _commonest_errors(examples: Sequence[Example]) -> list[str]:
         errors += Counter(example.get("errors", {}))
     if not errors:
         return []
-    section = ["<h2>The commonest errors of tools and environments, in the logged steps</h2>"]
+    section = [
+        "<h2>The commonest errors of tools, environments and agents, in the logged steps</h2>"
+    ]
     for text, count in errors.most_common(_ERRORS):
         section.append(f'<pre class="error">{count} &times; {escaped(text)}</pre>')
     return section

@@ -55,3 +55,9 @@ class EvalSettings:
 class ChatSettings:
     image: str | None = option(None, "A picture to ask about.")
     temperature: Annotated[float, Field(ge=0)] = option(0.0, "0 takes the likeliest token.")
+
+
+@dataclass
+class ServeSettings:
+    host: str = option("127.0.0.1", "The address to listen on. Any but loopback needs a key.")
+    port: Annotated[int, Field(ge=0, le=65535)] = option(8000, "0 takes any that is free.")

@@ -13,7 +13,7 @@ _LIMIT = Trait.FIXED | Trait.EVAL
 @dataclass
 class EpisodeSettings:
     max_turns: Annotated[int | None, Field(ge=1), _LIMIT] = option(
-        None, "The most messages of the model's in an episode with tools or an environment."
+        None, "The most messages of the model's in an episode with tools, a game or an agent."
     )
     max_turn_length: Annotated[int | None, Field(ge=1), _LIMIT] = option(
         None, "The most tokens in one of those messages."
@@ -25,7 +25,7 @@ class EpisodeSettings:
         option(None, "Close a thought after this many tokens, and let the model answer.")
     )
     tool_timeout: Annotated[float | None, Field(gt=0, lt=1e9), _LIMIT] = option(
-        60.0, "Seconds allowed for one call of a tool or of an environment."
+        60.0, "Seconds allowed for a call of a tool or an environment, or between an agent's calls."
     )
     reward_timeout: Annotated[float | None, Field(gt=0, lt=1e9), _LIMIT] = option(
         3600.0, "Seconds after which a call of a reward function stops the run."

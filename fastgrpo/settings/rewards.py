@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from fastgrpo.settings.declaring import Trait, option
 
@@ -26,4 +26,9 @@ class RewardSettings:
     )
     multi_objective_aggregation: Literal["sum_then_normalize", "normalize_then_sum"] = option(
         "sum_then_normalize", "Or normalize_then_sum."
+    )
+    turn_discount: Annotated[float | None, Field(ge=0, le=1), Trait.FIXED | Trait.CARD] = option(
+        None,
+        "Give each turn of a game or an agent its own advantage. A later turn's reward counts "
+        "this much less for each turn between: 1 counts it fully, and 0 not at all.",
     )

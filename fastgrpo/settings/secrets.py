@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,7 +21,24 @@ _HARMLESS_PARAMETERS = ("api-version",)
 
 def hidden_in(job: Mapping[str, Any]) -> dict[str, Any]:
     code = names_with(Trait.CODE)
-    return {name: _hidden(value) if name in code else value for name, value in job.items()}
+    hidden = {name: _hidden(value) if name in code else value for name, value in job.items()}
+    if job.get("agent_command"):
+        hidden["agent_command"] = _hidden_in_command(job["agent_command"])
+    return hidden
+
+
+def _hidden_in_command(command: str) -> str:
+    """A secret follows its name, as in `--api-key KEY` and `API_KEY=KEY`."""
+    words = []
+    flag = ""
+    for word in shlex.split(command):
+        name, has_value, value = word.partition("=")
+        if has_value and "://" not in name:
+            words.append(f"{name}={_hidden(value, name.lstrip('-'))}")
+        else:
+            words.append(_hidden(word, flag))
+        flag = word.lstrip("-") if word.startswith("-") and not has_value else ""
+    return shlex.join(words)
 
 
 def restored(name: str, options: Mapping[str, Any], flag: str) -> dict[str, Any]:

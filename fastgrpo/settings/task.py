@@ -1,4 +1,4 @@
-"""The rewards, tools and environments that a command names."""
+"""The rewards, tools, environments and agents that a command names."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -33,10 +33,21 @@ class TaskSettings:
     environment_factory: Annotated[str | None, _CODE | Trait.TASK | Trait.CHAT] = option(
         None, "An environment whose methods are tools, as FILE.py:CLASS."
     )
+    agent: Annotated[str | None, _CODE | Trait.TASK] = option(
+        None, "A function that calls the model through an OpenAI client, as FILE.py:FUNC."
+    )
+    agent_command: Annotated[str | None, Trait.CODE | Trait.EVAL | Trait.TASK] = option(
+        None, "A program that does so, such as 'node agent.js'. It reads the row from its input."
+    )
     eval_episodes: Annotated[int, Field(ge=0), Trait.EVAL] = option(
-        100, "How many held-out problems an environment makes up, if there is no --data."
+        100, "How many held-out problems an environment or an agent makes up, without --data."
     )
 
     @property
     def has_environment(self) -> bool:
         return bool(self.environment or self.environment_factory)
+
+    @property
+    def makes_problems(self) -> bool:
+        """If so, the job needs neither data nor a reward function."""
+        return self.has_environment or bool(self.agent or self.agent_command)

@@ -32,6 +32,11 @@ def why_nothing_is_learned(groups: Sequence[ScoredGroup], batch: Batch) -> str |
     example = f"One completion was {quoted(trajectories[0].text):.200}."
     if all(errors_of(trajectory) for trajectory in trajectories):
         return f"Every episode met an error. The first was {quoted(errors_of(trajectories[0])[0])}."
+    if totals.isnan().all() and list(groups[0].rewards_by_name) == ["agent"]:
+        return (
+            "The agent gives no reward, and there is no reward function. Return a number from it, "
+            'or let its program print a last line such as {"reward": 1}.'
+        )
     if totals.isnan().all():
         return (
             "Every reward is None. "
@@ -134,6 +139,8 @@ def _constant_rewards(groups: Sequence[ScoredGroup]) -> Iterator[str]:
     for name, rewards in constant.items():
         reward = f"The reward {quoted(name)}"
         values = rewards[~rewards.isnan()].unique().tolist()
+        if not values and name == "agent" and len(by_name) > 1:
+            continue  # It leaves the judging to the others.
         if not values:
             yield f"{reward} is always None. Check the columns and the text that it reads."
         elif len(values) == 1:

@@ -13,6 +13,7 @@ from fastgrpo.policy.packing import TokenSequence
 from fastgrpo.settings.catalog import TrainingSettings
 from fastgrpo.training.advantages import AdvantageFunction, episode_advantages
 from fastgrpo.training.downsampling import most_varied, only
+from fastgrpo.training.turn_credit import views_from_each_turn
 
 TokenValues = tuple[float, ...]  # one for each scored token of a sequence
 
@@ -35,7 +36,7 @@ class Batch:
     """Whole groups, one after another. An episode may have any number of samples."""
 
     samples: Sequence[Sample]
-    episode_advantages: Sequence[float]  # what each episode's tokens were given at first
+    episode_advantages: Sequence[float]  # what each episode's first turn was given
     group_size: int
 
     @property
@@ -75,7 +76,7 @@ def make_batch(
     reward_weights: Tensor,
     advantage_func: AdvantageFunction | None = None,
 ) -> Batch:
-    """Gives every token that the model wrote the advantage of its episode.
+    """Gives every token that the model wrote the advantage of its episode, or of its turn.
 
     An episode that down-sampling leaves out keeps its place, and none of its tokens is scored.
     """
@@ -83,23 +84,30 @@ def make_batch(
     kept = [most_varied(group, settings.num_generations_trained or size) for group in groups]
     smaller = list(map(only, groups, kept))
     episodes = [size * place + member for place, own in enumerate(kept) for member in own]
-    found = episode_advantages(smaller, settings, reward_weights, advantage_func)
-    trained = dict(zip(episodes, found, strict=True))
+    by_turn = [
+        episode_advantages(view, settings, reward_weights, advantage_func)
+        for view in views_from_each_turn(smaller, settings.turn_discount)
+    ]
+    trained = dict(zip(episodes, zip(*by_turn, strict=True), strict=True))
 
-    advantages = [trained.get(episode, 0.0) for episode in range(size * len(groups))]
+    advantages = [trained.get(episode, (0.0,)) for episode in range(size * len(groups))]
     samples = []
     for episode, trajectory in enumerate(trajectories_of(groups)):
         is_masked = trajectory.truncated and settings.mask_truncated_completions
         is_masked |= episode not in trained
         for sequence in trajectory.sequences:
             samples.append(_sample(sequence, episode, advantages[episode], is_masked=is_masked))
-    return Batch(samples, advantages, group_size=size)
+    return Batch(samples, [own[0] for own in advantages], group_size=size)
 
 
 def _sample(
-    sequence: SampledSequence, episode: int, advantage: float, *, is_masked: bool
+    sequence: SampledSequence, episode: int, by_turn: Sequence[float], *, is_masked: bool
 ) -> Sample:
+    """`by_turn` has the advantage of each turn, or one for them all."""
     mask = (False,) * len(sequence.mask) if is_masked else sequence.mask
+    advantages = (by_turn[0],) * sum(mask)
+    if len(by_turn) > 1:
+        advantages = tuple(by_turn[turn] for turn in compress(sequence.turns, mask))
     engine_logprobs = None
     if sequence.logprobs is not None:
         engine_logprobs = tuple(compress(sequence.logprobs, mask))
@@ -108,7 +116,7 @@ def _sample(
         completion_ids=sequence.completion_ids,
         mask=mask,
         episode=episode,
-        advantages=(advantage,) * sum(mask),
+        advantages=advantages,
         engine_logprobs=engine_logprobs,
     )
 

@@ -24,6 +24,7 @@ _TRL_ATTRIBUTES = {
     "tools",
     "environment_factory",
     "environment",
+    "agent",
 }
 
 

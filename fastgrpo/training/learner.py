@@ -144,12 +144,16 @@ class _Reading:
 
 
 def _share(batch: Batch, needs: Callable[[Sample], bool], rank: int, ranks: int) -> list[int]:
-    """The places of the samples that a rank takes through the model. Groups are dealt out."""
-    return [
-        place
+    """The places of the samples that a rank takes through the model. Groups are dealt out.
+
+    Within a group, prompts that begin alike come together, so that a micro-batch can share them.
+    """
+    keys = {
+        place: (batch.group_of(sample), sample.prompt_ids)
         for place, sample in enumerate(batch.samples)
         if batch.group_of(sample) % ranks == rank and needs(sample)
-    ]
+    }
+    return sorted(keys, key=keys.__getitem__)
 
 
 def _joined(parts: Sequence[Stats]) -> Stats:

@@ -8,7 +8,7 @@ from typing import Any
 from fastgrpo.data import images
 from fastgrpo.episodes.conversation import shortened
 from fastgrpo.episodes.reward_calls import Rewards
-from fastgrpo.episodes.scored import ScoredGroup
+from fastgrpo.episodes.scored import ScoredGroup, trajectories_of
 from fastgrpo.episodes.task import Task
 from fastgrpo.rewards.wrappers import innermost
 from fastgrpo.util.reading_code import codes_of
@@ -18,7 +18,10 @@ _LONGEST = 1500  # characters
 
 
 def first_prompt(groups: Sequence[ScoredGroup], task: Task, rewards: Rewards) -> str:
-    trajectory = groups[0].trajectories[0]
+    trajectories = trajectories_of(groups)
+    # An agent that failed may have made no call.
+    begun = [each for each in trajectories if each.sequences[0].prompt_ids]
+    trajectory = (begun or trajectories)[0]
     prompt = trajectory.prompt
     readers = [*rewards.functions.values(), *task.definitions.values()]
     text = task.chat.tokenizer.decode(list(map(int, trajectory.sequences[0].prompt_ids)))

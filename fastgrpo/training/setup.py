@@ -9,6 +9,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, Trainer
 
+from fastgrpo.episodes.agents import AgentTask
+from fastgrpo.episodes.games import Game
 from fastgrpo.episodes.task import InteractiveTask, Task
 from fastgrpo.layers.lora import has_live_adapter
 from fastgrpo.methods import attach_methods
@@ -148,7 +150,7 @@ def check_rollout_func(args: GRPOConfig, task: Task) -> None:
         "thinking_budget": args.thinking_budget,
         "max_turns": args.max_turns,
         "max_turn_length": args.max_turn_length,
-        "tools or an environment": isinstance(task, InteractiveTask),
+        "tools, an environment or an agent": isinstance(task, InteractiveTask),
     }
     for name, is_given in limits.items():
         if is_given:
@@ -156,6 +158,14 @@ def check_rollout_func(args: GRPOConfig, task: Task) -> None:
                 "A rollout_func samples the episodes itself, so it cannot be combined with "
                 f"{name}. Leave one of the two out."
             )
+
+
+def check_turn_discount(args: GRPOConfig, task: Task) -> None:
+    if args.turn_discount is not None and not isinstance(task, Game | AgentTask):
+        raise ValueError(
+            "turn_discount needs rewards for single turns, which only environment= and agent= "
+            "give. Leave it out."
+        )
 
 
 def datasets_in(train_dataset: Any, eval_dataset: Any) -> list[Any]:

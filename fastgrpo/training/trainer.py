@@ -18,6 +18,7 @@ from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput, SchedulerType, TrainOutput
 from transformers.utils import is_in_notebook
 
+from fastgrpo.episodes.agents import Agent
 from fastgrpo.episodes.choice import choose_task
 from fastgrpo.episodes.overlap import keys_of_groups
 from fastgrpo.episodes.prompt_scoring import score_prompts
@@ -82,7 +83,8 @@ class GRPOTrainer(Trainer):
     """Trains a model, or its adapter, with GRPO. TRL's arguments mean what they mean there.
 
     `loss_func` and `advantage_func` replace the loss of each token and the advantages, as
-    docs/api.md shows. docs/agents.md describes `tools`, `environment_factory` and `environment`.
+    docs/api.md shows. docs/agents.md describes `tools`, `environment_factory` and `environment`,
+    and docs/own-agent.md describes `agent`.
     """
 
     job: Mapping[str, Any] | None = None  # The command line knows more of it than the trainer can.
@@ -110,6 +112,7 @@ class GRPOTrainer(Trainer):
         tools: Sequence[Tool] | None = None,
         environment_factory: Factory | Mapping[str, Factory] | None = None,
         environment: Factory | None = None,
+        agent: Agent | None = None,
         loss_func: LossFunction | None = None,
         advantage_func: AdvantageFunction | None = None,
     ) -> None:
@@ -123,6 +126,7 @@ class GRPOTrainer(Trainer):
             "tools": tools,
             "environment_factory": environment_factory,
             "environment": environment,
+            "agent": agent,
         }
 
         template = args.chat_template_kwargs or {}
@@ -137,7 +141,8 @@ class GRPOTrainer(Trainer):
         self._rewards = Rewards(functions, args.reward_weights, task.own_rewards)
         if rollout_func is not None:
             setup.check_rollout_func(args, task)
-        if train_dataset is None and task.has_environment and args.max_steps > 0:
+        setup.check_turn_discount(args, task)
+        if train_dataset is None and task.makes_problems and args.max_steps > 0:
             train_dataset = [{}] * ROWS_WITHOUT_DATA  # The environment makes up each problem.
 
         # `Trainer` turns the cache off in the config, which would be saved with the model.
@@ -388,8 +393,10 @@ class GRPOTrainer(Trainer):
     def _epochs(self) -> Epochs:
         if self.train_dataset is None:
             advice = "Pass train_dataset, whose rows have a 'prompt' column."
-            if self._rules.task.has_environment:
-                advice += " Or set max_steps, and let the environment make up the problems."
+            if self._rules.task.makes_problems:
+                advice += (
+                    " Or set max_steps, and let the environment or the agent make up the problems."
+                )
             raise ValueError(f"There is nothing to train on. {advice}")
         return Epochs(PromptSource(self.train_dataset, self._rules), self._schedule, self.args)
 

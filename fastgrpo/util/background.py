@@ -59,11 +59,11 @@ class Worker:
 
         def on_timeout() -> None:
             if not has_returned.is_set():  # Otherwise the event loop has the work.
-                self._abandon()
+                self.abandon()
 
         return limit_time(future, timeout, on_timeout)
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
         """Interrupts the thread, since a loop in Python would slow down training for good.
 
         A call that is blocked is left to wait.

@@ -25,6 +25,7 @@ def test_no_example_is_left_untested():
     assert {path.stem for path in EXAMPLES.glob("*.py")} == {
         *SHOWS,
         "count_circles",
+        "own_agent",
         "tldr",
         "treasure_hunt",
     }

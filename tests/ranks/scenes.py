@@ -9,6 +9,7 @@ import torch
 
 from fastgrpo import FastModel
 from tests import tiny
+from tests.agents.playing import say, user
 from tests.episodes.stage import Countdown
 from tests.training.runs import (
     CHOSEN,
@@ -150,6 +151,19 @@ def game(source, folder):
     return moved(trainer), logs(trainer)[0]["episodes/turns"]
 
 
+def agent(source, folder):
+    """Each rank has a server of its own."""
+
+    def two_questions(row, endpoint):
+        replies = [say(endpoint, [user(text)]) for text in (str(endpoint.seed), "And?")]
+        return sum(map(ord, "".join(replies))) % 7
+
+    settings = {"max_completion_length": 4, "max_steps": 1}
+    arguments = {"agent": two_questions}
+    trainer = make_trainer(tiny.load(source), folder, None, None, arguments, **settings)
+    return moved(trainer), logs(trainer)[0]["episodes/turns"]
+
+
 def steered(source, folder):
     """The run chooses its rate, and step 22 makes it forget what it has learned."""
     settings = CHOSEN | {"per_device_train_batch_size": 32 // RANKS, "max_steps": 26}
@@ -178,6 +192,7 @@ def main(source, folder):
         source, folder / "ahead-resumed", folder / "ahead/checkpoint-3"
     )
     results["game"] = game(source, folder / "game")
+    results["agent"] = agent(source, folder / "agent")
     results["steered"] = steered(source, folder / "steered")
     torch.save(results, folder / f"{RANK}.pt")
 

@@ -273,7 +273,7 @@ def test_defaults_are_trls():
         "tools_in_threads",
     }
     others |= {"max_concurrent_episodes", "fetch_images", "early_stopping_patience"}
-    others |= {"detect_collapse", "save_minutes"}
+    others |= {"detect_collapse", "save_minutes", "turn_discount"}
     assert ours.keys() - theirs.keys() == unsloths | sooner | others
     assert {
         name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default
