@@ -32,6 +32,7 @@ from fastgrpo.engine.scheduler import Prefill
 from fastgrpo.patches.architecture import hollow_model
 from fastgrpo.patches.dispatch import model_tensors
 from fastgrpo.policy import memory, packing, scoring
+from fastgrpo.policy.heads import TeacherHead
 from fastgrpo.policy.memory import estimate
 from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.quantisation import quantise_experts_on_meta
@@ -56,11 +57,18 @@ class Job:
     checkpointing: memory.Checkpointing = None
     rows: int = GROUP_SIZE
     card_gib: int = 15  # a T4's memory, which the plan fills
+    teacher: str | None = None  # a shape
+    offloads_teacher: bool = False
 
     def __str__(self) -> str:
         weights = "4-bit" if self.quantised else "16-bit"
         tokens = f"{self.prompt:,} + {self.rows} x {self.completion:,} tokens"
-        return f"{self.shape}, {weights}, {tokens}"
+        described = f"{self.shape}, {weights}, {tokens}"
+        if self.teacher:
+            described += f", taught by {self.teacher}"
+        if self.offloads_teacher:
+            described += " from the host"
+        return described
 
 
 class Hollow(NamedTuple):
@@ -80,6 +88,11 @@ def cases() -> Iterator[dict[str, Any]]:
     yield _case("whole step", recomputed, whole_step)
     yield _case("whole step", usual, whole_step)
     yield _case("whole step", recomputed, plain_step, "transformers")
+    if has_4bit:
+        for job in (usual, recomputed):
+            yield _case("whole step", replace(job, teacher="Qwen2.5-7B"), taught_step)
+        offloading = replace(usual, teacher="Qwen2.5-7B", offloads_teacher=True)
+        yield _case("whole step", offloading, taught_step)
     yield _case("update", usual, update)
     yield _case("update", Job("Llama-3.1-8B", 1000, 19000, quantised=has_4bit, rows=1), update)
 
@@ -182,6 +195,40 @@ def whole_step(job: Job) -> WorkCounter:
     return counter
 
 
+def taught_step(job: Job) -> WorkCounter:
+    """Rollouts, the teacher's pass, and the update with the KL to it.
+
+    `meta` has no host. So an offloaded teacher's layers are made for its pass, and dropped after it.
+    """
+    model, policy = hollow(job)
+    sequences = _sequences(job)
+    teacher = _hollow_teacher(job)
+    head = TeacherHead.of(teacher.model, policy.model, policy.device)
+    whole_head = teacher.model.get_output_embeddings().weight
+    layers = [each for each in model_tensors(teacher.model) if each is not whole_head]
+    standing = [whole_head] if job.offloads_teacher else [whole_head, *layers]
+    with _training(model, standing) as (counter, optimizer):
+        with _decoding(policy, job, counter) as step:
+            _repeated(step, job.completion - 1, counter)
+        del step
+        arrived = [torch.empty_like(each) for each in layers if job.offloads_teacher]
+        plan = memory.plan_update(scoring.footprint(teacher), "cuda", _room(job, counter), True)
+        with torch.no_grad():
+            for part in plan.batches(sequences, packed=True):
+                scoring.predict(teacher, packing.pack(part, policy.device).inputs, 1.0)
+        del arrived
+        _update(policy, job, counter, reference=False, teacher=head)
+        optimizer.step()
+    return counter
+
+
+def _hollow_teacher(job: Job) -> Policy:
+    assert job.teacher
+    model = hollow_model(config_of(job.teacher), _DTYPE).requires_grad_(False)
+    quantise(model, _DTYPE)
+    return Policy(model.eval(), None, _DTYPE, job.prompt + job.completion)
+
+
 def decode_step(job: Job, made: Hollow | None = None) -> WorkCounter:
     """The step at the completions' end. `made` is what `hollow` gave for these weights."""
     model, policy = made or hollow(job)
@@ -233,27 +280,41 @@ def _trained(model: Any) -> list[torch.Tensor]:
 
 
 @contextmanager
-def _training(model: Any) -> Iterator[tuple[WorkCounter, torch.optim.Optimizer]]:
-    """Counts a step after the first, when AdamW already has its state."""
+def _training(
+    model: Any, others: Sequence[torch.Tensor] = ()
+) -> Iterator[tuple[WorkCounter, torch.optim.Optimizer]]:
+    """Counts a step after the first, when AdamW already has its state.
+
+    `others` are tensors that are on the device beside the model's.
+    """
     optimizer = torch.optim.AdamW(_trained(model), foreach=True)
     for parameter in _trained(model):
         parameter.grad = torch.zeros_like(parameter)
     optimizer.step()
     optimizer.zero_grad()
 
-    existing = model_tensors(model)
+    existing = [*model_tensors(model), *others]
     for state in optimizer.state.values():
         existing += [tensor for tensor in state.values() if tensor.is_meta]
     with WorkCounter("meta", existing) as counter:
         yield counter, optimizer
 
 
-def _update(policy: Policy, job: Job, counter: WorkCounter, *, reference: bool) -> None:
+def _sequences(job: Job) -> list[packing.TokenSequence]:
     prompt = (0,) * job.prompt
     mask = (True,) * job.completion
-    sequences = [
-        packing.TokenSequence(prompt, (row,) * job.completion, mask) for row in range(job.rows)
-    ]
+    return [packing.TokenSequence(prompt, (row,) * job.completion, mask) for row in range(job.rows)]
+
+
+def _update(
+    policy: Policy,
+    job: Job,
+    counter: WorkCounter,
+    *,
+    reference: bool,
+    teacher: TeacherHead | None = None,
+) -> None:
+    sequences = _sequences(job)
     footprint = scoring.footprint(policy)
     plan = memory.plan_update(footprint, "cuda", _room(job, counter), job.checkpointing)
     policy.model.train()
@@ -263,13 +324,20 @@ def _update(policy: Policy, job: Job, counter: WorkCounter, *, reference: bool) 
             with torch.set_grad_enabled(trains):
                 batch = packing.pack(part, policy.device)
                 keep = plan.keep(packing.token_cost(part, packed=True))
-                loss = _summed_logprobs(policy, batch, keep)
+                loss = _summed_scores(policy, batch, keep, teacher)
             if trains:
                 loss.backward()
 
 
-def _summed_logprobs(policy: Policy, batch: Any, keep: Any) -> torch.Tensor:
-    return scoring.predict(policy, batch.inputs, 1.0, keep).logprobs(batch.targets)[0].sum()
+def _summed_scores(
+    policy: Policy, batch: Any, keep: Any, teacher: TeacherHead | None
+) -> torch.Tensor:
+    prediction: Any = scoring.predict(policy, batch.inputs, 1.0, keep)
+    total = prediction.logprobs(batch.targets)[0].sum()
+    if teacher:
+        states = teacher.weight.new_empty(len(batch.targets), teacher.weight.shape[1])
+        total = total + prediction.kl_to_teacher(teacher, states).sum()
+    return total
 
 
 def _room(job: Job, counter: WorkCounter) -> int:

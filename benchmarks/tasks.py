@@ -9,38 +9,13 @@ from functools import partial
 from typing import Any
 
 from benchmarks import word_problems
-from examples import treasure_hunt
+from examples import backwards, treasure_hunt
 from fastgrpo.data import demo
 from fastgrpo.data.columns import Row
 from fastgrpo.data.rows import load_prompts
 from fastgrpo.rewards import answer_match, reasoning_gym_score
 
-_WORDS = (
-    "apple",
-    "bread",
-    "button",
-    "candle",
-    "castle",
-    "chair",
-    "cloud",
-    "flower",
-    "forest",
-    "garden",
-    "hammer",
-    "horse",
-    "ladder",
-    "lemon",
-    "mirror",
-    "ocean",
-    "pencil",
-    "piano",
-    "pillow",
-    "rabbit",
-    "river",
-    "rocket",
-    "tiger",
-    "window",
-)
+_WORDS = backwards.WORDS
 _TRAINING = 1000
 _HELD_OUT = 200
 _LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -84,6 +59,11 @@ def names_only_the_answer(
     return rewards
 
 
+def _lists_to_reverse() -> tuple[list[Row], list[Row]]:
+    rows = backwards.problems(_TRAINING + _HELD_OUT)
+    return rows[:_TRAINING], rows[_TRAINING:]
+
+
 def of_reasoning_gym(data: str, max_completion_length: int, system_prompt: str | None) -> Task:
     def rows() -> tuple[list[Row], list[Row]]:
         return list(load_prompts(data, split="train")), list(load_prompts(data, split="test"))
@@ -112,6 +92,7 @@ _NEEDLE = of_reasoning_gym(
 TASKS = {
     "largest": _LARGEST,
     "last-word": Task(_word_lists, names_only_the_answer, 12),
+    "backwards": Task(_lists_to_reverse, backwards.is_right, 12),
     "word-problems": Task(word_problems.rows, answer_match, 96, system_prompt=None, target=0.5),
     "random": replace(_LARGEST, reward=at_random, target=1.0, steps=50),
     "treasure-hunt": Task(

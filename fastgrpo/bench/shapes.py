@@ -17,6 +17,7 @@ _FIELDS = (
 SHAPES: dict[str, tuple[str, tuple[Any, ...]]] = {
     "SmolLM2-135M": ("llama", (49152, 576, 1536, 30, 9, 3, True, 8192)),
     "Qwen2.5-1.5B": ("qwen2", (151936, 1536, 8960, 28, 12, 2, True, 32768)),
+    "Qwen2.5-7B": ("qwen2", (152064, 3584, 18944, 28, 28, 4, False, 32768)),
     "Llama-3.1-8B": ("llama", (128256, 4096, 14336, 32, 32, 8, False, 131072)),
     # No such model is published. It has Qwen3.5's layers at about the size of SmolLM2-135M, for
     # timing on a CPU.

@@ -22,9 +22,21 @@ _INSISTING = "To compare with them all the same, give --reward answer_match."
 
 def with_reward(job: Job, rows: Sequence[Row]) -> Job:
     """For a job that names no reward. It gets the one that suits the answers of its data."""
+    if job.teacher and job.data and not (job.makes_problems or reward_names(job)):
+        return _beside_a_teacher(job, rows)
     if job.data is None or reward_names(job) != ["answer_match"]:
         return job
     return replace(job, reward=[_reward_for(rows)])
+
+
+def _beside_a_teacher(job: Job, rows: Sequence[Row]) -> Job:
+    """A teacher needs no reward, so it teaches alone if none suits the data."""
+    if not any(map(_truth, rows)):
+        return job
+    try:
+        return replace(job, reward=[_reward_for(rows)])
+    except ValueError:
+        return job
 
 
 def _reward_for(rows: Sequence[Row]) -> str:

@@ -22,18 +22,25 @@ class HeldOutScores:
 
     def measure(self, stage: str) -> None:
         """`stage` is before, warm or after."""
-        if self.is_wanted:
-            self.trainer.evaluate()
+        if not self.is_wanted:
+            return
+        metrics = self.trainer.evaluate()
+        if self.trainer.has_rewards:
             self._note(stage, self.trainer.held_out_rewards)
+        else:
+            kl = metrics["eval_teacher_kl"]
+            self.say(f"Held-out KL to the teacher {self._name(stage)}: {kl:.3g} nats a token")
 
     def recall(self, checkpoint: Path) -> None:
         """For a run that resumes, in place of measuring the stages that are behind it."""
-        if self.is_wanted:
+        if self.is_wanted and self.trainer.has_rewards:
             self._resumed_at = first_step(checkpoint)
             for stage, rewards in self.trainer.evaluate_stages(checkpoint).items():
                 self._note(stage, rewards)
 
     def conclude(self, comparison: str | None) -> None:
+        if not self._stages:
+            return
         if len(set(map(len, self._stages.values()))) > 1:
             self.say("No change is given, since some held-out prompts have been trained on.")
             return
@@ -57,9 +64,12 @@ class HeldOutScores:
         else:
             name = "reward"
             estimate = intervals.mean(rewards)
-        names = {"warm": "after the warm start", "resumed": f"at step {self._resumed_at:,}"}
         score = estimate.shown(share=self.is_accuracy, signed=False)
-        self.say(f"Held-out {name} {names.get(stage, stage)}: {score} on {len(rewards):,} prompts")
+        self.say(f"Held-out {name} {self._name(stage)}: {score} on {len(rewards):,} prompts")
+
+    def _name(self, stage: str) -> str:
+        names = {"warm": "after the warm start", "resumed": f"at step {self._resumed_at:,}"}
+        return names.get(stage, stage)
 
     def _change(self, first: str, second: str) -> str:
         change = intervals.mean(self._stages[second] - self._stages[first])

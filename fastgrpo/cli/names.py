@@ -35,6 +35,8 @@ def reward_names(job: Job) -> list[str]:
         return []
     if job.data and job.data.startswith(reasoning_gym.PREFIX):
         return ["reasoning_gym_score"]
+    if job.teacher and job.data:
+        return []  # until the data shows that a reward suits it
     return ["answer_match"]
 
 

@@ -38,17 +38,22 @@ class Forecast:
     weights: int
     training: int  # the adapter, its gradients and the optimizer
     step: StepEstimate
-    free: int  # what is left after `weights` and `training`
+    free: int  # what is left after `weights`, `training` and `teacher`
     longest_context: int
     context_limit: int
+    teacher: int = 0  # its weights
 
     @property
     def peak(self) -> int:
-        return self.weights + self.training + max(self.step.update_bytes, self.step.rollout_bytes)
+        return self.weights + self.training + self.teacher + self._work
+
+    @property
+    def _work(self) -> int:
+        return max(self.step.update_bytes, self.step.rollout_bytes)
 
     @property
     def fits(self) -> bool:
-        return self.peak - self.weights - self.training <= _MAX_FILL * self.free
+        return self._work <= _MAX_FILL * self.free
 
 
 def run(argv: Sequence[str]) -> int:
@@ -64,6 +69,10 @@ def _describe(result: Forecast) -> list[str]:
         f"{result.name}: {step.group_size} completions of {step.completion_tokens:,} tokens "
         f"on a prompt of {step.prompt_tokens:,}",
         f"Weights:  {gib(result.weights)}, and {gib(result.training)} for training them",
+    ]
+    if result.teacher:
+        lines.append(f"Teacher:  {gib(result.teacher)}")
+    lines += [
         step.rollout_line(),
         step.update_line(),
         f"Peak:     {gib(result.peak)}. {verdict}",
@@ -100,7 +109,8 @@ def forecast(args: argparse.Namespace) -> Forecast:
         model, quantised=quantised, has_reference=args.beta > 0
     )
 
-    free = max(total - weights - training, 0)
+    teacher = _teachers_bytes(args.teacher, dtype, on_gpu=on_gpu) if args.teacher else 0
+    free = max(total - weights - training - teacher, 0)
     room = int(free * memory.USABLE[device.type])
     packed, measured = _looked_at(model)
     footprint = Footprint(
@@ -126,7 +136,17 @@ def forecast(args: argparse.Namespace) -> Forecast:
         free=free,
         longest_context=min(longest // 256 * 256, limit),
         context_limit=limit,
+        teacher=teacher,
     )
+
+
+def _teachers_bytes(name: str, dtype: torch.dtype, *, on_gpu: bool) -> int:
+    check_name(name)
+    config = AutoConfig.from_pretrained(name)
+    model = hollow_model(config, dtype).requires_grad_(False)
+    if on_gpu:
+        quantise_experts_on_meta(model, mxfp4=is_mxfp4(config))
+    return estimate.standing_bytes(model, quantised=on_gpu, has_reference=False)[0]
 
 
 def _is_quantised(args: argparse.Namespace, config: PretrainedConfig, *, on_gpu: bool) -> bool:
@@ -226,6 +246,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         default=0.0,
         help="the KL coefficient; above 0, the reference weights take memory too",
     )
+    add("--teacher", help="a model to distil from, which stays on the device")
     add("--checkpointing", choices=["auto", "off", "on", "offload"], default="auto")
     add(
         "--trust-remote-code",

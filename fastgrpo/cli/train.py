@@ -53,6 +53,7 @@ def run(argv: Sequence[str]) -> None:
         train_dataset=train_rows,
         eval_dataset=held_out or None,
         processing_class=tokenizer,
+        teacher=job.teacher,
         **agent,
     )
     reward_names = names.reward_names(job) or None
@@ -107,6 +108,8 @@ def _introduce(trainer: GRPOTrainer, job: Job, model: nn.Module, train_rows: Row
     _say(trainer, f"Model: {job.model} on {model.device}, with {count:,} weights to train")
     if job.data or not job.makes_problems:
         _say(trainer, f"Data: {len(train_rows):,} prompts from {job.data or demo.DESCRIPTION}")
+    if not trainer.has_rewards:
+        _say(trainer, "Reward: none, so the teacher teaches alone")
     if job.reward == ["json_match"]:
         _say(trainer, "Reward: json_match, which gives credit for each field")
 

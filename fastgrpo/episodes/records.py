@@ -27,6 +27,9 @@ def answer_of(group: ScoredGroup, member: int, longest: int | None = LONGEST) ->
         answer["turns"] = trajectory.turns
     if group.notes[member]:
         answer["notes"] = as_json(group.notes[member])
+    if trajectory.prompt.hint:
+        hint = shortened(trajectory.prompt.hint.text, longest)
+        answer["notes"] = {"begins with the hint": hint, **answer.get("notes", {})}
     return answer
 
 

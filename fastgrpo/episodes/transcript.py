@@ -43,6 +43,8 @@ class Transcript:
         self._logprobs: list[float] = []
         self._versions: list[int] = []
         self._turns: list[int] = []
+        if prompt.hint:
+            self._add_context(prompt.hint.token_ids)
 
     @property
     def room(self) -> int:
@@ -52,13 +54,13 @@ class Transcript:
 
     def take_turn(self, schemas: Schemas = ()) -> Steps[Reply]:
         """Samples the model's next message, and parses it. `schemas` are the tools it may call."""
-        start = len(self._ids)
-        context = self._all_ids
+        start = len(self._ids) if self._replies else 0  # A hint is part of the first turn.
+        context = (*self.prompt.token_ids, *self._ids[:start])
         opened = self.format.opened_by(context)
         if opened is None and start == 0:
             opened = thinking.opened_by(self.prompt.content)
 
-        completion, text = yield from self._sample_within_budget(opened, schemas)
+        completion, text = yield from self._sample_within_budget(context, opened, schemas)
         stop = completion.stop_reason if isinstance(completion.stop_reason, str) else None
         turn = Turn(context, tuple(self._ids[start:]), text, opened, stop)
         reply = self.format.parse(turn, schemas)
@@ -108,16 +110,17 @@ class Transcript:
         return (*self.prompt.token_ids, *self._ids)
 
     def _sample_within_budget(
-        self, opened: str | None, schemas: Schemas
+        self, context: TokenIds, opened: str | None, schemas: Schemas
     ) -> Steps[tuple[Completion, str]]:
         """Samples a whole turn, and returns its last completion and all of its text.
 
         A thought that outlasts `thinking_budget` is closed, and the model goes on with its answer.
         """
-        context = self._all_ids
-        most = min(self.room, self._settings.max_turn_length or self.room)
+        hinted = len(self._all_ids) - len(context)
+        room = self.room + hinted
+        most = min(room, self._settings.max_turn_length or room)
         budget = min(most, self._settings.thinking_budget or most)
-        completion, text = yield from self._sample(budget)
+        completion, text = yield from self._sample(max(budget - hinted, 1), begun=hinted)
         for extra in itertools.count():
             turn = Turn(context, self._all_ids[len(context) :], text, opened)
             left = most - len(turn.ids)
@@ -167,8 +170,8 @@ class Transcript:
         return text
 
     def _add_context(self, ids: TokenIds) -> None:
-        """Adds tokens that the model did not write. They always follow some that it did."""
+        """Adds tokens that the model did not write."""
         self._ids += ids
         self._mask += [False] * len(ids)
         self._logprobs += [0.0] * len(ids)
-        self._versions += [self._versions[-1]] * len(ids)
+        self._versions += (self._versions[-1:] or [0]) * len(ids)

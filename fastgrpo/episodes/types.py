@@ -22,6 +22,14 @@ Message = dict[str, Any]
 NO_PROMPT = [{"role": "user", "content": ""}]
 
 
+class Hint(NamedTuple):
+    """The start of a worked solution, from which the model goes on."""
+
+    token_ids: TokenIds
+    text: str
+    is_whole: bool  # Only the end of the turn is left to write.
+
+
 @dataclass(frozen=True)
 class Prompt:
     """One row of the data set."""
@@ -30,6 +38,7 @@ class Prompt:
     token_ids: TokenIds  # empty when a rollout_func does the tokenising
     columns: Mapping[str, Any]
     seed: int = 0  # for the environments of this prompt's group
+    hint: Hint | None = None  # It begins every completion of the group.
 
 
 class CallRecord(NamedTuple):

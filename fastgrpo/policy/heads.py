@@ -14,6 +14,31 @@ from fastgrpo.patches.attributes import replaced
 
 
 @dataclass(frozen=True)
+class TeacherHead:
+    """Two heads may have different numbers of spare rows. It has only the rows that both have."""
+
+    weight: Tensor
+    bias: Tensor | None
+    scale: float  # of its logits, over that of the student's
+
+    @classmethod
+    def of(
+        cls, model: PreTrainedModel, student: PreTrainedModel, device: torch.device
+    ) -> "TeacherHead":
+        head = model.get_output_embeddings()
+        students = student.get_output_embeddings()
+        size = min(len(head.weight), len(students.weight))
+        scale = logit_transform(model.config)[0] / logit_transform(student.config)[0]
+        weight = head.weight.detach()[:size].to(device)
+        bias = None
+        if head.bias is not None:
+            bias = scale * head.bias.detach()[:size].to(device)
+        elif students.bias is not None:  # The kernel would take the student's.
+            bias = weight.new_zeros(size)
+        return cls(weight, bias, scale)
+
+
+@dataclass(frozen=True)
 class FusedPrediction:
     hidden: Tensor
     weight: Tensor
@@ -42,6 +67,7 @@ class FusedPrediction:
     def kl(self, reference: "Prediction") -> Tensor:
         assert isinstance(reference, FusedPrediction)
         is_shared = reference.weight.data_ptr() == self.weight.data_ptr()
+        is_shared &= reference.weight.shape == self.weight.shape  # On `meta`, every address is 0.
         return chunked_kl(
             self.hidden,
             reference.hidden,
@@ -50,6 +76,13 @@ class FusedPrediction:
             ref_bias=reference.bias,
             **self._options,
         )
+
+    def kl_to_teacher(self, head: TeacherHead, states: Tensor) -> Tensor:
+        size = len(head.weight)
+        bias = None if self.bias is None else self.bias[:size]
+        student = replace(self, weight=self.weight[:size], bias=bias)
+        teacher = replace(self, hidden=states * head.scale, weight=head.weight, bias=head.bias)
+        return student.kl(teacher)
 
     def entropy(self) -> Tensor:
         """With a gradient. It is log(V) less the KL to the uniform distribution (all logits 0)."""

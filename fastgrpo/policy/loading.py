@@ -220,6 +220,14 @@ def _saved_tokenizer(
     return _tokenizer(source.name, {"config": config, **source.hub})
 
 
+def saved_tokenizer(name: str, hub: Mapping[str, Any]) -> PreTrainedTokenizerBase:
+    """The tokenizer that `load` would give the model. No weights are read."""
+    check_name(name)
+    source = _Source(result.openable(name), hub)
+    _, base, config = _base_of(source)
+    return _saved_tokenizer(source, base, config)
+
+
 def _find_processor(model: PreTrainedModel, source: _Source, base: _Source) -> None:
     """Record where the processor's files are. It is loaded when a prompt first has an image."""
     own_folder = processor_folder(source.name, source.location)

@@ -1,6 +1,6 @@
 """Computes the log-probs of completions for both trainers, in micro-batches that fit in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -23,6 +23,7 @@ from fastgrpo.policy.heads import (
     PartitionedPrediction,
     PlainPrediction,
     Prediction,
+    TeacherHead,
 )
 from fastgrpo.policy.memory import measuring
 from fastgrpo.policy.memory.footprint import Footprint
@@ -47,6 +48,14 @@ class Scores(NamedTuple):
     entropy: Tensor
     exact_kl: Tensor | None
     router_loss: Tensor | None = None  # one number for the whole micro-batch
+    teacher_kl: Tensor | None = None  # 0 past the tokens that the teacher has read
+
+
+class Lesson(NamedTuple):
+    """A teacher's predictions. `states_of` gives them for a sequence's first scored tokens."""
+
+    head: TeacherHead
+    states_of: Callable[[Any], Tensor]
 
 
 @dataclass
@@ -171,6 +180,7 @@ class Scorer:
         *,
         trains_entropy: bool = False,
         balances_experts: bool = False,
+        lesson: Lesson | None = None,
     ) -> Scores:
         """Only with `trains_entropy` has the entropy a gradient, which runs the head again."""
         policy = self.policy
@@ -199,9 +209,23 @@ class Scorer:
             kl = None
             if reference is not None:
                 kl = rows.per_token(prediction.kl(reference))
+            scores = Scores(logprobs, entropy, kl)
+            if lesson:
+                teacher_kl = _teacher_kl(prediction, rows, batch.sequences, lesson)
+                scores = scores._replace(teacher_kl=teacher_kl)
             if balances_experts:
-                return Scores(logprobs, entropy, kl, router_losses.pop())
-            return Scores(logprobs, entropy, kl)
+                scores = scores._replace(router_loss=router_losses.pop())
+            return scores
+
+    def hidden_states(self, batch: MicroBatch[AnySequence]) -> Tensor:
+        """What the head would be given for each scored token."""
+        policy = self.policy
+        self._latest = batch
+        rows = packing.lay_out(batch.sequences, policy.device, packed=fast_paths.packs(policy))
+        with policy.autocast():
+            prediction = predict(policy, rows.inputs, temperature=1.0)
+        assert isinstance(prediction, FusedPrediction)
+        return rows.per_token(prediction.hidden)
 
     def plan(
         self, checkpointing: memory.Checkpointing, room: int | None = None
@@ -236,6 +260,28 @@ class Scorer:
             "update. Lower max_completion_length or max_prompt_length, or load with "
             f"{checkpointing}load_in_4bit=True or a smaller model. `fastgrpo plan` says what fits."
         )
+
+
+def _teacher_kl(
+    prediction: Prediction, rows: packing.Batch, sequences: Sequence[TokenSequence], lesson: Lesson
+) -> Tensor:
+    """Tokens that share a target, as in a common prefix, go through the two heads once."""
+    assert isinstance(prediction, FusedPrediction)
+    device = rows.targets.device
+    states = [lesson.states_of(sequence) for sequence in sequences]
+    is_read = [
+        torch.arange(each.scored) < len(own) for each, own in zip(sequences, states, strict=True)
+    ]
+    places = torch.cat(is_read).nonzero()[:, 0]
+    targets = places if rows.target_of is None else rows.target_of.cpu()[places]
+    distinct, number_of = targets.unique(return_inverse=True)
+    given = torch.cat(states)
+    teachers = given.new_empty(len(distinct), given.shape[1]).index_copy_(0, number_of, given)
+
+    taught = replace(prediction, hidden=prediction.hidden.index_select(0, distinct.to(device)))
+    kl = taught.kl_to_teacher(lesson.head, teachers.to(device))
+    for_all = kl.new_zeros(sum(map(len, is_read)))
+    return for_all.index_copy(0, places.to(device), kl.index_select(0, number_of.to(device)))
 
 
 def _recomputed_rows(batches: Sequence[MicroBatch[Any]]) -> int:

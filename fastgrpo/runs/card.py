@@ -149,6 +149,10 @@ def _results(run: Run) -> str:
         f"It was trained for {steps:,} steps by GRPO (Shao et al. 2024), a kind of reinforcement "
         "learning that makes a model's better answers more likely."
     ]
+    if run.history.values("teacher_kl"):
+        if not run.history.values("reward"):
+            sentences = [f"It was trained for {steps:,} steps, with no reward."]
+        sentences.append("Its own answers were pulled towards a teacher's, by distillation.")
     if is_the_best:
         sentences.append(
             f"These are the weights of step {run.step:,}, which did best on held-out prompts."

@@ -38,6 +38,9 @@ def verdict(history: History) -> str:
 def _trend(history: History) -> str:
     """Compares the training reward in the first and the last quarter of the logs."""
     first, last = _ends(history, "reward")
+    divergences = history.values("teacher_kl")
+    if divergences and not history.values("reward"):
+        return f"The KL to the teacher went from {divergences[0]:.3g} to {divergences[-1]:.3g}."
     if not first:
         return "It is too early to say whether the reward is rising."
     fall = _fall_from_the_peak(history)
@@ -108,7 +111,8 @@ def _events(history: History) -> Iterator[Finding]:
 
 def _flat_groups(history: History) -> Iterator[Finding]:
     share = _recent_mean(history, "frac_reward_zero_std")
-    if share > 0.8:
+    is_helped = history.values("teacher_kl") or _recent_mean(history, "hints/groups")
+    if share > 0.8 and not is_helped:
         yield Finding(
             "No spread in rewards",
             f"Lately, in {share:.0%} of groups every completion got the same reward, and such a "
@@ -120,7 +124,7 @@ def _flat_groups(history: History) -> Iterator[Finding]:
 
 def _truncation(history: History) -> Iterator[Finding]:
     share = _recent_mean(history, "completions/clipped_ratio")
-    if share > 0.5:
+    if share > 0.5 and history.values("reward"):
         yield Finding(
             "Most completions are truncated",
             f"Lately {share:.0%} hit the length limit, so the rewards judge unfinished text. Raise "

@@ -29,6 +29,8 @@ _CHARTS: Charts = {
         "share of episodes": "episodes/errors",
         "share of tool calls": "tools/failure_frequency",
     },
+    "Tokens in a hint": {"": "hints/length"},
+    "KL to the teacher": {"training": "teacher_kl", "held out": "eval_teacher_kl"},
     "Learning rate": {"": "learning_rate"},
     "Confidence that the run is learning": {"": "step_size/confidence"},
     "Loss on everyday text": {"": "everyday_loss"},
@@ -143,7 +145,7 @@ def _findings(history: History, examples: Sequence[Example]) -> list[str]:
 
 def _reward_charts(history: History) -> Charts:
     """One chart of the total reward, in training and held out, and one for each reward function."""
-    total = {"training": "reward"}
+    total = {"training": "reward", "with a hint": "hints/reward"}
     by_function = {}
     for metric in dict.fromkeys(itertools.chain.from_iterable(history)):
         # With several held-out data sets, the metric is `eval_NAME_reward`.

@@ -16,7 +16,10 @@ _SECONDS_BETWEEN_DRAWINGS = 1.0
 
 def _status(summary: StepSummary) -> str:
     speed = f"{summary.tokens_per_second:,.0f} tokens/s"
-    return f"reward {summary.reward:.3g}, length {summary.length:.0f}, {speed}"
+    status = f"length {summary.length:.0f}, {speed}"
+    if math.isnan(summary.reward):  # as under a teacher alone
+        return status
+    return f"reward {summary.reward:.3g}, {status}"
 
 
 class ProgressBar(TrainerCallback):

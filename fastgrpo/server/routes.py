@@ -18,6 +18,7 @@ from fastgrpo.server.keys import Keys
 from fastgrpo.server.responses import Response
 
 LARGEST_BODY = 4 * 2**20  # bytes
+_MOST_DROPPED = 16 * LARGEST_BODY
 _ROUTES = "POST /v1/chat/completions, POST /v1/responses and GET /v1/models"
 _GONE = ApiError("The client has gone.", status=499)
 
@@ -90,12 +91,16 @@ async def _complete(
 
 
 async def _body(request: Request) -> bytes:
-    """The rest of a body that is too large is read and dropped, so that its client gets the error."""
+    """A client reads the refusal only once it has sent all, so some more is read and dropped."""
     body = bytearray()
+    size = 0
     async for chunk in request.stream():
-        if len(body) <= LARGEST_BODY:
+        size += len(chunk)
+        if size <= LARGEST_BODY:
             body += chunk
-    if len(body) > LARGEST_BODY:
+        elif size > _MOST_DROPPED:
+            break
+    if size > LARGEST_BODY:
         raise ApiError(f"The body is over {LARGEST_BODY >> 20} MiB. Send less.", status=413)
     return bytes(body)
 

@@ -15,6 +15,7 @@ from fastgrpo.settings.model import ModelSettings
 from fastgrpo.settings.rewards import RewardSettings
 from fastgrpo.settings.sampling import SamplingSettings
 from fastgrpo.settings.task import TaskSettings
+from fastgrpo.settings.teaching import TeachingSettings
 from fastgrpo.settings.warm_start import WarmStartSettings
 
 
@@ -23,6 +24,7 @@ from fastgrpo.settings.warm_start import WarmStartSettings
 class TrainingSettings(
     LogSettings,
     EpisodeSettings,
+    TeachingSettings,
     RewardSettings,
     LossSettings,
     SamplingSettings,

@@ -1,4 +1,4 @@
-"""The rewards, tools, environments and agents that a command names."""
+"""The rewards, tools, environments, agent and teacher that a command names."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -38,6 +38,9 @@ class TaskSettings:
     )
     agent_command: Annotated[str | None, Trait.CODE | Trait.EVAL | Trait.TASK] = option(
         None, "A program that does so, such as 'node agent.js'. It reads the row from its input."
+    )
+    teacher: Annotated[str | None, Trait.PATH | Trait.CARD] = option(
+        None, "A model with the same vocabulary, towards which each token is pulled."
     )
     eval_episodes: Annotated[int, Field(ge=0), Trait.EVAL] = option(
         100, "How many held-out problems an environment or an agent makes up, without --data."

@@ -9,6 +9,8 @@ from fastgrpo.episodes.scored import ScoredGroup, stacked_rewards, trajectories_
 from fastgrpo.settings.catalog import TrainingSettings
 from fastgrpo.training.advantages import nanstd
 from fastgrpo.training.batch import Batch
+from fastgrpo.training.hints import hint_length
+from fastgrpo.training.ways_in import way_in
 from fastgrpo.util.text import printable, quoted
 
 _FEW_TEACH = 0.3  # a share of the groups
@@ -76,37 +78,58 @@ def _has_one_completion(group: ScoredGroup) -> bool:
 
 
 def advice(
-    groups: Sequence[ScoredGroup], batch: Batch, time: StepTime, steps: int, args: TrainingSettings
+    groups: Sequence[ScoredGroup],
+    batch: Batch,
+    time: StepTime,
+    steps: int,
+    args: TrainingSettings,
+    teacher_kl: float | None = None,
 ) -> str:
     """For a dry run, whose real run would take `steps` steps."""
-    points = [
-        _teaching(groups, batch),
-        _lengths(groups, args),
-        *_constant_rewards(groups),
-        _time(time, steps, args),
-    ]
+    points = [_teaching(groups, batch, args) if teacher_kl is None else _from_a_teacher(teacher_kl)]
+    if list(groups[0].rewards_by_name) != ["no_reward"]:
+        points += [_lengths(groups, args), *_constant_rewards(groups)]
+    points.append(_time(time, steps, args))
     lines = [f"\nFrom {batch.groups} groups of {batch.group_size} completions:"]
     for point in points:
-        lines += textwrap.wrap(printable(point), 110, initial_indent="- ", subsequent_indent="  ")
+        lines += textwrap.wrap(
+            printable(point),
+            110,
+            initial_indent="- ",
+            subsequent_indent="  ",
+            break_on_hyphens=False,
+        )
     return "\n".join(lines)
 
 
-def _teaching(groups: Sequence[ScoredGroup], batch: Batch) -> str:
+def _from_a_teacher(kl: float) -> str:
+    return (
+        f"The teacher has something to teach in every group. The model is {kl:.3g} nats a token "
+        "from it, and training lowers that."
+    )
+
+
+def _teaching(groups: Sequence[ScoredGroup], batch: Batch, args: TrainingSettings) -> str:
     teaching = len(batch.teaching_groups())
     found = (
         f"{teaching / len(groups):.0%} of the groups would teach. "
         "A group teaches if some of its completions get a higher reward than others."
     )
+    hinted = sum(bool(hint_length(group)) for group in groups)
+    if hinted:
+        found += f" {hinted} of the prompts always failed, and have a hint."
     if teaching >= _FEW_TEACH * len(groups):
         return f"{found} That is enough."
     totals, _ = stacked_rewards(groups)
     best = max(totals.nan_to_num(0.0).max().item(), 1.0)
     if (totals >= best).float().mean() > 0.5:
         return f"{found} Most already get the best reward, so use harder prompts."
-    return (
-        f"{found} Most of the sampling would be wasted. Give partial credit, use easier prompts "
-        "or a larger model, raise num_generations, or begin with a warm start."
-    )
+    found += " Most of the sampling would be wasted."
+    others = "give partial credit, use easier prompts or a larger model, or raise num_generations"
+    if args.hint_column:
+        return f"{found} Check that the solutions fit in max_completion_length, or {others}."
+    way = way_in([group.trajectories[0].prompt for group in groups])
+    return f"{found} {way} Or {others}."
 
 
 def _lengths(groups: Sequence[ScoredGroup], args: TrainingSettings) -> str:

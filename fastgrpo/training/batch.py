@@ -1,8 +1,9 @@
 """`Batch`: the tokens that a step learns from, with an advantage and a weight for each."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import compress
 
 from torch import Tensor
@@ -16,6 +17,7 @@ from fastgrpo.training.downsampling import most_varied, only
 from fastgrpo.training.turn_credit import views_from_each_turn
 
 TokenValues = tuple[float, ...]  # one for each scored token of a sequence
+_HINT_ADVANTAGE = 1.0  # about that of a right answer in a group of which half are right
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Sample(TokenSequence):
     old_logprobs: TokenValues | None = None  # None while the policy is the one that sampled it
     ref_logprobs: TokenValues | None = None
     entropy_mask: tuple[bool, ...] | None = None  # the tokens that `top_entropy_quantile` keeps
+    # [tokens, the teacher's width], for the first scored tokens. Only a step has them.
+    teacher_states: Tensor | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -96,7 +100,11 @@ def make_batch(
         is_masked = trajectory.truncated and settings.mask_truncated_completions
         is_masked |= episode not in trained
         for sequence in trajectory.sequences:
-            samples.append(_sample(sequence, episode, advantages[episode], is_masked=is_masked))
+            sample = _sample(sequence, episode, advantages[episode], is_masked=is_masked)
+            hint = trajectory.prompt.hint
+            if hint and episode in trained:
+                sample = _with_hint_trained(sample, len(hint.token_ids))
+            samples.append(sample)
     return Batch(samples, [own[0] for own in advantages], group_size=size)
 
 
@@ -118,6 +126,19 @@ def _sample(
         episode=episode,
         advantages=advantages,
         engine_logprobs=engine_logprobs,
+    )
+
+
+def _with_hint_trained(sample: Sample, length: int) -> Sample:
+    """The hint is taught as it is, like an example. No engine has sampled its tokens.
+
+    As mere context it would leave the model waiting for hints, and never learning how to begin.
+    """
+    return replace(
+        sample,
+        mask=(True,) * length + sample.mask[length:],
+        advantages=(_HINT_ADVANTAGE,) * length + sample.advantages,
+        engine_logprobs=(math.nan,) * length + (sample.engine_logprobs or ()),
     )
 
 

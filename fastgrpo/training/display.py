@@ -70,6 +70,8 @@ def _prompt_lines(prompt: Prompt) -> list[str]:
     lines = [f"\nPrompt: {quoted(prompt_text(prompt))}"]
     if "answer" in prompt.columns:
         lines.append(f"Answer: {quoted(prompt.columns['answer'])}")
+    if prompt.hint:
+        lines.append(f"Hint: {quoted(prompt.hint.text)}")
     return lines
 
 

@@ -14,6 +14,7 @@ from fastgrpo.patches.wrappers import base_model
 from fastgrpo.policy.policy import Policy
 from fastgrpo.settings.declaring import Trait, having
 from fastgrpo.settings.job_file import FROM_PYTHON
+from fastgrpo.training.assignment import no_reward
 from fastgrpo.training.config import CONFIG_SETTINGS, GRPOConfig
 
 _ROWS_LOOKED_AT = 16
@@ -58,6 +59,8 @@ def of_a_program(
 
     own = {name: _names(value) for name, value in agent.items() if value}
     functions = {name: inspect.unwrap(function) for name, function in rewards.items()}
+    if list(functions.values()) == [no_reward]:
+        return job | {FROM_PYTHON: own}
     if all(function is getattr(ready_made, name, None) for name, function in functions.items()):
         job["reward"] = list(rewards)
     else:

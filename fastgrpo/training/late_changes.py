@@ -25,6 +25,7 @@ _TRL_ATTRIBUTES = {
     "environment_factory",
     "environment",
     "agent",
+    "teacher",
 }
 
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fastgrpo.patches.wrappers import through_wrapper
 from fastgrpo.policy.reference import Reference
-from fastgrpo.policy.scoring import Scorer, Scores, zero_loss
+from fastgrpo.policy.scoring import Lesson, Scorer, Scores, zero_loss
 from fastgrpo.training.batch import Batch, Sample, TokenValues
 from fastgrpo.training.gradients import GradientGuard
 from fastgrpo.util.ranks import Ranks
@@ -30,6 +30,7 @@ class Scoring(NamedTuple):
     kl_to: Reference | None = None
     trains_entropy: bool = False
     balances_experts: bool = False
+    lesson: Lesson | None = None
 
 
 class Loss(Protocol):
@@ -58,7 +59,7 @@ class Learner:
 
     def run(self, batch: Batch, loss: Loss) -> Stats:
         """Adds the loss's gradient, unless gradients are off. Returns the stats of all ranks."""
-        own = _share(batch, loss.needs, self.ranks.index, self.ranks.count)
+        own = self.own_places(batch, loss)
         options = loss.scoring._asdict()
         for attempt in self.scorer.attempts([batch.samples[place] for place in own]):
             with attempt:  # If memory runs out, another attempt follows with more room.
@@ -72,6 +73,10 @@ class Learner:
                         self._backward(value)
                     stats.append(observed)
         return _joined(self.ranks.gather(_joined(stats)))
+
+    def own_places(self, batch: Batch, loss: Loss) -> list[int]:
+        """Those of the samples that this rank takes through the model."""
+        return _share(batch, loss.needs, self.ranks.index, self.ranks.count)
 
     def measure(self, batch: Batch, loss: Loss) -> Stats:
         """The stats without a gradient, and without dropout."""

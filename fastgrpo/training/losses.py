@@ -7,6 +7,7 @@ because they add nothing. The one exception is a mixture's balancing loss.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from fastgrpo.episodes.rollout_func import is_corrected
 from fastgrpo.policy.reference import Reference
-from fastgrpo.policy.scoring import Scores
+from fastgrpo.policy.scoring import Lesson, Scores
+from fastgrpo.policy.teacher import Teacher
 from fastgrpo.settings.catalog import TrainingSettings
 from fastgrpo.settings.loss import LossSettings
 from fastgrpo.training.advantages import check_shape
@@ -68,21 +70,28 @@ class PolicyLoss:
     loss_func: LossFunction | None = None  # the user's own, in place of the clipped objective
     has_rollout_func: bool = False
     router_coefficient: float = 0.0
+    teacher: Teacher | None = None
 
     @property
     def scoring(self) -> Scoring:
         has_exact_kl = self.settings.beta and self.settings.kl_estimator == "exact"
+        lesson = None
+        if self.teacher:
+            lesson = Lesson(self.teacher.head, attrgetter("teacher_states"))
         return Scoring(
             temperature=self.settings.temperature,
             kl_to=self.reference if has_exact_kl else None,
             trains_entropy=bool(self.settings.entropy_coef),
             balances_experts=bool(self.router_coefficient),
+            lesson=lesson,
         )
 
     def needs(self, sample: Sample) -> bool:
         if not sample.scored:
             return False
         other_terms = (self.settings.beta, self.settings.entropy_coef, self.router_coefficient)
+        if self.teacher:
+            return True
         return any(sample.advantages) or any(other_terms) or self.loss_func is not None
 
     def __call__(
@@ -107,6 +116,10 @@ class PolicyLoss:
             entropy = entropy * entropy_mask
 
         token_losses = settings.beta * kl - objective * correction
+        if scores.teacher_kl is not None:
+            token_losses = token_losses + settings.teacher_weight * scores.teacher_kl
+            stats["teacher_kl"] = tokens.sample_sums(scores.teacher_kl.detach())
+            stats["taught"] = tokens.lengths.clamp(max=settings.teacher_tokens or len(kl))
         loss = (token_losses * tokens.required("weights")).sum()
         if settings.entropy_coef:
             counted = sum(sum(sample.entropy_mask or sample.mask) for sample in step.samples)

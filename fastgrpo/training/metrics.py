@@ -133,6 +133,8 @@ def loss_metrics(stats: Stats, step: Batch, loss: PolicyLoss) -> dict[str, float
         values["entropy"] = sum(_column(stats, "entropy")) / tokens
         if settings.beta:
             values["kl"] = sum(_column(stats, "kl")) / tokens
+    if "teacher_kl" in stats:
+        values["teacher_kl"] = sum(_column(stats, "teacher_kl")) / sum(_column(stats, "taught"))
     if "aux_loss" in stats:
         values["aux_loss"] = fmean(_column(stats, "aux_loss"))
     if not loss.loss_func and settings.loss_type != "sapo":

@@ -10,8 +10,9 @@ import torch
 
 from fastgrpo.episodes.scored import ScoredGroup, trajectories_of
 from fastgrpo.policy import fast_paths, memory
-from fastgrpo.policy.memory.estimate import StepEstimate
+from fastgrpo.policy.memory.estimate import StepEstimate, gib
 from fastgrpo.policy.scoring import Scorer
+from fastgrpo.policy.teacher import Teacher
 from fastgrpo.runs.recorder import Recorder
 from fastgrpo.training.advice import why_nothing_is_learned
 from fastgrpo.training.batch import Batch
@@ -20,6 +21,7 @@ from fastgrpo.training.display import notes_of, print_completions, step_summary
 from fastgrpo.training.metrics import Metrics
 from fastgrpo.training.rollouts import SampledGroups
 from fastgrpo.training.schedule import Schedule
+from fastgrpo.util.text import printable
 
 logger = logging.getLogger(__name__)
 
@@ -31,11 +33,12 @@ _USUAL_PROMPT = 256  # tokens
 class Monitor:
     """For one call of `train`. Only the first rank `speaks`."""
 
-    def __init__(self, recorder: Recorder, *, speaks: bool) -> None:
+    def __init__(self, recorder: Recorder, *, speaks: bool, has_teacher: bool = False) -> None:
         self.metrics = Metrics()  # since the last log
         self.batch: Batch | None = None  # the latest generation batch
         self._recorder = recorder
         self._speaks = speaks
+        self._has_teacher = has_teacher  # which has something to teach in every group
         self._groups: Sequence[ScoredGroup] = ()  # of that batch
         self._reward = math.nan
         self._why_useless: str | None = None
@@ -65,7 +68,8 @@ class Monitor:
         self._reward = sampled.metrics.get("reward", math.nan)
         self.metrics.add(sampled.metrics, batch.episodes)
         self.metrics.add_each(sampled.logged)
-        self._watch_learning(sampled, batch)
+        if not self._has_teacher:
+            self._watch_learning(sampled, batch)
 
     def gives_up(self) -> bool:
         """Whether no prompt has taught anything for so long that the run should end."""
@@ -118,9 +122,17 @@ class Monitor:
             )
 
 
-def introduction(scorer: Scorer, schedule: Schedule, args: GRPOConfig, start: Path | None) -> str:
+def introduction(
+    scorer: Scorer,
+    schedule: Schedule,
+    args: GRPOConfig,
+    start: Path | None,
+    teacher: Teacher | None = None,
+) -> str:
     """What a run says before its first step."""
     lines = [_how_it_learns(schedule, args), _memory_plan(scorer, schedule, args)]
+    if teacher:
+        lines.append(_teachers_memory(teacher))
     if scorer.policy.is_bf16_for_speed:
         lines.append(
             "Multiplying in bfloat16, which this CPU does faster. "
@@ -129,6 +141,13 @@ def introduction(scorer: Scorer, schedule: Schedule, args: GRPOConfig, start: Pa
     if start:
         lines.append(f"Resuming from {start}")
     return "\n".join(lines)
+
+
+def _teachers_memory(teacher: Teacher) -> str:
+    line = f"  Teacher:  {gib(teacher.nbytes)}, for {printable(teacher.name)}"
+    if teacher.offloaded_bytes:
+        line += f", of which {gib(teacher.offloaded_bytes)} wait on the host"
+    return line
 
 
 def _how_it_learns(schedule: Schedule, args: GRPOConfig) -> str:

@@ -1,5 +1,6 @@
 """Adds to a batch what the policy's loss needs, and only a pass through the model can give."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -33,7 +34,19 @@ def as_step(batch: Batch, learner: Learner, loss: PolicyLoss) -> Batch:
         batch = _with_entropy_masks(
             batch, learner, settings.top_entropy_quantile, settings.temperature
         )
+    if loss.teacher:
+        batch = _with_teacher_states(batch, learner.own_places(batch, loss), loss)
     return with_weights(batch, settings.loss_type, settings.max_completion_length)
+
+
+def _with_teacher_states(step: Batch, places: Sequence[int], loss: PolicyLoss) -> Batch:
+    """One pass of the teacher for the whole step, so that it need not stay on the device."""
+    assert loss.teacher
+    samples = list(step.samples)
+    found = loss.teacher.read([samples[place] for place in places], loss.settings.teacher_tokens)
+    for place, states in zip(places, found, strict=True):
+        samples[place] = replace(samples[place], teacher_states=states)
+    return replace(step, samples=samples)
 
 
 def _with_entropy_masks(step: Batch, learner: Learner, share: float, temperature: float) -> Batch:

@@ -12,6 +12,7 @@ from fastgrpo.data.images import as_data_uri, open_image
 from fastgrpo.layers.image_tokens import Images, ImageToken, images_of, marked
 from fastgrpo.policy.reference import Reference
 from fastgrpo.training.batch import Batch, Sample
+from fastgrpo.training.hints import Hints
 from fastgrpo.training.prompt_queue import PromptQueue
 
 _STATE = "fastgrpo_state.json"
@@ -23,6 +24,7 @@ _STEERING = "fastgrpo_steering.pt"
 class ResumeState:
     queue: PromptQueue
     scaler: torch.amp.GradScaler | None = None
+    hints: Hints | None = None
     reference: Reference | None = None
     batch: Batch | None = None  # a generation batch that has more steps to serve
     skipped_steps: int = 0
@@ -37,6 +39,7 @@ class ResumeState:
             "images": _images_as_json(batch),
             "skipped_steps": self.skipped_steps,
             "queue": self.queue.state_dict(),
+            "hints": self.hints.state_dict() if self.hints else None,
         }
         (folder / _STATE).write_text(json.dumps(state))
         if self.reference:
@@ -55,6 +58,8 @@ class ResumeState:
             self.scaler.load_state_dict(state["scaler"])
         if with_queue and state["queue"]:
             self.queue.load_state_dict(state["queue"])
+        if self.hints and state.get("hints"):
+            self.hints.load_state_dict(state["hints"])
         self.skipped_steps = state["skipped_steps"]
         images = {
             digest: Images(digest, tuple(stored["sources"]), stored["text"])

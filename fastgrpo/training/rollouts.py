@@ -19,6 +19,7 @@ from fastgrpo.episodes.prompt_scoring import score_prompts
 from fastgrpo.episodes.scored import Logged, ScoredGroup
 from fastgrpo.episodes.source import PendingGroup, Source
 from fastgrpo.training.config import GRPOConfig
+from fastgrpo.training.hints import Hints, hint_length, hint_metrics
 from fastgrpo.training.lookahead import Lookahead
 from fastgrpo.training.metrics import group_metrics, mean_rewards, nanmeans
 from fastgrpo.training.prompt_queue import Draw, PromptQueue
@@ -32,17 +33,24 @@ class Slot:
 
     draws: list[Draw] = field(default_factory=list)  # the prompts that were tried for it
     groups: list[ScoredGroup] = field(default_factory=list)  # one for each scored draw
+    hinted: list[ScoredGroup] = field(default_factory=list)  # the last draw's, if that failed
     pending: PendingGroup | None = None
     is_full: bool = False
     started: int = 0  # the number of the batch during which the last draw was started
     due: int = 0  # the number of the last batch that may take it
+
+    @property
+    def trained(self) -> ScoredGroup:
+        return (self.hinted or self.groups)[-1]
 
 
 class SampledGroups(NamedTuple):
     """What sampling gave for one generation batch."""
 
     groups: list[ScoredGroup]  # to learn from
-    first: list[ScoredGroup]  # each place's first, which was sampled whatever its rewards
+    first: list[
+        ScoredGroup
+    ]  # each place's first, which was sampled whatever its rewards, with no hint
     tried: list[ScoredGroup]  # all that were sampled for them, flat ones included
     metrics: dict[str, float]
     logged: list[Logged]
@@ -59,7 +67,9 @@ class Rollouts(AbstractContextManager["Rollouts"]):
         args: GRPOConfig,
         schedule: Schedule,
         ranks: Ranks,
+        hints: Hints | None = None,
     ) -> None:
+        self._hints = hints
         self._new_source = new_source
         self._queue = queue
         self._args = args
@@ -118,7 +128,7 @@ class Rollouts(AbstractContextManager["Rollouts"]):
                 self._lookahead.waited(source.wait())
             if source.has_returned.is_set():
                 source.has_returned.clear()
-                self._collect()
+                self._collect(params)
         source.engine.pause()
         return self._take(self._ready(ahead), ahead, source.reward_seconds - waited_before)
 
@@ -134,9 +144,9 @@ class Rollouts(AbstractContextManager["Rollouts"]):
         metrics = self._metrics(ahead)
         self._number += 1
         return SampledGroups(
-            groups=[slot.groups[-1] for slot in self._latest],
+            groups=[slot.trained for slot in self._latest],
             first=[slot.groups[0] for slot in self._latest],
-            tried=[group for slot in self._latest for group in slot.groups],
+            tried=[group for slot in self._latest for group in slot.groups + slot.hinted],
             metrics=metrics,
             logged=list(chain(*logged)),
             reward_seconds=max(waits),
@@ -146,8 +156,11 @@ class Rollouts(AbstractContextManager["Rollouts"]):
         """Call it once a step can no longer fail. Only then do its prompts leave the queue."""
         for slot in self._latest:
             for draw, group in zip(slot.draws, slot.groups, strict=True):
-                flat_rewards = mean_rewards(group) if self._is_flat(group) else None
-                self._queue.finish(draw, flat_rewards)
+                had_hints = bool(slot.hinted) and group is slot.groups[-1]
+                is_useless = self._is_flat(group) and not had_hints
+                self._queue.finish(draw, mean_rewards(group) if is_useless else None)
+        if self._hints:
+            self._hints.learn([slot.hinted for slot in self._latest])
         self._latest = []
         if drift is not None:
             self._lookahead.measured(self._age, drift)
@@ -210,18 +223,29 @@ class Rollouts(AbstractContextManager["Rollouts"]):
         full = sum(slot.is_full for slot in self._slots)
         return self._source.samples_ahead and count + full >= self._size
 
-    def _collect(self) -> None:
-        """Takes in the groups whose rewards have arrived. A flat one may leave its slot empty."""
+    def _collect(self, params: SamplingParams) -> None:
+        """Takes in the groups whose rewards have arrived.
+
+        One that failed may be sampled again with a hint, and a flat one may leave its slot empty.
+        """
         pending = {slot: slot.pending for slot in self._slots if slot.pending}
         scored = {slot: group for slot, group in pending.items() if self._source.is_scored(group)}
         if len(scored) < len(pending) and not self._source.samples_ahead:
             return  # The order in which rewards arrive must not change the run.
+        again = {}
         for slot, ended in scored.items():
             group = self._source.result(ended)
             slot.pending = None
-            slot.groups.append(group)
-            may_retry = len(slot.draws) <= self._args.flat_group_retries
+            (slot.hinted if hint_length(group) else slot.groups).append(group)
+            prompt = self._hints and self._hints.next_prompt([slot.groups[-1], *slot.hinted])
+            if prompt:
+                again[slot] = prompt
+                continue
+            may_retry = len(slot.draws) <= self._args.flat_group_retries and not slot.hinted
             slot.is_full = not (may_retry and self._is_flat(group))
+        started = self._source.start(list(again.values()), params)
+        for slot, hinted in zip(again, started, strict=True):
+            slot.pending = hinted
 
     def _is_flat(self, group: ScoredGroup) -> bool:
         if self._args.multi_objective_aggregation == "sum_then_normalize":
@@ -238,8 +262,10 @@ class Rollouts(AbstractContextManager["Rollouts"]):
         if args.skip_flat_prompts:
             estimates = [slot.draws[0].estimate(mean_rewards(slot.groups[0])) for slot in slots]
             metrics |= nanmeans(estimates)
+        if self._hints:
+            metrics |= hint_metrics([slot.trained for slot in slots])
         if args.flat_group_retries:
-            is_flat = [self._is_flat(slot.groups[-1]) for slot in slots]
+            is_flat = [self._is_flat(slot.trained) for slot in slots]
             metrics["groups/replaced"] = sum(len(slot.draws) - 1 for slot in slots)
             metrics["groups/flat_in_batch"] = fmean(is_flat)
         if args.max_staleness:

@@ -47,6 +47,7 @@ class RunSettings:
         dataset: Any,
         tools: Mapping[str, object] | None = None,
         policy: Policy | None = None,
+        teacher: str | None = None,
     ) -> "RunSettings":
         ignored = names_with(Trait.NOT_COMPARED)
         config = {name: value for name, value in args.to_dict().items() if name not in ignored}
@@ -55,6 +56,7 @@ class RunSettings:
         values = {
             "config": config,
             "base_model": base_model(model).name_or_path,
+            "teacher": teacher,
             "base_weights": fingerprints.of_weights(model),
             "rewards": fingerprints.of_functions(rewards),
             "reward_surroundings": fingerprints.of_surroundings(rewards),
@@ -200,7 +202,8 @@ def _stored(checkpoint: Path) -> dict[str, Any]:
 
 
 def _by_name(values: Mapping[str, Any]) -> dict[str, Any]:
-    return {"the base model's name": values["base_model"], **values["config"]}
+    names = {"the base model's name": values["base_model"], "the teacher": values.get("teacher")}
+    return names | values["config"]
 
 
 def _differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:

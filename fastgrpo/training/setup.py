@@ -9,9 +9,6 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase, Trainer
 
-from fastgrpo.episodes.agents import AgentTask
-from fastgrpo.episodes.games import Game
-from fastgrpo.episodes.task import InteractiveTask, Task
 from fastgrpo.layers.lora import has_live_adapter
 from fastgrpo.methods import attach_methods
 from fastgrpo.patches.experts import router_loss_coefficient
@@ -141,30 +138,6 @@ def _warn_of_surprises(args: GRPOConfig, policy: Policy) -> None:
             "a long completion counts for more than a short one. For GSPO as it was published, set "
             "loss_type='grpo'.",
             args.loss_type,
-        )
-
-
-def check_rollout_func(args: GRPOConfig, task: Task) -> None:
-    """Refuses what would have no effect beside a `rollout_func`."""
-    limits = {
-        "thinking_budget": args.thinking_budget,
-        "max_turns": args.max_turns,
-        "max_turn_length": args.max_turn_length,
-        "tools, an environment or an agent": isinstance(task, InteractiveTask),
-    }
-    for name, is_given in limits.items():
-        if is_given:
-            raise ValueError(
-                "A rollout_func samples the episodes itself, so it cannot be combined with "
-                f"{name}. Leave one of the two out."
-            )
-
-
-def check_turn_discount(args: GRPOConfig, task: Task) -> None:
-    if args.turn_discount is not None and not isinstance(task, Game | AgentTask):
-        raise ValueError(
-            "turn_discount needs rewards for single turns, which only environment= and agent= "
-            "give. Leave it out."
         )
 
 

@@ -18,17 +18,15 @@ from transformers import PreTrainedTokenizerBase, Trainer, TrainerCallback
 from transformers.trainer_utils import EvalLoopOutput, SchedulerType, TrainOutput
 from transformers.utils import is_in_notebook
 
+from fastgrpo.data.rows import findable
 from fastgrpo.episodes.agents import Agent
-from fastgrpo.episodes.choice import choose_task
 from fastgrpo.episodes.overlap import keys_of_groups
 from fastgrpo.episodes.prompt_scoring import score_prompts
 from fastgrpo.episodes.prompts import (
     ROWS_WITHOUT_DATA,
-    PromptRules,
     PromptSource,
     in_batches,
 )
-from fastgrpo.episodes.reward_calls import Rewards
 from fastgrpo.episodes.reward_models import Reward, as_functions
 from fastgrpo.episodes.rollout_func import call_rollout_func
 from fastgrpo.episodes.scored import ScoredGroup
@@ -44,14 +42,15 @@ from fastgrpo.policy.policy import Policy
 from fastgrpo.policy.prepare import keep_trainable_in_fp32
 from fastgrpo.policy.reference import Reference
 from fastgrpo.policy.scoring import Scorer
+from fastgrpo.policy.teacher import Teacher
 from fastgrpo.policy.threads import THREADS
 from fastgrpo.runs.checkpoints import Checkpoints, Resume, first_step
 from fastgrpo.runs.drive import FLUSH_REMINDER
 from fastgrpo.runs.progress import LivePlot, ProgressBar
 from fastgrpo.runs.recorder import kept_step
-from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.training import jobs, setup
 from fastgrpo.training.advantages import AdvantageFunction
+from fastgrpo.training.assignment import Assignment
 from fastgrpo.training.batch import Batch, make_batch
 from fastgrpo.training.clock import SavingByTheClock
 from fastgrpo.training.collapse import CollapseWatch
@@ -60,6 +59,7 @@ from fastgrpo.training.dry_run import DryRun
 from fastgrpo.training.early_stopping import EarlyStopping
 from fastgrpo.training.epochs import Epochs
 from fastgrpo.training.held_out import HeldOutMetrics
+from fastgrpo.training.hints import Hints
 from fastgrpo.training.late_changes import LateChanges
 from fastgrpo.training.learner import Learner, Stats, total_loss
 from fastgrpo.training.losses import LossFunction, PolicyLoss
@@ -84,7 +84,7 @@ class GRPOTrainer(Trainer):
 
     `loss_func` and `advantage_func` replace the loss of each token and the advantages, as
     docs/api.md shows. docs/agents.md describes `tools`, `environment_factory` and `environment`,
-    and docs/own-agent.md describes `agent`.
+    docs/own-agent.md `agent`, and docs/teaching.md `teacher`.
     """
 
     job: Mapping[str, Any] | None = None  # The command line knows more of it than the trainer can.
@@ -113,6 +113,7 @@ class GRPOTrainer(Trainer):
         environment_factory: Factory | Mapping[str, Factory] | None = None,
         environment: Factory | None = None,
         agent: Agent | None = None,
+        teacher: str | nn.Module | None = None,
         loss_func: LossFunction | None = None,
         advantage_func: AdvantageFunction | None = None,
     ) -> None:
@@ -122,7 +123,7 @@ class GRPOTrainer(Trainer):
         self.rollout_func = rollout_func
         self._policy = policy
         self._schedule = Schedule.of(args)
-        self._agent: dict[str, Any] = {
+        self._players: dict[str, Any] = {
             "tools": tools,
             "environment_factory": environment_factory,
             "environment": environment,
@@ -130,19 +131,21 @@ class GRPOTrainer(Trainer):
         }
 
         template = args.chat_template_kwargs or {}
-        limits = EpisodeSettings.of(args)
-        task = choose_task(
-            policy, template, limits, **self._agent, max_prompt_length=args.max_prompt_length
+        self._assignment = Assignment.of(
+            policy,
+            args,
+            self._players,
+            as_functions(reward_funcs, reward_processing_classes, args.device, template),
+            train_dataset,
+            has_rollout_func=rollout_func is not None,
+            has_teacher=teacher is not None,
         )
-        self._rules = PromptRules(task, tokenises=rollout_func is None)
+        self._rules = self._assignment.rules
+        self._rewards = self._assignment.rewards
+        self.has_rewards = self._assignment.has_rewards
         for dataset in setup.datasets_in(train_dataset, eval_dataset):
             self._rules.check_images(dataset)
-        functions = as_functions(reward_funcs, reward_processing_classes, args.device, template)
-        self._rewards = Rewards(functions, args.reward_weights, task.own_rewards)
-        if rollout_func is not None:
-            setup.check_rollout_func(args, task)
-        setup.check_turn_discount(args, task)
-        if train_dataset is None and task.makes_problems and args.max_steps > 0:
+        if train_dataset is None and self._rules.task.makes_problems and args.max_steps > 0:
             train_dataset = [{}] * ROWS_WITHOUT_DATA  # The environment makes up each problem.
 
         # `Trainer` turns the cache off in the config, which would be saved with the model.
@@ -157,6 +160,9 @@ class GRPOTrainer(Trainer):
                 optimizers=optimizers,
             )
         self._ranks = Ranks(self.args.process_index, self.args.world_size)
+        self._teacher = None
+        if teacher is not None:
+            self._teacher = Teacher(teacher, policy, policy.device, offload=args.offload_teacher)
         self._set_up_learning(args, loss_func, advantage_func)
         self._set_up_records()
         self._saver.subjects.check(eval_dataset)
@@ -186,6 +192,7 @@ class GRPOTrainer(Trainer):
             loss_func,
             has_rollout_func=self.rollout_func is not None,
             router_coefficient=setup.router_coefficient(given, policy),
+            teacher=self._teacher,
         )
 
     def _set_up_records(self) -> None:
@@ -221,7 +228,7 @@ class GRPOTrainer(Trainer):
             batch = self._saver.state.batch
             new_groups: Sequence[ScoredGroup] = ()
             if batch is None or not schedule.can_reuse(batch, number):
-                params = self.args.sampling_params(schedule.group_size)
+                params = self._assignment.sampling(self.args, schedule.group_size)
                 sampled = self._rollouts.next_batch(params, self.state)
                 new_groups = sampled.first
                 batch = self._make_batch(sampled.groups)
@@ -338,23 +345,32 @@ class GRPOTrainer(Trainer):
             epochs.prompts.dataset,
             self._rules.task.definitions,
             self._policy,
+            self._teacher.name if self._teacher else None,
         )
 
     def _start_run(self, epochs: Epochs, start: Path | None) -> None:
         keep_trainable_in_fp32(self.model)
-        state = ResumeState(epochs.queue(first_step(start)), self.accelerator.scaler)
+        hints = self._new_hints()
+        state = ResumeState(epochs.queue(first_step(start)), self.accelerator.scaler, hints)
         self._saver.state = state
         self._keep_reference()
         if start:
             state.load(start, self._schedule.group_size, with_queue=not self.args.ignore_data_skip)
             warm_weights.restore(self._policy, start)
         self._rollouts = Rollouts(
-            self._new_source, state.queue, self.args, self._schedule, self._ranks
+            self._new_source, state.queue, self.args, self._schedule, self._ranks, hints
         )
-        self._monitor = Monitor(self._saver.recorder, speaks=self._ranks.is_first)
+        self._monitor = Monitor(
+            self._saver.recorder, speaks=self._ranks.is_first, has_teacher=bool(self._teacher)
+        )
         self._saver.recorder.job = self.describe_job()
         if self._ranks.is_first:
-            self._say(introduction(self._scorer, self._schedule, self.args, start))
+            self._say(introduction(self._scorer, self._schedule, self.args, start, self._teacher))
+
+    def _new_hints(self) -> Hints | None:
+        if self.args.hint_column is None:
+            return None
+        return Hints(self._rules.task, self.args, self._policy.max_seq_length)
 
     def _start_steering(self, start: Path | None, settings: RunSettings) -> Steering:
         step_size = watch = None
@@ -420,8 +436,10 @@ class GRPOTrainer(Trainer):
             self._rewards.functions,
             self.train_dataset,
             self.eval_dataset,
-            self._agent,
+            self._players,
         )
+        if self._teacher:
+            program["teacher"] = findable(self._teacher.name)
         return program | settings
 
     # Without training
@@ -442,6 +460,8 @@ class GRPOTrainer(Trainer):
             self._loss,
             self.state,
             self._rewards,
+            self._assignment.sampling(self.args, self._schedule.group_size),
+            self._new_hints(),
         )
         checkpoints = Checkpoints(Path(self.args.output_dir))
         start = checkpoints.chosen(self.args.resume_from_checkpoint)

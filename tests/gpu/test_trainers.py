@@ -8,7 +8,15 @@ from fastgrpo.policy.policy import Policy
 from tests import tiny
 from tests.episodes.stage import Countdown
 from tests.gpu.reference import grpo_gradient, in_16_and_4_bits, plain_twin, tolerance
-from tests.training.runs import RESUMABLE, SETTINGS, Spy, logs, make_trainer, moved
+from tests.training.runs import (
+    RESUMABLE,
+    SETTINGS,
+    Spy,
+    distilled_gradient,
+    logs,
+    make_trainer,
+    moved,
+)
 
 SHORT = {"max_completion_length": 6, "loss_type": "dapo"}
 
@@ -50,6 +58,25 @@ def test_our_trainer_follows_the_gradient_of_grpo(check_one_step, tmp_path):
     check_one_step(
         lambda model, reward: make_trainer(model, tmp_path, reward, max_steps=1, **SHORT)
     )
+
+
+@pytest.mark.one_card
+@pytest.mark.parametrize("offload", [False, True])
+def test_a_teacher_is_in_4_bits_and_may_wait_on_the_host(load, folder_of, half, tmp_path, offload):
+    name = folder_of(hidden_size=128, initializer_range=0.1)
+    model = load()
+    twin = plain_twin(model, tmp_path / "start")
+    teachers_twin = plain_twin(tiny.load(name, dtype=None, load_in_4bit=True), tmp_path / "other")
+    settings = SHORT | {"max_steps": 1, "offload_teacher": offload}
+    trainer = make_trainer(model, tmp_path / "run", None, trainer={"teacher": name}, **settings)
+    gradient = -moved(with_a_low_loss_scale(trainer)).cpu() / SETTINGS["learning_rate"]
+
+    teacher = trainer._teacher._policy.model
+    layer = teacher.model.layers[0].mlp.up_proj.weight
+    assert (layer.dtype, layer.device.type) == (torch.uint8, "cpu" if offload else "cuda")
+    assert teacher.lm_head.weight.is_cuda
+    expected = distilled_gradient(twin, teachers_twin.unload(), trainer._monitor.batch.samples)
+    assert tiny.distance(gradient, expected) < tolerance(half)
 
 
 @pytest.mark.one_card

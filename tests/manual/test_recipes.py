@@ -17,6 +17,7 @@ SHOWS = {
     "judge": "Trained model:",
     "thinking": "Trained model:",
     "warm_up": "change by GRPO",
+    "backwards": "pass@1",
     "best_checkpoint": "It kept checkpoint-1",
 }
 

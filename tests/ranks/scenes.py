@@ -61,6 +61,7 @@ UPDATES = {
     "whole-model": {"beta": 0.3, "kl_estimator": "exact", "learning_rate": 0.01},
     "entropy": {"entropy_coef": 0.3, "top_entropy_quantile": 0.5},
     "4bit": {},
+    "teacher": {"teacher_weight": 3.0},
 }
 
 
@@ -70,6 +71,8 @@ def update(name, source, folder):
     else:
         model = tiny.load(source, load_in_4bit=name == "4bit")
     extra = {"rollout_func": fixed_rollouts, "eval_dataset": UNSEEN[:5]}
+    if name == "teacher":
+        extra["teacher"] = str(source)  # The model's base.
     sizes = {"per_device_train_batch_size": 16 // RANKS, "per_device_eval_batch_size": 16 // RANKS}
     trainer = make_trainer(
         model, folder / name, trainer=extra, **{"rewards": checksum} | sizes | UPDATES[name]
@@ -164,6 +167,19 @@ def agent(source, folder):
     return moved(trainer), logs(trainer)[0]["episodes/turns"]
 
 
+def hinted(source, folder):
+    """Only one rank's prompts fail, and both must learn the same length of hint."""
+
+    def has_the_hint(completions, answer, **_):
+        pairs = zip(completions, answer, strict=True)
+        return [float(text.startswith("abc") or number % 2) for text, number in pairs]
+
+    rows = [each | {"solution": "abcdefgh"} for each in ROWS]
+    settings = {"hint_column": "solution", "shuffle_dataset": False}
+    trainer = make_trainer(tiny.load(source), folder, has_the_hint, rows, **settings)
+    return moved(trainer), trainer._saver.state.hints.share
+
+
 def steered(source, folder):
     """The run chooses its rate, and step 22 makes it forget what it has learned."""
     settings = CHOSEN | {"per_device_train_batch_size": 32 // RANKS, "max_steps": 26}
@@ -193,6 +209,7 @@ def main(source, folder):
     )
     results["game"] = game(source, folder / "game")
     results["agent"] = agent(source, folder / "agent")
+    results["hinted"] = hinted(source, folder / "hinted")
     results["steered"] = steered(source, folder / "steered")
     torch.save(results, folder / f"{RANK}.pt")
 

@@ -50,6 +50,9 @@ def test_two_ranks_train_as_one_process_does(folder_of, tmp_path):
     assert torch.equal(first["agent"][0], second["agent"][0])
     assert (bool(first["agent"][0].any()), first["agent"][1]) == (True, 2)
 
+    assert torch.equal(first["hinted"][0], second["hinted"][0])
+    assert first["hinted"][1] == second["hinted"][1] < 0.75
+
     assert torch.equal(first["steered"][0], second["steered"][0])
     assert first["steered"][1] == second["steered"][1]
     assert "the reward fell" in first["steered"][1][0]

@@ -139,3 +139,19 @@ class Trained:
 
 def numbered(count):
     return [{"prompt": f"question {index}:", "answer": index} for index in range(count)]
+
+
+def distilled_gradient(student, teacher, samples, weight=1.0, first=None, temperature=1.0):
+    """Of the mean loss of a token, from both models' whole logits."""
+    tokens = sum(each.scored for each in samples)
+    for each in samples:
+        both = [
+            tiny.plain_log_softmax(model, each.prompt_ids, each.completion_ids, temperature)
+            for model in (student, teacher)
+        ]
+        size = min(own.shape[1] for own in both)
+        ours, theirs = (own[list(each.mask), :size].log_softmax(1) for own in both)
+        kl = (ours.exp() * (ours - theirs.detach())).sum(1)[:first]
+        chosen = both[0][range(len(each.mask)), list(each.completion_ids)][list(each.mask)]
+        ((weight * kl.sum() - chosen @ torch.tensor(each.advantages)) / tokens).backward()
+    return tiny.gradient(student)

@@ -274,6 +274,8 @@ def test_defaults_are_trls():
     }
     others |= {"max_concurrent_episodes", "fetch_images", "early_stopping_patience"}
     others |= {"detect_collapse", "save_minutes", "turn_discount"}
+    others |= {"hint_column", "hint_pass_reward", "teacher_weight", "teacher_tokens"}
+    others |= {"offload_teacher"}
     assert ours.keys() - theirs.keys() == unsloths | sooner | others
     assert {
         name for name in ours.keys() & theirs.keys() if ours[name].default != theirs[name].default
