@@ -58,13 +58,15 @@ class Steering(TrainerCallback):
             self._has_collapsed = False
             self._tell(step, RECOVERY, f"By step {step:,} the run had recovered.")
 
-    def choose_rate(self, step: Batch, scaler: GradScaler | None, *, is_new: bool) -> None:
+    def choose_rate(
+        self, step: Batch, scaler: GradScaler | None, *, is_new: bool, pull: float
+    ) -> None:
         """Call it once the gradient is complete and finite."""
         step_size = self._step_size
         if step_size is None:
             return
         loss_scale = scaler.get_scale() if scaler else 1.0
-        step_size.choose(self._model, step, loss_scale=loss_scale, is_new=is_new)
+        step_size.choose(self._model, step, loss_scale=loss_scale, is_new=is_new, pull=pull)
         # Ranks may round differently, and their weights must stay equal.
         step_size.rate = self._ranks.gather(step_size.rate)[0]
         self._metrics.add(

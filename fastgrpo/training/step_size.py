@@ -95,8 +95,13 @@ class StepSize:
         self._trend.add([mean for mean in means if not math.isnan(mean)])
         self._pattern.add(groups)
 
-    def choose(self, model: nn.Module, step: Batch, *, loss_scale: float, is_new: bool) -> None:
-        """Sets `rate` from the model's finite gradient. `is_new` is False for reused completions."""
+    def choose(
+        self, model: nn.Module, step: Batch, *, loss_scale: float, is_new: bool, pull: float = 0.0
+    ) -> None:
+        """Sets `rate` from the model's finite gradient. `is_new` is False for reused completions.
+
+        `pull` is from `pull_of_a_teacher`.
+        """
         gradient, stride = _sampled_gradient(model)
         gradient = gradient / loss_scale
         if not gradient.any():  # The momentum goes on, at the rate that it had.
@@ -110,7 +115,7 @@ class StepSize:
 
         # The loss is a weighted sum of log-probs, so its fall says how far those move.
         fall = stride * float(gradient @ direction)
-        sensitivity = abs(fall) / _weight_of_the_logprobs(step)
+        sensitivity = abs(fall) / _weight_of_the_logprobs(step, pull)
         self._sensitivity = max(sensitivity, _FORGETTING * self._sensitivity)
 
         self._weigh_the_evidence()
@@ -188,9 +193,20 @@ def _sampled_gradient(model: nn.Module) -> tuple[Tensor, int]:
     return torch.cat(parts).cpu().double(), stride
 
 
-def _weight_of_the_logprobs(step: Batch) -> float:
+def pull_of_a_teacher(kl: float, weight: float) -> float:
+    """The usual size of the advantage that a teacher in effect gives a token.
+
+    That is the spread of the gap between the two log-probs. It is sqrt(2 KL) while the models are
+    close, and about the KL itself when they are not.
+    """
+    return weight * max(math.sqrt(2 * kl), kl)
+
+
+def _weight_of_the_logprobs(step: Batch, pull: float) -> float:
     """How far the loss would fall if each completion's log-prob moved its way by one nat."""
     samples = [sample for sample in step.samples if sample.scored]
-    weight = sum(fmean(map(abs, each.advantages)) * fmean(each.weights) for each in samples)
+    weight = sum(
+        (fmean(map(abs, each.advantages)) + pull) * fmean(each.weights) for each in samples
+    )
     # With no advantage at all, the gradient is that of another term, such as the KL.
     return weight or sum(fmean(sample.weights) for sample in samples)

@@ -74,7 +74,7 @@ from fastgrpo.training.saving import Saver
 from fastgrpo.training.schedule import Schedule
 from fastgrpo.training.stages import evaluate_stages
 from fastgrpo.training.steering import Steering
-from fastgrpo.training.step_size import StepSize
+from fastgrpo.training.step_size import StepSize, pull_of_a_teacher
 from fastgrpo.util.ranks import Ranks
 from fastgrpo.util.text import printable
 
@@ -273,7 +273,8 @@ class GRPOTrainer(Trainer):
                 self._steering.sampled(new_groups, self.state.global_step)
             if not is_skipped:
                 is_new = self._schedule.is_first_use(self.state.global_step)
-                self._steering.choose_rate(step, scaler, is_new=is_new)
+                pull = pull_of_a_teacher(metrics.get("teacher_kl", 0.0), self.args.teacher_weight)
+                self._steering.choose_rate(step, scaler, is_new=is_new, pull=pull)
 
         # Until here, a failure leaves the run as it was after the last step.
         number = self.state.global_step + 1

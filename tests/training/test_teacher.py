@@ -13,6 +13,7 @@ from fastgrpo.kernels import tiling
 from fastgrpo.policy import teacher as teachers
 from fastgrpo.policy.scoring import Scorer
 from fastgrpo.runs.folder import RunFolder
+from fastgrpo.training import step_size
 from tests import bpe, tiny
 from tests.agents.playing import countdown
 from tests.episodes import stage
@@ -186,6 +187,20 @@ def test_alone_it_learns_at_a_chosen_rate_and_the_run_says_so(folder_of, tmp_pat
     assert "<h1>The KL to the teacher went from" in report
     assert "None of the usual problems" in report
     assert "distillation" in (tmp_path / "README.md").read_text()
+
+
+def test_alone_its_weight_does_not_change_the_chosen_rate(folder_of, tmp_path, monkeypatch):
+    monkeypatch.setattr(step_size, "MAX_MOVE", 0.01)  # So that this bound decides the rate.
+    rates = []
+    for weight in (1, 10):
+        settings = CHOSEN | ONE_STEP | {"teacher_weight": weight, "max_grad_norm": 1e-2}
+        trainer = taught(
+            tiny.load(folder_of()), tmp_path / str(weight), folder_of(**WIDER), **settings
+        )
+        trainer.train()
+        rates.append(logs(trainer)[0]["learning_rate"])
+    assert rates[1] == pytest.approx(rates[0], rel=1e-3)
+    assert rates[0] < step_size.ADAPTER_CEILING / 2
 
 
 def test_a_run_resumes_within_a_batch_and_notices_another_teacher(folder_of, tmp_path, caplog):
