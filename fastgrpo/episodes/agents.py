@@ -1,8 +1,9 @@
 """Episodes that the user's own agent plays, through a server in OpenAI's protocols."""
 
+import asyncio
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -63,6 +64,7 @@ class AgentTask(CallTask):
         self.agent = agent
         self.keys = Keys()
         self.base_url = ""
+        self.starting = asyncio.Lock()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -132,7 +134,10 @@ class _AgentEpisode:
             del row["prompt"]
         job = partial(self._task.agent, copied(row), endpoint)
         worker = Worker()
-        result = run_into(Future(), job) if is_async(self._task.agent) else worker.submit(job)
+        if is_async(self._task.agent):
+            result = run_into(Future(), partial(_in_its_turn, self._task.starting, job))
+        else:
+            result = worker.submit(job)
         result.add_done_callback(self._inbox.wake)
         try:
             yield result
@@ -214,6 +219,17 @@ class _AgentEpisode:
         for future in list(self._in_flight):
             future.cancel()
         self._log.close()
+
+
+async def _in_its_turn(starting: asyncio.Lock, job: Callable[[], Awaitable[Any]]) -> Any:
+    """Agents start one at a time, and those that have started go on in between.
+
+    Making a client blocks the loop for about 30 ms. Hundreds in a row would make the first
+    connections time out.
+    """
+    async with starting:
+        await asyncio.sleep(0)
+    return await job()
 
 
 def _agents_own(agent_rewards: Sequence[float | None], **_: Any) -> Sequence[float | None]:

@@ -18,6 +18,7 @@ from fastgrpo.training.advice import why_nothing_is_learned
 from fastgrpo.training.batch import Batch
 from fastgrpo.training.config import GRPOConfig
 from fastgrpo.training.display import notes_of, print_completions, step_summary
+from fastgrpo.training.hints import hint_length
 from fastgrpo.training.metrics import Metrics
 from fastgrpo.training.rollouts import SampledGroups
 from fastgrpo.training.schedule import Schedule
@@ -51,6 +52,11 @@ class Monitor:
         self._sampling_seconds = 0.0
         self._reward_seconds = 0.0
         self._tried: Sequence[ScoredGroup] = ()  # all that this step has sampled
+
+    @property
+    def has_hints(self) -> bool:
+        """Whether any group of the latest batch has one."""
+        return any(map(hint_length, self._groups))
 
     @property
     def new_tokens(self) -> int:

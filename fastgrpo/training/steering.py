@@ -58,6 +58,11 @@ class Steering(TrainerCallback):
             self._has_collapsed = False
             self._tell(step, RECOVERY, f"By step {step:,} the run had recovered.")
 
+    def hinted(self) -> None:
+        """The step learns from hints."""
+        if self._step_size:
+            self._step_size.note_hints()
+
     def choose_rate(
         self, step: Batch, scaler: GradScaler | None, *, is_new: bool, pull: float
     ) -> None:

@@ -90,6 +90,10 @@ class StepSize:
         self._agreement = Agreement()
         self._start_again()
 
+    def note_hints(self) -> None:
+        """A worked solution is no noise, so steps that learned from one are never taken back."""
+        self._has_passed = True
+
     def note_rewards(self, groups: Sequence[ScoredGroup]) -> None:
         means = [group.rewards.nanmean().item() for group in groups]
         self._trend.add([mean for mean in means if not math.isnan(mean)])
@@ -118,7 +122,7 @@ class StepSize:
         sensitivity = abs(fall) / _weight_of_the_logprobs(step, pull)
         self._sensitivity = max(sensitivity, _FORGETTING * self._sensitivity)
 
-        self._weigh_the_evidence()
+        self._weigh_the_evidence(has_teacher=pull > 0)
         rate = self._ceiling * self.confidence
         allowed = MAX_MOVE * math.sqrt(self.confidence)
         if rate * self._sensitivity > allowed:
@@ -126,10 +130,11 @@ class StepSize:
         self.rate = rate * self._gentleness
         self.move = self.rate * sensitivity
 
-    def _weigh_the_evidence(self) -> None:
+    def _weigh_the_evidence(self, *, has_teacher: bool) -> None:
         # The reward may fall because the prompts get harder, so a fall is no evidence against.
         progress = (self._agreement.z_score + max(self._trend.z_score, 0)) / math.sqrt(2)
-        pattern = self._pattern.z_score
+        # That a teacher has something to teach needs no test.
+        pattern = math.inf if has_teacher else self._pattern.z_score
         self._has_passed |= progress >= _PROGRESS_TO_PASS or pattern >= _PATTERN_TO_PASS
         self.confidence = max(
             _FLOOR,

@@ -271,6 +271,8 @@ class GRPOTrainer(Trainer):
             is_skipped = self._learner.skips_step(has_scaler=scaler is not None)
             if new_groups:
                 self._steering.sampled(new_groups, self.state.global_step)
+            if self._monitor.has_hints:
+                self._steering.hinted()
             if not is_skipped:
                 is_new = self._schedule.is_first_use(self.state.global_step)
                 pull = pull_of_a_teacher(metrics.get("teacher_kl", 0.0), self.args.teacher_weight)

@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import logging
+import time
+from itertools import accumulate
 
 import pytest
 
@@ -157,6 +159,22 @@ def test_only_a_cut_that_is_no_part_of_the_task_is_a_truncation(
         )
 
     assert episode_of(model, agent, **settings).truncated is is_truncated
+
+
+def test_an_agent_that_has_started_does_not_wait_for_all_others_to_start(model):
+    events = []
+
+    async def agent(row, endpoint):
+        events.append("starts")
+        time.sleep(0.01)  # as making a client does
+        for _ in range(3):  # as connecting does
+            await asyncio.sleep(0)
+        events.append("connects")
+
+    groups_of(model, agent, n=24)
+    under_way = accumulate(1 if event == "starts" else -1 for event in events)
+    assert len(events) == 48
+    assert max(under_way) <= 4
 
 
 def test_many_episodes_at_once_are_not_mixed_up_and_leave_nothing_behind(model, says):

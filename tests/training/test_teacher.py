@@ -13,7 +13,8 @@ from fastgrpo.kernels import tiling
 from fastgrpo.policy import teacher as teachers
 from fastgrpo.policy.scoring import Scorer
 from fastgrpo.runs.folder import RunFolder
-from fastgrpo.training import step_size
+from fastgrpo.runs.history import TAKEN_BACK
+from fastgrpo.training import steering, step_size
 from tests import bpe, tiny
 from tests.agents.playing import countdown
 from tests.episodes import stage
@@ -287,3 +288,21 @@ def test_the_plan_counts_the_teacher(tmp_path, capsys):
     assert main([*flags, "--teacher", str(tmp_path / "Qwen2.5-7B")]) == 1
     # 6.53 billion weights in 4 bits, and an embedding, a head and one MLP in 16.
     assert "Teacher:  5.55 GiB" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("way", ["teacher", "hints", None])
+def test_steps_from_a_teacher_or_hints_are_not_taken_back(folder_of, tmp_path, monkeypatch, way):
+    monkeypatch.setattr(step_size, "TRIAL_BATCHES", 2)
+    monkeypatch.setattr(steering, "TRIAL_BATCHES", 2)
+    monkeypatch.setattr(step_size, "_FADING", 0.1)
+    for name in ("_PROGRESS_TO_PASS", "_PATTERN_TO_PASS"):  # Nothing that is measured will do.
+        monkeypatch.setattr(step_size, name, 1e9)
+    rows = [row | {"solution": "abc"} for row in ROWS]
+    settings = CHOSEN | {"max_steps": 4, "hint_pass_reward": 99}
+    settings["hint_column"] = "solution" if way == "hints" else None
+    teacher = folder_of(**WIDER) if way == "teacher" else None
+    trainer = taught(tiny.load(folder_of()), tmp_path, teacher, checksum, rows, **settings)
+    trainer.train()
+    assert bool(RunFolder(tmp_path).history().sentences(TAKEN_BACK)) == (way is None)
+    if teacher:
+        assert logs(trainer)[-1]["step_size/confidence"] >= 0.4
