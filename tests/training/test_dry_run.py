@@ -42,7 +42,8 @@ def test_it_counts_the_groups_that_teach_and_names_rewards_that_never_vary(advic
 
 
 @pytest.mark.parametrize(
-    ("value", "cure"), [(0.0, "Give partial credit"), (1.0, "use harder prompts")]
+    ("value", "cure"),
+    [(0.0, "give partial credit, use easier prompts"), (1.0, "use harder prompts")],
 )
 def test_it_tells_a_hard_task_from_an_easy_one(advice, value, cure):
     assert cure in advice(lambda completions, **_: [value] * len(completions))
