@@ -33,6 +33,8 @@ if not simulated_gpu.is_active():
 # A GPU machine may lack it. The tests of the GPU then say so.
 if not importlib.util.find_spec("PIL"):
     collect_ignore += ["families/test_images.py", "families/test_image_files.py"]
+if not importlib.util.find_spec("openai"):  # So may it lack this.
+    collect_ignore.append("agents")
 # `make matrix` runs these two by name.
 collect_ignore += ["gpu_check/test_wheels.py", "export/test_in_ollama.py"]
 

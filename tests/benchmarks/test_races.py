@@ -59,7 +59,9 @@ def test_learning_is_timed_to_the_first_step_that_passes(
     folder_of, tmp_path, easy_task, one_process, capsys
 ):
     flags = "--parts learning --task digit --seeds 1 --steps 16 --target 0.6 --peers trl --micro-batches 32"
-    rows = '--settings {"learning_rate":0.01} --settings {"learning_rate":0,"max_steps":2}'
+    # The calls of the reward are counted below, and a test for a collapse would add some.
+    rows = '--settings {"learning_rate":0.01,"detect_collapse":false}'
+    rows += ' --settings {"learning_rate":0,"max_steps":2,"detect_collapse":false}'
     ours, stuck, theirs = bench(
         folder_of(), tmp_path, f'{flags} {rows} --trl-settings {{"learning_rate":0.01}}'
     )["learning"]

@@ -9,7 +9,6 @@ import torch
 
 from fastgrpo import FastModel
 from tests import tiny
-from tests.agents.playing import say, user
 from tests.episodes.stage import Countdown
 from tests.training.runs import (
     CHOSEN,
@@ -156,6 +155,7 @@ def game(source, folder):
 
 def agent(source, folder):
     """Each rank has a server of its own."""
+    from tests.agents.playing import say, user  # A GPU machine may lack its client.
 
     def two_questions(row, endpoint):
         replies = [say(endpoint, [user(text)]) for text in (str(endpoint.seed), "And?")]

@@ -16,7 +16,6 @@ from fastgrpo.runs.folder import RunFolder
 from fastgrpo.runs.history import TAKEN_BACK
 from fastgrpo.training import steering, step_size
 from tests import bpe, tiny
-from tests.agents.playing import countdown
 from tests.episodes import stage
 from tests.training.runs import (
     CHOSEN,
@@ -89,6 +88,8 @@ def test_either_head_may_have_a_bias(folder_of, tmp_path, biased):
 
 
 def test_an_agents_turns_are_taught_and_what_it_reads_is_not(tmp_path):
+    from tests.agents.playing import countdown  # A GPU machine may lack its client.
+
     name = stage.save(tmp_path / "base")
     teacher = tiny.warm_up(tiny.load(name, max_seq_length=2048), seed=5)
     teacher.save_pretrained(tmp_path / "teacher")
