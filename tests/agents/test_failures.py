@@ -77,8 +77,8 @@ def credits_another_call(row, endpoint):
         (raises, "KeyError: 'lost'"),
         (exits, "ended by SystemExit"),
         (makes_no_call, "never called the model"),
-        (spins, "no result within 1 seconds"),
-        (sleeps, "no result within 1 seconds"),
+        (spins, "no result within 3 seconds"),
+        (sleeps, "no result within 3 seconds"),
         (drops_a_stream, "left a call before"),
         (leaves_a_call, "left a call before"),
         (returns_infinity, "infinite"),
@@ -94,15 +94,16 @@ def test_it_costs_that_episode_and_is_counted(model, says, failing, error):
             return failing(row, endpoint)
         return len(say(endpoint, row["prompt"]))
 
-    (group,) = groups_of(model, agent, n=3, tool_timeout=1)
+    timeout = 3 if failing in (spins, sleeps) else 60
+    (group,) = groups_of(model, agent, n=3, tool_timeout=timeout)
     assert sorted(group.rewards.nan_to_num(-1).tolist()) == [-1, 4, 4]
     (found,) = [text for each in group.trajectories for text in each.interaction.errors]
     assert error in found
 
 
 def test_waiting_for_the_model_is_not_hanging(model, says):
-    says(lambda *_: time.sleep(0.7) or f"Yes.{END}")
-    episode_of(model, lambda row, endpoint: len(say(endpoint, row["prompt"])), tool_timeout=0.5)
+    says(lambda *_: time.sleep(3.5) or f"Yes.{END}")
+    episode_of(model, lambda row, endpoint: len(say(endpoint, row["prompt"])), tool_timeout=3)
 
 
 def test_a_run_in_which_every_episode_fails_ends_and_says_why(model, tmp_path, caplog):

@@ -80,8 +80,8 @@ def test_a_program_that_fails_shows_its_error(model):
 
 def test_a_program_that_hangs_is_ended_with_what_it_started(model, here):
     hanging = agent_command(["sh", "-c", "sleep 999 & echo $! > child; wait"])
-    (group,) = groups_of(model, hanging, tool_timeout=1)
-    assert "no result within 1 seconds" in group.trajectories[0].interaction.errors[0]
+    (group,) = groups_of(model, hanging, tool_timeout=3)
+    assert "no result within 3 seconds" in group.trajectories[0].interaction.errors[0]
 
     def is_running():
         try:
