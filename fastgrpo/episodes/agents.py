@@ -153,12 +153,13 @@ class _AgentEpisode:
             arrived = self._inbox.take()
             for pending in arrived:
                 yield from self._begin(pending, endpoint)
-            if result.done():
-                result.result()
+            has_ended = result.done()
+            if has_ended:
+                result.result()  # Its own error says more than that it left a call.
             is_dropped = any(pending.is_dropped for pending, _ in self._in_flight.values())
-            if is_dropped or (self._in_flight and result.done()):
+            if is_dropped or (self._in_flight and has_ended):
                 raise DroppedCallError("It left a call before the reply had ended.")
-            if result.done():
+            if has_ended:
                 return
 
     def _begin(self, pending: Pending, endpoint: Endpoint) -> Steps[None]:

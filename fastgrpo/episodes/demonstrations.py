@@ -147,7 +147,7 @@ def _is_json(answer: object) -> bool:
 
 def _answer(row: Mapping[str, Any]) -> Any:
     for name in ("completion", "answer"):
-        if _is_filled(row.get(name)):
+        if is_filled(row.get(name)):
             return chats.as_messages(row[name])
     return None
 
@@ -198,7 +198,7 @@ def _ending(token: int | None) -> TokenIds:
     return (token,)
 
 
-def _is_filled(value: object) -> bool:
+def is_filled(value: object) -> bool:
     if value is None:
         return False
     is_itself = value == value  # False for NaN

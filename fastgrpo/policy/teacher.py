@@ -25,13 +25,12 @@ from fastgrpo.util.text import quoted
 
 
 class Teacher:
-    def __init__(
-        self, given: str | nn.Module, student: Policy, device: torch.device, *, offload: bool
-    ) -> None:
-        """`device` is where the student trains. With `offload`, the layers wait on the host."""
+    def __init__(self, given: str | nn.Module, student: Policy, *, offload: bool) -> None:
+        """`student` is on the device where it trains. With `offload`, the layers wait on the host."""
         if not isinstance(given, str | nn.Module):
             raise TypeError(f"teacher is {given!r:.80}. Pass a model, or its name or folder.")
-        model = _load(given, student, device) if isinstance(given, str) else given
+        device = student.device
+        model = _load(given, student) if isinstance(given, str) else given
         own = Policy.of(model, tokenizer_for(model, None))
         self.name: str = given if isinstance(given, str) else own.model.name_or_path
         _check_vocabulary(self.name, own.tokenizer, student.tokenizer)
@@ -102,8 +101,9 @@ class Teacher:
                 weight.data = kept
 
 
-def _load(name: str, student: Policy, device: torch.device) -> nn.Module:
+def _load(name: str, student: Policy) -> nn.Module:
     """In 4 bits on a GPU. The vocabulary is checked before any weights are fetched."""
+    device = student.device
     hub = {"trust_remote_code": False}
     _check_vocabulary(name, saved_tokenizer(name, hub), student.tokenizer)
     bits = bits_as_saved(name, hub, None)

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any
 
 from fastgrpo.engine.types import TokenIds
-from fastgrpo.episodes.demonstrations import demonstration
+from fastgrpo.episodes.demonstrations import demonstration, is_filled
 from fastgrpo.episodes.overlap import as_row
 from fastgrpo.episodes.scored import ScoredGroup
 from fastgrpo.episodes.task import Task
@@ -88,7 +88,7 @@ class Hints:
         column = settings.hint_column
         assert column
         text = prompt.columns.get(column)
-        if text is None or text != text or not str(text).strip():  # A table's empty cell is NaN.
+        if not is_filled(text):
             warn_once(f"Some rows have nothing under {quoted(column)}, and get no hint.")
             return ()
         row = as_row(prompt) | {"completion": text}

@@ -48,9 +48,7 @@ class SampledGroups(NamedTuple):
     """What sampling gave for one generation batch."""
 
     groups: list[ScoredGroup]  # to learn from
-    first: list[
-        ScoredGroup
-    ]  # each place's first, which was sampled whatever its rewards, with no hint
+    first: list[ScoredGroup]  # each place's first, sampled with no hint and whatever its rewards
     tried: list[ScoredGroup]  # all that were sampled for them, flat ones included
     metrics: dict[str, float]
     logged: list[Logged]

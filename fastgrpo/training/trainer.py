@@ -162,7 +162,7 @@ class GRPOTrainer(Trainer):
         self._ranks = Ranks(self.args.process_index, self.args.world_size)
         self._teacher = None
         if teacher is not None:
-            self._teacher = Teacher(teacher, policy, policy.device, offload=args.offload_teacher)
+            self._teacher = Teacher(teacher, policy, offload=args.offload_teacher)
         self._set_up_learning(args, loss_func, advantage_func)
         self._set_up_records()
         self._saver.subjects.check(eval_dataset)

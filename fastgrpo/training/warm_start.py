@@ -30,6 +30,7 @@ from fastgrpo.settings.episodes import EpisodeSettings
 from fastgrpo.training.batch import Batch, Sample, with_weights
 from fastgrpo.training.learner import Learner, total_loss
 from fastgrpo.training.losses import SupervisedLoss
+from fastgrpo.training.snapshot import trained_weights
 from fastgrpo.util.waiting import progress_bar
 
 logger = logging.getLogger(__name__)
@@ -94,7 +95,7 @@ def warm_start(
 @torch.enable_grad()
 def _train(policy: Policy, steps: Sequence[Batch], learning_rate: float) -> list[float]:
     model = policy.model
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trained = trained_weights(model)
     optimizer = torch.optim.AdamW(trained, learning_rate, weight_decay=0.0)
     is_fp16 = policy.dtype == torch.float16
     scaler = torch.amp.GradScaler(policy.device.type, _FIRST_LOSS_SCALE, enabled=is_fp16)

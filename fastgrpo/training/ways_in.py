@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 
 from fastgrpo.episodes.conversation import prompt_text
+from fastgrpo.episodes.demonstrations import is_filled
 from fastgrpo.episodes.types import Prompt
 from fastgrpo.util.text import quoted
 
@@ -53,5 +54,4 @@ def _has_working(prompt: Prompt, column: str) -> bool:
 
 def _share(prompts: Sequence[Prompt], column: str) -> float:
     """Of the rows that have something under `column`."""
-    cells = [prompt.columns.get(column) for prompt in prompts]
-    return sum(cell is not None and bool(str(cell).strip()) for cell in cells) / len(cells)
+    return sum(is_filled(prompt.columns.get(column)) for prompt in prompts) / len(prompts)
